@@ -1,0 +1,74 @@
+"""The exceptions that Breakerboard raises."""
+
+from typing import Any
+
+
+class ConfigError(ValueError):
+    """An option, setting or name is wrong. Nothing was changed."""
+
+
+class StoreError(Exception):
+    """The store did not take a change or answer a question. A protected call never raises it."""
+
+
+class RejectedError(Exception):
+    """A breaker refused the call, so nothing ran."""
+
+    def __init__(
+        self, name: str, retry_after: float = 1.0, last_error: str | None = None, reason: str = ""
+    ) -> None:
+        # The arguments are set afterwards: a subclass that is also an OSError would read them as
+        # an errno and its text.
+        super().__init__()
+        self.args = (name, retry_after, last_error, reason)
+        self.name = name
+        self.retry_after = max(float(retry_after), 0.001)
+        self.last_error = last_error
+        self.reason = reason
+
+    def __str__(self) -> str:
+        reason = f": {self.reason}" if self.reason else ""
+        last_error = f" Last error: {self.last_error}" if self.last_error else ""
+        return (
+            f"Breaker {self.name!r} refused the call{reason}. "
+            f"Try again in {max(self.retry_after, 0.1):.1f} s.{last_error}"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Attributes that others attach, such as a request and its headers, stay out of pickles.
+        return type(self), self.args
+
+
+class CircuitOpenError(RejectedError):
+    """The circuit is open, is being probed, is ramping up, or was forced open."""
+
+
+def find_rejection(error: BaseException, *, implicit: bool = True) -> RejectedError | None:
+    """Return the rejection that `error` is or wraps, if there is one.
+
+    It follows `raise ... from`, an exception's arguments and exception groups. With `implicit`
+    it also follows an exception raised while a rejection was being handled, which is how some
+    SDKs wrap errors, and also what a bug in an `except` block looks like.
+    """
+    pending, seen = [error], set()
+    while pending:
+        current = pending.pop()
+        if isinstance(current, RejectedError):
+            return current
+        if id(current) in seen:
+            continue
+        seen.add(id(current))
+        links: list[object] = [current.__context__ if implicit else None, *current.args]
+        if isinstance(current, BaseExceptionGroup):
+            links += current.exceptions
+        links.append(current.__cause__)
+        pending += [link for link in links if isinstance(link, BaseException)]
+    return None
+
+
+def as_rejection(error: BaseException) -> RejectedError | None:
+    """Return the rejection that wholly explains `error`, with no other fault beside it."""
+    if isinstance(error, BaseExceptionGroup):
+        found = [as_rejection(member) for member in error.exceptions]
+        return None if None in found else found[0]
+    return find_rejection(error, implicit=False)

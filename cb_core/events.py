@@ -1,0 +1,59 @@
+"""What a listener is told. A success sends nothing, so listening costs a healthy call nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cb_core.circuit import State
+from cb_core.errors import RejectedError
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    name: str  # The breaker's.
+
+
+@dataclass(frozen=True, slots=True)
+class StateChanged(Event):
+    """This worker's circuit opened, began to probe, or closed."""
+
+    old: State
+    new: State
+    reason: str
+    retry_after: float | None  # The cool-down, if it opened.
+    last_error: str | None
+    shadow: bool
+
+
+@dataclass(frozen=True, slots=True)
+class CallFailed(Event):
+    """A call counted as a failure. `error` is None if a result was the failure."""
+
+    error: BaseException | None
+    description: str
+    duration: float
+
+
+@dataclass(frozen=True, slots=True)
+class CallRejected(Event):
+    """A call was refused, or in shadow mode would have been."""
+
+    error: RejectedError
+    shadow: bool
+
+
+@dataclass(frozen=True, slots=True)
+class FallbackUsed(Event):
+    """A fallback is about to answer a rejection or a failure."""
+
+    error: BaseException
+
+
+@dataclass(frozen=True, slots=True)
+class SettingsChanged(Event):
+    """An operator changed a breaker. Only the process that made the change is told."""
+
+    action: str
+    actor: str
+    reason: str
+    details: Mapping[str, Any]

@@ -1,0 +1,26 @@
+"""Helpers for your own tests."""
+
+import time
+from datetime import timedelta
+
+from cb_core import values
+
+__all__ = ["FakeClock"]
+
+
+class FakeClock:
+    """A clock that moves only when told to. Pass it as `Registry(clock=...)`."""
+
+    def __init__(self) -> None:
+        self._began = float(int(time.time()))
+        self._elapsed = 0.0
+
+    def advance(self, seconds: float | str | timedelta) -> None:
+        step = values.read("seconds", seconds, lambda value: values.duration(value, zero=True))
+        self._elapsed += step
+
+    def monotonic(self) -> float:
+        return self._elapsed
+
+    def time(self) -> float:
+        return self._began + self._elapsed

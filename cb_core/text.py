@@ -1,0 +1,126 @@
+"""Rules for text that reaches a store, a page or a log: names, reasons and error descriptions."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+from cb_core.errors import ConfigError
+
+MAX_NAME = 200
+MAX_NOTE = 500
+MAX_DESCRIPTION = 300
+
+_URL = re.compile(r"\b[a-z][a-z0-9+.-]{0,20}://\S*", re.IGNORECASE)
+_SECRETS = [
+    (re.compile(pattern, re.IGNORECASE), replacement)
+    for pattern, replacement in [
+        (r"\b(url: )/\S*", r"\1[hidden]"),  # urllib3 names the path without the host.
+        (r"(?<!\S)\S*\?\S+=\S*", "[hidden]"),
+        (r"\b(bearer|basic) [\w.~+/=-]{8,}", r"\1 [hidden]"),
+        (
+            r"""((?:pass(?:w(?:or)?d|phrase)?|pwd|secret|token|authorization|signature|cookie"""
+            r"""|(?:api|access|secret|private)[ _-]?key)["']?\s*[=:]\s*)"""
+            r"""(?:"[^"]*"|'[^']*'|\S+)""",
+            r"\1[hidden]",
+        ),
+        (r"\b[a-z]{2}_(?:live|test)_\S+", "[hidden]"),
+        (r"(?<![\w-])(?=[\w-]*\d)[\w-]{32,}", "[hidden]"),
+        (r"\b\d(?:[ -]?\d){12,18}\b", "[hidden]"),  # A card number.
+    ]
+]
+
+
+def clean_name(name: object, *, pattern: bool = False) -> str:
+    """Return a breaker's name, or with `pattern` a name pattern, as it is keyed."""
+    if not isinstance(name, str):
+        raise ConfigError(f"A breaker's name must be text, not {type(name).__name__}.")
+    cleaned = unicodedata.normalize("NFC", name.strip().casefold())
+    if not cleaned:
+        problem = "it is empty"
+    elif len(cleaned) > MAX_NAME:
+        problem = f"it has {len(cleaned)} characters and the limit is {MAX_NAME}"
+    elif not cleaned.isprintable():
+        problem = "it has a character that cannot be printed"
+    elif "*" in cleaned and not pattern:
+        problem = "'*' is kept for patterns"
+    else:
+        return cleaned
+    raise ConfigError(f"Invalid breaker name {quoted(name)}: {problem}.")
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Tell whether `name` fits `pattern`, in which only `*` is special."""
+    first, *rest = pattern.split("*")
+    if not rest:
+        return name == first
+    if not name.startswith(first):
+        return False
+    position = len(first)
+    for part in rest[:-1]:
+        position = name.find(part, position)
+        if position < 0:
+            return False
+        position += len(part)
+    return name[position:].endswith(rest[-1])
+
+
+def clean_note(field: str, text: object) -> str:
+    """Return an operator's reason, or a label such as a host's name, as one printable line."""
+    if not isinstance(text, str):
+        raise ConfigError(f"Invalid {field}: it must be text, not {type(text).__name__}.")
+    if len(text) > MAX_NOTE:
+        raise ConfigError(
+            f"Invalid {field}: it has {len(text)} characters and the limit is {MAX_NOTE}."
+        )
+    return one_line(text)
+
+
+def one_line(text: str) -> str:
+    """Fold white space and escape whatever a terminal or a log would not show as it is."""
+    text = " ".join(text.split())
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def scrub(text: str) -> str:
+    """Return `text` as one short line, without the usual shapes of a secret."""
+    text = _URL.sub(_origin, one_line(text[: 4 * MAX_DESCRIPTION]))
+    for pattern, replacement in _SECRETS:
+        text = pattern.sub(replacement, text)
+    return text if len(text) <= MAX_DESCRIPTION else text[: MAX_DESCRIPTION - 3] + "..."
+
+
+def _origin(match: re.Match[str]) -> str:
+    scheme, _, rest = match[0].partition("://")
+    try:
+        authority = urlsplit(match[0]).netloc
+    except ValueError:
+        authority = ""
+    host = authority.rpartition("@")[2]
+    # An "@" past the authority may end a password that has a "/" in it.
+    if "@" in rest[len(authority) :] or not re.fullmatch(r"(?:[\w.-]+|\[.+])(?::\d+)?\W*", host):
+        host = "[hidden]"
+    return f"{scheme}://{host}"
+
+
+def describe(error: BaseException) -> str:
+    """Return an exception's type and scrubbed message."""
+    try:
+        message = scrub(str(error))
+    except Exception:
+        message = ""  # A broken __str__ must not replace the caller's exception.
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def quoted(value: object) -> str:
+    """Show a value in an error message."""
+    return scrub(repr(value))
+
+
+def nearest(name: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """Return the valid name that `name` most resembles."""
+    close = difflib.get_close_matches(name[:MAX_NAME], list(valid), n=1, cutoff=cutoff)
+    return close[0] if close else None

@@ -1,0 +1,49 @@
+"""Counts of calls over a rolling span of time. Immutable, like the circuit that holds them."""
+
+from operator import add, sub
+from typing import NamedTuple
+
+
+class Counts(NamedTuple):
+    calls: int = 0  # Successes and failures; ignored outcomes are in no count.
+    failures: int = 0
+    slow: int = 0
+    refused: int = 0
+    shadowed: int = 0  # Calls that shadow mode let through, and would have refused.
+    seconds: float = 0.0  # Time spent in `calls`.
+
+    def plus(self, other: "Counts") -> "Counts":
+        return Counts._make(map(add, self, other))
+
+    def minus(self, other: "Counts") -> "Counts":
+        return Counts._make(map(sub, self, other))
+
+
+class Window(NamedTuple):
+    """Buckets of counts, oldest first, each with the time at which it began.
+
+    A bucket leaves whole when its first call does. So no call outstays the span, and some leave
+    up to one bucket early.
+    """
+
+    buckets: tuple[tuple[float, Counts], ...] = ()
+    total: Counts = Counts()
+
+    def at(self, now: float, span: float) -> "Window":
+        """Return what is still inside the span."""
+        buckets, total = self
+        while buckets and now - buckets[0][0] > span:
+            total = total.minus(buckets[0][1])
+            buckets = buckets[1:]
+        if buckets is self.buckets:
+            return self
+        return Window(buckets, total) if buckets else Window()
+
+    def add(self, counts: Counts, now: float, span: float, slices: int = 60) -> "Window":
+        buckets, total = self.at(now, span)
+        if buckets and now - buckets[-1][0] < span / slices:
+            began, held = buckets[-1]
+            buckets = (*buckets[:-1], (began, held.plus(counts)))
+        else:
+            buckets = (*buckets, (now, counts))
+        return Window(buckets, total.plus(counts))
