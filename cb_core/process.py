@@ -1,0 +1,41 @@
+"""State that a forked child must not inherit."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class PerProcess(Generic[T]):
+    """A value made on first use in each process.
+
+    It goes by the process id, because uWSGI forks without running Python's fork hooks.
+    """
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._values: dict[int, T] = {}
+
+    def get(self) -> T:
+        pid = os.getpid()
+        try:
+            return self._values[pid]
+        except KeyError:
+            # Of two threads that race here, setdefault gives both the same value.
+            value = self._values.setdefault(pid, self._make())
+            for ancestor in self._values.keys() - {pid}:
+                self._values.pop(ancestor, None)
+            return value
+
+
+def new_lock() -> "threading.RLock":
+    # Looked up at each call, so that a worker that gevent patched after import gets gevent's.
+    return threading.RLock()
+
+
+# One lock guards all breaker state in a process, so there is no lock order to get wrong. A healthy
+# call does not take it, and it is never held during I/O or user code. It is reentrant because the
+# garbage collector may close a protected generator or stream on a thread that holds it.
+locked = PerProcess(new_lock).get

@@ -1,0 +1,72 @@
+"""A store that lives and dies with its process."""
+
+from collections.abc import Sequence
+from uuid import uuid4
+
+from cb_core.clock import Clock, SystemClock
+from cb_core.process import locked
+from cb_core.stores.base import Changes, JournalEntry, Record, Report, Revision, Store
+
+
+class MemoryStore(Store):
+    blocking = False
+
+    def __init__(self, clock: Clock | None = None) -> None:
+        self._clock = clock or SystemClock()
+        self._revision = Revision(uuid4().hex)
+        self._records: dict[tuple[str, str], Record] = {}
+        self._reports: dict[tuple[str, str], Report] = {}
+        self._journal: dict[str, JournalEntry] = {}
+
+    def __str__(self) -> str:
+        return "the memory store"
+
+    def changes(self, since: Revision) -> Changes:
+        with locked():
+            after = since.counter if self._revision.follows(since) else 0
+            stored = self._records.values() if after < self._revision.counter else ()
+            records = [record for record in stored if record.version > after]
+            return Changes(self._revision, self._clock.time(), records)
+
+    def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> int | None:
+        with locked():
+            for record in records:
+                stored = self._records.get((record.kind, record.name))
+                if record.version != (stored.version if stored else 0):
+                    return None
+            version = self._revision.counter + 1
+            self._revision = self._revision._replace(counter=version)
+            self._records.update({(r.kind, r.name): r._replace(version=version) for r in records})
+            self.publish([], entries)
+            return version
+
+    def publish(self, reports: Sequence[Report], entries: Sequence[JournalEntry]) -> None:
+        with locked():
+            self._reports.update({(report.name, report.worker): report for report in reports})
+            for entry in entries:
+                self._journal.setdefault(entry.id, entry)
+
+    def withdraw(self, worker: str, names: Sequence[str]) -> None:
+        with locked():
+            for name in names:
+                self._reports.pop((name, worker), None)
+
+    def reports(self, now: float) -> Sequence[Report]:
+        with locked():
+            return [report for report in self._reports.values() if report.expires > now]
+
+    def journal(self, name: str | None, limit: int, audit_only: bool) -> Sequence[JournalEntry]:
+        with locked():
+            return [
+                entry
+                for entry in reversed(self._journal.values())
+                if name in (None, entry.name) and (entry.audit or not audit_only)
+            ][:limit]
+
+    def prune(self, now: float, before: float, keep: int) -> None:
+        with locked():
+            self._reports = {(report.name, report.worker): report for report in self.reports(now)}
+            automatic = [entry for entry in reversed(self._journal.values()) if not entry.audit]
+            for position, entry in enumerate(automatic):
+                if position >= keep or entry.at < before:
+                    del self._journal[entry.id]

@@ -1,0 +1,184 @@
+"""A store in one SQLite file, shared by the processes of one host."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from uuid import uuid4
+
+from cb_core.clock import Clock, SystemClock
+from cb_core.process import PerProcess, new_lock
+from cb_core.stores.base import (
+    FORMAT,
+    Changes,
+    JournalEntry,
+    Record,
+    Report,
+    Revision,
+    Store,
+    StoreBusyError,
+    check_format,
+)
+
+_SCHEMA = [
+    """CREATE TABLE IF NOT EXISTS breakerboard_record (
+        kind TEXT NOT NULL, name TEXT NOT NULL, data TEXT, version INTEGER NOT NULL,
+        PRIMARY KEY (kind, name))""",
+    "CREATE INDEX IF NOT EXISTS breakerboard_record_version ON breakerboard_record (version)",
+    """CREATE TABLE IF NOT EXISTS breakerboard_report (
+        name TEXT NOT NULL, worker TEXT NOT NULL, data TEXT NOT NULL, expires REAL NOT NULL,
+        PRIMARY KEY (name, worker))""",
+    """CREATE TABLE IF NOT EXISTS breakerboard_journal (
+        position INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, name TEXT NOT NULL,
+        at REAL NOT NULL, audit INTEGER NOT NULL, data TEXT NOT NULL)""",
+    "CREATE INDEX IF NOT EXISTS breakerboard_journal_name ON breakerboard_journal (name)",
+    """CREATE TABLE IF NOT EXISTS breakerboard_head (
+        id INTEGER PRIMARY KEY CHECK (id = 1), epoch TEXT NOT NULL, counter INTEGER NOT NULL,
+        format INTEGER NOT NULL)""",
+]
+
+# SQLite keeps its file locks' state in the process's memory. A child forked in the middle of a
+# transaction would see those locks as held for ever, so a fork waits for the transaction to end.
+_in_sqlite = PerProcess(new_lock).get
+
+
+def _after_fork() -> None:
+    with suppress(RuntimeError):  # The wait timed out.
+        _in_sqlite().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: _in_sqlite().acquire(timeout=1), after_in_parent=_after_fork)
+
+
+@contextmanager
+def sqlite_turn() -> Iterator[None]:
+    """Hold off forks while a connection is open, and tell a lock apart from a fault."""
+    with _in_sqlite():
+        try:
+            yield
+        except Exception as error:
+            original = error.__cause__ or error  # Django wraps the driver's errors.
+            code = getattr(original, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+                raise StoreBusyError(
+                    "it is locked by another transaction, which may be the caller's own"
+                ) from error
+            raise
+
+
+class SQLiteStore(Store):
+    def __init__(self, path: str | os.PathLike[str], clock: Clock | None = None) -> None:
+        self._path = Path(path).expanduser().absolute()
+        self._clock = clock or SystemClock()
+
+    def __str__(self) -> str:
+        return f"the SQLite store {self._path}"
+
+    @contextmanager
+    def _transaction(self, *, write: bool = False) -> Iterator[tuple[sqlite3.Connection, Revision]]:
+        # No busy wait, which would freeze every greenlet under gevent: the sync tries again.
+        # No lasting connection, which a forked child would inherit.
+        with (
+            sqlite_turn(),
+            closing(sqlite3.connect(self._path, timeout=0, isolation_level=None)) as db,
+        ):
+            db.text_factory = lambda raw: raw.decode(errors="replace")
+            db.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
+            yield db, self._head(db) or self._create(db)
+            db.execute("COMMIT")
+
+    @staticmethod
+    def _head(db: sqlite3.Connection) -> Revision | None:
+        if not db.execute(
+            "SELECT 1 FROM sqlite_master WHERE name = 'breakerboard_head'"
+        ).fetchall():
+            return None
+        for epoch, counter, found in db.execute(
+            "SELECT epoch, counter, format FROM breakerboard_head"
+        ).fetchall():
+            check_format(found)
+            return Revision(epoch, counter)
+        return None
+
+    @staticmethod
+    def _create(db: sqlite3.Connection) -> Revision:
+        for statement in _SCHEMA:
+            db.execute(statement)
+        (counter,) = db.execute("SELECT max(version) FROM breakerboard_record").fetchone()
+        head = Revision(uuid4().hex, counter or 0)
+        db.execute("INSERT INTO breakerboard_head VALUES (1, ?, ?, ?)", (*head, FORMAT))
+        return head
+
+    def changes(self, since: Revision) -> Changes:
+        with self._transaction() as (db, head):
+            rows = db.execute(
+                "SELECT kind, name, data, version FROM breakerboard_record WHERE version > ?",
+                [since.counter if head.follows(since) else 0],
+            )
+            return Changes(head, self._clock.time(), [Record(*row) for row in rows])
+
+    def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> int | None:
+        with self._transaction(write=True) as (db, head):
+            for record in records:
+                stored = db.execute(
+                    "SELECT version FROM breakerboard_record WHERE kind = ? AND name = ?",
+                    (record.kind, record.name),
+                ).fetchone()
+                if record.version != (stored[0] if stored else 0):
+                    return None
+            version = head.counter + 1
+            db.execute("UPDATE breakerboard_head SET counter = ?", [version])
+            db.executemany(
+                "REPLACE INTO breakerboard_record VALUES (?, ?, ?, ?)",
+                [record._replace(version=version) for record in records],
+            )
+            self._append(db, entries)
+            return version
+
+    def publish(self, reports: Sequence[Report], entries: Sequence[JournalEntry]) -> None:
+        with self._transaction(write=True) as (db, _):
+            db.executemany("REPLACE INTO breakerboard_report VALUES (?, ?, ?, ?)", reports)
+            self._append(db, entries)
+
+    @staticmethod
+    def _append(db: sqlite3.Connection, entries: Sequence[JournalEntry]) -> None:
+        db.executemany(
+            "INSERT OR IGNORE INTO breakerboard_journal VALUES (NULL, ?, ?, ?, ?, ?)", entries
+        )
+
+    def withdraw(self, worker: str, names: Sequence[str]) -> None:
+        with self._transaction(write=True) as (db, _):
+            db.executemany(
+                "DELETE FROM breakerboard_report WHERE name = ? AND worker = ?",
+                [(name, worker) for name in names],
+            )
+
+    def reports(self, now: float) -> Sequence[Report]:
+        with self._transaction() as (db, _):
+            rows = db.execute(
+                "SELECT name, worker, data, expires FROM breakerboard_report WHERE expires > ?",
+                [now],
+            )
+            return [Report(*row) for row in rows]
+
+    def journal(self, name: str | None, limit: int, audit_only: bool) -> Sequence[JournalEntry]:
+        with self._transaction() as (db, _):
+            rows = db.execute(
+                "SELECT id, name, at, audit, data FROM breakerboard_journal WHERE audit >= :audit "
+                + ("" if name is None else "AND name = :name ")
+                + "ORDER BY position DESC LIMIT :limit",
+                {"audit": audit_only, "name": name, "limit": limit},
+            )
+            return [JournalEntry(*row) for row in rows]
+
+    def prune(self, now: float, before: float, keep: int) -> None:
+        with self._transaction(write=True) as (db, _):
+            db.execute("DELETE FROM breakerboard_report WHERE expires <= ?", [now])
+            db.execute(
+                """DELETE FROM breakerboard_journal WHERE NOT audit AND (at < ? OR position <= (
+                    SELECT position FROM breakerboard_journal WHERE NOT audit
+                    ORDER BY position DESC LIMIT 1 OFFSET ?))""",
+                (before, keep),
+            )
