@@ -1,0 +1,129 @@
+"""The API that a `Registry`, Django's `breakers` and the Flask extension all offer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from uuid import uuid4
+from weakref import WeakValueDictionary
+
+from cb_core import decorator
+from cb_core.breaker import Breaker, Slot
+from cb_core.control import Control
+from cb_core.errors import ConfigError
+from cb_core.listeners import Listener, Listeners
+from cb_core.options import CallOptions, Declaration, read_options
+from cb_core.process import locked
+from cb_core.text import clean_name
+from cb_core.worker import Worker
+
+if TYPE_CHECKING:
+    from requests import PreparedRequest
+    from requests.adapters import BaseAdapter
+
+    from cb_core.requests import BreakerAdapter
+
+F = TypeVar("F", bound=Callable[..., Any])
+L = TypeVar("L", bound=Listener)
+
+_homes: WeakValueDictionary[str, "Home"] = WeakValueDictionary()
+
+
+class Home(ABC):
+    def __init__(self) -> None:
+        self.control = Control(self._worker)
+        self._listeners = Listeners()
+        self._slots: dict[str, Slot] = {}
+        self._token = uuid4().hex
+        _homes[self._token] = self
+
+    @overload
+    def protect(self, name: F, /) -> F: ...
+
+    @overload
+    def protect(self, name: str | None = None, **options: Any) -> Callable[[F], F]: ...
+
+    def protect(self, name: Any = None, **options: Any) -> Any:
+        """Decorate a function, method, coroutine or generator. By default it names the breaker."""
+        call_options, declaration = read_options(options)
+        bare = callable(name) or isinstance(name, classmethod)
+        key = None if bare or name is None else clean_name(name)
+
+        def decorate(fn: Any) -> Any:
+            own = key or clean_name(decorator.default_name(fn))
+            return decorator.wrap(self._breaker(own, call_options, declaration), fn)
+
+        return decorate(name) if bare else decorate
+
+    def get(self, name: str, **options: Any) -> Breaker:
+        """Return a handle that holds these call-site options over the name's shared state."""
+        return self._breaker(clean_name(name), *read_options(options))
+
+    def adapter(
+        self,
+        name: "str | Callable[[PreparedRequest], str | None] | None" = None,
+        *,
+        group: str | None = None,
+        inner: "BaseAdapter | None" = None,
+        **options: Any,
+    ) -> "BreakerAdapter":
+        """Return an adapter for a `requests.Session`. By default each host has a breaker."""
+        try:
+            from cb_core.requests import BreakerAdapter
+        except ModuleNotFoundError as error:
+            raise ConfigError(
+                f"The adapter needs {error.name}: install breakerboard with its requests extra."
+            ) from error
+        return BreakerAdapter(self, name, group=group, inner=inner, **options)
+
+    def subscribe(self, listener: L) -> L:
+        """Call `listener` with every event. It returns the listener, so it works as a decorator."""
+        self._listeners.add(listener)
+        return listener
+
+    def unsubscribe(self, listener: Listener) -> None:
+        self._listeners.remove(listener)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Flush this worker's state to the store and stop its thread."""
+
+    @abstractmethod
+    def _worker(self) -> Worker:
+        """Return the worker that the caller means."""
+
+    @abstractmethod
+    def _is_fixed(self, worker: Worker) -> bool:
+        """Tell whether every caller means this worker."""
+
+    @abstractmethod
+    def _declare(self, name: str, declaration: Declaration) -> None: ...
+
+    def _breaker(self, name: str, options: CallOptions, declaration: Declaration) -> Breaker:
+        if declaration.fields or name not in self._slots:
+            with locked():
+                self._declare(name, declaration)
+                self._slots.setdefault(name, Slot(name, self._worker, self._is_fixed))
+        return Breaker(self._slots[name], options)
+
+    # A copied or pickled session keeps its adapter, which must go on using the same breakers.
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (self._token, self._recipe())
+
+    def _recipe(self) -> "Callable[[], Home] | None":
+        """Return a picklable way to make this home's equal in another process."""
+        return None
+
+
+def _revive(token: str, recipe: Callable[[], Home] | None) -> Home:
+    home = _homes.get(token)
+    if home is None:
+        if recipe is None:
+            raise ConfigError(
+                "These breakers belong to another process. Mount the adapter in this one."
+            )
+        home = _homes[token] = recipe()
+    return home

@@ -1,0 +1,222 @@
+"""Leave to make one call, and the settling of its outcome."""
+
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Self, TypeVar
+
+from cb_core import outcomes
+from cb_core.cell import Cell
+from cb_core.circuit import BYSTANDER, Ticket
+from cb_core.events import CallFailed
+from cb_core.listeners import log_bug
+from cb_core.options import CallOptions
+from cb_core.text import scrub
+
+T = TypeVar("T")
+
+# The permits whose blocks this thread or task is inside, outermost first.
+entered: ContextVar[tuple["Permit", ...]] = ContextVar("breakerboard_permits", default=())
+
+
+class Permit:
+    """Leave to make one call. The first outcome given stands, and later ones do nothing.
+
+    As a context manager it settles itself by how the block ends.
+    """
+
+    __slots__ = (
+        "_cell",
+        "_counted",
+        "_failed",
+        "_inner_failure",
+        "_inner_success",
+        "_inside",
+        "_options",
+        "_outer",
+        "_started",
+        "_ticket",
+        "_took",
+        "_unsettled",
+        "_waiting_since",
+    )
+
+    def __init__(self, cell: Cell, ticket: Ticket, options: CallOptions, started: float) -> None:
+        self._cell = cell
+        self._ticket = ticket
+        self._options = options
+        self._started = self._waiting_since = started
+        self._unsettled = [True]  # Popping is atomic, so one of two racing threads wins.
+        self._failed = self._inside = False
+        self._took: float | None = None  # For a stream: the time to its first item.
+        self._counted = False  # For a stream: its success is already counted.
+        self._outer: Permit | None = None  # The probe that this call is part of.
+        self._inner_success = False
+        self._inner_failure = ""
+
+    def success(self) -> None:
+        if not self._claim() or self._counted:
+            return
+        if self._outer:
+            self._outer._inner_success = True
+        elif self._inner_failure and not self._inner_success:
+            # The probe's function hid its failures, and nothing in it showed a recovery.
+            self._count_failure(None, self._inner_failure)
+        else:
+            self._cell.succeed(self._ticket, self._started, self._duration())
+
+    def failure(self, error: BaseException | str | None = None) -> None:
+        """Count a failure, whatever `failures` and `ignore` would make of it."""
+        if isinstance(error, BaseException):
+            self._fail(error, self._options.describe(error))
+        else:
+            self._fail(None, scrub(str(error or "")) or "marked as a failure")
+
+    def ignore(self) -> None:
+        if self._claim():
+            self._cell.ignore(self._ticket)
+
+    def __enter__(self) -> Self:
+        self._inside = True
+        entered.set((*(other for other in entered.get() if other._inside), self))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._leave()
+        if error is None:
+            self.success()
+        else:
+            self._raised(error)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.__exit__(kind, error, traceback)
+
+    # For the rest of the package.
+
+    def _leave(self) -> None:
+        # Not a token's reset: a generator may leave in another context than it entered.
+        self._inside = False
+        entered.set(tuple(other for other in entered.get() if other._inside))
+
+    def _returned(self, result: T) -> T:
+        """Show a result to `is_failure`, and hand it back."""
+        if self._options.is_failure is not None:
+            try:
+                failed = bool(self._options.is_failure(result))
+            except Exception as error:
+                self._predicate_raised(error)
+            else:
+                if failed:
+                    self._fail(None, f"is_failure refused the result ({type(result).__name__})")
+        return result
+
+    def _raised(self, error: BaseException) -> None:
+        if not self._unsettled:
+            return
+        cell, options = self._cell, self._options
+        try:
+            failed = outcomes.is_failure(
+                error,
+                cell.around.now() - self._waiting_since,
+                cell.policy,
+                cell.matcher("failures", options),
+                cell.matcher("ignore", options),
+            )
+        except Exception as bug:
+            self._predicate_raised(bug)
+            return
+        if failed:
+            self.failure(error)
+        else:
+            self.ignore()
+
+    def _fail(self, error: BaseException | None, description: str, retry_after: float = 0) -> None:
+        if not self._claim():
+            return
+        self._failed = True
+        if self._outer:
+            self._outer._inner_failure = description
+        else:
+            self._count_failure(error, description, retry_after)
+
+    def _count_failure(
+        self, error: BaseException | None, description: str, retry_after: float = 0
+    ) -> None:
+        event = CallFailed(self._cell.name, error, description, self._duration())
+        self._cell.fail(self._ticket, self._started, event, retry_after)
+
+    def _predicate_raised(self, error: Exception) -> None:
+        self.ignore()
+        log_bug(f"The call is not counted: a predicate of breaker {self._cell.name!r}", error)
+
+    def _claim(self) -> bool:
+        try:
+            return self._unsettled.pop()
+        except IndexError:
+            return False
+
+    def _duration(self) -> float:
+        return self._cell.around.now() - self._started if self._took is None else self._took
+
+
+def admit(cell: Cell, options: CallOptions) -> Permit:
+    """Return a permit or raise the rejection. A call inside a probe is part of that probe."""
+    for outer in entered.get():
+        if outer._cell is cell and outer._inside and cell.is_probing(outer._ticket):
+            permit = Permit(cell, BYSTANDER, options, cell.around.now())
+            permit._outer = outer
+            return permit
+    return Permit(cell, cell.admit(options), options, cell.around.now())
+
+
+class Stream:
+    """Settles the permit of a call that gives items. Enter it around each wait for one.
+
+    The call's duration is the time to its first item, and that item settles a probe: a long
+    stream must not keep every other call waiting.
+    """
+
+    def __init__(self, permit: Permit) -> None:
+        self.permit = permit
+        self.has_begun = False
+
+    def __enter__(self) -> None:
+        self.permit._waiting_since = self.permit._cell.around.now()
+        self.permit.__enter__()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.permit._leave()
+        if isinstance(error, StopIteration | StopAsyncIteration):
+            self.permit.success()
+        elif error is not None:
+            self.permit._raised(error)
+        elif not self.has_begun:
+            self._begin()
+
+    def _begin(self) -> None:
+        self.has_begun = True
+        first = self.permit
+        first._took = first._duration()
+        if first._ticket.probe and first._unsettled:
+            first.success()
+            # A later break counts as the failure of an ordinary call.
+            cell = first._cell
+            self.permit = Permit(cell, cell.lane.ticket, first._options, cell.around.now())
+            self.permit._took, self.permit._counted = 0.0, True

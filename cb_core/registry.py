@@ -1,0 +1,76 @@
+"""Breakers for plain Python."""
+
+import socket
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from cb_core import values
+from cb_core.clock import Clock, SystemClock
+from cb_core.home import Home
+from cb_core.options import Declaration, read_layer, read_layers
+from cb_core.stores import Store, open_store
+from cb_core.text import clean_note
+from cb_core.worker import Worker
+
+
+class Registry(Home):
+    """Owns a set of breakers and their link to a store. Making one does no I/O."""
+
+    def __init__(
+        self,
+        store: str | Store = "memory://",
+        *,
+        service: str = "default",
+        host: str | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        breakers: Mapping[str, Mapping[str, Any]] | None = None,
+        clock: Clock | None = None,
+        sync_interval: float | str = 0.5,
+        max_store_wait: float | str = 0.25,
+        max_breakers: int | str = 1000,
+    ) -> None:
+        super().__init__()
+        self._arguments: dict[str, Any] = {
+            "store": store,
+            "service": service,
+            "host": host,
+            "defaults": defaults,
+            "breakers": breakers,
+            "clock": clock,
+            "sync_interval": sync_interval,
+            "max_store_wait": max_store_wait,
+            "max_breakers": max_breakers,
+        }
+        clock = clock or SystemClock()
+        self._own = Worker(
+            open_store(store, clock),
+            clock,
+            self._listeners,
+            service=clean_note("service", service) or "default",
+            host=clean_note("host", host or "") or socket.gethostname(),
+            defaults=read_layer(defaults, "the defaults"),
+            layers=read_layers(breakers),
+            sync_interval=values.read("sync_interval", sync_interval, values.duration),
+            max_store_wait=values.read(
+                "max_store_wait", max_store_wait, partial(values.duration, zero=True)
+            ),
+            max_breakers=values.read("max_breakers", max_breakers, values.count),
+        )
+
+    def close(self) -> None:
+        if self._own.cells or self._own.sync.is_running:
+            self._own.sync.close()
+
+    def _worker(self) -> Worker:
+        return self._own
+
+    def _is_fixed(self, worker: Worker) -> bool:
+        return True
+
+    def _declare(self, name: str, declaration: Declaration) -> None:
+        self._own.declare(name, declaration)
+
+    def _recipe(self) -> Callable[[], Home] | None:
+        by_url = isinstance(self._arguments["store"], str)
+        return partial(Registry, **self._arguments) if by_url else None

@@ -1,0 +1,91 @@
+"""Keep the breakers that adapters name at run time, such as one per host, within a limit."""
+
+import logging
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from cb_core.cell import Cell
+from cb_core.errors import ConfigError
+from cb_core.fleet.view import View
+from cb_core.options import Declaration
+from cb_core.process import locked
+
+log = logging.getLogger("breakerboard")
+
+
+class RuntimeNames:
+    def __init__(
+        self, cells: dict[str, Cell], new_cell: Callable[[str], Cell], view: View, limit: int
+    ) -> None:
+        self._cells = cells
+        self._new_cell = new_cell
+        self._view = view
+        self._limit = limit
+        # Each group's cells, the least recently used first.
+        self._groups: defaultdict[str, OrderedDict[str, Cell]] = defaultdict(OrderedDict)
+        self._running: Counter[str] = Counter()
+        self._warned: set[object] = set()
+
+    @contextmanager
+    def use(self, name: str, group: str, declaration: Declaration) -> Iterator[Cell | None]:
+        """Give the name's cell, safe from being dropped meanwhile, or None if there is no room."""
+        with locked():
+            cell = self._find(name, self._groups[group])
+            self._running[name] += 1
+        try:
+            if cell is None:
+                self._warn_once(
+                    group,
+                    f"All {self._limit} breakers{f' of group {group!r}' if group else ''} are in "
+                    f"use, so requests for new names such as {name!r} pass unprotected. "
+                    "Raise max_breakers.",
+                )
+            else:
+                self._declare(cell, declaration)
+            yield cell
+        finally:
+            with locked():
+                self._running[name] -= 1
+                if not self._running[name]:
+                    del self._running[name]
+
+    def _find(self, name: str, members: OrderedDict[str, Cell]) -> Cell | None:
+        if name in members:
+            members.move_to_end(name)
+        if name in self._cells:
+            return self._cells[name]
+        # An operator's switch must hold even when there is no room.
+        if not self._make_room(members) and name not in self._view.settings:
+            return None
+        cell = members[name] = self._new_cell(name)
+        cell.made_at_run_time = True
+        return cell
+
+    def _make_room(self, members: OrderedDict[str, Cell]) -> bool:
+        for _ in range(len(members)):
+            if len(members) < self._limit:
+                break
+            name, cell = members.popitem(last=False)
+            if not cell.made_at_run_time:
+                continue  # Code has since declared it, so it is outside the limit.
+            if name in self._running or not cell.is_idle(cell.around.now()):
+                members[name] = cell
+            else:
+                del self._cells[name]
+        return len(members) < self._limit
+
+    def _declare(self, cell: Cell, declaration: Declaration) -> None:
+        try:
+            cell.declare(declaration)
+        except ConfigError as error:
+            # The clash shows only now that a request has met it, and must not fail that request.
+            places = frozenset(place for _, place in declaration.fields.values())
+            self._warn_once(places, f"{error} The first stands.")
+
+    def _warn_once(self, key: object, message: str) -> None:
+        with locked():
+            if key in self._warned:
+                return
+            self._warned.add(key)
+        log.warning("%s", message)
