@@ -1,0 +1,51 @@
+"""The 503 that Django and Flask give for a rejection.
+
+Anyone may read it, so by default it names neither the breaker nor its last error.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from cb_core.errors import RejectedError, as_rejection
+from cb_core.outcomes import own_status
+
+# The same file is a valid template in Django and in Jinja. A project overrides it under this name.
+TEMPLATE = "breakerboard/503.html"
+DEFAULT_TEMPLATE = (files("cb_core") / "templates" / TEMPLATE).read_text(encoding="utf-8")
+
+OFFERS = ["text/html", "application/problem+json", "application/json"]
+
+
+class Answer(NamedTuple):
+    body: str
+    headers: dict[str, str]
+
+
+def rejection_behind(error: BaseException) -> RejectedError | None:
+    """Return the rejection to answer with a 503, unless the view chose a status of its own."""
+    return as_rejection(error) if own_status(error) is None else None
+
+
+def answer(
+    rejection: RejectedError, preferred: str | None, render: Callable[[dict[str, Any]], str]
+) -> Answer:
+    """Build the answer. `preferred` is the client's choice among `OFFERS`."""
+    seconds = math.ceil(rejection.retry_after)
+    if preferred in OFFERS[1:]:
+        kind = "application/problem+json"
+        problem = {
+            "type": "about:blank",
+            "title": "Service Unavailable",
+            "status": 503,
+            "detail": "A service that this request depends on is unavailable.",
+            "retry_after": seconds,
+        }
+        body = json.dumps(problem)
+    else:
+        kind = "text/html; charset=utf-8"
+        body = render({"retry_after": seconds, "rejection": rejection})
+    headers = {"Retry-After": str(seconds), "Cache-Control": "no-store", "Vary": "Accept"}
+    return Answer(body, {"Content-Type": kind, **headers})

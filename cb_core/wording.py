@@ -1,0 +1,156 @@
+"""Statuses and switches in plain words, for the admin and the command line."""
+
+import math
+from typing import NamedTuple
+
+from cb_core import policy, values
+from cb_core.circuit import State
+from cb_core.fleet.records import HistoryEntry, Mode
+from cb_core.status import Status
+from cb_core.text import one_line
+
+STATES = {State.OPEN: "Open", State.HALF_OPEN: "Half-open", State.CLOSED: "Closed"}
+MODES = {
+    Mode.AUTO: "Automatic",
+    Mode.FORCED_OPEN: "Forced open",
+    Mode.FORCED_CLOSED: "Forced closed",
+    Mode.SHADOW: "Shadow",
+}
+
+
+class Switch(NamedTuple):
+    action: str  # The method of `Control`.
+    label: str
+    effect: str
+    done: str
+    timed: bool = False  # Does it take a duration?
+
+
+SWITCHES = {
+    switch.action: switch
+    for switch in [
+        Switch("force_open", "Force open", "Refuse every call.", "Forced open", timed=True),
+        Switch(
+            "force_close",
+            "Force closed",
+            "Let every call through, however many fail.",
+            "Forced closed",
+            timed=True,
+        ),
+        Switch(
+            "shadow",
+            "Shadow",
+            "Count what would be refused, but refuse nothing.",
+            "Put in shadow mode",
+            timed=True,
+        ),
+        Switch("release", "Release", "Go back to automatic mode.", "Released"),
+        Switch(
+            "reset",
+            "Reset",
+            "Close the circuit now and forget its failures. The mode stays.",
+            "Reset",
+        ),
+    ]
+}
+ACTIONS = {
+    **{action: switch.done for action, switch in SWITCHES.items()},
+    "tune": "Tuned",
+    "untune": "Untuned",
+    "add": "Added",
+    "remove": "Removed",
+    State.OPEN: "Opened",
+    State.HALF_OPEN: "Began probing",
+    State.CLOSED: "Closed",
+}
+
+
+def span(seconds: float) -> str:
+    """Round a length of time for reading."""
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{round(seconds / size)} {unit}"
+    return f"{math.ceil(seconds)} s"
+
+
+def summary(status: Status) -> str:
+    """Say what happens to calls now, and why."""
+    if status.mode is Mode.FORCED_OPEN:
+        return "Every call is refused."
+    if status.mode is Mode.FORCED_CLOSED:
+        return "Every call goes through, however many fail."
+    if status.state is State.CLOSED:
+        return "Calls go through."
+    why = f"{workers(status)}: {status.reason}".lstrip(": ")
+    if status.mode is Mode.SHADOW:
+        return f"Calls go through, but would be refused ({why})."
+    if status.state is State.OPEN:
+        return f"Calls are refused ({why})."
+    return f"A probe decides whether calls go through again ({why})."
+
+
+def workers(status: Status) -> str:
+    """Say in how many workers the circuit has tripped, if there are several."""
+    tripped = sum(worker.state is not State.CLOSED for worker in status.workers)
+    forced = status.mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED)
+    if forced or not tripped or len(status.workers) == 1:
+        return ""
+    return f"in {tripped} of {len(status.workers)} workers"
+
+
+def override(status: Status) -> str:
+    """Say who set the mode, until when and why."""
+    if status.mode is Mode.AUTO:
+        return ""
+    ends_in = status.mode_ends_in
+    until = "until released" if ends_in is None else f"for another {span(ends_in)}"
+    why = f": {status.mode_reason}" if status.mode_reason else ""
+    return f"by {status.mode_actor}, {until}{why}"
+
+
+def next_probe(status: Status) -> str:
+    if status.mode is Mode.FORCED_OPEN or status.retry_after is None:
+        return ""
+    return f"in {span(status.retry_after)}" if status.retry_after else "next call"
+
+
+def traffic(status: Status) -> str:
+    """Sum up the calls in the window."""
+    counts = {
+        "failed": status.failures,
+        "slow": status.slow_calls,
+        "refused": status.rejections,
+        "would have been refused": status.shadow_rejections,
+    }
+    parts = [f"{count} {word}" for word, count in counts.items() if count]
+    return ", ".join([f"{status.calls} made", *parts]) if status.calls or parts else "none"
+
+
+def details(entry: HistoryEntry) -> str:
+    """Sum up what a history entry holds besides its action and reason."""
+    parts = []
+    for key, value in entry.details.items():
+        if key == "duration" and isinstance(value, int | float) and 0 < value <= values.YEAR:
+            parts.append(f"for {values.show_duration(value)}")
+        elif key == "untuned" and isinstance(value, list):
+            parts += [f"{field} back to its declared value" for field in value]
+        elif key == "last_error" and value and entry.action == State.OPEN:
+            parts.append(f"last error: {value}")
+        elif key == "shadow" and value:
+            parts.append("in shadow mode")
+        elif key in policy.FIELDS:
+            parts.append(f"{key}={_field(key, value)}")
+    return one_line(", ".join(parts))
+
+
+def _field(key: str, stored: object) -> str:
+    try:
+        return policy.show_field(key, policy.read_fields({key: stored})[key])
+    except ValueError:
+        return str(stored)
+
+
+def changed(action: str, names: list[str]) -> str:
+    """Confirm a change."""
+    shown = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+    return f"{ACTIONS[action]}: {shown}."
