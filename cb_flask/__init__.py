@@ -1,0 +1,5 @@
+"""Circuit breakers for Flask."""
+
+from cb_flask.extension import CircuitBreakers
+
+__all__ = ["CircuitBreakers"]

@@ -1,0 +1,20 @@
+"""`flask breakers`, which hands its words to the shared commands."""
+
+import click
+
+from cb_core import Registry, cli
+
+
+def command_for(registry: Registry) -> click.Command:
+    @click.command(
+        "breakers",
+        help=cli.DESCRIPTION,
+        add_help_option=False,
+        context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False},
+    )
+    @click.argument("words", nargs=-1, type=click.UNPROCESSED)
+    @click.pass_context
+    def breakers(context: click.Context, words: tuple[str, ...]) -> None:
+        context.exit(cli.main(words, registry, prog="flask breakers"))
+
+    return breakers

@@ -1,0 +1,87 @@
+"""The extension: one registry for each app, found from the app context."""
+
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from flask import Flask, current_app, has_app_context
+
+from cb_core import ConfigError, Event, Registry
+from cb_core.deferred import DeferredHome, read_settings
+from cb_core.listeners import SIGNAL_NAMES, Listener, log_bug
+from cb_core.process import locked
+from cb_core.stores import SQLiteStore
+from cb_core.worker import Worker
+from cb_flask import cli, errors, signals
+
+KEY = "circuit_breakers"
+PREFIX = "CIRCUIT_BREAKERS_"
+
+
+class NoAppError(ConfigError, RuntimeError):
+    """It is a `RuntimeError` too, as Flask's own error outside an app context is."""
+
+
+class CircuitBreakers(DeferredHome):
+    def __init__(self, app: Flask | None = None) -> None:
+        super().__init__()
+        if app is not None:
+            self.init_app(app)
+
+    def init_app(self, app: Flask) -> None:
+        """Read the app's config, and add the 503 and `flask breakers`."""
+        registry = app.extensions.get(KEY)
+        if registry is None:
+            registry = _registry_for(app)
+            registry.subscribe(_signal_sender(app))
+            errors.install(app)
+            app.cli.add_command(cli.command_for(registry))
+            app.extensions[KEY] = registry
+        self._attach(registry)
+
+    def _worker(self) -> Worker:
+        registry = current_app.extensions.get(KEY) if has_app_context() else None
+        if isinstance(registry, Registry) and registry in self._registries:
+            return registry._worker()
+        with locked():
+            registries = list(self._registries)
+        if len(registries) == 1:
+            return registries[0]._worker()
+        if registries:
+            raise NoAppError(
+                f"These breakers serve {len(registries)} apps. "
+                "Make the call inside `with app.app_context():` to say which."
+            )
+        raise NoAppError(
+            "These breakers have no app yet. Call init_app(app) before the first call."
+        )
+
+
+def _registry_for(app: Flask) -> Registry:
+    if PREFIX[:-1] in app.config:
+        raise ConfigError(f"Flask takes flat keys, such as {PREFIX}STORE, not one dict.")
+    given = {key: value for key, value in app.config.items() if key.upper().startswith(PREFIX)}
+    arguments = read_settings(given, prefix=PREFIX)
+    if "store" not in arguments:
+        folder = Path(app.instance_path)
+        with suppress(OSError):  # Calls work without it, and the store logs why it cannot be read.
+            folder.mkdir(parents=True, exist_ok=True)
+        arguments["store"] = SQLiteStore(folder / "breakers.db")
+    return Registry(**arguments)
+
+
+def _signal_sender(app: Flask) -> Listener:
+    app_ref = weakref.ref(app)  # The sync thread must not keep a discarded app alive.
+
+    def send(event: Event) -> None:
+        sender = app_ref()
+        if sender is None:
+            return
+        # One by one, so that a receiver that raises does not silence the rest.
+        for receiver in getattr(signals, SIGNAL_NAMES[type(event)]).receivers_for(sender):
+            try:
+                sender.ensure_sync(receiver)(sender, event=event)
+            except Exception as error:
+                log_bug(f"A receiver of breaker {event.name!r}", error)
+
+    return send

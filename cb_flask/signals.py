@@ -1,0 +1,13 @@
+"""Each signal is sent with the app as its sender, and the typed event as `event`."""
+
+from blinker import Namespace
+
+__all__ = ["call_failed", "call_rejected", "fallback_used", "settings_changed", "state_changed"]
+
+_signals = Namespace()
+
+state_changed = _signals.signal("state_changed")
+call_failed = _signals.signal("call_failed")
+call_rejected = _signals.signal("call_rejected")
+fallback_used = _signals.signal("fallback_used")
+settings_changed = _signals.signal("settings_changed")
