@@ -1,0 +1,102 @@
+"""System checks. The docs list them by number."""
+
+from typing import Any
+
+from django.conf import settings
+from django.core.checks import CheckMessage, Error
+from django.core.checks import Warning as CheckWarning
+from django.db import connections
+from django.utils.module_loading import import_string
+
+from cb_core import ConfigError, Registry
+from cb_core.stores import Store
+from cb_django import conf
+from cb_django.middleware import CircuitBreakerMiddleware
+from cb_django.store import CLOCKS, OrmStore
+
+
+def check_settings(**kwargs: Any) -> list[CheckMessage]:
+    try:
+        arguments = conf.read()
+    except ConfigError as error:
+        return [_error(error, "E001")]
+
+    found: list[CheckMessage] = []
+    stores = {key: arguments.pop(key) for key in conf.STORE_KEYS if key in arguments}
+    try:
+        Registry(**arguments)
+    except ConfigError as error:
+        found.append(_error(error, "E002"))
+    try:
+        conf.database(stores)
+    except ConfigError as error:
+        return [*found, _error(error, "E004")]
+    try:
+        conf.store(stores, testing=True)
+        store = conf.store(stores, testing=False)
+    except ConfigError as error:
+        return [*found, _error(error, "E003")]
+    return found + _check_database(store)
+
+
+def _check_database(store: Store) -> list[CheckMessage]:
+    if not isinstance(store, OrmStore):
+        return []
+    connection = connections[store.alias]
+    if connection.vendor not in CLOCKS:
+        return [
+            CheckWarning(
+                f"The database {store.alias!r} cannot hold breakers, so no switch will work.",
+                hint="Use SQLite, PostgreSQL, MySQL or MariaDB, or set CIRCUIT_BREAKERS['STORE'].",
+                id="cb_django.W001",
+            )
+        ]
+    options = connection.settings_dict["OPTIONS"]
+    in_wal = "journal_mode=wal" in "".join(options.get("init_command", "").lower().split())
+    deferred = str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE")
+    if connection.vendor == "sqlite" and in_wal and deferred:
+        return [
+            CheckWarning(
+                f"The database {store.alias!r} is SQLite in WAL mode with deferred transactions. "
+                "A breaker's write can make one of yours fail with 'database is locked'.",
+                hint="Add 'transaction_mode': 'IMMEDIATE' to its OPTIONS.",
+                id="cb_django.W002",
+            )
+        ]
+    return []
+
+
+def check_deployment(**kwargs: Any) -> list[CheckMessage]:
+    found: list[CheckMessage] = []
+    if not any(map(_is_our_middleware, settings.MIDDLEWARE)):
+        found.append(
+            CheckWarning(
+                "A rejection that a view does not catch will be a 500, and will mail ADMINS.",
+                hint="Add 'cb_django.middleware.CircuitBreakerMiddleware' to MIDDLEWARE.",
+                id="cb_django.W003",
+            )
+        )
+    try:
+        shared = conf.store(conf.read(), testing=False).blocking
+    except ConfigError:
+        return found  # check_settings reports it.
+    if not shared:
+        found.append(
+            CheckWarning(
+                "The breakers' store is in memory, so a switch reaches only one process.",
+                hint="Remove CIRCUIT_BREAKERS['STORE'] to use the database.",
+                id="cb_django.W004",
+            )
+        )
+    return found
+
+
+def _is_our_middleware(path: str) -> bool:
+    try:
+        return issubclass(import_string(path), CircuitBreakerMiddleware)
+    except (ImportError, TypeError):
+        return False
+
+
+def _error(error: ConfigError, number: str) -> Error:
+    return Error(str(error), obj=f"settings.{conf.SETTING}", id=f"cb_django.{number}")

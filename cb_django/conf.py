@@ -1,0 +1,71 @@
+"""Read `settings.CIRCUIT_BREAKERS`, and keep a project's tests away from its real store."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from django.conf import settings
+
+from cb_core import ConfigError
+from cb_core.deferred import read_settings
+from cb_core.stores import Store, open_store
+from cb_core.text import nearest, quoted
+from cb_django.store import OrmStore
+
+SETTING = "CIRCUIT_BREAKERS"
+STORE_KEYS = ("store", "database", "test_store")
+
+
+def read() -> dict[str, Any]:
+    given = getattr(settings, SETTING, None)
+    if not isinstance(given, Mapping | None):
+        raise ConfigError(f"{SETTING} must be a dict, not {type(given).__name__}.")
+    return read_settings(given or {}, extra=("DATABASE", "TEST_STORE"))
+
+
+def database(arguments: Mapping[str, Any]) -> str | None:
+    """Return the alias that the settings name. Without one the routers choose."""
+    alias = arguments.get("database")
+    if alias is None:
+        return None
+    if str(alias).strip() not in settings.DATABASES:
+        raise ConfigError(
+            f"Invalid DATABASE={quoted(alias)}: it is not in DATABASES; "
+            f"did you mean {nearest(str(alias), settings.DATABASES)!r}?"
+        )
+    return str(alias).strip()
+
+
+def store(arguments: Mapping[str, Any], *, testing: bool) -> Store:
+    if testing:
+        return open_store(arguments.get("test_store", "memory://"))
+    if "store" in arguments:
+        return open_store(arguments["store"])
+    return OrmStore(database(arguments), forbidden=under_test)
+
+
+def registry_arguments(*, testing: bool) -> dict[str, Any]:
+    arguments = read()
+    chosen = store(arguments, testing=testing)
+    rest = {key: value for key, value in arguments.items() if key not in STORE_KEYS}
+    return {**rest, "store": chosen}
+
+
+def under_test() -> bool:
+    """Tell whether this process runs tests, also before the runner has set anything up.
+
+    `mail.outbox` would not do: the locmem backend makes one on a staging server too.
+    """
+    # A server that a test starts inherits the variable, but has not loaded pytest.
+    if "PYTEST_VERSION" in os.environ and "_pytest.config" in sys.modules:
+        return True
+    # setup_test_environment(), which every runner calls, leaves this behind.
+    test_state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
+    if hasattr(test_state, "saved_data"):
+        return True
+    if sys.argv[1:2] != ["test"]:
+        return False
+    program = Path(sys.argv[0])
+    return program.stem in ("manage", "django-admin") or program.parent.name == "django"

@@ -1,0 +1,68 @@
+"""The project's breakers: declared at any time, and bound to the settings on first use."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.core.signals import setting_changed
+
+from cb_core import Event, Registry
+from cb_core.deferred import DeferredHome
+from cb_core.home import Home
+from cb_core.listeners import SIGNAL_NAMES
+from cb_core.process import locked
+from cb_core.worker import Worker
+from cb_django import conf, signals
+
+
+class ProjectBreakers(DeferredHome):
+    def __init__(self) -> None:
+        super().__init__()
+        self._registry: Registry | None = None
+        self._testing = False
+
+    def _worker(self) -> Worker:
+        if not self._testing and conf.under_test():
+            self._testing = True  # For good: code that runs after the tests is theirs too.
+            self._unbind()
+        registry = self._registry
+        if registry is None:
+            # Outside the lock, since reading the settings may import the project's modules.
+            made = Registry(**conf.registry_arguments(testing=self._testing))
+            with locked():
+                if self._registry is None:
+                    self._attach(made)
+                    self._registry = made
+                registry = self._registry
+        return registry._worker()
+
+    def _unbind(self) -> None:
+        with locked():
+            registry, self._registry = self._registry, None
+            if registry is None:
+                return
+            self._detach(registry)
+        if registry._worker().sync.is_running:
+            registry.close()
+
+    def _recipe(self) -> Callable[[], Home]:
+        return _project_breakers
+
+
+breakers = ProjectBreakers()
+
+
+def _project_breakers() -> Home:
+    return breakers
+
+
+@breakers.subscribe
+def _send_signal(event: Event) -> None:
+    getattr(signals, SIGNAL_NAMES[type(event)]).send_robust(type(event), event=event)
+
+
+def _on_setting_changed(setting: str, **kwargs: Any) -> None:
+    if setting == conf.SETTING:
+        breakers._unbind()
+
+
+setting_changed.connect(_on_setting_changed)

@@ -1,0 +1,73 @@
+"""The ORM store's tables. Change them through `breakers.control`, never directly.
+
+Rows are keyed by a hash of their names: MySQL's usual collations would take "pay" and "páy" for
+one name. Times are seconds since 1970 on the database's clock.
+"""
+
+from django.db import models
+
+from cb_core.fleet.records import BREAKER
+
+
+class Head(models.Model):
+    """The store's revision, in one row. A writer locks it, so revisions follow commit order."""
+
+    id = models.PositiveSmallIntegerField(primary_key=True)
+    epoch = models.CharField(max_length=32)
+    counter = models.BigIntegerField()
+    format = models.PositiveSmallIntegerField()
+
+    class Meta:
+        default_permissions = ()
+
+
+class Record(models.Model):
+    key = models.CharField(primary_key=True, max_length=64)
+    kind = models.CharField(max_length=32)
+    name = models.CharField(max_length=200)
+    data = models.TextField(null=True)  # JSON; null is a tombstone.
+    version = models.BigIntegerField(db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class BreakerManager(models.Manager["CircuitBreaker"]):
+    def get_queryset(self) -> "models.QuerySet[CircuitBreaker]":
+        return super().get_queryset().filter(kind=BREAKER, data__isnull=False)
+
+
+class CircuitBreaker(Record):
+    """A breaker that code has declared or an operator has named. It carries the permissions."""
+
+    objects = BreakerManager()
+
+    class Meta:
+        proxy = True
+
+
+class Report(models.Model):
+    key = models.CharField(primary_key=True, max_length=64)
+    name = models.CharField(max_length=200)
+    worker = models.TextField()
+    data = models.TextField()
+    expires = models.FloatField()
+
+    class Meta:
+        default_permissions = ()
+
+
+class JournalEntry(models.Model):
+    position = models.BigAutoField(primary_key=True)
+    id = models.CharField(max_length=32, unique=True)
+    name_key = models.CharField(max_length=64, db_index=True)
+    name = models.CharField(max_length=200)
+    at = models.FloatField()
+    audit = models.BooleanField()
+    data = models.TextField()
+
+    class Meta:
+        default_permissions = ()
