@@ -1,0 +1,130 @@
+"""Run the shop, the Flask service, their upstream and some traffic, all on loopback."""
+
+import argparse
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import django
+import requests
+from django.core.management import call_command
+
+from example_project import environment
+from example_project.upstream import Upstream
+
+ROOT = Path(__file__).parent.parent
+VISITS_PER_SECOND = 6  # To each page.
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--port", type=int, default=8000, help="the shop's, if it is free")
+    parser.add_argument("--no-traffic", action="store_true")
+    arguments = parser.parse_args()
+
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: stop.set())
+    password = prepare_shop()
+
+    with ExitStack() as stack:
+        upstream = stack.enter_context(Upstream())
+        threading.Thread(target=upstream.serve_forever, daemon=True).start()
+        shop = stack.enter_context(listen(arguments.port))
+        service = stack.enter_context(listen(arguments.port and arguments.port + 1))
+        os.environ.update(
+            DEMO_UPSTREAM_URL=upstream.url,
+            DEMO_SERVICE_URL=url(service),
+            DEMO_SECRET_KEY=secrets.token_urlsafe(),
+        )
+        servers = [
+            gunicorn(stack, "example_project.shop.wsgi", shop),
+            gunicorn(stack, "example_project.service:app", service),
+        ]
+        announce(url(shop), url(service), upstream.url, password)
+        if not arguments.no_traffic:
+            for page in (url(shop), url(shop) + "checkout/", url(service)):
+                for _ in range(2):
+                    threading.Thread(target=visit, args=(page, stop), daemon=True).start()
+        while not stop.wait(0.2):
+            if any(server.poll() is not None for server in servers):
+                print("A server stopped, so the demo ends.", file=sys.stderr)
+                return 1
+    return 0
+
+
+def prepare_shop() -> str:
+    """Migrate, and give the admin a new password."""
+    environment.VAR.mkdir(parents=True, exist_ok=True)
+    os.environ["DJANGO_SETTINGS_MODULE"] = "example_project.shop.settings"
+    django.setup()
+    from admin_interface.models import Theme
+    from django.contrib.auth.models import User
+
+    call_command("migrate", verbosity=0)
+    Theme.objects.get_active()
+    Theme.objects.update(title="The tea shop", logo_visible=False, language_chooser_active=False)
+    password = secrets.token_urlsafe(9)
+    user, _ = User.objects.get_or_create(username="admin", is_staff=True, is_superuser=True)
+    user.set_password(password)
+    user.save()
+    return password
+
+
+def listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError:
+        return socket.create_server(("127.0.0.1", 0))
+
+
+def url(listener: socket.socket) -> str:
+    return f"http://127.0.0.1:{listener.getsockname()[1]}/"
+
+
+def gunicorn(stack: ExitStack, app: str, listener: socket.socket) -> "subprocess.Popen[Any]":
+    options = "--workers 4 --preload --no-control-socket --log-level warning --graceful-timeout 3"
+    server = subprocess.Popen(
+        [sys.executable, "-m", "gunicorn", *options.split(), f"-bfd://{listener.fileno()}", app],
+        cwd=ROOT,
+        pass_fds=[listener.fileno()],
+        process_group=0,  # Ctrl-C reaches only this process, which stops the servers in order.
+    )
+    stack.callback(server.wait)
+    stack.callback(server.terminate)
+    return server
+
+
+def announce(shop: str, service: str, upstream: str, password: str) -> None:
+    python = os.path.relpath(sys.executable)
+    lines = {
+        "Shop": shop,
+        "Admin": f"{shop}admin/cb_django/circuitbreaker/",
+        "Username": "admin",
+        "Password": password,
+        "Flask": service,
+        "Upstream": upstream,
+        "Commands": f"{python} -m example_project.manage breakers list",
+    }
+    print("\n".join(f"{label + ':':10}{text}" for label, text in lines.items()))
+    print(f"{'':10}{python} -m flask --app example_project.service breakers list")
+    print("Ctrl-C stops everything.", flush=True)
+
+
+def visit(page: str, stop: threading.Event) -> None:
+    with requests.Session() as visitor:
+        visitor.trust_env = False
+        while not stop.wait(2 / VISITS_PER_SECOND):
+            with suppress(requests.RequestException):
+                visitor.get(page, timeout=10)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,32 @@
+"""A Flask service that quotes shipping, protected by the requests adapter."""
+
+import logging.config
+import os
+
+import requests
+from flask import Flask
+
+from cb_flask import CircuitBreakers
+from example_project import environment
+
+logging.config.dictConfig(environment.LOGGING)
+
+app = Flask(__name__, instance_path=str(environment.VAR / "service"))
+app.config["CIRCUIT_BREAKERS_SERVICE"] = "shipping"
+breakers = CircuitBreakers(app)
+
+carrier = requests.Session()
+carrier.trust_env = False  # No proxy: everything here is on loopback.
+carrier.mount("http://", breakers.adapter("carrier", default_timeout=1, max_reset_timeout=10))
+
+
+@app.get("/")
+def quote() -> tuple[dict[str, object], int]:
+    # A rejection is left to the extension, which answers 503.
+    try:
+        response = carrier.get(f"{environment.UPSTREAM_URL}/rates")
+    except requests.Timeout:
+        return {"error": "The carrier did not answer."}, 504
+    if not response.ok:
+        return {"error": "The carrier failed."}, 502
+    return {"quote": response.json(), "worker": os.getpid()}, 200

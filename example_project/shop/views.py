@@ -1,0 +1,44 @@
+import os
+import time
+
+import requests
+from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest
+from django.shortcuts import redirect, render
+from django.views.decorators.http import require_POST
+
+from cb_django import breakers
+from example_project import environment
+from example_project.shop import suppliers
+from example_project.upstream import MODES
+
+
+def front(request: HttpRequest) -> HttpResponse:
+    started = time.monotonic()
+    picks = suppliers.recommendations()
+    context = {
+        "picks": picks,
+        "milliseconds": round((time.monotonic() - started) * 1000),
+        "worker": os.getpid(),
+        "statuses": [breakers.get(name).status() for name in ("recommendations", "payments")],
+        "upstream": suppliers.call("GET", "/mode"),
+        "service_url": environment.SERVICE_URL,
+    }
+    return render(request, "shop/front.html", context)
+
+
+def checkout(request: HttpRequest) -> HttpResponse:
+    # A GET, so that the demo's traffic and a reload can "pay". Nothing is bought.
+    try:
+        suppliers.charge()
+    except requests.RequestException:
+        return render(request, "shop/checkout.html", {"paid": False}, status=402)
+    return render(request, "shop/checkout.html", {"paid": True, "worker": os.getpid()})
+
+
+@require_POST
+def set_upstream(request: HttpRequest) -> HttpResponse:
+    mode = request.POST.get("mode")
+    if mode not in MODES:
+        return HttpResponseBadRequest("Unknown mode.")
+    suppliers.call("POST", f"/mode/{mode}")
+    return redirect("front")
