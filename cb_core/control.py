@@ -162,7 +162,7 @@ class Control:
         audit = {"action": action, "actor": actor, "reason": reason, "details": details or {}}
         names = worker.sync.run(lambda: _write(worker, patterns, edit, audit))
         for key in names:
-            log.info("Breaker %r: %s by %r, reason %r.", key, action, actor, reason)
+            log.info("Breaker %r: %s by %s%s", key, action, actor, f" ({reason})" if reason else "")
             worker.listeners.emit(SettingsChanged(key, action, actor, reason, details or {}))
             if cell := worker.cells.get(key):
                 cell.announce()

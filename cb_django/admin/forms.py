@@ -30,6 +30,9 @@ class Checked(forms.CharField):
 class ReasonForm(forms.Form):
     reason = Checked(partial(clean_note, "reason"), "kept in the history", max_length=MAX_NOTE)
 
+    def complaints(self) -> str:
+        return " ".join(str(error) for errors in self.errors.values() for error in errors)
+
 
 class SwitchForm(ReasonForm):
     duration = Checked(

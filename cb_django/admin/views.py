@@ -158,7 +158,7 @@ def _switch(page: Page, form: SwitchForm, action: str, names: Sequence[str]) -> 
     elif not names:
         problem = "Tick the breakers to switch."
     elif not form.is_valid():
-        problem = " ".join(str(error) for errors in form.errors.values() for error in errors)
+        problem = form.complaints()
     elif form.cleaned_data["duration"] and not switch.timed:
         problem = f"{switch.label} takes no duration."
     else:
@@ -184,7 +184,7 @@ def _switch(page: Page, form: SwitchForm, action: str, names: Sequence[str]) -> 
 def _save_policy(page: Page, form: PolicyForm, name: str) -> bool:
     page.require("change")
     if not form.is_valid():
-        messages.error(page.request, "The policy was not saved. Correct the errors below.")
+        messages.error(page.request, f"{form.complaints()} Nothing was changed.")
         return False
     tune, untune = form.edits()
     if not tune and not untune:
