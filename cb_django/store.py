@@ -94,6 +94,8 @@ class OrmStore(Store):
                     raise StoreError(
                         f"its tables are missing; run `python manage.py migrate{flag}`"
                     ) from None
+                if _lost_a_race(error):
+                    raise StoreBusyError("another transaction was in the way") from error
                 raise
             finally:
                 connection.queries_log.clear()
@@ -201,6 +203,14 @@ def _append(entries: Sequence[JournalEntry]) -> None:
 
 def _key(*parts: str) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+
+def _lost_a_race(error: Exception) -> bool:
+    """Tell whether the server rolled the transaction back, and asks for it to be tried again."""
+    cause = error.__cause__
+    state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+    # PostgreSQL's deadlock and serialization failure; MySQL's deadlock and changed record.
+    return state in ("40P01", "40001") or error.args[:1] in ((1213,), (1020,))
 
 
 def _lacks_tables(connection: BaseDatabaseWrapper) -> bool:
