@@ -1,0 +1,54 @@
+import os
+
+import hypothesis
+import pymysql
+import pytest
+
+from cb_core import Registry
+from cb_core.testing import FakeClock
+
+pymysql.install_as_MySQLdb()
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def clock():
+    return FakeClock()
+
+
+@pytest.fixture
+def make_registry(clock):
+    """Make registries on the fake clock, without jitter, and close them afterwards."""
+    made = []
+
+    def make(store="memory://", **arguments):
+        # A real store may be slow on a loaded machine, and these tests are not about that.
+        base = {"clock": clock, "defaults": {"jitter": 0}, "max_store_wait": 30}
+        made.append(Registry(store, **{**base, **arguments}))
+        return made[-1]
+
+    yield make
+    for registry in made:
+        registry.close()
+
+
+@pytest.fixture
+def breakers(make_registry):
+    return make_registry()
+
+
+@pytest.fixture
+def events(breakers):
+    seen = []
+    breakers.subscribe(seen.append)
+    return seen
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"A skip fails in CI: {report.longrepr[2]}"
+    return report

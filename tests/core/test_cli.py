@@ -1,0 +1,103 @@
+import json
+
+import pytest
+
+from cb_core import cli
+from tests.support.calls import fail
+
+
+@pytest.fixture
+def url(tmp_path):
+    return f"sqlite:///{tmp_path}/breakers.db"
+
+
+@pytest.fixture
+def run(url, capsys, make_registry):
+    worker = make_registry(url, clock=None)
+    fail(worker.get("payments", reset_timeout="1h"), 5)
+    worker.get("search")
+    worker.close()
+
+    def run(*words, status=0):
+        assert cli.main(words, make_registry(url, clock=None)) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def test_list_puts_the_worst_first(run):
+    _, first, second = (line.split() for line in run("list").out.splitlines())
+    assert (first[:3], second[:3]) == (["payments", "open", "auto"], ["search", "closed", "auto"])
+    assert "Down:" in first
+
+
+@pytest.mark.parametrize(
+    ("command", "mode"),
+    [("force-open", "forced_open"), ("force-close", "forced_closed"), ("shadow", "shadow")],
+)
+def test_switches(run, command, mode):
+    assert run(command, "SEARCH", "--duration", "15m", "--reason", "drill").out.endswith(
+        "search.\n"
+    )
+    shown = json.loads(run("show", "search", "--json").out)
+    assert (shown["mode"], shown["mode_reason"]) == (mode, "drill")
+    assert "command line" in shown["mode_actor"]
+    assert "for another 15 min: drill" in run("show", "search").out
+    assert json.loads(run("release", "*", "--json").out)["names"] == ["payments", "search"]
+    assert {status["mode"] for status in json.loads(run("list", "--json").out)} == {"auto"}
+
+
+def test_reset_tune_untune_and_history(run):
+    run("reset", "pay*")
+    run("tune", "payments", "Failure-Rate=25%", "window=2m")
+    run("untune", "payments", "window")
+    page = " ".join(run("show", "payments").out.split())
+    assert "state closed" in page
+    assert "failure_rate 25% tuned; declared 50%" in page
+    assert "window 1m failure_budget" in page
+    assert "failure_rate=25%, window=2m" in run("history", "payments").out
+    actions = [entry["action"] for entry in json.loads(run("history", "p*", "--json").out)]
+    assert actions == ["untune", "tune", "reset", "open"]
+    assert len(json.loads(run("history", "--limit", "2", "--operators", "--json").out)) == 2
+
+
+def test_a_likely_typo_is_pointed_out_and_can_be_removed(run):
+    assert "Did you mean 'payments'?" in run("force-open", "payment").err
+    run("remove", "payment")
+    assert len(json.loads(run("list", "--json").out)) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["tune", "search", "window=5", "windw=5"], "Unknown option windw=5; did you mean window?"),
+        (["tune", "search", "window=5", "failure_rate=50"], "write 50% or 0.5"),
+        (["tune", "search", "reason=5"], "Unknown option reason"),
+        (["tune", "search", "window"], "Expected FIELD=VALUE"),
+        (["force-open", "search", "--duration", "soon"], "Invalid duration=soon"),
+        (["force-open", "search", "--duration", ""], "Invalid duration=''"),
+        (["force-open", "search", "x*"], "No breaker matches 'x*'"),
+        (["release", "serch"], "Did you mean 'search'?"),
+        (["show", "serch"], "Did you mean 'search'?"),
+    ],
+)
+def test_bad_input_is_an_error_and_changes_nothing(run, words, message):
+    assert message in run(*words, status=1).err
+    assert run("history", "--operators").out == "No history.\n"
+
+
+def test_the_store_may_come_before_or_after_the_command(url, capsys):
+    assert cli.main(["--store", url, "force-open", "a"]) == 0
+    assert cli.main(["list", "--store", url]) == 0
+    assert "forced_open" in capsys.readouterr().out
+
+
+def test_a_store_that_cannot_be_used_is_an_error(tmp_path, capsys):
+    assert cli.main(["--store", f"sqlite:///{tmp_path}/missing/b.db", "force-open", "a"]) == 1
+    output = capsys.readouterr()
+    assert (output.out, "unable to open database file" in output.err) == ("", True)
+
+
+def test_a_memory_store_warns_that_it_reaches_nobody(capsys):
+    cli.main(["--store", "memory://", "force-open", "a"])
+    assert "reaches no other process" in capsys.readouterr().err

@@ -1,0 +1,104 @@
+"""One suite for every store."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from cb_core.stores.base import JournalEntry, Record, Report, Revision, StoreBusyError
+
+
+@pytest.fixture
+def store(connect):
+    return connect()
+
+
+def entry(id, name="a", at=100.0, audit=False):
+    return JournalEntry(id, name, at, audit, "{}")
+
+
+def ids(store, name=None, limit=100, audit_only=False):
+    return [found.id for found in store.journal(name, limit, audit_only)]
+
+
+def test_a_new_store_is_empty_and_tells_the_time(store):
+    changes = store.changes(Revision())
+    assert (list(changes.records), list(store.reports(0)), ids(store)) == ([], [], [])
+    assert changes.now == pytest.approx(time.time(), abs=600)
+
+
+def test_changes_since_a_revision(store, connect):
+    first = store.write([Record("k", "a", "1"), Record("k", "b", "1")], [])
+    seen = store.changes(Revision())
+    assert sorted(seen.records) == [("k", "a", "1", first), ("k", "b", "1", first)]
+    assert not store.changes(seen.revision).records
+    second = store.write([Record("k", "a", None, first)], [])
+    assert list(connect().changes(seen.revision).records) == [("k", "a", None, second)]
+
+
+def test_another_epoch_or_an_older_copy_gets_everything(store):
+    store.write([Record("k", "a", "1")], [])
+    now = store.changes(Revision()).revision
+    for since in (now._replace(epoch="other"), now._replace(counter=now.counter + 5)):
+        changes = store.changes(since)
+        assert (len(changes.records), changes.revision.follows(since)) == (1, False)
+
+
+def test_a_write_from_a_stale_version_does_nothing_at_all(store):
+    version = store.write([Record("k", "a", "1")], [])
+    assert store.write([Record("k", "b", "2"), Record("k", "a", "2")], [entry("x")]) is None
+    assert list(store.changes(Revision()).records) == [("k", "a", "1", version)]
+    assert ids(store) == []
+
+
+def test_no_update_is_lost_among_writers(connect):
+    def increment(store):
+        done = 0
+        while done < 15:
+            with suppress(StoreBusyError):
+                (old,) = store.changes(Revision()).records or [Record("k", "n", "0")]
+                done += store.write([old._replace(data=str(int(old.data) + 1))], []) is not None
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(increment, [connect() for _ in range(4)]))
+    assert connect().changes(Revision()).records[0].data == "60"
+
+
+def test_names_are_exact_text(store):
+    names = ["pay", "páy", "🔥", "🔑", "'; drop table x; -- %s", "é" * 200]
+    store.write([Record("k", name, name) for name in names], [])
+    store.publish(
+        [Report(n, "w", n, 9.0) for n in names], [entry(str(len(n)), n) for n in names[1:2]]
+    )
+    assert sorted(record.data for record in store.changes(Revision()).records) == sorted(names)
+    assert sorted(report.name for report in store.reports(0)) == sorted(names)
+    assert (ids(store, "pay"), ids(store, "páy")) == ([], ["3"])
+
+
+def test_reports_are_overwritten_withdrawn_and_expire(store):
+    store.publish([Report(name, w, "old", 10.0) for name in "ab" for w in "12"], [])
+    store.publish([Report("a", "1", "new", 1_800_000_000.25)], [])
+    store.withdraw("2", ["a", "never published"])
+    assert sorted(report[:2] for report in store.reports(5)) == [("a", "1"), ("b", "1"), ("b", "2")]
+    assert list(store.reports(10)) == [("a", "1", "new", 1_800_000_000.25)]
+
+
+def test_the_journal_is_newest_first_and_a_repeat_adds_nothing(store):
+    store.publish([], [entry("1"), entry("2", "b")])
+    store.write([], [entry("3", audit=True)])
+    store.publish([], [entry("1"), entry("4")])
+    assert ids(store) == ["4", "3", "2", "1"]
+    assert (ids(store, "a", 2), ids(store, audit_only=True)) == (["4", "3"], ["3"])
+
+
+def test_pruning_keeps_the_audit(store):
+    store.publish(
+        [Report("a", "dead", "", 5.0), Report("a", "live", "", 50.0)],
+        [entry("audit", at=1, audit=True), *map(entry, "123"), entry("old", at=1)],
+    )
+    store.prune(now=10, before=50, keep=10)
+    assert ids(store) == ["3", "2", "1", "audit"]
+    store.prune(now=10, before=50, keep=2)
+    assert ids(store) == ["3", "2", "audit"]
+    assert [report.worker for report in store.reports(0)] == ["live"]

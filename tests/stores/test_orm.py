@@ -1,0 +1,84 @@
+from contextlib import suppress
+
+import pytest
+from django.db import connections, transaction
+from django.db.backends.utils import CursorWrapper
+from django.test.utils import CaptureQueriesContext
+
+from cb_core import StoreError
+from cb_django.models import CircuitBreaker, Head, Record
+from cb_django.store import OrmStore
+from tests.support.calls import Down, eventually, fail, rejection, succeed
+
+
+@pytest.fixture
+def start(alias, make_registry):
+    return lambda **arguments: make_registry(OrmStore(alias), **arguments)
+
+
+def test_the_model_lists_the_breakers(start, alias):
+    breakers = start()
+    breakers.get("declared")
+    breakers.control.force_open(["forced", "removed"])
+    breakers.control.remove("removed")
+    breakers.close()
+    assert sorted(map(str, CircuitBreaker.objects.using(alias))) == ["declared", "forced"]
+
+
+def test_no_call_makes_a_query_on_the_projects_connection(start, alias):
+    breaker = start().get("a")
+    with CaptureQueriesContext(connections[alias]) as queries:
+        succeed(breaker, 100)
+        fail(breaker, 3)
+    assert len(queries) == 0
+
+
+def test_a_healthy_call_makes_no_query_on_any_connection(start, monkeypatch):
+    breakers, queries = start(sync_interval="1h"), []
+    call = breakers.protect("a")(lambda: None)
+    call()
+    breakers.close()  # It leaves the view fresh, and no round in flight.
+    execute = CursorWrapper.execute
+    monkeypatch.setattr(
+        CursorWrapper, "execute", lambda self, *args: queries.append(args) or execute(self, *args)
+    )
+    for _ in range(10_000):
+        call()
+    assert (queries, breakers._worker().sync.is_running) == ([], False)
+    assert breakers.control.status("a").calls == 10_001
+    assert queries, "the store's own queries would have been seen"
+
+
+def test_a_rolled_back_transaction_does_not_take_the_trip_with_it(start, alias):
+    breakers = start()
+    with suppress(Down), transaction.atomic(alias):
+        Record.objects.using(alias).create(key="the project's own write", version=0)
+        fail(breakers.get("a", reset_timeout="1h"), 5)
+        raise Down
+    operator = start().control
+    eventually(lambda: [status for status in operator.statuses() if status.state == "open"])
+    breakers.close()
+    assert not Record.objects.using(alias).filter(version=0).exists()
+
+
+def test_a_lost_connection_is_opened_again(start, clock):
+    breakers = start()
+    succeed(breakers.get("a"))
+    start().control.force_open("a")
+    worker = breakers._worker()
+
+    def cut():
+        if raw := worker.store._connection.get().connection:
+            raw.close()
+
+    worker.sync.run(cut)
+    with suppress(StoreError):
+        breakers.control.history()
+    breakers.control.history()
+    rejection(breakers.get("a"))
+
+
+def test_a_newer_format_is_refused(start, alias):
+    Head.objects.using(alias).create(id=1, epoch="e", counter=0, format=2)
+    with pytest.raises(StoreError, match="upgrade breakerboard"):
+        start().control.force_open("a")

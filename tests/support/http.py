@@ -1,0 +1,57 @@
+"""A server on loopback that misbehaves as the path says."""
+
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self.server.hits += 1
+        url = urlsplit(self.path)
+        kind, headers = url.path.split("/")[1], dict(parse_qsl(url.query))
+        status, body = 200, b"hello"
+        if kind.isdigit():
+            status = int(kind)
+        elif kind == "digest":
+            status = 500 if "Authorization" in self.headers else 401
+            headers["WWW-Authenticate"] = 'Digest realm="r", nonce="n"'
+        elif kind in ("cut", "stall", "cut-redirect"):
+            status = 302 if kind == "cut-redirect" else 200
+            headers["Content-Length"] = "100"
+        elif kind in ("chunks", "cut-chunks"):
+            headers["Transfer-Encoding"] = "chunked"
+            body = b"2\r\nhe\r\n3\r\nllo\r\n" + (b"0\r\n\r\n" if kind == "chunks" else b"")
+        elif kind == "garbled":
+            headers["Content-Encoding"] = "gzip"
+        elif kind == "hang":
+            self.server.finished.wait()
+        if "Transfer-Encoding" not in headers:
+            headers.setdefault("Content-Length", str(len(body)))
+        with suppress(ConnectionError):
+            self.send_response_only(status)
+            for name, value in {**headers, "Connection": "close"}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+        if kind == "stall":
+            self.server.finished.wait()
+
+    do_HEAD = do_GET
+
+
+@contextmanager
+def serve():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.hits, server.finished = 0, threading.Event()
+        server.name = f"127.0.0.1:{server.server_port}"
+        server.url = f"http://{server.name}"
+        threading.Thread(target=server.serve_forever, args=[0.005]).start()
+        try:
+            yield server
+        finally:
+            server.finished.set()
+            server.shutdown()
