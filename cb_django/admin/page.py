@@ -48,6 +48,8 @@ class Page:
         return self.request.user.get_username()
 
     def url(self, view: str, name: str | None = None) -> str:
+        if name in (".", ".."):  # A browser would resolve these. Names are trimmed when read.
+            name = f"{name} "
         return reverse(
             f"admin:cb_django_circuitbreaker_{view}",
             args=[] if name is None else [quote(name)],
