@@ -6,7 +6,7 @@ PROJECT := -e '.[admin-theme,flask,requests]'
 .PHONY: demo test lint bench
 
 demo: $(VENV)/.demo
-	@exec $(BIN)/python -m example_project.demo
+	@exec $(BIN)/python -m example_project.demo $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)

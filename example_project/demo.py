@@ -14,6 +14,7 @@ from typing import Any
 
 import django
 import requests
+from django.apps import apps
 from django.core.management import call_command
 
 from example_project import environment
@@ -27,7 +28,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8000, help="the shop's, if it is free")
     parser.add_argument("--no-traffic", action="store_true")
+    parser.add_argument("--stock-admin", action="store_true", help="leave out the admin's theme")
     arguments = parser.parse_args()
+    if arguments.stock_admin:
+        os.environ["DEMO_STOCK_ADMIN"] = "1"
 
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -65,12 +69,13 @@ def prepare_shop() -> str:
     environment.VAR.mkdir(parents=True, exist_ok=True)
     os.environ["DJANGO_SETTINGS_MODULE"] = "example_project.shop.settings"
     django.setup()
-    from admin_interface.models import Theme
     from django.contrib.auth.models import User
 
     call_command("migrate", verbosity=0)
-    Theme.objects.get_active()
-    Theme.objects.update(title="The tea shop", logo_visible=False, language_chooser_active=False)
+    if apps.is_installed("admin_interface"):
+        themes = apps.get_model("admin_interface.Theme").objects
+        themes.get_active()
+        themes.update(title="The tea shop", logo_visible=False, language_chooser_active=False)
     password = secrets.token_urlsafe(9)
     user, _ = User.objects.get_or_create(username="admin", is_staff=True, is_superuser=True)
     user.set_password(password)

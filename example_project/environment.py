@@ -1,7 +1,10 @@
 """What the demo tells its apps. The defaults suit commands run by hand beside `make demo`."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 VAR = Path(os.environ.get("DEMO_VAR") or Path(__file__).parent / "var").absolute()
 UPSTREAM_URL = os.environ.get("DEMO_UPSTREAM_URL", "")
@@ -17,3 +20,15 @@ LOGGING = {
         "django.request": {"handlers": ["terminal"], "level": "ERROR"},
     },
 }
+
+
+def naming_the_worker(app: WSGIApplication) -> WSGIApplication:
+    """Add a `Worker` header to every response, to show which process answered."""
+
+    def named(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        def start(status: str, headers: list[tuple[str, str]], *rest: Any) -> Any:
+            return start_response(status, [*headers, ("Worker", str(os.getpid()))], *rest)
+
+        return app(environ, start)  # type: ignore[arg-type]
+
+    return named

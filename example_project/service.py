@@ -13,6 +13,7 @@ logging.config.dictConfig(environment.LOGGING)
 
 app = Flask(__name__, instance_path=str(environment.VAR / "service"))
 app.config["CIRCUIT_BREAKERS_SERVICE"] = "shipping"
+app.wsgi_app = environment.naming_the_worker(app.wsgi_app)  # type: ignore[method-assign,assignment]
 breakers = CircuitBreakers(app)
 
 carrier = requests.Session()

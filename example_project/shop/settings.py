@@ -6,8 +6,7 @@ import secrets
 from example_project import environment
 
 INSTALLED_APPS = [
-    "admin_interface",
-    "colorfield",
+    *([] if os.environ.get("DEMO_STOCK_ADMIN") else ["admin_interface", "colorfield"]),
     "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",
