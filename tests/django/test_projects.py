@@ -1,0 +1,143 @@
+"""A user's project, made by `startproject`, in processes of its own."""
+
+import json
+import shutil
+import textwrap
+
+import pytest
+
+from tests.support.projects import python, script
+
+VIEWS = """
+    from django.contrib.auth.models import Group
+    from django.http import HttpResponse
+    from django.urls import path
+
+    from cb_django import breakers
+
+    @breakers.protect("payments", reset_timeout="1h")
+    def pay(request):
+        if "fail" in request.GET:
+            Group.objects.create(name="rolled back")
+            raise ConnectionError("no route")
+        return HttpResponse("paid")
+
+    urlpatterns = [path("pay/", pay)]
+"""
+
+TESTS = """
+    from django.test import SimpleTestCase, TestCase
+
+    from cb_django import breakers
+
+    breakers.get("called on import").call(int)
+
+    class WithDatabase(TestCase):
+        def test_it(self):
+            with self.assertNumQueries(0):
+                self.assertEqual(self.client.get("/pay/").status_code, 200)
+            breakers.control.force_open("from a test")
+
+    class WithoutDatabase(SimpleTestCase):
+        def test_it(self):
+            self.assertEqual(self.client.get("/pay/").status_code, 200)
+"""
+
+
+def manage(project, *words, **options):
+    return python("manage.py", *words, cwd=project, **options)
+
+
+def shell(project, source):
+    prelude = "import django; django.setup()\nfrom cb_django import breakers\n"
+    return script(
+        prelude + textwrap.dedent(source), cwd=project, DJANGO_SETTINGS_MODULE="shop.settings"
+    )
+
+
+@pytest.fixture(scope="module")
+def templates(tmp_path_factory):
+    new, migrated = tmp_path_factory.mktemp("new"), tmp_path_factory.mktemp("migrated")
+    python("-m", "django", "startproject", "shop", new)
+    with (new / "shop/settings.py").open("a") as settings:
+        settings.write(
+            "INSTALLED_APPS += ['cb_django']\n"
+            "MIDDLEWARE += ['cb_django.middleware.CircuitBreakerMiddleware']\n"
+            "ALLOWED_HOSTS = ['testserver']\n"
+            "CIRCUIT_BREAKERS = {'MAX_STORE_WAIT': 30}\n"
+        )
+    (new / "shop/urls.py").write_text(textwrap.dedent(VIEWS))
+    (new / "shop/tests.py").write_text(textwrap.dedent(TESTS))
+    shutil.copytree(new, migrated, dirs_exist_ok=True)
+    manage(migrated, "migrate")
+    return {"new": new, "migrated": migrated}
+
+
+@pytest.fixture
+def project(templates, tmp_path):
+    return shutil.copytree(templates["migrated"], tmp_path / "project")
+
+
+def test_breakers_can_be_declared_before_there_are_settings():
+    source = """
+        from django.conf import settings
+        from cb_django import breakers
+
+        breakers.protect("a")(print), breakers.get("b"), breakers.adapter()
+        print(settings.configured)
+    """
+    assert script(source).stdout == "False\n"
+
+
+def test_before_migrate_calls_work_and_one_warning_says_what_to_run(templates, tmp_path):
+    project = shutil.copytree(templates["new"], tmp_path / "project")
+    done = shell(project, "print([breakers.get(name).call(int) for name in 'abc'])")
+    assert done.stdout == "[0, 0, 0]\n"
+    (warning,) = done.stderr.splitlines()
+    assert "run `python manage.py migrate`" in warning
+    assert "manage.py migrate" in manage(project, "breakers", "list", status=1).stderr
+
+
+def test_the_command_lists_what_views_declare_and_its_switch_outlives_it(project):
+    assert "payments" in manage(project, "breakers", "list").stdout
+    manage(project, "breakers", "force-open", "payments")
+    source = "from django.test import Client; print(Client().get('/pay/').status_code)"
+    assert shell(project, source).stdout == "503\n"
+
+
+def test_under_atomic_requests_the_trip_stays_and_the_views_writes_go(project):
+    with (project / "shop/settings.py").open("a") as settings:
+        settings.write("DATABASES['default']['ATOMIC_REQUESTS'] = True\n")
+    source = """
+        from django.contrib.auth.models import Group
+        from django.test import Client
+
+        client = Client(raise_request_exception=False)
+        print([client.get("/pay/?fail").status_code for _ in range(6)], Group.objects.count())
+    """
+    assert shell(project, source).stdout == "[500, 500, 500, 500, 500, 503] 0\n"
+    status = json.loads(manage(project, "breakers", "show", "payments", "--json").stdout)
+    assert (status["state"], status["last_error"]) == ("open", "ConnectionError: no route")
+
+
+@pytest.mark.parametrize(
+    "runner",
+    [
+        ["manage.py", "test"],
+        ["manage.py", "test", "--parallel=2"],
+        ["-m", "pytest", "--ds=shop.settings", "shop/tests.py"],
+        # A runner that nothing on the command line gives away.
+        [
+            "-c",
+            "import django.core.management as m, sys; m.execute_from_command_line(['x', 'test'])",
+        ],
+    ],
+    ids=["django", "parallel", "pytest", "custom"],
+)
+def test_a_users_tests_pass_and_never_touch_the_real_database(project, runner):
+    manage(project, "breakers", "force-open", "payments")
+    before = (project / "db.sqlite3").read_bytes()
+    done = python(*runner, cwd=project, DJANGO_SETTINGS_MODULE="shop.settings")
+    assert "2 passed" in done.stdout or "Ran 2 tests" in done.stderr
+    assert "Cannot" not in done.stderr
+    assert (project / "db.sqlite3").read_bytes() == before

@@ -1,0 +1,95 @@
+"""The example project under gunicorn: four preloaded workers each for Django and Flask."""
+
+import signal
+import socket
+import time
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.calls import eventually
+from tests.support.projects import python
+from tests.support.web import from_every_worker, get
+
+PROMISE = 1  # Seconds after which a switch binds every call.
+
+
+def log_in(page, demo):
+    page.goto(demo.admin)
+    page.get_by_label("Username").fill(demo.username)
+    page.get_by_label("Password:").fill(demo.password)
+    page.get_by_role("button", name="Log in").click()
+    page.wait_for_url(demo.admin)
+
+
+def row(page, name):
+    return page.get_by_role("row").filter(has=page.get_by_role("link", name=name, exact=True))
+
+
+def statuses(url):
+    return list(from_every_worker(url).values())
+
+
+@pytest.mark.parametrize("theme", ["admin_interface", "stock"])
+def test_a_switch_in_the_admin_reaches_every_worker(start_demo, page, theme):
+    demo = start_demo("--no-traffic", *(["--stock-admin"] if theme == "stock" else []))
+    checkout = demo.shop + "checkout/"
+    assert statuses(checkout) == [{200}] * 4
+    log_in(page, demo)
+    assert ("admin-interface" in page.content()) == (theme == "admin_interface")
+
+    page.get_by_label("Reason").fill("provider maintenance")
+    row(page, "payments").get_by_role("button", name="Force open").click()
+    expect(row(page, "payments")).to_contain_text("by admin, until released: provider maintenance")
+    time.sleep(PROMISE)
+    assert statuses(checkout) == [{503}] * 4
+
+    page.get_by_label("Tick all").check()
+    page.get_by_label("Ticked breakers").select_option(label="Release")
+    page.get_by_role("button", name="Apply").click()
+    expect(page.get_by_text("Released: payments, recommendations.")).to_be_visible()
+    time.sleep(PROMISE)
+    assert statuses(checkout) == [{200}] * 4
+
+
+def test_a_switch_from_the_flask_command_reaches_every_worker(start_demo):
+    demo = start_demo("--no-traffic")
+    assert statuses(demo.flask) == [{200}] * 4
+    for switch, status in [("force-open", 503), ("release", 200)]:
+        python("-m", "flask", "-A", "example_project.service", "breakers", switch, "*", **demo.env)
+        time.sleep(PROMISE)
+        assert statuses(demo.flask) == [{status}] * 4
+
+
+def test_an_outage_from_the_first_failure_to_the_recovery(start_demo, page):
+    demo = start_demo()
+    log_in(page, demo)
+
+    def admin_says(text):
+        page.goto(demo.admin)
+        return text in row(page, "recommendations").locator(".bb-state .bb-badge").inner_text()
+
+    def press(button):
+        page.goto(demo.shop)
+        page.get_by_role("button", name=button).click()
+
+    press("Make it fail")
+    # After a rejection, so without having waited for the upstream.
+    eventually(lambda: "from the fallback, after CircuitOpenError" in get(demo.shop).text, 90)
+    eventually(lambda: admin_says("Open"), 90)
+    expect(row(page, "recommendations")).to_contain_text("HTTPError: 500 Server Error")
+
+    press("Heal it")
+    eventually(lambda: admin_says("Closed"), 90)
+    eventually(lambda: "Recommended for you" in get(demo.shop).text)
+
+
+def test_ctrl_c_stops_everything(start_demo):
+    demo = start_demo()
+    assert get(demo.shop).ok
+    demo.process.send_signal(signal.SIGINT)
+    assert demo.process.wait(60) == 0
+    for url in (demo.shop, demo.flask, demo.upstream):
+        with socket.socket() as probe, pytest.raises(ConnectionRefusedError):
+            probe.connect(("127.0.0.1", urlsplit(url).port))
