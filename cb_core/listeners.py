@@ -1,9 +1,12 @@
 """Deliver events to listeners, on the caller's thread, without letting them hurt the call."""
 
+import asyncio
 import inspect
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
+from typing import Any
 
 from cb_core.errors import ConfigError
 from cb_core.events import (
@@ -20,6 +23,7 @@ from cb_core.text import describe, quoted
 log = logging.getLogger("breakerboard")
 
 Listener = Callable[[Event], object]
+Receiver = Callable[..., Any]
 
 # The name of each event's signal, in Django and in Flask.
 SIGNAL_NAMES: dict[type[Event], str] = {
@@ -31,6 +35,7 @@ SIGNAL_NAMES: dict[type[Event], str] = {
 }
 
 _delivering = ContextVar("breakerboard_delivering", default=False)
+_tasks: "set[asyncio.Task[None]]" = set()  # A loop holds its tasks only weakly.
 
 
 class Listeners:
@@ -67,6 +72,31 @@ class Listeners:
                 listener(event)
             except Exception as error:
                 log_bug(f"A listener of breaker {event.name!r}", error)
+
+
+def tell_receiver(
+    receiver: Receiver, to_sync: Callable[[Receiver], Receiver], *args: Any, **kwargs: Any
+) -> None:
+    """Call one receiver of a framework's signal. Its bug neither silences the rest nor escapes."""
+    culprit = f"A receiver of breaker {kwargs['event'].name!r}"
+
+    async def as_a_task() -> None:
+        try:
+            await receiver(*args, **kwargs)
+        except Exception as error:
+            log_bug(culprit, error)
+
+    if inspect.iscoroutinefunction(receiver):
+        with suppress(RuntimeError):  # There is no running loop.
+            task = asyncio.get_running_loop().create_task(as_a_task())
+            _tasks.add(task)
+            task.add_done_callback(_tasks.discard)
+            return
+        receiver = to_sync(receiver)
+    try:
+        receiver(*args, **kwargs)
+    except Exception as error:
+        log_bug(culprit, error)
 
 
 def log_bug(culprit: str, error: BaseException) -> None:

@@ -1,14 +1,16 @@
 """The project's breakers: declared at any time, and bound to the settings on first use."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
+from asgiref.sync import async_to_sync
 from django.core.signals import setting_changed
 
 from cb_core import Event, Registry
 from cb_core.deferred import DeferredHome
 from cb_core.home import Home
-from cb_core.listeners import SIGNAL_NAMES
+from cb_core.listeners import SIGNAL_NAMES, tell_receiver
 from cb_core.process import locked
 from cb_core.worker import Worker
 from cb_django import conf, signals
@@ -57,7 +59,12 @@ def _project_breakers() -> Home:
 
 @breakers.subscribe
 def _send_signal(event: Event) -> None:
-    getattr(signals, SIGNAL_NAMES[type(event)]).send_robust(type(event), event=event)
+    # Not send_robust. It logs a receiver's bug with the dependency's exception, secrets and all,
+    # and cannot call an async receiver from an async view.
+    signal, sender = getattr(signals, SIGNAL_NAMES[type(event)]), type(event)
+    if signal.receivers:
+        for receiver in chain(*signal._live_receivers(sender)):
+            tell_receiver(receiver, async_to_sync, signal=signal, sender=sender, event=event)
 
 
 def _on_setting_changed(setting: str, **kwargs: Any) -> None:

@@ -8,7 +8,7 @@ from flask import Flask, current_app, has_app_context
 
 from cb_core import ConfigError, Event, Registry
 from cb_core.deferred import DeferredHome, read_settings
-from cb_core.listeners import SIGNAL_NAMES, Listener, log_bug
+from cb_core.listeners import SIGNAL_NAMES, Listener, tell_receiver
 from cb_core.process import locked
 from cb_core.stores import SQLiteStore
 from cb_core.worker import Worker
@@ -77,11 +77,7 @@ def _signal_sender(app: Flask) -> Listener:
         sender = app_ref()
         if sender is None:
             return
-        # One by one, so that a receiver that raises does not silence the rest.
         for receiver in getattr(signals, SIGNAL_NAMES[type(event)]).receivers_for(sender):
-            try:
-                sender.ensure_sync(receiver)(sender, event=event)
-            except Exception as error:
-                log_bug(f"A receiver of breaker {event.name!r}", error)
+            tell_receiver(receiver, sender.ensure_sync, sender, event=event)
 
     return send

@@ -1,5 +1,6 @@
 """The settings dict, the system checks, the signals and the command."""
 
+import asyncio
 import json
 from io import StringIO
 
@@ -97,7 +98,7 @@ def test_the_migrations_match_the_models():
     assert "No changes" in out.getvalue()
 
 
-def test_every_event_is_a_signal_and_a_broken_receiver_hurts_no_call(breakers):
+def test_every_event_is_a_signal_and_a_broken_receiver_hurts_no_call(breakers, caplog):
     seen = []
 
     def broken(**kwargs):
@@ -122,6 +123,25 @@ def test_every_event_is_a_signal_and_a_broken_receiver_hurts_no_call(breakers):
     kinds = ["CallFailed", "StateChanged", "CallRejected", "FallbackUsed", "SettingsChanged"]
     assert [sender.__name__ for sender, _ in seen] == kinds
     assert dict(seen)[StateChanged].new == "open"
+    assert "a bug in a receiver" in caplog.text
+    assert "Traceback" not in caplog.text, "it would show the dependency's error unscrubbed"
+
+
+def test_an_async_receiver_hears_of_sync_and_async_calls(breakers):
+    seen = []
+
+    async def receive(event, **kwargs):
+        seen.append(event.name)
+
+    async def main():
+        fail(breakers.get("async"))
+        await asyncio.sleep(0)
+
+    signals.call_failed.connect(receive)
+    fail(breakers.get("sync"))
+    asyncio.run(main())
+    signals.call_failed.disconnect(receive)
+    assert seen == ["sync", "async"]
 
 
 def test_the_command_switches_and_is_audited(breakers):
