@@ -8,6 +8,7 @@ over keys and policy fields that it does not know, which a later release may hav
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -50,6 +51,7 @@ class Settings:
     tuning: Mapping[str, Any] = field(default_factory=dict)
     reset: str = ""  # Changes with each reset.
     stored: Mapping[str, Any] = field(default_factory=dict)  # The JSON that an edit starts from.
+    unreadable: tuple[str, ...] = ()  # Tuned fields that were skipped. The mode holds without them.
 
     def mode_at(self, now: float) -> Mode:
         return self.mode if now < self.until else Mode.AUTO
@@ -57,13 +59,19 @@ class Settings:
     @classmethod
     def read(cls, data: str, offset: float) -> "Settings":
         stored = _object(data)
+        given = {k: v for k, v in _get(stored, "tuning", dict, {}).items() if k in policy.FIELDS}
+        tuning: dict[str, Any] = {}
+        for key, value in given.items():
+            with suppress(ValueError):
+                tuning |= policy.read_fields({key: value})
         return cls(
             mode=Mode(_get(stored, "mode", str, "auto")),
             since=_moment(stored, "since", -math.inf) - offset,
             until=_moment(stored, "until", math.inf) - offset,
             actor=_text(stored, "actor"),
             reason=_text(stored, "reason"),
-            tuning=_fields(stored, "tuning") or {},
+            tuning=tuning,
+            unreadable=tuple(key for key in given if key not in tuning),
             reset=_text(stored, "reset"),
             stored=stored,
         )

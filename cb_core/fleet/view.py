@@ -68,15 +68,20 @@ class View:
             with locked():
                 self._apply(record)
                 self.damaged.pop(key, None)
+                fields = self.settings.get(record.name, NO_SETTINGS).unreadable
+            if fields and record.kind == SETTINGS:
+                self._report(key, f"cannot read {', '.join(fields)}. Tune or untune to repair it.")
         except ValueError as error:
-            problem = (
-                f"The stored {record.kind} record is damaged: {scrub(str(error)).rstrip('.')}."
-            )
-            with locked():
-                self.damaged[key] = problem
-            log.error("Breaker %s: %s It is skipped.", quoted(record.name), problem)
+            why = scrub(str(error)).rstrip(".")
+            self._report(key, f"{why}. It is skipped; any switch writes it afresh.")
         # Last, so that a child forked before this point takes the record again.
         self._records[key] = record
+
+    def _report(self, key: tuple[str, str], why: str) -> None:
+        problem = f"The stored {key[0]} record is damaged: {why}"
+        with locked():
+            self.damaged[key] = problem
+        log.error("Breaker %s: %s", quoted(key[1]), problem)
 
     def _apply(self, record: Record) -> None:
         kind, name, data, _ = record

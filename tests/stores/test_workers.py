@@ -110,7 +110,7 @@ def test_the_latest_declaration_is_the_one_listed(start):
 
 @pytest.mark.parametrize(
     "data",
-    ["{not json", "[]", '{"mode": "sideways"}', '{"until": NaN}', '{"tuning": {"window": -1}}'],
+    ["{not json", "[]", '{"mode": "sideways"}', '{"until": NaN}', '{"tuning": []}'],
 )
 def test_a_damaged_record_is_reported_skipped_and_repaired(start, connect, caplog, data):
     overwrite(connect(), "settings", "bad", data)
@@ -122,6 +122,18 @@ def test_a_damaged_record_is_reported_skipped_and_repaired(start, connect, caplo
     assert caplog.text.count("Breaker 'bad': The stored settings record is damaged") == 1
     breakers.control.force_open("bad")
     assert breakers.control.status("bad").problem is None
+
+
+def test_an_unreadable_field_costs_neither_the_mode_nor_the_other_fields(start, connect):
+    data = '{"mode": "forced_open", "tuning": {"window": -1, "ramp_up": 5}}'
+    overwrite(connect(), "settings", "a", data)
+    breakers = start()
+    breakers.control.reset("a")
+    rejection(breakers.get("a"))
+    status = breakers.control.status("a")
+    assert (status.tuned, "cannot read window" in status.problem) == (("ramp_up",), True)
+    breakers.control.untune("a", "window")
+    assert breakers.control.status("a").problem is None
 
 
 def test_damaged_reports_and_history_are_reported_and_skipped(start, connect, caplog):
