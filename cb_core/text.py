@@ -18,10 +18,11 @@ _SECRETS = [
     for pattern, replacement in [
         (r"\b(url: )/\S*", r"\1[hidden]"),  # urllib3 names the path without the host.
         (r"(?<!\S)\S*\?\S+=\S*", "[hidden]"),
+        (r"""((?:authorization|cookie|header value)["']?\s*[=:,]\s*).*""", r"\1[hidden]"),
         (r"\b(bearer|basic) [\w.~+/=-]{8,}", r"\1 [hidden]"),
         (
-            r"""((?:pass(?:w(?:or)?d|phrase)?|pwd|secret|token|authorization|signature|cookie"""
-            r"""|(?:api|access|secret|private)[ _-]?key)["']?\s*[=:]\s*)"""
+            r"""((?:pass(?:w(?:or)?d|phrase)?|pwd|secret|token|signature"""
+            r"""|(?:api|access|secret|private)[ _-]?key)(?:["']?\s*[=:]|["'],)\s*)"""
             r"""(?:"[^"]*"|'[^']*'|\S+)""",
             r"\1[hidden]",
         ),
