@@ -1,5 +1,6 @@
 """The handle that call sites use."""
 
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from inspect import isawaitable
@@ -48,7 +49,7 @@ class Breaker:
     def __init__(self, slot: Slot, options: CallOptions) -> None:
         self._slot = slot
         self._options = options
-        self._entered: dict[Permit, bool] = {}
+        self._entered: dict[Permit, int] = {}
 
     @property
     def name(self) -> str:
@@ -70,11 +71,7 @@ class Breaker:
                 result = fn(*args, **kwargs)
                 if isinstance(result, CoroutineType):
                     permit.ignore()
-                    result.close()
-                    raise ConfigError(
-                        f"Breaker {self.name!r} cannot see how a coroutine from a plain function "
-                        "ends. Use call_async, or put protect directly on the async function."
-                    )
+                    raise self._unseen(result)
                 return permit._returned(result)
         except BaseException as error:
             fallback = self._fallback(error, permit)
@@ -123,13 +120,7 @@ class Breaker:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        # Threads and tasks share a handle, so the context tells whose block is ending.
-        for permit in reversed(permits.entered.get()):
-            if self._entered.pop(permit, False):
-                break
-        else:  # A generator entered the block on another thread.
-            permit, _ = self._entered.popitem()
-        permit.__exit__(kind, error, traceback)
+        self._leave().__exit__(kind, error, traceback)
 
     async def __aexit__(
         self,
@@ -137,11 +128,31 @@ class Breaker:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.__exit__(kind, error, traceback)
+        self._leave().__exit__(kind, error, traceback)
+
+    # Threads, tasks and generators share a handle. The frame that holds the `with` tells whose
+    # block is ending; where an ExitStack hides that frame, the context does.
 
     def _enter(self, permit: Permit) -> Permit:
-        self._entered[permit] = True
+        self._entered[permit] = id(sys._getframe(2))
         return permit.__enter__()
+
+    def _leave(self) -> Permit:
+        frame, entered = id(sys._getframe(2)), self._entered
+        ours = [permit for permit in permits.entered.get() if permit in entered]
+        same = [permit for permit in ours if entered.get(permit) == frame] or [
+            permit for permit, began_in in entered.copy().items() if began_in == frame
+        ]
+        permit = (same or ours or list(entered))[-1]
+        del entered[permit]
+        return permit
+
+    def _unseen(self, coroutine: "CoroutineType[Any, Any, Any]") -> ConfigError:
+        coroutine.close()
+        return ConfigError(
+            f"Breaker {self.name!r} cannot see how a coroutine from a plain function ends. "
+            "Use call_async, or put protect directly on the async function."
+        )
 
     def _from_lane(self) -> Permit | None:
         lane = self._slot.lane

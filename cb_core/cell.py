@@ -164,6 +164,11 @@ class Cell:
         forced_open = self._settings.mode_at(now) is Mode.FORCED_OPEN
         return not forced_open and circuit.is_probing(self._circuit, ticket, now)
 
+    def is_ramping(self, ticket: Ticket) -> bool:
+        """Tell whether the ticket was admitted on a ramp that is still being climbed."""
+        ramping = not circuit.admits_all(self._circuit, self.policy, self.around.now())
+        return ramping and ticket != BYSTANDER and ticket == self.lane.ticket
+
     def succeed(self, ticket: Ticket, started: float, took: float) -> None:
         lane = self.lane
         if ticket != lane.ticket:

@@ -9,6 +9,7 @@ import functools
 import inspect
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator
+from types import CoroutineType
 from typing import Any
 
 from cb_core.breaker import Breaker, awaited
@@ -72,6 +73,8 @@ def _function(breaker: Breaker, fn: Function) -> Function:
             if fallback is None:
                 raise
             return fallback(error, *args, **kwargs)
+        if type(result) is CoroutineType:
+            raise breaker._unseen(result)
         lane.ended = ended = now()
         took = ended - started
         lane.durations.append(took)
@@ -145,13 +148,23 @@ def _generator(breaker: Breaker, fn: Function) -> Function:
     return protected
 
 
+def _begin_unseen(items: AsyncGenerator[Any, Any], value: None) -> Any:
+    """Start a generator that only its wrapper closes. A loop that shuts down would close both."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    try:
+        return items.asend(value)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
 def _async_generator(breaker: Breaker, fn: Function) -> Function:
     async def protected(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         items = fn(*args, **kwargs)
         stream = None
         try:
             stream = Stream(await breaker.acquire_async())
-            resume, value = items.asend, None
+            resume, value = functools.partial(_begin_unseen, items), None
             while True:
                 with stream:
                     item = await resume(value)

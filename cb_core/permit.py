@@ -72,7 +72,11 @@ class Permit:
             self._fail(None, scrub(str(error or "")) or "marked as a failure")
 
     def ignore(self) -> None:
-        if self._claim():
+        if not self._claim():
+            return
+        if self._inner_failure and not self._inner_success:
+            self._count_failure(None, self._inner_failure)
+        else:
             self._cell.ignore(self._ticket)
 
     def __enter__(self) -> Self:
@@ -109,6 +113,20 @@ class Permit:
         # Not a token's reset: a generator may leave in another context than it entered.
         self._inside = False
         entered.set(tuple(other for other in entered.get() if other._inside))
+
+    def _let_go(self) -> None:
+        """Count a stream that its reader left early as a success, or only failures would count.
+
+        The garbage collector may call this on any thread, so it takes no lock and tells nobody.
+        """
+        if not self._claim() or self._counted:
+            return
+        lane = self._cell.lane
+        if self._outer:
+            self._outer._inner_success = True
+        elif self._ticket == lane.ticket:
+            lane.ended = lane.now()
+            lane.durations.append(self._duration())
 
     def _returned(self, result: T) -> T:
         """Show a result to `is_failure`, and hand it back."""
@@ -174,10 +192,14 @@ class Permit:
 def admit(cell: Cell, options: CallOptions) -> Permit:
     """Return a permit or raise the rejection. A call inside a probe is part of that probe."""
     for outer in entered.get():
-        if outer._cell is cell and outer._inside and cell.is_probing(outer._ticket):
+        if outer._cell is not cell or not outer._inside:
+            continue
+        if cell.is_probing(outer._ticket):
             permit = Permit(cell, BYSTANDER, options, cell.around.now())
             permit._outer = outer
             return permit
+        if cell.is_ramping(outer._ticket):  # Or the outer call would spend all the credit.
+            return Permit(cell, outer._ticket, options, cell.around.now())
     return Permit(cell, cell.admit(options), options, cell.around.now())
 
 
@@ -205,6 +227,8 @@ class Stream:
         self.permit._leave()
         if isinstance(error, StopIteration | StopAsyncIteration):
             self.permit.success()
+        elif isinstance(error, GeneratorExit) and self.has_begun:
+            self.permit._let_go()
         elif error is not None:
             self.permit._raised(error)
         elif not self.has_begun:

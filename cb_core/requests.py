@@ -100,6 +100,9 @@ class BreakerAdapter(HTTPAdapter):
                 request, stream=stream, timeout=limit, verify=verify, cert=cert, proxies=proxies
             )
             response.connection = self  # Digest authentication sends its second request here.
+            is_write = request.method not in ("GET", "HEAD", "OPTIONS")
+            if is_write and response.is_redirect and not _redirects(request):
+                request.register_hook("response", _Redirected(id(request)))
             return response
 
         with self._cell(request) as cell:
@@ -110,10 +113,15 @@ class BreakerAdapter(HTTPAdapter):
                 permit = permits.admit(cell, self._options)
                 return _exchange(permit, transmit, stream)
             except BaseException as error:
-                fallback = answer(cell, self._options, error, permit)
-                if fallback is None:
-                    raise
-                return _completed(fallback(error, request), request)
+                if not (isinstance(error, RequestRejectedError) and _follows_a_write(request)):
+                    fallback = answer(cell, self._options, error, permit)
+                    if fallback is None:
+                        raise
+                    return _completed(fallback(error, request), request)
+            # Not a rejection, and not chained to one: that would say that nothing ran.
+            raise requests.ConnectionError(
+                f"The request was sent, but breaker {cell.name!r} refused its redirect."
+            )
 
     def close(self) -> None:
         super().close()
@@ -131,6 +139,23 @@ class BreakerAdapter(HTTPAdapter):
         name = _fitted(self._prefix, _host(request) if chosen is None else chosen)
         with worker.runtime_names.use(name, self._prefix[:-1], self._declaration) as cell:
             yield cell
+
+
+class _Redirected(NamedTuple):
+    """A hook that only marks a write. The copies that follow its redirects share its hooks."""
+
+    request: int
+
+    def __call__(self, response: Response, **kwargs: Any) -> None:
+        return None
+
+
+def _redirects(request: PreparedRequest) -> list[int]:
+    return [hook.request for hook in request.hooks["response"] if isinstance(hook, _Redirected)]
+
+
+def _follows_a_write(request: PreparedRequest) -> bool:
+    return _redirects(request) not in ([], [id(request)])
 
 
 def _exchange(permit: Permit, transmit: Callable[[], Response], stream: bool) -> Response:
@@ -198,9 +223,7 @@ class _WatchedBody(urllib3.HTTPResponse):
             self._breakerboard.stream.permit.success()
 
     def __del__(self) -> None:
-        # A caller who only wanted the status had a success. Counting only the failures of such
-        # calls would open the circuit on a healthy host.
-        self._breakerboard.stream.permit.success()
+        self._breakerboard.stream.permit._let_go()
         super().__del__()
 
     @contextmanager

@@ -29,6 +29,6 @@ def naming_the_worker(app: WSGIApplication) -> WSGIApplication:
         def start(status: str, headers: list[tuple[str, str]], *rest: Any) -> Any:
             return start_response(status, [*headers, ("Worker", str(os.getpid()))], *rest)
 
-        return app(environ, start)  # type: ignore[arg-type]
+        return app(environ, start)
 
     return named

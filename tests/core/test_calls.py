@@ -142,6 +142,13 @@ def test_call_refuses_a_coroutine_function(breakers):
     assert breakers.get("a").status().calls == 0
 
 
+def test_a_plain_function_that_returns_a_coroutine_is_refused_every_time(breakers):
+    call = breakers.protect("a")(lambda: as_coroutine(boom)())
+    for _ in range(3):
+        with pytest.raises(ConfigError, match="directly on the async function"):
+            call()
+
+
 def test_no_lock_is_held_during_a_call(protect):
     meet = protect(threading.Barrier(2).wait)
     with ThreadPoolExecutor(2) as pool:

@@ -239,3 +239,23 @@ def test_each_transition_is_one_event_and_one_log_line(breakers, events, clock, 
         "Breaker 'a' is half-open: the cool-down ended.",
         "Breaker 'a' closed: the probe succeeded.",
     ]
+
+
+def test_a_probe_that_turns_its_failure_into_an_ignored_error_has_failed(breakers, clock):
+    breaker = breakers.get("a", failure_threshold=1, ignore=KeyError)
+    fail(breaker)
+    clock.advance(5)
+    with pytest.raises(KeyError), breaker:
+        fail(breaker)
+        raise KeyError
+    assert state(breaker) == "open"
+
+
+def test_a_call_inside_one_that_the_ramp_admitted_is_admitted(breakers, clock):
+    breaker = breakers.get("a", failure_threshold=1, ramp_up=60)
+    fail(breaker)
+    clock.advance(5)
+    succeed(breaker)
+    with breaker:
+        succeed(breaker, 3)
+    rejection(breaker)

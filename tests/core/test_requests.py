@@ -9,11 +9,12 @@ import requests
 import responses
 import stripe
 import urllib3
-from requests.adapters import BaseAdapter, HTTPAdapter
+from requests.adapters import HTTPAdapter
 from requests.auth import HTTPDigestAuth
 
 from cb_core import CircuitOpenError, ConfigError, RejectedError, find_rejection
 from tests.support import http
+from tests.support.http import Canned, names
 from tests.support.projects import script
 
 
@@ -24,54 +25,12 @@ def server():
 
 
 @pytest.fixture
-def mount(breakers):
-    sessions = []
-
-    def mount(*args, on=breakers, **options):
-        session = requests.Session()
-        session.trust_env = False
-        adapter = on.adapter(*args, **options)
-        session.mount("http://", adapter)
-        session.mount("https://", adapter)
-        sessions.append(session)
-        return session
-
-    yield mount
-    for session in sessions:
-        session.close()
-
-
-@pytest.fixture
 def tally(breakers):
     def tally():
         (status,) = breakers.control.statuses()
         return status.calls, status.failures
 
     return tally
-
-
-class Canned(BaseAdapter):
-    """Answers without a socket, for hosts that do not exist. Hosts named down fail."""
-
-    closed = False
-    during = None
-
-    def send(self, request, **options):
-        self.options = options
-        if self.during:
-            self.during, during = None, self.during
-            during()
-        response = requests.Response()
-        response.status_code = 500 if "//down" in request.url else 200
-        response.raw, response.request, response.url = io.BytesIO(), request, request.url
-        return response
-
-    def close(self):
-        self.closed = True
-
-
-def names(breakers):
-    return sorted(status.name for status in breakers.control.statuses())
 
 
 def test_only_the_failing_host_opens_and_its_responses_reach_the_caller(mount, server):
@@ -186,6 +145,16 @@ def test_a_streamed_probe_is_settled_by_its_headers(mount, server, breakers, clo
 def test_each_hop_counts_and_a_redirects_cut_body_is_forgiven_as_ever(mount, server, tally):
     assert mount().get(f"{server.url}/cut-redirect?Location=/200").ok
     assert tally() == (2, 1)
+
+
+def test_a_refused_redirect_does_not_say_that_a_post_never_ran(mount, server, breakers):
+    session = mount(lambda request: request.path_url[:4])
+    breakers.control.force_open("/200")
+    with pytest.raises(requests.ConnectionError, match="was sent") as caught:
+        session.post(f"{server.url}/303?Location=/200")
+    assert find_rejection(caught.value) is None
+    with pytest.raises(RejectedError):
+        session.get(f"{server.url}/303?Location=/200")
 
 
 def test_the_callers_own_mistake_is_no_evidence(mount, server, tally):
@@ -363,49 +332,3 @@ def test_a_rejection_is_found_inside_stripes_error(mount, breakers, server):
     with pytest.raises(stripe.APIConnectionError) as caught:
         client.v1.balance.retrieve()
     assert find_rejection(caught.value, implicit=False).name == "stripe"
-
-
-def test_ten_thousand_hosts_stay_bounded_and_what_matters_is_kept(make_registry, clock):
-    breakers = make_registry(max_breakers=50)
-    adapter = breakers.adapter(inner=Canned(), failure_threshold=1, reset_timeout="1d")
-    request = requests.Request("GET", "http://a/").prepare()
-
-    def get(host):
-        request.url = f"http://{host}/"
-        return adapter.send(request)
-
-    for host in ("down", "forced", "tuned"):
-        get(host)
-    breakers.control.force_open("forced:80")
-    breakers.control.tune("tuned:80", window=5)
-    for number in range(10_000):
-        clock.advance(0.01)
-        get(f"host{number}")
-    worker = breakers._worker()
-    assert {"down:80", "forced:80", "tuned:80"} <= set(worker.cells)
-    assert len(worker.cells) == len(names(breakers)) == 50
-    assert len(worker.store.reports(0)) <= 50
-
-
-def test_past_the_cap_requests_pass_but_switches_and_other_groups_hold(
-    make_registry, mount, caplog
-):
-    breakers = make_registry(max_breakers=2)
-    session = mount(on=breakers, inner=Canned(), failure_threshold=1)
-    for host in ("down1", "down2", "down3", "down3", "down4"):
-        assert session.get(f"http://{host}.invalid/").status_code == 500
-    assert caplog.text.count("pass unprotected") == 1
-    breakers.control.force_open("down3.invalid:80")
-    with pytest.raises(RejectedError):
-        session.get("http://down3.invalid/")
-    mount(on=breakers, group="hooks", inner=Canned()).get("http://a.invalid/")
-    assert "hooks/a.invalid:80" in names(breakers)
-
-
-def test_a_breaker_is_not_dropped_during_its_call(make_registry, mount):
-    inner = Canned()
-    session = mount(on=make_registry(max_breakers=1), inner=inner, failure_threshold=1)
-    inner.during = lambda: session.get("http://other.invalid/")
-    session.get("http://down.invalid/")
-    with pytest.raises(RejectedError):
-        session.get("http://down.invalid/")

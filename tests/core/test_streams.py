@@ -59,12 +59,13 @@ def test_an_error_midway_is_counted(protect, breakers):
     assert breakers.get("a").status().calls == 3
 
 
-def test_closing_early_is_ignored_however_long_the_consumer_took(protect, breakers, clock):
+def test_closing_early_is_a_success_however_long_the_consumer_took(protect, breakers, clock):
     items = protect()([1, 2])
     next(items)
     clock.advance(30)
     items.close()
-    assert breakers.get("a").status().calls == 0
+    status = breakers.get("a").status()
+    assert (status.calls, status.failures) == (1, 0)
 
 
 def test_a_streams_duration_is_the_time_to_its_first_item(protect, breakers, clock):
@@ -117,3 +118,40 @@ def test_send_throw_return_and_cleanup_reach_the_generator(breakers):
 def test_a_generator_has_no_result_to_judge(protect):
     with pytest.raises(ConfigError, match="a generator has none"):
         protect(is_failure=bool)
+
+
+def test_a_loop_that_shuts_down_closes_a_stream_once(breakers, caplog):
+    left_open = []
+
+    @breakers.protect("a")
+    async def rows():
+        try:
+            yield 1
+        finally:
+            await asyncio.sleep(0)
+
+    async def main():
+        left_open.extend(rows() for _ in range(20))
+        for items in left_open:
+            await anext(items)
+
+    asyncio.run(main())
+    assert (caplog.text, breakers.get("a").status().failures) == ("", 0)
+
+
+def test_generators_that_share_a_handle_settle_their_own_permits(breakers, clock):
+    breaker = breakers.get("a", failure_threshold=1)
+
+    def rows(*steps):
+        with breaker:
+            yield from play(steps)
+
+    old, probe = rows(1, Down()), rows(1)
+    next(old)
+    fail(breaker)
+    clock.advance(5)
+    next(probe)
+    with pytest.raises(Down):
+        next(old)
+    assert state(breaker) == "half_open"
+    assert (list(probe), state(breaker)) == ([], "closed")

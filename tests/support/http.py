@@ -1,9 +1,13 @@
 """A server on loopback that misbehaves as the path says."""
 
+import io
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
+
+import requests
+from requests.adapters import BaseAdapter
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -40,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
         if kind == "stall":
             self.server.finished.wait()
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
 
 @contextmanager
@@ -55,3 +59,27 @@ def serve():
         finally:
             server.finished.set()
             server.shutdown()
+
+
+class Canned(BaseAdapter):
+    """Answers without a socket, for hosts that do not exist. Hosts named down fail."""
+
+    closed = False
+    during = None
+
+    def send(self, request, **options):
+        self.options = options
+        if self.during:
+            self.during, during = None, self.during
+            during()
+        response = requests.Response()
+        response.status_code = 500 if "//down" in request.url else 200
+        response.raw, response.request, response.url = io.BytesIO(), request, request.url
+        return response
+
+    def close(self):
+        self.closed = True
+
+
+def names(breakers):
+    return sorted(status.name for status in breakers.control.statuses())
