@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -141,7 +141,8 @@ class BreakerAdapter(HTTPAdapter):
             yield cell
 
 
-class _Redirected(NamedTuple):
+@dataclass(frozen=True)
+class _Redirected:
     """A hook that only marks a write. The copies that follow its redirects share its hooks."""
 
     request: int
