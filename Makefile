@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PROJECT := -e '.[admin-theme,flask,requests]'
+PROJECT := -e '.[admin-theme,flask,redis,requests]'
 
 .PHONY: demo test lint bench
 

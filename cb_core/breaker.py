@@ -8,10 +8,11 @@ from types import CoroutineType, TracebackType
 from typing import Any, ParamSpec, TypeVar, cast
 
 from cb_core import permit as permits
-from cb_core.cell import Cell, Lane
+from cb_core.cell import Cell
 from cb_core.circuit import BYSTANDER
 from cb_core.errors import ConfigError, RejectedError
 from cb_core.events import FallbackUsed
+from cb_core.lane import Lane
 from cb_core.options import CallOptions, Fallback
 from cb_core.permit import Permit
 from cb_core.status import Status
@@ -98,14 +99,14 @@ class Breaker:
         if permit := self._from_lane():
             return permit
         worker = self._slot.find()
-        worker.sync.wait()
+        worker.sync.wait(worker.wants_lease(self.name, self._options.probe))
         return self._admit(worker)
 
     async def acquire_async(self) -> Permit:
         if permit := self._from_lane():
             return permit
         worker = self._slot.find()
-        await worker.sync.wait_async()
+        await worker.sync.wait_async(worker.wants_lease(self.name, self._options.probe))
         return self._admit(worker)
 
     def __enter__(self) -> Permit:

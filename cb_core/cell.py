@@ -1,32 +1,32 @@
 """One breaker's live state in this worker, shared by every call site that uses its name."""
 
-import logging
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Mapping
 from math import inf
-from random import SystemRandom
 from typing import Any, NamedTuple
 
 from cb_core import circuit
 from cb_core.circuit import BYSTANDER, Circuit, Outcome, Refusal, State, Step, Ticket
 from cb_core.events import CallFailed, CallRejected, StateChanged
+from cb_core.fleet.announcer import announce
+from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
+from cb_core.fleet.member import Member
+from cb_core.fleet.probes import NO_LEASE, Probes
 from cb_core.fleet.publisher import HEARTBEAT_SECONDS
 from cb_core.fleet.records import NO_SETTINGS, Mode, Settings, WorkerReport
 from cb_core.fleet.sync import Sync
+from cb_core.lane import Lane, count
 from cb_core.listeners import Listeners
 from cb_core.options import NO_DECLARATION, CallOptions, Declaration, Layer
 from cb_core.outcomes import Matcher
 from cb_core.policy import Policy
-from cb_core.process import locked
+from cb_core.process import chance, locked
 from cb_core.window import Counts
-
-log = logging.getLogger("breakerboard")
 
 BUFFER = 1024  # Successes that may wait to be folded into the circuit,
 LANE_SECONDS = 1.0  # and for how long while calls keep coming.
 ABANDONED_SECONDS = 3600.0  # A circuit that nobody has probed for this long may be dropped.
-
-# Not the module's own generator, which the user may have seeded.
-_luck = SystemRandom().random
+_JUDGED = (Mode.AUTO, Mode.SHADOW)  # The modes in which the circuit runs.
 
 
 class Surroundings(NamedTuple):
@@ -37,27 +37,7 @@ class Surroundings(NamedTuple):
     sync: Sync
     listeners: Listeners
     journal: Callable[[StateChanged], None]
-
-
-class Lane:
-    """All that a healthy call touches. It takes no lock.
-
-    A call that starts before `until` is admitted on `ticket`, and a success only leaves its
-    duration here. Anything unusual lowers `until`, which sends calls to `Cell.admit`.
-    """
-
-    __slots__ = ("cell", "durations", "ended", "limit", "now", "slow", "ticket", "until")
-
-    cell: "Cell"  # Unset on a lane that admits nothing.
-
-    def __init__(self, now: Callable[[], float], ticket: Ticket) -> None:
-        self.now = now
-        self.ticket = ticket
-        self.until = -inf
-        self.durations: list[float] = []
-        self.ended = -inf  # When the newest success did.
-        self.slow = inf  # A success that took longer,
-        self.limit = 0  # or that makes the buffer longer, must call `cell.fold` at once.
+    probes: Probes | None  # None: the store is not shared, so there is no fleet.
 
 
 class Cell:
@@ -79,6 +59,9 @@ class Cell:
         self._last_error_at = -inf
         self._activity = 0
         self._unannounced: list[StateChanged] = []
+        self._member = Member()
+        self._fleet = NO_FLEET  # As the store has it, whether or not this worker takes part.
+        self._pid = os.getpid()
 
     # Configuration.
 
@@ -89,9 +72,9 @@ class Cell:
                 self.declaration = merged
                 code = {key: value for key, (value, _) in merged.fields.items()}
                 self.declared = {**self.around.defaults.policy, **code, **self._layer.policy}
-                self.adopt(self._settings)
+                self.adopt(self._settings, self._fleet)
 
-    def adopt(self, settings: Settings) -> None:
+    def adopt(self, settings: Settings, fleet: FleetCircuit) -> None:
         """Obey an operator's settings. On the sync thread, so announcing is left to a caller."""
         with locked():
             self._fold(self.lane)
@@ -101,9 +84,26 @@ class Cell:
             if was_reset and self._activity:
                 self._last_error, self._last_error_at = "", -inf
                 self.news += 1
-            now = self.around.now()
-            self._take(circuit.reset(self._circuit, now) if was_reset else (self._circuit, None))
+            if was_reset:
+                after, transition = circuit.reset(self._circuit, self.around.now())
+                # The operator's process announces the fleet's closing.
+                self._take((after, None if self._member.following else transition))
+                self._member.start_afresh(after)
+            self.follow(fleet)
             self.lane.until = -inf
+
+    def follow(self, fleet: FleetCircuit) -> None:
+        """Obey the fleet's circuit."""
+        with locked():
+            self._fold(self.lane)
+            self._fleet, member = fleet, self._member
+            if not self.policy.shared:
+                fleet = NO_FLEET
+            is_asked = fleet.is_closed and fleet.ask != member.fleet.ask
+            after = member.follow(self._circuit, fleet, self.policy)
+            if self._activity and (is_asked or after.generation != self._circuit.generation):
+                self.news += 1
+            self._take((after, None))
 
     def matcher(self, option: str, options: CallOptions) -> Matcher | None:
         """Return `failures` or `ignore`: from this breaker's settings, code or the defaults."""
@@ -133,7 +133,7 @@ class Cell:
         if isinstance(verdict, Ticket):
             return verdict
         error = options.rejection(
-            self.name, verdict.retry_after, self._last_error or None, verdict.reason
+            self.name, verdict.retry_after, self._blame() or None, verdict.reason
         )
         self.around.listeners.emit(CallRejected(self.name, error, mode is Mode.SHADOW))
         if mode is Mode.SHADOW:
@@ -144,10 +144,19 @@ class Cell:
             del error  # Or this frame and the error's traceback would keep each other alive.
 
     def _decide(self, mode: Mode, now: float, may_probe: bool) -> Ticket | Refusal:
-        if mode in (Mode.AUTO, Mode.SHADOW):
+        if mode in _JUDGED:
             after, transition, verdict = circuit.admit(
                 self._circuit, self.policy, now, may_probe=may_probe
             )
+            if self._member.following and self.around.probes:
+                transition = None  # The fleet announces its own.
+                if isinstance(verdict, Ticket):
+                    if lease := self.around.probes.claim(self.name):
+                        self._member.probes[verdict] = (self._fleet.phase, lease)
+                    else:
+                        after, _, verdict = circuit.admit(
+                            self._circuit, self.policy, now, may_probe=False
+                        )
             self._take((after, transition))
             return verdict
         self._take((self._circuit, None))
@@ -157,6 +166,16 @@ class Cell:
         why = f" ({settings.reason})" if settings.reason else ""
         wait = settings.until - now if settings.until < inf else self.policy.longest_cool_down
         return Refusal(f"an operator forced it open{why}", wait)
+
+    def _blame(self) -> str:
+        return (self._member.following and self._fleet.last_error) or self._last_error
+
+    def would_probe(self) -> bool:
+        """Tell whether a call would be the fleet's probe, if this worker had the lease."""
+        now = self.around.now()
+        if not self._member.following or self._settings.mode_at(now) not in _JUDGED:
+            return False
+        return isinstance(circuit.admit(self._circuit, self.policy, now)[2], Ticket)
 
     def is_probing(self, ticket: Ticket) -> bool:
         """Tell whether calls made inside the ticket's call are part of a probe."""
@@ -172,7 +191,7 @@ class Cell:
     def succeed(self, ticket: Ticket, started: float, took: float) -> None:
         lane = self.lane
         if ticket != lane.ticket:
-            self._settle(ticket, self._counts([took]), started)
+            self._settle(ticket, count([took], self.policy.slow_call), started)
             return
         lane.ended = lane.now()
         lane.durations.append(took)
@@ -184,10 +203,10 @@ class Cell:
         first = now - self._last_error_at > HEARTBEAT_SECONDS
         with locked():
             self._last_error, self._last_error_at = event.description, now
-            counts = self._counts([event.duration])._replace(failures=1)
+            counts = count([event.duration], self.policy.slow_call)._replace(failures=1)
             self._apply(ticket, counts, started, retry_after)
             self.news += 1
-        if first:
+        if first or ticket.probe:
             self.around.sync.hurry()
         self.around.listeners.emit(event)
         self.announce()
@@ -209,8 +228,7 @@ class Cell:
             changes, self._unannounced = self._unannounced, []
         self.around.sync.hurry()
         for change in changes:
-            _log(change)
-            self.around.listeners.emit(change)
+            announce(change, self.around.listeners)
 
     # Reports.
 
@@ -220,7 +238,7 @@ class Cell:
     def report(self) -> WorkerReport:
         with locked():
             self._fold(self.lane)
-            now, current = self.around.now(), self._circuit
+            now, current, member = self.around.now(), self._circuit, self._member
             return WorkerReport(
                 name=self.name,
                 at=now,
@@ -229,11 +247,13 @@ class Cell:
                 retry_at=-inf if current.state is State.CLOSED else current.retry_at,
                 reason=current.reason,
                 last_success=current.last_success,
-                last_error=self._last_error,
+                last_error=self._blame(),
                 last_error_at=self._last_error_at,
                 counts=current.traffic.at(now, self.policy.window).total,
                 reset=self._settings.reset,
                 declared=self.declared if self.made_at_run_time else None,
+                tally=member.tally if self.policy.shared and self.around.probes else None,
+                era=member.era,
             )
 
     def is_idle(self, now: float) -> bool:
@@ -249,35 +269,44 @@ class Cell:
     def _settle(self, ticket: Ticket, counts: Counts, started: float) -> None:
         with locked():
             self._apply(ticket, counts, started)
+        if ticket.probe:
+            self.around.sync.hurry()
         self.announce()
 
     def _apply(
         self, ticket: Ticket, counts: Counts, started: float, retry_after: float = 0.0
     ) -> None:
         self._fold(self.lane)  # The successes that came first must count first.
-        self._step(ticket, Outcome(counts, started, self.around.now(), retry_after, _luck()))
+        self._step(
+            ticket, Outcome(counts, started, self.around.now(), retry_after, chance.random())
+        )
 
     def _fold(self, lane: Lane) -> None:
+        if self._pid != os.getpid():
+            # The parent's probes are not running here, and the fleet has the parent's evidence.
+            self._pid, self._circuit = os.getpid(), self._circuit._replace(leases=())
+            self._member.start_afresh(self._circuit)
+            self._member.probes.clear()
         if lane.durations:
-            counts = self._drain(lane)
-            self._step(lane.ticket, Outcome(counts, lane.ended, lane.ended, luck=_luck()))
-
-    def _drain(self, lane: Lane) -> Counts:
-        # Other threads append meanwhile, so only what was copied is deleted.
-        durations = lane.durations[:]
-        del lane.durations[: len(durations)]
-        return self._counts(durations)
-
-    def _counts(self, durations: list[float]) -> Counts:
-        limit = self.policy.slow_call
-        slow: Iterable[bool] = () if limit is None else (took > limit for took in durations)
-        return Counts(calls=len(durations), slow=sum(slow), seconds=sum(durations))
+            counts = lane.drain(self.policy.slow_call)
+            self._step(lane.ticket, Outcome(counts, lane.ended, lane.ended, luck=chance.random()))
 
     def _step(self, ticket: Ticket, outcome: Outcome) -> None:
         self._activity += outcome.counts.calls
         if not ticket.probe and self._settings.mode_at(outcome.ended) is Mode.FORCED_CLOSED:
             ticket = BYSTANDER
-        self._take(circuit.settle(self._circuit, ticket, outcome, self.policy))
+        member, probes = self._member, self.around.probes
+        after, transition = circuit.settle(self._circuit, ticket, outcome, self.policy)
+        if probes:
+            if outcome.counts.slow or (member.tally.run and outcome.counts.calls):
+                self.news += 1
+            member.count(ticket, outcome, self.policy)
+            if transition and transition.new is State.CLOSED:
+                member.start_afresh(after)
+            if held := member.probes.pop(ticket, None):
+                probes.finish(self.name, *held, outcome, self._last_error)
+                transition = transition if held[1] == NO_LEASE else None
+        self._take((after, transition))
 
     def _take(self, step: Step) -> None:
         """Make the machine's answer the present state, and bring the lane in line with it."""
@@ -293,7 +322,7 @@ class Cell:
             self.around.journal(change)
             self.news += 1
 
-        judged = self._circuit.state is State.CLOSED and mode in (Mode.AUTO, Mode.SHADOW)
+        judged = self._circuit.state is State.CLOSED and mode in _JUDGED
         ticket = Ticket(self._circuit.generation) if judged else BYSTANDER
         if ticket != self.lane.ticket:
             self._retire_lane(ticket, now)
@@ -308,7 +337,7 @@ class Cell:
         old, self.lane = self.lane, self._new_lane(ticket)
         old.until, old.limit = -inf, 0
         if old.durations:
-            late = self._drain(old)
+            late = old.drain(self.policy.slow_call)
             self._activity += late.calls
             self._circuit = circuit.observe(self._circuit, late, self.policy, now)
 
@@ -321,16 +350,3 @@ class Cell:
         if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED):
             return mode is Mode.FORCED_CLOSED
         return circuit.admits_all(self._circuit, self.policy, now)
-
-
-def _log(change: StateChanged) -> None:
-    shadow = " (shadow mode: nothing is refused)" if change.shadow else ""
-    if change.new is State.OPEN:
-        last_error = f" Last error: {change.last_error}" if change.last_error else ""
-        log.warning(
-            "Breaker %r opened%s: %s. Next probe in %.1f s.%s",
-            *(change.name, shadow, change.reason, change.retry_after, last_error),
-        )
-    else:
-        verb = "closed" if change.new is State.CLOSED else "is half-open"
-        log.info("Breaker %r %s%s: %s.", change.name, verb, shadow, change.reason)

@@ -192,7 +192,7 @@ def _settle_call(circuit: Circuit, outcome: Outcome, policy: Policy) -> Step:
         circuit.run, now - circuit.run_started, busy, window.total, burst.total
     )
     reason = rules.reason_to_open(evidence, policy)
-    return _open(circuit, reason, outcome, policy) if reason else (circuit, None)
+    return trip(circuit, reason, outcome, policy) if reason else (circuit, None)
 
 
 def _settle_probe(circuit: Circuit, ticket: Ticket, outcome: Outcome, policy: Policy) -> Step:
@@ -204,7 +204,7 @@ def _settle_probe(circuit: Circuit, ticket: Ticket, outcome: Outcome, policy: Po
         if replaced:  # The probe that took over its lease decides.
             return circuit, None
         reason = "the probe failed" if counts.failures else "the probe was slow"
-        return _open(circuit, reason, outcome, policy)
+        return trip(circuit, reason, outcome, policy)
     if not counts.calls:
         return circuit, None
     circuit = circuit._replace(good_probes=circuit.good_probes + 1, last_success=now)
@@ -219,7 +219,10 @@ def _settle_probe(circuit: Circuit, ticket: Ticket, outcome: Outcome, policy: Po
     return closed, Transition(State.HALF_OPEN, State.CLOSED, "the probe succeeded")
 
 
-def _open(circuit: Circuit, reason: str, outcome: Outcome, policy: Policy) -> Step:
+def trip(
+    circuit: Circuit, reason: str, outcome: Outcome, policy: Policy
+) -> tuple[Circuit, Transition]:
+    """Open, for a cool-down that starts when `outcome` ended."""
     now, was_closed = outcome.ended, circuit.state is State.CLOSED
     failed_probes = 0 if was_closed else circuit.failed_probes + 1
     # The exponent is capped so that a long outage cannot overflow a float.
@@ -242,6 +245,26 @@ def _next_generation(circuit: Circuit) -> Circuit:
         traffic=circuit.traffic,
         last_success=circuit.last_success,
     )
+
+
+def copy_of(circuit: Circuit, model: Circuit, policy: Policy) -> Circuit:
+    """Take on another circuit's state and deadline, but none of its probes."""
+    if model.state is State.CLOSED:
+        return closed_since(_next_generation(circuit), model, policy)
+    return _next_generation(circuit)._replace(
+        state=State.OPEN,
+        since=model.since,
+        reason=model.reason,
+        retry_at=model.retry_at,
+        failed_probes=model.failed_probes,
+        good_probes=model.good_probes,
+    )
+
+
+def closed_since(circuit: Circuit, model: Circuit, policy: Policy) -> Circuit:
+    """Join the hold and the ramp-up that began when another circuit closed."""
+    ramp_credit = 1.0 if policy.ramp_up else None
+    return circuit._replace(since=model.since, hold_until=model.hold_until, ramp_credit=ramp_credit)
 
 
 def reset(circuit: Circuit, now: float) -> Step:

@@ -65,6 +65,8 @@ def run(breakers: Home, arguments: Namespace, out: Write, err: Write) -> None:
     elif arguments.command in ("list", "show"):
         statuses = control.statuses(arguments.names or "*")
         _require_matches(control, arguments.names, statuses)
+        if warning := wording.staleness(statuses):
+            err(f"Warning: {warning}")
         if arguments.json:
             single = arguments.command == "show" and _is_one_name(arguments.names)
             out(_json(statuses[0] if single else statuses))
@@ -73,7 +75,7 @@ def run(breakers: Home, arguments: Namespace, out: Write, err: Write) -> None:
         else:
             out(_status_table(statuses) if statuses else f"No breakers in {_store(breakers)}.")
     else:
-        if not breakers._worker().store.blocking:
+        if not breakers._worker().store.shared:
             err(f"Warning: {_store(breakers)} reaches no other process.")
         _change(control, arguments, out, err)
 
@@ -85,7 +87,7 @@ def main(
     parser = ArgumentParser(prog=prog, description=DESCRIPTION)
     parsers = add_commands(parser)
     if breakers is None:
-        parser.add_argument("--store", metavar="URL", help="such as sqlite:///breakers.db")
+        parser.add_argument("--store", metavar="URL", help="such as redis://host:6379/0")
         for sub in parsers:
             sub.add_argument("--store", metavar="URL", dest="late_store", help="as above")
     arguments = parser.parse_args(argv)
@@ -200,7 +202,8 @@ def _status_table(statuses: Sequence[Status]) -> str:
     rows = [
         (
             status.name,
-            f"{status.state} {wording.workers(status)}".strip(),
+            f"{status.state} {wording.workers(status)}".strip()
+            + (f"; {wording.dissent(status)}" if wording.dissent(status) else ""),
             status.mode,
             wording.next_probe(status) or "-",
             wording.traffic(status),
@@ -232,7 +235,10 @@ def _page(status: Status) -> str:
         for name in policy.FIELDS
     ]
     workers = [
-        (worker.worker, worker.service, worker.state, f"{wording.span(worker.age)} ago")
+        (
+            *(worker.worker, worker.service, worker.state, f"{wording.span(worker.age)} ago"),
+            "disagrees with the fleet" if worker.disagrees else "",
+        )
         for worker in status.workers
     ]
     parts = [status.name, _table([fact for fact in facts.items() if fact[1]], "  ")]
@@ -247,7 +253,7 @@ def _history_table(entries: Sequence[HistoryEntry]) -> str:
             _moment(entry.at),
             entry.name,
             entry.action,
-            entry.actor or entry.worker,
+            wording.author(entry),
             "; ".join(filter(None, [entry.reason, wording.details(entry)])),
         )
         for entry in entries

@@ -5,15 +5,18 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
+from math import inf
 from typing import Any, TypeVar
 from uuid import uuid4
 
 from cb_core import policy, values
-from cb_core.errors import ConfigError
-from cb_core.events import SettingsChanged
+from cb_core.circuit import State
+from cb_core.errors import ConfigError, StoreError
+from cb_core.events import SettingsChanged, StateChanged
 from cb_core.fleet import records
 from cb_core.fleet.records import (
     BREAKER,
+    CIRCUIT,
     NO_SETTINGS,
     SETTINGS,
     HistoryEntry,
@@ -94,11 +97,25 @@ class Control:
         return self._change(name, "remove", lambda *_: None, actor, reason)
 
     def statuses(self, name: Names = "*") -> list[Status]:
-        """Return the status across all workers of each known breaker, worst first."""
+        """Return the status across all workers of each known breaker, worst first.
+
+        If the store has answered before and does not now, they are marked as stale.
+        """
         worker, patterns = self._find(), _patterns(name)
-        reports = _by_name(worker, worker.sync.run(lambda: _stored_reports(worker)))
+        names = None if any("*" in pattern for pattern in patterns) else patterns
+        try:
+            stored, stale = (
+                worker.sync.run(lambda: _stored_reports(worker, names), briefly=True),
+                False,
+            )
+        except StoreError:
+            if worker.view.pulled_at == -inf:
+                raise
+            stored, stale = [], True
+        reports = _by_name(worker, stored)
         found = _matching(patterns, _known(worker, reports))
-        return sorted((worker.status(key, reports[key]) for key in found), key=worst_first)
+        statuses = (worker.status(key, reports[key], stale=stale) for key in found)
+        return sorted(statuses, key=worst_first)
 
     def status(self, name: str) -> Status | None:
         """Return one breaker's status across all workers, or None if it is not known."""
@@ -107,12 +124,20 @@ class Control:
     def history(
         self, name: str | None = None, *, limit: int = 100, operators_only: bool = False
     ) -> list[HistoryEntry]:
-        """Return operators' actions and workers' transitions, newest first."""
+        """Return operators' actions and transitions, newest first."""
         worker = self._find()
         key = None if name is None else clean_name(name)
         most = values.read("limit", limit, values.count)
-        entries = worker.sync.run(lambda: worker.store.journal(key, most, operators_only))
-        return _readable(entries, HistoryEntry.read, "history entry")
+
+        def read() -> list[JournalEntry]:
+            unsent = [] if operators_only else worker.publisher.unsent()
+            own = [entry for entry in reversed(unsent) if key in (None, entry.name)]
+            return [*own, *worker.store.journal(key, most, operators_only)]
+
+        rows = {entry.id: entry for entry in worker.sync.run(read, briefly=True)}
+        entries = _readable(list(rows.values()), HistoryEntry.read, "history entry")
+        # A worker's own transitions reach the store a little late.
+        return sorted(entries, key=lambda entry: entry.at, reverse=True)[:most]
 
     def _set_mode(
         self, name: Names, action: str, mode: Mode, duration: Duration, actor: str, reason: str
@@ -185,8 +210,14 @@ def _write(
     now = worker.now() + view.offset
     data: dict[tuple[str, str], str | None] = {}
     for name in sorted(names):
-        settings = edit(view.settings.get(name, NO_SETTINGS).stored, now)
-        data[SETTINGS, name] = None if settings is None else json.dumps(settings)
+        old = view.settings.get(name, NO_SETTINGS)
+        settings = edit({k: v for k, v in old.stored.items() if k != "removed"}, now)
+        kept = {"removed": True, "reset": old.reset} if settings is None else settings
+        data[SETTINGS, name] = json.dumps(
+            {**kept, "edition": records.next_edition(old.edition, now)}
+        )
+        if (CIRCUIT, name) in view.damaged:
+            data[CIRCUIT, name] = None
         if settings is None:
             data[BREAKER, name] = None
         elif name not in view.declared or (BREAKER, name) in view.damaged:
@@ -195,8 +226,14 @@ def _write(
         records.journal_entry(name, now, worker=worker.publisher.worker, **audit)
         for name in sorted(names)
     ]
+    before = {name: view.circuit(name) for name in sorted(names)}
     if not view.write(data, entries):
         raise StoreBusyError("others kept changing the same breakers")
+    for name, fleet in before.items():
+        if not fleet.is_closed and view.circuit(name).is_closed:
+            shadow = view.settings[name].mode_at(worker.now()) is Mode.SHADOW
+            transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
+            worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
     return sorted(names)
 
 
@@ -216,8 +253,8 @@ def _matching(patterns: Sequence[str], names: Iterable[str]) -> list[str]:
     return [name for name in names if any(matches(pattern, name) for pattern in patterns)]
 
 
-def _stored_reports(worker: Worker) -> Sequence[Report]:
-    return worker.store.reports(worker.now() + worker.view.offset)
+def _stored_reports(worker: Worker, names: Sequence[str] | None = None) -> Sequence[Report]:
+    return worker.store.reports(worker.now() + worker.view.offset, names)
 
 
 def _by_name(worker: Worker, stored: Sequence[Report]) -> defaultdict[str, list[WorkerReport]]:
@@ -238,7 +275,9 @@ def _by_name(worker: Worker, stored: Sequence[Report]) -> defaultdict[str, list[
 def _known(worker: Worker, reported: Iterable[str]) -> set[str]:
     view = worker.view
     with locked():
-        return {*worker.cells, *view.declared, *view.settings, *view.damaged_names(), *reported}
+        switched = (name for name, settings in view.settings.items() if not settings.removed)
+        stored = (*view.declared, *switched, *view.tripped_names(), *view.damaged_names())
+        return {*worker.cells, *stored, *reported}
 
 
 def _readable(rows: Sequence[Row], read: Callable[[Row], T], kind: str) -> list[T]:

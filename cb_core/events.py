@@ -15,7 +15,7 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class StateChanged(Event):
-    """This worker's circuit opened, began to probe, or closed."""
+    """A circuit opened, began to probe, or closed."""
 
     old: State
     new: State
@@ -23,6 +23,7 @@ class StateChanged(Event):
     retry_after: float | None  # The cool-down, if it opened.
     last_error: str | None
     shadow: bool
+    fleet: bool = False  # The fleet's circuit, which one worker announces; otherwise its own.
 
 
 @dataclass(frozen=True, slots=True)

@@ -87,7 +87,7 @@ def read_options(given: Mapping[str, Any]) -> tuple[CallOptions, Declaration]:
         failures=_matcher("failures", named.pop("failures", None)),
         ignore=_matcher("ignore", named.pop("ignore", None)),
         is_failure=values.read("is_failure", named.pop("is_failure", None), _predicate),
-        probe=values.read("probe", named.pop("probe", True), _flag),
+        probe=values.read("probe", named.pop("probe", True), values.flag),
         fallback=values.read("fallback", named.pop("fallback", None), _fallback),
     )
     place = _calling_place()
@@ -157,14 +157,6 @@ def _predicate(given: object) -> Callable[[Any], object] | None:
     if given is None or (callable(given) and not inspect.iscoroutinefunction(given)):
         return given
     raise ValueError("expected a plain function that returns true or false")
-
-
-def _flag(given: object) -> bool:
-    if given in (True, "true", "yes", "on", "1"):
-        return True
-    if given in (False, "false", "no", "off", "0"):
-        return False
-    raise ValueError("expected true or false")
 
 
 def _fallback(given: object) -> Fallback | dict[type[BaseException], Fallback] | None:

@@ -29,6 +29,7 @@ class Policy:
     success_threshold: int = 1
     probe_timeout: float = 30.0
     ramp_up: float = 0.0
+    shared: bool = True
 
     @property
     def longest_cool_down(self) -> float:
@@ -122,6 +123,11 @@ FIELDS = {
         _or_off(partial(values.duration, zero=True), 0.0),
         values.show_duration,
         "After closing, admitted traffic rises to all of it over this time.",
+    ),
+    "shared": Field(
+        values.flag,
+        lambda shared: "on" if shared else "off",
+        "On: workers pool their failures and probe once. Off: each decides alone.",
     ),
 }
 

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from random import SystemRandom
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -29,6 +30,10 @@ class PerProcess(Generic[T]):
                 self._values.pop(ancestor, None)
             return value
 
+    def peek(self) -> T | None:
+        """Return this process's value, if it has been made."""
+        return self._values.get(os.getpid())
+
 
 def new_lock() -> "threading.RLock":
     # Looked up at each call, so that a worker that gevent patched after import gets gevent's.
@@ -39,3 +44,6 @@ def new_lock() -> "threading.RLock":
 # call does not take it, and it is never held during I/O or user code. It is reentrant because the
 # garbage collector may close a protected generator or stream on a thread that holds it.
 locked = PerProcess(new_lock).get
+
+# Not the random module's own generator, which a child inherits and the user may have seeded.
+chance = SystemRandom()

@@ -1,9 +1,10 @@
 """Breakers for plain Python."""
 
+import re
 import socket
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cb_core import values
 from cb_core.clock import Clock, SystemClock
@@ -13,13 +14,16 @@ from cb_core.stores import Store, open_store
 from cb_core.text import clean_note
 from cb_core.worker import Worker
 
+if TYPE_CHECKING:
+    from redis import Redis, RedisCluster
+
 
 class Registry(Home):
     """Owns a set of breakers and their link to a store. Making one does no I/O."""
 
     def __init__(
         self,
-        store: str | Store = "memory://",
+        store: "str | Store | Redis | RedisCluster" = "memory://",
         *,
         service: str = "default",
         host: str | None = None,
@@ -60,7 +64,7 @@ class Registry(Home):
 
     def close(self) -> None:
         if self._own.cells or self._own.sync.is_running:
-            self._own.sync.close()
+            self._own.close()
 
     def _worker(self) -> Worker:
         return self._own
@@ -72,5 +76,7 @@ class Registry(Home):
         self._own.declare(name, declaration)
 
     def _recipe(self) -> Callable[[], Home] | None:
-        by_url = isinstance(self._arguments["store"], str)
+        store = self._arguments["store"]
+        # A pickle must not carry the store's password.
+        by_url = isinstance(store, str) and not re.search(r"(?i)^\s*redis.*(@|pass)", store)
         return partial(Registry, **self._arguments) if by_url else None

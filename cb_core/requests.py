@@ -131,12 +131,15 @@ class BreakerAdapter(HTTPAdapter):
     @contextmanager
     def _cell(self, request: PreparedRequest) -> Iterator[Cell | None]:
         worker = self._breakers._worker()
-        worker.sync.wait()
         if isinstance(self._name, str):
-            yield worker.declare(self._name, self._declaration)
+            name = self._name
+        else:
+            chosen = self._name(request) if self._name else None
+            name = _fitted(self._prefix, _host(request) if chosen is None else chosen)
+        worker.sync.wait(worker.wants_lease(name, self._options.probe))
+        if isinstance(self._name, str):
+            yield worker.declare(name, self._declaration)
             return
-        chosen = self._name(request) if self._name else None
-        name = _fitted(self._prefix, _host(request) if chosen is None else chosen)
         with worker.runtime_names.use(name, self._prefix[:-1], self._declaration) as cell:
             yield cell
 

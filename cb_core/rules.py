@@ -37,6 +37,16 @@ def reason_to_open(evidence: Evidence, policy: Policy) -> str | None:
     )
 
 
+def could_add_up(evidence: Evidence, policy: Policy) -> bool:
+    """Tell whether a rule would hold if enough other workers had seen the same."""
+    many = max(policy.failure_budget or 0, BURST_FACTOR * policy.minimum_calls, AUTO_RUN)
+    if isinstance(policy.failure_threshold, int):
+        many = max(many, policy.failure_threshold)
+    window, burst = (Counts._make(n * many for n in c) for c in (evidence.window, evidence.burst))
+    scaled = evidence._replace(run=evidence.run * many, window=window, burst=burst)
+    return reason_to_open(scaled, policy) is not None
+
+
 def _run(evidence: Evidence, policy: Policy) -> str | None:
     threshold = policy.failure_threshold
     if threshold == "auto":

@@ -56,7 +56,8 @@ class RuntimeNames:
         if name in self._cells:
             return self._cells[name]
         # An operator's switch must hold even when there is no room.
-        if not self._make_room(members) and name not in self._view.settings:
+        settings = self._view.settings.get(name)
+        if not self._make_room(members) and (settings is None or settings.removed):
             return None
         cell = members[name] = self._new_cell(name)
         cell.made_at_run_time = True

@@ -1,16 +1,18 @@
 """What a breaker is doing, put together from its settings and its workers' reports."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import reduce
 from math import inf, isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
-from cb_core.circuit import State
+from cb_core.circuit import State, state_at
+from cb_core.fleet.fleet_circuit import FleetCircuit
 from cb_core.fleet.records import Mode, Settings, WorkerReport
 from cb_core.policy import Policy
-from cb_core.window import Counts
+from cb_core.window import added
+
+_CATCHING_UP = 2.0  # Seconds that a worker is given to hear of the fleet's state.
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,12 +26,13 @@ class WorkerStatus:
     retry_after: float | None
     last_error: str | None
     age: float  # Seconds since the report.
+    disagrees: bool  # It refuses calls while the fleet's circuit is closed, or the reverse.
 
 
 @dataclass(frozen=True, slots=True)
 class Status:
     name: str
-    state: State  # A forced mode's state, or else the worst among the workers.
+    state: State  # A forced mode's, or the fleet's; with no fleet, the worst among the workers.
     mode: Mode
     reason: str  # Why it is not closed, or the operator's reason for a forced mode.
     since: datetime | None
@@ -51,47 +54,68 @@ class Status:
     mean_latency: float | None
     workers: tuple[WorkerStatus, ...]
     problem: str | None  # Set if its stored record is damaged.
+    stale: bool  # The store is not answering, so this is what the process last knew.
+    view_age: float | None  # Seconds since the store last answered, if it ever has.
+
+
+class Picture(NamedTuple):
+    """What a worker knows of a breaker."""
+
+    name: str
+    declared: Mapping[str, Any]
+    settings: Settings
+    fleet: FleetCircuit | None  # None: the store is not shared.
+    reports: Sequence[WorkerReport]
+    problem: str | None
+    stale: bool
+    pulled_at: float
 
 
 def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
     """A sort key."""
     rank = [State.OPEN, State.HALF_OPEN, State.CLOSED].index(status.state)
     failing = status.failures / (status.calls or 1)
-    return rank, not status.problem, status.mode is Mode.AUTO, -failing, status.name
+    is_well = not status.problem and not any(worker.disagrees for worker in status.workers)
+    return rank, is_well, status.mode is Mode.AUTO, -failing, status.name
 
 
-def combine(
-    name: str,
-    declared: Mapping[str, Any],
-    settings: Settings,
-    reports: Sequence[WorkerReport],
-    problem: str | None,
-    now: float,
-    offset: float,
-) -> Status:
+def combine(picture: Picture, now: float, offset: float) -> Status:
+    name, declared, settings, fleet, reports, problem, stale, pulled_at = picture
     policy = Policy(**{**declared, **settings.tuning})
     mode = settings.mode_at(now)
     overridden = mode is not Mode.AUTO
     ends_in = settings.until - now if overridden and isfinite(settings.until) else None
+    fleet = fleet if policy.shared else None
     current = _current(reports, settings, policy, now)
+    if fleet:
+        current = _current([_superseded(r, fleet) for r in current], settings, policy, now)
 
     tripped = [report for report in current if report.state is not State.CLOSED]
     if mode is Mode.FORCED_OPEN:
         state, reason, since, retry_after = State.OPEN, settings.reason, settings.since, ends_in
     elif mode is Mode.FORCED_CLOSED:
         state, reason, since, retry_after = State.CLOSED, settings.reason, settings.since, None
-    elif tripped:
+    elif fleet and not fleet.is_closed:
+        shared = fleet.circuit
+        state, reason, since = state_at(shared, now), shared.reason, shared.since
+        retry_after = max(0.0, shared.retry_at - now)
+    elif tripped and (not fleet or len(tripped) == len(current)):
         still_open = [report for report in tripped if _state(report, now) is State.OPEN]
         first = min(still_open or tripped, key=lambda report: report.retry_at)
         state, reason, retry_after = _state(first, now), first.reason, _wait(first, now)
         since = min(report.since for report in tripped)
     else:
         state, reason, retry_after = State.CLOSED, "", None
-        since = max((report.since for report in current), default=-inf)
+        closed = (report.since for report in current if report.state is State.CLOSED)
+        since = max(closed, default=-inf)
 
     recent = [report.counts for report in current if now - report.at <= policy.window]
-    counts = reduce(Counts.plus, recent, Counts())
+    counts = added(recent)
     errors = [(r.last_error_at, r.last_error) for r in reports if r.reset == settings.reset]
+    if fleet and not fleet.is_closed and fleet.last_error:
+        errors.append((inf, fleet.last_error))
+    compared = None if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED) or not fleet else state
+    workers = [_worker(report, compared, now) for report in sorted(current, key=lambda r: r.worker)]
     return Status(
         name=name,
         state=state,
@@ -112,9 +136,26 @@ def combine(
         rejections=counts.refused,
         shadow_rejections=counts.shadowed,
         mean_latency=max(counts.seconds, 0) / counts.calls if counts.calls else None,
-        workers=tuple(_worker(report, now) for report in sorted(current, key=lambda r: r.worker)),
+        workers=tuple(workers),
         problem=problem,
+        stale=stale,
+        view_age=now - pulled_at if isfinite(pulled_at) else None,
     )
+
+
+def _superseded(report: WorkerReport, fleet: FleetCircuit) -> WorkerReport:
+    """Give a report the fleet's state, if its worker will take that on before its next call."""
+    shared = fleet.circuit
+    if report.tally is None:
+        return report
+    if fleet.is_closed:
+        is_behind = report.era < fleet.era
+    else:
+        is_behind = report.state is not State.CLOSED or report.at < fleet.written + _CATCHING_UP
+    if not is_behind:
+        return report
+    retry_at = -inf if fleet.is_closed else shared.retry_at
+    return replace(report, state=shared.state, since=shared.since, retry_at=retry_at)
 
 
 def _current(
@@ -143,7 +184,7 @@ def _wait(report: WorkerReport, now: float) -> float | None:
     return None if report.state is State.CLOSED else max(0.0, report.retry_at - now)
 
 
-def _worker(report: WorkerReport, now: float) -> WorkerStatus:
+def _worker(report: WorkerReport, fleet: State | None, now: float) -> WorkerStatus:
     return WorkerStatus(
         worker=report.worker,
         host=report.host,
@@ -152,4 +193,5 @@ def _worker(report: WorkerReport, now: float) -> WorkerStatus:
         retry_after=_wait(report, now),
         last_error=report.last_error or None,
         age=max(0.0, now - report.at),
+        disagrees=fleet is not None and (report.state is State.CLOSED) != (fleet is State.CLOSED),
     )

@@ -66,6 +66,14 @@ def is_off(value: object) -> bool:
     return value is None or (isinstance(value, str) and value in ("off", "none", "null"))
 
 
+def flag(value: object) -> bool:
+    if value in (True, "true", "yes", "on", "1"):
+        return True
+    if value in (False, "false", "no", "off", "0"):
+        return False
+    raise ValueError("expected true or false")
+
+
 def number(value: object, expected: str = "a number") -> float:
     if isinstance(value, str):
         if re.search(r"\d,\d", value):

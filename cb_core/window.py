@@ -1,5 +1,6 @@
 """Counts of calls over a rolling span of time. Immutable, like the circuit that holds them."""
 
+from collections.abc import Iterable
 from operator import add, sub
 from typing import NamedTuple
 
@@ -17,6 +18,10 @@ class Counts(NamedTuple):
 
     def minus(self, other: "Counts") -> "Counts":
         return Counts._make(map(sub, self, other))
+
+
+def added(counts: Iterable[Counts]) -> Counts:
+    return Counts._make(map(sum, zip(Counts(), *counts, strict=True)))
 
 
 class Window(NamedTuple):

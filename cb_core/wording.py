@@ -1,6 +1,7 @@
 """Statuses and switches in plain words, for the admin and the command line."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cb_core import policy, values
@@ -59,6 +60,7 @@ ACTIONS = {
     "untune": "Untuned",
     "add": "Added",
     "remove": "Removed",
+    "restore": "Settings put back",
     State.OPEN: "Opened",
     State.HALF_OPEN: "Began probing",
     State.CLOSED: "Closed",
@@ -80,7 +82,7 @@ def summary(status: Status) -> str:
     if status.mode is Mode.FORCED_CLOSED:
         return "Every call goes through, however many fail."
     if status.state is State.CLOSED:
-        return "Calls go through."
+        return f"Calls go through{f', but it is {dissent(status)}' if dissent(status) else ''}."
     why = f"{workers(status)}: {status.reason}".lstrip(": ")
     if status.mode is Mode.SHADOW:
         return f"Calls go through, but would be refused ({why})."
@@ -90,12 +92,37 @@ def summary(status: Status) -> str:
 
 
 def workers(status: Status) -> str:
-    """Say in how many workers the circuit has tripped, if there are several."""
+    """Say in how many workers a circuit that is not closed has tripped, if there are several."""
     tripped = sum(worker.state is not State.CLOSED for worker in status.workers)
     forced = status.mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED)
-    if forced or not tripped or len(status.workers) == 1:
+    if forced or not tripped or len(status.workers) == 1 or status.state is State.CLOSED:
         return ""
     return f"in {tripped} of {len(status.workers)} workers"
+
+
+def dissent(status: Status) -> str:
+    """Say which hosts have workers that disagree with the fleet."""
+    hosts = [worker.host for worker in status.workers if worker.disagrees]
+    if not hosts:
+        return ""
+    state = "open" if status.state is State.CLOSED else "closed"
+    count = f"{len(hosts)} of {len(status.workers)} workers"
+    return f"{state} in {count}, on {_some(sorted(set(hosts)), 3)}"
+
+
+def staleness(statuses: Sequence[Status]) -> str:
+    """Warn that the store is not answering."""
+    if not statuses or not statuses[0].stale:
+        return ""
+    return (
+        "This view is stale: the store is not answering. It shows the settings and fleet circuits "
+        f"of {span(statuses[0].view_age or 0)} ago, and the calls of this process only. "
+        "Calls are still protected."
+    )
+
+
+def author(entry: HistoryEntry) -> str:
+    return entry.actor or ("the fleet" if entry.fleet else f"worker {entry.worker}")
 
 
 def override(status: Status) -> str:
@@ -152,5 +179,8 @@ def _field(key: str, stored: object) -> str:
 
 def changed(action: str, names: list[str]) -> str:
     """Confirm a change."""
-    shown = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
-    return f"{ACTIONS[action]}: {shown}."
+    return f"{ACTIONS[action]}: {_some(names, 10)}."
+
+
+def _some(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -2,19 +2,27 @@
 
 import atexit
 from collections.abc import Mapping, Sequence
+from typing import Any
 from weakref import WeakSet
 
 from cb_core.cell import Cell, Surroundings
 from cb_core.clock import Clock
+from cb_core.fleet.announcer import Announcer
+from cb_core.fleet.fleet_circuit import NO_FLEET
+from cb_core.fleet.judge import ANSWERED, Judge
+from cb_core.fleet.ledger import Ledger
+from cb_core.fleet.probes import Probes
 from cb_core.fleet.publisher import Publisher
-from cb_core.fleet.records import BREAKER, NO_SETTINGS, SETTINGS, Settings, WorkerReport
+from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, SETTINGS, WorkerReport
+from cb_core.fleet.rounds import Stage
 from cb_core.fleet.sync import Sync
 from cb_core.fleet.view import View
 from cb_core.listeners import Listeners
 from cb_core.options import NO_DECLARATION, NO_LAYER, Declaration, Layer
+from cb_core.policy import Policy
 from cb_core.process import locked
 from cb_core.runtime_names import RuntimeNames
-from cb_core.status import Status, combine
+from cb_core.status import Picture, Status, combine
 from cb_core.stores import Store
 
 _workers: WeakSet["Worker"] = WeakSet()
@@ -25,7 +33,7 @@ def _flush_at_exit() -> None:
     # A process that made no call, such as most management commands, leaves the store alone.
     for worker in list(_workers):
         if worker.sync.is_running:
-            worker.sync.close()
+            worker.close()
 
 
 class Worker:
@@ -44,16 +52,29 @@ class Worker:
         max_breakers: int,
     ) -> None:
         self.store = store
-        self.now = clock.monotonic
+        self.now = now = clock.monotonic
         self.listeners = listeners
         self.cells: dict[str, Cell] = {}
-        self.view = View(store, clock, self._on_settings)
-        self.publisher = Publisher(store, self.view, self.now, self.cells, host, service)
-        self.sync = Sync(
-            store, self.now, self.view.pull, self.publisher.push, sync_interval, max_store_wait
+        self.view = view = View(store, clock, sync_interval, self._on_change)
+        self.sync = sync = Sync(store, now, self, sync_interval, max_store_wait)
+        self.runtime_names = RuntimeNames(self.cells, self._new_cell, view, max_breakers)
+        self.announcer = Announcer(listeners)
+        ledger = Ledger(
+            store, view, now, lambda: self.publisher.worker, self._fleet_policy, self.announcer.put
         )
-        self.runtime_names = RuntimeNames(self.cells, self._new_cell, self.view, max_breakers)
-        self._around = Surroundings(self.now, defaults, self.sync, listeners, self.publisher.note)
+        self._judge = Judge(ledger, sync_interval, sync.wake_at)
+        self._probes = Probes(ledger, sync, host, self._would_probe)
+        self.publisher: Publisher = Publisher(
+            store, view, now, self.cells, self._judge, host, service
+        )
+        self._around = Surroundings(
+            now,
+            defaults,
+            sync,
+            listeners,
+            self.publisher.note,
+            self._probes if store.shared else None,
+        )
         self._layers = layers
         for name in layers:
             self.declare(name)
@@ -67,33 +88,101 @@ class Worker:
             cell.made_at_run_time = False
             return cell
 
+    def wants_lease(self, name: str, may_probe: bool) -> bool:
+        """Prepare for a call. The answer is for `sync.wait`."""
+        return may_probe and self.store.shared and self._probes.want(name)
+
+    def close(self) -> None:
+        self.sync.close()
+        self.announcer.finish()
+
     def _new_cell(self, name: str) -> Cell:
         cell = self.cells[name] = Cell(name, self._around, self._layers.get(name, NO_LAYER))
-        cell.adopt(self.view.settings.get(name, NO_SETTINGS))
+        cell.adopt(self.view.settings.get(name, NO_SETTINGS), self.view.circuit(name))
         return cell
 
-    def _on_settings(self, name: str, settings: Settings) -> None:
+    def _on_change(self, kind: str, name: str) -> None:
         if cell := self.cells.get(name):
-            cell.adopt(settings)
+            fleet = self.view.circuit(name)
+            if kind == SETTINGS:
+                cell.adopt(self.view.settings.get(name, NO_SETTINGS), fleet)
+            else:
+                cell.follow(fleet)
+            if fleet.is_closed and cell.activity():
+                # Look again just after the verdict that may be coming.
+                self.sync.wake_at(fleet.asked_at + (ANSWERED + 0.2) * self.sync.interval)
+
+    def _would_probe(self, name: str) -> bool:
+        cell = self.cells.get(name)
+        return cell is None or cell.would_probe()
+
+    def _fleet_policy(self, name: str) -> Policy:
+        """Return the policy of the latest declaration in any worker, as the operator tuned it."""
+        cell, declared = self.cells.get(name), self.view.declared.get(name)
+        if cell and declared in (None, cell.declared):
+            return cell.policy
+        tuning = self.view.settings.get(name, NO_SETTINGS).tuning
+        return Policy(
+            **{**(self._around.defaults.policy if declared is None else declared), **tuning}
+        )
+
+    # The sync's chores.
+
+    def pull(self) -> None:
+        self.view.pull()
+
+    def serve(self) -> None:
+        if self.store.shared:
+            self._probes.serve()
+
+    def push(self, stage: Stage) -> None:
+        leaving = stage >= Stage.LEAVING
+        self.view.put_back(self.publisher.worker)
+        if leaving:
+            self._probes.serve(leaving=True)
+        self.publisher.push(stage, hold=4 * self.sync.interval)
+        self._judge.sit(leaving=leaving, last=stage is Stage.LAST)
+        if leaving and not self._judge.is_asking:
+            self.publisher.push(stage, hold=0)
+
+    def linger(self) -> float:
+        return ANSWERED * self.sync.interval if self._judge.is_asking else 0.0
+
+    # Statuses.
 
     def own_status(self, cell: Cell) -> Status:
         """Return what a call in this process would meet."""
         self.sync.wait()
         with locked():
-            status = self.status(cell.name, [self.publisher.report(cell)])
+            stale = self.store.shared and not self.sync.is_fresh
+            status = self.status(cell.name, [self.publisher.report(cell)], stale=stale, own=True)
         cell.announce()
         return status
 
-    def status(self, name: str, reports: Sequence[WorkerReport]) -> Status:
+    def status(
+        self, name: str, reports: Sequence[WorkerReport], *, stale: bool, own: bool = False
+    ) -> Status:
         view = self.view
         with locked():
-            cell = self.cells.get(name)
-            declared = cell.declared if cell else view.declared.get(name)
-            if declared is None:
-                newest = max(reports, key=lambda report: report.at, default=None)
-                declared = newest.declared if newest else None
-            if declared is None:
-                declared = self._around.defaults.policy
-            settings = view.settings.get(name, NO_SETTINGS)
-            problem = view.damaged.get((SETTINGS, name)) or view.damaged.get((BREAKER, name))
-        return combine(name, declared, settings, reports, problem, self.now(), view.offset)
+            problems = (view.damaged.get((kind, name)) for kind in (SETTINGS, BREAKER, CIRCUIT))
+            picture = Picture(
+                name,
+                self._declared(name, reports),
+                view.settings.get(name, NO_SETTINGS),
+                (NO_FLEET if own else view.circuit(name)) if self.store.shared else None,
+                reports,
+                next(filter(None, problems), None),
+                stale,
+                view.pulled_at,
+            )
+        return combine(picture, self.now(), view.offset)
+
+    def _declared(self, name: str, reports: Sequence[WorkerReport]) -> Mapping[str, Any]:
+        cell = self.cells.get(name)
+        newest = max(reports, key=lambda report: report.at, default=None)
+        candidates = [
+            cell.declared if cell else None,
+            self.view.declared.get(name),
+            newest.declared if newest else None,
+        ]
+        return next((c for c in candidates if c is not None), self._around.defaults.policy)

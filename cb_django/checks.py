@@ -11,8 +11,9 @@ from django.utils.module_loading import import_string
 from cb_core import ConfigError, Registry
 from cb_core.stores import Store
 from cb_django import conf
+from cb_django.connection import CLOCKS
 from cb_django.middleware import CircuitBreakerMiddleware
-from cb_django.store import CLOCKS, OrmStore
+from cb_django.store import OrmStore
 
 
 def check_settings(**kwargs: Any) -> list[CheckMessage]:
@@ -36,6 +37,8 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
         store = conf.store(stores, testing=False)
     except ConfigError as error:
         return [*found, _error(error, "E003")]
+    if caveat := store.caveat():
+        found.append(CheckWarning(caveat, id="cb_django.W005"))
     return found + _check_database(store)
 
 
@@ -77,7 +80,7 @@ def check_deployment(**kwargs: Any) -> list[CheckMessage]:
             )
         )
     try:
-        shared = conf.store(conf.read(), testing=False).blocking
+        shared = conf.store(conf.read(), testing=False).shared
     except ConfigError:
         return found  # check_settings reports it.
     if not shared:

@@ -1,14 +1,17 @@
 """The project's breakers: declared at any time, and bound to the settings on first use."""
 
+import threading
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 from asgiref.sync import async_to_sync
 from django.core.signals import setting_changed
+from django.db import connections
 
 from cb_core import Event, Registry
 from cb_core.deferred import DeferredHome
+from cb_core.fleet import announcer
 from cb_core.home import Home
 from cb_core.listeners import SIGNAL_NAMES, tell_receiver
 from cb_core.process import locked
@@ -65,6 +68,8 @@ def _send_signal(event: Event) -> None:
     if signal.receivers:
         for receiver in chain(*signal._live_receivers(sender)):
             tell_receiver(receiver, async_to_sync, signal=signal, sender=sender, event=event)
+        if threading.current_thread().name == announcer.THREAD_NAME:
+            connections.close_all()  # No request ends on that thread to close a receiver's.
 
 
 def _on_setting_changed(setting: str, **kwargs: Any) -> None:

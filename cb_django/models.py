@@ -27,6 +27,7 @@ class Record(models.Model):
     name = models.CharField(max_length=200)
     data = models.TextField(null=True)  # JSON; null is a tombstone.
     version = models.BigIntegerField(db_index=True)
+    expires = models.FloatField(null=True)
 
     class Meta:
         default_permissions = ()
@@ -51,6 +52,7 @@ class CircuitBreaker(Record):
 
 class Report(models.Model):
     key = models.CharField(primary_key=True, max_length=64)
+    name_key = models.CharField(max_length=64, db_index=True)
     name = models.CharField(max_length=200)
     worker = models.TextField()
     data = models.TextField()

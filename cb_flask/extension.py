@@ -1,7 +1,7 @@
 """The extension: one registry for each app, found from the app context."""
 
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from flask import Flask, current_app, has_app_context
@@ -78,6 +78,8 @@ def _signal_sender(app: Flask) -> Listener:
         if sender is None:
             return
         for receiver in getattr(signals, SIGNAL_NAMES[type(event)]).receivers_for(sender):
-            tell_receiver(receiver, sender.ensure_sync, sender, event=event)
+            # The fleet's transitions come on a thread that has no context.
+            with nullcontext() if has_app_context() else sender.app_context():
+                tell_receiver(receiver, sender.ensure_sync, sender, event=event)
 
     return send

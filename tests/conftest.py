@@ -1,4 +1,5 @@
 import os
+from uuid import uuid4
 
 import hypothesis
 import pymysql
@@ -6,6 +7,7 @@ import pytest
 
 from cb_core import Registry
 from cb_core.testing import FakeClock
+from tests.support import servers
 
 pymysql.install_as_MySQLdb()
 
@@ -44,6 +46,18 @@ def events(breakers):
     seen = []
     breakers.subscribe(seen.append)
     return seen
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with servers.redis_server() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    """An empty store."""
+    return f"{redis_server.url}?prefix={uuid4().hex[:12]}"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,24 +12,32 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from cb_core import policy
 from cb_core.circuit import State
+from cb_core.events import StateChanged
+from cb_core.fleet import stored
+from cb_core.fleet.tally import Tally
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.text import clean_name, one_line
 from cb_core.window import Counts
 
-T = TypeVar("T")
-
 BREAKER = "breaker"  # The kind of record that lists a breaker, with the policy its code declares.
-SETTINGS = "settings"  # The kind that holds what operators set. No worker writes it unasked.
+SETTINGS = "settings"  # The kind that holds what operators set. Workers only put it back.
+CIRCUIT = "circuit"  # The kind that holds the fleet's circuit.
 
-# How long a report outlives its worker's last word, beyond any cool-down.
-_KEEP_CLOSED = 600.0
-_KEEP_TRIPPED = 3600.0
-_LAST_MOMENT = 2.0**37  # Within what datetime can hold.
+
+def keep_for(state: State, rules: policy.Policy) -> float:
+    """Return how long a report or a fleet circuit outlives its last write and any cool-down."""
+    # Many windows, because a run may be made of failures that are nearly a window apart.
+    return max(600.0 if state is State.CLOSED else 3600.0, 10 * rules.window, rules.ramp_up)
+
+
+def next_edition(edition: float, now: float) -> float:
+    """Order a record's writes by the store's time, whatever that clock does."""
+    return max(now, edition + 0.001)
 
 
 class Mode(StrEnum):
@@ -50,6 +58,8 @@ class Settings:
     reason: str = ""
     tuning: Mapping[str, Any] = field(default_factory=dict)
     reset: str = ""  # Changes with each reset.
+    edition: float = 0.0  # Grows with each change. After a store reset the largest wins.
+    removed: bool = False  # Then the record only says that earlier editions are void.
     stored: Mapping[str, Any] = field(default_factory=dict)  # The JSON that an edit starts from.
     unreadable: tuple[str, ...] = ()  # Tuned fields that were skipped. The mode holds without them.
 
@@ -58,22 +68,26 @@ class Settings:
 
     @classmethod
     def read(cls, data: str, offset: float) -> "Settings":
-        stored = _object(data)
-        given = {k: v for k, v in _get(stored, "tuning", dict, {}).items() if k in policy.FIELDS}
+        fields = stored.load(data)
+        given = {
+            k: v for k, v in stored.get(fields, "tuning", dict, {}).items() if k in policy.FIELDS
+        }
         tuning: dict[str, Any] = {}
         for key, value in given.items():
             with suppress(ValueError):
                 tuning |= policy.read_fields({key: value})
         return cls(
-            mode=Mode(_get(stored, "mode", str, "auto")),
-            since=_moment(stored, "since", -math.inf) - offset,
-            until=_moment(stored, "until", math.inf) - offset,
-            actor=_text(stored, "actor"),
-            reason=_text(stored, "reason"),
+            mode=Mode(stored.get(fields, "mode", str, "auto")),
+            since=stored.number(fields, "since", -math.inf) - offset,
+            until=stored.number(fields, "until", math.inf) - offset,
+            actor=stored.text(fields, "actor"),
+            reason=stored.text(fields, "reason"),
             tuning=tuning,
             unreadable=tuple(key for key in given if key not in tuning),
-            reset=_text(stored, "reset"),
-            stored=stored,
+            reset=stored.text(fields, "reset"),
+            edition=stored.number(fields, "edition", 0),
+            removed=stored.get(fields, "removed", bool, False),
+            stored=fields,
         )
 
 
@@ -82,7 +96,7 @@ NO_SETTINGS = Settings()
 
 def read_declared(data: str) -> dict[str, Any] | None:
     """Return a breaker's declared policy, or None if only an operator has named it."""
-    return _fields(_object(data), "policy")
+    return _policy(stored.load(data))
 
 
 def write_declared(fields: Mapping[str, Any]) -> str:
@@ -105,6 +119,9 @@ class WorkerReport:
     counts: Counts
     reset: str  # The last reset that the worker had seen.
     declared: Mapping[str, Any] | None  # For a name made at run time, which has no record.
+    tally: Tally | None = None  # None: it takes no part in the fleet's verdict.
+    era: float = 0.0  # The fleet's, when the tally began.
+    gone: bool = False  # The process has ended, or has been idle for a minute.
     worker: str = ""
     host: str = ""
     service: str = ""
@@ -112,36 +129,41 @@ class WorkerReport:
     _MOMENTS = ("at", "since", "retry_at", "last_success", "last_error_at")
     _TEXTS = ("reason", "last_error", "reset", "host", "service")
 
-    def write(self, offset: float) -> Report:
-        data: dict[str, Any] = {key: getattr(self, key) for key in ("state", *self._TEXTS)}
-        moments = {key: getattr(self, key) + offset for key in self._MOMENTS}
-        data.update({key: moment for key, moment in moments.items() if math.isfinite(moment)})
+    def write(self, offset: float, rules: policy.Policy) -> Report:
+        data = {key: getattr(self, key) for key in ("state", "era", "gone", *self._TEXTS)}
+        data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
         data["counts"] = self.counts._asdict()
         if self.declared is not None:
             data["policy"] = policy.fields_as_json(self.declared)
-        keep = _KEEP_CLOSED if self.state is State.CLOSED else _KEEP_TRIPPED
-        expires = max(self.at, self.retry_at) + keep + offset
-        return Report(self.name, self.worker, json.dumps(data), expires)
+        if self.tally is not None:
+            data["tally"] = self.tally.write(offset)
+        expires = max(self.at, self.retry_at) + keep_for(self.state, rules) + offset
+        return Report(self.name, self.worker, stored.dump(data), expires)
 
     @classmethod
     def read(cls, report: Report, offset: float) -> "WorkerReport":
-        stored = _object(report.data)
-        counts = _get(stored, "counts", dict, {})
-        plain: dict[str, Any] = {key: _text(stored, key) for key in cls._TEXTS}
-        plain.update({key: _moment(stored, key, -math.inf) - offset for key in cls._MOMENTS})
+        fields = stored.load(report.data)
+        counts = stored.get(fields, "counts", dict, {})
+        plain: dict[str, Any] = {key: stored.text(fields, key) for key in cls._TEXTS}
+        plain.update({key: stored.number(fields, key, -math.inf) - offset for key in cls._MOMENTS})
         return cls(
             name=clean_name(report.name),
             worker=one_line(str(report.worker)),
-            state=State(_get(stored, "state", str, "")),
-            counts=Counts._make(_moment(counts, key, 0) for key in Counts._fields),
-            declared=_fields(stored, "policy"),
+            state=State(stored.get(fields, "state", str, "")),
+            counts=Counts._make(stored.number(counts, key, 0) for key in Counts._fields),
+            declared=_policy(fields),
+            tally=Tally.read(stored.get(fields, "tally", dict, {}), offset)
+            if "tally" in fields
+            else None,
+            era=stored.number(fields, "era", 0),
+            gone=stored.get(fields, "gone", bool, False),
             **plain,
         )
 
 
 @dataclass(frozen=True, slots=True)
 class HistoryEntry:
-    """An operator's action, or a worker's transition, whose action is the new state."""
+    """An operator's action, or a transition, whose action is the new state."""
 
     name: str
     at: datetime
@@ -151,14 +173,19 @@ class HistoryEntry:
     details: Mapping[str, Any]
     worker: str
 
+    @property
+    def fleet(self) -> bool:
+        """Tell whether it is a transition of the fleet's circuit, rather than one worker's."""
+        return self.details.get("fleet") is True
+
     @classmethod
     def read(cls, entry: JournalEntry) -> "HistoryEntry":
-        stored = _object(entry.data)
+        fields = stored.load(entry.data)
         return cls(
             name=clean_name(entry.name),
-            at=datetime.fromtimestamp(_moment({"at": entry.at}, "at", 0), UTC),
-            details=_get(stored, "details", dict, {}),
-            **{key: _text(stored, key) for key in ("action", "actor", "reason", "worker")},
+            at=datetime.fromtimestamp(stored.number({"at": entry.at}, "at", 0), UTC),
+            details=stored.get(fields, "details", dict, {}),
+            **{key: stored.text(fields, key) for key in ("action", "actor", "reason", "worker")},
         )
 
 
@@ -167,38 +194,15 @@ def journal_entry(name: str, at: float, **data: Any) -> JournalEntry:
     return JournalEntry(uuid4().hex, name, at, bool(data.get("actor")), json.dumps(data))
 
 
-def _object(data: object) -> dict[str, Any]:
-    try:
-        stored = json.loads(data) if isinstance(data, str) else None
-    except (ValueError, RecursionError):
-        stored = None
-    if not isinstance(stored, dict):
-        raise ValueError("it is not a JSON object")
-    return stored
+def transition_entry(change: StateChanged, at: float, worker: str) -> JournalEntry:
+    details = {key: getattr(change, key) for key in ("old", "last_error", "shadow", "fleet")}
+    return journal_entry(
+        change.name, at, action=change.new, reason=change.reason, worker=worker, details=details
+    )
 
 
-def _get(stored: Mapping[str, Any], key: str, kind: type[T], default: T) -> T:
-    value = stored.get(key, default)
-    if not isinstance(value, kind):
-        raise ValueError(f"its {key} is of the wrong type")
-    return value
-
-
-def _text(stored: Mapping[str, Any], key: str) -> str:
-    return one_line(_get(stored, key, str, ""))
-
-
-def _moment(stored: Mapping[str, Any], key: str, default: float) -> float:
-    value = stored.get(key)
-    if value is None:
-        return default
-    if not isinstance(value, int | float) or not -1 < value < _LAST_MOMENT:
-        raise ValueError(f"its {key} is not a number in range")
-    return value
-
-
-def _fields(stored: Mapping[str, Any], key: str) -> dict[str, Any] | None:
-    if key not in stored:
+def _policy(fields: Mapping[str, Any]) -> dict[str, Any] | None:
+    if "policy" not in fields:
         return None
-    fields = _get(stored, key, dict, {})
-    return policy.read_fields({k: v for k, v in fields.items() if k in policy.FIELDS})
+    given = stored.get(fields, "policy", dict, {})
+    return policy.read_fields({k: v for k, v in given.items() if k in policy.FIELDS})

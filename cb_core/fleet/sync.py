@@ -1,7 +1,6 @@
 """The one thread per process that talks to the store, and how callers wait for it."""
 
 import asyncio
-import logging
 import os
 import queue
 import threading
@@ -10,23 +9,20 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from math import inf
-from random import SystemRandom
 from typing import TypeVar
 
 from cb_core.errors import ConfigError, StoreError
+from cb_core.fleet.rounds import Chores, Rounds, Stage, patiently, why
 from cb_core.process import PerProcess, locked
-from cb_core.stores.base import Store, StoreBusyError
-from cb_core.text import describe
-
-log = logging.getLogger("breakerboard")
+from cb_core.stores.base import Store
 
 T = TypeVar("T")
 
 IDLE_SECONDS = 60.0  # Without calls for this long, the thread ends.
 CONTROL_SECONDS = 5.0  # How long an operator waits for the store.
-CLOSE_SECONDS = 2.0  # How long `close` waits for the last flush.
-_BUSY_ROUNDS = 20  # A lock that outlasts this many rounds of writing is worth a log line.
-_jitter = SystemRandom().uniform
+CLOSE_SECONDS = 3.0  # How long `close` waits for the last flush.
+HUNG_SECONDS = 15.0  # A round that takes this long is interrupted.
+_WAKING = 0.9  # Of `max_store_wait` is spent waiting. The rest is for the thread to wake.
 
 
 class _Process:
@@ -36,15 +32,12 @@ class _Process:
         # A job to run, or None for a round. SimpleQueue.put is safe inside a finalizer.
         self.jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.round_queued = False
-        self.waiting: Future[None] | None = None  # Done when callers should stop waiting.
         self.last_used = -inf
-        self.down = False  # Not worth waiting for.
-        self.troubles: set[str] = set()  # What has been logged and has not ended.
-        self.busy_rounds = 0
+        self.working_since = inf  # By the real clock.
 
 
-class Sync:
-    """Runs `pull` and `push` every interval while calls are being made.
+class Sync(Rounds):
+    """Runs a round every interval while calls are being made.
 
     A store that does no I/O gets no thread: the same rounds run on the callers' threads.
     """
@@ -53,42 +46,32 @@ class Sync:
         self,
         store: Store,
         now: Callable[[], float],
-        pull: Callable[[], None],
-        push: Callable[[bool], None],
+        chores: Chores,
         interval: float,
         max_wait: float,
     ) -> None:
-        self._store = store
-        self._now = now
-        self._pull = pull
-        self._push = push
-        self._interval = interval
-        self._max_wait = max_wait
-        self._fresh_until = -inf
+        super().__init__(store, now, chores, interval, max_wait)
         self._process = PerProcess(_Process)
 
     # For protected calls.
 
-    def trusted_until(self, now: float) -> float:
-        """Return the time until which calls may go by the present view without asking again."""
-        return now + self._interval if self._process.get().down else self._fresh_until
-
-    def wait(self) -> None:
-        """Wait, up to `max_store_wait`, for a stale view to be refreshed."""
-        if waiting := self._ask():
+    def wait(self, for_lease: bool = False) -> None:
+        """Wait, up to `max_store_wait`, for a stale view to be refreshed or a lease to be won."""
+        if waiting := self._ask(for_lease):
             try:
-                waiting.result(self._max_wait)
+                waiting.result(self._max_wait * _WAKING)
             except TimeoutError:
                 self._give_up()
 
-    async def wait_async(self) -> None:
-        if waiting := self._ask():
+    async def wait_async(self, for_lease: bool = False) -> None:
+        if waiting := self._ask(for_lease):
             try:
                 loop = asyncio.get_running_loop()
             except RuntimeError:
                 return  # Another kind of event loop, which must not be blocked either.
             try:
-                await asyncio.wait_for(asyncio.wrap_future(waiting, loop=loop), self._max_wait)
+                answer = asyncio.wrap_future(waiting, loop=loop)
+                await asyncio.wait_for(answer, self._max_wait * _WAKING)
             except TimeoutError:
                 self._give_up()
 
@@ -96,52 +79,52 @@ class Sync:
         """Have the next round start now."""
         process = self._process.get()
         with locked():
-            if self._store.blocking:
-                self._queue_round(process)
-            else:
-                self._round(process)
+            self._queue_round(process)
         self._keep_running(process)
 
-    def _ask(self) -> Future[None] | None:
-        process = self._process.get()
+    def _ask(self, for_lease: bool) -> Future[None] | None:
+        process, link = self._process.get(), self._link.get()
         waiting = None
+        if time.monotonic() - link.reading_since > self._max_wait > 0 and not link.health.down:
+            self._give_up()
         with locked():
-            stale = self._now() >= self._fresh_until
-            if stale and not self._store.blocking:
-                self._round(process)
-            elif stale and not process.down and self._max_wait:
-                if process.waiting is None:
-                    process.waiting = Future()
-                    # Running, so that one cancelled coroutine cannot cancel it for all.
-                    process.waiting.set_running_or_notify_cancel()
-                waiting = process.waiting
+            if (for_lease or not self.is_fresh) and not link.health.down:
+                if self._max_wait and self._store.blocking:
+                    if link.waiting is None:
+                        link.waiting = Future()
+                        # Running, so that one cancelled coroutine cannot cancel it for all.
+                        link.waiting.set_running_or_notify_cancel()
+                    waiting = link.waiting
                 self._queue_round(process)
         return waiting if self._keep_running(process) else None
 
     def _give_up(self) -> None:
-        if self._now() >= self._fresh_until:
-            process = self._process.get()
-            process.down = True
-            if "read" not in process.troubles:
-                self._log_trouble(process, "slow", f"it did not answer in {self._max_wait:g} s")
+        health = self._link.get().health
+        health.down = True
+        if not self.is_fresh:
+            health.fail("read", f"it did not answer in {self._max_wait:g} s")
 
     # For operators.
 
-    def run(self, job: Callable[[], T]) -> T:
-        """Run `job` on a view that is up to date, and return its result or raise `StoreError`."""
+    def run(self, job: Callable[[], T], *, briefly: bool = False) -> T:
+        """Run `job` on a view that is up to date, and return its result or raise `StoreError`.
+
+        With `briefly`, a store that is known to be down gets a fifth of the time.
+        """
 
         def refreshed_job() -> T:
             self._refresh()
-            self._try_push(self._process.get(), flush=True)
+            self._push(Stage.FLUSH)
             return job()
 
-        deadline = time.monotonic() + CONTROL_SECONDS
+        seconds = CONTROL_SECONDS / (5 if briefly and self.is_cut_off else 1)
+        deadline = time.monotonic() + seconds
         try:
-            return _patiently(lambda: self._submit(refreshed_job, deadline), CONTROL_SECONDS - 1)
+            return patiently(lambda: self._submit(refreshed_job, deadline), 0.8 * seconds)
         except ConfigError:
             raise
         except Exception as error:
-            raise StoreError(f"Cannot use {self._store}: {_why(error)}.") from None
+            raise StoreError(f"Cannot use {self._store}: {why(error)}.") from None
 
     def _submit(self, job: Callable[[], T], deadline: float) -> T:
         if not self._store.blocking:
@@ -182,19 +165,23 @@ class Sync:
                 self._queue_round(process)
         if thread and thread is not threading.current_thread():
             with suppress(RuntimeError):  # Another caller is only now starting it.
-                thread.join(self._max_wait if process.down else CLOSE_SECONDS)
+                thread.join(self._max_wait if self._link.get().health.down else CLOSE_SECONDS)
 
     # The thread.
 
-    @staticmethod
-    def _queue_round(process: _Process) -> None:
-        if not process.round_queued:
+    def _queue_round(self, process: _Process) -> None:
+        if not self._store.blocking:
+            self._round()
+        elif not process.round_queued:
             process.round_queued = True
             process.jobs.put(None)
 
     def _keep_running(self, process: _Process) -> bool:
         if not self._store.blocking:
             return True
+        if time.monotonic() - process.working_since > HUNG_SECONDS:
+            process.working_since = time.monotonic()
+            self._store.interrupt()
         with locked():
             process.last_used = self._now()
             if process.thread is not None:
@@ -205,8 +192,8 @@ class Sync:
         try:
             thread.start()
         except RuntimeError as error:  # Out of threads, or the interpreter is shutting down.
-            process.thread, process.down = None, True
-            self._log_trouble(process, "read", _why(error))
+            process.thread = None
+            self._link.get().health.fail("read", why(error))
             return False
         return True
 
@@ -215,109 +202,48 @@ class Sync:
         try:
             # Under gevent the thread is a greenlet, which lives on in a forked child.
             while os.getpid() == process.pid:
+                process.working_since = inf
+                timeout = min(due - time.monotonic(), self._link.get().wake - self._now())
                 try:
-                    job = process.jobs.get(timeout=max(0, due - time.monotonic()))
+                    job = process.jobs.get(timeout=max(0, timeout))
                 except queue.Empty:
                     job = None
                 if os.getpid() != process.pid:
                     return
+                process.working_since = time.monotonic()
                 if job is not None:
                     job()
                     if time.monotonic() < due:
                         continue
-                due = time.monotonic() + self._interval
+                due = time.monotonic() + self.interval
                 process.round_queued = False
-                idle = self._is_idle(process)
-                self._round(process, flush=idle)
-                if idle and self._park(process):
+                if not self._is_idle(process):
+                    self._round()
+                elif self._leave(process):
                     return
         finally:
             with locked():
                 if process.thread is threading.current_thread():
-                    process.thread = None
+                    process.thread, process.working_since = None, inf
 
     def _is_idle(self, process: _Process) -> bool:
         return self._now() - process.last_used >= IDLE_SECONDS
 
-    def _park(self, process: _Process) -> bool:
+    def _leave(self, process: _Process) -> bool:
+        """Say the last word and let go of the store, unless a call comes meanwhile."""
+        if self._round(Stage.LEAVING) and (seconds := self._chores.linger()):
+            until = time.monotonic() + min(seconds, CLOSE_SECONDS / 2)
+            while self._is_idle(process) and time.monotonic() < until:
+                time.sleep(0.01)
+            if not self._is_idle(process):
+                return False
+            self._round(Stage.LAST)
         with suppress(Exception):  # A connection that cannot be closed is already gone.
             self._store.close()
         with locked():
             if not self._is_idle(process) or not process.jobs.empty():
                 return False
             # Nobody watches the store from here on, so the next call should wait for it again.
-            process.thread, process.down = None, False
+            process.thread, process.working_since = None, inf
+            self._link.get().health.down = False
             return True
-
-    def _round(self, process: _Process, *, flush: bool = False) -> None:
-        began = time.monotonic()
-        try:
-            _patiently(self._refresh, 2 * self._interval)
-        except Exception as error:
-            process.down = True
-            self._log_trouble(process, "read", _why(error))
-            self._release(process)
-            return
-        slow = time.monotonic() - began > self._max_wait
-        if slow or self._now() < self._fresh_until:
-            self._release(process)
-        self._try_push(process, flush=flush)
-        process.down = slow or time.monotonic() - began > 2 * self._interval
-        self._log_recovery(process, {"read"} if process.down else {"read", "slow"})
-
-    def _refresh(self) -> None:
-        # The view is as old as the question, not the answer.
-        asked = self._now()
-        self._pull()
-        self._fresh_until = asked + 2 * self._interval
-
-    def _try_push(self, process: _Process, *, flush: bool) -> None:
-        try:
-            # Briefly: callers may be waiting for the next pull.
-            _patiently(lambda: self._push(flush), 1.0 if self._is_idle(process) else 0.05)
-        except Exception as error:
-            process.busy_rounds += 1
-            if not isinstance(error, StoreBusyError) or process.busy_rounds >= _BUSY_ROUNDS:
-                self._log_trouble(process, "write", _why(error))
-        else:
-            process.busy_rounds = 0
-            self._log_recovery(process, {"write"})
-
-    @staticmethod
-    def _release(process: _Process) -> None:
-        with locked():
-            waiting, process.waiting = process.waiting, None
-        if waiting:
-            waiting.set_result(None)
-
-    def _log_trouble(self, process: _Process, kind: str, why: str) -> None:
-        with locked():
-            if kind in process.troubles:
-                return
-            process.troubles.add(kind)
-        if kind == "write":
-            message = "Cannot write to %s: %s. Operators do not see this worker's state."
-        else:
-            message = "Cannot read %s: %s. Calls stay protected, with the last known settings."
-        log.warning(message, self._store, why)
-
-    def _log_recovery(self, process: _Process, kinds: set[str]) -> None:
-        if process.troubles & kinds:
-            process.troubles -= kinds
-            log.info("Can %s %s again.", "write to" if "write" in kinds else "read", self._store)
-
-
-def _patiently(action: Callable[[], T], seconds: float) -> T:
-    """Run `action`, and again while the store is busy, for up to `seconds`."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return action()
-        except StoreBusyError:
-            if time.monotonic() >= deadline:
-                raise
-            time.sleep(_jitter(0.001, 0.01))
-
-
-def _why(error: Exception) -> str:
-    return str(error) if isinstance(error, StoreError) else describe(error).rstrip(".")

@@ -1,27 +1,43 @@
 """Stores, and the choice of one by URL."""
 
+import re
+from typing import Any
+
 from cb_core.clock import Clock
 from cb_core.errors import ConfigError
 from cb_core.stores.base import Store
 from cb_core.stores.memory import MemoryStore
 from cb_core.stores.sqlite import SQLiteStore
-from cb_core.text import quoted
 
 __all__ = ["MemoryStore", "SQLiteStore", "Store", "open_store"]
 
 
-def open_store(store: object, clock: Clock | None = None) -> Store:
-    """Return the store that a URL names. Nothing is opened until it is used."""
+def open_store(store: Any, clock: Clock | None = None) -> Store:
+    """Return the store that a URL or a Redis client stands for. Nothing is opened until used."""
     if isinstance(store, Store):
         return store
     scheme, separator, rest = str(store).strip().partition("://")
-    if separator and scheme.lower() == "memory" and not rest:
+    scheme = scheme.lower()
+    if hasattr(store, "register_script") or (separator and scheme in ("redis", "rediss")):
+        return _redis_store(store)
+    if separator and (scheme, rest) in (("memory", ""), ("sqlite", "/:memory:")):
         return MemoryStore(clock)
-    if scheme.lower() == "sqlite" and rest == "/:memory:":
-        return MemoryStore(clock)
-    if scheme.lower() == "sqlite" and rest.startswith("/") and not rest.endswith("/"):
+    if scheme == "sqlite" and rest.startswith("/") and not rest.endswith("/"):
         return SQLiteStore(rest[1:], clock)
+    # Only the scheme is shown: in a malformed URL, any other part may be a password.
+    shown = f"={scheme}://..." if separator and re.fullmatch(r"[\w+.-]{1,30}", scheme) else ""
     raise ConfigError(
-        f"Invalid store={quoted(store)}: expected memory://, sqlite:///relative/path.db "
-        "or sqlite:////absolute/path.db."
+        f"Invalid store{shown}: expected memory://, sqlite:///relative/path.db, "
+        "sqlite:////absolute/path.db, redis://host:6379/0 or rediss://host:6379/0."
     )
+
+
+def _redis_store(server: Any) -> Store:
+    try:
+        from cb_core.stores.redis import RedisStore
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            "The Redis store needs redis-py: install breakerboard with its redis extra, "
+            "or run `pip install redis`."
+        ) from error
+    return RedisStore(server)

@@ -4,6 +4,7 @@ A store keeps text and knows nothing of circuits. It holds three things: version
 change by compare-and-set; each worker's reports, which expire; and an append-only journal.
 """
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,21 +12,41 @@ from typing import NamedTuple
 from cb_core.errors import StoreError
 
 FORMAT = 1  # Of the tables and of the JSON in them.
+MARK = 8  # Characters in each mark of an epoch,
+EPOCH = 4 * MARK  # and in the whole of it.
 
 
 class StoreBusyError(StoreError):
     """Someone else holds a lock. Nothing was done, and trying again soon is safe."""
 
 
+class JournalEntry(NamedTuple):
+    id: str  # Chosen by the writer, so that a repeated write adds nothing.
+    name: str
+    at: float
+    audit: bool  # An operator's action, which is never pruned.
+    data: str
+
+
 class Revision(NamedTuple):
-    """A point in a store's life. An emptied store starts a new epoch."""
+    """A point in a store's life. It shows a reader when the store has lost what the reader saw.
+
+    The first write and each audited one put a random mark at the front of the epoch, so a copy
+    from before an operator's change never follows it. The counter is at least the store's time in
+    milliseconds, so a restored store never gives out a version again.
+    """
 
     epoch: str = ""
     counter: int = 0  # Grows with each write, in commit order.
 
     def follows(self, earlier: "Revision") -> bool:
         """Tell whether what was read at `earlier` is still a base to apply changes to."""
-        return self.epoch == earlier.epoch and self.counter >= earlier.counter
+        return earlier.epoch[:MARK] in self.epoch and self.counter >= earlier.counter
+
+    def after_write(self, now: float, entries: Sequence[JournalEntry]) -> "Revision":
+        marked = not self.epoch or any(entry.audit for entry in entries)
+        epoch = (new_mark() + self.epoch)[:EPOCH] if marked else self.epoch
+        return Revision(epoch, max(self.counter + 1, int(now * 1000)))
 
 
 class Record(NamedTuple):
@@ -33,6 +54,7 @@ class Record(NamedTuple):
     name: str
     data: str | None  # None is a tombstone, which tells readers of a deletion.
     version: int = 0  # The counter at its last write; 0 if there was none.
+    expires: float | None = None  # After this, pruning deletes it and tells no reader.
 
 
 class Changes(NamedTuple):
@@ -48,17 +70,10 @@ class Report(NamedTuple):
     expires: float  # On the store's clock.
 
 
-class JournalEntry(NamedTuple):
-    id: str  # Chosen by the writer, so that a repeated write adds nothing.
-    name: str
-    at: float
-    audit: bool  # An operator's action, which is never pruned.
-    data: str
-
-
 class Store(ABC):
     """A store is used by one thread of a process at a time. Any method may raise."""
 
+    shared = True  # False: no other process sees it, so there is no fleet.
     blocking = True  # False: it does no I/O, so it needs no sync thread.
 
     @abstractmethod
@@ -66,8 +81,8 @@ class Store(ABC):
         """Return the records written after `since`."""
 
     @abstractmethod
-    def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> int | None:
-        """Replace records and add entries, all or nothing, and return the records' new version.
+    def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
+        """Replace records and add entries, all or nothing. The new counter is their version.
 
         Each record carries the version that it replaces. If one is out of date, return None.
         """
@@ -81,8 +96,8 @@ class Store(ABC):
         """Delete some of a worker's reports."""
 
     @abstractmethod
-    def reports(self, now: float) -> Sequence[Report]:
-        """Return the reports that expire after `now`."""
+    def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
+        """Return the reports that expire after `now`, of some breakers or of all."""
 
     @abstractmethod
     def journal(self, name: str | None, limit: int, audit_only: bool) -> Sequence[JournalEntry]:
@@ -90,10 +105,21 @@ class Store(ABC):
 
     @abstractmethod
     def prune(self, now: float, before: float, keep: int) -> None:
-        """Delete expired reports, and the non-audit entries from `before` or past `keep`."""
+        """Delete what has expired, and the non-audit entries from `before` or past `keep`."""
+
+    def caveat(self) -> str | None:
+        """Return a warning, if the store reaches fewer workers than its user may think."""
+        return None
+
+    def interrupt(self) -> None:  # noqa: B027
+        """From another thread: make a method that hangs raise. It must not block."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of any connection. The next use opens one again."""
+
+
+def new_mark() -> str:
+    return secrets.token_hex(MARK // 2)
 
 
 def check_format(found: int) -> None:

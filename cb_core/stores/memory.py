@@ -1,7 +1,6 @@
 """A store that lives and dies with its process."""
 
 from collections.abc import Sequence
-from uuid import uuid4
 
 from cb_core.clock import Clock, SystemClock
 from cb_core.process import locked
@@ -9,11 +8,11 @@ from cb_core.stores.base import Changes, JournalEntry, Record, Report, Revision,
 
 
 class MemoryStore(Store):
-    blocking = False
+    shared = blocking = False
 
     def __init__(self, clock: Clock | None = None) -> None:
         self._clock = clock or SystemClock()
-        self._revision = Revision(uuid4().hex)
+        self._revision = Revision()
         self._records: dict[tuple[str, str], Record] = {}
         self._reports: dict[tuple[str, str], Report] = {}
         self._journal: dict[str, JournalEntry] = {}
@@ -28,32 +27,39 @@ class MemoryStore(Store):
             records = [record for record in stored if record.version > after]
             return Changes(self._revision, self._clock.time(), records)
 
-    def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> int | None:
+    def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
         with locked():
             for record in records:
                 stored = self._records.get((record.kind, record.name))
                 if record.version != (stored.version if stored else 0):
                     return None
-            version = self._revision.counter + 1
-            self._revision = self._revision._replace(counter=version)
+            self._revision = self._revision.after_write(self._clock.time(), entries)
+            version = self._revision.counter
             self._records.update({(r.kind, r.name): r._replace(version=version) for r in records})
-            self.publish([], entries)
-            return version
+            self._append(entries)
+            return self._revision
 
     def publish(self, reports: Sequence[Report], entries: Sequence[JournalEntry]) -> None:
         with locked():
             self._reports.update({(report.name, report.worker): report for report in reports})
-            for entry in entries:
-                self._journal.setdefault(entry.id, entry)
+            self._append(entries)
+
+    def _append(self, entries: Sequence[JournalEntry]) -> None:
+        for entry in entries:
+            self._journal.setdefault(entry.id, entry)
 
     def withdraw(self, worker: str, names: Sequence[str]) -> None:
         with locked():
             for name in names:
                 self._reports.pop((name, worker), None)
 
-    def reports(self, now: float) -> Sequence[Report]:
+    def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
         with locked():
-            return [report for report in self._reports.values() if report.expires > now]
+            return [
+                report
+                for report in self._reports.values()
+                if report.expires > now and (names is None or report.name in names)
+            ]
 
     def journal(self, name: str | None, limit: int, audit_only: bool) -> Sequence[JournalEntry]:
         with locked():
@@ -65,7 +71,12 @@ class MemoryStore(Store):
 
     def prune(self, now: float, before: float, keep: int) -> None:
         with locked():
-            self._reports = {(report.name, report.worker): report for report in self.reports(now)}
+            self._records = {
+                key: record
+                for key, record in self._records.items()
+                if record.expires is None or record.expires > now
+            }
+            self._reports = {key: r for key, r in self._reports.items() if r.expires > now}
             automatic = [entry for entry in reversed(self._journal.values()) if not entry.audit]
             for position, entry in enumerate(automatic):
                 if position >= keep or entry.at < before:

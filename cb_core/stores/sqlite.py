@@ -1,11 +1,11 @@
 """A store in one SQLite file, shared by the processes of one host."""
 
+import json
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from uuid import uuid4
 
 from cb_core.clock import Clock, SystemClock
 from cb_core.process import PerProcess, new_lock
@@ -23,7 +23,7 @@ from cb_core.stores.base import (
 
 _SCHEMA = [
     """CREATE TABLE IF NOT EXISTS breakerboard_record (
-        kind TEXT NOT NULL, name TEXT NOT NULL, data TEXT, version INTEGER NOT NULL,
+        kind TEXT NOT NULL, name TEXT NOT NULL, data TEXT, version INTEGER NOT NULL, expires REAL,
         PRIMARY KEY (kind, name))""",
     "CREATE INDEX IF NOT EXISTS breakerboard_record_version ON breakerboard_record (version)",
     """CREATE TABLE IF NOT EXISTS breakerboard_report (
@@ -68,6 +68,15 @@ def sqlite_turn() -> Iterator[None]:
             raise
 
 
+def sqlite_caveat() -> str | None:
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        return None
+    return (
+        "The breakers' store is SQLite under Kubernetes, so it is shared only inside one pod: "
+        "a switch reaches no other. Use PostgreSQL, MariaDB or Redis."
+    )
+
+
 class SQLiteStore(Store):
     def __init__(self, path: str | os.PathLike[str], clock: Clock | None = None) -> None:
         self._path = Path(path).expanduser().absolute()
@@ -75,6 +84,9 @@ class SQLiteStore(Store):
 
     def __str__(self) -> str:
         return f"the SQLite store {self._path}"
+
+    def caveat(self) -> str | None:
+        return sqlite_caveat()
 
     @contextmanager
     def _transaction(self, *, write: bool = False) -> Iterator[tuple[sqlite3.Connection, Revision]]:
@@ -107,19 +119,19 @@ class SQLiteStore(Store):
         for statement in _SCHEMA:
             db.execute(statement)
         (counter,) = db.execute("SELECT max(version) FROM breakerboard_record").fetchone()
-        head = Revision(uuid4().hex, counter or 0)
+        head = Revision("", counter or 0)
         db.execute("INSERT INTO breakerboard_head VALUES (1, ?, ?, ?)", (*head, FORMAT))
         return head
 
     def changes(self, since: Revision) -> Changes:
         with self._transaction() as (db, head):
             rows = db.execute(
-                "SELECT kind, name, data, version FROM breakerboard_record WHERE version > ?",
+                "SELECT * FROM breakerboard_record WHERE version > ?",
                 [since.counter if head.follows(since) else 0],
             )
             return Changes(head, self._clock.time(), [Record(*row) for row in rows])
 
-    def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> int | None:
+    def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
         with self._transaction(write=True) as (db, head):
             for record in records:
                 stored = db.execute(
@@ -128,14 +140,14 @@ class SQLiteStore(Store):
                 ).fetchone()
                 if record.version != (stored[0] if stored else 0):
                     return None
-            version = head.counter + 1
-            db.execute("UPDATE breakerboard_head SET counter = ?", [version])
+            head = head.after_write(self._clock.time(), entries)
+            db.execute("UPDATE breakerboard_head SET epoch = ?, counter = ?", head)
             db.executemany(
-                "REPLACE INTO breakerboard_record VALUES (?, ?, ?, ?)",
-                [record._replace(version=version) for record in records],
+                "REPLACE INTO breakerboard_record VALUES (?, ?, ?, ?, ?)",
+                [record._replace(version=head.counter) for record in records],
             )
             self._append(db, entries)
-            return version
+            return head
 
     def publish(self, reports: Sequence[Report], entries: Sequence[JournalEntry]) -> None:
         with self._transaction(write=True) as (db, _):
@@ -155,11 +167,12 @@ class SQLiteStore(Store):
                 [(name, worker) for name in names],
             )
 
-    def reports(self, now: float) -> Sequence[Report]:
+    def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
         with self._transaction() as (db, _):
             rows = db.execute(
-                "SELECT name, worker, data, expires FROM breakerboard_report WHERE expires > ?",
-                [now],
+                "SELECT * FROM breakerboard_report WHERE expires > :now "
+                + ("" if names is None else "AND name IN (SELECT value FROM json_each(:names))"),
+                {"now": now, "names": json.dumps(names)},
             )
             return [Report(*row) for row in rows]
 
@@ -175,6 +188,7 @@ class SQLiteStore(Store):
 
     def prune(self, now: float, before: float, keep: int) -> None:
         with self._transaction(write=True) as (db, _):
+            db.execute("DELETE FROM breakerboard_record WHERE expires <= ?", [now])
             db.execute("DELETE FROM breakerboard_report WHERE expires <= ?", [now])
             db.execute(
                 """DELETE FROM breakerboard_journal WHERE NOT audit AND (at < ? OR position <= (

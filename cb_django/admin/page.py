@@ -63,7 +63,8 @@ class Page:
             "opts": self._admin.opts,
             "title": title,
             "may": self.may,
-            "store_is_shared": breakers._worker().store.blocking,
+            "store_is_shared": breakers._worker().store.shared,
+            "store_caveat": breakers._worker().store.caveat(),
             "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
             **context,
         }

@@ -54,6 +54,7 @@ def overview(page: Page) -> HttpResponse:
         rows=[_row(page, status) for status in shown],
         shown=shown,
         total=len(everything),
+        stale=wording.staleness(everything),
         filters=filters,
         form=form,
         selected=selected,
@@ -77,6 +78,7 @@ def detail(page: Page, object_id: str) -> HttpResponse:
         else _save_policy(page, policy_form, status.name)
     ):
         return HttpResponseRedirect(request.path)
+    recent = [] if status.stale else breakers.control.history(status.name, limit=RECENT_ENTRIES)
     return page.render(
         "detail",
         status.name,
@@ -90,7 +92,8 @@ def detail(page: Page, object_id: str) -> HttpResponse:
             }
             for worker in status.workers
         ],
-        entries=_entries(breakers.control.history(status.name, limit=RECENT_ENTRIES)),
+        stale=wording.staleness([status]),
+        entries=_entries(recent),
         form=switch_form,
         policy_form=policy_form,
         switches=wording.SWITCHES.values(),
@@ -221,7 +224,7 @@ def _row(page: Page, status: Status) -> dict[str, Any]:
     actions = [] if status.mode is Mode.FORCED_OPEN else ["force_open"]
     if status.mode is not Mode.AUTO:
         actions.append("release")
-    elif status.state is not State.CLOSED:
+    elif status.state is not State.CLOSED or wording.dissent(status):
         actions += ["force_close", "reset"]
     return {
         "status": status,
@@ -230,6 +233,7 @@ def _row(page: Page, status: Status) -> dict[str, Any]:
         "mode": wording.MODES[status.mode],
         "summary": wording.summary(status),
         "workers": wording.workers(status),
+        "dissent": wording.dissent(status),
         "override": wording.override(status),
         "next_probe": wording.next_probe(status),
         "traffic": wording.traffic(status),
@@ -262,6 +266,7 @@ def _entries(entries: Sequence[HistoryEntry]) -> list[dict[str, Any]]:
         {
             "entry": entry,
             "what": wording.ACTIONS.get(entry.action, entry.action),
+            "author": wording.author(entry),
             "details": wording.details(entry),
         }
         for entry in entries

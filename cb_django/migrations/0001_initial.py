@@ -42,6 +42,7 @@ class Migration(migrations.Migration):
                 ("name", models.CharField(max_length=200)),
                 ("data", models.TextField(null=True)),
                 ("version", models.BigIntegerField(db_index=True)),
+                ("expires", models.FloatField(null=True)),
             ],
             options={
                 "default_permissions": (),
@@ -51,6 +52,7 @@ class Migration(migrations.Migration):
             name="Report",
             fields=[
                 ("key", models.CharField(max_length=64, primary_key=True, serialize=False)),
+                ("name_key", models.CharField(db_index=True, max_length=64)),
                 ("name", models.CharField(max_length=200)),
                 ("worker", models.TextField()),
                 ("data", models.TextField()),

@@ -83,8 +83,8 @@ def test_a_bad_option_is_refused_when_declared_and_nothing_is_kept(breakers, opt
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"store": "sqlite://host/a.db"}, "Invalid store='sqlite://host"),
-        ({"store": "mongo://user:hunter2@db/x"}, "Invalid store='mongo://db"),
+        ({"store": "sqlite://host/a.db"}, "Invalid store=sqlite://..."),
+        ({"store": "mongo://user:hunter2@db/x"}, "Invalid store=mongo://..."),
         ({"defaults": {"windw": 1}}, "did you mean window? (in the defaults)"),
         ({"defaults": "window=1"}, "must be a dict"),
         ({"breakers": {"a": {"fallback": print}}}, "Unknown option fallback"),

@@ -7,6 +7,7 @@ from django.core.management import call_command
 from django.db import connections
 
 from cb_core.stores import MemoryStore, SQLiteStore
+from cb_core.stores.redis import RedisStore
 from cb_django.store import OrmStore
 from tests.support import servers
 
@@ -21,7 +22,9 @@ def databases(tmp_path_factory, django_db_blocker):
         def settings_of(name):
             if name not in started:
                 given = (
-                    sqlite if name == "sqlite" else stack.enter_context(getattr(servers, name)())
+                    sqlite
+                    if name == "sqlite"
+                    else stack.enter_context(getattr(servers, name)()).database
                 )
                 started[name] = connections.configure_settings({"default": given})["default"]
                 with django_db_blocker.unblock(), alias_for(started[name]) as alias:
@@ -56,7 +59,7 @@ def alias(request):
         yield alias
 
 
-@pytest.fixture(params=["memory", "sqlite", "orm-sqlite", "orm-postgresql", "orm-mariadb"])
+@pytest.fixture(params=["memory", "sqlite", "orm-sqlite", "orm-postgresql", "orm-mariadb", "redis"])
 def connect(request, tmp_path, clock):
     """Give a function that connects to one empty store, as a new process would."""
     if request.param == "memory":
@@ -64,6 +67,11 @@ def connect(request, tmp_path, clock):
         yield lambda: shared
     elif request.param == "sqlite":
         yield lambda: SQLiteStore(tmp_path / "breakers.db", clock)
+    elif request.param == "redis":
+        made, url = [], request.getfixturevalue("redis_url")
+        yield lambda: made.append(RedisStore(url)) or made[-1]
+        for store in made:
+            store.close()
     else:
         made = []
         with empty_database(request, request.param.removeprefix("orm-")) as alias:

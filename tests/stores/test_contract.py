@@ -29,12 +29,12 @@ def test_a_new_store_is_empty_and_tells_the_time(store):
 
 
 def test_changes_since_a_revision(store, connect):
-    first = store.write([Record("k", "a", "1"), Record("k", "b", "1")], [])
+    first = store.write([Record("k", "a", "1"), Record("k", "b", "1")], []).counter
     seen = store.changes(Revision())
-    assert sorted(seen.records) == [("k", "a", "1", first), ("k", "b", "1", first)]
+    assert sorted(seen.records) == [Record("k", name, "1", first) for name in "ab"]
     assert not store.changes(seen.revision).records
-    second = store.write([Record("k", "a", None, first)], [])
-    assert list(connect().changes(seen.revision).records) == [("k", "a", None, second)]
+    second = store.write([Record("k", "a", None, first)], []).counter
+    assert list(connect().changes(seen.revision).records) == [Record("k", "a", None, second)]
 
 
 def test_another_epoch_or_an_older_copy_gets_everything(store):
@@ -45,10 +45,21 @@ def test_another_epoch_or_an_older_copy_gets_everything(store):
         assert (len(changes.records), changes.revision.follows(since)) == (1, False)
 
 
+def test_only_an_audited_write_marks_the_epoch_and_no_version_comes_twice(store):
+    first = store.write([Record("k", "a", "1")], [])
+    second = store.write([], [entry("1")])
+    third = store.write([], [entry("2", audit=True)])
+    assert first.epoch == second.epoch != third.epoch
+    assert third == store.changes(first).revision
+    assert third.follows(first)
+    assert not second._replace(counter=third.counter + 1).follows(third)
+    assert first.counter / 1000 == pytest.approx(time.time(), abs=600)
+
+
 def test_a_write_from_a_stale_version_does_nothing_at_all(store):
-    version = store.write([Record("k", "a", "1")], [])
+    version = store.write([Record("k", "a", "1")], []).counter
     assert store.write([Record("k", "b", "2"), Record("k", "a", "2")], [entry("x")]) is None
-    assert list(store.changes(Revision()).records) == [("k", "a", "1", version)]
+    assert list(store.changes(Revision()).records) == [Record("k", "a", "1", version)]
     assert ids(store) == []
 
 
@@ -73,6 +84,7 @@ def test_names_are_exact_text(store):
     )
     assert sorted(record.data for record in store.changes(Revision()).records) == sorted(names)
     assert sorted(report.name for report in store.reports(0)) == sorted(names)
+    assert [report.name for report in store.reports(0, ["páy"])] == ["páy"]
     assert (ids(store, "pay"), ids(store, "páy")) == ([], ["3"])
 
 
@@ -102,3 +114,19 @@ def test_pruning_keeps_the_audit(store):
     store.prune(now=10, before=50, keep=2)
     assert ids(store) == ["3", "2", "audit"]
     assert [report.worker for report in store.reports(0)] == ["live"]
+
+
+def test_pruning_deletes_expired_records(store):
+    store.write([Record("k", name, "1", 0, end) for name, end in [("a", 5.0), ("b", 50.5)]], [])
+    store.write([Record("k", "c", "1")], [])
+    store.prune(now=10, before=0, keep=10)
+    left = store.changes(Revision()).records
+    assert sorted((record.name, record.expires) for record in left) == [("b", 50.5), ("c", None)]
+
+
+def test_reports_are_found_by_name(store):
+    store.publish([Report(name, w, "", 10.0) for name in ["a", "ab", "a b", "c"] for w in "12"], [])
+    assert sorted(r.name + r.worker for r in store.reports(5, ["a", "c", "d"])) == [
+        *("a1", "a2", "c1", "c2")
+    ]
+    assert (list(store.reports(5, [])), list(store.reports(10, ["a"]))) == ([], [])

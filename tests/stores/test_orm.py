@@ -68,7 +68,7 @@ def test_a_lost_connection_is_opened_again(start, clock):
     worker = breakers._worker()
 
     def cut():
-        if raw := worker.store._connection.get().connection:
+        if raw := worker.store._connection.get().database.connection:
             raw.close()
 
     worker.sync.run(cut)

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from cb_core import StoreError
-from tests.support.calls import fail, rejection, succeed
+from tests.support.calls import fail, rejection
 
 
 @pytest.fixture
@@ -39,15 +39,15 @@ def test_a_file_that_is_no_database_fails_no_call_and_is_left_alone(start, path,
     assert path.read_text() == "not a database " * 100
 
 
-def test_a_deleted_file_is_made_again(start, path, clock):
+def test_a_deleted_file_is_made_again_with_its_settings(start, path, clock):
     breakers = start()
     breakers.control.force_open("a")
     breakers.close()
     path.unlink()
     clock.advance(1)
-    succeed(breakers.get("a"))
+    rejection(breakers.get("a"))
     breakers.close()
-    assert [status.name for status in start().control.statuses()] == ["a"]
+    assert start().control.status("a").mode == "forced_open"
 
 
 def test_a_newer_format_is_left_untouched(start, path):

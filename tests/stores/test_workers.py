@@ -68,15 +68,6 @@ def test_the_operator_sees_a_trip_and_new_workers_change_nothing(start):
     assert 3500 < after.retry_after < before.retry_after + 1
 
 
-def test_one_sick_worker_does_not_stop_the_others(start, clock):
-    sick, healthy = start(), start()
-    fail(sick.get("a", reset_timeout="1h"), 5)
-    sick.close()
-    clock.advance(1)
-    succeed(healthy.get("a"), 10)
-    assert sorted(w.state for w in healthy.control.status("a").workers) == ["closed", "open"]
-
-
 def test_a_reset_reaches_idle_workers_once(start, clock):
     worker, operator = start(), start().control
     breaker = worker.get("a", reset_timeout="1h")

@@ -1,4 +1,4 @@
-"""Start real database servers on loopback, and stop them by process id."""
+"""Start real servers on loopback, and kill, freeze and stop them by process id."""
 
 import os
 import shutil
@@ -6,12 +6,14 @@ import signal
 import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import psycopg
 import pymysql
 import pytest
+import redis
 
 from tests.support.calls import eventually
 
@@ -26,34 +28,79 @@ def free_port():
         return listener.getsockname()[1]
 
 
-@contextmanager
-def _server(set_up, serve, stop_signal, connect):
-    # Neither server runs as root.
-    user = "nobody" if os.geteuid() == 0 else None
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
-        subprocess.run(set_up(folder), user=user, cwd=folder, check=True, capture_output=True)
-        log = Path(folder, "log")
-        with log.open("w") as output:
-            server = subprocess.Popen(
-                serve(folder), user=user, cwd=folder, stdout=output, stderr=output
+class Server:
+    """`url` or `database`, Django's settings for it, says how to reach it."""
+
+    def __init__(self, folder, user, command, port, connect):
+        self.folder, self.port = Path(folder), port
+        self._user, self._command, self._connect = user, command, connect
+
+    def start(self):
+        log = self.folder / "log"
+        with log.open("a") as output:
+            self.process = subprocess.Popen(
+                self._command, user=self._user, cwd=self.folder, stdout=output, stderr=output
             )
 
         def is_up():
-            assert server.poll() is None, log.read_text()
-            try:
-                connect()
-            except (psycopg.OperationalError, pymysql.OperationalError):
-                return False
-            return True
+            assert self.process.poll() is None, log.read_text()
+            with socket.socket() as probe:  # PyMySQL leaves a failed socket to the collector.
+                if probe.connect_ex(("127.0.0.1", self.port)):
+                    return False
+            with suppress(psycopg.OperationalError, pymysql.OperationalError, redis.RedisError):
+                self._connect()
+                return True
+            return False
 
+        eventually(is_up, 90)
+
+    def _signal(self, number):
+        parent = psutil.Process(self.process.pid)
+        parent.suspend()  # So that it starts no child meanwhile.
+        family = [*parent.children(recursive=True), parent]
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        return family
+
+    def freeze(self):
+        self._signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._signal(signal.SIGCONT)
+
+    def kill(self):
+        family = self._signal(signal.SIGKILL)
+        self.process.wait()
+        eventually(lambda: all(map(_has_ended, family)))
+
+
+def _has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@contextmanager
+def _server(set_up, serve, port, connect, stop_signal=signal.SIGTERM):
+    # The databases do not run as root.
+    user = "nobody" if os.geteuid() == 0 else None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "empty.conf").touch()
+        if user:
+            shutil.chown(folder, user)
+            shutil.chown(Path(folder, "empty.conf"), user)
+        if set_up:
+            subprocess.run(set_up(folder), user=user, cwd=folder, check=True, capture_output=True)
+        server = Server(folder, user, serve(folder), port, connect)
         try:
-            eventually(is_up, 90)
-            yield
+            server.start()
+            yield server
         finally:
-            server.send_signal(stop_signal)
-            server.wait()
+            if server.process.poll() is None:
+                server.thaw()
+                server.process.send_signal(stop_signal)
+                server.process.wait()
 
 
 @contextmanager
@@ -61,59 +108,59 @@ def postgresql():
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     initdb, postgres, port = program("initdb", *debian), program("postgres", *debian), free_port()
     with _server(
+        lambda folder: [initdb, f"{folder}/data", "-Utest", "-Atrust", "-NEUTF8", "--no-locale"],
         lambda folder: [
-            initdb,
-            f"{folder}/data",
-            "-Utest",
-            "-Atrust",
-            "-EUTF8",
-            "--no-locale",
-            "-N",
+            *(postgres, f"-D{folder}/data", f"-p{port}", f"-k{folder}"),
+            *("-h127.0.0.1", "-F", "-N200"),
         ],
-        lambda folder: [
-            postgres,
-            f"-D{folder}/data",
-            f"-p{port}",
-            "-h127.0.0.1",
-            f"-k{folder}",
-            "-F",
-        ],
+        port,
+        lambda: psycopg.connect(f"host=127.0.0.1 port={port} user=test dbname=postgres").close(),
         signal.SIGINT,
-        lambda: psycopg.connect(
-            host="127.0.0.1", port=port, user="test", dbname="postgres"
-        ).close(),
-    ):
-        engine = "django.db.backends.postgresql"
-        yield {
-            "ENGINE": engine,
-            "HOST": "127.0.0.1",
-            "PORT": port,
-            "USER": "test",
-            "NAME": "postgres",
-        }
+    ) as server:
+        server.database = _database("postgresql", port, "test", "postgres")
+        yield server
 
 
 @contextmanager
 def mariadb():
-    install, server = program("mariadb-install-db"), program("mariadbd", "/usr/sbin")
+    install, daemon = program("mariadb-install-db"), program("mariadbd", "/usr/sbin")
     port = free_port()
 
     def create_database():
-        with socket.socket() as probe:  # PyMySQL leaves its socket to the garbage collector.
-            if probe.connect_ex(("127.0.0.1", port)):
-                raise pymysql.OperationalError
         with pymysql.connect(host="127.0.0.1", port=port, user="root") as connection:
-            connection.query("CREATE DATABASE shop COLLATE utf8mb4_general_ci")
+            connection.query("CREATE DATABASE IF NOT EXISTS shop COLLATE utf8mb4_general_ci")
 
     with _server(
         lambda folder: [install, "--no-defaults", f"--datadir={folder}/data"],
         lambda folder: [
-            *(server, "--no-defaults", f"--datadir={folder}/data", f"--socket={folder}/socket"),
+            *(daemon, "--no-defaults", f"--datadir={folder}/data", f"--socket={folder}/socket"),
             *(f"--port={port}", "--bind-address=127.0.0.1", "--skip-grant-tables"),
             "--default-time-zone=+05:00",
         ],
-        signal.SIGTERM,
+        port,
         create_database,
-    ):
-        engine = "django.db.backends.mysql"
-        yield {"ENGINE": engine, "HOST": "127.0.0.1", "PORT": port, "USER": "root", "NAME": "shop"}
+    ) as server:
+        server.database = _database("mysql", port, "root", "shop")
+        yield server
+
+
+def _database(engine, port, user, name):
+    engine = f"django.db.backends.{engine}"
+    return {"ENGINE": engine, "HOST": "127.0.0.1", "PORT": port, "USER": user, "NAME": name}
+
+
+@contextmanager
+def redis_server(*options):
+    daemon, port = program("redis-server"), free_port()
+
+    def ping():
+        with redis.Redis("127.0.0.1", port) as client, suppress(redis.AuthenticationError):
+            client.ping()
+
+    where = ["--port", str(port), "--bind", "127.0.0.1"]
+    saving = [] if "--sentinel" in options else ["--save", ""]
+    with _server(
+        None, lambda folder: [daemon, f"{folder}/empty.conf", *where, *saving, *options], port, ping
+    ) as server:
+        server.url = f"redis://127.0.0.1:{port}/0"
+        yield server

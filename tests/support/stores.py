@@ -6,7 +6,7 @@ from cb_core.stores import MemoryStore
 class FaultyStore(MemoryStore):
     """A store behind the sync thread, which a test can break, freeze and watch."""
 
-    blocking = True
+    shared = blocking = True
 
     def __init__(self, clock=None):
         super().__init__(clock)

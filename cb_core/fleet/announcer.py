@@ -1,0 +1,88 @@
+"""Log transitions, and tell listeners of the fleet's."""
+
+import logging
+import threading
+from collections import deque
+from contextlib import suppress
+
+from cb_core.circuit import State
+from cb_core.events import StateChanged
+from cb_core.listeners import Listeners
+from cb_core.process import PerProcess, locked
+
+log = logging.getLogger("breakerboard")
+
+THREAD_NAME = "breakerboard-announcer"
+FINISH_SECONDS = 5.0  # How long `close` waits for a listener.
+
+
+def announce(change: StateChanged, listeners: Listeners) -> None:
+    where = " for the fleet" if change.fleet else ""
+    where += " (shadow mode: nothing is refused)" if change.shadow else ""
+    if change.new is State.OPEN:
+        last_error = f" Last error: {change.last_error}" if change.last_error else ""
+        log.warning(
+            "Breaker %r opened%s: %s. Next probe in %.1f s.%s",
+            *(change.name, where, change.reason, change.retry_after, last_error),
+        )
+    else:
+        verb = "closed" if change.new is State.CLOSED else "is half-open"
+        log.info("Breaker %r %s%s: %s.", change.name, verb, where, change.reason)
+    listeners.emit(change)
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.changes: deque[StateChanged] = deque()
+        self.thread: threading.Thread | None = None
+
+
+class Announcer:
+    """The sync decides the fleet's transitions, and a slow listener must not stall it.
+
+    Nor can an alert wait for the worker's next call. So a thread runs while there is news to tell.
+    """
+
+    def __init__(self, listeners: Listeners) -> None:
+        self._listeners = listeners
+        self._process = PerProcess(_Process)
+
+    def put(self, change: StateChanged) -> None:
+        process = self._process.get()
+        with locked():
+            process.changes.append(change)
+            if process.thread:
+                return
+            thread = process.thread = threading.Thread(
+                target=self._tell, args=[process], name=THREAD_NAME, daemon=True
+            )
+        try:
+            thread.start()
+        except RuntimeError:  # The interpreter is shutting down, so `finish` comes next.
+            process.thread = None
+
+    def finish(self) -> None:
+        """Return when the listeners have been told."""
+        process = self._process.get()
+        if thread := process.thread:
+            with suppress(RuntimeError):  # It is this thread, or is only now being started.
+                thread.join(FINISH_SECONDS)
+        else:
+            self._tell(process)
+
+    def _tell(self, process: _Process) -> None:
+        try:
+            while change := self._next(process):
+                announce(change, self._listeners)
+        except BaseException:
+            process.thread = None
+            raise
+
+    @staticmethod
+    def _next(process: _Process) -> StateChanged | None:
+        with locked():
+            if process.changes:
+                return process.changes.popleft()
+            if process.thread is threading.current_thread():
+                process.thread = None
+            return None

@@ -1,0 +1,48 @@
+"""How the store is doing, as one process sees it. Each fault is one log line, and so is its end."""
+
+import logging
+
+from cb_core.process import locked
+from cb_core.stores.base import Store
+
+log = logging.getLogger("breakerboard")
+
+_SLOW_ROUNDS = 3  # In a row, to call a store slow, and as many quick ones to take that back.
+_MESSAGES = {
+    "read": "Cannot read %s: %s. Calls stay protected, with the last known settings.",
+    "write": "Cannot write to %s: %s. This worker protects its calls alone.",
+}
+
+
+class Health:
+    def __init__(self, store: Store) -> None:
+        self.down = False  # Not worth a call's waiting.
+        self.trouble: str | None = None  # What was logged and has not ended: "read" or "write".
+        self._store = store
+        self._slow_rounds = 0
+        self._on_probation = 0
+
+    def fail(self, trouble: str, why: str) -> None:
+        self.down = self.down or trouble == "read"
+        with locked():
+            known, self.trouble = self.trouble, trouble
+        if known != trouble:
+            log.warning(_MESSAGES[trouble], self._store, why)
+
+    def slow(self, why: str) -> None:
+        self.down = True
+        self._slow_rounds += 1
+        if self._slow_rounds >= _SLOW_ROUNDS:
+            self._on_probation = _SLOW_ROUNDS - 1
+            if self.trouble is None:
+                self.fail("read", why)
+
+    def succeed(self, *, wrote: bool) -> None:
+        """Take in a round whose read was quick."""
+        self.down, self._slow_rounds = False, 0
+        if self._on_probation:
+            self._on_probation -= 1
+        elif self.trouble == "read" or (self.trouble and wrote):
+            verb = "write to" if self.trouble == "write" else "read"
+            self.trouble = None
+            log.info("Can %s %s again.", verb, self._store)

@@ -1,0 +1,157 @@
+"""Take turns at folding the workers' reports, and open the fleet's circuit on a verdict.
+
+A worker with bad news asks for a breaker's turn. Turns are spaced, so the store's load grows with
+the number of workers and not with its square. A verdict is reached twice: first on the reports as
+they are, which may be 5 s old, and again when every worker has had time to send a fresh one.
+"""
+
+from collections.abc import Callable, Sequence
+from math import inf, sqrt
+
+from cb_core import circuit
+from cb_core.fleet import verdict
+from cb_core.fleet.fleet_circuit import FleetCircuit
+from cb_core.fleet.ledger import Ledger, Move
+from cb_core.fleet.records import WorkerReport
+from cb_core.process import PerProcess, chance
+from cb_core.stores.base import new_mark
+
+# In sync intervals after an ask:
+ANSWERED = 1.25  # every worker that is calling, known or new, has had a round;
+_OVERDUE = 2.0  # those that have not answered are taken for dead;
+_ABANDONED = 3.0  # so is the judge.
+
+_BATCH = 20  # Breakers that one worker folds in a round,
+_BATCH_REPORTS = 1000  # and about how many reports, unless one breaker has more.
+_TICK = 0.01  # Times that have been through the store are not exact.
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.news: dict[str, float] = {}  # When bad news that no turn has seen was published.
+        self.noted: dict[str, tuple[object, ...]] = {}
+        self.asking: set[str] = set()
+
+
+class Judge:
+    """Runs on the sync thread."""
+
+    def __init__(self, ledger: Ledger, interval: float, wake_at: Callable[[float], None]) -> None:
+        self._ledger = ledger
+        self._view = ledger.view
+        self._interval = interval
+        self._wake_at = wake_at
+        self._process = PerProcess(_Process)
+
+    @property
+    def is_asking(self) -> bool:
+        return bool(self._process.get().asking)
+
+    def note(self, report: WorkerReport) -> None:
+        """Hear of a report that this worker has published."""
+        process, name, now = self._process.get(), report.name, self._ledger.now()
+        if report.tally is None or not verdict.could_matter(report, self._ledger.policy(name), now):
+            process.noted.pop(name, None)
+            return
+        gist = (report.tally.last_bad, report.tally.run, report.tally.window.total, report.gone)
+        if process.noted.get(name) != gist:  # Or answering an ask would lead to the next.
+            process.noted[name], process.news[name] = gist, now
+
+    def forget(self, name: str) -> None:
+        self._process.get().noted.pop(name, None)
+
+    def sit(self, *, leaving: bool, last: bool) -> None:
+        """A worker that is leaving does not wait for its turn, and at `last` not for answers."""
+        process = self._process.get()
+        if not process.news and not process.asking:
+            return
+        asked = self._asks_to_decide(process, last)
+        turns = [] if last else self._take_turns(process, leaving)
+        if asked or turns:
+            reports = self._ledger.reports([*asked, *turns])
+            moves = {name: self._decide(process, name, reports[name], last) for name in asked}
+            moves |= {name: self._consider(process, name, reports[name]) for name in turns}
+            self._ledger.write({name: move for name, move in moves.items() if move})
+            for name in turns:
+                del process.news[name]
+        for name in list(process.asking):
+            fleet = self._view.circuit(name)
+            if last or not fleet.is_closed:
+                process.asking.discard(name)
+            for wait in (ANSWERED, _OVERDUE):
+                self._wake_at(fleet.asked_at + wait * self._interval)
+
+    def _asks_to_decide(self, process: _Process, last: bool) -> list[str]:
+        now, due = self._ledger.now(), []
+        for name in sorted(process.asking):
+            fleet = self._view.circuit(name)
+            waited = (now - fleet.asked_at) / self._interval
+            if not fleet.is_closed or fleet.judge != self._ledger.worker() or waited > _ABANDONED:
+                process.asking.discard(name)
+                process.news[name] = now
+            elif last or waited >= ANSWERED - _TICK:
+                due.append(name)
+        return due
+
+    def _take_turns(self, process: _Process, leaving: bool) -> list[str]:
+        now, worker = self._ledger.now(), self._ledger.worker()
+        moves: dict[str, Move] = {}
+        size = 0
+        # In random order, so that workers with the same news share the work.
+        for name in chance.sample(sorted(process.news), len(process.news)):
+            fleet = self._view.circuit(name)
+            is_seen = fleet.judge != worker and fleet.judged_at > process.news[name] + _TICK
+            is_asked = now < fleet.asked_at + ANSWERED * self._interval
+            is_free = now >= fleet.next_turn or (leaving and not is_asked)
+            if is_seen or not fleet.is_closed:
+                del process.news[name]
+            elif is_free and name not in process.asking:
+                size += fleet.pool
+                if moves and not leaving and (len(moves) >= _BATCH or size > _BATCH_REPORTS):
+                    break
+                spacing = self._interval * max(0.2, sqrt(fleet.pool) / 10)
+                turn = fleet._replace(judge=worker, judged_at=now, next_turn=now + spacing)
+                moves[name] = Move(turn._replace(asked_at=-inf))
+        return list(moves) if self._ledger.write(moves) else []
+
+    def _verdict(
+        self, name: str, fleet: FleetCircuit, reports: Sequence[WorkerReport], asked_at: float
+    ) -> verdict.Verdict | None:
+        return verdict.judge(
+            reports,
+            self._ledger.policy(name),
+            self._ledger.now(),
+            hold_until=fleet.circuit.hold_until
+            - (ANSWERED * self._interval if asked_at == inf else 0),
+            asked_at=asked_at,
+            luck=chance.random(),
+        )
+
+    def _consider(
+        self, process: _Process, name: str, reports: Sequence[WorkerReport]
+    ) -> Move | None:
+        known, now = self._view.circuit(name), self._ledger.now()
+        fleet = known._replace(pool=len(reports))
+        if self._verdict(name, fleet, reports, inf):
+            process.asking.add(name)
+            next_turn = now + _ABANDONED * self._interval
+            return Move(fleet._replace(ask=new_mark(), asked_at=now, next_turn=next_turn))
+        # The size sets the spacing, which is the same for all small pools.
+        sizes = max(known.pool, 4), max(fleet.pool, 4)
+        return Move(fleet) if max(sizes) > 2 * min(sizes) else None
+
+    def _decide(
+        self, process: _Process, name: str, reports: Sequence[WorkerReport], last: bool
+    ) -> Move | None:
+        fleet, now, policy = self._view.circuit(name), self._ledger.now(), self._ledger.policy(name)
+        if not fleet.is_closed or fleet.judge != self._ledger.worker():
+            return None  # The view moved on while this round took its turns.
+        found = self._verdict(name, fleet, reports, fleet.asked_at)
+        if found is None:
+            return Move(fleet._replace(next_turn=now), done=lambda: process.asking.discard(name))
+        may_wait = not last and now - fleet.asked_at < (_OVERDUE - _TICK) * self._interval
+        if may_wait and verdict.awaited(reports, policy, fleet.asked_at - _TICK):
+            return None
+        opened, transition = circuit.trip(fleet.circuit, found.reason, found.outcome, policy)
+        fleet = fleet._replace(circuit=opened, last_error=found.last_error, unclaimed=0, yielder="")
+        return Move(fleet, [transition])

@@ -1,0 +1,65 @@
+"""One breaker's place in the fleet, in this worker. Used under the lock.
+
+While the fleet's circuit is not closed, the own circuit is a copy of it. So a call asks one circuit
+only, and a worker that loses the store already holds the state that it must carry on from.
+"""
+
+from math import inf
+
+from cb_core import circuit
+from cb_core.circuit import Circuit, Outcome, State, Ticket
+from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
+from cb_core.fleet.tally import NO_TALLY
+from cb_core.policy import Policy
+
+_TICK = 0.01  # Times that have been through the store are not exact.
+
+
+class Member:
+    __slots__ = ("_began", "_floor", "era", "fleet", "following", "probes", "tally")
+
+    def __init__(self) -> None:
+        self.fleet = NO_FLEET
+        self.following = False  # The own circuit is a copy, and its probes are the fleet's.
+        self.era = 0.0
+        self.tally = NO_TALLY
+        self.probes: dict[Ticket, tuple[str, int]] = {}  # The fleet's phase and lease for each.
+        self._began = inf  # When the tally did.
+        self._floor = 0  # The own generation in which it did. Calls admitted earlier are left out.
+
+    def count(self, ticket: Ticket, outcome: Outcome, policy: Policy) -> None:
+        if outcome.counts.calls and ticket.generation >= self._floor and not self.following:
+            self.tally = self.tally.add(outcome, policy)
+            self._began = min(self._began, outcome.ended)
+
+    def start_afresh(self, own: Circuit) -> None:
+        """Forget the evidence, now that the own circuit has closed or been replaced."""
+        self.tally, self._began, self._floor = NO_TALLY, inf, own.generation
+        self.following = self.following and own.state is not State.CLOSED
+
+    def follow(self, own: Circuit, fleet: FleetCircuit, policy: Policy) -> Circuit:
+        """Take in the fleet's circuit, and return what the own one becomes."""
+        known, self.fleet = self.fleet, fleet
+        if not fleet.is_closed:
+            if fleet.phase != known.phase:
+                self.following = True
+                return self._copy(own, policy)
+            if self.following and own.good_probes < fleet.circuit.good_probes:
+                return own._replace(good_probes=fleet.circuit.good_probes)
+            return own
+
+        was_following, self.following = self.following, False
+        if fleet.era <= self.era:
+            return own  # It never opened, or its record is gone: the own circuit decides.
+        self.era = fleet.era
+        if was_following or self._began < fleet.circuit.since - _TICK:
+            return self._copy(own, policy)
+        if own.state is State.CLOSED and own.since < fleet.circuit.since - _TICK:
+            return circuit.closed_since(own, fleet.circuit, policy)  # Running calls still count.
+        return own
+
+    def _copy(self, own: Circuit, policy: Policy) -> Circuit:
+        copy = circuit.copy_of(own, self.fleet.circuit, policy)
+        self.probes.clear()
+        self.start_afresh(copy)
+        return copy

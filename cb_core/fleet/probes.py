@@ -1,0 +1,189 @@
+"""The fleet's probes: a call asks for a lease, the sync wins it, and the outcome goes back."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cb_core import circuit
+from cb_core.circuit import Outcome, State, Ticket, Transition
+from cb_core.fleet.fleet_circuit import EVERYONE, FleetCircuit
+from cb_core.fleet.ledger import Ledger, Move
+from cb_core.fleet.records import WorkerReport
+from cb_core.fleet.rounds import Rounds
+from cb_core.process import PerProcess, locked
+from cb_core.window import Counts
+
+NO_LEASE = (
+    -1
+)  # For a probe that a worker makes alone. Its success counts, and its failure does not.
+
+# The lease may always come too late: SQLite's lock is held by the caller's own transaction, or
+# `max_store_wait` is 0. After this many in a row, a call probes without one.
+_UNCLAIMED = 3
+_ATTEMPTS = 3  # At writing, in one round.
+_UNUSED = Outcome(Counts(), 0.0, 0.0)
+
+
+class _Result(NamedTuple):
+    phase: str
+    lease: int
+    outcome: Outcome
+    error: str = ""
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.wanted: set[str] = set()
+        self.spent: dict[str, set[tuple[str, int]]] = {}  # Leases claimed or handed back.
+        self.results: dict[str, list[_Result]] = {}  # Not yet in the store.
+
+
+class Probes:
+    def __init__(
+        self, ledger: Ledger, sync: Rounds, host: str, would_probe: Callable[[str], bool]
+    ) -> None:
+        self._ledger = ledger
+        self._view = ledger.view
+        self._sync = sync
+        self._host = host
+        self._would_probe = would_probe
+        self._claim_within = 2 * sync.interval
+        self._process = PerProcess(_Process)
+
+    # For calls.
+
+    def want(self, name: str) -> bool:
+        """Ask for a lease if a call may need one, and tell whether it should wait for a round."""
+        is_fresh = self._sync.is_fresh
+        if is_fresh and self._view.circuit(name).is_closed:
+            return False
+        with locked():
+            if self._sync.is_cut_off or (is_fresh and not self._is_free(name)):
+                return False
+            self._process.get().wanted.add(name)
+            return True
+
+    def claim(self, name: str) -> int | None:
+        """Return a lease's number, `NO_LEASE` if the call must probe alone, or None. Locked."""
+        process, fleet = self._process.get(), self._view.circuit(name)
+        for lease, granted in self._unspent(name, fleet):
+            if self._ledger.now() < granted + self._claim_within:
+                process.spent.setdefault(name, set()).add((fleet.phase, lease))
+                return lease
+        is_hopeless = fleet.unclaimed >= _UNCLAIMED and name in process.wanted
+        return NO_LEASE if is_hopeless or self._sync.is_cut_off else None
+
+    def finish(self, name: str, phase: str, lease: int, outcome: Outcome, error: str) -> None:
+        """Keep a probe's outcome for the store. Locked."""
+        if lease != NO_LEASE or (outcome.counts.calls and not outcome.counts.failures):
+            result = _Result(phase, lease, outcome, error)
+            self._process.get().results.setdefault(name, []).append(result)
+
+    def _unspent(self, name: str, fleet: FleetCircuit) -> list[tuple[int, float]]:
+        spent, worker = self._process.get().spent.get(name, ()), self._ledger.worker()
+        return [
+            (lease, granted)
+            for lease, (holder, granted) in fleet.holders.items()
+            if holder == worker and (fleet.phase, lease) not in spent
+        ]
+
+    def _is_free(self, name: str) -> bool:
+        """Tell whether this worker could take a lease, and has use for it."""
+        fleet, now = self._view.circuit(name), self._ledger.now()
+        if circuit.state_at(fleet.circuit, now) is not State.HALF_OPEN:
+            return False
+        yields = fleet.yielder in (EVERYONE, self._host, self._ledger.worker())
+        if (yields and now < fleet.yield_until) or self._unspent(name, fleet):
+            return False
+        *_, answer = circuit.admit(fleet.circuit, self._ledger.policy(name), now)
+        return isinstance(answer, Ticket) and self._would_probe(name)
+
+    # On the sync thread.
+
+    def serve(self, *, leaving: bool = False) -> None:
+        """Write outcomes, take the leases that calls wait for, and hand back those unclaimed."""
+        process = self._process.get()
+        self._ledger.clear_doubts()
+        for _ in range(_ATTEMPTS):
+            with locked():
+                self._hand_back(process, leaving)
+                results = {name: list(kept) for name, kept in process.results.items()}
+                wanted = set(process.wanted)
+            failed = [
+                name for name, kept in results.items() if any(r.outcome.counts.calls for r in kept)
+            ]
+            reports = self._ledger.reports(failed) if failed else {}
+            moves = {
+                name: self._settle(process, name, kept, reports.get(name, []))
+                for name, kept in results.items()
+            }
+            if not self._ledger.write({name: move for name, move in moves.items() if move}):
+                continue
+            with locked():
+                leases = {name: self._lease(name) for name in wanted if self._is_free(name)}
+            if self._ledger.write(leases):
+                with locked():
+                    process.wanted -= wanted
+                if not (leases and leaving):
+                    return
+
+    def _hand_back(self, process: _Process, leaving: bool) -> None:
+        now = self._ledger.now()
+        for name in list(process.spent):
+            if all(phase != self._view.circuit(name).phase for phase, _ in process.spent[name]):
+                del process.spent[name]
+        for name in self._view.tripped_names():
+            fleet = self._view.circuit(name)
+            for lease, granted in self._unspent(name, fleet):
+                if leaving or now >= granted + self._claim_within:
+                    process.spent.setdefault(name, set()).add((fleet.phase, lease))
+                    process.results.setdefault(name, []).append(
+                        _Result(fleet.phase, lease, _UNUSED)
+                    )
+
+    def _lease(self, name: str) -> Move:
+        fleet, now = self._view.circuit(name), self._ledger.now()
+        after, transition, _ = circuit.admit(fleet.circuit, self._ledger.policy(name), now)
+        holders = {**fleet.holders, after.probes_issued: (self._ledger.worker(), now)}
+        fleet = fleet._replace(circuit=after, holders=holders)
+        return Move(fleet, [transition] if transition else [])
+
+    def _settle(
+        self, process: _Process, name: str, results: list[_Result], reports: Sequence[WorkerReport]
+    ) -> Move | None:
+        def done() -> None:
+            with locked():
+                del process.results[name][: len(results)]
+                if not process.results[name]:
+                    del process.results[name]
+
+        known = fleet = self._view.circuit(name)
+        transition: Transition | None = None
+        for phase, lease, outcome, error in results:
+            if transition or fleet.is_closed or phase != fleet.phase:
+                continue
+            ticket, policy = Ticket(fleet.circuit.generation, lease), self._ledger.policy(name)
+            after, transition = circuit.settle(fleet.circuit, ticket, outcome, policy)
+            unclaimed = fleet.unclaimed + 1 if outcome is _UNUSED else 0
+            fleet = fleet._replace(circuit=after, unclaimed=unclaimed)
+            if transition and transition.new is State.OPEN:
+                fleet = self._yielding(fleet, reports, policy.window, outcome.ended)
+                fleet = fleet._replace(last_error=error or fleet.last_error)
+        if fleet is known:
+            done()
+            return None
+        return Move(fleet, [transition] if transition else [], done)
+
+    def _yielding(
+        self, fleet: FleetCircuit, reports: Sequence[WorkerReport], window: float, now: float
+    ) -> FleetCircuit:
+        """Leave the next probe to another host or worker that is calling: this one may be sick."""
+        worker, retry_at = self._ledger.worker(), fleet.circuit.retry_at
+        others = {
+            report.host
+            for report in reports
+            if report.worker != worker and not report.gone and now - report.at <= window
+        }
+        return fleet._replace(
+            yielder=self._host if others - {self._host} else worker if others else "",
+            yield_until=retry_at + max(self._claim_within, (retry_at - now) / 5),
+        )

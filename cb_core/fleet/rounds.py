@@ -1,0 +1,185 @@
+"""One round of talking to the store, and what its success or failure means for the worker."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from enum import IntEnum
+from math import inf
+from typing import Protocol, TypeVar
+
+from cb_core.errors import StoreError
+from cb_core.fleet.health import Health
+from cb_core.process import PerProcess, chance, locked
+from cb_core.stores.base import Store, StoreBusyError
+from cb_core.text import describe
+
+log = logging.getLogger("breakerboard")
+
+T = TypeVar("T")
+
+_BUSY_ROUNDS = 20  # A lock that outlasts this many rounds of writing is a fault.
+
+
+class Stage(IntEnum):
+    ROUTINE = 0
+    FLUSH = 1  # Publish all that is new.
+    LEAVING = 2  # And say that this worker makes no more calls.
+    LAST = 3  # And wait for nothing.
+
+
+class Chores(Protocol):
+    """The parts of a round, in order."""
+
+    def pull(self) -> None: ...
+
+    def serve(self) -> None:
+        """Do the writing that calls wait for."""
+
+    def push(self, stage: Stage) -> None: ...
+
+    def linger(self) -> float:
+        """Return the seconds that a leaving worker should stay for, to finish a verdict."""
+
+
+class Link:
+    """One process's standing with the store."""
+
+    def __init__(self, store: Store) -> None:
+        self.health = Health(store)
+        self.waiting: Future[None] | None = None  # Done when callers should stop waiting.
+        self.wake = inf  # When a round is wanted, if sooner than the next.
+        self.reading_since = inf  # By the real clock.
+        self.busy_rounds = 0
+        self.has_answered = False
+
+
+class Rounds:
+    def __init__(
+        self,
+        store: Store,
+        now: Callable[[], float],
+        chores: Chores,
+        interval: float,
+        max_wait: float,
+    ) -> None:
+        self.interval = interval
+        self._store = store
+        self._now = now
+        self._chores = chores
+        self._max_wait = max_wait
+        self._fresh_until = -inf
+        self._link = PerProcess(lambda: Link(store))
+
+    @property
+    def is_fresh(self) -> bool:
+        return self._now() < self._fresh_until
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Tell whether this worker must decide alone."""
+        health = self._link.get().health
+        return health.trouble == "write" or (health.down and not self.is_fresh)
+
+    def trusted_until(self, now: float) -> float:
+        """Return the time until which calls may go by the present view without asking again."""
+        return now + self.interval if self._link.get().health.down else self._fresh_until
+
+    def wake_at(self, moment: float) -> None:
+        """Have a round start then. Only the soonest wish is kept, and only until the next round."""
+        link = self._link.get()
+        if moment > self._now():
+            link.wake = min(link.wake, moment)
+
+    def _round(self, stage: Stage = Stage.ROUTINE) -> bool:
+        """Do the chores, and tell whether the store could be read."""
+        link = self._link.get()
+        health, began, link.wake = link.health, time.monotonic(), inf
+        try:
+            patiently(self._refresh, 2 * self.interval)
+        except Exception as error:
+            health.fail("read", why(error))
+            _release(_waiters(link))
+            return False
+        limit = self._max_wait or self.interval
+        slow = time.monotonic() - began > limit
+        # A read from before the caller came may be stale already. Then it waits for the next.
+        waiters = _waiters(link) if slow or self.is_fresh else None
+        served = self._try_writing(self._chores.serve, min(self.interval, 0.15))
+        _release(waiters)
+        wrote = served and self._push(stage)
+        if wrote:
+            link.busy_rounds = 0
+        if slow:
+            health.slow(f"it takes over {limit:g} s to answer")
+        elif wrote is not None:
+            health.succeed(wrote=wrote)
+        return True
+
+    def _refresh(self) -> None:
+        link = self._link.get()
+        # The view is as old as the question, not the answer.
+        asked, link.reading_since = self._now(), time.monotonic()
+        try:
+            self._chores.pull()
+        finally:
+            link.reading_since = inf
+        self._fresh_until = asked + 2 * self.interval
+        if not link.has_answered:
+            link.has_answered = True
+            if caveat := self._store.caveat():
+                log.warning("%s", caveat)
+
+    def _push(self, stage: Stage) -> bool | None:
+        # Briefly, unless this is the end: callers may be waiting for the next pull.
+        patience = 1.0 if stage >= Stage.LEAVING else 0.05
+        return self._try_writing(lambda: self._chores.push(stage), patience)
+
+    def _try_writing(self, write: Callable[[], None], seconds: float) -> bool | None:
+        """Tell whether it worked, or return None if the store cannot be read either."""
+        link = self._link.get()
+        try:
+            patiently(write, seconds)
+        except StoreBusyError as error:
+            link.busy_rounds += 1
+            if link.busy_rounds >= _BUSY_ROUNDS:
+                link.health.fail("write", why(error))
+            return False
+        except Exception as error:
+            try:
+                with suppress(StoreBusyError):
+                    self._refresh()
+            except Exception as worse:
+                link.health.fail("read", why(worse))
+                return None
+            link.health.fail("write", why(error))
+            return False
+        return True
+
+
+def _waiters(link: Link) -> Future[None] | None:
+    with locked():
+        waiting, link.waiting = link.waiting, None
+    return waiting
+
+
+def _release(waiters: Future[None] | None) -> None:
+    if waiters:
+        waiters.set_result(None)
+
+
+def patiently(action: Callable[[], T], seconds: float) -> T:
+    """Run `action`, and again while the store is busy, for up to `seconds`."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return action()
+        except StoreBusyError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(chance.uniform(0.001, 0.01))
+
+
+def why(error: Exception) -> str:
+    return str(error) if isinstance(error, StoreError) else describe(error).rstrip(".")

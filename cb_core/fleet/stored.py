@@ -1,0 +1,58 @@
+"""Read the JSON that a store holds. Each reader raises `ValueError` for damaged data."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from cb_core.text import one_line
+
+T = TypeVar("T")
+
+_LARGEST = 2.0**37  # As a time, this is within what datetime can hold.
+
+
+def load(data: object) -> dict[str, Any]:
+    try:
+        stored = json.loads(data) if isinstance(data, str) else None
+    except (ValueError, RecursionError):
+        stored = None
+    if not isinstance(stored, dict):
+        raise ValueError("it is not a JSON object")
+    return stored
+
+
+def dump(data: Mapping[str, Any]) -> str:
+    """Write an object, without the times that never were."""
+    kept = {k: v for k, v in data.items() if not isinstance(v, float) or math.isfinite(v)}
+    return json.dumps(kept, separators=(",", ":"))
+
+
+def get(stored: Mapping[str, Any], key: str, kind: type[T], default: T) -> T:
+    value = stored.get(key, default)
+    if not isinstance(value, kind):
+        raise ValueError(f"its {key} is of the wrong type")
+    return value
+
+
+def text(stored: Mapping[str, Any], key: str) -> str:
+    return one_line(get(stored, key, str, ""))
+
+
+def number(stored: Mapping[str, Any], key: str, default: float) -> float:
+    value = stored.get(key)
+    return default if value is None else _in_range(value, key)
+
+
+def rows(stored: Mapping[str, Any], key: str, width: int) -> list[list[float]]:
+    """Read a table of numbers. A later release may have added columns."""
+    table = get(stored, key, list, [])
+    if not all(isinstance(row, list) and len(row) >= width for row in table):
+        raise ValueError(f"its {key} is of the wrong type")
+    return [[_in_range(value, key) for value in row[:width]] for row in table]
+
+
+def _in_range(value: object, key: str) -> float:
+    if not isinstance(value, int | float) or not -1 < value < _LARGEST:
+        raise ValueError(f"its {key} is not a number in range")
+    return value

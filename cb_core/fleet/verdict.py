@@ -1,0 +1,198 @@
+"""Should the fleet's circuit open? A pure function of the workers' reports."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import NamedTuple
+
+from cb_core import rules
+from cb_core.circuit import Outcome, State
+from cb_core.fleet.records import WorkerReport
+from cb_core.fleet.tally import NO_TALLY, Tally
+from cb_core.policy import Policy
+from cb_core.window import Counts, added
+
+# How long past its cool-down an own circuit still counts as tripped, if its worker says no more.
+_VOTE_SECONDS = 5.0
+
+
+class Verdict(NamedTuple):
+    reason: str
+    last_error: str
+    outcome: Outcome  # For the state machine: when the cool-down starts, and how long it must be.
+
+
+class _Share(NamedTuple):
+    """What one worker adds to the pool."""
+
+    report: WorkerReport
+    window: Counts
+    burst: Counts
+    run: int
+    run_started: float
+    run_ended: float
+    demand: int  # Calls and refusals.
+    tripped: bool
+
+
+def could_matter(report: WorkerReport, policy: Policy, now: float) -> bool:
+    """Tell whether this report could complete a verdict, so that folding them all is worth it.
+
+    A pooled share needs some worker at that share, and a pooled run some worker inside it.
+    """
+    tally = report.tally
+    if tally is None or tally.last_bad == -inf:
+        return False
+    window, burst = _totals(tally, policy, now)
+    busy = report.counts.calls + report.counts.refused - tally.run >= rules.BUSY_CALLS
+    evidence = rules.Evidence(tally.run, tally.last_bad - tally.last_success, busy, window, burst)
+    return report.state is not State.CLOSED or rules.could_add_up(evidence, policy)
+
+
+def awaited(reports: Sequence[WorkerReport], policy: Policy, asked_at: float) -> bool:
+    """Tell whether a worker that is calling has yet to answer the ask."""
+    return any(
+        not report.gone and asked_at - policy.window <= report.at < asked_at for report in reports
+    )
+
+
+def judge(
+    reports: Sequence[WorkerReport],
+    policy: Policy,
+    now: float,
+    *,
+    hold_until: float = -inf,
+    asked_at: float = inf,
+    luck: float = 0.0,
+) -> Verdict | None:
+    """Open if a rule holds on the pool, and still holds without the worst host or worker.
+
+    After a success since `asked_at` there is no run: the answers cannot vouch for a later one.
+    """
+    shares = _shares(reports, policy, now, asked_at)
+    held = now < hold_until and policy.failure_threshold == "auto"
+    reason = _reason(shares, policy, held)
+    if not reason or not all(_reason(rest, policy, held) for rest in _without_worst(shares)):
+        return None
+
+    tallies = [share.report.tally or NO_TALLY for share in shares]
+    ended = min(now, max(tally.last_bad for tally in tallies))
+    ended = now if ended == -inf else ended
+    wait = max(tally.quiet_until for tally in tallies) - ended
+    # Where own circuits opened first, the deadline that their callers were told stands.
+    if own := [share.report.retry_at - ended for share in shares if share.tripped]:
+        wait, luck = max(wait, min(max(own), policy.reset_timeout * (1 + policy.jitter))), 0.0
+    newest = max((share.report for share in shares), key=lambda report: report.last_error_at)
+    return Verdict(reason, newest.last_error, Outcome(Counts(), ended, ended, wait, luck))
+
+
+def _totals(tally: Tally, policy: Policy, now: float) -> tuple[Counts, Counts]:
+    burst = tally.burst.at(now, rules.burst_span(policy))
+    return tally.window.at(now, policy.window).total, burst.total
+
+
+def _shares(
+    reports: Sequence[WorkerReport], policy: Policy, now: float, asked_at: float
+) -> list[_Share]:
+    """Return the share of each worker that is calling, or has a failure in the run."""
+    tallies = [report.tally or NO_TALLY for report in reports]
+    success = max((tally.last_success for tally in tallies), default=-inf)
+    runs = [[] if success >= asked_at else _failures_since(success, tally) for tally in tallies]
+
+    # A quiet gap longer than the window ends a run, as a success does.
+    first, earliest = inf, now
+    for ended, started, _ in sorted((f for run in runs for f in run), reverse=True):
+        if earliest - ended > policy.window:
+            break
+        first, earliest = ended, min(earliest, started)
+
+    shares = []
+    for report, tally, failures in zip(reports, tallies, runs, strict=True):
+        run = [failure for failure in failures if failure[0] >= first]
+        window, burst = _totals(tally, policy, now)
+        is_recent = now - report.at <= policy.window
+        demand = report.counts.calls + report.counts.refused + report.counts.shadowed
+        if run or window.calls or (is_recent and demand):
+            voting = not report.gone and now <= max(report.at, report.retry_at) + _VOTE_SECONDS
+            share = _Share(
+                report,
+                window,
+                burst,
+                run=sum(count for _, _, count in run),
+                run_started=max(success, min((started for _, started, _ in run), default=inf)),
+                run_ended=max((ended for ended, _, _ in run), default=-inf),
+                demand=demand if is_recent else 0,
+                tripped=voting and report.state is not State.CLOSED,
+            )
+            shares.append(share)
+    return shares
+
+
+def _failures_since(success: float, tally: Tally) -> list[tuple[float, float, int]]:
+    """Return when each ended and started, and how many it stands for."""
+    own = tally.last_success == success  # Then the order is known, even within one clock tick.
+    found = [(ended, started, 1) for started, ended in tally.recent if own or ended > success]
+    untimed = tally.run - len(tally.recent)
+    if untimed > 0 and len(found) == len(tally.recent):
+        found.append(
+            (found[0][0], tally.run_started, untimed if own or tally.run_started > success else 0)
+        )
+    return found
+
+
+def _reason(shares: Sequence[_Share], policy: Policy, held: bool) -> str | None:
+    if not shares:
+        return None
+    run, demand = sum(share.run for share in shares), sum(share.demand for share in shares)
+    busy = demand - run >= rules.BUSY_CALLS
+    if busy and held:
+        return None
+    evidence = rules.Evidence(
+        run,
+        max(share.run_ended for share in shares) - min(share.run_started for share in shares),
+        busy,
+        window=added(share.window for share in shares),
+        burst=added(share.burst for share in shares),
+    )
+    if reason := rules.reason_to_open(evidence, policy):
+        return reason
+
+    # A worker whose own circuit opens stops adding evidence, so in a brownout the pool may never
+    # fill. The own circuits then vote, by number and by traffic.
+    tripped = [share for share in shares if share.tripped]
+    if 2 * len(tripped) <= len(shares) or 2 * sum(share.demand for share in tripped) <= demand:
+        return None
+    if len(shares) == 1:
+        return tripped[0].report.reason
+    return f"{len(tripped)} of {len(shares)} workers opened their own circuits"
+
+
+def _without_worst(shares: Sequence[_Share]) -> list[list[_Share]]:
+    """Return the pool without its worst host, or worker. Each rule has its own idea of worst."""
+    one_host = len({share.report.host for share in shares}) == 1
+    groups: dict[str, list[_Share]] = {}
+    for share in shares:
+        groups.setdefault(share.report.worker if one_host else share.report.host, []).append(share)
+    # The runs of a cron job are one caller, and nobody is left whom it could hurt.
+    has_ended = one_host and all(share.report.gone for share in shares)
+    if len(groups) == 1 or (has_ended and sum(bool(share.run) for share in shares) > 1):
+        return []
+
+    def bad(counts: Sequence[Counts]) -> int:
+        return sum(each.failures + each.slow for each in counts)
+
+    def rate(counts: Sequence[Counts]) -> float:
+        return bad(counts) / (sum(each.calls for each in counts) + 1)
+
+    measures: list[Callable[[list[_Share]], float]] = [
+        lambda group: sum(share.run for share in group),
+        lambda group: sum(share.demand for share in group if share.tripped),
+        lambda group: bad([share.window for share in group]),
+        lambda group: rate([share.window for share in group]),
+        lambda group: bad([share.burst for share in group]),
+        lambda group: rate([share.burst for share in group]),
+    ]
+    scores = [max((measure(group), key) for key, group in groups.items()) for measure in measures]
+    return [
+        [share for key, group in groups.items() if key != worst for share in group]
+        for worst in {key for score, key in scores if score}
+    ]

@@ -1,0 +1,203 @@
+"""A store in Redis or Valkey, shared by every process that can reach it."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from cb_core.errors import ConfigError
+from cb_core.process import PerProcess
+from cb_core.stores.base import (
+    Changes,
+    JournalEntry,
+    Record,
+    Report,
+    Revision,
+    Store,
+    check_format,
+    new_mark,
+)
+from cb_core.stores.redis_scripts import KEYS, SCRIPTS
+from cb_core.text import nearest, quoted
+
+__all__ = ["RedisStore"]
+
+PREFIX = "breakerboard"
+TIMEOUT = 2.0  # To connect, and for each reply. No protected call waits for it.
+_OPTIONS = ("prefix", "db", "socket_timeout", "socket_connect_timeout", "ssl_ca_certs")
+
+
+class RedisStore(Store):
+    """Takes a URL, or a ready client such as a Sentinel's master or a `RedisCluster`.
+
+    A ready client keeps its own timeouts and retries, and is never closed.
+    """
+
+    def __init__(
+        self, server: "str | redis.Redis | redis.RedisCluster", *, prefix: str | None = None
+    ) -> None:
+        self._is_ours = isinstance(server, str)
+        if isinstance(server, str):
+            url, prefix, self._where = _read_url(server, prefix)
+            self._client: PerProcess[Any] = PerProcess(lambda: _connect(url))
+        elif isinstance(server, redis.Redis | redis.RedisCluster):
+            self._client, self._where = PerProcess(lambda: server), ""
+        else:
+            raise ConfigError(
+                "Invalid store: expected a Redis URL or a client that is not async, "
+                f"not {type(server).__module__}.{type(server).__name__}."
+            )
+        prefix = PREFIX if prefix is None else prefix
+        if not isinstance(prefix, str) or not re.fullmatch(r"[\w.:/-]{1,100}", prefix.strip()):
+            raise ConfigError(
+                f"Invalid prefix={quoted(prefix)}: expected up to 100 letters, digits and . : / - _"
+            )
+        # The braces are a hash tag, which keeps all the keys on one node of a cluster.
+        self._keys = [f"{{{prefix.strip()}}}:{key}" for key in KEYS]
+        self._scripts = PerProcess(
+            lambda: {name: self._client.get().register_script(lua) for name, lua in SCRIPTS.items()}
+        )
+
+    def __str__(self) -> str:
+        return f"the Redis store{self._where}"
+
+    def _run(self, script: str, /, **given: object) -> list[str]:
+        reply = self._scripts.get()[script](self._keys, [json.dumps(given)])
+        found, *rest = (
+            item if isinstance(item, str) else item.decode(errors="replace") for item in reply
+        )
+        check_format(int(found))
+        return rest
+
+    def close(self) -> None:
+        if self._is_ours:
+            self._client.get().connection_pool.disconnect()
+
+    def changes(self, since: Revision) -> Changes:
+        epoch, counter, now, *rest = self._run(
+            "changes", epoch=since.epoch, counter=str(since.counter)
+        )
+        records = [_record(field, value) for field, value in _pairs(rest) if "\n" in field]
+        return Changes(Revision(epoch, int(counter)), int(now) / 1000, records)
+
+    def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
+        rows = [
+            (
+                f"{record.kind}\n{record.name}",
+                str(record.version),
+                "" if record.expires is None else repr(record.expires),
+                "" if record.data is None else f"={record.data}",
+            )
+            for record in records
+        ]
+        audit = any(entry.audit for entry in entries)
+        reply = self._run(
+            "write", records=rows, entries=_rows(entries), audit=audit, mark=new_mark()
+        )
+        return Revision(reply[0], int(reply[1])) if reply else None
+
+    def publish(self, reports: Sequence[Report], entries: Sequence[JournalEntry]) -> None:
+        rows = [(f"{r.name}\n{r.worker}", repr(r.expires), r.data) for r in reports]
+        self._run("publish", reports=rows, entries=_rows(entries))
+
+    def withdraw(self, worker: str, names: Sequence[str]) -> None:
+        self._run("withdraw", fields=[f"{name}\n{worker}" for name in names])
+
+    def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
+        found = []
+        for field, value in _pairs(self._run("reports", now=repr(now), names=names)):
+            (name, _, worker), (expires, _, data) = field.partition("\n"), value.partition("\n")
+            found.append(Report(name, worker, data, _number(expires, now + 1)))
+        return [report for report in found if report.expires > now]
+
+    def journal(self, name: str | None, limit: int, audit_only: bool) -> Sequence[JournalEntry]:
+        kinds = ["1"] if audit_only else ["0", "1"]
+        stored = _pairs(self._run("journal", name=name or "", kinds=kinds, limit=str(limit)))
+        entries = []
+        # Each value begins with its position.
+        for key, value in sorted(stored, key=lambda pair: pair[1], reverse=True)[:limit]:
+            _, at, audit, breaker, data = _parts(value, 5)
+            entries.append(JournalEntry(key, breaker, _number(at, 0), audit == "1", data))
+        return entries
+
+    def prune(self, now: float, before: float, keep: int) -> None:
+        self._run("prune", now=repr(now), before=repr(before), keep=str(keep))
+
+
+def _read_url(url: str, prefix: str | None) -> tuple[str, str | None, str]:
+    """Return the URL without our own option, the prefix, and the place as a log may show it.
+
+    No message repeats any part of the URL: in a malformed one, any part may be the password.
+    """
+    try:
+        parts = urlsplit(url.strip())
+        port, query = parts.port or 6379, dict(parse_qsl(parts.query, keep_blank_values=True))
+    except ValueError:
+        parts = None
+    if parts is None or parts.fragment or "@" in parts.path + parts.query:
+        raise ConfigError(
+            "Invalid store: the Redis URL has a bad host or port, or a password in which "
+            "/ ? # and @ are not percent-encoded."
+        )
+    if parts.scheme not in ("redis", "rediss") or not parts.hostname:
+        raise ConfigError("Invalid store: expected a Redis URL such as redis://host:6379/0.")
+    if not re.fullmatch(r"/?\d*/?", parts.path):
+        raise ConfigError("Invalid store: the Redis URL's path must be a database's number.")
+    if prefix is not None and "prefix" in query:
+        raise ConfigError("The Redis store's prefix is given twice.")
+    prefix = query.pop("prefix", prefix)
+    rest = parts._replace(query=urlencode(query)).geturl()
+    try:
+        # redis-py would meet a wrong option only when it connects.
+        _connect(rest).connection_pool.make_connection()
+    except (TypeError, ValueError, redis.RedisError):
+        close = [nearest(key, _OPTIONS, cutoff=0.6) for key in query if key not in _OPTIONS]
+        hint = next((f"; did you mean {option}?" for option in close if option), ".")
+        raise ConfigError(f"Invalid store: redis-py refuses an option in the URL{hint}") from None
+    return rest, prefix, f" {parts.hostname}:{port}"
+
+
+def _connect(url: str) -> redis.Redis:
+    # No retries: a write that timed out may have landed, and the sync knows how to find out.
+    return redis.Redis.from_url(
+        url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 0)
+    )
+
+
+def _rows(entries: Sequence[JournalEntry]) -> list[tuple[str, ...]]:
+    return [(e.id, e.name, repr(e.at), str(int(e.audit)), e.data) for e in entries]
+
+
+# A value that someone damaged is passed on as it is, for the reader of its JSON to report.
+
+
+def _record(field: str, value: str) -> Record:
+    (kind, name), (_, expires, data) = _parts(field, 2), _parts(value, 3)
+    version = re.match(r"[0-9]*", value)
+    return Record(
+        kind,
+        name,
+        None if re.fullmatch(r"\d+\n.*\n", value) else data.removeprefix("="),
+        int(version[0] or 0) if version else 0,
+        _number(expires, 0) or None,
+    )
+
+
+def _parts(text: str, count: int) -> list[str]:
+    return [*text.split("\n", count - 1), *[""] * count][:count]
+
+
+def _number(text: str, default: float) -> float:
+    with suppress(ValueError):
+        return float(text)
+    return default
+
+
+def _pairs(items: Sequence[str]) -> Iterator[tuple[str, str]]:
+    return zip(items[::2], items[1::2], strict=True)
