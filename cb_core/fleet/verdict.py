@@ -11,8 +11,9 @@ from cb_core.fleet.tally import NO_TALLY, Tally
 from cb_core.policy import Policy
 from cb_core.window import Counts, added
 
-# How long past its cool-down an own circuit still counts as tripped, if its worker says no more.
-_VOTE_SECONDS = 5.0
+# A worker that is calling reports every 5 s, and a quiet one answers an ask. So one that has been
+# silent for this long, without saying that it was going, is taken for dead.
+_SILENT_SECONDS = 8.0
 
 
 class Verdict(NamedTuple):
@@ -31,6 +32,7 @@ class _Share(NamedTuple):
     run_started: float
     run_ended: float
     demand: int  # Calls and refusals.
+    present: bool  # It is alive, so it has a vote.
     tripped: bool
 
 
@@ -112,7 +114,7 @@ def _shares(
         is_recent = now - report.at <= policy.window
         demand = report.counts.calls + report.counts.refused + report.counts.shadowed
         if run or window.calls or (is_recent and demand):
-            voting = not report.gone and now <= max(report.at, report.retry_at) + _VOTE_SECONDS
+            present = not report.gone and now - report.at <= _SILENT_SECONDS
             share = _Share(
                 report,
                 window,
@@ -121,7 +123,9 @@ def _shares(
                 run_started=max(success, min((started for _, started, _ in run), default=inf)),
                 run_ended=max((ended for ended, _, _ in run), default=-inf),
                 demand=demand if is_recent else 0,
-                tripped=voting and report.state is not State.CLOSED,
+                present=present,
+                # Without calls a circuit stays half-open, which says nothing any more.
+                tripped=present and now <= report.retry_at + _SILENT_SECONDS,
             )
             shares.append(share)
     return shares
@@ -158,23 +162,28 @@ def _reason(shares: Sequence[_Share], policy: Policy, held: bool) -> str | None:
 
     # A worker whose own circuit opens stops adding evidence, so in a brownout the pool may never
     # fill. The own circuits then vote, by number and by traffic.
-    tripped = [share for share in shares if share.tripped]
-    if 2 * len(tripped) <= len(shares) or 2 * sum(share.demand for share in tripped) <= demand:
+    voters = [share for share in shares if share.present]
+    tripped = [share for share in voters if share.tripped]
+    traffic = sum(share.demand if share.tripped else -share.demand for share in voters)
+    if 2 * len(tripped) <= len(voters) or traffic <= 0:
         return None
-    if len(shares) == 1:
+    if len(voters) == 1:
         return tripped[0].report.reason
-    return f"{len(tripped)} of {len(shares)} workers opened their own circuits"
+    return f"{len(tripped)} of {len(voters)} workers opened their own circuits"
 
 
 def _without_worst(shares: Sequence[_Share]) -> list[list[_Share]]:
-    """Return the pool without its worst host, or worker. Each rule has its own idea of worst."""
+    """Return the pool without its worst host, or worker, unless that leaves only the dead.
+
+    Each rule has its own idea of the worst, so there may be several such pools.
+    """
     one_host = len({share.report.host for share in shares}) == 1
     groups: dict[str, list[_Share]] = {}
     for share in shares:
         groups.setdefault(share.report.worker if one_host else share.report.host, []).append(share)
     # The runs of a cron job are one caller, and nobody is left whom it could hurt.
     has_ended = one_host and all(share.report.gone for share in shares)
-    if len(groups) == 1 or (has_ended and sum(bool(share.run) for share in shares) > 1):
+    if has_ended and sum(bool(share.run) for share in shares) > 1:
         return []
 
     def bad(counts: Sequence[Counts]) -> int:
@@ -192,7 +201,8 @@ def _without_worst(shares: Sequence[_Share]) -> list[list[_Share]]:
         lambda group: rate([share.burst for share in group]),
     ]
     scores = [max((measure(group), key) for key, group in groups.items()) for measure in measures]
-    return [
+    pools = (
         [share for key, group in groups.items() if key != worst for share in group]
         for worst in {key for score, key in scores if score}
-    ]
+    )
+    return [pool for pool in pools if any(share.present or share.report.gone for share in pool)]
