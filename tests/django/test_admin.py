@@ -196,7 +196,17 @@ def test_a_store_that_is_down_is_explained(admin_client, settings):
     assert "was not confirmed" in said(admin_client.post(LIST, {"row": "force_open:payments"}))
     assert not LogEntry.objects.exists()
     store.read_error = OSError("refused")
-    assert "Calls are still protected" in admin_client.get(LIST).text
+    response = admin_client.get(LIST)
+    assert "This view is stale" in response.text
+    assert "payments" in names(response)
+    assert "This view is stale" in admin_client.get(PAYMENTS).text
+
+
+def test_a_store_that_has_never_answered_is_explained(admin_client, settings):
+    store = FaultyStore()
+    store.read_error = OSError("refused")
+    settings.CIRCUIT_BREAKERS = {"TEST_STORE": store}
+    assert "nothing can be seen or switched here" in admin_client.get(LIST).text
 
 
 def test_a_damaged_record_is_shown_beside_the_others(admin_client, settings):

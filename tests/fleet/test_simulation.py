@@ -27,7 +27,7 @@ class Fleet:
         for n in range(workers):
             world.start(self.hosts[n % len(self.hosts)])
         self.errors = lambda process: 0
-        self.probes, self.most_probes, self.probes_made, self.refused = [], 0, 0, []
+        self.probes, self.most_probes, self.refused = [], 0, []
         self.kills = True
         world.lost_replies, world.races = draw.choice([0, 0.002, 0.02]), draw.choice([0, 0.3])
         self._every(1 / RATE, self._call)
@@ -58,7 +58,6 @@ class Fleet:
         elif self._is_the_fleets_probe(process, permit):
             self.probes = [(p, end) for p, end in self.probes if p.is_alive and end > world.now]
             self.probes.append((process, world.now + seconds))
-            self.probes_made += 1
             self.most_probes = max(self.most_probes, len(self.probes))
 
     @staticmethod
@@ -106,7 +105,8 @@ def an_outage(fleet, world):
 
     # At worst: the longest cool-down, and the leases of two killed holders.
     assert any(has_recovered() for _ in range((66 + 2 * LEASE) // 3)), "it is stuck open"
-    assert fleet.probes_made or world.lost_replies or len(world.live) < 10
+    # It may close unprobed if the store lost the opening before anyone alive had heard of it.
+    assert fleet.most_probes == 1 or "half_open" not in world.fleet_said()
     assert fleet.most_probes <= 1
 
 

@@ -8,7 +8,7 @@ import copy
 import heapq
 import random
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, cycle
 from math import inf
 from unittest import mock
 
@@ -181,6 +181,27 @@ class World:
     def start(self, host="web1", **options):
         self.live.append(Process(self, host, **options))
         return self.live[-1]
+
+    def start_many(self, workers, hosts=1):
+        started = [self.start(f"web{1 + n % hosts}") for n in range(workers)]
+        self.in_turn(started, workers)
+        return started
+
+    def in_turn(self, workers, calls, *, gap=0.25, fails=False, seconds=0.0):
+        """Have the workers call in turn, and return those whose calls were let through."""
+        through = []
+        for n, process in zip(range(calls), cycle(workers)):
+            if process.call(fails(n, process) if callable(fails) else fails, seconds):
+                through.append(process)
+            self.run(gap)
+        return through
+
+    def trip(self, workers):
+        """Fail until the fleet's circuit opens, and let every worker hear of it."""
+        for process in workers * 2:
+            process.call(fails=True)
+        assert self.run(2, until=lambda: self.fleet_said()[-1:] == ["open"])
+        self.run(INTERVAL)
 
     def at(self, moment, action):
         heapq.heappush(self._events, (moment, next(self._order), action))
