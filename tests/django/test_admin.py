@@ -3,10 +3,14 @@ import re
 import pytest
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Permission
+from django.core import checks
 from django.test import Client
+from flask import Flask
 
 from cb_core.stores.base import Record
-from tests.support.calls import Down, fail, rejection
+from cb_django.models import CircuitBreaker
+from cb_flask import CircuitBreakers
+from tests.support.calls import Down, eventually, fail, rejection, succeed
 from tests.support.stores import FaultyStore
 
 pytestmark = pytest.mark.django_db
@@ -216,3 +220,40 @@ def test_a_damaged_record_is_shown_beside_the_others(admin_client, settings):
     response = admin_client.get(LIST)
     assert "record is damaged" in response.text
     assert {"broken", "payments"} <= set(names(response))
+
+
+def test_the_admin_switches_a_flask_service_on_the_same_redis(admin_client, settings, redis_url):
+    settings.CIRCUIT_BREAKERS = {"TEST_STORE": redis_url, "SERVICE": "shop"}
+    app = Flask(__name__)
+    given = {"STORE": redis_url, "SERVICE": "billing", "MAX_STORE_WAIT": 30}
+    app.config.update({f"CIRCUIT_BREAKERS_{key}": value for key, value in given.items()})
+    service = CircuitBreakers(app)
+    app.get("/")(service.protect("only in flask")(lambda: "ok"))
+    assert app.test_client().get("/").status_code == 200
+    service.close()
+
+    assert "billing" in admin_client.get(f"{LIST}only in flask/change/").text
+    admin_client.post(LIST, {"row": "force_open:only in flask"})
+    eventually(lambda: app.test_client().get("/").status_code == 503)
+    service.close()
+    assert not CircuitBreaker.objects.exists()
+
+
+def test_workers_that_disagree_with_the_fleet_are_shown(admin_client, settings, make_registry):
+    store = FaultyStore()
+    settings.CIRCUIT_BREAKERS = {"TEST_STORE": store}
+    healthy, sick = (make_registry(store, host=host) for host in ("web1", "web2"))
+    succeed(healthy.get("payments"))
+    healthy.close()
+    fail(sick.get("payments"), 5)
+    sick.close()
+    assert "open in 1 of 2 workers, on web2" in admin_client.get(LIST).text
+    assert admin_client.get(PAYMENTS).text.lower().count("disagrees") == 1
+
+
+def test_sqlite_under_kubernetes_is_flagged(admin_client, settings, tmp_path, monkeypatch):
+    settings.CIRCUIT_BREAKERS = {"TEST_STORE": f"sqlite:///{tmp_path}/breakers.db"}
+    assert not [found for found in checks.run_checks() if found.id == "cb_django.W005"]
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "set in every pod")
+    assert "shared only inside one pod" in admin_client.get(LIST).text
+    assert [found for found in checks.run_checks() if found.id == "cb_django.W005"]

@@ -2,11 +2,15 @@
 
 import json
 import shutil
+import sys
 import textwrap
 
 import pytest
 
 from tests.support.projects import python, script
+from tests.support.web import running
+
+PRELUDE = "import django; django.setup()\nfrom cb_django import breakers\n"
 
 VIEWS = """
     from django.contrib.auth.models import Group
@@ -49,9 +53,8 @@ def manage(project, *words, **options):
 
 
 def shell(project, source):
-    prelude = "import django; django.setup()\nfrom cb_django import breakers\n"
     return script(
-        prelude + textwrap.dedent(source), cwd=project, DJANGO_SETTINGS_MODULE="shop.settings"
+        PRELUDE + textwrap.dedent(source), cwd=project, DJANGO_SETTINGS_MODULE="shop.settings"
     )
 
 
@@ -141,3 +144,40 @@ def test_a_users_tests_pass_and_never_touch_the_real_database(project, runner):
     assert "2 passed" in done.stdout or "Ran 2 tests" in done.stderr
     assert "Cannot" not in done.stderr
     assert (project / "db.sqlite3").read_bytes() == before
+
+
+FAILING = """
+    import logging, time
+    from contextlib import suppress
+
+    logging.disable()
+    breaker = breakers.get("failing", reset_timeout=0.05, backoff=1)
+
+    def call():
+        time.sleep(0.002)
+        with suppress(Exception):
+            breaker.call(int, "not a number")
+"""
+
+TRANSACTIONS = """
+    from django.contrib.auth.models import Group
+    from django.db import transaction
+
+    for number in range(1000):
+        with transaction.atomic():
+            count = Group.objects.count()
+            time.sleep(0.002)
+            Group.objects.create(name=str(count))
+        call()
+    print(Group.objects.count(), len(breakers.control.history("failing")))
+"""
+
+
+def test_on_sqlite_no_transaction_of_the_projects_meets_our_lock(project):
+    forever = PRELUDE + textwrap.dedent(FAILING) + "while True: call()"
+    env = {"DJANGO_SETTINGS_MODULE": "shop.settings"}
+    with running(sys.executable, "-c", forever, cwd=project, env=env) as neighbour:
+        groups, transitions = shell(project, FAILING + TRANSACTIONS).stdout.split()
+        assert neighbour.poll() is None
+    assert int(groups) == 1000
+    assert int(transitions) > 10, "the breakers were writing meanwhile"

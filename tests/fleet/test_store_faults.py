@@ -127,8 +127,9 @@ def test_what_dead_workers_left_is_removed(world, tripped):
     for process in tripped:
         process.kill()
     world.run(2 * 3600)
-    world.in_turn([world.start()], 4)
-    assert len(world.store.reports(0)) == 1
+    world.start().registry.get("another").call(int)
+    world.run(1)
+    assert [report.name for report in world.store.reports(0)] == ["another"]
     assert {record.kind for record in world.store.changes(Revision()).records} == {"breaker"}
 
 

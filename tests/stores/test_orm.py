@@ -1,11 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
-from django.db import connections, transaction
+from django.db import Error, connections, transaction
 from django.db.backends.utils import CursorWrapper
 from django.test.utils import CaptureQueriesContext
 
 from cb_core import StoreError
+from cb_django.connection import ALIAS, Connection
 from cb_django.models import CircuitBreaker, Head, Record
 from cb_django.store import OrmStore
 from tests.support.calls import Down, eventually, fail, rejection, succeed
@@ -82,3 +84,71 @@ def test_a_newer_format_is_refused(start, alias):
     Head.objects.using(alias).create(id=1, epoch="e", counter=0, format=2)
     with pytest.raises(StoreError, match="upgrade breakerboard"):
         start().control.force_open("a")
+
+
+class Router:
+    def db_for_write(self, model, **hints):
+        return "other" if model._meta.app_label == "cb_django" else None
+
+    def db_for_read(self, model, **hints):
+        return "a replica that must not be asked"
+
+
+def test_a_router_chooses_the_database(alias, settings, make_registry):
+    settings.DATABASE_ROUTERS = [Router()]
+    breakers = make_registry(OrmStore())
+    breakers.control.force_open("a")
+    assert [status.mode for status in breakers.control.statuses()] == ["forced_open"]
+    breakers.close()
+    assert CircuitBreaker.objects.using(alias).get().name == "a"
+
+
+SESSIONS = {
+    "postgresql": "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'",
+    "mysql": "SELECT count(*) FROM information_schema.processlist",
+}
+on_servers = pytest.mark.parametrize("alias", ["postgresql", "mariadb"], indirect=True)
+
+
+@on_servers
+def test_many_threads_share_one_connection_and_closing_ends_it(start, alias):
+    def others():
+        with connections[alias].cursor() as cursor:
+            cursor.execute(SESSIONS[connections[alias].vendor])
+            return cursor.fetchone()[0] - 1
+
+    def work(number):
+        fail(breakers.get(str(number)), 5)
+        breakers.control.shadow(str(number))
+
+    eventually(lambda: others() == 0)
+    breakers = start()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(16)))
+        assert others() == 1
+    breakers.close()
+    eventually(lambda: others() == 0)
+
+
+@on_servers
+def test_a_worker_frozen_while_it_holds_the_lock_cannot_keep_the_operator_out(start, alias):
+    control, frozen = start().control, Connection(alias)
+    control.shadow("a")
+    frozen.open()
+    with pytest.raises(Error), frozen.exclusive():
+        Head.objects.using(ALIAS).select_for_update().get()
+        control.force_open("a")
+        Head.objects.using(ALIAS).get()
+    frozen.close()
+    assert control.status("a").mode == "forced_open"
+
+
+@pytest.mark.parametrize("alias", ["postgresql"], indirect=True)
+def test_a_query_that_hangs_is_interrupted(start, alias, monkeypatch, caplog):
+    breakers = start()
+    breaker = breakers.get("a")
+    succeed(breaker)
+    monkeypatch.setattr("cb_core.fleet.sync.HUNG_SECONDS", 0.1)
+    with transaction.atomic(alias), connections[alias].cursor() as cursor:
+        cursor.execute(f"LOCK TABLE {Head._meta.db_table}")
+        eventually(lambda: breakers._worker().sync.hurry() or "Cannot read" in caplog.text)

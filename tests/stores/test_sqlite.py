@@ -73,3 +73,11 @@ def test_bytes_that_are_no_text_damage_only_their_record(start, path, damage, ca
     rejection(breakers.get("b"))
     assert breakers.control.statuses()[0].name == "b"
     assert "is damaged" in caplog.text
+
+
+def test_under_kubernetes_one_warning_says_how_far_it_reaches(start, monkeypatch, caplog):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "set in every pod")
+    breakers = start()
+    breakers.control.force_open("a")
+    breakers.control.statuses()
+    assert caplog.text.count("shared only inside one pod") == 1
