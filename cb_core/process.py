@@ -1,6 +1,7 @@
 """State that a forked child must not inherit."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from random import SystemRandom
@@ -33,6 +34,17 @@ class PerProcess(Generic[T]):
     def peek(self) -> T | None:
         """Return this process's value, if it has been made."""
         return self._values.get(os.getpid())
+
+
+def uwsgi_will_fork() -> bool:
+    """Tell whether this is the process in which uWSGI loads the app before it forks.
+
+    It forks without holding the GIL. If a thread holds it just then, the child hangs for good.
+    """
+    uwsgi = sys.modules.get("uwsgi")
+    if uwsgi is None or not hasattr(uwsgi, "worker_id"):
+        return False
+    return uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())
 
 
 def new_lock() -> "threading.RLock":

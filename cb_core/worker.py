@@ -94,7 +94,7 @@ class Worker:
 
     def close(self) -> None:
         self.sync.close()
-        self.announcer.finish()
+        self.finish()
 
     def _new_cell(self, name: str) -> Cell:
         cell = self.cells[name] = Cell(name, self._around, self._layers.get(name, NO_LAYER))
@@ -147,6 +147,9 @@ class Worker:
 
     def linger(self) -> float:
         return ANSWERED * self.sync.interval if self._judge.is_asking else 0.0
+
+    def finish(self) -> None:
+        self.announcer.finish()
 
     # Statuses.
 

@@ -42,6 +42,9 @@ class Chores(Protocol):
     def linger(self) -> float:
         """Return the seconds that a leaving worker should stay for, to finish a verdict."""
 
+    def finish(self) -> None:
+        """Wait for what the rounds set going."""
+
 
 class Link:
     """One process's standing with the store."""

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.rounds import Chores, Rounds, Stage, patiently, why
-from cb_core.process import PerProcess, locked
+from cb_core.process import PerProcess, locked, uwsgi_will_fork
 from cb_core.stores.base import Store
 
 T = TypeVar("T")
@@ -186,6 +186,8 @@ class Sync(Rounds):
             process.last_used = self._now()
             if process.thread is not None:
                 return True
+            if uwsgi_will_fork() and self._link.get().health.trouble == "read":
+                return False  # Or each call at import would wait for the store's own timeout.
             thread = process.thread = threading.Thread(
                 target=self._loop, args=[process], name="breakerboard-sync", daemon=True
             )
@@ -195,7 +197,20 @@ class Sync(Rounds):
             process.thread = None
             self._link.get().health.fail("read", why(error))
             return False
+        if uwsgi_will_fork():
+            self._see_out(process, thread)
         return True
+
+    def _see_out(self, process: _Process, thread: threading.Thread) -> None:
+        """Let the thread do what is queued, and leave none running."""
+        with locked():
+            process.last_used = -inf
+            self._queue_round(process)
+        thread.join(HUNG_SECONDS)
+        if thread.is_alive():
+            self._store.interrupt()
+            thread.join(HUNG_SECONDS)
+        self._chores.finish()
 
     def _loop(self, process: _Process) -> None:
         due = -inf

@@ -1,7 +1,10 @@
 """The sync thread, and stores that fail."""
 
 import asyncio
+import os
+import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -232,3 +235,35 @@ def test_a_child_forked_while_the_lock_is_held_works_and_obeys(tmp_path):
         os.wait()
     """
     assert script(source, f"sqlite:///{tmp_path}/b.db").stdout == "refused\n"
+
+
+@pytest.fixture
+def uwsgi(monkeypatch):
+    """The module as uWSGI's master has it. A real uWSGI hangs only when its fork is unlucky."""
+    module = SimpleNamespace(worker_id=lambda: 0, masterpid=os.getpid)
+    monkeypatch.setitem(sys.modules, "uwsgi", module)
+    return module
+
+
+def test_uwsgis_master_obeys_and_is_left_with_no_thread(make_registry, store, uwsgi):
+    before = set(threading.enumerate())
+    make_registry(store).control.force_open("forced")
+    breakers = make_registry(store)
+    rejection(breakers.get("forced"))
+    fail(breakers.get("a"), 5)
+    assert breakers.control.history("a")[0].fleet
+    assert set(threading.enumerate()) <= before
+    uwsgi.worker_id = lambda: 1
+    succeed(breakers.get("b"))
+    assert breakers._worker().sync.is_running
+
+
+def test_uwsgis_master_asks_a_broken_store_only_once(make_registry, store, uwsgi, clock):
+    store.read_error = OSError("timed out")
+    breaker = make_registry(store).get("a")
+    succeed(breaker)
+    reads = store.reads
+    clock.advance(5)
+    fail(breaker, 5)
+    rejection(breaker)
+    assert store.reads == reads
