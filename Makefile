@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROJECT := -e '.[admin-theme,flask,redis,requests]'
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench drill cost uwsgi
 
 demo: $(VENV)/.demo
 	@exec $(BIN)/python -m example_project.demo $(ARGS)
@@ -19,12 +19,20 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.healthy_call
 
+drill: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.drill
+
+cost: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.store_cost
+
+uwsgi: $(VENV)/.uwsgi
+
 $(VENV)/.pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	@touch $@
 
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(VENV)/.pip
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.uwsgi: $(VENV)/.%: pyproject.toml | $(VENV)/.pip
 	$(BIN)/python -m pip install --quiet $(PROJECT) --group $*
 	@touch $@

@@ -1,0 +1,86 @@
+"""Real stores on loopback, which can be frozen, and a way into each from a new process."""
+
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import django
+import pymysql
+from django.conf import settings
+from django.core.management import call_command
+from django.db import connections
+
+from benchmarks.crew import Crew
+from cb_core.stores import Store, open_store
+from cb_django.store import OrmStore
+from tests.support import servers
+
+Address = str | dict[str, Any]  # A URL, or Django's settings for a database.
+
+
+class Running(NamedTuple):
+    address: Address
+    frozen: Callable[[], AbstractContextManager[None]]
+    server: Any = None
+
+
+@contextmanager
+def running(kind: str) -> Iterator[Running]:
+    """Start an empty store: sqlite, django-sqlite, postgresql, mariadb or redis."""
+    with _file(kind) if kind.endswith("sqlite") else _server(kind) as store:
+        if isinstance(store.address, dict):
+            with Crew(1) as crew:
+                crew.everyone(_migrate, store.address)
+        yield store
+
+
+def connect(address: Address) -> Store:
+    """A process can connect to one database only, since Django's settings are global."""
+    if isinstance(address, str):
+        return open_store(address)
+    if not settings.configured:
+        pymysql.install_as_MySQLdb()
+        settings.configure(INSTALLED_APPS=["cb_django"], DATABASES={"default": address})
+        django.setup()
+    return OrmStore()
+
+
+def _migrate(address: Address) -> None:
+    connect(address)
+    call_command("migrate", verbosity=0)
+    connections.close_all()
+
+
+@contextmanager
+def _file(kind: str) -> Iterator[Running]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "breakers.db")
+        database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(path)}
+        yield Running(f"sqlite:///{path}" if kind == "sqlite" else database, partial(_locked, path))
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with closing(sqlite3.connect(path, timeout=60)) as database:
+        database.execute("BEGIN EXCLUSIVE")
+        yield
+
+
+@contextmanager
+def _server(kind: str) -> Iterator[Running]:
+    with getattr(servers, "redis_server" if kind == "redis" else kind)() as server:
+        address = server.url if kind == "redis" else server.database
+        yield Running(address, partial(_stopped, server), server)
+
+
+@contextmanager
+def _stopped(server: Any) -> Iterator[None]:
+    server.freeze()
+    try:
+        yield
+    finally:
+        server.thaw()
