@@ -96,9 +96,10 @@ def test_a_lost_reply_neither_loses_nor_repeats_an_announcement(world, workers):
     write = world.store.write
 
     def lose_the_reply(records, entries):
-        if write(records, entries) and entries:
+        revision = write(records, entries)
+        if revision and entries:
             raise TimeoutError("the reply was lost")
-        return None
+        return revision
 
     world.store.write = lose_the_reply
     world.in_turn(workers, 16, fails=True)
