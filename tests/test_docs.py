@@ -1,0 +1,61 @@
+"""The manual's examples run, and its tables agree with the code."""
+
+import re
+from importlib import import_module
+
+import pytest
+
+from cb_core import Policy, policy
+from tests.support.projects import ROOT, script
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {
+    f"{page.stem}-{number}": source
+    for page in PAGES
+    for number, source in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+}
+# What a reader's project already has.
+PROJECT = """
+import os, django.conf, django.core.wsgi, flask
+app = flask.Flask("shop", instance_path=os.getcwd())
+INSTALLED_APPS, MIDDLEWARE, CIRCUIT_BREAKERS = [], [], {}
+"""
+CHECK = """
+django.conf.settings.configure(
+    INSTALLED_APPS=["cb_django"], MIDDLEWARE=MIDDLEWARE, CIRCUIT_BREAKERS=CIRCUIT_BREAKERS,
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "db"}},
+)
+django.core.wsgi.get_wsgi_application()
+"""
+
+
+def rows(page, heading):
+    """Return the words in backticks in each cell of a section's tables."""
+    section = (ROOT / "docs" / page).read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    lines = [line.split("|")[1:] for line in section.splitlines() if line.startswith("| `")]
+    return [[re.findall("`(.*?)`", cell) for cell in line] for line in lines]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs(name, tmp_path):
+    assert "Traceback" not in script(PROJECT + EXAMPLES[name] + CHECK, cwd=tmp_path).stderr
+
+
+def test_every_policy_field_is_listed_with_its_default():
+    listed = {name: default for [name], [default], *_ in rows("policy.md", "Fields")}
+    assert listed == {key: policy.show_field(key, getattr(Policy(), key)) for key in policy.FIELDS}
+
+
+def test_the_public_names_are_those_that_the_modules_export():
+    for modules, names, *_ in rows("api.md", "Public names"):
+        for module in map(import_module, modules):
+            assert all(hasattr(module, name) for name in names), module
+            assert sorted(getattr(module, "__all__", names)) == sorted(names), module
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
+        text = (page.parent / path if path else page).read_text()
+        headings = [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.M)]
+        assert anchor in ["", *headings], (path, anchor)
