@@ -3,10 +3,14 @@
 A worker with bad news asks for a breaker's turn. Turns are spaced, so the store's load grows with
 the number of workers and not with its square. A verdict is reached twice: first on the reports as
 they are, which may be 5 s old, and again when every worker has had time to send a fresh one.
+
+A turn only spreads the work. A judge that is slow may lose it and still write what it found, or
+an overloaded fleet would fold the same reports for ever.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import inf, sqrt
+from typing import NamedTuple
 
 from cb_core import circuit
 from cb_core.fleet import verdict
@@ -19,18 +23,27 @@ from cb_core.stores.base import new_mark
 # In sync intervals after an ask:
 ANSWERED = 1.25  # every worker that is calling, known or new, has had a round;
 _OVERDUE = 2.0  # those that have not answered are taken for dead;
-_ABANDONED = 3.0  # so is the judge.
+_ABANDONED = 3.0  # another worker may take the turn.
 
 _BATCH = 20  # Breakers that one worker folds in a round,
 _BATCH_REPORTS = 1000  # and about how many reports, unless one breaker has more.
+_ATTEMPTS = 3  # At writing one breaker's move, in a round.
 _TICK = 0.01  # Times that have been through the store are not exact.
+
+# What a judge found, as a move from the fleet's circuit, whatever turns were taken meanwhile.
+Finding = Callable[[FleetCircuit], Move | None]
+
+
+class _Ask(NamedTuple):
+    at: float
+    basis: FleetCircuit  # As the ask left it.
 
 
 class _Process:
     def __init__(self) -> None:
         self.news: dict[str, float] = {}  # When bad news that no turn has seen was published.
         self.noted: dict[str, tuple[object, ...]] = {}
-        self.asking: set[str] = set()
+        self.asking: dict[str, _Ask] = {}
 
 
 class Judge:
@@ -68,28 +81,37 @@ class Judge:
         asked = self._asks_to_decide(process, last)
         turns = [] if last else self._take_turns(process, leaving)
         if asked or turns:
-            reports = self._ledger.reports([*asked, *turns])
-            moves = {name: self._decide(process, name, reports[name], last) for name in asked}
-            moves |= {name: self._consider(process, name, reports[name]) for name in turns}
-            self._ledger.write({name: move for name, move in moves.items() if move})
-            for name in turns:
-                del process.news[name]
-        for name in list(process.asking):
-            fleet = self._view.circuit(name)
-            if last or not fleet.is_closed:
-                process.asking.discard(name)
+            bases = {name: self._view.circuit(name) for name in [*asked, *turns]}
+            reports = self._ledger.reports(list(bases))
+            found = {name: self._decide(process, name, reports[name], last) for name in asked}
+            found |= {name: self._consider(process, name, reports[name]) for name in turns}
+            for name in self._write(found, bases):
+                if name in turns:
+                    del process.news[name]
+        if last:
+            process.asking.clear()
+        for ask in process.asking.values():
             for wait in (ANSWERED, _OVERDUE):
-                self._wake_at(fleet.asked_at + wait * self._interval)
+                self._wake_at(ask.at + wait * self._interval)
+
+    def _write(self, found: Mapping[str, Finding], bases: Mapping[str, FleetCircuit]) -> list[str]:
+        """Return the breakers that are dealt with. One contested circuit holds up no other."""
+
+        def attempt(*names: str) -> bool:
+            fleets = {name: self._view.circuit(name) for name in names}
+            moves = {n: found[n](f) for n, f in fleets.items() if _still_closed(f, bases[n])}
+            return self._ledger.write({name: move for name, move in moves.items() if move})
+
+        if attempt(*found):
+            return list(found)
+        return [name for name in found if any(attempt(name) for _ in range(_ATTEMPTS))]
 
     def _asks_to_decide(self, process: _Process, last: bool) -> list[str]:
         now, due = self._ledger.now(), []
-        for name in sorted(process.asking):
-            fleet = self._view.circuit(name)
-            waited = (now - fleet.asked_at) / self._interval
-            if not fleet.is_closed or fleet.judge != self._ledger.worker() or waited > _ABANDONED:
-                process.asking.discard(name)
-                process.news[name] = now
-            elif last or waited >= ANSWERED - _TICK:
+        for name, ask in sorted(process.asking.items()):
+            if not _still_closed(self._view.circuit(name), ask.basis):
+                del process.asking[name]
+            elif last or now - ask.at >= (ANSWERED - _TICK) * self._interval:
                 due.append(name)
         return due
 
@@ -127,31 +149,48 @@ class Judge:
             luck=chance.random(),
         )
 
-    def _consider(
-        self, process: _Process, name: str, reports: Sequence[WorkerReport]
-    ) -> Move | None:
-        known, now = self._view.circuit(name), self._ledger.now()
-        fleet = known._replace(pool=len(reports))
-        if self._verdict(name, fleet, reports, inf):
-            process.asking.add(name)
-            next_turn = now + _ABANDONED * self._interval
-            return Move(fleet._replace(ask=new_mark(), asked_at=now, next_turn=next_turn))
-        # The size sets the spacing, which is the same for all small pools.
-        sizes = max(known.pool, 4), max(fleet.pool, 4)
-        return Move(fleet) if max(sizes) > 2 * min(sizes) else None
+    def _consider(self, process: _Process, name: str, reports: Sequence[WorkerReport]) -> Finding:
+        basis = self._view.circuit(name)
+        holds = self._verdict(name, basis, reports, inf)
+
+        def finding(known: FleetCircuit) -> Move | None:
+            fleet, now = known._replace(pool=len(reports)), self._ledger.now()
+            if holds and known.ask == basis.ask:  # Or another judge has asked meanwhile.
+                next_turn = now + _ABANDONED * self._interval
+                fleet = fleet._replace(ask=new_mark(), asked_at=now, next_turn=next_turn)
+                return Move(fleet, done=lambda: process.asking.update({name: _Ask(now, fleet)}))
+            # The size sets the spacing, which is the same for all small pools.
+            sizes = max(known.pool, 4), max(fleet.pool, 4)
+            return Move(fleet) if max(sizes) > 2 * min(sizes) else None
+
+        return finding
 
     def _decide(
         self, process: _Process, name: str, reports: Sequence[WorkerReport], last: bool
-    ) -> Move | None:
-        fleet, now, policy = self._view.circuit(name), self._ledger.now(), self._ledger.policy(name)
-        if not fleet.is_closed or fleet.judge != self._ledger.worker():
-            return None  # The view moved on while this round took its turns.
-        found = self._verdict(name, fleet, reports, fleet.asked_at)
-        if found is None:
-            return Move(fleet._replace(next_turn=now), done=lambda: process.asking.discard(name))
-        may_wait = not last and now - fleet.asked_at < (_OVERDUE - _TICK) * self._interval
-        if may_wait and verdict.awaited(reports, policy, fleet.asked_at - _TICK):
-            return None
-        opened, transition = circuit.trip(fleet.circuit, found.reason, found.outcome, policy)
-        fleet = fleet._replace(circuit=opened, last_error=found.last_error, unclaimed=0, yielder="")
-        return Move(fleet, [transition])
+    ) -> Finding:
+        ask, now, policy = process.asking[name], self._ledger.now(), self._ledger.policy(name)
+        found = self._verdict(name, ask.basis, reports, ask.at)
+        may_wait = not last and now - ask.at < (_OVERDUE - _TICK) * self._interval
+        waits = may_wait and verdict.awaited(reports, policy, ask.at - _TICK)
+
+        def end() -> None:
+            process.asking.pop(name, None)
+
+        def finding(fleet: FleetCircuit) -> Move | None:
+            if found is None:
+                end()
+                return Move(fleet._replace(next_turn=now)) if fleet.ask == ask.basis.ask else None
+            if waits or not _still_closed(fleet, ask.basis):
+                return None
+            opened, transition = circuit.trip(fleet.circuit, found.reason, found.outcome, policy)
+            fleet = fleet._replace(
+                circuit=opened, last_error=found.last_error, unclaimed=0, yielder=""
+            )
+            return Move(fleet, [transition], end)
+
+        return finding
+
+
+def _still_closed(fleet: FleetCircuit, basis: FleetCircuit) -> bool:
+    """Tell whether evidence about `basis` still bears on `fleet`."""
+    return fleet.is_closed and (fleet.era, fleet.reset) == (basis.era, basis.reset)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from cb_core.fleet.records import CIRCUIT
+
 NO_RULES = {"failure_threshold": None, "failure_rate": None}
 
 
@@ -109,6 +111,33 @@ def test_a_judge_that_dies_is_replaced(world, workers):
     assert world.run(1, until=asking)
     asking()[0].kill()
     world.in_turn(world.live, 12, fails=True)
+    assert world.fleet_said() == ["open"]
+
+
+def test_it_opens_though_every_judge_is_late(world, workers):
+    world.in_turn(workers, 16, fails=True, gap=0)
+    while world.now < 20 and not world.fleet_said():
+        for worker in workers:
+            if worker.worker._judge.is_asking and worker.held_until < worker.worker.now() - 0.1:
+                worker.hold(2)
+        world.run(0.05)
+    assert world.fleet_said() == ["open"]
+
+
+def test_it_opens_though_every_turn_is_lost_while_its_reports_are_read(world, workers):
+    rival, read = world.start().worker.view, world.store.reports
+
+    def read_slowly(now, names):
+        rival.pull()
+        fleet = rival.circuit("a")
+        assert rival.write(
+            {(CIRCUIT, "a"): fleet._replace(judge="rival", edition=fleet.edition + 1)}
+        )
+        return read(now, names)
+
+    world.store.reports = read_slowly
+    world.in_turn(workers, 16, fails=True, gap=0)
+    world.run(3)
     assert world.fleet_said() == ["open"]
 
 
