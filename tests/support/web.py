@@ -66,6 +66,10 @@ def from_every_worker(url, workers=4):
     return seen
 
 
+def _is_a_failed_asset(response):
+    return "/static/" in response.url and response.status >= 400  # `ok` is false for a 304 too.
+
+
 @contextmanager
 def browser_page():
     """Give a page. A script error or a failed load of an asset fails the test."""
@@ -74,7 +78,7 @@ def browser_page():
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page, problems = browser.new_page(), []
         page.on("pageerror", problems.append)
-        page.on("response", lambda r: "/static/" in r.url and not r.ok and problems.append(r.url))
+        page.on("response", lambda r: _is_a_failed_asset(r) and problems.append(r.url))
         yield page
         browser.close()
-    assert not problems
+    assert not problems, problems
