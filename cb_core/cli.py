@@ -16,6 +16,7 @@ from cb_core.fleet.records import HistoryEntry
 from cb_core.home import Home
 from cb_core.registry import Registry
 from cb_core.status import Status
+from cb_core.stores import SQLiteStore, Store, open_store
 from cb_core.text import clean_name, matches, nearest, quoted
 
 Write = Callable[[str], object]
@@ -94,12 +95,20 @@ def main(
     try:
         if breakers is None:
             store = arguments.late_store or arguments.store
-            breakers = Registry(store or parser.error("--store is required"))
+            breakers = Registry(_existing(store or parser.error("--store is required")))
         run(breakers, arguments, print, lambda line: print(line, file=sys.stderr))
     except (ConfigError, StoreError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _existing(url: str) -> Store:
+    """Refuse a mistyped path, where a switch would succeed in a new file that no worker reads."""
+    store = open_store(url)
+    if isinstance(store, SQLiteStore) and not store._exists():
+        raise ConfigError(f"There is no file for {store}. Give the path that the workers use.")
+    return store
 
 
 def _change(control: Control, arguments: Namespace, out: Write, err: Write) -> None:

@@ -46,6 +46,8 @@ class BreakerAdapter(HTTPAdapter):
         inner: BaseAdapter | None = None,
         **options: Any,
     ) -> None:
+        if "timeout" in options:
+            raise ConfigError("Unknown option timeout; did you mean default_timeout?")
         valid = [*policy.FIELDS, *CALL_SITE_OPTIONS, *_HTTP_ADAPTER_ARGUMENTS, "default_timeout"]
         options = values.known_keys(options, valid, "option")
         pooling = {key: options.pop(key) for key in _HTTP_ADAPTER_ARGUMENTS if key in options}

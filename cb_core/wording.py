@@ -179,7 +179,8 @@ def _field(key: str, stored: object) -> str:
 
 def changed(action: str, names: list[str]) -> str:
     """Confirm a change."""
-    return f"{ACTIONS[action]}: {_some(names, 10)}."
+    caveat = " A breaker that is forced open stays so until released." if action == "reset" else ""
+    return f"{ACTIONS[action]}: {_some(names, 10)}.{caveat}"
 
 
 def _some(names: Sequence[str], most: int) -> str:

@@ -66,7 +66,7 @@ class OrmStore(Store):
                 unmigrated = isinstance(error, DatabaseError) and _lacks_tables(database)
                 connection.close()
                 if unmigrated:
-                    flag = "" if self.alias == "default" else f" --database {self.alias}"
+                    flag = "" if self.alias == "default" else f" cb_django --database {self.alias}"
                     raise StoreError(
                         f"its tables are missing; run `python manage.py migrate{flag}`"
                     ) from None

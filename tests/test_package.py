@@ -54,6 +54,7 @@ def test_strict_mypy_sees_a_wrong_argument_through_the_installed_wheel(wheel, tm
     ]
 
     # That environment has no framework, and the core and its command need none.
+    (tmp_path / "b.db").touch()
     command = [tmp_path / "env/bin/breakerboard", "--store=sqlite:///b.db", "force-open", "a"]
     assert "Forced open: a." in subprocess.check_output(command, cwd=tmp_path, text=True)
 

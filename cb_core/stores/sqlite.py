@@ -85,6 +85,9 @@ class SQLiteStore(Store):
     def __str__(self) -> str:
         return f"the SQLite store {self._path}"
 
+    def _exists(self) -> bool:
+        return self._path.exists()
+
     def caveat(self) -> str | None:
         return sqlite_caveat()
 

@@ -86,16 +86,29 @@ def test_bad_input_is_an_error_and_changes_nothing(run, words, message):
     assert run("history", "--operators").out == "No history.\n"
 
 
-def test_the_store_may_come_before_or_after_the_command(url, capsys):
+def test_the_store_may_come_before_or_after_the_command(run, url, capsys):
     assert cli.main(["--store", url, "force-open", "a"]) == 0
     assert cli.main(["list", "--store", url]) == 0
     assert "forced_open" in capsys.readouterr().out
 
 
 def test_a_store_that_cannot_be_used_is_an_error(tmp_path, capsys):
-    assert cli.main(["--store", f"sqlite:///{tmp_path}/missing/b.db", "force-open", "a"]) == 1
+    (tmp_path / "b.db").mkdir()
+    assert cli.main(["--store", f"sqlite:///{tmp_path}/b.db", "force-open", "a"]) == 1
     output = capsys.readouterr()
     assert (output.out, "unable to open database file" in output.err) == ("", True)
+
+
+def test_a_mistyped_path_makes_no_new_store(tmp_path, capsys):
+    assert cli.main(["--store", f"sqlite:///{tmp_path}/typo.db", "force-open", "a"]) == 1
+    assert f"no file for the SQLite store {tmp_path}/typo.db" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_reset_says_that_it_is_no_release(run):
+    run("force-open", "search")
+    assert "forced open stays so until released" in run("reset", "search").out
+    assert "forced_open" in run("list", "search").out
 
 
 def test_a_memory_store_warns_that_it_reaches_nobody(capsys):

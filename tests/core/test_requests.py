@@ -227,6 +227,7 @@ def test_closing_closes_the_wrapped_adapter(mount):
     [
         ({"inner": Canned(), "max_retries": 2}, "Give max_retries to the inner adapter"),
         ({"inner": Canned}, "expected a requests adapter"),
+        ({"timeout": 5}, "did you mean default_timeout"),
         ({"pool_maxsze": 2}, "did you mean pool_maxsize"),
         ({"default_timeout": (1, 2, 3)}, "one to connect and one to read"),
         ({"group": "a*"}, "kept for patterns"),

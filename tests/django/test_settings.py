@@ -8,6 +8,7 @@ import pytest
 from django.core.checks import run_checks
 from django.core.management import CommandError, call_command
 from django.db import connections
+from django.test import override_settings
 
 from cb_core import ConfigError, Registry, StateChanged
 from cb_django import signals
@@ -149,3 +150,12 @@ def test_the_command_switches_and_is_audited(breakers):
     assert "drill" in str(rejection(breakers.get("payments")))
     assert json.loads(command("show", "payments", "--json"))["mode"] == "forced_open"
     assert "command line" in breakers.control.history("payments")[0].actor
+
+
+def test_overriding_the_setting_with_itself_makes_fresh_breakers(breakers, settings):
+    settings.CIRCUIT_BREAKERS = {"DEFAULTS": {"failure_threshold": 2}}
+    for _ in range(2):
+        with override_settings(CIRCUIT_BREAKERS=settings.CIRCUIT_BREAKERS):
+            status = breakers.get("fresh").status()
+            assert (status.state, status.policy.failure_threshold) == ("closed", 2)
+            breakers.control.force_open("fresh")
