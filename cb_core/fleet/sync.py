@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
 from math import inf
@@ -22,6 +23,7 @@ IDLE_SECONDS = 60.0  # Without calls for this long, the thread ends.
 CONTROL_SECONDS = 5.0  # How long an operator waits for the store.
 CLOSE_SECONDS = 3.0  # How long `close` waits for the last flush.
 HUNG_SECONDS = 15.0  # A round that takes this long is interrupted.
+START_SECONDS = 1.0  # A thread that has not begun by then is replaced.
 _WAKING = 0.9  # Of `max_store_wait` is spent waiting. The rest is for the thread to wake.
 
 
@@ -33,7 +35,7 @@ class _Process:
         self.jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.round_queued = False
         self.last_used = -inf
-        self.working_since = inf  # By the real clock.
+        self.starting_since = self.working_since = inf  # By the real clock.
 
 
 class Sync(Rounds):
@@ -57,11 +59,10 @@ class Sync(Rounds):
 
     def wait(self, for_lease: bool = False) -> None:
         """Wait, up to `max_store_wait`, for a stale view to be refreshed or a lease to be won."""
-        if waiting := self._ask(for_lease):
-            try:
-                waiting.result(self._max_wait * _WAKING)
-            except TimeoutError:
-                self._give_up()
+        # Not `result`: its TimeoutError cannot be told from one that the app's alarm raises.
+        waiting = self._ask(for_lease)
+        if waiting and not futures.wait([waiting], self._max_wait * _WAKING).done:
+            self._give_up()
 
     async def wait_async(self, for_lease: bool = False) -> None:
         if waiting := self._ask(for_lease):
@@ -70,8 +71,9 @@ class Sync(Rounds):
             except RuntimeError:
                 return  # Another kind of event loop, which must not be blocked either.
             try:
-                answer = asyncio.wrap_future(waiting, loop=loop)
-                await asyncio.wait_for(answer, self._max_wait * _WAKING)
+                # Not `wait_for`, which on Python 3.11 can swallow the task's cancellation.
+                async with asyncio.timeout(self._max_wait * _WAKING):
+                    await asyncio.wrap_future(waiting, loop=loop)
             except TimeoutError:
                 self._give_up()
 
@@ -142,8 +144,7 @@ class Sync(Rounds):
         process = self._process.get()
         process.jobs.put(work)
         running = self._keep_running(process)
-        with suppress(TimeoutError):
-            future.exception(max(0, deadline - time.monotonic()) if running else 0)
+        futures.wait([future], max(0, deadline - time.monotonic()) if running else 0)
         if future.cancel():
             raise StoreError("it is not answering; nothing was changed")
         if not future.done():
@@ -184,17 +185,21 @@ class Sync(Rounds):
             self._store.interrupt()
         with locked():
             process.last_used = self._now()
-            if process.thread is not None:
+            # A signal handler that raises, as Celery's time limit does, can cut a start short.
+            if process.thread and time.monotonic() - process.starting_since < START_SECONDS:
                 return True
             if uwsgi_will_fork() and self._link.get().health.trouble == "read":
                 return False  # Or each call at import would wait for the store's own timeout.
+            process.starting_since = time.monotonic()
             thread = process.thread = threading.Thread(
                 target=self._loop, args=[process], name="breakerboard-sync", daemon=True
             )
         try:
             thread.start()
         except RuntimeError as error:  # Out of threads, or the interpreter is shutting down.
-            process.thread = None
+            with locked():
+                if process.thread is thread:
+                    process.thread = None
             self._link.get().health.fail("read", why(error))
             return False
         if uwsgi_will_fork():
@@ -213,6 +218,10 @@ class Sync(Rounds):
         self._chores.finish()
 
     def _loop(self, process: _Process) -> None:
+        with locked():
+            if process.thread is not threading.current_thread():
+                return
+            process.starting_since = inf
         due = -inf
         try:
             # Under gevent the thread is a greenlet, which lives on in a forked child.

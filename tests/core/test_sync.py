@@ -11,7 +11,7 @@ import pytest
 from cb_core import StoreError
 from cb_core.fleet import sync
 from cb_core.stores.base import StoreBusyError
-from tests.support.calls import eventually, fail, rejection, state, succeed
+from tests.support.calls import Down, boom, eventually, fail, rejection, state, succeed
 from tests.support.projects import script
 from tests.support.stores import FaultyStore
 
@@ -267,3 +267,57 @@ def test_uwsgis_master_asks_a_broken_store_only_once(make_registry, store, uwsgi
     fail(breaker, 5)
     rejection(breaker)
     assert store.reads == reads
+
+
+def test_a_start_that_a_signal_cut_short_is_made_again(make_registry, store, monkeypatch):
+    make_registry(store).control.force_open("a")
+    breaker = make_registry(store).get("a")
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", boom)
+        with pytest.raises(Down):
+            breaker.call(int)
+    monkeypatch.setattr(sync, "START_SECONDS", 0)
+    rejection(breaker)
+
+
+@pytest.mark.parametrize("turns", range(5))
+def test_a_cancellation_that_meets_the_answer_is_kept(make_registry, store, turns):
+    store.thawed.clear()
+    breakers = make_registry(store)
+
+    async def main():
+        call = asyncio.create_task(breakers.get("a").call_async(asyncio.Event().wait))
+        await asyncio.sleep(0)
+        store.thawed.set()
+        breakers.control.history()  # Blocks the loop until the answer is in.
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        call.cancel()
+        for _ in range(10):
+            await asyncio.sleep(0)
+        return call.cancelled()
+
+    assert asyncio.run(main())
+
+
+def test_the_apps_own_alarm_is_not_taken_for_a_slow_store():
+    source = """
+        import signal
+        from cb_core import Registry
+        from tests.support.stores import FaultyStore
+
+        def alarm(*_):
+            raise TimeoutError("the app's deadline")
+
+        store = FaultyStore()
+        store.thawed.clear()
+        breaker = Registry(store, max_store_wait=5).get("a")
+        signal.signal(signal.SIGALRM, alarm)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            breaker.call(print, "ran")
+        except TimeoutError as error:
+            print(error)
+        store.thawed.set()
+    """
+    assert script(source).stdout == "the app's deadline\n"
