@@ -21,6 +21,7 @@ from cb_core.options import NO_DECLARATION, CallOptions, Declaration, Layer
 from cb_core.outcomes import Matcher
 from cb_core.policy import Policy
 from cb_core.process import chance, locked
+from cb_core.values import YEAR
 from cb_core.window import Counts
 
 BUFFER = 1024  # Successes that may wait to be folded into the circuit,
@@ -129,7 +130,12 @@ class Cell:
                 expiry = inf if mode is Mode.AUTO else self._settings.until
                 trusted = self.around.sync.trusted_until(now)
                 self.lane.until = min(trusted, expiry, now + LANE_SECONDS)
-        self.announce()
+        try:
+            self.announce()
+        except BaseException:  # A listener was aborted, and no permit will give the probe back.
+            if isinstance(verdict, Ticket):
+                self.ignore(verdict)
+            raise
         if isinstance(verdict, Ticket):
             return verdict
         error = options.rejection(
@@ -204,7 +210,8 @@ class Cell:
         with locked():
             self._last_error, self._last_error_at = event.description, now
             counts = count([event.duration], self.policy.slow_call)._replace(failures=1)
-            self._apply(ticket, counts, started, retry_after)
+            # A server may ask for any pause, but a stored report holds only plausible times.
+            self._apply(ticket, counts, started, min(retry_after, YEAR))
             self.news += 1
         if first or ticket.probe:
             self.around.sync.hurry()

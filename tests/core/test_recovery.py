@@ -259,3 +259,15 @@ def test_a_call_inside_one_that_the_ramp_admitted_is_admitted(breakers, clock):
     with breaker:
         succeed(breaker, 3)
     rejection(breaker)
+
+
+def test_a_listener_that_is_aborted_gives_the_probe_back(breakers, half_open):
+    @breakers.subscribe
+    def abort(event):
+        if isinstance(event, StateChanged) and event.new == "half_open":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        half_open.call(int)
+    succeed(half_open)
+    assert state(half_open) == "closed"

@@ -333,3 +333,14 @@ def test_a_rejection_is_found_inside_stripes_error(mount, breakers, server):
     with pytest.raises(stripe.APIConnectionError) as caught:
         client.v1.balance.retrieve()
     assert find_rejection(caught.value, implicit=False).name == "stripe"
+
+
+def test_a_huge_retry_after_leaves_the_report_readable(make_registry, server, tmp_path):
+    url = f"sqlite:///{tmp_path}/b.db"
+    worker = make_registry(url)
+    with requests.Session() as session:
+        session.trust_env = False
+        session.mount("http://", worker.adapter("a"))
+        session.get(f"{server.url}/503", params={"Retry-After": "1790000000000"})
+    worker.close()
+    assert make_registry(url).control.status("a").failures == 1
