@@ -24,7 +24,7 @@ CONTROL_SECONDS = 5.0  # How long an operator waits for the store.
 CLOSE_SECONDS = 3.0  # How long `close` waits for the last flush.
 HUNG_SECONDS = 15.0  # A round that takes this long is interrupted.
 START_SECONDS = 1.0  # A thread that has not begun by then is replaced.
-_WAKING = 0.9  # Of `max_store_wait` is spent waiting. The rest is for the thread to wake.
+_WAKING = 0.8  # Of `max_store_wait` is spent waiting. The rest lets a busy machine wake us.
 
 
 class _Process:
