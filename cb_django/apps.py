@@ -1,5 +1,7 @@
 from django.apps import AppConfig
 from django.core.checks import register
+from django.db import connections
+from django.db.backends.signals import connection_created
 
 
 class BreakerboardConfig(AppConfig):
@@ -8,7 +10,10 @@ class BreakerboardConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from cb_django import checks
+        from cb_django import checks, sqlite_retry
 
+        connection_created.connect(sqlite_retry.install)
+        for connection in connections.all(initialized_only=True):
+            sqlite_retry.install(connection)
         register(checks.check_settings, "breakers")
         register(checks.check_deployment, "breakers", deploy=True)

@@ -181,3 +181,45 @@ def test_on_sqlite_no_transaction_of_the_projects_meets_our_lock(project):
         assert neighbour.poll() is None
     assert int(groups) == 1000
     assert int(transitions) > 10, "the breakers were writing meanwhile"
+
+
+CLASH = """
+    import sqlite3
+    from django.conf import settings
+    from django.contrib.auth.models import Group
+    from django.db import OperationalError, connection, transaction
+    from cb_django import sqlite_retry
+
+    {set_up}
+    other = sqlite3.connect("db.sqlite3", isolation_level=None)
+
+    def let_go_after_a_refusal(execute, *arguments):
+        try:
+            return execute(*arguments)
+        except OperationalError:
+            if {lets_go}:
+                other.rollback()
+            raise
+
+    try:
+        with connection.execute_wrapper(let_go_after_a_refusal), transaction.atomic():
+            Group.objects.count()
+            other.execute("BEGIN IMMEDIATE")  # The lock that the store holds as it tries.
+            Group.objects.create(name="once")
+    except OperationalError as error:
+        print(error)
+    print(Group.objects.count(), let_go_after_a_refusal in connection.execute_wrappers)
+"""
+
+
+@pytest.mark.parametrize(
+    ("set_up", "lets_go", "printed"),
+    [
+        ("sqlite_retry.RETRY_SECONDS = 60", True, "1 False\n"),
+        ("", False, "database is locked\n0 False\n"),
+        ("settings.CIRCUIT_BREAKERS['STORE'] = 'memory://'", True, "database is locked\n0 False\n"),
+    ],
+    ids=["a moment", "for good", "another store"],
+)
+def test_on_sqlite_a_write_outlasts_our_try_for_the_lock(project, set_up, lets_go, printed):
+    assert shell(project, CLASH.format(set_up=set_up, lets_go=lets_go)).stdout == printed
