@@ -14,8 +14,8 @@ from django.db import OperationalError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from cb_core import ConfigError
-from cb_django import conf
 from cb_django.connection import ALIAS
+from cb_django.home import breakers
 from cb_django.store import OrmStore
 
 # Long enough for a descheduled worker to let go. A clash between two of the project's own
@@ -46,7 +46,7 @@ def _retry(execute: Callable[..., Any], sql: str, params: Any, many: bool, conte
 
 def _holds_the_store(alias: str) -> bool:
     try:
-        store = conf.store(conf.read(), testing=conf.under_test())
+        store = breakers._worker().store
     except ConfigError:
         return False
     return isinstance(store, OrmStore) and store.alias == alias
