@@ -24,11 +24,11 @@ T = TypeVar("T")
 NO_LANE = Lane(time.monotonic, BYSTANDER)
 
 
-class Slot:
+class Gate:
     """Where the call sites of one name find its lane.
 
     In Django and Flask a call site exists before its breaker does, and which breaker it means can
-    change. So a slot begins with a lane that admits nothing, and the general path fills it in.
+    change. So a gate begins with a lane that admits nothing, and the general path fills it in.
     """
 
     __slots__ = ("find", "is_fixed", "lane", "name")
@@ -45,23 +45,23 @@ class Slot:
 class Breaker:
     """One call site's options over the state that all users of a name share."""
 
-    __slots__ = ("_entered", "_options", "_slot")
+    __slots__ = ("_entered", "_options", "_gate")
 
-    def __init__(self, slot: Slot, options: CallOptions) -> None:
-        self._slot = slot
+    def __init__(self, gate: Gate, options: CallOptions) -> None:
+        self._gate = gate
         self._options = options
         self._entered: dict[Permit, int] = {}
 
     @property
     def name(self) -> str:
-        return self._slot.name
+        return self._gate.name
 
     def __repr__(self) -> str:
         return f"<Breaker {self.name!r}>"
 
     def status(self) -> Status:
         """Return this worker's view. `control.status` gives the view across all workers."""
-        worker = self._slot.find()
+        worker = self._gate.find()
         return worker.own_status(worker.cells[self.name])
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -98,14 +98,14 @@ class Breaker:
         """Return a permit for the caller to settle, or raise the rejection."""
         if permit := self._from_lane():
             return permit
-        worker = self._slot.find()
+        worker = self._gate.find()
         worker.sync.wait(worker.wants_lease(self.name, self._options.probe))
         return self._admit(worker)
 
     async def acquire_async(self) -> Permit:
         if permit := self._from_lane():
             return permit
-        worker = self._slot.find()
+        worker = self._gate.find()
         await worker.sync.wait_async(worker.wants_lease(self.name, self._options.probe))
         return self._admit(worker)
 
@@ -156,24 +156,24 @@ class Breaker:
         )
 
     def _from_lane(self) -> Permit | None:
-        lane = self._slot.lane
+        lane = self._gate.lane
         now = lane.now()
         return Permit(lane.cell, lane.ticket, self._options, now) if now < lane.until else None
 
     def _admit(self, worker: Worker) -> Permit:
-        slot = self._slot
-        cell = worker.cells[slot.name]
+        gate = self._gate
+        cell = worker.cells[gate.name]
         permit = permits.admit(cell, self._options)
-        if slot.is_fixed(worker):
-            slot.lane = cell.lane
-            if not slot.is_fixed(worker):  # The slots were emptied between those two lines.
-                slot.lane = NO_LANE
+        if gate.is_fixed(worker):
+            gate.lane = cell.lane
+            if not gate.is_fixed(worker):  # The gates were emptied between those two lines.
+                gate.lane = NO_LANE
         return permit
 
     def _fallback(self, error: BaseException, permit: Permit | None) -> Fallback | None:
         if permit is None and not isinstance(error, RejectedError):
             return None
-        cell = permit._cell if permit else self._slot.find().cells[self.name]
+        cell = permit._cell if permit else self._gate.find().cells[self.name]
         return answer(cell, self._options, error, permit)
 
     def _raised_in_lane(self, error: BaseException, lane: Lane, started: float) -> Fallback | None:

@@ -55,13 +55,13 @@ def wrap(breaker: Breaker, fn: Any) -> Any:
 
 
 def _function(breaker: Breaker, fn: Function) -> Function:
-    slot = breaker._slot
+    gate = breaker._gate
 
     def judged(*args: Any, **kwargs: Any) -> Any:
         return breaker.call(fn, *args, **kwargs)
 
     def protected(*args: Any, **kwargs: Any) -> Any:
-        lane = slot.lane
+        lane = gate.lane
         now = lane.now
         started = now()
         if started >= lane.until:
@@ -86,13 +86,13 @@ def _function(breaker: Breaker, fn: Function) -> Function:
 
 
 def _coroutine(breaker: Breaker, fn: Function) -> Function:
-    slot = breaker._slot
+    gate = breaker._gate
 
     async def judged(*args: Any, **kwargs: Any) -> Any:
         return await breaker.call_async(fn, *args, **kwargs)
 
     async def protected(*args: Any, **kwargs: Any) -> Any:
-        lane = slot.lane
+        lane = gate.lane
         now = lane.now
         started = now()
         if started >= lane.until:

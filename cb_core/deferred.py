@@ -55,16 +55,16 @@ class DeferredHome(Home):
                 registry._declare(name, declaration)
             registry.subscribe(self._listeners.forward)
             self._registries.add(registry)
-            self._empty_slots()
+            self._empty_gates()
 
     def _detach(self, registry: Registry) -> None:
         with locked():
             self._registries.discard(registry)
-            self._empty_slots()
+            self._empty_gates()
 
-    def _empty_slots(self) -> None:
-        for slot in self._slots.values():
-            slot.lane = NO_LANE
+    def _empty_gates(self) -> None:
+        for gate in self._gates.values():
+            gate.lane = NO_LANE
 
     def _is_fixed(self, worker: Worker) -> bool:
         with locked():

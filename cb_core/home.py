@@ -7,7 +7,7 @@ from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from cb_core import decorator
-from cb_core.breaker import Breaker, Slot
+from cb_core.breaker import Breaker, Gate
 from cb_core.control import Control
 from cb_core.errors import ConfigError
 from cb_core.listeners import Listener, Listeners
@@ -32,7 +32,7 @@ class Home(ABC):
     def __init__(self) -> None:
         self.control = Control(self._worker)
         self._listeners = Listeners()
-        self._slots: dict[str, Slot] = {}
+        self._gates: dict[str, Gate] = {}
         self._token = uuid4().hex
         _homes[self._token] = self
 
@@ -99,11 +99,11 @@ class Home(ABC):
     def _declare(self, name: str, declaration: Declaration) -> None: ...
 
     def _breaker(self, name: str, options: CallOptions, declaration: Declaration) -> Breaker:
-        if declaration.fields or name not in self._slots:
+        if declaration.fields or name not in self._gates:
             with locked():
                 self._declare(name, declaration)
-                self._slots.setdefault(name, Slot(name, self._worker, self._is_fixed))
-        return Breaker(self._slots[name], options)
+                self._gates.setdefault(name, Gate(name, self._worker, self._is_fixed))
+        return Breaker(self._gates[name], options)
 
     # A copied or pickled session keeps its adapter, which must go on using the same breakers.
 
