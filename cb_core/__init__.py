@@ -3,25 +3,39 @@
 from cb_core.breaker import Breaker
 from cb_core.circuit import State
 from cb_core.control import Control
-from cb_core.errors import CircuitOpenError, ConfigError, RejectedError, StoreError, find_rejection
+from cb_core.errors import (
+    BulkheadFullError,
+    CallTimeoutError,
+    CircuitOpenError,
+    ConfigError,
+    RejectedError,
+    StoreError,
+    find_rejection,
+)
 from cb_core.events import (
     CallFailed,
     CallRejected,
+    CallRetried,
     Event,
     FallbackUsed,
     SettingsChanged,
     StateChanged,
 )
 from cb_core.fleet.records import HistoryEntry, Mode
+from cb_core.guards.last_good import last_good
 from cb_core.permit import Permit
 from cb_core.policy import Policy
+from cb_core.priorities import priority
 from cb_core.registry import Registry
 from cb_core.status import Status, WorkerStatus
 
 __all__ = [
     "Breaker",
+    "BulkheadFullError",
     "CallFailed",
     "CallRejected",
+    "CallRetried",
+    "CallTimeoutError",
     "CircuitOpenError",
     "ConfigError",
     "Control",
@@ -40,4 +54,6 @@ __all__ = [
     "StoreError",
     "WorkerStatus",
     "find_rejection",
+    "last_good",
+    "priority",
 ]

@@ -3,17 +3,19 @@
 import sys
 import time
 from collections.abc import Awaitable, Callable
-from inspect import isawaitable
-from types import CoroutineType, TracebackType
-from typing import Any, ParamSpec, TypeVar, cast
+from inspect import CO_ASYNC_GENERATOR
+from types import TracebackType
+from typing import ParamSpec, TypeVar, cast
 
 from cb_core import permit as permits
+from cb_core.call import Call
 from cb_core.cell import Cell
 from cb_core.circuit import BYSTANDER
-from cb_core.errors import ConfigError, RejectedError
-from cb_core.events import FallbackUsed
+from cb_core.guards.admission import seat, seat_async
+from cb_core.guards.fallback import fallback_for
+from cb_core.guards.timeout import Deadline
 from cb_core.lane import Lane
-from cb_core.options import CallOptions, Fallback
+from cb_core.options import NEED_LEAVE, NO_DECLARATION, TIMEOUT, CallOptions, Fallback
 from cb_core.permit import Permit
 from cb_core.status import Status
 from cb_core.worker import Worker
@@ -22,6 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 NO_LANE = Lane(time.monotonic, BYSTANDER)
+_CAN_TIME_OUT = NO_DECLARATION.allowing(TIMEOUT)
 
 
 class Gate:
@@ -45,12 +48,13 @@ class Gate:
 class Breaker:
     """One call site's options over the state that all users of a name share."""
 
-    __slots__ = ("_entered", "_options", "_gate")
+    __slots__ = ("_deadlines", "_entered", "_gate", "_options")
 
     def __init__(self, gate: Gate, options: CallOptions) -> None:
         self._gate = gate
         self._options = options
         self._entered: dict[Permit, int] = {}
+        self._deadlines: dict[Permit, Deadline] = {}
 
     @property
     def name(self) -> str:
@@ -65,55 +69,38 @@ class Breaker:
         return worker.own_status(worker.cells[self.name])
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        permit = None
-        try:
-            permit = self.acquire()
-            with permit:
-                result = fn(*args, **kwargs)
-                if isinstance(result, CoroutineType):
-                    permit.ignore()
-                    raise self._unseen(result)
-                return permit._returned(result)
-        except BaseException as error:
-            fallback = self._fallback(error, permit)
-            if fallback is None:
-                raise
-            return cast(T, fallback(error, *args, **kwargs))
+        result: T = Call(self, fn, args, kwargs).run()
+        return result
 
     async def call_async(
         self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        permit = None
-        try:
-            permit = await self.acquire_async()
-            with permit:
-                return permit._returned(await fn(*args, **kwargs))
-        except BaseException as error:
-            fallback = self._fallback(error, permit)
-            if fallback is None:
-                raise
-            return cast(T, await awaited(fallback(error, *args, **kwargs)))
+        result: T = await Call(self, fn, args, kwargs).run_async()
+        return result
 
     def acquire(self) -> Permit:
         """Return a permit for the caller to settle, or raise the rejection."""
-        if permit := self._from_lane():
-            return permit
-        worker = self._gate.find()
-        worker.sync.wait(worker.wants_lease(self.name, self._options.probe))
-        return self._admit(worker)
+        self._options.check_fits("a permit that is settled by hand")
+        return seat(self._pass())
 
     async def acquire_async(self) -> Permit:
-        if permit := self._from_lane():
-            return permit
-        worker = self._gate.find()
-        await worker.sync.wait_async(worker.wants_lease(self.name, self._options.probe))
-        return self._admit(worker)
+        self._options.check_fits("a permit that is settled by hand")
+        return await seat_async(await self._pass_async(can_time_out=False))
 
     def __enter__(self) -> Permit:
-        return self._enter(self.acquire())
+        self._options.check_fits("a blocking `with` block")
+        return self._enter(seat(self._pass()))
 
     async def __aenter__(self) -> Permit:
-        return self._enter(await self.acquire_async())
+        self._options.check_fits("an `async with` block", can_time_out=True)
+        # A generator may yield inside its block, and then its consumer would be cancelled.
+        in_generator = sys._getframe(1).f_code.co_flags & CO_ASYNC_GENERATOR
+        can_time_out = not in_generator or TIMEOUT in self._options.named
+        permit = await seat_async(await self._pass_async(can_time_out=can_time_out))
+        if can_time_out and permit._cell.policy.timeout:
+            deadline = self._deadlines[permit] = Deadline(permit)
+            await deadline.__aenter__()
+        return self._enter(permit)
 
     def __exit__(
         self,
@@ -129,7 +116,12 @@ class Breaker:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._leave().__exit__(kind, error, traceback)
+        permit = self._leave()
+        try:
+            if deadline := self._deadlines.pop(permit, None):
+                await deadline.__aexit__(kind, error, traceback)
+        finally:
+            permit.__exit__(kind, error, traceback)
 
     # Threads, tasks and generators share a handle. The frame that holds the `with` tells whose
     # block is ending; where an ExitStack hides that frame, the context does.
@@ -148,21 +140,35 @@ class Breaker:
         del entered[permit]
         return permit
 
-    def _unseen(self, coroutine: "CoroutineType[Any, Any, Any]") -> ConfigError:
-        coroutine.close()
-        return ConfigError(
-            f"Breaker {self.name!r} cannot see how a coroutine from a plain function ends. "
-            "Use call_async, or put protect directly on the async function."
-        )
+    def _cell(self) -> Cell:
+        return self._gate.find().cells[self._gate.name]
+
+    def _pass(self) -> Permit:
+        if permit := self._from_lane():
+            return permit
+        worker = self._gate.find()
+        worker.sync.wait(worker.wants_lease(self.name, self._options.probe))
+        return self._admit(worker)
+
+    async def _pass_async(self, *, can_time_out: bool = True) -> Permit:
+        if permit := self._from_lane():
+            return permit
+        worker = self._gate.find()
+        if can_time_out:  # Only now is it known that this handle serves async code.
+            worker.cells[self.name].declare(_CAN_TIME_OUT)
+        await worker.sync.wait_async(worker.wants_lease(self.name, self._options.probe))
+        return self._admit(worker)
 
     def _from_lane(self) -> Permit | None:
         lane = self._gate.lane
         now = lane.now()
-        return Permit(lane.cell, lane.ticket, self._options, now) if now < lane.until else None
+        return Permit(lane.cell, lane.ticket, self._options, now) if now < lane.open_until else None
 
     def _admit(self, worker: Worker) -> Permit:
         gate = self._gate
         cell = worker.cells[gate.name]
+        if cell.layer.policy:
+            _warn_of_idle_guards(cell)
         permit = permits.admit(cell, self._options)
         if gate.is_fixed(worker):
             gate.lane = cell.lane
@@ -171,10 +177,8 @@ class Breaker:
         return permit
 
     def _fallback(self, error: BaseException, permit: Permit | None) -> Fallback | None:
-        if permit is None and not isinstance(error, RejectedError):
-            return None
-        cell = permit._cell if permit else self._gate.find().cells[self.name]
-        return answer(cell, self._options, error, permit)
+        # The wrappers that ask this are never made for a call site with `last_good`.
+        return cast(Fallback | None, fallback_for(self._options, error, permit))
 
     def _raised_in_lane(self, error: BaseException, lane: Lane, started: float) -> Fallback | None:
         permit = Permit(lane.cell, lane.ticket, self._options, started)
@@ -182,19 +186,11 @@ class Breaker:
         return self._fallback(error, permit)
 
 
-def answer(
-    cell: Cell, options: CallOptions, error: BaseException, permit: Permit | None
-) -> Fallback | None:
-    """Return the fallback for this breaker's own rejection (no permit) or a counted failure."""
-    rejected = permit is None and isinstance(error, RejectedError)
-    # A cancellation or an abort may count as a failure, but must go on its way.
-    failed = permit is not None and permit._failed and isinstance(error, Exception)
-    fallback = options.fallback_for(error, rejected=rejected) if rejected or failed else None
-    if fallback is not None:
-        cell.around.listeners.emit(FallbackUsed(cell.name, error))
-    return fallback
-
-
-async def awaited(value: Any) -> Any:
-    """Let an async call site have a plain fallback."""
-    return await value if isawaitable(value) else value
+def _warn_of_idle_guards(cell: Cell) -> None:
+    for guard, why in NEED_LEAVE.items():
+        if cell.layer.policy.get(guard) and guard not in cell.declaration.allows:
+            cell.around.warnings.once(
+                (cell.name, guard),
+                f"The {guard} in the settings of breaker {cell.name!r} does nothing in this "
+                f"process. {why}, so the code must name {guard}= too.",
+            )

@@ -1,26 +1,26 @@
 """One breaker's live state in this worker, shared by every call site that uses its name."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from cb_core import circuit
 from cb_core.circuit import BYSTANDER, Circuit, Outcome, Refusal, State, Step, Ticket
+from cb_core.errors import RejectedError
 from cb_core.events import CallFailed, CallRejected, StateChanged
 from cb_core.fleet.announcer import announce
 from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
 from cb_core.fleet.member import Member
-from cb_core.fleet.probes import NO_LEASE, Probes
+from cb_core.fleet.probes import NO_LEASE
 from cb_core.fleet.publisher import HEARTBEAT_SECONDS
 from cb_core.fleet.records import NO_SETTINGS, Mode, Settings, WorkerReport
-from cb_core.fleet.sync import Sync
 from cb_core.lane import Lane, count
-from cb_core.listeners import Listeners
 from cb_core.options import NO_DECLARATION, CallOptions, Declaration, Layer
 from cb_core.outcomes import Matcher
 from cb_core.policy import Policy
-from cb_core.process import chance, locked
+from cb_core.process import PerProcess, chance, locked
+from cb_core.surroundings import Surroundings
 from cb_core.values import YEAR
 from cb_core.window import Counts
 
@@ -28,17 +28,6 @@ BUFFER = 1024  # Successes that may wait to be folded into the circuit,
 LANE_SECONDS = 1.0  # and for how long while calls keep coming.
 ABANDONED_SECONDS = 3600.0  # A circuit that nobody has probed for this long may be dropped.
 _JUDGED = (Mode.AUTO, Mode.SHADOW)  # The modes in which the circuit runs.
-
-
-class Surroundings(NamedTuple):
-    """What a cell needs from its worker."""
-
-    now: Callable[[], float]
-    defaults: Layer
-    sync: Sync
-    listeners: Listeners
-    journal: Callable[[StateChanged], None]
-    probes: Probes | None  # None: the store is not shared, so there is no fleet.
 
 
 class Cell:
@@ -53,7 +42,8 @@ class Cell:
         self.made_at_run_time = False
         self.news = 0
         self.lane = self._new_lane(Ticket(0))
-        self._layer = layer
+        self.guards = PerProcess(lambda: around.new_guards(name, self.made_at_run_time))
+        self.layer = layer
         self._settings = NO_SETTINGS
         self._circuit = Circuit()
         self._last_error = ""
@@ -72,7 +62,7 @@ class Cell:
             if merged is not self.declaration:
                 self.declaration = merged
                 code = {key: value for key, (value, _) in merged.fields.items()}
-                self.declared = {**self.around.defaults.policy, **code, **self._layer.policy}
+                self.declared = {**self.around.defaults.policy, **code, **self.layer.policy}
                 self.adopt(self._settings, self._fleet)
 
     def adopt(self, settings: Settings, fleet: FleetCircuit) -> None:
@@ -91,7 +81,7 @@ class Cell:
                 self._take((after, None if self._member.following else transition))
                 self._member.start_afresh(after)
             self.follow(fleet)
-            self.lane.until = -inf
+            self.lane.shut()
 
     def follow(self, fleet: FleetCircuit) -> None:
         """Obey the fleet's circuit."""
@@ -108,8 +98,8 @@ class Cell:
 
     def matcher(self, option: str, options: CallOptions) -> Matcher | None:
         """Return `failures` or `ignore`: from this breaker's settings, code or the defaults."""
-        if option in self._layer.matchers:
-            return self._layer.matchers[option]
+        if option in self.layer.matchers:
+            return self.layer.matchers[option]
         in_code: Matcher | None = getattr(options, option)
         return self.around.defaults.matchers.get(option) if in_code is None else in_code
 
@@ -124,12 +114,12 @@ class Cell:
             verdict = self._decide(mode, now, options.probe)
             if isinstance(verdict, Refusal):
                 counts = Counts(shadowed=1) if mode is Mode.SHADOW else Counts(refused=1)
-                self._circuit = circuit.observe(self._circuit, counts, self.policy, now)
-                self._activity += 1
+                self._note(counts, now)
             elif self._admits_all(mode, now):
                 expiry = inf if mode is Mode.AUTO else self._settings.until
                 trusted = self.around.sync.trusted_until(now)
-                self.lane.until = min(trusted, expiry, now + LANE_SECONDS)
+                self.lane.open_until = until = min(trusted, expiry, now + LANE_SECONDS)
+                self.lane.until = -inf if self.policy.has_guards else until
         try:
             self.announce()
         except BaseException:  # A listener was aborted, and no permit will give the probe back.
@@ -138,16 +128,34 @@ class Cell:
             raise
         if isinstance(verdict, Ticket):
             return verdict
-        error = options.rejection(
-            self.name, verdict.retry_after, self._blame() or None, verdict.reason
+        reason, retry_after = verdict
+        self.refuse(
+            options.errors.open(self.name, retry_after, self._blame() or None, reason),
+            shadow=mode is Mode.SHADOW,
         )
-        self.around.listeners.emit(CallRejected(self.name, error, mode is Mode.SHADOW))
-        if mode is Mode.SHADOW:
-            return BYSTANDER
-        try:
-            raise error
-        finally:
-            del error  # Or this frame and the error's traceback would keep each other alive.
+        return BYSTANDER
+
+    def refuse(self, error: RejectedError, *, shadow: bool) -> None:
+        """Announce a rejection and, unless it is only a shadow of one, raise it."""
+        self.around.listeners.emit(CallRejected(self.name, error, shadow))
+        if not shadow:
+            try:
+                raise error
+            finally:
+                del error  # Or this frame and the error's traceback would keep each other alive.
+
+    def note(self, counts: Counts) -> None:
+        """Count what a guard did."""
+        with locked():
+            self._note(counts, self.around.now())
+
+    def is_shadow(self) -> bool:
+        return self._settings.mode_at(self.around.now()) is Mode.SHADOW
+
+    def lets_calls_through(self) -> bool:
+        mode = self._settings.mode_at(self.around.now())
+        is_closed = self._circuit.state is State.CLOSED
+        return is_closed if mode is Mode.AUTO else mode is not Mode.FORCED_OPEN
 
     def _decide(self, mode: Mode, now: float, may_probe: bool) -> Ticket | Refusal:
         if mode in _JUDGED:
@@ -240,7 +248,14 @@ class Cell:
     # Reports.
 
     def activity(self) -> int:
-        return self._activity + len(self.lane.durations)
+        guards = self.guards.peek()
+        return (
+            self._activity + len(self.lane.durations) + (guards.bulkhead.changes if guards else 0)
+        )
+
+    def slots_in_use(self) -> int:
+        guards = self.guards.peek()
+        return guards.bulkhead.in_use if guards else 0
 
     def report(self) -> WorkerReport:
         with locked():
@@ -261,17 +276,25 @@ class Cell:
                 declared=self.declared if self.made_at_run_time else None,
                 tally=member.tally if self.policy.shared and self.around.probes else None,
                 era=member.era,
+                slots=self.slots_in_use(),
+                allows=self.declaration.allows,
             )
 
     def is_idle(self, now: float) -> bool:
         """Tell whether dropping this breaker would lose nothing that protects a call."""
         if self._settings.tuning or self._settings.mode_at(now) is not Mode.AUTO:
             return False
+        if self.slots_in_use():
+            return False
         if self._circuit.state is not State.CLOSED:
             return now - self._circuit.retry_at > ABANDONED_SECONDS
         return now - self._last_error_at > self.policy.window
 
     # Under the lock.
+
+    def _note(self, counts: Counts, now: float) -> None:
+        self._circuit = circuit.observe(self._circuit, counts, self.policy, now)
+        self._activity += 1
 
     def _settle(self, ticket: Ticket, counts: Counts, started: float) -> None:
         with locked():
@@ -337,12 +360,13 @@ class Cell:
         lane.slow = self.policy.slow_call or inf
         lane.limit = 0 if circuit.success_may_open(self._circuit, self.policy) else BUFFER
         if not self._admits_all(mode, now):
-            lane.until = -inf
+            lane.shut()
 
     def _retire_lane(self, ticket: Ticket, now: float) -> None:
         # Calls still running on the old lane see its limit and fold their own successes.
         old, self.lane = self.lane, self._new_lane(ticket)
-        old.until, old.limit = -inf, 0
+        old.shut()
+        old.limit = 0
         if old.durations:
             late = old.drain(self.policy.slow_call)
             self._activity += late.calls

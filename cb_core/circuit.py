@@ -128,7 +128,7 @@ def admit(
         wait = min([policy.reset_timeout, *(expiry - now for _, expiry in leases)])
         return circuit, transition, Refusal(f"it is waiting for a probe ({circuit.reason})", wait)
     number = circuit.probes_issued + 1
-    leases = (*leases, (number, now + policy.probe_timeout))
+    leases = (*leases, (number, now + policy.lease))
     circuit = circuit._replace(probes_issued=number, leases=leases)
     return circuit, transition, Ticket(circuit.generation, number)
 

@@ -231,6 +231,7 @@ def _page(status: Status) -> str:
         "next probe": wording.next_probe(status),
         "last error": status.last_error or "",
         f"calls in {values.show_duration(status.policy.window)}": wording.traffic(status),
+        "slots": wording.slots(status),
         "problem": status.problem or "",
     }
     fields = [

@@ -1,10 +1,13 @@
 """Where the time comes from."""
 
+import asyncio
 import time
 from typing import Protocol
 
 
 class Clock(Protocol):
+    """A clock that also has `sleep(seconds)` is asked to make the pauses between retries."""
+
     def monotonic(self) -> float:
         """Seconds that only move forward. Every decision inside a process uses these."""
 
@@ -16,3 +19,14 @@ class SystemClock:
     # The built-ins themselves: a method around them would double their cost on the hot path.
     monotonic = staticmethod(time.monotonic)
     time = staticmethod(time.time)
+
+
+def sleep(clock: Clock, seconds: float) -> None:
+    getattr(clock, "sleep", time.sleep)(seconds)
+
+
+async def sleep_async(clock: Clock, seconds: float) -> None:
+    if hasattr(clock, "sleep"):
+        clock.sleep(seconds)
+        seconds = 0
+    await asyncio.sleep(seconds)

@@ -23,6 +23,7 @@ from cb_core.fleet.records import (
     Mode,
     WorkerReport,
 )
+from cb_core.options import NEED_LEAVE
 from cb_core.process import locked
 from cb_core.status import Status, worst_first
 from cb_core.stores.base import JournalEntry, Report, StoreBusyError
@@ -171,7 +172,8 @@ class Control:
             return {**old, "tuning": {**kept, **given}}
 
         details = {**given, "untuned": dropped} if dropped else given
-        return self._change(name, action, edit, actor, reason, details)
+        needs = [guard for guard in NEED_LEAVE if given.get(guard)]
+        return self._change(name, action, edit, actor, reason, details, needs)
 
     def _change(
         self,
@@ -181,11 +183,12 @@ class Control:
         actor: str,
         reason: str,
         details: Mapping[str, Any] | None = None,
+        needs: Sequence[str] = (),
     ) -> list[str]:
         worker, patterns = self._find(), _patterns(name)
         actor, reason = _signature(actor, reason)
         audit = {"action": action, "actor": actor, "reason": reason, "details": details or {}}
-        names = worker.sync.run(lambda: _write(worker, patterns, edit, audit))
+        names = worker.sync.run(lambda: _write(worker, patterns, edit, audit, needs))
         for key in names:
             log.info("Breaker %r: %s by %s%s", key, action, actor, f" ({reason})" if reason else "")
             worker.listeners.emit(SettingsChanged(key, action, actor, reason, details or {}))
@@ -195,7 +198,11 @@ class Control:
 
 
 def _write(
-    worker: Worker, patterns: Sequence[str], edit: Edit, audit: Mapping[str, Any]
+    worker: Worker,
+    patterns: Sequence[str],
+    edit: Edit,
+    audit: Mapping[str, Any],
+    needs: Sequence[str],
 ) -> list[str]:
     """Make a change, on the sync thread, from a view that has just been refreshed."""
     view = worker.view
@@ -206,6 +213,8 @@ def _write(
             if not (found := _matching([pattern], known)):
                 raise ConfigError(f"No breaker matches {pattern!r}.")
             names.update(found)
+    if needs:
+        _require_leave(worker, sorted(names), needs)
 
     now = worker.now() + view.offset
     data: dict[tuple[str, str], str | None] = {}
@@ -235,6 +244,23 @@ def _write(
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
     return sorted(names)
+
+
+def _require_leave(worker: Worker, names: Sequence[str], guards: Sequence[str]) -> None:
+    """Refuse to tune a guard that would do nothing. A name that no code uses yet may have any."""
+    reports = _by_name(worker, _stored_reports(worker, names))
+    for name in names:
+        said = [report.allows for report in reports[name]]
+        if worker.view.declared.get(name) is not None:
+            said.append(worker.view.allows[name])
+        if cell := worker.cells.get(name):
+            said.append(cell.declaration.allows)
+        for guard in guards:
+            if said and not any(guard in allows for allows in said):
+                raise ConfigError(
+                    f"Cannot tune {guard} on breaker {name!r}: none of its call sites allows it. "
+                    f"{NEED_LEAVE[guard]}, so the code must name {guard}= first."
+                )
 
 
 def _signature(actor: str, reason: str) -> tuple[str, str]:

@@ -12,8 +12,12 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator
 from types import CoroutineType
 from typing import Any
 
-from cb_core.breaker import Breaker, awaited
+from cb_core.breaker import Breaker
+from cb_core.call import Call, unseen
 from cb_core.errors import ConfigError
+from cb_core.guards.admission import seat, seat_async
+from cb_core.guards.fallback import Answering, awaited
+from cb_core.guards.timeout import Deadline
 from cb_core.permit import Stream
 from cb_core.text import quoted
 
@@ -32,49 +36,62 @@ def default_name(fn: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
+def _is_a(fn: Any, kind: Callable[[Any], bool]) -> bool:
+    return kind(fn) or kind(type(fn).__call__)
+
+
+def can_be_cancelled(fn: Any) -> bool:
+    fn = fn.__func__ if isinstance(fn, staticmethod | classmethod) else fn
+    return _is_a(fn, _is_async) or _is_a(fn, inspect.isasyncgenfunction)
+
+
 def wrap(breaker: Breaker, fn: Any) -> Any:
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(wrap(breaker, fn.__func__))
     if isinstance(fn, type) or not callable(fn):
         raise ConfigError(f"protect goes on a function or a method, not on {quoted(fn)}.")
 
-    def is_a(kind: Callable[[Any], bool]) -> bool:
-        return kind(fn) or kind(type(fn).__call__)
-
     options = breaker._options
-    if is_a(_is_async):
+    if _is_a(fn, _is_async):
         wrapper = _coroutine
-    elif is_a(inspect.isasyncgenfunction):
+    elif _is_a(fn, inspect.isasyncgenfunction):
         wrapper = _async_generator
     else:
         options.check_fallbacks_are_sync()
-        wrapper = _generator if is_a(inspect.isgeneratorfunction) else _function
-    if options.is_failure and wrapper in (_generator, _async_generator):
-        raise ConfigError("is_failure judges a result, and a generator has none.")
+        wrapper = _generator if _is_a(fn, inspect.isgeneratorfunction) else _function
+    if wrapper in (_generator, _async_generator):
+        options.check_fits("a generator", can_time_out=wrapper is _async_generator)
+        if options.is_failure:
+            raise ConfigError("is_failure judges a result, and a generator has none.")
     return functools.wraps(fn)(wrapper(breaker, fn))
+
+
+def _looks_at_results(breaker: Breaker) -> bool:
+    return bool(breaker._options.is_failure or breaker._options.last_good)
 
 
 def _function(breaker: Breaker, fn: Function) -> Function:
     gate = breaker._gate
 
     def judged(*args: Any, **kwargs: Any) -> Any:
-        return breaker.call(fn, *args, **kwargs)
+        return Call(breaker, fn, args, kwargs).run()
 
     def protected(*args: Any, **kwargs: Any) -> Any:
         lane = gate.lane
         now = lane.now
         started = now()
         if started >= lane.until:
-            return breaker.call(fn, *args, **kwargs)
+            return Call(breaker, fn, args, kwargs).run()
         try:
             result = fn(*args, **kwargs)
         except BaseException as error:
             fallback = breaker._raised_in_lane(error, lane, started)
             if fallback is None:
                 raise
-            return fallback(error, *args, **kwargs)
+            with Answering(lane.cell, error):
+                return fallback(error, *args, **kwargs)
         if type(result) is CoroutineType:
-            raise breaker._unseen(result)
+            raise unseen(gate.name, result)
         lane.ended = ended = now()
         took = ended - started
         lane.durations.append(took)
@@ -82,28 +99,29 @@ def _function(breaker: Breaker, fn: Function) -> Function:
             lane.cell.fold(lane)
         return result
 
-    return judged if breaker._options.is_failure else protected
+    return judged if _looks_at_results(breaker) else protected
 
 
 def _coroutine(breaker: Breaker, fn: Function) -> Function:
     gate = breaker._gate
 
     async def judged(*args: Any, **kwargs: Any) -> Any:
-        return await breaker.call_async(fn, *args, **kwargs)
+        return await Call(breaker, fn, args, kwargs).run_async()
 
     async def protected(*args: Any, **kwargs: Any) -> Any:
         lane = gate.lane
         now = lane.now
         started = now()
         if started >= lane.until:
-            return await breaker.call_async(fn, *args, **kwargs)
+            return await Call(breaker, fn, args, kwargs).run_async()
         try:
             result = await fn(*args, **kwargs)
         except BaseException as error:
             fallback = breaker._raised_in_lane(error, lane, started)
             if fallback is None:
                 raise
-            return await awaited(fallback(error, *args, **kwargs))
+            with Answering(lane.cell, error):
+                return await awaited(fallback(error, *args, **kwargs))
         lane.ended = ended = now()
         took = ended - started
         lane.durations.append(took)
@@ -111,7 +129,7 @@ def _coroutine(breaker: Breaker, fn: Function) -> Function:
             lane.cell.fold(lane)
         return result
 
-    return judged if breaker._options.is_failure else protected
+    return judged if _looks_at_results(breaker) else protected
 
 
 def _stream_fallback(
@@ -128,7 +146,7 @@ def _generator(breaker: Breaker, fn: Function) -> Function:
         items = fn(*args, **kwargs)  # Its body does not run yet.
         stream = None
         try:
-            stream = Stream(breaker.acquire())
+            stream = Stream(seat(breaker._pass()))
             resume, value = items.send, None
             while True:
                 with stream:
@@ -143,7 +161,8 @@ def _generator(breaker: Breaker, fn: Function) -> Function:
             fallback = _stream_fallback(breaker, error, stream)
             if fallback is None:
                 raise
-            return (yield from fallback(error, *args, **kwargs))
+            with Answering(breaker._cell(), error):
+                return (yield from fallback(error, *args, **kwargs))
 
     return protected
 
@@ -163,11 +182,12 @@ def _async_generator(breaker: Breaker, fn: Function) -> Function:
         items = fn(*args, **kwargs)
         stream = None
         try:
-            stream = Stream(await breaker.acquire_async())
+            stream = Stream(await seat_async(await breaker._pass_async()))
             resume, value = functools.partial(_begin_unseen, items), None
             while True:
                 with stream:
-                    item = await resume(value)
+                    async with Deadline(stream.permit):
+                        item = await resume(value)
                 try:
                     resume, value = items.asend, (yield item)
                 except BaseException as thrown:
@@ -178,12 +198,13 @@ def _async_generator(breaker: Breaker, fn: Function) -> Function:
             fallback = _stream_fallback(breaker, error, stream)
             if fallback is None:
                 raise
-            answer = await awaited(fallback(error, *args, **kwargs))
-        if isinstance(answer, AsyncIterable):
-            async for item in answer:
-                yield item
-        else:
-            for item in answer:
-                yield item
+            with Answering(breaker._cell(), error):
+                answer = await awaited(fallback(error, *args, **kwargs))
+                if isinstance(answer, AsyncIterable):
+                    async for item in answer:
+                        yield item
+                else:
+                    for item in answer:
+                        yield item
 
     return protected

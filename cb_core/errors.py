@@ -1,6 +1,12 @@
 """The exceptions that Breakerboard raises."""
 
+from contextvars import ContextVar
 from typing import Any
+
+# While the WSGI middleware runs an app, this holds the newest rejection made in that request.
+newest_rejection: ContextVar["list[RejectedError] | None"] = ContextVar(
+    "breakerboard_rejection", default=None
+)
 
 
 class ConfigError(ValueError):
@@ -25,6 +31,8 @@ class RejectedError(Exception):
         self.retry_after = max(float(retry_after), 0.001)
         self.last_error = last_error
         self.reason = reason
+        if (noted := newest_rejection.get()) is not None:
+            noted[:] = [self]
 
     def __str__(self) -> str:
         reason = f": {self.reason}" if self.reason else ""
@@ -41,6 +49,26 @@ class RejectedError(Exception):
 
 class CircuitOpenError(RejectedError):
     """The circuit is open, is being probed, is ramping up, or was forced open."""
+
+
+class BulkheadFullError(RejectedError):
+    """Every slot is taken, or too many timed-out calls are still running."""
+
+
+class CallTimeoutError(TimeoutError):
+    """An attempt passed its deadline. The work may have been done, or may still be running."""
+
+    def __init__(self, name: str, timeout: float) -> None:
+        super().__init__()
+        self.args = (name, timeout)
+        self.name = name
+        self.timeout = timeout
+
+    def __str__(self) -> str:
+        return f"Breaker {self.name!r} gave up on the call after {self.timeout:g} s."
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args
 
 
 def find_rejection(error: BaseException, *, implicit: bool = True) -> RejectedError | None:
@@ -61,7 +89,9 @@ def find_rejection(error: BaseException, *, implicit: bool = True) -> RejectedEr
         links: list[object] = [current.__context__ if implicit else None, *current.args]
         if isinstance(current, BaseExceptionGroup):
             links += current.exceptions
-        links.append(current.__cause__)
+        # `raise ... from` hides the context. The cause that we give a fallback's bug does not.
+        if implicit or current.__suppress_context__:
+            links.append(current.__cause__)
         pending += [link for link in links if isinstance(link, BaseException)]
     return None
 

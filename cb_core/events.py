@@ -44,10 +44,19 @@ class CallRejected(Event):
 
 
 @dataclass(frozen=True, slots=True)
-class FallbackUsed(Event):
-    """A fallback is about to answer a rejection or a failure."""
+class CallRetried(Event):
+    """A retry is about to start. `error` is None if the last attempt's result was the failure."""
 
-    error: BaseException
+    error: BaseException | None
+    retry: int  # 1 for the first.
+    delay: float  # The pause before it.
+
+
+@dataclass(frozen=True, slots=True)
+class FallbackUsed(Event):
+    """A fallback is about to answer. `error` is None if `last_good` answers a failed result."""
+
+    error: BaseException | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from cb_core.breaker import Breaker, Gate
 from cb_core.control import Control
 from cb_core.errors import ConfigError
 from cb_core.listeners import Listener, Listeners
-from cb_core.options import CallOptions, Declaration, read_options
+from cb_core.options import TIMEOUT, CallOptions, Declaration, read_options
 from cb_core.process import locked
 from cb_core.text import clean_name
 from cb_core.worker import Worker
@@ -50,7 +50,8 @@ class Home(ABC):
 
         def decorate(fn: Any) -> Any:
             own = key or clean_name(decorator.default_name(fn))
-            return decorator.wrap(self._breaker(own, call_options, declaration), fn)
+            said = declaration.allowing(TIMEOUT) if decorator.can_be_cancelled(fn) else declaration
+            return decorator.wrap(self._breaker(own, call_options, said), fn)
 
         return decorate(name) if bare else decorate
 
@@ -99,7 +100,7 @@ class Home(ABC):
     def _declare(self, name: str, declaration: Declaration) -> None: ...
 
     def _breaker(self, name: str, options: CallOptions, declaration: Declaration) -> Breaker:
-        if declaration.fields or name not in self._gates:
+        if any(declaration) or name not in self._gates:
             with locked():
                 self._declare(name, declaration)
                 self._gates.setdefault(name, Gate(name, self._worker, self._is_fixed))

@@ -12,22 +12,36 @@ if TYPE_CHECKING:
 
 
 class Lane:
-    """A call that starts before `until` is admitted on `ticket`, and a success only leaves its
-    duration here. Anything unusual lowers `until`, which sends calls to `Cell.admit`.
+    """A call that starts before `open_until` is admitted on `ticket`, and a success only leaves
+    its duration here. Before `until` it has no guard to pass either. Anything unusual shuts the
+    lane, which sends calls to `Cell.admit`.
     """
 
-    __slots__ = ("cell", "durations", "ended", "limit", "now", "slow", "ticket", "until")
+    __slots__ = (
+        "cell",
+        "durations",
+        "ended",
+        "limit",
+        "now",
+        "open_until",
+        "slow",
+        "ticket",
+        "until",
+    )
 
     cell: "Cell"  # Unset on a lane that admits nothing.
 
     def __init__(self, now: Callable[[], float], ticket: Ticket) -> None:
         self.now = now
         self.ticket = ticket
-        self.until = -inf
+        self.until = self.open_until = -inf
         self.durations: list[float] = []
         self.ended = -inf  # When the newest success did.
         self.slow = inf  # A success that took longer,
         self.limit = 0  # or that makes the buffer longer, must call `cell.fold` at once.
+
+    def shut(self) -> None:
+        self.until = self.open_until = -inf
 
     def drain(self, slow_call: float | None) -> Counts:
         # Other threads append meanwhile, so only what was copied is deleted.

@@ -12,6 +12,7 @@ from cb_core.errors import ConfigError
 from cb_core.events import (
     CallFailed,
     CallRejected,
+    CallRetried,
     Event,
     FallbackUsed,
     SettingsChanged,
@@ -30,6 +31,7 @@ SIGNAL_NAMES: dict[type[Event], str] = {
     StateChanged: "state_changed",
     CallFailed: "call_failed",
     CallRejected: "call_rejected",
+    CallRetried: "call_retried",
     FallbackUsed: "fallback_used",
     SettingsChanged: "settings_changed",
 }
@@ -56,7 +58,7 @@ class Listeners:
     def emit(self, event: Event) -> None:
         # A listener that reports each refusal through a refused call would never end.
         if not self._all or (
-            _delivering.get() and isinstance(event, CallFailed | CallRejected | FallbackUsed)
+            _delivering.get() and not isinstance(event, StateChanged | SettingsChanged)
         ):
             return
         token = _delivering.set(True)
@@ -72,6 +74,20 @@ class Listeners:
                 listener(event)
             except Exception as error:
                 log_bug(f"A listener of breaker {event.name!r}", error)
+
+
+class Warnings:
+    """Logs each kind of trouble once."""
+
+    def __init__(self) -> None:
+        self._given: set[object] = set()
+
+    def once(self, kind: object, message: str) -> None:
+        with locked():
+            if kind in self._given:
+                return
+            self._given.add(kind)
+        log.warning("%s", message)
 
 
 def tell_receiver(

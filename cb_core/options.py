@@ -6,17 +6,44 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from cb_core import policy, values
-from cb_core.errors import CircuitOpenError, ConfigError, RejectedError
+from cb_core.errors import (
+    BulkheadFullError,
+    CallTimeoutError,
+    CircuitOpenError,
+    ConfigError,
+    RejectedError,
+)
+from cb_core.guards.last_good import LastGood, last_good
 from cb_core.outcomes import Matcher
+from cb_core.priorities import Priority, read_priority
 from cb_core.text import clean_name, describe, quoted
 
 Fallback = Callable[..., Any]
+Answer = Fallback | LastGood
 
 _MATCHERS = ("failures", "ignore")
-CALL_SITE_OPTIONS = (*_MATCHERS, "is_failure", "probe", "fallback")
+CALL_SITE_OPTIONS = (*_MATCHERS, "is_failure", "probe", "fallback", "priority")
+
+# These change how or how often the work runs, so they act only where the call site allows them.
+TIMEOUT, RETRIES = "timeout", "retries"
+NEED_LEAVE = {
+    TIMEOUT: "A timeout moves a blocking function to another thread, out of its transaction",
+    RETRIES: "A retry can run the work twice",
+}
+
+
+class Errors(NamedTuple):
+    """The types that a call site raises."""
+
+    open: type[CircuitOpenError] = CircuitOpenError
+    full: type[BulkheadFullError] = BulkheadFullError
+    timeout: type[CallTimeoutError] = CallTimeoutError
+
+
+_PLAIN_ERRORS = Errors()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,30 +54,51 @@ class CallOptions:
     ignore: Matcher | None = None
     is_failure: Callable[[Any], object] | None = None
     probe: bool = True
-    fallback: Fallback | Mapping[type[BaseException], Fallback] | None = None
-    # The requests adapter has its own rejection, and keeps URLs out of descriptions.
-    rejection: type[CircuitOpenError] = CircuitOpenError
+    fallback: Answer | Mapping[type[BaseException], Answer] | None = None
+    last_good: LastGood | None = None  # The one among the fallbacks.
+    priority: Priority | None = None
+    named: frozenset[str] = frozenset()  # Of NEED_LEAVE, those that its code names,
+    wanted: frozenset[str] = frozenset()  # and those that it also turns on.
+    # The requests adapter has its own errors, and keeps URLs out of descriptions.
+    errors: Errors = _PLAIN_ERRORS
     describe: Callable[[BaseException], str] = describe
 
-    def fallback_for(self, error: BaseException, *, rejected: bool) -> Fallback | None:
+    def fallback_for(self, error: BaseException, *, rejected: bool) -> Answer | None:
         if isinstance(self.fallback, Mapping):
             by_type = self.fallback
             return next((by_type[kind] for kind in type(error).__mro__ if kind in by_type), None)
-        return self.fallback if rejected else None
+        return self.fallback if rejected else self.last_good
 
     def check_fallbacks_are_sync(self) -> None:
-        given = self.fallback.values() if isinstance(self.fallback, Mapping) else [self.fallback]
-        for fallback in given:
+        for fallback in _answers(self.fallback):
             if inspect.iscoroutinefunction(fallback) or inspect.isasyncgenfunction(fallback):
                 raise ConfigError(
                     f"Invalid fallback={fallback.__name__}: it is async and the call is not."
                 )
 
+    def check_fits(self, what: str, *, can_time_out: bool = False) -> None:
+        """Refuse the guards that need a whole function, for a block or a generator."""
+        if TIMEOUT in self.wanted and not can_time_out:
+            raise ConfigError(
+                f"A timeout cannot apply to {what}, since nothing can interrupt it. "
+                "Protect a function, use `async with`, or give the client a timeout of its own."
+            )
+        if RETRIES in self.wanted:
+            raise ConfigError(
+                f"Retries cannot apply to {what}, which cannot be run again. Protect a function."
+            )
+        if self.last_good:
+            raise ConfigError(
+                f"last_good cannot apply to {what}, which has no result to keep. "
+                "Protect a function."
+            )
+
 
 class Declaration(NamedTuple):
-    """The policy that code gave a breaker: each field's value, and the place that gave it."""
+    """What code says of a breaker."""
 
-    fields: Mapping[str, tuple[Any, str]] = {}
+    fields: Mapping[str, tuple[Any, str]] = {}  # Each field's value, and the place that gave it.
+    allows: frozenset[str] = frozenset()  # Of NEED_LEAVE, those that some call site can obey.
 
     def merged(self, other: "Declaration", name: str) -> "Declaration":
         for key in self.fields.keys() & other.fields.keys():
@@ -60,9 +108,12 @@ class Declaration(NamedTuple):
                     for value, place in (self.fields[key], other.fields[key])
                 )
                 raise ConfigError(f"Breaker {name!r} is given {first} and {second}.")
-        if other.fields.keys() <= self.fields.keys():
+        if other.fields.keys() <= self.fields.keys() and other.allows <= self.allows:
             return self
-        return Declaration({**other.fields, **self.fields})
+        return Declaration({**other.fields, **self.fields}, self.allows | other.allows)
+
+    def allowing(self, *guards: str) -> "Declaration":
+        return self._replace(allows=self.allows.union(guards))
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,15 +134,22 @@ def read_options(given: Mapping[str, Any]) -> tuple[CallOptions, Declaration]:
     if not given:
         return NO_OPTIONS, NO_DECLARATION
     named = values.known_keys(given, [*policy.FIELDS, *CALL_SITE_OPTIONS], "option")
+    own = {key: named.pop(key) for key in CALL_SITE_OPTIONS if key in named}
+    fields = policy.read_fields(named)
+    fallback = values.read("fallback", own.get("fallback"), _fallback)
     options = CallOptions(
-        failures=_matcher("failures", named.pop("failures", None)),
-        ignore=_matcher("ignore", named.pop("ignore", None)),
-        is_failure=values.read("is_failure", named.pop("is_failure", None), _predicate),
-        probe=values.read("probe", named.pop("probe", True), values.flag),
-        fallback=values.read("fallback", named.pop("fallback", None), _fallback),
+        failures=_matcher("failures", own.get("failures")),
+        ignore=_matcher("ignore", own.get("ignore")),
+        is_failure=values.read("is_failure", own.get("is_failure"), _predicate),
+        probe=values.read("probe", own.get("probe", True), values.flag),
+        fallback=fallback,
+        last_good=next((a for a in _answers(fallback) if isinstance(a, LastGood)), None),
+        priority=None if own.get("priority") is None else read_priority(own["priority"]),
+        named=frozenset(NEED_LEAVE.keys() & fields.keys()),
+        wanted=frozenset(filter(fields.get, NEED_LEAVE)),
     )
     place = _calling_place()
-    return options, Declaration({k: (v, place) for k, v in policy.read_fields(named).items()})
+    return options, Declaration({k: (v, place) for k, v in fields.items()}, options.named)
 
 
 def read_layer(given: object, where: str) -> Layer:
@@ -159,8 +217,18 @@ def _predicate(given: object) -> Callable[[Any], object] | None:
     raise ValueError("expected a plain function that returns true or false")
 
 
-def _fallback(given: object) -> Fallback | dict[type[BaseException], Fallback] | None:
-    if given is None or callable(given):
+def _answers(fallback: Answer | Mapping[Any, Answer] | None) -> list[Answer | None]:
+    return list(fallback.values()) if isinstance(fallback, Mapping) else [fallback]
+
+
+def _is_answer(given: object) -> TypeGuard[Answer]:
+    if given is last_good:
+        raise ValueError('call it, as in last_good(max_age="5m")')
+    return callable(given) or isinstance(given, LastGood)
+
+
+def _fallback(given: object) -> Answer | dict[type[BaseException], Answer] | None:
+    if given is None or _is_answer(given):
         return given
     if isinstance(given, Mapping):
         by_type = {
@@ -168,7 +236,9 @@ def _fallback(given: object) -> Fallback | dict[type[BaseException], Fallback] |
             for kinds, fallback in given.items()
             for kind in (kinds if isinstance(kinds, tuple) else [kinds])
         }
-        if all(map(_is_exception_type, by_type)) and all(map(callable, by_type.values())):
+        if len({id(a) for a in by_type.values() if isinstance(a, LastGood)}) > 1:
+            raise ValueError("a call site keeps one last_good; give it a tuple of types")
+        if all(map(_is_exception_type, by_type)) and all(map(_is_answer, by_type.values())):
             return by_type
     raise ValueError(
         f"expected a function, or a dict such as {{{RejectedError.__name__}: function}}"

@@ -63,14 +63,14 @@ def own_status(error: BaseException) -> int | None:
             return _DJANGO_STATUSES[name]
         if name in _STATUS_ATTRIBUTES:
             attributes.append(_STATUS_ATTRIBUTES[name])
-    return next(filter(None, (_status(_peek(error, name)) for name in attributes)), None)
+    return next(filter(None, (_status(peek(error, name)) for name in attributes)), None)
 
 
 def _response_status(error: BaseException) -> int | None:
-    response = _peek(error, "response")
+    response = peek(error, "response")
     if isinstance(response, Mapping):  # botocore
-        return _status(_peek(_peek(response, "ResponseMetadata"), "HTTPStatusCode"))
-    return _status(_peek(response, "status_code"))
+        return _status(peek(peek(response, "ResponseMetadata"), "HTTPStatusCode"))
+    return _status(peek(response, "status_code"))
 
 
 def _lineage(error: BaseException) -> list[str]:
@@ -81,7 +81,7 @@ def _status(value: object) -> int | None:
     return value if isinstance(value, int) and 100 <= value <= 599 else None
 
 
-def _peek(holder: object, name: str) -> object:
+def peek(holder: object, name: str) -> object:
     try:
         return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
     except Exception:

@@ -7,10 +7,13 @@ from typing import Self, TypeVar
 from cb_core import outcomes
 from cb_core.cell import Cell
 from cb_core.circuit import BYSTANDER, Ticket
+from cb_core.errors import CallTimeoutError
 from cb_core.events import CallFailed
+from cb_core.guards.bulkhead import Slot
 from cb_core.listeners import log_bug
 from cb_core.options import CallOptions
 from cb_core.text import scrub
+from cb_core.window import Counts
 
 T = TypeVar("T")
 
@@ -33,6 +36,7 @@ class Permit:
         "_inside",
         "_options",
         "_outer",
+        "_slot",
         "_started",
         "_ticket",
         "_took",
@@ -52,6 +56,7 @@ class Permit:
         self._outer: Permit | None = None  # The probe that this call is part of.
         self._inner_success = False
         self._inner_failure = ""
+        self._slot: Slot | None = None  # Held until it is settled and its block has ended.
 
     def success(self) -> None:
         if not self._claim() or self._counted:
@@ -113,11 +118,13 @@ class Permit:
         # Not a token's reset: a generator may leave in another context than it entered.
         self._inside = False
         entered.set(tuple(other for other in entered.get() if other._inside))
+        if self._slot and not self._unsettled:
+            self._slot.release()
 
     def _let_go(self) -> None:
         """Count a stream that its reader left early as a success, or only failures would count.
 
-        The garbage collector may call this on any thread, so it takes no lock and tells nobody.
+        The garbage collector may call this on any thread, so it tells nobody.
         """
         if not self._claim() or self._counted:
             return
@@ -160,6 +167,13 @@ class Permit:
         else:
             self.ignore()
 
+    def _timed_out(self, seconds: float) -> CallTimeoutError:
+        """Count the failure, whatever `failures` names, and return the error to raise."""
+        error = self._options.errors.timeout(self._cell.name, seconds)
+        self._cell.note(Counts(timeouts=1))
+        self._fail(error, f"CallTimeoutError: no answer in {seconds:g} s")
+        return error
+
     def _fail(self, error: BaseException | None, description: str, retry_after: float = 0) -> None:
         if not self._claim():
             return
@@ -181,9 +195,12 @@ class Permit:
 
     def _claim(self) -> bool:
         try:
-            return self._unsettled.pop()
+            self._unsettled.pop()
         except IndexError:
             return False
+        if self._slot and not self._inside:
+            self._slot.release()
+        return True
 
     def _duration(self) -> float:
         return self._cell.around.now() - self._started if self._took is None else self._took
@@ -239,8 +256,9 @@ class Stream:
         first = self.permit
         first._took = first._duration()
         if first._ticket.probe and first._unsettled:
+            slot, first._slot = first._slot, None
             first.success()
             # A later break counts as the failure of an ordinary call.
             cell = first._cell
             self.permit = Permit(cell, cell.lane.ticket, first._options, cell.around.now())
-            self.permit._took, self.permit._counted = 0.0, True
+            self.permit._took, self.permit._counted, self.permit._slot = 0.0, True, slot

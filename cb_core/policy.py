@@ -1,4 +1,4 @@
-"""When a circuit opens and how it recovers."""
+"""When a circuit opens, how it recovers, and the guards around a call."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -30,6 +30,22 @@ class Policy:
     probe_timeout: float = 30.0
     ramp_up: float = 0.0
     shared: bool = True
+    timeout: float | None = None
+    max_concurrent: int | None = None
+    max_wait: float = 0.0
+    bulkhead: Literal["process", "host"] = "process"
+    retries: int = 0
+    retry_delay: float = 0.1
+    retry_budget: float | None = 0.2
+
+    @property
+    def has_guards(self) -> bool:
+        return bool(self.timeout or self.max_concurrent or self.retries)
+
+    @property
+    def lease(self) -> float:
+        """How long a probe keeps its place: at least for as long as its guards let it run."""
+        return max(self.probe_timeout, (self.timeout or 0) + self.max_wait)
 
     @property
     def longest_cool_down(self) -> float:
@@ -58,6 +74,8 @@ def _backoff(value: object) -> float:
         raise ValueError("it must be from 1 to 100")
     return factor
 
+
+_time_or_none = _or_off(partial(values.duration, zero=True), 0.0)
 
 FIELDS = {
     "failure_threshold": Field(
@@ -120,7 +138,7 @@ FIELDS = {
         "How long a probe may run before another call takes its place.",
     ),
     "ramp_up": Field(
-        _or_off(partial(values.duration, zero=True), 0.0),
+        _time_or_none,
         values.show_duration,
         "After closing, admitted traffic rises to all of it over this time.",
     ),
@@ -128,6 +146,37 @@ FIELDS = {
         values.flag,
         lambda shared: "on" if shared else "off",
         "On: workers pool their failures and probe once. Off: each decides alone.",
+    ),
+    "timeout": Field(
+        _or_off(values.duration), values.show_duration, "The deadline for one attempt."
+    ),
+    "max_concurrent": Field(
+        _or_off(values.count), str, "Calls that may run at once. Each takes a slot."
+    ),
+    "max_wait": Field(
+        _time_or_none,
+        values.show_duration,
+        "How long a call waits for a slot before it is refused.",
+    ),
+    "bulkhead": Field(
+        partial(values.choice, among=("process", "host")),
+        str,
+        "Whether slots are counted per process or per host.",
+    ),
+    "retries": Field(
+        _or_off(partial(values.count, least=0, most=100), 0),
+        str,
+        "Further attempts after a failure.",
+    ),
+    "retry_delay": Field(
+        _time_or_none,
+        values.show_duration,
+        "The longest pause before the first retry. It doubles for each further one.",
+    ),
+    "retry_budget": Field(
+        _or_off(partial(values.share, zero=True)),
+        values.show_share,
+        "Retries are limited to this share of a worker's calls, once there have been ten.",
     ),
 }
 

@@ -1,5 +1,6 @@
 """State that a forked child must not inherit."""
 
+import asyncio
 import os
 import sys
 import threading
@@ -45,6 +46,15 @@ def uwsgi_will_fork() -> bool:
     if uwsgi is None or not hasattr(uwsgi, "worker_id"):
         return False
     return uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())
+
+
+def has_asyncio_loop() -> bool:
+    """Tell asyncio from other kinds of event loop, in which we can neither wait nor cancel."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 def new_lock() -> "threading.RLock":

@@ -1,6 +1,5 @@
 """Keep the breakers that adapters name at run time, such as one per host, within a limit."""
 
-import logging
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,10 +7,9 @@ from contextlib import contextmanager
 from cb_core.cell import Cell
 from cb_core.errors import ConfigError
 from cb_core.fleet.view import View
+from cb_core.listeners import Warnings
 from cb_core.options import Declaration
 from cb_core.process import locked
-
-log = logging.getLogger("breakerboard")
 
 
 class RuntimeNames:
@@ -25,7 +23,7 @@ class RuntimeNames:
         # Each group's cells, the least recently used first.
         self._groups: defaultdict[str, OrderedDict[str, Cell]] = defaultdict(OrderedDict)
         self._running: Counter[str] = Counter()
-        self._warned: set[object] = set()
+        self._warnings = Warnings()
 
     @contextmanager
     def use(self, name: str, group: str, declaration: Declaration) -> Iterator[Cell | None]:
@@ -35,7 +33,7 @@ class RuntimeNames:
             self._running[name] += 1
         try:
             if cell is None:
-                self._warn_once(
+                self._warnings.once(
                     group,
                     f"All {self._limit} breakers{f' of group {group!r}' if group else ''} are in "
                     f"use, so requests for new names such as {name!r} pass unprotected. "
@@ -82,11 +80,4 @@ class RuntimeNames:
         except ConfigError as error:
             # The clash shows only now that a request has met it, and must not fail that request.
             places = frozenset(place for _, place in declaration.fields.values())
-            self._warn_once(places, f"{error} The first stands.")
-
-    def _warn_once(self, key: object, message: str) -> None:
-        with locked():
-            if key in self._warned:
-                return
-            self._warned.add(key)
-        log.warning("%s", message)
+            self._warnings.once(places, f"{error} The first stands.")

@@ -13,6 +13,7 @@ from cb_core.policy import Policy
 from cb_core.window import added
 
 _CATCHING_UP = 2.0  # Seconds that a worker is given to hear of the fleet's state.
+_SLOTS_TRUSTED = 12.0  # A live worker that holds a slot reports twice in this many seconds.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class WorkerStatus:
     last_error: str | None
     age: float  # Seconds since the report.
     disagrees: bool  # It refuses calls while the fleet's circuit is closed, or the reverse.
+    slots_in_use: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,12 @@ class Status:
     problem: str | None  # Set if its stored record is damaged.
     stale: bool  # The store is not answering, so this is what the process last knew.
     view_age: float | None  # Seconds since the store last answered, if it ever has.
+    slots_in_use: int = 0  # Now, in all the workers counted.
+    # Over the policy's window.
+    bulkhead_rejections: int = 0  # They are in `rejections` too.
+    timeouts: int = 0
+    retries: int = 0
+    fallbacks: int = 0
 
 
 class Picture(NamedTuple):
@@ -140,6 +148,11 @@ def combine(picture: Picture, now: float, offset: float) -> Status:
         problem=problem,
         stale=stale,
         view_age=now - pulled_at if isfinite(pulled_at) else None,
+        slots_in_use=sum(worker.slots_in_use for worker in workers),
+        bulkhead_rejections=counts.full,
+        timeouts=counts.timeouts,
+        retries=counts.retries,
+        fallbacks=counts.fallbacks,
     )
 
 
@@ -194,4 +207,5 @@ def _worker(report: WorkerReport, fleet: State | None, now: float) -> WorkerStat
         last_error=report.last_error or None,
         age=max(0.0, now - report.at),
         disagrees=fleet is not None and (report.state is State.CLOSED) != (fleet is State.CLOSED),
+        slots_in_use=report.slots if now - report.at <= _SLOTS_TRUSTED else 0,
     )

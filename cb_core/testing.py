@@ -19,6 +19,10 @@ class FakeClock:
         step = values.read("seconds", seconds, lambda value: values.duration(value, zero=True))
         self._elapsed += step
 
+    def sleep(self, seconds: float) -> None:
+        """Let a retry's pause take no real time."""
+        self._elapsed += seconds
+
     def monotonic(self) -> float:
         return self._elapsed
 

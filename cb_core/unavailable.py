@@ -1,4 +1,4 @@
-"""The 503 that Django and Flask give for a rejection.
+"""The 503 that Django, Flask and the WSGI middleware give for a rejection.
 
 Anyone may read it, so by default it names neither the breaker nor its last error.
 """
@@ -6,6 +6,8 @@ Anyone may read it, so by default it names neither the breaker nor its last erro
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from email.message import Message
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -29,6 +31,27 @@ def rejection_behind(error: BaseException) -> RejectedError | None:
     return as_rejection(error) if own_status(error) is None else None
 
 
+def preferred(accept: str) -> str | None:
+    """Choose among `OFFERS`, for an app whose framework we cannot ask."""
+    message = Message()
+
+    def weight(offer: str) -> float:
+        for item in accept[:1000].split(","):
+            del message["Content-Type"]
+            message["Content-Type"] = item
+            if message.get_content_type() == offer:
+                with suppress(ValueError):
+                    return float(str(message.get_param("q", "1")))
+        return 0.0
+
+    return max(OFFERS, key=weight)
+
+
+def plain_page(context: dict[str, Any]) -> str:
+    """Fill in the default template without a template engine."""
+    return DEFAULT_TEMPLATE.replace("{{ wait }}", context["wait"])
+
+
 def answer(
     rejection: RejectedError, preferred: str | None, render: Callable[[dict[str, Any]], str]
 ) -> Answer:
@@ -46,6 +69,7 @@ def answer(
         body = json.dumps(problem)
     else:
         kind = "text/html; charset=utf-8"
-        body = render({"retry_after": seconds, "rejection": rejection})
+        wait = "1 second" if seconds == 1 else f"{seconds} seconds"
+        body = render({"retry_after": seconds, "wait": wait, "rejection": rejection})
     headers = {"Retry-After": str(seconds), "Cache-Control": "no-store", "Vary": "Accept"}
     return Answer(body, {"Content-Type": kind, **headers})

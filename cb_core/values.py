@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from decimal import Decimal
 from itertools import groupby
@@ -88,12 +88,21 @@ def number(value: object, expected: str = "a number") -> float:
     return result
 
 
-def count(value: object, expected: str = "a whole number") -> int:
+def choice(value: object, among: Sequence[T]) -> T:
+    for option in among:
+        if option == value:
+            return option
+    raise ValueError(f"expected {', '.join(map(str, among[:-1]))} or {among[-1]}")
+
+
+def count(
+    value: object, expected: str = "a whole number", *, least: int = 1, most: int = _MAX_COUNT
+) -> int:
     result = number(value, expected)
     if not result.is_integer():
         raise ValueError(f"expected {expected}")
-    if not 1 <= result <= _MAX_COUNT:
-        raise ValueError(f"it must be from 1 to {_MAX_COUNT}")
+    if not least <= result <= most:
+        raise ValueError(f"it must be from {least} to {most}")
     return int(result)
 
 

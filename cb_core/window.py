@@ -12,6 +12,10 @@ class Counts(NamedTuple):
     refused: int = 0
     shadowed: int = 0  # Calls that shadow mode let through, and would have refused.
     seconds: float = 0.0  # Time spent in `calls`.
+    full: int = 0  # Of `refused`, those that found no slot.
+    timeouts: int = 0
+    retries: int = 0
+    fallbacks: int = 0
 
     def plus(self, other: "Counts") -> "Counts":
         return Counts._make(map(add, self, other))

@@ -145,12 +145,22 @@ def traffic(status: Status) -> str:
     """Sum up the calls in the window."""
     counts = {
         "failed": status.failures,
+        "timed out": status.timeouts,
         "slow": status.slow_calls,
-        "refused": status.rejections,
+        "retried": status.retries,
+        "refused": status.rejections - status.bulkhead_rejections,
+        "found no slot": status.bulkhead_rejections,
+        "answered by a fallback": status.fallbacks,
         "would have been refused": status.shadow_rejections,
     }
     parts = [f"{count} {word}" for word, count in counts.items() if count]
     return ", ".join([f"{status.calls} made", *parts]) if status.calls or parts else "none"
+
+
+def slots(status: Status) -> str:
+    """Say how full the bulkhead is, if there is one."""
+    limit = status.policy.max_concurrent
+    return f"{status.slots_in_use} in use; {limit} per {status.policy.bulkhead}" if limit else ""
 
 
 def details(entry: HistoryEntry) -> str:

@@ -3,9 +3,10 @@
 import atexit
 from collections.abc import Mapping, Sequence
 from typing import Any
+from uuid import uuid4
 from weakref import WeakSet
 
-from cb_core.cell import Cell, Surroundings
+from cb_core.cell import Cell
 from cb_core.clock import Clock
 from cb_core.fleet.announcer import Announcer
 from cb_core.fleet.fleet_circuit import NO_FLEET
@@ -17,13 +18,14 @@ from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, SETTINGS, Worke
 from cb_core.fleet.rounds import Stage
 from cb_core.fleet.sync import Sync
 from cb_core.fleet.view import View
-from cb_core.listeners import Listeners
+from cb_core.listeners import Listeners, Warnings
 from cb_core.options import NO_DECLARATION, NO_LAYER, Declaration, Layer
 from cb_core.policy import Policy
 from cb_core.process import locked
 from cb_core.runtime_names import RuntimeNames
 from cb_core.status import Picture, Status, combine
 from cb_core.stores import Store
+from cb_core.surroundings import Surroundings
 
 _workers: WeakSet["Worker"] = WeakSet()
 
@@ -74,6 +76,10 @@ class Worker:
             listeners,
             self.publisher.note,
             self._probes if store.shared else None,
+            clock,
+            Warnings(),
+            uuid4().hex,
+            lambda: f"{store.identity}\n{host}\n",
         )
         self._layers = layers
         for name in layers:
@@ -87,6 +93,11 @@ class Worker:
             cell.declare(declaration)
             cell.made_at_run_time = False
             return cell
+
+    def policy_of(self, declaration: Declaration) -> Policy:
+        """Return the policy for a call that has no breaker."""
+        code = {key: value for key, (value, _) in declaration.fields.items()}
+        return Policy(**{**self._around.defaults.policy, **code})
 
     def wants_lease(self, name: str, may_probe: bool) -> bool:
         """Prepare for a call. The answer is for `sync.wait`."""

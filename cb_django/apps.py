@@ -3,6 +3,8 @@ from django.core.checks import register
 from django.db import connections
 from django.db.backends.signals import connection_created
 
+from cb_core.routes import control_rooms
+
 
 class BreakerboardConfig(AppConfig):
     name = "cb_django"
@@ -10,8 +12,9 @@ class BreakerboardConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from cb_django import checks, sqlite_retry
+        from cb_django import checks, routes, sqlite_retry
 
+        control_rooms.append(routes.is_operators_path)
         connection_created.connect(sqlite_retry.install)
         for connection in connections.all(initialized_only=True):
             sqlite_retry.install(connection)

@@ -9,11 +9,15 @@ from django.db import connections
 from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, Registry
+from cb_core.routes import Routes
 from cb_core.stores import Store
 from cb_django import conf
 from cb_django.connection import CLOCKS
 from cb_django.middleware import CircuitBreakerMiddleware
+from cb_django.routes import view_names
 from cb_django.store import OrmStore
+
+_ADD_IT = "Add 'cb_django.middleware.CircuitBreakerMiddleware' to MIDDLEWARE."
 
 
 def check_settings(**kwargs: Any) -> list[CheckMessage]:
@@ -24,6 +28,7 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
 
     found: list[CheckMessage] = []
     stores = {key: arguments.pop(key) for key in conf.STORE_KEYS if key in arguments}
+    found += _check_routes(arguments.pop("routes", None))
     try:
         Registry(**arguments)
     except ConfigError as error:
@@ -40,6 +45,30 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     if caveat := store.caveat():
         found.append(CheckWarning(caveat, id="cb_django.W005"))
     return found + _check_database(store)
+
+
+def _check_routes(given: object) -> list[CheckMessage]:
+    try:
+        routes = Routes(Registry(), given)
+    except ConfigError as error:
+        return [_error(error, "E005")]
+    if not routes.all:
+        return []
+    found: list[CheckMessage] = [
+        CheckWarning(
+            f"The route {pattern!r} fits no URL name, so it protects nothing.",
+            hint="A path starts with /. A name includes its namespace, as in shop:checkout.",
+            id="cb_django.W006",
+        )
+        for pattern in routes.unknown(view_names() if getattr(settings, "ROOT_URLCONF", "") else ())
+    ]
+    if not any(map(_is_our_middleware, settings.MIDDLEWARE)):
+        found.append(
+            CheckWarning(
+                "ROUTES protects nothing without the middleware.", hint=_ADD_IT, id="cb_django.W007"
+            )
+        )
+    return found
 
 
 def _check_database(store: Store) -> list[CheckMessage]:
@@ -75,7 +104,7 @@ def check_deployment(**kwargs: Any) -> list[CheckMessage]:
         found.append(
             CheckWarning(
                 "A rejection that a view does not catch will be a 500, and will mail ADMINS.",
-                hint="Add 'cb_django.middleware.CircuitBreakerMiddleware' to MIDDLEWARE.",
+                hint=_ADD_IT,
                 id="cb_django.W003",
             )
         )

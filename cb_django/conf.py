@@ -22,7 +22,7 @@ def read() -> dict[str, Any]:
     given = getattr(settings, SETTING, None)
     if not isinstance(given, Mapping | None):
         raise ConfigError(f"{SETTING} must be a dict, not {type(given).__name__}.")
-    return read_settings(given or {}, extra=("DATABASE", "TEST_STORE"))
+    return read_settings(given or {}, extra=("DATABASE", "TEST_STORE", "ROUTES"))
 
 
 def database(arguments: Mapping[str, Any]) -> str | None:
@@ -48,6 +48,7 @@ def store(arguments: Mapping[str, Any], *, testing: bool) -> Store:
 
 def registry_arguments(*, testing: bool) -> dict[str, Any]:
     arguments = read()
+    arguments.pop("routes", None)
     chosen = store(arguments, testing=testing)
     rest = {key: value for key, value in arguments.items() if key not in STORE_KEYS}
     return {**rest, "store": chosen}

@@ -15,8 +15,9 @@ from cb_core.fleet import announcer
 from cb_core.home import Home
 from cb_core.listeners import SIGNAL_NAMES, tell_receiver
 from cb_core.process import locked
+from cb_core.routes import Routes
 from cb_core.worker import Worker
-from cb_django import conf, signals
+from cb_django import conf, signals, threads
 
 
 class ProjectBreakers(DeferredHome):
@@ -24,6 +25,7 @@ class ProjectBreakers(DeferredHome):
         super().__init__()
         self._registry: Registry | None = None
         self._testing = False
+        self._routes = Routes(self, None)
 
     def _worker(self) -> Worker:
         if not self._testing and conf.under_test():
@@ -33,12 +35,17 @@ class ProjectBreakers(DeferredHome):
         if registry is None:
             # Outside the lock, since reading the settings may import the project's modules.
             made = Registry(**conf.registry_arguments(testing=self._testing))
+            routes = Routes(made, conf.read().get("routes"))
             with locked():
                 if self._registry is None:
                     self._attach(made)
-                    self._registry = made
+                    self._registry, self._routes = made, routes
                 registry = self._registry
         return registry._worker()
+
+    def _bound_routes(self) -> Routes:
+        self._worker()
+        return self._routes
 
     def _unbind(self) -> None:
         with locked():
@@ -78,3 +85,4 @@ def _on_setting_changed(setting: str, **kwargs: Any) -> None:
 
 
 setting_changed.connect(_on_setting_changed)
+threads.install()

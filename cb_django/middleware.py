@@ -1,42 +1,122 @@
-"""Turn a rejection into a 503."""
+"""Protect the routes in the settings, and turn a rejection into a 503."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from django.http import HttpRequest, HttpResponse
+from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.template import Context, Engine, TemplateDoesNotExist, loader
 from django.utils.deprecation import MiddlewareMixin
 from django.utils.log import log_response
 
-from cb_core import unavailable
+from cb_core import Breaker, RejectedError, unavailable
+from cb_core.routes import AsyncBody, Body, Visit
 from cb_django.home import breakers
+from cb_django.routes import is_operators
+
+_VISIT = "_breakerboard_visit"  # The request's attribute.
 
 
 class CircuitBreakerMiddleware(MiddlewareMixin):
-    """Works under WSGI and ASGI, and does nothing for a request that was not refused."""
+    """Works under WSGI and ASGI. Without routes it does nothing until a call is refused."""
 
     def __init__(self, get_response: Any) -> None:
         super().__init__(get_response)
         # A server runs no system checks. Wrong settings should stop it now, not fail its calls.
-        breakers._worker()
+        if breakers._bound_routes().all:
+            self._inner = get_response
+            is_async = iscoroutinefunction(get_response)
+            self.get_response = self._respond_async if is_async else self._respond
+            # Only by then has Django chosen the URLconf and the language, and found the view.
+            self.process_view = self._admit_async if is_async else self._admit
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
+        if visit := getattr(request, _VISIT, None):
+            visit.error = exception
         rejection = unavailable.rejection_behind(exception)
-        if rejection is None:
-            return None
-        preferred = request.get_preferred_type(unavailable.OFFERS)
-        body, headers = unavailable.answer(rejection, preferred, partial(_render, request))
-        response = HttpResponse(body, status=503, headers=headers)
-        # Django logs a response only once, and would log a 503 as an error, which mails ADMINS.
-        log_response(
-            "Service Unavailable (breaker %s): %s",
-            rejection.name,
-            request.path,
-            response=response,
-            request=request,
-            level="warning",
-        )
+        return None if rejection is None else _unavailable(request, rejection)
+
+    def _admit(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
+        try:
+            if breaker := _breaker_for(request):
+                _enter(request, Visit.begin(breaker))
+        except RejectedError as rejection:
+            return _unavailable(request, rejection)
+        return None
+
+    async def _admit_async(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
+        try:
+            if breaker := _breaker_for(request):
+                _enter(request, await Visit.begin_async(breaker))
+        except RejectedError as rejection:
+            # A project's template may use the ORM.
+            return await sync_to_async(_unavailable)(request, rejection)
+        return None
+
+    def _respond(self, request: HttpRequest) -> HttpResponseBase:
+        with _leaving(request):
+            return _counted(request, self._inner(request))
+
+    async def _respond_async(self, request: HttpRequest) -> HttpResponseBase:
+        with _leaving(request):
+            return _counted(request, await self._inner(request))
+
+
+def _breaker_for(request: HttpRequest) -> Breaker | None:
+    path, match = request.path_info, request.resolver_match
+    breaker = breakers._bound_routes().find(path, match.view_name if match else None)
+    return None if breaker is None or is_operators(path, match) else breaker
+
+
+def _enter(request: HttpRequest, visit: Visit) -> None:
+    setattr(request, _VISIT, visit)
+    visit.enter()
+
+
+@contextmanager
+def _leaving(request: HttpRequest) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:  # An abort, or a client that went away under ASGI.
+        if visit := getattr(request, _VISIT, None):
+            visit.raised(error)
+        raise
+    finally:
+        if visit := request.__dict__.pop(_VISIT, None):
+            visit.leave()
+
+
+def _counted(request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
+    visit = getattr(request, _VISIT, None)
+    if visit is None or not visit.answered(response.status_code):
         return response
+    # A file is left as it is, so that the server can send it without Python.
+    if isinstance(response, StreamingHttpResponse) and not getattr(
+        response, "file_to_stream", None
+    ):
+        pieces: Any = response.streaming_content
+        response.streaming_content = (AsyncBody if response.is_async else Body)(visit, pieces)
+    else:
+        visit.end()
+    return response
+
+
+def _unavailable(request: HttpRequest, rejection: RejectedError) -> HttpResponse:
+    preferred = request.get_preferred_type(unavailable.OFFERS)
+    body, headers = unavailable.answer(rejection, preferred, partial(_render, request))
+    response = HttpResponse(body, status=503, headers=headers)
+    # Django logs a response only once, and would log a 503 as an error, which mails ADMINS.
+    log_response(
+        "Service Unavailable (breaker %s): %s",
+        rejection.name,
+        request.path,
+        response=response,
+        request=request,
+        level="warning",
+    )
+    return response
 
 
 def _render(request: HttpRequest, context: dict[str, Any]) -> str:

@@ -2,10 +2,18 @@
 
 from django.dispatch import Signal
 
-__all__ = ["call_failed", "call_rejected", "fallback_used", "settings_changed", "state_changed"]
+__all__ = [
+    "call_failed",
+    "call_rejected",
+    "call_retried",
+    "fallback_used",
+    "settings_changed",
+    "state_changed",
+]
 
 state_changed = Signal()
 call_failed = Signal()
 call_rejected = Signal()
+call_retried = Signal()
 fallback_used = Signal()
 settings_changed = Signal()

@@ -44,6 +44,11 @@ class OrmStore(Store):
     def alias(self) -> str:
         return self._given_alias or router.db_for_write(apps.get_model("cb_django.CircuitBreaker"))
 
+    @property
+    def identity(self) -> str:
+        database = connections.settings[self.alias]
+        return repr([str(database[key]) for key in ("HOST", "PORT", "NAME")])
+
     def caveat(self) -> str | None:
         return sqlite_caveat() if connections[self.alias].vendor == "sqlite" else None
 

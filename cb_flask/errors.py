@@ -6,6 +6,7 @@ from flask import Flask, Response, current_app, request
 from jinja2 import TemplateNotFound
 
 from cb_core import RejectedError, unavailable
+from cb_flask import routes
 
 
 def install(app: Flask) -> None:
@@ -18,6 +19,7 @@ def install(app: Flask) -> None:
     handle = app.handle_user_exception
 
     def handle_user_exception(e: Exception) -> Any:
+        routes.note(e)
         try:
             return handle(e)
         except Exception as unhandled:

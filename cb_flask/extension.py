@@ -3,6 +3,7 @@
 import weakref
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from flask import Flask, current_app, has_app_context
 
@@ -10,9 +11,10 @@ from cb_core import ConfigError, Event, Registry
 from cb_core.deferred import DeferredHome, read_settings
 from cb_core.listeners import SIGNAL_NAMES, Listener, tell_receiver
 from cb_core.process import locked
+from cb_core.routes import Routes
 from cb_core.stores import SQLiteStore
 from cb_core.worker import Worker
-from cb_flask import cli, errors, signals
+from cb_flask import cli, errors, routes, signals
 
 KEY = "circuit_breakers"
 PREFIX = "CIRCUIT_BREAKERS_"
@@ -29,10 +31,14 @@ class CircuitBreakers(DeferredHome):
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
-        """Read the app's config, and add the 503 and `flask breakers`."""
+        """Read the app's config, and add its routes' breakers, the 503 and `flask breakers`."""
         registry = app.extensions.get(KEY)
         if registry is None:
-            registry = _registry_for(app)
+            arguments = _settings(app)
+            given = arguments.pop("routes", None)
+            registry = Registry(**arguments)
+            if given:
+                routes.install(app, Routes(registry, given))
             registry.subscribe(_signal_sender(app))
             errors.install(app)
             app.cli.add_command(cli.command_for(registry))
@@ -57,17 +63,17 @@ class CircuitBreakers(DeferredHome):
         )
 
 
-def _registry_for(app: Flask) -> Registry:
+def _settings(app: Flask) -> dict[str, Any]:
     if PREFIX[:-1] in app.config:
         raise ConfigError(f"Flask takes flat keys, such as {PREFIX}STORE, not one dict.")
     given = {key: value for key, value in app.config.items() if key.upper().startswith(PREFIX)}
-    arguments = read_settings(given, prefix=PREFIX)
+    arguments = read_settings(given, prefix=PREFIX, extra=("ROUTES",))
     if "store" not in arguments:
         folder = Path(app.instance_path)
         with suppress(OSError):  # Calls work without it, and the store logs why it cannot be read.
             folder.mkdir(parents=True, exist_ok=True)
         arguments["store"] = SQLiteStore(folder / "breakers.db")
-    return Registry(**arguments)
+    return arguments
 
 
 def _signal_sender(app: Flask) -> Listener:

@@ -2,12 +2,20 @@
 
 from blinker import Namespace
 
-__all__ = ["call_failed", "call_rejected", "fallback_used", "settings_changed", "state_changed"]
+__all__ = [
+    "call_failed",
+    "call_rejected",
+    "call_retried",
+    "fallback_used",
+    "settings_changed",
+    "state_changed",
+]
 
 _signals = Namespace()
 
 state_changed = _signals.signal("state_changed")
 call_failed = _signals.signal("call_failed")
 call_rejected = _signals.signal("call_rejected")
+call_retried = _signals.signal("call_retried")
 fallback_used = _signals.signal("fallback_used")
 settings_changed = _signals.signal("settings_changed")

@@ -16,6 +16,14 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture
+def own_tmp(tmp_path, monkeypatch):
+    """Keep a host's slots apart from those of other tests, also in child processes."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    return tmp_path
+
+
+@pytest.fixture
 def clock():
     return FakeClock()
 

@@ -44,7 +44,9 @@ def test_the_wheel_holds_every_file_of_the_packages(wheel):
 def test_strict_mypy_sees_a_wrong_argument_through_the_installed_wheel(wheel, tmp_path):
     python("-m", "venv", "--without-pip", tmp_path / "env")
     theirs = tmp_path / "env/bin/python"
-    python("-m", "pip", "--python", theirs, "install", "--no-index", wheel, PYTHONPATH="")
+    python(
+        "-m", "pip", "--python", theirs, "install", "--no-index", "--no-deps", wheel, PYTHONPATH=""
+    )
     (tmp_path / "shop.py").write_text(USER_CODE.replace("...", 'return ""'))
     options = ["--strict", f"--python-executable={theirs}", "shop.py"]
     found = python("-m", "mypy", *options, cwd=tmp_path, status=1, PYTHONPATH="").stdout

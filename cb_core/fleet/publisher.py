@@ -15,6 +15,7 @@ from cb_core.fleet.judge import Judge
 from cb_core.fleet.records import BREAKER, WorkerReport
 from cb_core.fleet.rounds import Stage
 from cb_core.fleet.view import View
+from cb_core.options import Declaration
 from cb_core.policy import Policy
 from cb_core.process import PerProcess, locked
 from cb_core.stores.base import JournalEntry, Store
@@ -31,12 +32,15 @@ class Source(Protocol):
 
     name: str
     declared: Mapping[str, Any]
+    declaration: Declaration
     made_at_run_time: bool
     policy: Policy
     news: int  # Grows with each failure, transition and reset, and when a judge asks.
 
     def activity(self) -> int:
         """Return a number that grows with every call."""
+
+    def slots_in_use(self) -> int: ...
 
     def report(self) -> WorkerReport: ...
 
@@ -128,10 +132,11 @@ class Publisher:
             if not source.made_at_run_time
             and (stored.get(name) is None or self._announced.get(name) is not source.declared)
         }
+        allows = {name: sources[name].declaration.allows for name in unannounced}
         data: dict[tuple[str, str], str | None] = {
-            (BREAKER, name): records.write_declared(declared)
+            (BREAKER, name): records.write_declared(declared, allows[name])
             for name, declared in unannounced.items()
-            if stored.get(name) != declared
+            if (stored.get(name), self._view.allows.get(name)) != (declared, allows[name])
         }
         if not data or self._view.write(data):
             self._announced.update(unannounced)
@@ -154,7 +159,8 @@ class Publisher:
         for name, source in sources.items():
             news, activity = process.sent.get(name, (0, 0))
             # The fleet must know at once who is calling, or a sick worker would seem to be alone.
-            is_due = (heartbeat or name not in process.present) and source.activity() != activity
+            is_busy = source.activity() != activity or source.slots_in_use() > 0
+            is_due = (heartbeat or name not in process.present) and is_busy
             if is_due or source.news != news or name in again:
                 due[name] = (source.news, source.activity())
         if not due and not entries:

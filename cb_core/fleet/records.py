@@ -94,13 +94,16 @@ class Settings:
 NO_SETTINGS = Settings()
 
 
-def read_declared(data: str) -> dict[str, Any] | None:
-    """Return a breaker's declared policy, or None if only an operator has named it."""
-    return _policy(stored.load(data))
+def read_declared(data: str) -> tuple[dict[str, Any] | None, frozenset[str]]:
+    """Return a breaker's declared policy, or None if only an operator has named it, and the guards
+    that its call sites allow.
+    """
+    fields = stored.load(data)
+    return _policy(fields), _allows(fields)
 
 
-def write_declared(fields: Mapping[str, Any]) -> str:
-    return json.dumps({"policy": policy.fields_as_json(fields)})
+def write_declared(fields: Mapping[str, Any], allows: frozenset[str]) -> str:
+    return json.dumps({"policy": policy.fields_as_json(fields), "allows": sorted(allows)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +128,8 @@ class WorkerReport:
     worker: str = ""
     host: str = ""
     service: str = ""
+    slots: int = 0  # In use.
+    allows: frozenset[str] = frozenset()  # The guards that need a call site's leave, and have it.
 
     _MOMENTS = ("at", "since", "retry_at", "last_success", "last_error_at")
     _TEXTS = ("reason", "last_error", "reset", "host", "service")
@@ -132,7 +137,11 @@ class WorkerReport:
     def write(self, offset: float, rules: policy.Policy) -> Report:
         data = {key: getattr(self, key) for key in ("state", "era", "gone", *self._TEXTS)}
         data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
-        data["counts"] = self.counts._asdict()
+        data["counts"] = {key: count for key, count in self.counts._asdict().items() if count}
+        if self.slots:
+            data["slots"] = self.slots
+        if self.allows:
+            data["allows"] = sorted(self.allows)
         if self.declared is not None:
             data["policy"] = policy.fields_as_json(self.declared)
         if self.tally is not None:
@@ -157,6 +166,8 @@ class WorkerReport:
             else None,
             era=stored.number(fields, "era", 0),
             gone=stored.get(fields, "gone", bool, False),
+            slots=int(stored.number(fields, "slots", 0)),
+            allows=_allows(fields),
             **plain,
         )
 
@@ -206,3 +217,7 @@ def _policy(fields: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
     given = stored.get(fields, "policy", dict, {})
     return policy.read_fields({k: v for k, v in given.items() if k in policy.FIELDS})
+
+
+def _allows(fields: Mapping[str, Any]) -> frozenset[str]:
+    return frozenset(map(str, stored.get(fields, "allows", list, [])))

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.rounds import Chores, Rounds, Stage, patiently, why
-from cb_core.process import PerProcess, locked, uwsgi_will_fork
+from cb_core.process import PerProcess, has_asyncio_loop, locked, uwsgi_will_fork
 from cb_core.stores.base import Store
 
 T = TypeVar("T")
@@ -65,15 +65,11 @@ class Sync(Rounds):
             self._give_up()
 
     async def wait_async(self, for_lease: bool = False) -> None:
-        if waiting := self._ask(for_lease):
-            try:
-                loop = asyncio.get_running_loop()
-            except RuntimeError:
-                return  # Another kind of event loop, which must not be blocked either.
+        if (waiting := self._ask(for_lease)) and has_asyncio_loop():
             try:
                 # Not `wait_for`, which on Python 3.11 can swallow the task's cancellation.
                 async with asyncio.timeout(self._max_wait * _WAKING):
-                    await asyncio.wrap_future(waiting, loop=loop)
+                    await asyncio.wrap_future(waiting)
             except TimeoutError:
                 self._give_up()
 

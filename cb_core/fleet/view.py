@@ -29,6 +29,7 @@ class View:
     ) -> None:
         self.settings: dict[str, Settings] = {}
         self.declared: dict[str, dict[str, Any] | None] = {}
+        self.allows: dict[str, frozenset[str]] = {}
         self.damaged: dict[Key, str] = {}
         self.offset = clock.time() - clock.monotonic()  # A guess until the store has answered.
         self.pulled_at = -inf
@@ -156,8 +157,9 @@ class View:
             raise ValueError("its name is not a valid one in lower case")
         if kind == BREAKER and data is None:
             self.declared.pop(name, None)
+            self.allows.pop(name, None)
         elif kind == BREAKER and data is not None:
-            self.declared[name] = records.read_declared(data)
+            self.declared[name], self.allows[name] = records.read_declared(data)
         elif (
             self._apply_settings(name, data)
             if kind == SETTINGS

@@ -76,6 +76,11 @@ class Store(ABC):
     shared = True  # False: no other process sees it, so there is no fleet.
     blocking = True  # False: it does no I/O, so it needs no sync thread.
 
+    @property
+    def identity(self) -> str:
+        """Text that is equal in the workers of one fleet, and differs from other fleets'."""
+        return str(self)
+
     @abstractmethod
     def changes(self, since: Revision) -> Changes:
         """Return the records written after `since`."""

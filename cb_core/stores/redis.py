@@ -67,6 +67,10 @@ class RedisStore(Store):
     def __str__(self) -> str:
         return f"the Redis store{self._where}"
 
+    @property
+    def identity(self) -> str:
+        return f"{self} {self._keys[0]}"
+
     def _run(self, script: str, /, **given: object) -> list[str]:
         reply = self._scripts.get()[script](self._keys, [json.dumps(given)])
         found, *rest = (

@@ -196,6 +196,9 @@ def _save_policy(page: Page, form: PolicyForm, name: str) -> bool:
     action, reason = "tune" if tune else "untune", form.cleaned_data["reason"]
     try:
         breakers.control._retune(name, action, tune, untune, page.actor, reason)
+    except ConfigError as error:
+        messages.error(page.request, f"{error} Nothing was changed.")
+        return False
     except StoreError as error:
         messages.error(page.request, f"The policy was not confirmed. {error}")
         return False
@@ -237,6 +240,7 @@ def _row(page: Page, status: Status) -> dict[str, Any]:
         "override": wording.override(status),
         "next_probe": wording.next_probe(status),
         "traffic": wording.traffic(status),
+        "slots": wording.slots(status),
         "switches": [wording.SWITCHES[action] for action in actions],
     }
 

@@ -1,6 +1,9 @@
 import pytest
 import requests
 
+from tests.support.calls import Blocked
+from tests.support.http import serve
+
 
 @pytest.fixture
 def mount(breakers):
@@ -18,3 +21,16 @@ def mount(breakers):
     yield mount
     for session in sessions:
         session.close()
+
+
+@pytest.fixture
+def blocked():
+    work = Blocked()
+    yield work
+    work.gate.set()
+
+
+@pytest.fixture
+def server():
+    with serve() as server:
+        yield server

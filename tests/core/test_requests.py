@@ -19,12 +19,6 @@ from tests.support.projects import script
 
 
 @pytest.fixture
-def server():
-    with http.serve() as server:
-        yield server
-
-
-@pytest.fixture
 def tally(breakers):
     def tally():
         (status,) = breakers.control.statuses()
@@ -227,7 +221,7 @@ def test_closing_closes_the_wrapped_adapter(mount):
     [
         ({"inner": Canned(), "max_retries": 2}, "Give max_retries to the inner adapter"),
         ({"inner": Canned}, "expected a requests adapter"),
-        ({"timeout": 5}, "did you mean default_timeout"),
+        ({"retries": 2, "max_retries": 3}, "not both"),
         ({"pool_maxsze": 2}, "did you mean pool_maxsize"),
         ({"default_timeout": (1, 2, 3)}, "one to connect and one to read"),
         ({"group": "a*"}, "kept for patterns"),

@@ -1,5 +1,6 @@
 """Short ways to make a call end one way or another."""
 
+import threading
 import time
 
 import pytest
@@ -45,3 +46,16 @@ def eventually(check, seconds=30):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+class Blocked:
+    """Work that runs until it is let go."""
+
+    def __init__(self):
+        self.gate, self.entered, self.left = threading.Event(), [], []
+
+    def __call__(self, *args):
+        self.entered.append(threading.current_thread())
+        assert self.gate.wait(60)
+        self.left.append(True)
+        return "late"

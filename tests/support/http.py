@@ -9,6 +9,13 @@ from urllib.parse import parse_qsl, urlsplit
 import requests
 from requests.adapters import BaseAdapter
 
+DRIPS = {
+    "drip-body": b"200 OK\r\nContent-Length: 1000000\r\n\r\n",
+    "drip-error": b"500 Oh\r\nContent-Length: 1000000\r\n\r\n",
+    "drip-chunk-size": b"200 OK\r\nTransfer-Encoding: chunked\r\n\r\n",
+    "drip-header": b"200 OK\r\nLong: ",
+}
+
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -18,6 +25,12 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         kind, headers = url.path.split("/")[1], dict(parse_qsl(url.query))
         status, body = 200, b"hello"
+        if self.command == "PUT":
+            self.server.bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
+        if kind.startswith("drip"):
+            return self.drip(DRIPS[kind])
+        if kind == "next":
+            status, body = self.server.statuses.pop(0), self.headers.get("User", "").encode()
         if kind.isdigit():
             status = int(kind)
         elif kind == "digest":
@@ -44,13 +57,24 @@ class Handler(BaseHTTPRequestHandler):
         if kind == "stall":
             self.server.finished.wait()
 
-    do_HEAD = do_POST = do_GET
+        return None
+
+    do_HEAD = do_POST = do_PUT = do_GET
+
+    def drip(self, start):
+        """Never end, and never keep a read waiting for long."""
+        self.close_connection = True
+        with suppress(OSError):
+            self.wfile.write(b"HTTP/1.1 " + start)
+            while not self.server.finished.wait(0.01):
+                self.wfile.write(b"0")
 
 
 @contextmanager
 def serve():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.hits, server.finished = 0, threading.Event()
+        server.statuses, server.bodies = [], []
         server.name = f"127.0.0.1:{server.server_port}"
         server.url = f"http://{server.name}"
         threading.Thread(target=server.serve_forever, args=[0.005]).start()

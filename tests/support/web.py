@@ -23,7 +23,7 @@ QUIET = [
 def get(url, method="GET", **options):
     with requests.Session() as session:
         session.trust_env = False
-        return session.request(method, url, timeout=60, **options)
+        return session.request(method, url, **{"timeout": 60, **options})
 
 
 @contextmanager

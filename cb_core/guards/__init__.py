@@ -1,0 +1,1 @@
+"""What contains a hanging dependency. `cb_core.call` puts the guards in their order."""

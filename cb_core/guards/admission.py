@@ -1,0 +1,105 @@
+"""Get a slot for a call that the circuit has admitted, or refuse it."""
+
+import asyncio
+import time
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Self
+
+from cb_core.guards.bulkhead import Slot, Waiter
+from cb_core.permit import Permit, entered
+from cb_core.process import has_asyncio_loop, locked
+from cb_core.window import Counts
+
+RETRY_AFTER = 1.0  # What a refused caller is told.
+_POLL = 0.01  # Nobody wakes a waiter for another process's slot, or for one that was lent,
+_SLOW_POLL = 0.25  # or when the operator resizes the bulkhead.
+
+
+def seat(permit: Permit) -> Permit:
+    if permit._cell.policy.max_concurrent and not _try(permit):
+        with _Wait(permit) as wait:
+            while turn := wait.next_turn():
+                futures.wait([turn], wait.seconds)
+    return permit
+
+
+async def seat_async(permit: Permit) -> Permit:
+    if permit._cell.policy.max_concurrent and not _try(permit):
+        with _Wait(permit) as wait:
+            while has_asyncio_loop() and (turn := wait.next_turn()):
+                await asyncio.wait([asyncio.wrap_future(turn)], timeout=wait.seconds)
+    return permit
+
+
+def refuse(permit: Permit, reason: str) -> None:
+    """Raise the bulkhead's rejection, which is no evidence against the dependency."""
+    permit.ignore()
+    cell = permit._cell
+    cell.note(Counts(refused=1, full=1))
+    cell.refuse(permit._options.errors.full(cell.name, RETRY_AFTER, None, reason), shadow=False)
+
+
+def _lenders(permit: Permit) -> list[Slot]:
+    outers = entered.get()
+    return [slot for o in outers if o._cell is permit._cell and (slot := o._slot)] if outers else []
+
+
+def _try(permit: Permit, waiter: Waiter | None = None) -> bool:
+    cell = permit._cell
+    for outer in _lenders(permit):
+        if slot := outer.lend():
+            break
+    else:
+        slot = cell.guards.get().bulkhead.take(cell.policy, waiter)
+    permit._slot = slot
+    return slot is not None
+
+
+class _Wait:
+    """A place in the queue. Leaving it without a slot refuses the call."""
+
+    def __init__(self, permit: Permit) -> None:
+        self.seconds = 0.0  # The longest to wait for the turn.
+        self._permit = permit
+        self._cell = cell = permit._cell
+        self._bulkhead = cell.guards.get().bulkhead
+        self._waiter = Waiter()
+        self._is_shadow = cell.is_shadow()
+        self._until = time.monotonic() + (0 if self._is_shadow else cell.policy.max_wait)
+
+    def __enter__(self) -> Self:
+        self._bulkhead.join(self._waiter)
+        return self
+
+    def next_turn(self) -> Future[None] | None:
+        """Try for a slot, and return what to wait for, or None if the wait is over."""
+        left = self._until - time.monotonic()
+        if left <= 0 and not self.seconds:
+            return None  # It may not wait, and has had its try.
+        turn: Future[None] = Future()
+        turn.set_running_or_notify_cancel()  # So that a task's cancellation leaves it alone.
+        self._waiter.turn = turn  # Before the try, or a slot freed just after would wake nobody.
+        if _try(self._permit, self._waiter) or left <= 0:
+            return None
+        with locked():
+            is_next = self._bulkhead.has_room_for(self._waiter)
+        self.seconds = min(left, _POLL if is_next or _lenders(self._permit) else _SLOW_POLL)
+        return turn
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        permit, cell = self._permit, self._cell
+        self._bulkhead.leave(self._waiter)
+        if error is not None:
+            permit.ignore()
+        elif permit._slot:
+            permit._started = permit._waiting_since = cell.around.now()
+        else:
+            policy = cell.policy
+            reason = f"all {policy.max_concurrent} of this {policy.bulkhead}'s slots are in use"
+            if not self._is_shadow:
+                refuse(permit, reason)
+            cell.note(Counts(shadowed=1))
+            cell.refuse(
+                permit._options.errors.full(cell.name, RETRY_AFTER, None, reason), shadow=True
+            )

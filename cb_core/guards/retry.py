@@ -1,0 +1,78 @@
+"""Whether a failed attempt is made again, and after how long."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from math import inf
+from typing import Any
+
+from cb_core import values
+from cb_core.outcomes import peek
+from cb_core.policy import Policy
+from cb_core.process import chance, locked
+
+LONGEST_PAUSE = 10.0  # Or `retry_delay`, if that is more. A worker is held meanwhile.
+FLOOR = 10  # Retries that the budget allows however few the calls, or `retries` if that is more.
+PERIOD = 5.0  # The budget counts this period and the one before.
+
+
+class Budget:
+    """Keeps retries to a share of the recent calls, so that they cannot multiply an outage."""
+
+    def __init__(self) -> None:
+        self._ends = -inf
+        self._calls = self._calls_before = self._retries = self._retries_before = 0
+
+    def earn(self, now: float) -> None:
+        """Count a call. Without the lock, since a lost count only makes the budget stricter."""
+        if now >= self._ends:
+            self._roll(now)
+        self._calls += 1
+
+    def spend(self, policy: Policy, now: float) -> bool:
+        with locked():
+            self._roll(now)
+            share = inf if policy.retry_budget is None else policy.retry_budget
+            allowed = share * max(1, self._calls + self._calls_before)
+            if self._retries + self._retries_before + 1 > max(allowed, FLOOR, policy.retries):
+                return False
+            self._retries += 1
+            return True
+
+    def _roll(self, now: float) -> None:
+        with locked():
+            if now < self._ends:
+                return
+            follows = now < self._ends + PERIOD
+            self._calls_before = self._calls * follows
+            self._retries_before = self._retries * follows
+            self._ends, self._calls, self._retries = now + PERIOD, 0, 0
+
+
+def pause(policy: Policy, retries_made: int, asked: float) -> float | None:
+    """Return the time before the next attempt, or None if the server asked for too long a one."""
+    longest = max(LONGEST_PAUSE, policy.retry_delay)
+    if asked > longest:
+        return None
+    backoff = min(policy.retry_delay * 2.0**retries_made, longest)
+    # On top of Retry-After, or every caller who was told the same would come back together.
+    return asked + backoff * chance.uniform(0.5, 1)
+
+
+def retry_after(outcome: object) -> float:
+    """Return the seconds in the Retry-After of a response, or of an error that carries one."""
+    for holder in (outcome, peek(outcome, "response")):
+        with suppress(Exception):  # It has no headers, or not of the usual kind.
+            if seconds := _asked(peek(holder, "headers")):
+                return seconds
+    return 0.0
+
+
+def _asked(headers: Any) -> float:
+    named = {str(key).lower(): str(value) for key, value in headers.items()}
+    header = named.get("retry-after", "").strip()
+    with suppress(ValueError):
+        return max(0.0, values.number(header))
+    # Against the server's own date, so that this host's clock decides nothing.
+    now = parsedate_to_datetime(named["date"]) if named.get("date") else datetime.now(UTC)
+    return max(0.0, (parsedate_to_datetime(header) - now).total_seconds())

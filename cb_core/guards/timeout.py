@@ -1,0 +1,59 @@
+"""Give up on an attempt at its deadline: cancel a coroutine, or abandon a blocking function."""
+
+import asyncio
+from types import TracebackType
+from typing import Any
+
+from cb_core.guards.pool import Job, NoThreadError
+from cb_core.permit import Permit
+from cb_core.process import has_asyncio_loop
+
+
+def on_a_thread(permit: Permit, job: Job, seconds: float) -> Any:
+    """Return the job's result, or raise its error or the timeout's."""
+    cell = permit._cell
+    pool = cell.guards.get().pool
+    try:
+        pool.run(job, seconds)
+    except NoThreadError as error:
+        cell.around.warnings.once(NoThreadError, f"{error}, so a call runs without its timeout.")
+    except BaseException:  # The caller was aborted.
+        if pool.give_up(job, permit._slot):
+            permit._slot = None
+        raise
+    else:
+        if not job.has_ended and pool.give_up(job, permit._slot):
+            permit._slot = None
+        if job.has_ended and not job.is_given_up:
+            return job.outcome()
+        raise permit._timed_out(seconds)
+    return job.work.pop()()
+
+
+class Deadline:
+    """Cancels an `async with` block when the policy's timeout has passed."""
+
+    __slots__ = ("_permit", "_seconds", "_timeout")
+
+    def __init__(self, permit: Permit) -> None:
+        self._permit = permit
+        self._seconds = permit._cell.policy.timeout or 0.0
+        applies = self._seconds and has_asyncio_loop()
+        self._timeout = asyncio.timeout(self._seconds) if applies else None
+
+    async def __aenter__(self) -> None:
+        if self._timeout:
+            await self._timeout.__aenter__()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._timeout:
+            try:
+                await self._timeout.__aexit__(kind, error, traceback)
+            except TimeoutError:
+                # The cancellation's traceback shows where the call hung.
+                raise self._permit._timed_out(self._seconds) from error

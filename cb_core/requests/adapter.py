@@ -1,0 +1,164 @@
+"""The adapter's options, and the choice of a breaker for each request."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import urllib3
+from requests import PreparedRequest, Response
+from requests.adapters import BaseAdapter, HTTPAdapter
+
+from cb_core import policy, values
+from cb_core.cell import Cell
+from cb_core.errors import ConfigError
+from cb_core.options import CALL_SITE_OPTIONS, NEED_LEAVE, RETRIES, read_options
+from cb_core.requests import errors
+from cb_core.requests.deadline import Deadline
+from cb_core.requests.exchange import Exchange, Site
+from cb_core.text import MAX_NAME, clean_name, quoted
+from cb_core.worker import Worker
+
+if TYPE_CHECKING:
+    from cb_core.home import Home
+
+DEFAULT_TIMEOUT = (3.0, 15.0)  # To connect, and between reads.
+_HTTP_ADAPTER_ARGUMENTS = ("pool_connections", "pool_maxsize", "max_retries", "pool_block")
+_MAX_GROUP = 100
+
+
+class BreakerAdapter(HTTPAdapter):
+    def __init__(
+        self,
+        breakers: "Home",
+        name: str | Callable[[PreparedRequest], str | None] | None = None,
+        *,
+        group: str | None = None,
+        inner: BaseAdapter | None = None,
+        **options: Any,
+    ) -> None:
+        valid = [*policy.FIELDS, *CALL_SITE_OPTIONS, *_HTTP_ADAPTER_ARGUMENTS, "default_timeout"]
+        options = values.known_keys(options, valid, "option")
+        pooling = {key: options.pop(key) for key in _HTTP_ADAPTER_ARGUMENTS if key in options}
+        if inner is not None and not isinstance(inner, BaseAdapter):
+            raise ConfigError(f"Invalid inner={quoted(inner)}: expected a requests adapter.")
+        if inner is not None and pooling:
+            raise ConfigError(
+                f"Give {', '.join(pooling)} to the inner adapter, which does the I/O."
+            )
+        self._default_timeout = values.read(
+            "default_timeout", options.pop("default_timeout", DEFAULT_TIMEOUT), _timeout
+        )
+        given, declaration = read_options(options)
+        self._declaration = declaration.allowing(*NEED_LEAVE)
+        if RETRIES in given.wanted and pooling.get("max_retries"):
+            raise ConfigError(
+                "Give retries or max_retries, not both: each of our attempts would be several."
+            )
+        given.check_fallbacks_are_sync()
+        self._options = replace(
+            given,
+            failures=errors.is_not_the_callers_mistake
+            if given.failures is None
+            else given.failures,
+            errors=errors.ERRORS,
+            describe=errors.describe,
+        )
+        self._breakers = breakers
+        self._inner = inner
+        self._prefix = "" if group is None else clean_name(group) + "/"
+        if len(self._prefix) > _MAX_GROUP + 1:
+            raise ConfigError(f"Invalid group: the limit is {_MAX_GROUP} characters.")
+        self._name = name
+        if not (name is None or callable(name)):
+            self._name = clean_name(self._prefix + clean_name(name))
+            breakers._breaker(self._name, self._options, self._declaration)
+        super().__init__(**pooling)
+
+    # What a pickle or a deep copy keeps.
+    __attrs__ = [
+        *HTTPAdapter.__attrs__,
+        *("_breakers", "_name", "_prefix", "_inner", "_options", "_declaration"),
+        "_default_timeout",
+    ]
+
+    def send(
+        self,
+        request: PreparedRequest,
+        stream: bool = False,
+        timeout: Any = None,
+        verify: Any = True,
+        cert: Any = None,
+        proxies: Any = None,
+    ) -> Response:
+        route = {"verify": verify, "cert": cert, "proxies": proxies}
+
+        def transmit(deadline: Deadline | None) -> Response:
+            send = self._inner.send if self._inner else super(BreakerAdapter, self).send
+            limit = self._default_timeout if timeout is None else timeout
+            if deadline is None:
+                response = send(request, stream=stream, timeout=limit, **route)
+            else:
+                if timeout is None and limit == DEFAULT_TIMEOUT:
+                    limit = (DEFAULT_TIMEOUT[0], None)  # Or it would cut a longer deadline short.
+                with deadline.over(self._inner or self, request, **route):
+                    response = send(request, stream=stream, timeout=deadline.clip(limit), **route)
+            response.connection = self  # Digest authentication sends its second request here.
+            return response
+
+        worker = self._breakers._worker()
+        with self._cell(worker, request) as cell:
+            if cell is None:
+                seconds = worker.policy_of(self._declaration).timeout
+                return transmit(Deadline(seconds) if seconds else None)
+            credentials = (self._inner, repr(cert), repr(proxies or None))
+            site = Site(worker, cell, self._options)
+            return Exchange(site, transmit, request, stream, credentials).send()
+
+    def close(self) -> None:
+        super().close()
+        if self._inner:
+            self._inner.close()
+
+    def _cell(
+        self, worker: Worker, request: PreparedRequest
+    ) -> AbstractContextManager[Cell | None]:
+        if isinstance(self._name, str):
+            return nullcontext(worker.declare(self._name, self._declaration))
+        chosen = self._name(request) if self._name else None
+        name = _fitted(self._prefix, _host(request) if chosen is None else chosen)
+        if name not in worker.cells:
+            # A name that an operator has switched gets a breaker even when there is no room.
+            worker.sync.wait(worker.wants_lease(name, self._options.probe))
+        return worker.runtime_names.use(name, self._prefix[:-1], self._declaration)
+
+
+def _host(request: PreparedRequest) -> str:
+    url = urllib3.util.parse_url(request.url or "")
+    host = (url.host or "").rstrip(".").lower()
+    return f"{host}:{url.port or (443 if url.scheme == 'https' else 80)}"
+
+
+def _fitted(prefix: str, chosen: object) -> str:
+    """Make a valid name of anything: a URL from a customer must not fail for its name's sake."""
+    with suppress(ConfigError):
+        return clean_name(prefix + clean_name(str(chosen)))
+    name = prefix + str(chosen).strip().casefold()
+    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
+    readable = "".join(c if c.isascii() and c.isprintable() and c != "*" else "_" for c in name)
+    return f"{readable[: MAX_NAME - len(digest) - 1]}~{digest}"
+
+
+def _timeout(value: object) -> Any:
+    def seconds(part: object) -> float | None:
+        part = part.strip().casefold() if isinstance(part, str) else part
+        return None if values.is_off(part) else values.duration(part)
+
+    if isinstance(value, urllib3.Timeout):
+        return value
+    if isinstance(value, tuple | list):
+        if len(value) != 2:
+            raise ValueError("expected one duration, or one to connect and one to read")
+        return tuple(map(seconds, value))
+    return seconds(value)

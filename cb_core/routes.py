@@ -1,0 +1,188 @@
+"""Protected routes: which breaker a request belongs to, and how its response counts."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Self
+
+from cb_core import values
+from cb_core.breaker import Breaker
+from cb_core.errors import ConfigError
+from cb_core.guards.admission import seat, seat_async
+from cb_core.home import Home
+from cb_core.permit import Permit, Stream
+from cb_core.priorities import Priority, priority, read_priority
+from cb_core.text import clean_name, matches, quoted
+
+# Each tells whether a path leads to an operator's pages, which no route may close. The frameworks
+# add theirs, for the WSGI middleware, which sees only the path.
+control_rooms: list[Callable[[str], bool]] = []
+
+
+class Route(NamedTuple):
+    pattern: str
+    breaker: Breaker | None  # None: what it matches is left unprotected.
+
+    @property
+    def is_path(self) -> bool:
+        return "/" in self.pattern or self.pattern == "*"
+
+
+class Routes:
+    """The `ROUTES` setting. Reading it declares its breakers."""
+
+    def __init__(self, breakers: Home, given: object) -> None:
+        if not isinstance(given, Mapping | None):
+            raise ConfigError(
+                f"ROUTES must be a dict of patterns and breakers, not {quoted(given)}."
+            )
+        self.all: list[Route] = []
+        for pattern, target in (given or {}).items():
+            try:
+                self.all.append(Route(_pattern(pattern), _breaker(breakers, target)))
+            except ConfigError as error:
+                raise ConfigError(f"{error} (in the route {quoted(pattern)})") from None
+        self._searched = [(route.pattern, route.is_path, route.breaker) for route in self.all]
+
+    def find(self, path: str, name: str | None = None) -> Breaker | None:
+        """Return the breaker of the first pattern that fits the path or the view's name."""
+        for pattern, is_path, breaker in self._searched:
+            subject = path if is_path else name
+            if subject is not None and matches(pattern, subject):
+                return breaker
+        return None
+
+    def unknown(self, names: Iterable[str]) -> list[str]:
+        """Return the name patterns that fit none of the app's views."""
+        known = list(names)
+        patterns = (route.pattern for route in self.all if not route.is_path)
+        return [p for p in patterns if not any(matches(p, name) for name in known)]
+
+
+def _pattern(given: object) -> str:
+    pattern = given.strip() if isinstance(given, str) else ""
+    if not pattern:
+        raise ConfigError("A pattern is a path such as /api/*, or a view's name.")
+    if "/" in pattern and not pattern.startswith(("/", "*")):
+        raise ConfigError("A path must start with /, and has no host in it.")
+    if any(sign in pattern for sign in "<>^?"):
+        raise ConfigError("Only * is special in a pattern, and the query is no part of the path.")
+    return pattern
+
+
+def _breaker(breakers: Home, target: object) -> Breaker | None:
+    if target is None:
+        return None
+    if isinstance(target, tuple | list) and len(target) == 2:
+        target = dict(zip(("breaker", "priority"), target, strict=True))
+    if not isinstance(target, Mapping):
+        return breakers.get(clean_name(target))
+    try:
+        named = values.known_keys(target, ("breaker", "priority"), "key")
+    except ConfigError as error:
+        raise ConfigError(f"{error} A policy belongs in the breaker's own settings.") from None
+    if "breaker" not in named:
+        raise ConfigError("The key breaker is missing.")
+    level = named.get("priority")
+    return breakers.get(named["breaker"], priority=level and read_priority(level))
+
+
+class Visit:
+    """One request to a protected route. The view runs between `enter` and `leave`."""
+
+    def __init__(self, permit: Permit) -> None:
+        self.error: BaseException | None = None  # What the view raised, if the framework caught it.
+        self._stream = Stream(permit)
+        self._priority = priority(permit._options.priority or Priority.NORMAL)
+        self._has_priority = permit._options.priority is not None
+
+    @classmethod
+    def begin(cls, breaker: Breaker) -> Self:
+        """Admit the request, or raise the rejection."""
+        return cls(seat(breaker._pass()))
+
+    @classmethod
+    async def begin_async(cls, breaker: Breaker) -> Self:
+        return cls(await seat_async(await breaker._pass_async(can_time_out=False)))
+
+    def enter(self) -> None:
+        self._stream.permit.__enter__()
+        if self._has_priority:
+            self._priority.__enter__()
+
+    def leave(self) -> None:
+        if self._stream.permit._inside:
+            self._stream.permit._leave()
+            if self._has_priority:
+                self._priority.__exit__()
+
+    def answered(self, status: int) -> bool:
+        """Count the status, and tell whether the outcome is still open, for the body to decide."""
+        permit = self._stream.permit
+        error, self.error = self.error, None
+        is_failure = status in permit._cell.policy.failure_statuses
+        if error is not None and (is_failure or status >= 500):
+            permit._raised(error)
+        elif is_failure:
+            permit._fail(None, f"HTTP {status}")
+        elif status >= 400:
+            permit.ignore()  # A 404 says nothing of the dependency, and must not be the probe.
+        return bool(permit._unsettled)
+
+    def raised(self, error: BaseException) -> None:
+        self._stream.permit._raised(error)
+
+    def end(self) -> None:
+        """Count a success, unless something else was counted."""
+        self._stream.permit.success()
+
+    # Around each wait for a piece of the body.
+
+    def __enter__(self) -> None:
+        self._stream.__enter__()
+        if self._has_priority:
+            self._priority.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._has_priority:
+            self._priority.__exit__()
+        self._stream.__exit__(*exception)
+
+    def __del__(self) -> None:
+        self._stream.permit._let_go()
+
+
+class _Closing:
+    def __init__(self, visit: Visit, body: Any) -> None:
+        self._visit = visit
+        self._body = body
+        self._pieces: Any = None
+
+    def close(self) -> None:
+        try:
+            if hasattr(self._body, "close"):
+                self._body.close()
+        finally:
+            self._visit.end()
+
+
+class Body(_Closing):
+    """A streamed body, which keeps its slot until it ends and is a failure if it breaks."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        with self._visit:
+            if self._pieces is None:
+                self._pieces = iter(self._body)
+            return next(self._pieces)
+
+
+class AsyncBody(_Closing):
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        with self._visit:
+            if self._pieces is None:
+                self._pieces = aiter(self._body)
+            return await anext(self._pieces)
