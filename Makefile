@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROJECT := -e '.[admin-theme,flask,redis,requests]'
 
-.PHONY: demo test lint bench drill cost uwsgi
+.PHONY: demo test lint bench guards drill cost uwsgi
 
 demo: $(VENV)/.demo
 	@exec $(BIN)/python -m example_project.demo $(ARGS)
@@ -18,6 +18,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.healthy_call
+
+guards: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.guards
 
 drill: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.drill
