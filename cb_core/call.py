@@ -17,7 +17,7 @@ from cb_core.events import CallRetried
 from cb_core.guards import admission, retry
 from cb_core.guards.fallback import Answering, awaited, fallback_for
 from cb_core.guards.last_good import Entry, Found, LastGood
-from cb_core.guards.pool import Job
+from cb_core.guards.pool import Job, Pool
 from cb_core.guards.timeout import Deadline, on_a_thread
 from cb_core.options import RETRIES, TIMEOUT, Answer, CallOptions, Fallback
 from cb_core.permit import Permit
@@ -38,7 +38,17 @@ class Site(Protocol):
 
 
 class Call:
-    __slots__ = ("_args", "_fn", "_job", "_kwargs", "_options", "_permit", "_retries", "_site")
+    __slots__ = (
+        "_args",
+        "_fn",
+        "_job",
+        "_kwargs",
+        "_options",
+        "_permit",
+        "_pool",
+        "_retries",
+        "_site",
+    )
 
     def __init__(
         self, site: Site, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
@@ -50,6 +60,7 @@ class Call:
         self._kwargs = kwargs
         self._permit: Permit | None = None  # The last attempt's.
         self._job: Job | None = None  # The same, if it ran on another thread.
+        self._pool: Pool | None = None
         self._retries = 0
 
     # Blocking.
@@ -99,17 +110,18 @@ class Call:
 
     def _admit(self) -> Permit:
         permit = self._site._pass()
-        if TIMEOUT in self._options.named and permit._cell.policy.timeout:
-            pool = permit._cell.guards.get().pool
-            if pool.is_full(permit._cell.policy):
+        policy = permit._cell.policy
+        if policy.timeout and TIMEOUT in self._options.named:
+            self._pool = pool = permit._cell.guards.get().pool
+            if pool.is_full(policy):
                 admission.refuse(permit, f"{pool.abandoned} calls that timed out are still running")
-        return admission.seat(permit)
+        return admission.seat(permit) if policy.max_concurrent else permit
 
     def _attempt(self, permit: Permit) -> Any:
         with permit:
-            if TIMEOUT in self._options.named and (seconds := permit._cell.policy.timeout):
+            if self._pool and (seconds := permit._cell.policy.timeout):
                 self._job = Job(partial(self._fn, *self._args, **self._kwargs))
-                result = on_a_thread(permit, self._job, seconds)
+                result = on_a_thread(permit, self._pool, self._job, seconds)
             else:
                 result = self._fn(*self._args, **self._kwargs)
             if isinstance(result, CoroutineType):

@@ -86,7 +86,8 @@ class Permit:
 
     def __enter__(self) -> Self:
         self._inside = True
-        entered.set((*(other for other in entered.get() if other._inside), self))
+        outer = entered.get()
+        entered.set((*_still_inside(outer), self) if outer else (self,))
         return self
 
     def __exit__(
@@ -117,7 +118,8 @@ class Permit:
     def _leave(self) -> None:
         # Not a token's reset: a generator may leave in another context than it entered.
         self._inside = False
-        entered.set(tuple(other for other in entered.get() if other._inside))
+        blocks = entered.get()
+        entered.set(() if blocks == (self,) else _still_inside(blocks))
         if self._slot and not self._unsettled:
             self._slot.release()
 
@@ -204,6 +206,10 @@ class Permit:
 
     def _duration(self) -> float:
         return self._cell.around.now() - self._started if self._took is None else self._took
+
+
+def _still_inside(permits: tuple[Permit, ...]) -> tuple[Permit, ...]:
+    return tuple([permit for permit in permits if permit._inside])
 
 
 def admit(cell: Cell, options: CallOptions) -> Permit:

@@ -18,7 +18,7 @@ breakers = CircuitBreakers(app)
 
 carrier = requests.Session()
 carrier.trust_env = False  # No proxy: everything here is on loopback.
-carrier.mount("http://", breakers.adapter("carrier", default_timeout=1, max_reset_timeout=10))
+carrier.mount("http://", breakers.adapter("carrier", timeout=1, retries=1, max_reset_timeout=10))
 
 
 @app.get("/")

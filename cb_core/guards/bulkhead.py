@@ -19,36 +19,36 @@ from cb_core.process import locked
 class Slot:
     """A place in a bulkhead. It is free again once released or garbage collected."""
 
-    __slots__ = ("_free", "_is_lent", "_is_released")
+    __slots__ = ("_free", "_held", "_is_lent")
 
     def __init__(self, free: Callable[[], None]) -> None:
         self._free = free
-        self._is_lent = self._is_released = False
+        self._held = True
+        self._is_lent = False
 
     def lend(self) -> "Slot | None":
         """Let one nested call at a time use it. Otherwise a full bulkhead would fail them all."""
         with locked():
-            if self._is_lent or self._is_released:
+            if self._is_lent or not self._held:
                 return None
             self._is_lent = True
             return Slot(self._take_back)
 
     def release(self) -> None:
         with locked():
-            is_due = not (self._is_released or self._is_lent)
-            self._is_released = True
+            is_due, self._held = self._held and not self._is_lent, False
         if is_due:
             self._free()
 
     def _take_back(self) -> None:
         with locked():
             self._is_lent = False
-            is_due = self._is_released
+            is_due = not self._held
         if is_due:
             self._free()
 
     def __del__(self) -> None:
-        if not self._is_released:
+        if self._held:
             self.release()
 
 
@@ -79,7 +79,7 @@ class Bulkhead:
         if policy.bulkhead == "host" and policy.max_concurrent:
             unlock = self._host.lock(policy.max_concurrent)
             # Without waking anyone, or those who wait for the host would wake each other forever.
-            slot._free = partial(self._free, unlock, wakes=unlock is not None)
+            slot._free = partial(self._free, unlock, unlock is not None)
             if unlock is None:
                 slot.release()
                 return None
@@ -101,7 +101,7 @@ class Bulkhead:
             self._queue.remove(waiter)
         self._wake()
 
-    def _free(self, unlock: Callable[[], None] | None = None, *, wakes: bool = True) -> None:
+    def _free(self, unlock: Callable[[], None] | None = None, wakes: bool = True) -> None:
         try:
             if unlock:
                 unlock()

@@ -6,8 +6,10 @@ import stat
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from cb_core.text import describe
 
@@ -44,42 +46,48 @@ class HostSlots:
 
     def lock(self, limit: int) -> Callable[[], None] | None:
         """Take a slot and return the way to free it, or return None if all are taken."""
-        for is_last_try in (False, True):
-            try:
-                paths = (f"{self._stem}-{number}" for number in range(limit))
-                return next(filter(None, map(self._try, paths)), None)
-            except Exception as error:
-                self.__dict__.pop("_stem", None)  # A cleaner may have removed the folder.
-                if is_last_try:
-                    self._warn(
-                        f"Cannot lock a host's slots ({describe(error)}), so they are counted "
-                        "per process. Set TMPDIR to a local folder that this user can write to."
-                    )
-        return lambda: None
-
-    def _try(self, path: str) -> Callable[[], None] | None:
-        from filelock import lock_descriptor  # It is slow to import, and few programs need it.
-
-        descriptor, is_ours = os.open(path, os.O_RDWR | os.O_CREAT, 0o600), False
         try:
-            if not lock_descriptor(descriptor, blocking=False):
-                return None
-            if os.fstat(descriptor).st_nlink:
-                unlock = partial(self._unlock, path, descriptor, os.getpid())
-                _held.add(descriptor)
-                is_ours = True
-                return unlock
-        finally:
-            if not is_ours:
-                os.close(descriptor)
-        return self._try(path)  # Its last holder deleted it as we opened it.
+            return self._first_free(limit)
+        except Exception:
+            self.__dict__.pop("_stem", None)  # A cleaner may have removed the folder.
+        try:
+            return self._first_free(limit)
+        except Exception as error:
+            self._warn(
+                f"Cannot lock a host's slots ({describe(error)}), so they are counted per process. "
+                "Set TMPDIR to a local folder that this user can write to."
+            )
+            return lambda: None
+
+    def _first_free(self, limit: int) -> Callable[[], None] | None:
+        number = 0
+        while number < limit:
+            path = f"{self._stem}-{number}"
+            descriptor, is_ours = os.open(path, os.O_RDWR | os.O_CREAT, 0o600), False
+            try:
+                if not _filelock().lock_descriptor(descriptor, blocking=False):
+                    number += 1
+                elif os.fstat(descriptor).st_nlink:  # Or its last holder has just deleted it.
+                    unlock = partial(self._unlock, path, descriptor, os.getpid())
+                    _held.add(descriptor)
+                    is_ours = True
+                    return unlock
+            finally:
+                if not is_ours:
+                    os.close(descriptor)
+        return None
 
     def _unlock(self, path: str, descriptor: int, pid: int) -> None:
         if pid != os.getpid():
             return
         _held.discard(descriptor)
-        with suppress(OSError):
-            if self._tidy and os.fstat(descriptor).st_nlink:
-                Path(path).unlink()
-        with suppress(OSError):
-            os.close(descriptor)
+        if self._tidy:
+            with suppress(OSError):
+                if os.fstat(descriptor).st_nlink:
+                    Path(path).unlink()
+        os.close(descriptor)
+
+
+@cache
+def _filelock() -> ModuleType:
+    return import_module("filelock")  # It is slow to import, and few programs need it.

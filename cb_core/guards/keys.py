@@ -12,7 +12,7 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import lru_cache, reduce
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -34,7 +34,10 @@ class Keys:
             return repr(value)
         # Item by item, since to Python (1,) equals (True,).
         if kind is tuple:
-            return f"({','.join(map(self._text, value))})"
+            texts = [repr(v) if type(v) in _PLAIN else self._text(v) for v in value]
+            return f"({','.join(texts)})"
+        if kind is FunctionType:
+            return self._token(value)
         if kind is frozenset:
             return f"{{{','.join(sorted(map(self._text, value)))}}}"
         if kind is MethodType:

@@ -109,14 +109,15 @@ class Entry:
             with self:
                 owner.cache.set(*self._item(result))
             return
+        data = None
+        with self:
+            data = pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
         with locked():
             owner.kept.pop(self._key, None)
-        with self:
-            kept = (self._clock.monotonic(), pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
-            with locked():
-                owner.kept[self._key] = kept
-                if len(owner.kept) > owner.most:
-                    owner.kept.popitem(last=False)
+            if data is not None:
+                owner.kept[self._key] = (self._clock.monotonic(), data)
+            if len(owner.kept) > owner.most:
+                owner.kept.popitem(last=False)
 
     def find(self) -> Found:
         owner = self._owner

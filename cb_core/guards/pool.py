@@ -6,16 +6,20 @@
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import copy_context
-from typing import Any
+from typing import Any, TypeVar
 
 from cb_core.guards.bulkhead import Slot
 from cb_core.listeners import log_bug
 from cb_core.policy import Policy
 from cb_core.process import locked, uwsgi_will_fork
 
+T = TypeVar("T")
+
 MAX_ABANDONED = 32  # Or `max_concurrent`, if that is more.
 IDLE_SECONDS = 10.0  # A thread without work ends after this long.
+LATE_SECONDS = 600.0  # A caller that chose a thread and then sent no job was aborted.
 
 # What a framework must do on the thread, in the caller's context, before and after each call.
 preparations: list[Callable[[], object]] = []
@@ -27,10 +31,22 @@ class NoThreadError(Exception):
 
 
 class Job:
-    __slots__ = ("context", "done", "error", "has_ended", "is_given_up", "result", "slot", "work")
+    __slots__ = (
+        "awaited",
+        "context",
+        "done",
+        "error",
+        "has_ended",
+        "is_given_up",
+        "result",
+        "slot",
+        "work",
+    )
 
     def __init__(self, work: Callable[[], Any]) -> None:
-        self.work = [work]  # Whoever empties this either runs the work or knows it never ran.
+        # The thread and the caller race to pop each of these two, and popping is atomic.
+        self.work = [work]  # Is it run, or cancelled?
+        self.awaited = [True]  # Does it end in time, or is it abandoned?
         self.context = copy_context()
         self.done = threading.Lock()
         self.done.acquire()
@@ -57,7 +73,7 @@ class Pool:
         self._idle: list[queue.SimpleQueue[Job]] = []
 
     def is_full(self, policy: Policy) -> bool:
-        return self.abandoned >= max(MAX_ABANDONED, policy.max_concurrent or 0)
+        return self.abandoned >= MAX_ABANDONED and self.abandoned >= (policy.max_concurrent or 0)
 
     def run(self, job: Job, seconds: float) -> None:
         """Start the job, and wait that long at most for it to end."""
@@ -76,57 +92,63 @@ class Pool:
                 return
         else:
             inbox.put(job)
-        job.done.acquire(timeout=seconds)
+        job.done.acquire(True, seconds)
 
     def give_up(self, job: Job, slot: Slot | None) -> bool:
         """Stop waiting for a job. If it is running, it keeps the slot, and the answer is true."""
         with locked():
-            if job.work:
-                job.work.clear()
-            elif not job.has_ended:
+            if not _pop(job.work) and _pop(job.awaited):
                 job.is_given_up, job.slot = True, slot
                 self.abandoned += 1
             return job.is_given_up
 
     def _serve(self, inbox: "queue.SimpleQueue[Job]") -> None:
+        stays = not uwsgi_will_fork()
         while job := self._next(inbox):
-            with locked():
-                work = job.work.pop() if job.work else None
-            if work:
+            if work := _pop(job.work):
                 job.context.run(_perform, job, work)
-            stays = not uwsgi_will_fork()
-            with locked():
-                job.has_ended = work is not None
-                self.abandoned -= job.is_given_up
-                if stays:
-                    self._idle.append(inbox)
-            if job.slot:
-                job.slot.release()
-            job.done.release()
+                job.has_ended = True
+            if stays:
+                self._idle.append(inbox)
+            if work and not _pop(job.awaited):
+                with locked():
+                    self.abandoned -= 1
+                if job.slot:
+                    job.slot.release()
+            done = job.done
             del job, work
+            done.release()  # Last, since the caller cannot go on until this thread waits.
             if not stays:
                 return
 
     def _next(self, inbox: "queue.SimpleQueue[Job]") -> Job | None:
-        for _ in range(2):
-            try:
-                return inbox.get(timeout=IDLE_SECONDS)
-            except queue.Empty:
-                try:
-                    self._idle.remove(inbox)
-                except ValueError:
-                    continue  # A caller has just chosen this thread.
-                break
+        try:
+            return inbox.get(True, IDLE_SECONDS)
+        except queue.Empty:
+            with suppress(ValueError):
+                self._idle.remove(inbox)
+                return None
+        with suppress(queue.Empty):  # A caller has just chosen this thread.
+            return inbox.get(True, LATE_SECONDS)
+        return None
+
+
+def _pop(items: list[T]) -> T | None:
+    try:
+        return items.pop()
+    except IndexError:
         return None
 
 
 def _perform(job: Job, work: Callable[[], Any]) -> None:
-    _do(preparations)
+    if preparations:
+        _do(preparations)
     try:
         job.result = work()
     except BaseException as error:
         job.error = error
-    _do(cleanups)
+    if cleanups:
+        _do(cleanups)
 
 
 def _do(chores: list[Callable[[], object]]) -> None:

@@ -4,19 +4,19 @@ import asyncio
 from types import TracebackType
 from typing import Any
 
-from cb_core.guards.pool import Job, NoThreadError
+from cb_core.guards.pool import Job, NoThreadError, Pool
 from cb_core.permit import Permit
 from cb_core.process import has_asyncio_loop
 
 
-def on_a_thread(permit: Permit, job: Job, seconds: float) -> Any:
+def on_a_thread(permit: Permit, pool: Pool, job: Job, seconds: float) -> Any:
     """Return the job's result, or raise its error or the timeout's."""
-    cell = permit._cell
-    pool = cell.guards.get().pool
     try:
         pool.run(job, seconds)
     except NoThreadError as error:
-        cell.around.warnings.once(NoThreadError, f"{error}, so a call runs without its timeout.")
+        permit._cell.around.warnings.once(
+            NoThreadError, f"{error}, so a call runs without its timeout."
+        )
     except BaseException:  # The caller was aborted.
         if pool.give_up(job, permit._slot):
             permit._slot = None

@@ -28,7 +28,11 @@ MIDDLEWARE = [
 ]
 
 # Optional. The short cool-down keeps a visitor from waiting a minute for a recovery.
-CIRCUIT_BREAKERS = {"SERVICE": "shop", "DEFAULTS": {"max_reset_timeout": "10s"}}
+CIRCUIT_BREAKERS = {
+    "SERVICE": "shop",
+    "DEFAULTS": {"max_reset_timeout": "10s"},
+    "ROUTES": {"checkout": {"breaker": "checkout page", "priority": "critical"}},
+}
 
 DATABASES = {
     "default": {"ENGINE": "django.db.backends.sqlite3", "NAME": environment.VAR / "shop.db"}

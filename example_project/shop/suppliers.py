@@ -1,9 +1,10 @@
-"""The shop's two calls to the outside world."""
+"""The shop's calls to the outside world."""
 
 from typing import Any, NamedTuple
 
 import requests
 
+from cb_core import last_good
 from cb_django import breakers
 from example_project import environment
 
@@ -21,13 +22,22 @@ def bestsellers(error: Exception) -> Picks:
 
 
 # A read: the fallback may answer failures as well as rejections.
-@breakers.protect("recommendations", fallback={Exception: bestsellers})
+@breakers.protect(
+    "recommendations", timeout="500ms", priority="low", fallback={Exception: bestsellers}
+)
 def recommendations() -> Picks:
     return Picks(call("GET", "/recommendations"))
 
 
-# A payment has no stand-in. Its rejection reaches the middleware, which answers 503.
-@breakers.protect("payments")
+# A read that is safe to repeat, and whose last answer is good enough for a while.
+@breakers.protect("delivery", timeout="500ms", retries=2, fallback=last_good(max_age="10m"))
+def delivery_price() -> str:
+    return str(call("GET", "/rates")["price"])
+
+
+# A payment has no stand-in, and is never abandoned or repeated. However it hangs, it gets only two
+# of the four workers. Its rejection reaches the middleware, which answers 503.
+@breakers.protect("payments", max_concurrent=2, bulkhead="host", max_wait="200ms")
 def charge() -> None:
     call("POST", "/charge")
 

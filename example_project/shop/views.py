@@ -6,6 +6,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
+from cb_core import RejectedError
 from cb_django import breakers
 from example_project import environment
 from example_project.shop import suppliers
@@ -15,11 +16,18 @@ from example_project.upstream import MODES
 def front(request: HttpRequest) -> HttpResponse:
     started = time.monotonic()
     picks = suppliers.recommendations()
+    try:
+        delivery = suppliers.delivery_price()
+    except (OSError, RejectedError):  # This worker has never had a price.
+        delivery = None
     context = {
         "picks": picks,
+        "delivery": delivery,
         "milliseconds": round((time.monotonic() - started) * 1000),
         "worker": os.getpid(),
-        "statuses": [breakers.get(name).status() for name in ("recommendations", "payments")],
+        "statuses": [
+            breakers.get(name).status() for name in ("recommendations", "delivery", "payments")
+        ],
         "upstream": suppliers.call("GET", "/mode"),
         "service_url": environment.SERVICE_URL,
     }

@@ -48,7 +48,7 @@ def test_a_switch_in_the_admin_reaches_every_worker(start_demo, page, theme):
     page.get_by_label("Tick all").check()
     page.get_by_label("Ticked breakers").select_option(label="Release")
     page.get_by_role("button", name="Apply").click()
-    expect(page.get_by_text("Released: payments, recommendations.")).to_be_visible()
+    expect(page.get_by_text("Released: checkout page, delivery, payments, recomm")).to_be_visible()
     time.sleep(PROMISE)
     assert statuses(checkout) == [{200}] * 4
 
@@ -74,11 +74,14 @@ def test_an_outage_from_the_first_failure_to_the_recovery(start_demo, page):
         page.goto(demo.shop)
         page.get_by_role("button", name=button).click()
 
+    assert statuses(demo.shop) == [{200}] * 4
     press("Make it fail")
     # After a rejection, so without having waited for the upstream.
     eventually(lambda: "from the fallback, after CircuitOpenError" in get(demo.shop).text, 90)
     eventually(lambda: admin_says("Open"), 90)
     expect(row(page, "recommendations")).to_contain_text("HTTPError: 500 Server Error")
+
+    assert "Delivery: 4.90" in get(demo.shop).text  # The last good price.
 
     press("Heal it")
     eventually(lambda: admin_says("Closed"), 90)
