@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from inspect import CO_ASYNC_GENERATOR
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import ParamSpec, TypeVar, cast
 
 from cb_core import permit as permits
@@ -53,7 +53,7 @@ class Breaker:
     def __init__(self, gate: Gate, options: CallOptions) -> None:
         self._gate = gate
         self._options = options
-        self._entered: dict[Permit, int] = {}
+        self._entered: dict[Permit, FrameType] = {}
         self._deadlines: dict[Permit, Deadline] = {}
 
     @property
@@ -94,7 +94,10 @@ class Breaker:
     async def __aenter__(self) -> Permit:
         self._options.check_fits("an `async with` block", can_time_out=True)
         # A generator may yield inside its block, and then its consumer would be cancelled.
-        in_generator = sys._getframe(1).f_code.co_flags & CO_ASYNC_GENERATOR
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__") == "contextlib":
+            frame = frame.f_back
+        in_generator = frame.f_code.co_flags & CO_ASYNC_GENERATOR
         can_time_out = not in_generator or TIMEOUT in self._options.named
         permit = await seat_async(await self._pass_async(can_time_out=can_time_out))
         if can_time_out and permit._cell.policy.timeout:
@@ -127,14 +130,14 @@ class Breaker:
     # block is ending; where an ExitStack hides that frame, the context does.
 
     def _enter(self, permit: Permit) -> Permit:
-        self._entered[permit] = id(sys._getframe(2))
+        self._entered[permit] = sys._getframe(2)
         return permit.__enter__()
 
     def _leave(self) -> Permit:
-        frame, entered = id(sys._getframe(2)), self._entered
+        frame, entered = sys._getframe(2), self._entered
         ours = [permit for permit in permits.entered.get() if permit in entered]
-        same = [permit for permit in ours if entered.get(permit) == frame] or [
-            permit for permit, began_in in entered.copy().items() if began_in == frame
+        same = [permit for permit in ours if entered.get(permit) is frame] or [
+            permit for permit, began_in in entered.copy().items() if began_in is frame
         ]
         permit = (same or ours or list(entered))[-1]
         del entered[permit]
@@ -167,7 +170,7 @@ class Breaker:
     def _admit(self, worker: Worker) -> Permit:
         gate = self._gate
         cell = worker.cells[gate.name]
-        if cell.layer.policy:
+        if cell.declared:
             _warn_of_idle_guards(cell)
         permit = permits.admit(cell, self._options)
         if gate.is_fixed(worker):
@@ -192,5 +195,11 @@ def _warn_of_idle_guards(cell: Cell) -> None:
             cell.around.warnings.once(
                 (cell.name, guard),
                 f"The {guard} in the settings of breaker {cell.name!r} does nothing in this "
-                f"process. {why}, so the code must name {guard}= too.",
+                f"process. {why}, so the code must name {guard}= too. A route cannot.",
+            )
+    if not cell.policy.max_concurrent and "max_concurrent" not in cell.declared:
+        for field in {"bulkhead", "max_wait"} & {*cell.declaration.fields, *cell.layer.policy}:
+            cell.around.warnings.once(
+                (cell.name, "bulkhead"),
+                f"The {field} of breaker {cell.name!r} does nothing without max_concurrent.",
             )

@@ -20,6 +20,7 @@ from cb_core.guards.last_good import Entry, Found, LastGood
 from cb_core.guards.pool import Job, Pool
 from cb_core.guards.timeout import Deadline, on_a_thread
 from cb_core.options import RETRIES, TIMEOUT, Answer, CallOptions, Fallback
+from cb_core.outcomes import is_abort
 from cb_core.permit import Permit
 from cb_core.window import Counts
 
@@ -197,11 +198,13 @@ class Call:
         cell = last._cell
         policy = cell.policy
         is_left = self._retries < policy.retries and self._is_bad(last, outcome)
-        if not (is_left and self._may_repeat() and cell.lets_calls_through()):
+        if not (is_left and self._may_repeat() and cell.lets_calls_through()) or is_abort(outcome):
             return None
         pause = retry.pause(policy, self._retries, retry.retry_after(outcome))
         if pause is None or not cell.guards.get().budget.spend(policy, cell.around.now()):
             return None
+        if last._slot:  # A streamed response still holds it.
+            last._slot.release()
         return pause
 
     def _retrying(self, permit: Permit, outcome: object, pause: float) -> Permit:

@@ -43,6 +43,7 @@ class Cell:
         self.news = 0
         self.lane = self._new_lane(Ticket(0))
         self.guards = PerProcess(lambda: around.new_guards(name, self.made_at_run_time))
+        self.dropped_probes: list[Ticket] = []  # By the garbage collector.
         self.layer = layer
         self._settings = NO_SETTINGS
         self._circuit = Circuit()
@@ -255,7 +256,7 @@ class Cell:
 
     def slots_in_use(self) -> int:
         guards = self.guards.peek()
-        return guards.bulkhead.in_use if guards else 0
+        return len(guards.bulkhead.taken) if guards else 0
 
     def report(self) -> WorkerReport:
         with locked():
@@ -317,6 +318,8 @@ class Cell:
             self._pid, self._circuit = os.getpid(), self._circuit._replace(leases=())
             self._member.start_afresh(self._circuit)
             self._member.probes.clear()
+        while self.dropped_probes:
+            self._step(self.dropped_probes.pop(), Outcome(Counts(), 0.0, 0.0))
         if lane.durations:
             counts = lane.drain(self.policy.slow_call)
             self._step(lane.ticket, Outcome(counts, lane.ended, lane.ended, luck=chance.random()))

@@ -259,7 +259,7 @@ def _require_leave(worker: Worker, names: Sequence[str], guards: Sequence[str]) 
             if said and not any(guard in allows for allows in said):
                 raise ConfigError(
                     f"Cannot tune {guard} on breaker {name!r}: none of its call sites allows it. "
-                    f"{NEED_LEAVE[guard]}, so the code must name {guard}= first."
+                    f"{NEED_LEAVE[guard]}, so the code must name {guard}= first. A route cannot."
                 )
 
 

@@ -18,6 +18,7 @@ from cb_core.errors import ConfigError
 from cb_core.guards.admission import seat, seat_async
 from cb_core.guards.fallback import Answering, awaited
 from cb_core.guards.timeout import Deadline
+from cb_core.options import TIMEOUT
 from cb_core.permit import Stream
 from cb_core.text import quoted
 
@@ -52,6 +53,11 @@ def wrap(breaker: Breaker, fn: Any) -> Any:
         raise ConfigError(f"protect goes on a function or a method, not on {quoted(fn)}.")
 
     options = breaker._options
+    if TIMEOUT in options.wanted and type(fn).__name__ == "SyncToAsync":
+        raise ConfigError(
+            "A timeout cannot cancel sync_to_async's thread. "
+            "Put protect on the blocking function, inside sync_to_async."
+        )
     if _is_a(fn, _is_async):
         wrapper = _coroutine
     elif _is_a(fn, inspect.isasyncgenfunction):

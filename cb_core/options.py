@@ -157,6 +157,8 @@ def read_layer(given: object, where: str) -> Layer:
         return NO_LAYER
     if not isinstance(given, Mapping):
         raise ConfigError(f"{where} must be a dict of options, not {quoted(given)}.")
+    for option in {*CALL_SITE_OPTIONS} & given.keys() - {*_MATCHERS}:
+        raise ConfigError(f"The option {option} belongs in code, at the call site (in {where}).")
     try:
         named = values.known_keys(given, [*policy.FIELDS, *_MATCHERS], "option")
         matchers = {key: _matcher(key, named.pop(key)) for key in _MATCHERS if key in named}

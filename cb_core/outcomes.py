@@ -23,6 +23,7 @@ _STATUS_ATTRIBUTES = {
     "aiohttp.client_exceptions.ClientResponseError": "status",
 }
 _CELERY_CONTROL = "celery.exceptions.TaskPredicate"
+_CELERY_TIME_LIMIT = "billiard.exceptions.SoftTimeLimitExceeded"
 
 
 def is_failure(
@@ -53,6 +54,11 @@ def is_failure(
     own = own_status(error)
     status = own or _response_status(error)
     return status is None or status in policy.failure_statuses or (named and own is not None)
+
+
+def is_abort(error: object) -> bool:
+    """Tell whether it is an order to stop, although it is an `Exception`."""
+    return isinstance(error, Exception) and _CELERY_TIME_LIMIT in _lineage(error)
 
 
 def own_status(error: BaseException) -> int | None:

@@ -133,6 +133,8 @@ class Permit:
         lane = self._cell.lane
         if self._outer:
             self._outer._inner_success = True
+        elif self._ticket.probe:
+            self._cell.dropped_probes.append(self._ticket)
         elif self._ticket == lane.ticket:
             lane.ended = lane.now()
             lane.durations.append(self._duration())

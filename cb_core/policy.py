@@ -68,6 +68,12 @@ def _threshold(value: object) -> int | str:
     return "auto" if value == "auto" else values.count(value, "a whole number, auto or off")
 
 
+def _scope(value: object) -> str:
+    if value not in ("process", "host"):
+        raise ValueError("expected process or host; max_concurrent gives the number of slots")
+    return str(value)
+
+
 def _backoff(value: object) -> float:
     factor = values.number(value)
     if not 1 <= factor <= 100:
@@ -159,7 +165,7 @@ FIELDS = {
         "How long a call waits for a slot before it is refused.",
     ),
     "bulkhead": Field(
-        partial(values.choice, among=("process", "host")),
+        _scope,
         str,
         "Whether slots are counted per process or per host.",
     ),

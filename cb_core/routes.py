@@ -9,6 +9,7 @@ from cb_core.errors import ConfigError
 from cb_core.guards.admission import seat, seat_async
 from cb_core.home import Home
 from cb_core.permit import Permit, Stream
+from cb_core.policy import FIELDS
 from cb_core.priorities import Priority, priority, read_priority
 from cb_core.text import clean_name, matches, quoted
 
@@ -37,10 +38,17 @@ class Routes:
         self.all: list[Route] = []
         for pattern, target in (given or {}).items():
             try:
-                self.all.append(Route(_pattern(pattern), _breaker(breakers, target)))
+                self._add(Route(_pattern(pattern), _breaker(breakers, target)))
             except ConfigError as error:
-                raise ConfigError(f"{error} (in the route {quoted(pattern)})") from None
+                raise ConfigError(f"{error} (in the route {_shown(pattern)})") from None
         self._searched = [(route.pattern, route.is_path, route.breaker) for route in self.all]
+
+    def _add(self, route: Route) -> None:
+        for earlier in self.all:
+            is_alike = earlier.is_path == route.is_path and matches(earlier.pattern, route.pattern)
+            if is_alike or earlier.pattern in ("*", "/*"):
+                raise ConfigError(f"It can never match, since {earlier.pattern!r} comes before it.")
+        self.all.append(route)
 
     def find(self, path: str, name: str | None = None) -> Breaker | None:
         """Return the breaker of the first pattern that fits the path or the view's name."""
@@ -55,6 +63,10 @@ class Routes:
         known = list(names)
         patterns = (route.pattern for route in self.all if not route.is_path)
         return [p for p in patterns if not any(matches(p, name) for name in known)]
+
+
+def _shown(pattern: object) -> str:
+    return quoted(pattern.partition("?")[0] if isinstance(pattern, str) else pattern)
 
 
 def _pattern(given: object) -> str:
@@ -75,10 +87,9 @@ def _breaker(breakers: Home, target: object) -> Breaker | None:
         target = dict(zip(("breaker", "priority"), target, strict=True))
     if not isinstance(target, Mapping):
         return breakers.get(clean_name(target))
-    try:
-        named = values.known_keys(target, ("breaker", "priority"), "key")
-    except ConfigError as error:
-        raise ConfigError(f"{error} A policy belongs in the breaker's own settings.") from None
+    for field in FIELDS.keys() & target.keys():
+        raise ConfigError(f"{field} belongs in the breaker's own settings.")
+    named = values.known_keys(target, ("breaker", "priority"), "key")
     if "breaker" not in named:
         raise ConfigError("The key breaker is missing.")
     level = named.get("priority")

@@ -1,5 +1,6 @@
 """Protect the routes in the settings, and turn a rejection into a 503."""
 
+from asyncio import CancelledError
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -61,7 +62,13 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
 
     async def _respond_async(self, request: HttpRequest) -> HttpResponseBase:
         with _leaving(request):
-            return _counted(request, await self._inner(request))
+            try:
+                return _counted(request, await self._inner(request))
+            except CancelledError:
+                if hasattr(request, _VISIT):
+                    # The client has gone, but a sync view runs on. This queues behind it.
+                    await sync_to_async(bool)()
+                raise
 
 
 def _breaker_for(request: HttpRequest) -> Breaker | None:

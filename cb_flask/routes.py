@@ -21,12 +21,20 @@ def install(app: Flask, routes: Routes) -> None:
             unchecked.clear()
             for pattern in routes.unknown(app.view_functions):
                 log.warning("The route %r fits no endpoint, so it protects nothing.", pattern)
-        if request.endpoint and (breaker := routes.find(request.path, request.endpoint)):
+        endpoint = request.endpoint
+        breaker = routes.find(request.path, endpoint)
+        if breaker and endpoint and not is_operators(app, endpoint):
             visit = request.environ[_VISIT] = Visit.begin(breaker)
             visit.enter()
 
     request_finished.connect(_count, app)
     app.teardown_request(_leave)
+
+
+def is_operators(app: Flask, endpoint: str) -> bool:
+    """Tell whether an operator may need this view to reach the switches."""
+    login = getattr(getattr(app, "login_manager", None), "login_view", None)  # Flask-Login's.
+    return endpoint in ("static", login)
 
 
 def note(error: BaseException) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from concurrent import futures
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Self
 
 from cb_core.guards.bulkhead import Slot, Waiter
@@ -14,6 +15,11 @@ from cb_core.window import Counts
 RETRY_AFTER = 1.0  # What a refused caller is told.
 _POLL = 0.01  # Nobody wakes a waiter for another process's slot, or for one that was lent,
 _SLOW_POLL = 0.25  # or when the operator resizes the bulkhead.
+
+# The slots of the calls that this thread is running for others, who may have given up on them.
+working_in: ContextVar[tuple[tuple[object, Slot], ...]] = ContextVar(
+    "breakerboard_slots", default=()
+)
 
 
 def seat(permit: Permit) -> Permit:
@@ -41,8 +47,11 @@ def refuse(permit: Permit, reason: str) -> None:
 
 
 def _lenders(permit: Permit) -> list[Slot]:
-    outers = entered.get()
-    return [slot for o in outers if o._cell is permit._cell and (slot := o._slot)] if outers else []
+    cell, outers = permit._cell, entered.get()
+    slots = [slot for o in outers if o._cell is cell and (slot := o._slot)] if outers else []
+    if working := working_in.get():
+        slots += [slot for owner, slot in working if owner is cell]
+    return slots
 
 
 def _try(permit: Permit, waiter: Waiter | None = None) -> bool:

@@ -1,13 +1,13 @@
 """Count the calls that one breaker has running in this process, and queue those that wait.
 
 A freed slot is never handed to a waiter, which only gets woken to try again. So a waiter that is
-cancelled, at whatever moment, holds nothing.
+cancelled, at whatever moment, holds nothing. A signal handler may raise between any two steps, so a
+slot exists before it is counted, and freeing it can be done again.
 """
 
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
+from io import FileIO
 from itertools import islice
 from math import inf
 
@@ -19,36 +19,41 @@ from cb_core.process import locked
 class Slot:
     """A place in a bulkhead. It is free again once released or garbage collected."""
 
-    __slots__ = ("_free", "_held", "_is_lent")
+    __slots__ = ("_borrower", "_is_free", "_is_wanted", "_owner", "files")
 
-    def __init__(self, free: Callable[[], None]) -> None:
-        self._free = free
-        self._held = True
-        self._is_lent = False
+    def __init__(self, owner: "Bulkhead | Slot") -> None:
+        self.files: list[FileIO] = []  # The locked one, for a slot of the host.
+        self._owner = owner
+        self._borrower = 0
+        self._is_wanted = True
+        self._is_free = False
 
     def lend(self) -> "Slot | None":
         """Let one nested call at a time use it. Otherwise a full bulkhead would fail them all."""
         with locked():
-            if self._is_lent or not self._held:
+            if self._borrower or not self._is_wanted:
                 return None
-            self._is_lent = True
-            return Slot(self._take_back)
+            loan = Slot(self)
+            self._borrower = id(loan)
+            return loan
 
     def release(self) -> None:
         with locked():
-            is_due, self._held = self._held and not self._is_lent, False
-        if is_due:
-            self._free()
+            self._is_wanted = False
+            if self._borrower or self._is_free:
+                return
+        self._owner._free(self)
+        self._is_free = True
 
-    def _take_back(self) -> None:
+    def _free(self, loan: "Slot") -> None:
         with locked():
-            self._is_lent = False
-            is_due = not self._held
-        if is_due:
-            self._free()
+            if self._borrower == id(loan):
+                self._borrower = 0
+        if not self._is_wanted:
+            self.release()
 
     def __del__(self) -> None:
-        if self._held:
+        if not getattr(self, "_is_free", True):
             self.release()
 
 
@@ -61,7 +66,7 @@ class Waiter:
 
 class Bulkhead:
     def __init__(self, host: HostSlots) -> None:
-        self.in_use = 0
+        self.taken: set[int] = set()  # The slots' ids.
         self.changes = 0  # Grows with each taking and freeing.
         self._host = host
         self._limit = inf  # As the last caller knew it.
@@ -73,21 +78,20 @@ class Bulkhead:
             self._limit = policy.max_concurrent or inf
             if not self.has_room_for(waiter):
                 return None
-            self.in_use += 1
+            slot = Slot(self)
+            self.taken.add(id(slot))
             self.changes += 1
-            slot = Slot(self._free)
-        if policy.bulkhead == "host" and policy.max_concurrent:
-            unlock = self._host.lock(policy.max_concurrent)
+        limit = policy.max_concurrent
+        if limit and policy.bulkhead == "host" and not self._host.lock(limit, slot.files):
             # Without waking anyone, or those who wait for the host would wake each other forever.
-            slot._free = partial(self._free, unlock, unlock is not None)
-            if unlock is None:
-                slot.release()
-                return None
+            self.taken.discard(id(slot))
+            slot._is_free = True
+            return None
         return slot
 
     def has_room_for(self, waiter: Waiter | None) -> bool:
         """Tell whether this process's own count lets the waiter in. Locked."""
-        room = self._limit - self.in_use
+        room = self._limit - len(self.taken)
         if room > len(self._queue):
             return True
         return waiter is not None and room > 0 and waiter in list(islice(self._queue, int(room)))
@@ -101,21 +105,18 @@ class Bulkhead:
             self._queue.remove(waiter)
         self._wake()
 
-    def _free(self, unlock: Callable[[], None] | None = None, wakes: bool = True) -> None:
-        try:
-            if unlock:
-                unlock()
-        finally:
-            with locked():
-                self.in_use -= 1
-                self.changes += 1
-        if wakes and self._queue:
+    def _free(self, slot: Slot) -> None:
+        if slot.files:
+            self._host.unlock(slot.files[0])
+        self.taken.discard(id(slot))
+        self.changes += 1
+        if self._queue:
             self._wake()
 
     def _wake(self) -> None:
         turns = []
         with locked():
-            room = max(0, min(self._limit - self.in_use, len(self._queue)))
+            room = max(0, min(self._limit - len(self.taken), len(self._queue)))
             for waiter in list(islice(self._queue, int(room))):
                 turns.append(waiter.turn)
                 waiter.turn = None

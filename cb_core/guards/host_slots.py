@@ -6,21 +6,22 @@ import stat
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from importlib import import_module
+from io import FileIO
 from pathlib import Path
 from types import ModuleType
 
 from cb_core.text import describe
 
-_held: set[int] = set()  # Descriptors.
+_held: set[FileIO] = set()
 
 
 def _forget_the_parents() -> None:
     # A child's copy would keep the slot taken after the parent was killed.
     while _held:
         with suppress(OSError):
-            os.close(_held.pop())
+            _held.pop().close()
 
 
 if hasattr(os, "register_at_fork"):
@@ -32,9 +33,12 @@ class HostSlots:
         self._key = key
         self._tidy = tidy  # Delete a freed slot's file, since there may be no end to the names.
         self._warn = warn
+        self._pid = os.getpid()
 
     @cached_property
     def _stem(self) -> str:
+        if not hasattr(os, "getuid"):
+            raise OSError("this system is not Unix")
         user = os.getuid()
         folder = Path(tempfile.gettempdir(), f"breakerboard-{user}")
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -44,48 +48,52 @@ class HostSlots:
             raise PermissionError(f"{folder} is not a private folder of this user")
         return str(folder / hashlib.sha256(self._key().encode()).hexdigest()[:24])
 
-    def lock(self, limit: int) -> Callable[[], None] | None:
-        """Take a slot and return the way to free it, or return None if all are taken."""
+    def lock(self, limit: int, files: list[FileIO]) -> bool:
+        """Tell whether the call may run. A slot's file is put in `files` before it is locked."""
         try:
-            return self._first_free(limit)
-        except Exception:
+            return self._lock_one(limit, files)
+        except OSError:
             self.__dict__.pop("_stem", None)  # A cleaner may have removed the folder.
         try:
-            return self._first_free(limit)
-        except Exception as error:
+            return self._lock_one(limit, files)
+        except OSError as error:
             self._warn(
                 f"Cannot lock a host's slots ({describe(error)}), so they are counted per process. "
                 "Set TMPDIR to a local folder that this user can write to."
             )
-            return lambda: None
+            return True
 
-    def _first_free(self, limit: int) -> Callable[[], None] | None:
+    def _lock_one(self, limit: int, files: list[FileIO]) -> bool:
         number = 0
         while number < limit:
-            path = f"{self._stem}-{number}"
-            descriptor, is_ours = os.open(path, os.O_RDWR | os.O_CREAT, 0o600), False
+            file, is_ours = FileIO(f"{self._stem}-{number}", "a"), False
             try:
-                if not _filelock().lock_descriptor(descriptor, blocking=False):
+                files.append(file)
+                if _filelock().lock_descriptor(file.fileno(), blocking=False):
+                    _held.add(file)
+                    # Unless its last holder has just deleted it.
+                    if is_ours := os.fstat(file.fileno()).st_nlink > 0:
+                        return True
+                else:
                     number += 1
-                elif os.fstat(descriptor).st_nlink:  # Or its last holder has just deleted it.
-                    unlock = partial(self._unlock, path, descriptor, os.getpid())
-                    _held.add(descriptor)
-                    is_ours = True
-                    return unlock
             finally:
                 if not is_ours:
-                    os.close(descriptor)
-        return None
+                    files.clear()
+                    _held.discard(file)
+                    file.close()
+        return False
 
-    def _unlock(self, path: str, descriptor: int, pid: int) -> None:
-        if pid != os.getpid():
-            return
-        _held.discard(descriptor)
-        if self._tidy:
-            with suppress(OSError):
-                if os.fstat(descriptor).st_nlink:
-                    Path(path).unlink()
-        os.close(descriptor)
+    def unlock(self, file: FileIO) -> None:
+        try:
+            if self._pid == os.getpid():
+                if self._tidy and os.fstat(file.fileno()).st_nlink:
+                    Path(str(file.name)).unlink()
+                # Closing would not do, if another thread has forked.
+                _filelock().unlock_descriptor(file.fileno())
+        except (OSError, ValueError):
+            pass  # It was closed or deleted already.
+        file.close()
+        _held.discard(file)
 
 
 @cache

@@ -9,6 +9,7 @@ import hashlib
 import inspect
 import sys
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import lru_cache, reduce
@@ -48,6 +49,12 @@ class Keys:
         if hasattr(value.__class__, "_meta") and hasattr(value, "_state") and hasattr(value, "pk"):
             # Django calls rows equal even if they are from two tenants' databases.
             return f"row{self._text((value.__class__, value._state.db, value.pk))}"
+        # By their fields too, one of which may be a row or a proxy.
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            return f"record{self._text((kind, *value))}"
+        if is_dataclass(kind) and kind.__hash__ is not object.__hash__:
+            parts = [getattr(value, field.name) for field in fields(kind)]
+            return f"record{self._text((kind, *parts))}"
         return self._token(value)
 
 

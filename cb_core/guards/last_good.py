@@ -13,12 +13,14 @@ from cb_core.clock import Clock
 from cb_core.errors import ConfigError
 from cb_core.guards.keys import Keys
 from cb_core.listeners import Warnings
+from cb_core.outcomes import is_abort
 from cb_core.process import locked
 from cb_core.text import quoted
 
 Found = tuple[Any] | None  # A result may itself be None.
 
 _OBJECTS_PER_ENTRY = 4  # Arguments that are not plain values, on average.
+_KEY_HINT = "Give last_good a key= that returns plain values."
 
 
 class Cache(Protocol):
@@ -78,15 +80,18 @@ class LastGood:
     ) -> "Entry | None":
         """Find the place for a call's result. `scope` tells one process's registries apart."""
         try:
+            why, hint = "its key function failed", ""
             given = self.key(*args, **kwargs) if self.key else (args, tuple(sorted(kwargs.items())))
+            why, hint = "its arguments cannot be a cache key", _KEY_HINT
             key = self.keys.of(name, scope if self.cache is None else "", source, given)
         except Exception as error:
-            hint = "Give last_good a key= that returns plain values."
-            self.skip(name, "its arguments cannot be a cache key", error, hint)
+            self.skip(name, why, error, hint)
             return None
         return Entry(self, name, clock, f"breakerboard:{key}")
 
     def skip(self, name: str, why: str, error: Exception, hint: str = "") -> None:
+        if is_abort(error):
+            raise error
         # Only the error's type: its text may quote an argument, a result or a password.
         message = f"Breaker {name!r} skipped last_good: {why} ({type(error).__name__}). {hint}"
         self.warnings.once(why, message.strip())
@@ -111,7 +116,7 @@ class Entry:
             return
         data = None
         with self:
-            data = pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
+            data = pickle.dumps(_whole(result), pickle.HIGHEST_PROTOCOL)
         with locked():
             owner.kept.pop(self._key, None)
             if data is not None:
@@ -150,7 +155,7 @@ class Entry:
         return asyncio.to_thread(getattr(cache, method), *args)
 
     def _item(self, result: object) -> tuple[str, tuple[float, object], int]:
-        return self._key, (self._clock.time(), result), math.ceil(self._owner.max_age)
+        return self._key, (self._clock.time(), _whole(result)), math.ceil(self._owner.max_age)
 
     def _fresh(self, item: tuple[float, object] | None) -> Found:
         # The cache's expiry is the limit between hosts. This one is finer, and is this call site's.
@@ -164,5 +169,19 @@ class Entry:
         if not isinstance(error, Exception):
             return False
         why = "the result cannot be pickled" if self._owner.cache is None else "its cache failed"
+        if isinstance(error, _Unread):
+            why = "the result is a stream or a QuerySet that has not been read"
         self._owner.skip(self._name, why, error)
         return True
+
+
+class _Unread(Exception):
+    pass
+
+
+def _whole(result: object) -> object:
+    """Refuse a result that pickling would read, outside the call's guards."""
+    state = getattr(result, "__dict__", {})
+    if state.get("_content") is False or state.get("_result_cache", ()) is None:
+        raise _Unread
+    return result

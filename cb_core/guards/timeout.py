@@ -4,6 +4,7 @@ import asyncio
 from types import TracebackType
 from typing import Any
 
+from cb_core.guards.admission import working_in
 from cb_core.guards.pool import Job, NoThreadError, Pool
 from cb_core.permit import Permit
 from cb_core.process import has_asyncio_loop
@@ -11,6 +12,8 @@ from cb_core.process import has_asyncio_loop
 
 def on_a_thread(permit: Permit, pool: Pool, job: Job, seconds: float) -> Any:
     """Return the job's result, or raise its error or the timeout's."""
+    if permit._slot:
+        job.context.run(working_in.set, (*working_in.get(), (permit._cell, permit._slot)))
     try:
         pool.run(job, seconds)
     except NoThreadError as error:

@@ -151,15 +151,20 @@ class Exchange(Call):
             return None
         # Not the response itself, which holds the request and so its credentials.
         headers = {k: v for k, v in result.headers.items() if k.lower() != "set-cookie"}
-        return ((result.status_code, result.reason, headers, result.encoding, result.content),)
+        fields = (result.status_code, result.reason, headers, result.encoding, result.content)
+        return ((*fields, self._time()),)
 
     def _from_kept(self, kept: Any) -> Response:
         if self._response is not None:
             self._response.close()
         response = Response()
-        response.status_code, response.reason, headers, response.encoding, content = kept
+        response.status_code, response.reason, headers, response.encoding, content, at = kept
         response.headers, response.raw = CaseInsensitiveDict(headers), io.BytesIO(content)
+        response.headers["Breakerboard-Age"] = str(max(0, round(self._time() - at)))
         return response
+
+    def _time(self) -> float:
+        return self._site._cell().around.clock.time()
 
 
 @dataclass(frozen=True)

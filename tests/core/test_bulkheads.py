@@ -11,6 +11,7 @@ import pytest
 
 from cb_core import BulkheadFullError, CallRejected, ConfigError
 from tests.support.calls import Down, boom, eventually, fail, rejection, state, succeed
+from tests.support.projects import script
 from tests.support.web import running
 
 LONG = 60
@@ -298,3 +299,42 @@ def test_the_fleets_status_adds_up_the_slots_of_live_workers(make_registry, tmp_
 def test_a_wrong_guard_says_why(breakers, options, why):
     with pytest.raises(ConfigError, match=why):
         breakers.get("a", **options)
+
+
+@pytest.mark.parametrize("bulkhead", ["process", "host"])
+def test_a_signal_handler_that_raises_loses_no_slot(bulkhead):
+    program = """
+        import gc, signal, sys
+        from cb_core import Registry
+        breaker = Registry().get("a", max_concurrent=1, bulkhead=sys.argv[1])
+        breaker.call(int)
+        bulkhead = breaker._cell().guards.get().bulkhead
+        def abort(*_):
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, abort)
+        sys.unraisablehook = id
+        for number in range(1000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4 + number * 1e-7)
+                for _ in range(500):
+                    bulkhead.take(breaker._cell().policy).release()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                pass
+            gc.collect(0)
+            breaker.call(int)
+    """
+    script(program, bulkhead)
+
+
+def test_a_copy_of_the_descriptor_does_not_keep_a_freed_slot(breakers):
+    breaker = breakers.get("a", max_concurrent=1, bulkhead="host")
+    with breaker as permit:
+        copy = os.dup(permit._slot.files[0].fileno())  # As a fork on another thread makes.
+    succeed(breaker)
+    os.close(copy)
+
+
+def test_a_bulkhead_without_slots_is_pointed_out(breakers, caplog):
+    succeed(breakers.get("a", bulkhead="host"), 2)
+    assert caplog.text.count("does nothing without max_concurrent") == 1

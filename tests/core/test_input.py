@@ -87,7 +87,7 @@ def test_a_bad_option_is_refused_when_declared_and_nothing_is_kept(breakers, opt
         ({"store": "mongo://user:hunter2@db/x"}, "Invalid store=mongo://..."),
         ({"defaults": {"windw": 1}}, "did you mean window? (in the defaults)"),
         ({"defaults": "window=1"}, "must be a dict"),
-        ({"breakers": {"a": {"fallback": print}}}, "Unknown option fallback"),
+        ({"breakers": {"a": {"fallback": print}}}, "fallback belongs in code"),
         ({"breakers": {"a": {}, " A": {}}}, "given twice"),
         ({"sync_interval": 0}, "Invalid sync_interval=0"),
         ({"max_breakers": "many"}, "Invalid max_breakers=many"),

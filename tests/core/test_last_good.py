@@ -1,6 +1,8 @@
 import asyncio
 import threading
+from collections import namedtuple
 from contextvars import ContextVar
+from dataclasses import make_dataclass
 from decimal import Decimal
 
 import pytest
@@ -81,6 +83,10 @@ def test_an_ignored_error_is_not_answered(fetch, source):
         fetch()
 
 
+Pair = namedtuple("Pair", "user")
+Frozen = make_dataclass("Frozen", ["user"], frozen=True)
+
+
 def on(database, user):
     user._state.db = database
     return user
@@ -101,6 +107,8 @@ def on(database, user):
         ((Source().__call__,), (Source().__call__,)),
         ((User(pk=1),), (User(pk=2),)),
         ((on("ann", User(pk=1)),), (on("bob", User(pk=1)),)),
+        ((Pair(on("ann", User(pk=1))),), (Pair(on("bob", User(pk=1))),)),
+        ((Frozen(on("ann", User(pk=1))),), (Frozen(on("bob", User(pk=1))),)),
     ],
 )
 def test_other_arguments_never_get_my_result(fetch, source, mine, theirs):
@@ -211,6 +219,14 @@ def test_a_result_that_cannot_be_kept_still_goes_to_the_caller(breakers, cache, 
     call = breakers.protect("a", fallback=last_good(60, cache=cache))(lambda: lock)
     assert call() is call() is lock
     assert caplog.text.count("skipped last_good") == 1
+
+
+def test_an_unread_result_is_left_unread(breakers, cache, mount, server, caplog):
+    breaker = breakers.get("a", fallback=last_good(60, cache=cache))
+    with breaker.call(mount().get, f"{server.url}/200", stream=True) as response:
+        assert response.raw.read() == b"hello"
+    assert breaker.call(User.objects.all)._result_cache is None
+    assert caplog.text.count("has not been read") == 1
 
 
 def test_a_broken_cache_fails_no_call_and_does_not_block_the_loop(breakers, source, caplog):

@@ -101,7 +101,7 @@ def test_only_an_idempotent_request_with_a_whole_body_is_retried(mount, server, 
 
 @pytest.mark.parametrize(("path", "hits"), [("429?Retry-After=1", 2), ("429", 1), ("404", 1)])
 def test_a_429_is_retried_if_it_says_when(breakers, mount, server, path, hits):
-    mount("a", retries=1).get(f"{server.url}/{path}")
+    mount("a", retries=1, max_concurrent=1).get(f"{server.url}/{path}", stream=True).close()
     assert (server.hits, breakers.get("a").status().failures) == (hits, 0)
 
 
@@ -145,7 +145,7 @@ def test_last_good_answers_the_same_request_of_the_same_user(breakers, mount, se
 
     response = ask()
     assert (response.status_code, response.text, response.url) == (200, "ann", url)
-    assert response.headers["kind"] == "tea"
+    assert (response.headers["kind"], response.headers["Breakerboard-Age"]) == ("tea", "0")
     assert ask(password="guess").status_code == 500
     breakers.control.force_open("a")
     assert ask().text == "ann"

@@ -3,6 +3,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
+from celery.exceptions import SoftTimeLimitExceeded
 
 from cb_core import CallRetried, CallTimeoutError, CircuitOpenError, ConfigError
 from tests.core.test_timeouts import abandon
@@ -190,3 +191,8 @@ def test_what_cannot_run_again_refuses_retries(breakers):
         asyncio.run(breaker.__aenter__())
     with pytest.raises(ConfigError, match="a generator"):
         breakers.protect("a", retries=1)(lambda: (yield))
+
+
+def test_celerys_time_limit_is_not_retried(protect):
+    with pytest.raises(SoftTimeLimitExceeded):
+        protect([SoftTimeLimitExceeded(), "again"], retries=1)()

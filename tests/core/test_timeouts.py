@@ -4,10 +4,11 @@ import gc
 import pickle
 import threading
 import tracemalloc
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import psutil
 import pytest
+from asgiref.sync import sync_to_async
 
 from cb_core import BulkheadFullError, CallFailed, CallTimeoutError, ConfigError
 from cb_core.guards import pool
@@ -229,11 +230,14 @@ def test_a_default_timeout_does_not_cancel_the_consumer_of_a_generators_block(ma
     async def items():
         async with breaker:
             yield 1
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(breaker)
+            yield 2
 
     async def main():
         return [await asyncio.sleep(0.02, item) async for item in items()]
 
-    assert asyncio.run(main()) == [1]
+    assert asyncio.run(main()) == [1, 2]
 
 
 def test_where_a_timeout_cannot_apply_it_says_so_at_once(breakers):
@@ -339,3 +343,45 @@ def test_ten_thousand_timeouts_leave_nothing_behind(breakers, own_tmp, bulkhead)
     assert threading.active_count() <= threads + 100
     assert process.num_fds() <= descriptors
     assert late - early < 500_000
+
+
+def test_an_abandoned_call_still_lends_its_slot_to_its_nested_calls(breakers, blocked):
+    breaker, steps = breakers.get("a", timeout=SOON, max_concurrent=1, failure_threshold=None), []
+
+    def work():
+        blocked()
+        steps.extend(breakers.get("a").call(str, step) for step in "12")
+
+    while not breaker.status().slots_in_use:
+        with pytest.raises(CallTimeoutError):
+            breaker.call(work)
+    blocked.gate.set()
+    eventually(lambda: not breaker.status().slots_in_use)
+    assert steps == ["1", "2"]
+
+
+def test_a_timeout_around_sync_to_async_is_refused(breakers):
+    with pytest.raises(ConfigError, match="inside sync_to_async"):
+        breakers.protect("a", timeout=1)(sync_to_async(boom))
+
+
+def test_a_wrappers_blocks_each_end_their_own_permit(breakers):
+    breaker = breakers.get("a", timeout=NEVER)
+
+    class Wrapper:
+        async def __aenter__(self, *unused):
+            return await breaker.__aenter__()
+
+        async def __aexit__(self, *exception):
+            return await breaker.__aexit__(*exception)
+
+    async def block(steps):
+        async with Wrapper() as permit:
+            for _ in range(steps):
+                await asyncio.sleep(0)
+        return not permit._unsettled
+
+    async def main():
+        return await asyncio.gather(*(block(number * 7 % 11) for number in range(200)))
+
+    assert all(asyncio.run(main()))

@@ -1,3 +1,4 @@
+import gc
 import io
 import sys
 from wsgiref.util import FileWrapper
@@ -8,7 +9,7 @@ import pytest
 
 from cb_core import ConfigError, priorities, priority
 from cb_core.wsgi import BreakerMiddleware
-from tests.support.calls import Down, boom, state
+from tests.support.calls import Down, boom, fail, state
 from tests.support.wsgi import HEADERS, begin, call
 
 ROUTES = {"/api/health": None, "/api/*": "api"}
@@ -124,6 +125,15 @@ def test_a_stream_is_not_buffered_and_keeps_its_slot_until_it_is_closed(breakers
     assert (closed, counts(breakers)) == ([True], (1, 0, 0))
 
 
+def test_a_body_that_is_dropped_unread_gives_back_its_probe(breakers, clock):
+    app = BreakerMiddleware(streaming(b"a"), breakers, ROUTES)
+    fail(breakers.get("api"), 5)
+    clock.advance(5)
+    begin(app, "/api/x")
+    gc.collect()
+    assert (call(app, "/api/x")[0], state(breakers.get("api"))) == ("200 OK", "closed")
+
+
 def test_an_empty_stream_write_and_exc_info_work(breakers, wrap):
     def writing(environ, start_response):
         start_response("200 OK", HEADERS)(b"a")
@@ -190,6 +200,7 @@ def test_around_flask_a_rejection_is_a_503_and_a_bug_is_still_a_500(breakers, wr
         (["/a"], "must be a dict"),
         ({"api/*": "a"}, "must start with /"),
         ({"/a/<int:id>": "a"}, r"Only \* is special"),
+        ({"/a/*": "a", "/a/health": None}, r"never match, since '/a/\*' comes before it"),
         ({"": "a"}, "A pattern is a path"),
         ({"checkout": "a"}, "knows no view's name"),
         ({"/a": 5}, "must be text.*in the route '/a'"),

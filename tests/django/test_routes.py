@@ -10,7 +10,7 @@ from cb_core import priorities
 from cb_core.wsgi import BreakerMiddleware
 from cb_django.middleware import CircuitBreakerMiddleware
 from tests.django.routed_urls import ran
-from tests.support.calls import Down
+from tests.support.calls import Blocked, Down
 from tests.support.wsgi import call
 
 OPERATORS = ["/de/back-office/login/", "/en/back-office/login/", "/sign-in/", "/static/admin.css"]
@@ -95,10 +95,27 @@ def test_a_client_that_goes_away_frees_the_slot(breakers, async_client):
     assert counts(breakers) == (0, 0, 0)
 
 
+def test_a_sync_view_keeps_its_slot_after_its_client_has_gone(breakers, async_client, monkeypatch):
+    monkeypatch.setattr("tests.django.routed_urls.boom", blocked := Blocked())
+
+    async def visit():
+        task = asyncio.create_task(async_client.get("/shop/raise"))
+        while not blocked.entered:
+            await asyncio.sleep(0.001)
+        task.cancel()
+        await asyncio.wait([task], timeout=0.05)
+        held = counts(breakers)[2]
+        blocked.gate.set()
+        await asyncio.wait([task])
+        return held
+
+    assert (async_to_sync(visit)(), counts(breakers)[2]) == (1, 0)
+
+
 @pytest.mark.django_db
 @pytest.mark.parametrize("pattern", ["*", "/*", "*back-office/*", "admin:*", "sign-in"])
 def test_no_pattern_locks_the_operator_out(breakers, routes, admin_client, client, pattern):
-    routes({pattern: "site", "/shop/*": "site"})
+    routes({"/shop/*": "site", pattern: "site"})
     breakers.control.force_open("site")
     assert client.get("/shop/200").status_code == 503
     assert [client.get(url).status_code for url in OPERATORS] == [200] * 4

@@ -1,4 +1,5 @@
 import sys
+from types import SimpleNamespace
 
 import pytest
 from flask import abort, stream_with_context
@@ -105,3 +106,13 @@ def test_the_extensions_503_is_no_failure_of_a_wsgi_route(app, breakers):
 def test_a_wrong_route_stops_the_app_as_it_starts(make_app):
     with pytest.raises(ConfigError, match="must start with /"):
         CircuitBreakers(make_app(CIRCUIT_BREAKERS_ROUTES={"api/*": "a"}))
+
+
+def test_no_pattern_closes_static_files_or_flask_logins_page(make_app):
+    app = make_app(CIRCUIT_BREAKERS_ROUTES={"*": "site"})
+    app.login_manager = SimpleNamespace(login_view="sign_in")
+    for name in ("sign_in", "other"):
+        app.add_url_rule(f"/{name}", name, lambda: "")
+    CircuitBreakers(app).control.force_open("site")
+    paths = ("/sign_in", "/static/missing.css", "/other")
+    assert [app.test_client().get(path).status_code for path in paths] == [200, 404, 503]
