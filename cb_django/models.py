@@ -73,3 +73,16 @@ class JournalEntry(models.Model):
 
     class Meta:
         default_permissions = ()
+
+
+class Page(models.Model):
+    """A part of the history, such as one breaker's counts for one hour."""
+
+    key = models.CharField(primary_key=True, max_length=64)
+    shelf = models.CharField(max_length=32, db_index=True)
+    name = models.TextField()
+    data = models.TextField()
+    expires = models.FloatField()
+
+    class Meta:
+        default_permissions = ()

@@ -18,6 +18,7 @@ from cb_core.stores.base import (
     FORMAT,
     Changes,
     JournalEntry,
+    Page,
     Record,
     Report,
     Revision,
@@ -27,6 +28,8 @@ from cb_core.stores.base import (
 )
 from cb_core.stores.sqlite import sqlite_caveat, sqlite_turn
 from cb_django.connection import ALIAS, CLOCKS, Connection, lost_a_race
+
+_MOST_KEYS = 5000  # In one statement.
 
 
 class OrmStore(Store):
@@ -53,7 +56,7 @@ class OrmStore(Store):
         return sqlite_caveat() if connections[self.alias].vendor == "sqlite" else None
 
     @contextmanager
-    def _using(self) -> Iterator[Connection]:
+    def _using(self, model: str = "Head") -> Iterator[Connection]:
         if self._forbidden():
             raise StoreError("tests are running")
         if not apps.models_ready:
@@ -68,7 +71,7 @@ class OrmStore(Store):
                 connection.open()
                 yield connection
             except Exception as error:
-                unmigrated = isinstance(error, DatabaseError) and _lacks_tables(database)
+                unmigrated = isinstance(error, DatabaseError) and _lacks_table(database, model)
                 connection.close()
                 if unmigrated:
                     flag = "" if self.alias == "default" else f" cb_django --database {self.alias}"
@@ -163,6 +166,48 @@ class OrmStore(Store):
             for first_extra in automatic.order_by("-position")[keep : keep + 1]:
                 automatic.filter(position__lte=first_extra.position).delete()
 
+    def pages(
+        self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
+    ) -> Sequence[Page]:
+        with self._using("Page"):
+            rows = _rows("Page").filter(shelf__in=shelves)
+            if names is not None and len(shelves) * len(names) <= _MOST_KEYS:
+                rows = _rows("Page").filter(key__in=[_key(s, n) for s in shelves for n in names])
+            wanted = None if names is None else set(names)
+            found = map(Page._make, rows.values_list(*Page._fields)[: limit if not names else None])
+            return [page for page in found if wanted is None or page.name in wanted][:limit]
+
+    def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
+        rows = [{**p._asdict(), "key": _key(*p[:2])} for p in pages]
+        with (
+            self._using("Page") as connection,
+            connection.exclusive() if expected else transaction.atomic(ALIAS),
+        ):
+            if expected and not _holds(expected):
+                transaction.set_rollback(True, ALIAS)
+                return False
+            if gone := [row["key"] for row in rows if row["data"] is None]:
+                _rows("Page").filter(key__in=gone).delete()
+            _upsert("Page", [row for row in rows if row["data"] is not None], ["data", "expires"])
+            return True
+
+    def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
+        with self._using("Page"):
+            # By key, so that MySQL locks no row which stays.
+            keys = list(_rows("Page").filter(expires__lte=now).values_list("key", flat=True))
+            for start in range(0, len(keys), _MOST_KEYS):
+                batch = keys[start : start + _MOST_KEYS]
+                _rows("Page").filter(key__in=batch, expires__lte=now).delete()
+
+
+def _holds(expected: Page) -> bool:
+    """Lock a page, and tell whether it is as expected."""
+    key = _key(expected.shelf, expected.name)
+    if expected.data is None:  # Only a row can be locked.
+        _insert("Page", [{**expected._asdict(), "key": key, "data": ""}], ignore_conflicts=True)
+    found = _rows("Page").select_for_update().filter(key=key).values_list("data", flat=True)
+    return list(found) == [expected.data or ""]
+
 
 def _rows(model: str) -> "QuerySet[Any]":
     # By name, because a store may be made before Django has loaded the models.
@@ -202,10 +247,10 @@ def _key(*parts: str) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 
-def _lacks_tables(connection: BaseDatabaseWrapper) -> bool:
+def _lacks_table(connection: BaseDatabaseWrapper, model: str) -> bool:
     if connection.connection is None:
         return False
     try:
-        return _rows("Head").model._meta.db_table not in connection.introspection.table_names()
+        return _rows(model).model._meta.db_table not in connection.introspection.table_names()
     except Error:
         return False

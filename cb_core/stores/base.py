@@ -1,7 +1,8 @@
 """The contract that every store meets.
 
-A store keeps text and knows nothing of circuits. It holds three things: versioned records, which
-change by compare-and-set; each worker's reports, which expire; and an append-only journal.
+A store keeps text and knows nothing of circuits. It holds four things: versioned records, which
+change by compare-and-set; each worker's reports, which expire; an append-only journal; and the
+pages of the history, which no call depends on.
 """
 
 import secrets
@@ -70,6 +71,13 @@ class Report(NamedTuple):
     expires: float  # On the store's clock.
 
 
+class Page(NamedTuple):
+    shelf: str  # Up to 32 ASCII letters, digits and colons.
+    name: str
+    data: str | None  # None: there is no such page.
+    expires: float = 0.0
+
+
 class Store(ABC):
     """A store is used by one thread of a process at a time. Any method may raise."""
 
@@ -111,6 +119,23 @@ class Store(ABC):
     @abstractmethod
     def prune(self, now: float, before: float, keep: int) -> None:
         """Delete what has expired, and the non-audit entries from `before` or past `keep`."""
+
+    @abstractmethod
+    def pages(
+        self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
+    ) -> Sequence[Page]:
+        """Return some shelves' pages, in no order: all, those with these names, or any few."""
+
+    @abstractmethod
+    def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
+        """Replace or delete pages, all or nothing.
+
+        `expected` is one of them as it was read. If its data has changed since, return False.
+        """
+
+    @abstractmethod
+    def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
+        """Delete the expired pages. On a shelf that is not `mixed`, all expire together."""
 
     def caveat(self) -> str | None:
         """Return a warning, if the store reaches fewer workers than its user may think."""

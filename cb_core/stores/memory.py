@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cb_core.clock import Clock, SystemClock
 from cb_core.process import locked
-from cb_core.stores.base import Changes, JournalEntry, Record, Report, Revision, Store
+from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Revision, Store
 
 
 class MemoryStore(Store):
@@ -16,6 +16,7 @@ class MemoryStore(Store):
         self._records: dict[tuple[str, str], Record] = {}
         self._reports: dict[tuple[str, str], Report] = {}
         self._journal: dict[str, JournalEntry] = {}
+        self._shelves: dict[str, dict[str, Page]] = {}
 
     def __str__(self) -> str:
         return "the memory store"
@@ -81,3 +82,32 @@ class MemoryStore(Store):
             for position, entry in enumerate(automatic):
                 if position >= keep or entry.at < before:
                     del self._journal[entry.id]
+
+    def pages(
+        self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
+    ) -> Sequence[Page]:
+        with locked():
+            held = [self._shelves.get(shelf, {}) for shelf in shelves]
+            wanted = (shelf.get(n) for shelf in held for n in (shelf if names is None else names))
+            return list(filter(None, wanted))[:limit]
+
+    def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
+        with locked():
+            if expected:
+                found = self._shelves.get(expected.shelf, {}).get(expected.name)
+                if expected.data != (found.data if found else None):
+                    return False
+            for page in pages:
+                shelf = self._shelves.setdefault(page.shelf, {})
+                shelf[page.name] = page
+                if page.data is None:
+                    del shelf[page.name]
+            return True
+
+    def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
+        with locked():
+            self._shelves = {
+                key: kept
+                for key, shelf in self._shelves.items()
+                if (kept := {name: page for name, page in shelf.items() if page.expires > now})
+            }

@@ -16,6 +16,7 @@ from cb_core.process import PerProcess
 from cb_core.stores.base import (
     Changes,
     JournalEntry,
+    Page,
     Record,
     Report,
     Revision,
@@ -59,7 +60,8 @@ class RedisStore(Store):
                 f"Invalid prefix={quoted(prefix)}: expected up to 100 letters, digits and . : / - _"
             )
         # The braces are a hash tag, which keeps all the keys on one node of a cluster.
-        self._keys = [f"{{{prefix.strip()}}}:{key}" for key in KEYS]
+        self._tag = f"{{{prefix.strip()}}}"
+        self._keys = [f"{self._tag}:{key}" for key in KEYS]
         self._scripts = PerProcess(
             lambda: {name: self._client.get().register_script(lua) for name, lua in SCRIPTS.items()}
         )
@@ -69,10 +71,11 @@ class RedisStore(Store):
 
     @property
     def identity(self) -> str:
-        return f"{self} {self._keys[0]}"
+        return f"{self} {self._tag}"
 
-    def _run(self, script: str, /, **given: object) -> list[str]:
-        reply = self._scripts.get()[script](self._keys, [json.dumps(given)])
+    def _run(self, script: str, shelves: Sequence[str] = (), /, **given: object) -> list[str]:
+        keys = [*self._keys, *(f"{self._tag}:pages:{shelf}" for shelf in shelves)]
+        reply = self._scripts.get()[script](keys, [json.dumps(given)])
         found, *rest = (
             item if isinstance(item, str) else item.decode(errors="replace") for item in reply
         )
@@ -132,6 +135,36 @@ class RedisStore(Store):
 
     def prune(self, now: float, before: float, keep: int) -> None:
         self._run("prune", now=repr(now), before=repr(before), keep=str(keep))
+
+    def pages(
+        self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
+    ) -> Sequence[Page]:
+        reply, found = self._run("pages", shelves, names=names, limit=limit), []
+        for number, name, value in zip(reply[::3], reply[1::3], reply[2::3], strict=True):
+            expires, newline, data = value.partition("\n")
+            data = data if newline else value
+            found.append(Page(shelves[int(number) - 1], name, data, _number(expires, 0)))
+        return found
+
+    def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
+        lasts: dict[str, float] = {}
+        for page in pages:
+            lasts[page.shelf] = max(lasts.get(page.shelf, 0), page.expires)
+        numbers = {shelf: number for number, shelf in enumerate(lasts, 1)}
+        reply = self._run(
+            "write_pages",
+            list(lasts),
+            pages=[
+                (numbers[p.shelf], p.name, None if p.data is None else f"{p.expires!r}\n{p.data}")
+                for p in pages
+            ],
+            expected=expected and (numbers[expected.shelf], expected.name, expected.data),
+            lasts=list(map(repr, lasts.values())),
+        )
+        return bool(reply)
+
+    def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
+        self._run("prune_pages", mixed, now=repr(now))
 
 
 def _read_url(url: str, prefix: str | None) -> tuple[str, str | None, str]:

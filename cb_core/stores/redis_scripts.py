@@ -18,8 +18,10 @@ KEYS = (
     "journal_times",  # A sorted set of the entries that may be pruned, by time.
 )
 
+# After those, a script about pages gets its shelves: each a hash of name to "expires\ndata".
 _COMMON = rf"""
-local {", ".join(KEYS)} = unpack(KEYS)
+local {", ".join(KEYS)} = unpack(KEYS, 1, {len(KEYS)})
+local shelf_keys = {{unpack(KEYS, {len(KEYS) + 1})}}
 local given = cjson.decode(ARGV[1])
 local head = redis.call('HMGET', records, 'format', 'epoch', 'counter')
 if head[1] and tonumber(head[1]) > {FORMAT} then return {{head[1]}} end
@@ -160,6 +162,48 @@ local extra = redis.call('ZREVRANGEBYLEX', shelves, '(\n0\11', '[\n0\n', 'LIMIT'
 for _, place in ipairs(extra) do
   drop_entry(place:match('[^\n]*$'))
   redis.call('ZREM', shelves, place)
+end
+""",
+    "pages": r"""
+for number, shelf in ipairs(shelf_keys) do
+  local names = given.names
+  if names == cjson.null then names = redis.call('HKEYS', shelf) end
+  for _, name in ipairs(names) do
+    if given.limit ~= cjson.null and #out > 3 * given.limit then return out end
+    local value = redis.call('HGET', shelf, name)
+    if value then put(tostring(number)) put(name) put(value) end
+  end
+end
+""",
+    "write_pages": r"""
+if given.expected ~= cjson.null then
+  local number, name, data = unpack(given.expected)
+  local stored = redis.call('HGET', shelf_keys[number], name)
+  if (stored and stored:gsub('^[^\n]*\n', '', 1) or cjson.null) ~= data then return out end
+end
+for _, page in ipairs(given.pages) do
+  local number, name, value = unpack(page)
+  if value == cjson.null then
+    redis.call('HDEL', shelf_keys[number], name)
+  else
+    redis.call('HSET', shelf_keys[number], name, value)
+  end
+end
+-- A shelf lasts for as long as its longest-lived page.
+for number, last in ipairs(given.lasts) do
+  local left = tonumber(last) * 1000 - milliseconds()
+  if tonumber(last) > 0 and redis.call('PTTL', shelf_keys[number]) < math.max(left, 1) then
+    redis.call('PEXPIRE', shelf_keys[number], whole(math.max(left, 1)))
+  end
+end
+put('written')
+""",
+    "prune_pages": r"""
+for _, shelf in ipairs(shelf_keys) do
+  for _, name in ipairs(redis.call('HKEYS', shelf)) do
+    local expires = tonumber(redis.call('HGET', shelf, name):match('^[^\n]*'))
+    if (expires or 0) <= tonumber(given.now) then redis.call('HDEL', shelf, name) end
+  end
 end
 """,
 }

@@ -13,6 +13,7 @@ from cb_core.stores.base import (
     FORMAT,
     Changes,
     JournalEntry,
+    Page,
     Record,
     Report,
     Revision,
@@ -37,6 +38,10 @@ _SCHEMA = [
         id INTEGER PRIMARY KEY CHECK (id = 1), epoch TEXT NOT NULL, counter INTEGER NOT NULL,
         format INTEGER NOT NULL)""",
 ]
+# Made by the first write of a page, since a file from an earlier release lacks it.
+_PAGES = """CREATE TABLE IF NOT EXISTS breakerboard_page (
+    shelf TEXT NOT NULL, name TEXT NOT NULL, data TEXT NOT NULL, expires REAL NOT NULL,
+    PRIMARY KEY (shelf, name))"""
 
 # SQLite keeps its file locks' state in the process's memory. A child forked in the middle of a
 # transaction would see those locks as held for ever, so a fork waits for the transaction to end.
@@ -106,9 +111,7 @@ class SQLiteStore(Store):
 
     @staticmethod
     def _head(db: sqlite3.Connection) -> Revision | None:
-        if not db.execute(
-            "SELECT 1 FROM sqlite_master WHERE name = 'breakerboard_head'"
-        ).fetchall():
+        if not _has_table(db, "breakerboard_head"):
             return None
         for epoch, counter, found in db.execute(
             "SELECT epoch, counter, format FROM breakerboard_head"
@@ -199,3 +202,42 @@ class SQLiteStore(Store):
                     ORDER BY position DESC LIMIT 1 OFFSET ?))""",
                 (before, keep),
             )
+
+    def pages(
+        self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
+    ) -> Sequence[Page]:
+        with self._transaction() as (db, _):
+            if not _has_table(db, "breakerboard_page"):
+                return []
+            rows = db.execute(
+                "SELECT * FROM breakerboard_page "
+                "WHERE shelf IN (SELECT value FROM json_each(:shelves)) "
+                + ("" if names is None else "AND name IN (SELECT value FROM json_each(:names)) ")
+                + "LIMIT :limit",
+                {"shelves": json.dumps(shelves), "names": json.dumps(names), "limit": limit or -1},
+            )
+            return [Page(*row) for row in rows]
+
+    def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
+        one = "FROM breakerboard_page WHERE shelf = ? AND name = ?"
+        with self._transaction(write=True) as (db, _):
+            db.execute(_PAGES)
+            if expected:
+                found = db.execute(f"SELECT data {one}", expected[:2]).fetchone()
+                if expected.data != (found[0] if found else None):
+                    return False
+            db.executemany(f"DELETE {one}", [page[:2] for page in pages if page.data is None])
+            db.executemany(
+                "REPLACE INTO breakerboard_page VALUES (?, ?, ?, ?)",
+                [page for page in pages if page.data is not None],
+            )
+            return True
+
+    def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
+        with self._transaction(write=True) as (db, _):
+            db.execute(_PAGES)
+            db.execute("DELETE FROM breakerboard_page WHERE expires <= ?", [now])
+
+
+def _has_table(db: sqlite3.Connection, name: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())

@@ -65,7 +65,7 @@ class Wire(Store):
 
     def _ask(self, method, *arguments):
         world = self._world
-        if self._process.is_cut or (world.read_only and method in ("write", "publish")):
+        if self._process.is_cut or (world.read_only and method.startswith(("write", "publish"))):
             raise ConnectionError("refused")
         if method == "write" and world.draw.random() < world.races:
             world.draw.choice(world.live).round()  # Between this process's read and its write.
@@ -96,6 +96,15 @@ class Wire(Store):
 
     def prune(self, now, before, keep):
         return self._ask("prune", now, before, keep)
+
+    def pages(self, shelves, names=None, limit=None):
+        return self._ask("pages", shelves, names, limit)
+
+    def write_pages(self, pages, expected=None):
+        return self._ask("write_pages", pages, expected)
+
+    def prune_pages(self, now, mixed):
+        return self._ask("prune_pages", now, mixed)
 
 
 class Process:

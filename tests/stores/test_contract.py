@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from cb_core.stores.base import JournalEntry, Record, Report, Revision, StoreBusyError
+from cb_core.stores.base import JournalEntry, Page, Record, Report, Revision, StoreBusyError
 
 
 @pytest.fixture
@@ -130,3 +130,39 @@ def test_reports_are_found_by_name(store):
         *("a1", "a2", "c1", "c2")
     ]
     assert (list(store.reports(5, [])), list(store.reports(10, ["a"]))) == ([], [])
+
+
+def test_pages_are_found_by_shelf_and_name(store, connect):
+    later = time.time() + 1000
+    pages = [
+        Page(shelf, name, f"{shelf}\n{name}", later) for shelf in "xy" for name in ("pay", "páy")
+    ]
+    assert not store.pages(["x"])
+    assert store.write_pages(pages)
+    assert sorted(connect().pages(["x", "y", "z"])) == pages
+    assert sorted(store.pages(["x", "y"], ["páy", "none"])) == pages[1::2]
+    assert (len(store.pages(["x", "y"], limit=3)), list(store.pages(["x"], []))) == (3, [])
+    store.write_pages([Page("x", "pay", None), pages[1]._replace(data="new")])
+    assert list(store.pages(["x"])) == [Page("x", "páy", "new", later)]
+
+
+def test_of_writers_that_expect_the_same_page_one_wins(connect):
+    def write(number, expected):
+        pages = [Page("x", name, str(number), time.time() + 1000) for name in ("head", f"{number}")]
+        while True:
+            with suppress(StoreBusyError):
+                return connect().write_pages(pages, expected)
+
+    store, expected = connect(), Page("x", "head", None)
+    for turn in (1, 2):
+        with ThreadPoolExecutor(4) as writers:
+            won = list(writers.map(write, range(10 * turn, 10 * turn + 4), [expected] * 4))
+        assert (won.count(True), len(store.pages(["x"]))) == (1, 1 + turn)
+        (expected,) = store.pages(["x"], ["head"])
+
+
+def test_expired_pages_are_pruned(store):
+    now = time.time()
+    store.write_pages([Page("x", "old", "1", now + 100), Page("x", "new", "1", now + 1000)])
+    store.prune_pages(now + 500, ["x"])
+    assert [page.name for page in store.pages(["x"])] == ["new"]

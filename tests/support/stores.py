@@ -10,7 +10,7 @@ class FaultyStore(MemoryStore):
 
     def __init__(self, clock=None):
         super().__init__(clock)
-        self.read_error = self.write_error = None
+        self.read_error = self.write_error = self.history_error = None
         self.thawed = threading.Event()
         self.thawed.set()
         self.threads = set()
@@ -35,6 +35,14 @@ class FaultyStore(MemoryStore):
         self._visit(self.write_error)
         self.publishes += bool(reports)
         super().publish(reports, entries)
+
+    def pages(self, *arguments, **options):
+        self._visit(self.read_error or self.history_error)
+        return super().pages(*arguments, **options)
+
+    def write_pages(self, pages, expected=None):
+        self._visit(self.write_error or self.history_error)
+        return super().write_pages(pages, expected)
 
     def close(self):
         self.closes += 1
