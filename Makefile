@@ -1,9 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PROJECT := -e '.[admin-theme,flask,redis,requests]'
+PROJECT := -e '.[admin-theme,flask,prometheus,redis,requests]'
 
-.PHONY: demo test lint bench guards drill cost uwsgi
+.PHONY: demo test lint bench guards overview drill cost uwsgi
 
 demo: $(VENV)/.demo
 	@exec $(BIN)/python -m example_project.demo $(ARGS)
@@ -21,6 +21,9 @@ bench: $(VENV)/.dev
 
 guards: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.guards
+
+overview: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.overview
 
 drill: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.drill

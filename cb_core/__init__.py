@@ -3,11 +3,13 @@
 from cb_core.breaker import Breaker
 from cb_core.circuit import State
 from cb_core.control import Control
+from cb_core.control.accounts import FailureGroup
 from cb_core.errors import (
     BulkheadFullError,
     CallTimeoutError,
     CircuitOpenError,
     ConfigError,
+    LoadShedError,
     RejectedError,
     StoreError,
     find_rejection,
@@ -22,7 +24,9 @@ from cb_core.events import (
     StateChanged,
 )
 from cb_core.fleet.records import HistoryEntry, Mode
+from cb_core.fleet.shed_rule import Rule
 from cb_core.guards.last_good import last_good
+from cb_core.history.availability import Availability
 from cb_core.permit import Permit
 from cb_core.policy import Policy
 from cb_core.priorities import priority
@@ -30,6 +34,7 @@ from cb_core.registry import Registry
 from cb_core.status import Status, WorkerStatus
 
 __all__ = [
+    "Availability",
     "Breaker",
     "BulkheadFullError",
     "CallFailed",
@@ -40,13 +45,16 @@ __all__ = [
     "ConfigError",
     "Control",
     "Event",
+    "FailureGroup",
     "FallbackUsed",
     "HistoryEntry",
+    "LoadShedError",
     "Mode",
     "Permit",
     "Policy",
     "Registry",
     "RejectedError",
+    "Rule",
     "SettingsChanged",
     "State",
     "StateChanged",

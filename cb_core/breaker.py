@@ -17,6 +17,7 @@ from cb_core.guards.timeout import Deadline
 from cb_core.lane import Lane
 from cb_core.options import NEED_LEAVE, NO_DECLARATION, TIMEOUT, CallOptions, Fallback
 from cb_core.permit import Permit
+from cb_core.priorities import Priority, ambient
 from cb_core.status import Status
 from cb_core.worker import Worker
 
@@ -165,7 +166,11 @@ class Breaker:
     def _from_lane(self) -> Permit | None:
         lane = self._gate.lane
         now = lane.now()
-        return Permit(lane.cell, lane.ticket, self._options, now) if now < lane.open_until else None
+        if now >= lane.open_until:
+            return None
+        if (level := self._options.priority or ambient()) is not Priority.NORMAL:
+            lane.cell.meter.rank(level)
+        return Permit(lane.cell, lane.ticket, self._options, now)
 
     def _admit(self, worker: Worker) -> Permit:
         gate = self._gate

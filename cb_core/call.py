@@ -1,4 +1,4 @@
-"""One call's way through the guards: fallback, retry, circuit, bulkhead, timeout, the work.
+"""One call's way through the guards: fallback, retry, shedding, circuit, bulkhead, timeout.
 
 Each step that waits is written twice, blocking and async. What the steps decide is written once.
 A retry is admitted inside the `except` block of the attempt before it, so that if it is refused,
@@ -107,6 +107,7 @@ class Call:
         try:
             return self._retrying(self._admit(), outcome, pause)
         except RejectedError:
+            last._cell.note(Counts(hidden=1))
             return None
 
     def _admit(self) -> Permit:
@@ -174,6 +175,7 @@ class Call:
         try:
             return self._retrying(await self._admit_async(), outcome, pause)
         except RejectedError:
+            last._cell.note(Counts(hidden=1))
             return None
 
     async def _admit_async(self) -> Permit:
@@ -208,11 +210,12 @@ class Call:
         return pause
 
     def _retrying(self, permit: Permit, outcome: object, pause: float) -> Permit:
+        hidden = int(bool(self._permit and self._permit._failed))
         self._permit, cell = permit, permit._cell
         self._retries += 1
         error = outcome if isinstance(outcome, BaseException) else None
         try:
-            cell.note(Counts(retries=1))
+            cell.note(Counts(retries=1, hidden=hidden))
             cell.around.listeners.emit(CallRetried(cell.name, error, self._retries, pause))
         except BaseException:  # A listener was aborted.
             permit.ignore()

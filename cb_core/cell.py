@@ -1,12 +1,11 @@
 """One breaker's live state in this worker, shared by every call site that uses its name."""
 
 import os
-from collections.abc import Mapping
 from math import inf
-from typing import Any
 
 from cb_core import circuit
 from cb_core.circuit import BYSTANDER, Circuit, Outcome, Refusal, State, Step, Ticket
+from cb_core.configured import Configured
 from cb_core.errors import RejectedError
 from cb_core.events import CallFailed, CallRejected, StateChanged
 from cb_core.fleet.announcer import announce
@@ -14,11 +13,14 @@ from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
 from cb_core.fleet.member import Member
 from cb_core.fleet.probes import NO_LEASE
 from cb_core.fleet.publisher import HEARTBEAT_SECONDS
-from cb_core.fleet.records import NO_SETTINGS, Mode, Settings, WorkerReport
-from cb_core.lane import Lane, count
-from cb_core.options import NO_DECLARATION, CallOptions, Declaration, Layer
-from cb_core.outcomes import Matcher
+from cb_core.fleet.records import NO_SETTINGS, Mode, Origins, Settings, WorkerReport
+from cb_core.guards.shedding import Shedder
+from cb_core.history import register, spells
+from cb_core.lane import Lane
+from cb_core.meter import Meter
+from cb_core.options import CallOptions, Layer
 from cb_core.policy import Policy
+from cb_core.priorities import Priority, ambient
 from cb_core.process import PerProcess, chance, locked
 from cb_core.surroundings import Surroundings
 from cb_core.values import YEAR
@@ -28,28 +30,25 @@ BUFFER = 1024  # Successes that may wait to be folded into the circuit,
 LANE_SECONDS = 1.0  # and for how long while calls keep coming.
 ABANDONED_SECONDS = 3600.0  # A circuit that nobody has probed for this long may be dropped.
 _JUDGED = (Mode.AUTO, Mode.SHADOW)  # The modes in which the circuit runs.
+_REFUSED, _SHADOWED = Counts(refused=1), Counts(shadowed=1)
 
 
-class Cell:
+class Cell(Configured):
     """Runs the state machine under the lock, and announces what it did after letting go."""
 
     def __init__(self, name: str, around: Surroundings, layer: Layer) -> None:
-        self.name = name
-        self.around = around
-        self.declaration = NO_DECLARATION
-        self.declared: Mapping[str, Any] = {**around.defaults.policy, **layer.policy}
+        super().__init__(name, around, layer)
         self.policy = Policy(**self.declared)
-        self.made_at_run_time = False
         self.news = 0
         self.lane = self._new_lane(Ticket(0))
         self.guards = PerProcess(lambda: around.new_guards(name, self.made_at_run_time))
         self.dropped_probes: list[Ticket] = []  # By the garbage collector.
-        self.layer = layer
+        self.meter = Meter(self)
+        self._shedder = Shedder(name, self.meter.recent)
         self._settings = NO_SETTINGS
         self._circuit = Circuit()
         self._last_error = ""
         self._last_error_at = -inf
-        self._activity = 0
         self._unannounced: list[StateChanged] = []
         self._member = Member()
         self._fleet = NO_FLEET  # As the store has it, whether or not this worker takes part.
@@ -57,14 +56,8 @@ class Cell:
 
     # Configuration.
 
-    def declare(self, declaration: Declaration) -> None:
-        with locked():
-            merged = self.declaration.merged(declaration, self.name)
-            if merged is not self.declaration:
-                self.declaration = merged
-                code = {key: value for key, (value, _) in merged.fields.items()}
-                self.declared = {**self.around.defaults.policy, **code, **self.layer.policy}
-                self.adopt(self._settings, self._fleet)
+    def _redeclared(self) -> None:
+        self.adopt(self._settings, self._fleet)
 
     def adopt(self, settings: Settings, fleet: FleetCircuit) -> None:
         """Obey an operator's settings. On the sync thread, so announcing is left to a caller."""
@@ -73,7 +66,7 @@ class Cell:
             was_reset = settings.reset not in ("", self._settings.reset)
             self._settings = settings
             self.policy = Policy(**{**self.declared, **settings.tuning})
-            if was_reset and self._activity:
+            if was_reset and self.meter.activity:
                 self._last_error, self._last_error_at = "", -inf
                 self.news += 1
             if was_reset:
@@ -93,34 +86,33 @@ class Cell:
                 fleet = NO_FLEET
             is_asked = fleet.is_closed and fleet.ask != member.fleet.ask
             after = member.follow(self._circuit, fleet, self.policy)
-            if self._activity and (is_asked or after.generation != self._circuit.generation):
+            if self.meter.activity and (is_asked or after.generation != self._circuit.generation):
                 self.news += 1
             self._take((after, None))
 
-    def matcher(self, option: str, options: CallOptions) -> Matcher | None:
-        """Return `failures` or `ignore`: from this breaker's settings, code or the defaults."""
-        if option in self.layer.matchers:
-            return self.layer.matchers[option]
-        in_code: Matcher | None = getattr(options, option)
-        return self.around.defaults.matchers.get(option) if in_code is None else in_code
-
     # Calls.
 
-    def admit(self, options: CallOptions) -> Ticket:
+    def admit(self, options: CallOptions, *, may_shed: bool = True) -> Ticket:
         """Admit a call or raise its rejection, and open the lane for the next ones if it may be."""
+        level = options.priority or ambient()
         with locked():
             self._fold(self.lane)
+            if level is not Priority.NORMAL:
+                self.meter.rank(level)
             now = self.around.now()
             mode = self._settings.mode_at(now)
-            verdict = self._decide(mode, now, options.probe)
+            rules = self.around.rules and self._shedder.in_force(self.around.rules, now)
+            shed = self._shedder.refusal(rules, level, now) if rules and may_shed else None
+            verdict = shed or self._decide(mode, now, options.probe)
             if isinstance(verdict, Refusal):
-                counts = Counts(shadowed=1) if mode is Mode.SHADOW else Counts(refused=1)
-                self._note(counts, now)
-            elif self._admits_all(mode, now):
+                refused = Counts(refused=1, shed=1) if shed else _REFUSED
+                self._note(_SHADOWED if mode is Mode.SHADOW else refused, now)
+            elif not rules and self._admits_all(mode, now):
                 expiry = inf if mode is Mode.AUTO else self._settings.until
                 trusted = self.around.sync.trusted_until(now)
                 self.lane.open_until = until = min(trusted, expiry, now + LANE_SECONDS)
-                self.lane.until = -inf if self.policy.has_guards else until
+                is_plain = not (self.policy.has_guards or self.meter.has_priorities)
+                self.lane.until = until if is_plain else -inf
         try:
             self.announce()
         except BaseException:  # A listener was aborted, and no permit will give the probe back.
@@ -129,9 +121,9 @@ class Cell:
             raise
         if isinstance(verdict, Ticket):
             return verdict
-        reason, retry_after = verdict
+        kind, blame = (options.errors.shed, "") if shed else (options.errors.open, self._blame())
         self.refuse(
-            options.errors.open(self.name, retry_after, self._blame() or None, reason),
+            kind(self.name, verdict.retry_after, blame or None, verdict.reason),
             shadow=mode is Mode.SHADOW,
         )
         return BYSTANDER
@@ -206,7 +198,7 @@ class Cell:
     def succeed(self, ticket: Ticket, started: float, took: float) -> None:
         lane = self.lane
         if ticket != lane.ticket:
-            self._settle(ticket, count([took], self.policy.slow_call), started)
+            self._settle(ticket, [took], started)
             return
         lane.ended = lane.now()
         lane.durations.append(took)
@@ -215,12 +207,13 @@ class Cell:
 
     def fail(self, ticket: Ticket, started: float, event: CallFailed, retry_after: float) -> None:
         now = self.around.now()
+        group = register.group(event.error, event.description)
         first = now - self._last_error_at > HEARTBEAT_SECONDS
         with locked():
             self._last_error, self._last_error_at = event.description, now
-            counts = count([event.duration], self.policy.slow_call)._replace(failures=1)
+            self.around.recorder.fail(self.subject, now, group, event.description)
             # A server may ask for any pause, but a stored report holds only plausible times.
-            self._apply(ticket, counts, started, min(retry_after, YEAR))
+            self._apply(ticket, [event.duration], started, 1, min(retry_after, YEAR))
             self.news += 1
         if first or ticket.probe:
             self.around.sync.hurry()
@@ -229,12 +222,17 @@ class Cell:
 
     def ignore(self, ticket: Ticket) -> None:
         if ticket.probe:
-            self._settle(ticket, Counts(), 0.0)
+            self._settle(ticket, [], 0.0)
 
     def fold(self, lane: Lane) -> None:
         with locked():
             self._fold(lane)
         self.announce()
+
+    def drain(self) -> None:
+        """Count the successes in the lane, and leave any announcing to a caller."""
+        with locked():
+            self._fold(self.lane)
 
     def announce(self) -> None:
         """Log and emit the transitions made so far. Never called on the sync thread."""
@@ -251,7 +249,9 @@ class Cell:
     def activity(self) -> int:
         guards = self.guards.peek()
         return (
-            self._activity + len(self.lane.durations) + (guards.bulkhead.changes if guards else 0)
+            self.meter.activity
+            + len(self.lane.durations)
+            + (guards.bulkhead.changes if guards else 0)
         )
 
     def slots_in_use(self) -> int:
@@ -262,6 +262,7 @@ class Cell:
         with locked():
             self._fold(self.lane)
             now, current, member = self.around.now(), self._circuit, self._member
+            traffic = current.traffic.at(now, self.policy.window)
             return WorkerReport(
                 name=self.name,
                 at=now,
@@ -272,13 +273,16 @@ class Cell:
                 last_success=current.last_success,
                 last_error=self._blame(),
                 last_error_at=self._last_error_at,
-                counts=current.traffic.at(now, self.policy.window).total,
+                counts=traffic.total,
                 reset=self._settings.reset,
                 declared=self.declared if self.made_at_run_time else None,
-                tally=member.tally if self.policy.shared and self.around.probes else None,
+                tally=member.tally if self._is_in_fleet() else None,
                 era=member.era,
                 slots=self.slots_in_use(),
-                allows=self.declaration.allows,
+                origins=self.origins if self.made_at_run_time else Origins(self.origins.allows),
+                group=self.subject.group or "",
+                began=traffic.buckets[0][0] if traffic.buckets else now,
+                latency=self.meter.recent.all(),
             )
 
     def is_idle(self, now: float) -> bool:
@@ -294,23 +298,24 @@ class Cell:
     # Under the lock.
 
     def _note(self, counts: Counts, now: float) -> None:
-        self._circuit = circuit.observe(self._circuit, counts, self.policy, now)
-        self._activity += 1
+        self._circuit = circuit.observe(
+            self._circuit, self.meter.note(counts, now), self.policy, now
+        )
 
-    def _settle(self, ticket: Ticket, counts: Counts, started: float) -> None:
+    def _settle(self, ticket: Ticket, took: list[float], started: float) -> None:
         with locked():
-            self._apply(ticket, counts, started)
+            self._apply(ticket, took, started)
         if ticket.probe:
             self.around.sync.hurry()
         self.announce()
 
     def _apply(
-        self, ticket: Ticket, counts: Counts, started: float, retry_after: float = 0.0
+        self, ticket: Ticket, took: list[float], started: float, failures: int = 0, wait: float = 0
     ) -> None:
         self._fold(self.lane)  # The successes that came first must count first.
-        self._step(
-            ticket, Outcome(counts, started, self.around.now(), retry_after, chance.random())
-        )
+        now = self.around.now()
+        counts = self.meter.calls(took, now, self.policy, failures) if took else Counts()
+        self._step(ticket, Outcome(counts, started, now, wait, chance.random()))
 
     def _fold(self, lane: Lane) -> None:
         if self._pid != os.getpid():
@@ -321,11 +326,10 @@ class Cell:
         while self.dropped_probes:
             self._step(self.dropped_probes.pop(), Outcome(Counts(), 0.0, 0.0))
         if lane.durations:
-            counts = lane.drain(self.policy.slow_call)
+            counts = self.meter.calls(lane.drain(), lane.ended, self.policy)
             self._step(lane.ticket, Outcome(counts, lane.ended, lane.ended, luck=chance.random()))
 
     def _step(self, ticket: Ticket, outcome: Outcome) -> None:
-        self._activity += outcome.counts.calls
         if not ticket.probe and self._settings.mode_at(outcome.ended) is Mode.FORCED_CLOSED:
             ticket = BYSTANDER
         member, probes = self._member, self.around.probes
@@ -343,7 +347,7 @@ class Cell:
 
     def _take(self, step: Step) -> None:
         """Make the machine's answer the present state, and bring the lane in line with it."""
-        self._circuit, transition = step
+        before, (self._circuit, transition) = self._circuit, step
         now = self.around.now()
         mode = self._settings.mode_at(now)
         if transition:
@@ -353,6 +357,8 @@ class Cell:
             )
             self._unannounced.append(change)
             self.around.journal(change)
+            if before.state is not State.CLOSED and not self._is_in_fleet():
+                self.around.recorder.spell(self.subject, spells.OPEN, before.since, now)
             self.news += 1
 
         judged = self._circuit.state is State.CLOSED and mode in _JUDGED
@@ -371,14 +377,16 @@ class Cell:
         old.shut()
         old.limit = 0
         if old.durations:
-            late = old.drain(self.policy.slow_call)
-            self._activity += late.calls
+            late = self.meter.calls(old.drain(), now, self.policy)
             self._circuit = circuit.observe(self._circuit, late, self.policy, now)
 
     def _new_lane(self, ticket: Ticket) -> Lane:
         lane = Lane(self.around.now, ticket)
         lane.cell = self
         return lane
+
+    def _is_in_fleet(self) -> bool:
+        return self.policy.shared and self.around.probes is not None
 
     def _admits_all(self, mode: Mode, now: float) -> bool:
         if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED):

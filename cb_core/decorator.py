@@ -20,6 +20,7 @@ from cb_core.guards.fallback import Answering, awaited
 from cb_core.guards.timeout import Deadline
 from cb_core.options import TIMEOUT
 from cb_core.permit import Stream
+from cb_core.priorities import Priority
 from cb_core.text import quoted
 
 Function = Callable[..., Any]
@@ -72,8 +73,10 @@ def wrap(breaker: Breaker, fn: Any) -> Any:
     return functools.wraps(fn)(wrapper(breaker, fn))
 
 
-def _looks_at_results(breaker: Breaker) -> bool:
-    return bool(breaker._options.is_failure or breaker._options.last_good)
+def _needs_the_general_path(breaker: Breaker) -> bool:
+    options = breaker._options
+    is_ranked = options.priority not in (None, Priority.NORMAL)
+    return bool(options.is_failure or options.last_good or is_ranked)
 
 
 def _function(breaker: Breaker, fn: Function) -> Function:
@@ -105,7 +108,7 @@ def _function(breaker: Breaker, fn: Function) -> Function:
             lane.cell.fold(lane)
         return result
 
-    return judged if _looks_at_results(breaker) else protected
+    return judged if _needs_the_general_path(breaker) else protected
 
 
 def _coroutine(breaker: Breaker, fn: Function) -> Function:
@@ -135,7 +138,7 @@ def _coroutine(breaker: Breaker, fn: Function) -> Function:
             lane.cell.fold(lane)
         return result
 
-    return judged if _looks_at_results(breaker) else protected
+    return judged if _needs_the_general_path(breaker) else protected
 
 
 def _stream_fallback(

@@ -55,6 +55,10 @@ class BulkheadFullError(RejectedError):
     """Every slot is taken, or too many timed-out calls are still running."""
 
 
+class LoadShedError(RejectedError):
+    """An operator's rule refuses a share of these calls."""
+
+
 class CallTimeoutError(TimeoutError):
     """An attempt passed its deadline. The work may have been done, or may still be running."""
 

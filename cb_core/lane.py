@@ -43,11 +43,11 @@ class Lane:
     def shut(self) -> None:
         self.until = self.open_until = -inf
 
-    def drain(self, slow_call: float | None) -> Counts:
+    def drain(self) -> list[float]:
         # Other threads append meanwhile, so only what was copied is deleted.
         durations = self.durations[:]
         del self.durations[: len(durations)]
-        return count(durations, slow_call)
+        return durations
 
 
 def count(durations: list[float], slow_call: float | None) -> Counts:

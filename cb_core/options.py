@@ -14,6 +14,7 @@ from cb_core.errors import (
     CallTimeoutError,
     CircuitOpenError,
     ConfigError,
+    LoadShedError,
     RejectedError,
 )
 from cb_core.guards.last_good import LastGood, last_good
@@ -41,6 +42,7 @@ class Errors(NamedTuple):
     open: type[CircuitOpenError] = CircuitOpenError
     full: type[BulkheadFullError] = BulkheadFullError
     timeout: type[CallTimeoutError] = CallTimeoutError
+    shed: type[LoadShedError] = LoadShedError
 
 
 _PLAIN_ERRORS = Errors()

@@ -216,16 +216,18 @@ def _still_inside(permits: tuple[Permit, ...]) -> tuple[Permit, ...]:
 
 def admit(cell: Cell, options: CallOptions) -> Permit:
     """Return a permit or raise the rejection. A call inside a probe is part of that probe."""
+    is_nested = False  # Then it has been through the shedding once.
     for outer in entered.get():
         if outer._cell is not cell or not outer._inside:
             continue
+        is_nested = True
         if cell.is_probing(outer._ticket):
             permit = Permit(cell, BYSTANDER, options, cell.around.now())
             permit._outer = outer
             return permit
         if cell.is_ramping(outer._ticket):  # Or the outer call would spend all the credit.
             return Permit(cell, outer._ticket, options, cell.around.now())
-    return Permit(cell, cell.admit(options), options, cell.around.now())
+    return Permit(cell, cell.admit(options, may_shed=not is_nested), options, cell.around.now())
 
 
 class Stream:

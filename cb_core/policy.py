@@ -37,6 +37,7 @@ class Policy:
     retries: int = 0
     retry_delay: float = 0.1
     retry_budget: float | None = 0.2
+    objective: float = 0.9995
 
     @property
     def has_guards(self) -> bool:
@@ -74,6 +75,13 @@ def _scope(value: object) -> str:
     return str(value)
 
 
+def _objective(value: object) -> float:
+    share = values.share(value)
+    if share == 1:
+        raise ValueError("it must be below 100%, which leaves no error budget")
+    return share
+
+
 def _backoff(value: object) -> float:
     factor = values.number(value)
     if not 1 <= factor <= 100:
@@ -105,7 +113,7 @@ FIELDS = {
         "Open after this many failures in the window, whatever succeeded between them.",
     ),
     "slow_call": Field(
-        _or_off(values.duration), values.show_duration, "A call that takes longer is slow."
+        values.duration_or_off, values.show_duration, "A call that takes longer is slow."
     ),
     "slow_call_rate": Field(
         _or_off(values.share),
@@ -118,7 +126,7 @@ FIELDS = {
         "HTTP statuses that count as failures.",
     ),
     "hung_after": Field(
-        _or_off(values.duration),
+        values.duration_or_off,
         values.show_duration,
         "A call that is cancelled or aborted after waiting this long counts as a failure.",
     ),
@@ -153,9 +161,7 @@ FIELDS = {
         lambda shared: "on" if shared else "off",
         "On: workers pool their failures and probe once. Off: each decides alone.",
     ),
-    "timeout": Field(
-        _or_off(values.duration), values.show_duration, "The deadline for one attempt."
-    ),
+    "timeout": Field(values.duration_or_off, values.show_duration, "The deadline for one attempt."),
     "max_concurrent": Field(
         _or_off(values.count), str, "Calls that may run at once. Each takes a slot."
     ),
@@ -183,6 +189,9 @@ FIELDS = {
         _or_off(partial(values.share, zero=True)),
         values.show_share,
         "Retries are limited to this share of a worker's calls, once there have been ten.",
+    ),
+    "objective": Field(
+        _objective, values.show_share, "The availability that reports measure against."
     ),
 }
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from cb_core.cell import Cell
 from cb_core.errors import ConfigError
 from cb_core.fleet.view import View
+from cb_core.history.recorder import Subject
 from cb_core.listeners import Warnings
 from cb_core.options import Declaration
 from cb_core.process import locked
@@ -29,7 +30,7 @@ class RuntimeNames:
     def use(self, name: str, group: str, declaration: Declaration) -> Iterator[Cell | None]:
         """Give the name's cell, safe from being dropped meanwhile, or None if there is no room."""
         with locked():
-            cell = self._find(name, self._groups[group])
+            cell = self._find(name, group)
             self._running[name] += 1
         try:
             if cell is None:
@@ -48,7 +49,8 @@ class RuntimeNames:
                 if not self._running[name]:
                     del self._running[name]
 
-    def _find(self, name: str, members: OrderedDict[str, Cell]) -> Cell | None:
+    def _find(self, name: str, group: str) -> Cell | None:
+        members = self._groups[group]
         if name in members:
             members.move_to_end(name)
         if name in self._cells:
@@ -58,7 +60,7 @@ class RuntimeNames:
         if not self._make_room(members) and (settings is None or settings.removed):
             return None
         cell = members[name] = self._new_cell(name)
-        cell.made_at_run_time = True
+        cell.subject = Subject(name, group)
         return cell
 
     def _make_room(self, members: OrderedDict[str, Cell]) -> bool:
@@ -71,6 +73,7 @@ class RuntimeNames:
             if name in self._running or not cell.is_idle(cell.around.now()):
                 members[name] = cell
             else:
+                cell.drain()
                 del self._cells[name]
         return len(members) < self._limit
 

@@ -1,16 +1,17 @@
 """What a breaker is doing, put together from its settings and its workers' reports."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from math import inf, isfinite
 from typing import Any, NamedTuple
 
 from cb_core.circuit import State, state_at
 from cb_core.fleet.fleet_circuit import FleetCircuit
-from cb_core.fleet.records import Mode, Settings, WorkerReport
+from cb_core.fleet.records import Mode, Origins, Settings, WorkerReport
+from cb_core.history import latency
 from cb_core.policy import Policy
-from cb_core.window import added
+from cb_core.window import Counts, added
 
 _CATCHING_UP = 2.0  # Seconds that a worker is given to hear of the fleet's state.
 _SLOTS_TRUSTED = 12.0  # A live worker that holds a slot reports twice in this many seconds.
@@ -29,6 +30,8 @@ class WorkerStatus:
     age: float  # Seconds since the report.
     disagrees: bool  # It refuses calls while the fleet's circuit is closed, or the reverse.
     slots_in_use: int = 0
+    calls_per_second: float = 0.0
+    error_share: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +67,17 @@ class Status:
     timeouts: int = 0
     retries: int = 0
     fallbacks: int = 0
+    shed: int = 0  # They are in `rejections` too.
+    calls_per_second: float = 0.0  # Refused ones included.
+    # Seconds, over about the last window in which there were calls.
+    p50: float | None = None
+    p99: float | None = None
+    sources: Mapping[str, str] = field(default_factory=dict)  # Of the fields in `declared`.
+    group: str = ""  # Its adapter's.
+
+    @property
+    def error_share(self) -> float | None:
+        return self.failures / self.calls if self.calls else None
 
 
 class Picture(NamedTuple):
@@ -71,6 +85,7 @@ class Picture(NamedTuple):
 
     name: str
     declared: Mapping[str, Any]
+    origins: Origins
     settings: Settings
     fleet: FleetCircuit | None  # None: the store is not shared.
     reports: Sequence[WorkerReport]
@@ -88,7 +103,7 @@ def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
 
 
 def combine(picture: Picture, now: float, offset: float) -> Status:
-    name, declared, settings, fleet, reports, problem, stale, pulled_at = picture
+    name, declared, origins, settings, fleet, reports, problem, stale, pulled_at = picture
     policy = Policy(**{**declared, **settings.tuning})
     mode = settings.mode_at(now)
     overridden = mode is not Mode.AUTO
@@ -119,11 +134,14 @@ def combine(picture: Picture, now: float, offset: float) -> Status:
 
     recent = [report.counts for report in current if now - report.at <= policy.window]
     counts = added(recent)
+    durations = latency.merged(report.latency for report in current)
     errors = [(r.last_error_at, r.last_error) for r in reports if r.reset == settings.reset]
     if fleet and not fleet.is_closed and fleet.last_error:
         errors.append((inf, fleet.last_error))
     compared = None if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED) or not fleet else state
-    workers = [_worker(report, compared, now) for report in sorted(current, key=lambda r: r.worker)]
+    workers = [
+        _worker(report, compared, now, policy) for report in sorted(current, key=lambda r: r.worker)
+    ]
     return Status(
         name=name,
         state=state,
@@ -153,6 +171,12 @@ def combine(picture: Picture, now: float, offset: float) -> Status:
         timeouts=counts.timeouts,
         retries=counts.retries,
         fallbacks=counts.fallbacks,
+        shed=counts.shed,
+        calls_per_second=sum(worker.calls_per_second for worker in workers),
+        p50=latency.quantile(durations, 0.5),
+        p99=latency.quantile(durations, 0.99),
+        sources=dict(origins.sources),
+        group=next((report.group for report in reports if report.group), ""),
     )
 
 
@@ -197,7 +221,8 @@ def _wait(report: WorkerReport, now: float) -> float | None:
     return None if report.state is State.CLOSED else max(0.0, report.retry_at - now)
 
 
-def _worker(report: WorkerReport, fleet: State | None, now: float) -> WorkerStatus:
+def _worker(report: WorkerReport, fleet: State | None, now: float, policy: Policy) -> WorkerStatus:
+    counts = report.counts if now - report.at <= policy.window else Counts()
     return WorkerStatus(
         worker=report.worker,
         host=report.host,
@@ -208,4 +233,6 @@ def _worker(report: WorkerReport, fleet: State | None, now: float) -> WorkerStat
         age=max(0.0, now - report.at),
         disagrees=fleet is not None and (report.state is State.CLOSED) != (fleet is State.CLOSED),
         slots_in_use=report.slots if now - report.at <= _SLOTS_TRUSTED else 0,
+        calls_per_second=report.rate(now, counts.calls + counts.refused),
+        error_share=counts.failures / counts.calls if counts.calls else None,
     )

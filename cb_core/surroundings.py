@@ -7,9 +7,11 @@ from typing import NamedTuple
 from cb_core.clock import Clock
 from cb_core.events import StateChanged
 from cb_core.fleet.probes import Probes
+from cb_core.fleet.shed_rule import StoredRule
 from cb_core.fleet.sync import Sync
 from cb_core.guards.host_slots import HostSlots
 from cb_core.guards.state import Guards
+from cb_core.history.recorder import Recorder
 from cb_core.listeners import Listeners, Warnings
 from cb_core.options import Layer
 
@@ -25,6 +27,8 @@ class Surroundings(NamedTuple):
     warnings: Warnings
     scope: str  # Unlike any other worker's in this process.
     host_key: Callable[[], str]  # Equal in the workers that share a host's slots.
+    recorder: Recorder
+    rules: list[StoredRule]  # Those that bind this worker's service.
 
     def new_guards(self, name: str, made_at_run_time: bool) -> Guards:
         warn = partial(self.warnings.once, HostSlots)

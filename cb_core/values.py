@@ -49,7 +49,8 @@ def known_keys(given: Mapping[Any, T], valid: Iterable[str], kind: str) -> dict[
         folded = str(key).strip().casefold().replace("-", "_")
         if folded not in spelling:
             closest = spelling[nearest(folded, spelling) or ""]
-            shown = "" if value is ... else f"={_shown(value)}"
+            is_secret = "token" in f"{folded} {closest}".casefold()
+            shown = "" if value is ... or is_secret else f"={_shown(value)}"
             raise ConfigError(f"Unknown {kind} {scrub(str(key))}{shown}; did you mean {closest}?")
         if spelling[folded] in found:
             raise ConfigError(f"The {kind} {spelling[folded]} is given twice.")
@@ -121,6 +122,10 @@ def duration(value: object, *, zero: bool = False, most: float = YEAR) -> float:
     if seconds > most:
         raise ValueError(f"it must be at most {show_duration(most)}")
     return seconds
+
+
+def duration_or_off(value: object) -> float | None:
+    return None if is_off(value) else duration(value)
 
 
 def share(value: object, *, zero: bool = False) -> float:

@@ -16,6 +16,20 @@ class Counts(NamedTuple):
     timeouts: int = 0
     retries: int = 0
     fallbacks: int = 0
+    shed: int = 0  # Of `refused`, those that a rule shed.
+    hidden: int = 0  # Failures and refusals that were not their caller's outcome, for a retry.
+    # Calls and refusals by priority. The rest were normal.
+    low: int = 0
+    critical: int = 0
+
+    @property
+    def good(self) -> int:
+        return self.calls - self.failures
+
+    @property
+    def bad(self) -> int:
+        """The callers that got no good answer from the dependency."""
+        return max(0, self.failures + self.refused - self.hidden)
 
     def plus(self, other: "Counts") -> "Counts":
         return Counts._make(map(add, self, other))

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from cb_core import policy, values
 from cb_core.circuit import State
 from cb_core.fleet.records import HistoryEntry, Mode
+from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
 from cb_core.status import Status
 from cb_core.text import one_line
 
+NOTHING = "\N{EN DASH}"
 STATES = {State.OPEN: "Open", State.HALF_OPEN: "Half-open", State.CLOSED: "Closed"}
 MODES = {
     Mode.AUTO: "Automatic",
@@ -60,6 +63,9 @@ ACTIONS = {
     "untune": "Untuned",
     "add": "Added",
     "remove": "Removed",
+    "shed": "Began shedding",
+    "reshed": "Changed a rule",
+    "unshed": "Ended a rule",
     "restore": "Settings put back",
     State.OPEN: "Opened",
     State.HALF_OPEN: "Began probing",
@@ -75,6 +81,78 @@ def span(seconds: float) -> str:
     return f"{math.ceil(seconds)} s"
 
 
+def took(seconds: float | None) -> str:
+    """Write a latency to the two digits that its buckets are good for."""
+    if seconds is None:
+        return NOTHING
+    if seconds < 0.0001:
+        return "<0.1 ms"
+    amount, unit = (seconds, "s") if seconds >= 0.995 else (seconds * 1000, "ms")
+    return f"{float(f'{amount:.2g}'):g} {unit}"
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 10 else f"{per_second:.2g}"
+
+
+def percent(share: float | None, places: int = 1) -> str:
+    """Round a share, but never to all or to none."""
+    if share is None:
+        return NOTHING
+    least = 10**-places
+    amount = min(max(share * 100, least), 100 - least) if 0 < share < 1 else share * 100
+    return f"{amount:,.{places}f}".rstrip("0").rstrip(".") + "%" if places else f"{amount:,.0f}%"
+
+
+def length(seconds: float | None) -> str:
+    """Write a length of time closely enough for a report."""
+    if seconds is None:
+        return NOTHING
+    for unit, size in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{round(seconds / size, 1):g} {unit}"
+    return f"{round(seconds, 1 if seconds < 10 else None):g} s"
+
+
+def budget(left: float | None) -> str:
+    if left is None or left >= 0:
+        return percent(left, 0)
+    return f"none; {float(f'{1 - left:.3g}'):,g} times spent"
+
+
+def rule(rule: Rule) -> str:
+    """Say what a rule refuses."""
+    return _terms(*(getattr(rule, term) for term in TERMS))
+
+
+def _terms(
+    share: float,
+    breakers: Sequence[str],
+    services: Sequence[str],
+    priorities: Sequence[str],
+    slower_than: float | None,
+) -> str:
+    to = "every breaker" if "*" in breakers else ", ".join(breakers)
+    slow = f" slower than {values.show_duration(slower_than)}" if slower_than else ""
+    source = "" if "*" in services else f", from {', '.join(services)}"
+    return f"{values.show_share(share)} of {' and '.join(priorities)} calls to {to}{slow}{source}"
+
+
+def rule_author(rule: Rule) -> str:
+    until = "until ended" if rule.ends_in is None else f"for another {span(rule.ends_in)}"
+    return f"by {rule.actor}, {until}" + (f": {rule.reason}" if rule.reason else "")
+
+
+def rule_changed(action: str, changed: Rule) -> str:
+    done = {"shed": "Shedding", "reshed": "Now shedding", "unshed": "No longer shedding"}[action]
+    return f"{done} {rule(changed)} (rule {changed.id})."
+
+
+def source(status: Status, field: str) -> str:
+    """Say where a field's value comes from, apart from any tuning."""
+    return status.sources.get(field, "built in")
+
+
 def summary(status: Status) -> str:
     """Say what happens to calls now, and why."""
     if status.mode is Mode.FORCED_OPEN:
@@ -82,7 +160,8 @@ def summary(status: Status) -> str:
     if status.mode is Mode.FORCED_CLOSED:
         return "Every call goes through, however many fail."
     if status.state is State.CLOSED:
-        return f"Calls go through{f', but it is {dissent(status)}' if dissent(status) else ''}."
+        but = f", but it is {dissent(status)}" if dissent(status) else ""
+        return f"Calls go through{but}.{' Some were shed lately.' if status.shed else ''}"
     why = f"{workers(status)}: {status.reason}".lstrip(": ")
     if status.mode is Mode.SHADOW:
         return f"Calls go through, but would be refused ({why})."
@@ -148,7 +227,8 @@ def traffic(status: Status) -> str:
         "timed out": status.timeouts,
         "slow": status.slow_calls,
         "retried": status.retries,
-        "refused": status.rejections - status.bulkhead_rejections,
+        "refused": status.rejections - status.bulkhead_rejections - status.shed,
+        "shed": status.shed,
         "found no slot": status.bulkhead_rejections,
         "answered by a fallback": status.fallbacks,
         "would have been refused": status.shadow_rejections,
@@ -166,6 +246,9 @@ def slots(status: Status) -> str:
 def details(entry: HistoryEntry) -> str:
     """Sum up what a history entry holds besides its action and reason."""
     parts = []
+    with suppress(KeyError, ValueError):
+        terms = read_terms({key: entry.details[key] for key in TERMS})
+        parts.append(f"rule {entry.details['rule']}: {_terms(**terms)}")
     for key, value in entry.details.items():
         if key == "duration" and isinstance(value, int | float) and 0 < value <= values.YEAR:
             parts.append(f"for {values.show_duration(value)}")

@@ -1,6 +1,7 @@
 """A registry's insides: this process's breakers, wired to the store."""
 
 import atexit
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 from uuid import uuid4
@@ -14,10 +15,20 @@ from cb_core.fleet.judge import ANSWERED, Judge
 from cb_core.fleet.ledger import Ledger
 from cb_core.fleet.probes import Probes
 from cb_core.fleet.publisher import Publisher
-from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, SETTINGS, WorkerReport
+from cb_core.fleet.records import (
+    BREAKER,
+    CIRCUIT,
+    NO_SETTINGS,
+    RULE,
+    SETTINGS,
+    Origins,
+    WorkerReport,
+)
 from cb_core.fleet.rounds import Stage
 from cb_core.fleet.sync import Sync
 from cb_core.fleet.view import View
+from cb_core.history import spells
+from cb_core.history.recorder import Recorder, Subject
 from cb_core.listeners import Listeners, Warnings
 from cb_core.options import NO_DECLARATION, NO_LAYER, Declaration, Layer
 from cb_core.policy import Policy
@@ -36,6 +47,16 @@ def _flush_at_exit() -> None:
     for worker in list(_workers):
         if worker.sync.is_running:
             worker.close()
+
+
+def _forget_the_parents_calls() -> None:
+    for worker in list(_workers):
+        for cell in worker.cells.values():
+            cell.lane.durations.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parents_calls)
 
 
 class Worker:
@@ -61,8 +82,16 @@ class Worker:
         self.sync = sync = Sync(store, now, self, sync_interval, max_store_wait)
         self.runtime_names = RuntimeNames(self.cells, self._new_cell, view, max_breakers)
         self.announcer = Announcer(listeners)
+        self.recorder = Recorder(store, view, now, max_breakers, self._drain)
+        self._service = service
         ledger = Ledger(
-            store, view, now, lambda: self.publisher.worker, self._fleet_policy, self.announcer.put
+            store,
+            view,
+            now,
+            lambda: self.publisher.worker,
+            self._fleet_policy,
+            self.announcer.put,
+            lambda name, start, end: self.note_spell(name, spells.OPEN, start, end),
         )
         self._judge = Judge(ledger, sync_interval, sync.wake_at)
         self._probes = Probes(ledger, sync, host, self._would_probe)
@@ -80,6 +109,8 @@ class Worker:
             Warnings(),
             uuid4().hex,
             lambda: f"{store.identity}\n{host}\n",
+            self.recorder,
+            [],
         )
         self._layers = layers
         for name in layers:
@@ -91,7 +122,8 @@ class Worker:
         with locked():
             cell = self.cells.get(name) or self._new_cell(name)
             cell.declare(declaration)
-            cell.made_at_run_time = False
+            if cell.made_at_run_time:
+                cell.subject = Subject(name)
             return cell
 
     def policy_of(self, declaration: Declaration) -> Policy:
@@ -113,7 +145,14 @@ class Worker:
         return cell
 
     def _on_change(self, kind: str, name: str) -> None:
-        if cell := self.cells.get(name):
+        if kind == RULE:
+            rules = self.view.rules.values()
+            self._around.rules[:] = [
+                each for each in rules if self.now() < each.until and each.rule.binds(self._service)
+            ]
+            for each_cell in list(self.cells.values()):
+                each_cell.lane.shut()
+        elif cell := self.cells.get(name):
             fleet = self.view.circuit(name)
             if kind == SETTINGS:
                 cell.adopt(self.view.settings.get(name, NO_SETTINGS), fleet)
@@ -122,6 +161,16 @@ class Worker:
             if fleet.is_closed and cell.activity():
                 # Look again just after the verdict that may be coming.
                 self.sync.wake_at(fleet.asked_at + (ANSWERED + 0.2) * self.sync.interval)
+
+    def note_spell(self, name: str, kind: str, start: float, end: float) -> None:
+        cell = self.cells.get(name)
+        self.recorder.spell(cell.subject if cell else Subject(name), kind, start, end)
+
+    def _drain(self) -> None:
+        with locked():
+            cells = [cell for cell in self.cells.values() if cell.lane.durations]
+        for cell in cells:
+            cell.drain()
 
     def _would_probe(self, name: str) -> bool:
         cell = self.cells.get(name)
@@ -155,6 +204,8 @@ class Worker:
         self._judge.sit(leaving=leaving, last=stage is Stage.LAST)
         if leaving and not self._judge.is_asking:
             self.publisher.push(stage, hold=0)
+        if stage is not Stage.FLUSH:
+            self.recorder.tend(leaving=leaving)
 
     def linger(self) -> float:
         return ANSWERED * self.sync.interval if self._judge.is_asking else 0.0
@@ -181,7 +232,7 @@ class Worker:
             problems = (view.damaged.get((kind, name)) for kind in (SETTINGS, BREAKER, CIRCUIT))
             picture = Picture(
                 name,
-                self._declared(name, reports),
+                *self._declared(name, reports),
                 view.settings.get(name, NO_SETTINGS),
                 (NO_FLEET if own else view.circuit(name)) if self.store.shared else None,
                 reports,
@@ -191,12 +242,15 @@ class Worker:
             )
         return combine(picture, self.now(), view.offset)
 
-    def _declared(self, name: str, reports: Sequence[WorkerReport]) -> Mapping[str, Any]:
-        cell = self.cells.get(name)
+    def _declared(
+        self, name: str, reports: Sequence[WorkerReport]
+    ) -> tuple[Mapping[str, Any], Origins]:
+        if cell := self.cells.get(name):
+            return cell.declared, cell.origins
+        if (declared := self.view.declared.get(name)) is not None:
+            return declared, self.view.origins[name]
         newest = max(reports, key=lambda report: report.at, default=None)
-        candidates = [
-            cell.declared if cell else None,
-            self.view.declared.get(name),
-            newest.declared if newest else None,
-        ]
-        return next((c for c in candidates if c is not None), self._around.defaults.policy)
+        if newest and newest.declared is not None:
+            return newest.declared, newest.origins
+        defaults = self._around.defaults.policy
+        return defaults, Origins(sources=dict.fromkeys(defaults, "defaults"))

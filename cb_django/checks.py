@@ -9,6 +9,7 @@ from django.db import connections
 from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, Registry
+from cb_core.monitoring import read_token
 from cb_core.routes import Routes
 from cb_core.stores import Store
 from cb_django import conf
@@ -30,6 +31,7 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     stores = {key: arguments.pop(key) for key in conf.STORE_KEYS if key in arguments}
     found += _check_routes(arguments.pop("routes", None))
     try:
+        read_token(arguments.pop("monitor_token", None))
         Registry(**arguments)
     except ConfigError as error:
         found.append(_error(error, "E002"))

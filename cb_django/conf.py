@@ -10,6 +10,7 @@ from django.conf import settings
 
 from cb_core import ConfigError
 from cb_core.deferred import read_settings
+from cb_core.monitoring import read_token
 from cb_core.stores import Store, open_store
 from cb_core.text import nearest, quoted
 from cb_django.store import OrmStore
@@ -22,7 +23,7 @@ def read() -> dict[str, Any]:
     given = getattr(settings, SETTING, None)
     if not isinstance(given, Mapping | None):
         raise ConfigError(f"{SETTING} must be a dict, not {type(given).__name__}.")
-    return read_settings(given or {}, extra=("DATABASE", "TEST_STORE", "ROUTES"))
+    return read_settings(given or {}, extra=("DATABASE", "TEST_STORE", "ROUTES", "MONITOR_TOKEN"))
 
 
 def database(arguments: Mapping[str, Any]) -> str | None:
@@ -49,6 +50,7 @@ def store(arguments: Mapping[str, Any], *, testing: bool) -> Store:
 def registry_arguments(*, testing: bool) -> dict[str, Any]:
     arguments = read()
     arguments.pop("routes", None)
+    read_token(arguments.pop("monitor_token", None))
     chosen = store(arguments, testing=testing)
     rest = {key: value for key, value in arguments.items() if key not in STORE_KEYS}
     return {**rest, "store": chosen}

@@ -17,7 +17,9 @@ from django.utils import translation
 
 def is_operators(path: str, match: ResolverMatch | None) -> bool:
     """Tell whether an operator needs this page to reach the switches."""
-    if match and ("admin" in match.app_names or match.view_name == settings.LOGIN_URL):
+    if match and (
+        {"admin", "breakerboard"} & {*match.app_names} or match.view_name == settings.LOGIN_URL
+    ):
         return True
     whole = (path, get_script_prefix() + path[1:])
     static = settings.STATIC_URL

@@ -5,16 +5,18 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from flask import Flask, current_app, has_app_context
+from flask import Blueprint, Flask, current_app, has_app_context
 
 from cb_core import ConfigError, Event, Registry
 from cb_core.deferred import DeferredHome, read_settings
 from cb_core.listeners import SIGNAL_NAMES, Listener, tell_receiver
+from cb_core.monitoring import read_token
 from cb_core.process import locked
 from cb_core.routes import Routes
 from cb_core.stores import SQLiteStore
 from cb_core.worker import Worker
-from cb_flask import cli, errors, routes, signals
+from cb_flask import cli, dashboard, errors, routes, signals
+from cb_flask.dashboard import Authorize
 
 KEY = "circuit_breakers"
 PREFIX = "CIRCUIT_BREAKERS_"
@@ -36,6 +38,7 @@ class CircuitBreakers(DeferredHome):
         if registry is None:
             arguments = _settings(app)
             given = arguments.pop("routes", None)
+            app.extensions[dashboard.TOKEN_KEY] = read_token(arguments.pop("monitor_token", None))
             registry = Registry(**arguments)
             if given:
                 routes.install(app, Routes(registry, given))
@@ -44,6 +47,13 @@ class CircuitBreakers(DeferredHome):
             app.cli.add_command(cli.command_for(registry))
             app.extensions[KEY] = registry
         self._attach(registry)
+
+    def dashboard(self, authorize: Authorize | None = None) -> Blueprint:
+        """Return the control room as a blueprint, at /breakers/ unless it is given a prefix.
+
+        `authorize` is called with "view" or "change", and returns the operator's name if they may.
+        """
+        return dashboard.blueprint(self, authorize)
 
     def _worker(self) -> Worker:
         registry = current_app.extensions.get(KEY) if has_app_context() else None
@@ -67,7 +77,7 @@ def _settings(app: Flask) -> dict[str, Any]:
     if PREFIX[:-1] in app.config:
         raise ConfigError(f"Flask takes flat keys, such as {PREFIX}STORE, not one dict.")
     given = {key: value for key, value in app.config.items() if key.upper().startswith(PREFIX)}
-    arguments = read_settings(given, prefix=PREFIX, extra=("ROUTES",))
+    arguments = read_settings(given, prefix=PREFIX, extra=("ROUTES", "MONITOR_TOKEN"))
     if "store" not in arguments:
         folder = Path(app.instance_path)
         with suppress(OSError):  # Calls work without it, and the store logs why it cannot be read.

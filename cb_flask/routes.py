@@ -1,15 +1,20 @@
 """Protect the routes in the config."""
 
 import logging
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from flask import Flask, Response, request, request_finished
+from werkzeug.exceptions import HTTPException
+from werkzeug.routing import RequestRedirect
 
 from cb_core.routes import Body, Routes, Visit
 
 log = logging.getLogger("breakerboard")
 
 _VISIT = "breakerboard.visit"  # Its key in the request's environ.
+OPERATORS = "breakerboard_operators"  # An attribute of the dashboard's views.
 
 
 def install(app: Flask, routes: Routes) -> None:
@@ -34,7 +39,25 @@ def install(app: Flask, routes: Routes) -> None:
 def is_operators(app: Flask, endpoint: str) -> bool:
     """Tell whether an operator may need this view to reach the switches."""
     login = getattr(getattr(app, "login_manager", None), "login_view", None)  # Flask-Login's.
-    return endpoint in ("static", login)
+    return endpoint in ("static", login) or hasattr(app.view_functions.get(endpoint), OPERATORS)
+
+
+def operators_paths(app: Flask) -> Callable[[str], bool]:
+    """The same by path, for the WSGI middleware."""
+    reference = weakref.ref(app)
+
+    def is_operators_path(path: str) -> bool:
+        if (app := reference()) is None:
+            return False
+        try:
+            endpoint, _ = app.url_map.bind("").match(path)
+        except RequestRedirect:
+            return not path.endswith("/") and is_operators_path(f"{path}/")
+        except HTTPException:
+            return False
+        return is_operators(app, endpoint)
+
+    return is_operators_path
 
 
 def note(error: BaseException) -> None:

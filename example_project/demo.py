@@ -46,6 +46,7 @@ def main() -> int:
         os.environ.update(
             DEMO_UPSTREAM_URL=upstream.url,
             DEMO_SERVICE_URL=url(service),
+            DEMO_PASSWORD=password,
             DEMO_SECRET_KEY=secrets.token_urlsafe(),
         )
         servers = [
@@ -115,11 +116,12 @@ def announce(shop: str, service: str, upstream: str, password: str) -> None:
         "Username": "admin",
         "Password": password,
         "Flask": service,
+        "Dashboard": f"{service}breakers/",
         "Upstream": upstream,
         "Commands": f"{python} -m example_project.manage breakers list",
     }
-    print("\n".join(f"{label + ':':10}{text}" for label, text in lines.items()))
-    print(f"{'':10}{python} -m flask --app example_project.service breakers list")
+    print("\n".join(f"{label + ':':11}{text}" for label, text in lines.items()))
+    print(f"{'':11}{python} -m flask --app example_project.service breakers list")
     print("Ctrl-C stops everything.", flush=True)
 
 

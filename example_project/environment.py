@@ -1,6 +1,7 @@
 """What the demo tells its apps. The defaults suit commands run by hand beside `make demo`."""
 
 import os
+import secrets
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 VAR = Path(os.environ.get("DEMO_VAR") or Path(__file__).parent / "var").absolute()
 UPSTREAM_URL = os.environ.get("DEMO_UPSTREAM_URL", "")
 SERVICE_URL = os.environ.get("DEMO_SERVICE_URL", "")
+SECRET_KEY = os.environ.get("DEMO_SECRET_KEY") or secrets.token_urlsafe()
+PASSWORD = os.environ.get("DEMO_PASSWORD") or secrets.token_urlsafe()
 
 LOGGING = {
     "version": 1,

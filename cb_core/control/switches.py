@@ -1,17 +1,27 @@
-"""The one way to change a breaker from outside. Every change is audited."""
+"""Change a breaker's mode and tuning."""
 
 import json
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from math import inf
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from cb_core import policy, values
 from cb_core.circuit import State
-from cb_core.errors import ConfigError, StoreError
+from cb_core.control.statuses import (
+    Duration,
+    Names,
+    Statuses,
+    by_name,
+    known_names,
+    matching,
+    read_patterns,
+    signature,
+    stored_reports,
+)
+from cb_core.errors import ConfigError
 from cb_core.events import SettingsChanged, StateChanged
 from cb_core.fleet import records
 from cb_core.fleet.records import (
@@ -19,38 +29,25 @@ from cb_core.fleet.records import (
     CIRCUIT,
     NO_SETTINGS,
     SETTINGS,
-    HistoryEntry,
     Mode,
-    WorkerReport,
+    Settings,
 )
+from cb_core.history import spells
 from cb_core.options import NEED_LEAVE
-from cb_core.process import locked
-from cb_core.status import Status, worst_first
-from cb_core.stores.base import JournalEntry, Report, StoreBusyError
-from cb_core.text import clean_name, clean_note, matches, quoted, scrub
+from cb_core.stores.base import StoreBusyError
+from cb_core.text import clean_name
 from cb_core.worker import Worker
 
 log = logging.getLogger("breakerboard")
 
-Row = TypeVar("Row", Report, JournalEntry)
-T = TypeVar("T")
-
-Names = str | Iterable[str]  # A name, a pattern with `*`, or several of either.
-Duration = float | str | timedelta | None
 # Takes a breaker's stored settings and the store's time. None deletes the breaker.
 Edit = Callable[[Mapping[str, Any], float], Mapping[str, Any] | None]
 
-_MODE_KEYS = ("mode", "since", "until", "actor", "reason")
+_MODE_KEYS = ("mode", "since", "until", "actor", "reason", "switched")
 
 
-class Control:
-    """Each method waits for the store, and raises `StoreError` if it does not answer.
-
-    A change applies to all the breakers named or to none, and returns their names.
-    """
-
-    def __init__(self, find: Callable[[], Worker]) -> None:
-        self._find = find
+class Switches(Statuses):
+    """A change applies to all the breakers named or to none, and returns their names."""
 
     def force_open(
         self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
@@ -95,60 +92,25 @@ class Control:
 
     def remove(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
         """Drop a breaker's mode and tuning, and unlist it unless code still uses it."""
-        return self._change(name, "remove", lambda *_: None, actor, reason)
+        return self._change(name, "remove", lambda old, _: self._require_seen(old), actor, reason)
 
-    def statuses(self, name: Names = "*") -> list[Status]:
-        """Return the status across all workers of each known breaker, worst first.
-
-        If the store has answered before and does not now, they are marked as stale.
-        """
-        worker, patterns = self._find(), _patterns(name)
-        names = None if any("*" in pattern for pattern in patterns) else patterns
-        try:
-            stored, stale = (
-                worker.sync.run(lambda: _stored_reports(worker, names), briefly=True),
-                False,
-            )
-        except StoreError:
-            if worker.view.pulled_at == -inf:
-                raise
-            stored, stale = [], True
-        reports = _by_name(worker, stored)
-        found = _matching(patterns, _known(worker, reports))
-        statuses = (worker.status(key, reports[key], stale=stale) for key in found)
-        return sorted(statuses, key=worst_first)
-
-    def status(self, name: str) -> Status | None:
-        """Return one breaker's status across all workers, or None if it is not known."""
-        return next(iter(self.statuses(clean_name(name))), None)
-
-    def history(
-        self, name: str | None = None, *, limit: int = 100, operators_only: bool = False
-    ) -> list[HistoryEntry]:
-        """Return operators' actions and transitions, newest first."""
-        worker = self._find()
-        key = None if name is None else clean_name(name)
-        most = values.read("limit", limit, values.count)
-
-        def read() -> list[JournalEntry]:
-            unsent = [] if operators_only else worker.publisher.unsent()
-            own = [entry for entry in reversed(unsent) if key in (None, entry.name)]
-            return [*own, *worker.store.journal(key, most, operators_only)]
-
-        rows = {entry.id: entry for entry in worker.sync.run(read, briefly=True)}
-        entries = _readable(list(rows.values()), HistoryEntry.read, "history entry")
-        # A worker's own transitions reach the store a little late.
-        return sorted(entries, key=lambda entry: entry.at, reverse=True)[:most]
+    def _require_seen(self, old: Mapping[str, Any]) -> None:
+        if old.get("switched", -inf) > self._seen_at:
+            mode = str(old.get("mode")).replace("_", " ")
+            raise ConfigError(f"Since you looked, {old.get('actor')} has switched it to {mode}.")
 
     def _set_mode(
         self, name: Names, action: str, mode: Mode, duration: Duration, actor: str, reason: str
     ) -> list[str]:
         seconds = None if duration is None else values.read("duration", duration, values.duration)
-        actor, reason = _signature(actor, reason)
+        actor, reason = signature(actor, reason)
 
         def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
+            self._require_seen(old)
             until = None if seconds is None else now + seconds
-            return {**old, **dict(zip(_MODE_KEYS, (mode, now, until, actor, reason), strict=True))}
+            edition = records.next_edition(old.get("edition", 0), now)
+            said = (mode, now, until, actor, reason, edition)
+            return {**old, **dict(zip(_MODE_KEYS, said, strict=True))}
 
         details = {} if seconds is None else {"duration": seconds}
         return self._change(name, action, edit, actor, reason, details)
@@ -161,12 +123,22 @@ class Control:
         untune: Sequence[str] | None,
         actor: str,
         reason: str,
+        seen: Mapping[str, str] | None = None,
     ) -> list[str]:
-        """Set some fields and drop others, or with `untune=None` all others, in one write."""
+        """Set some fields and drop others, or with `untune=None` all others, in one write.
+
+        `seen` has the tuning of those fields as the operator saw it, and "" where there was none.
+        """
         given = policy.fields_as_json(policy.read_fields(tune))
         dropped = list(values.known_keys(dict.fromkeys(untune or (), ...), policy.FIELDS, "option"))
 
         def edit(old: Mapping[str, Any], _: float) -> Mapping[str, Any]:
+            for key, text in (seen or {}).items():
+                if (found := _shown(key, old.get("tuning", {}))) not in (text, _shown(key, given)):
+                    raise ConfigError(
+                        f"Someone has {f'tuned {key} to {found}' if found else f'untuned {key}'} "
+                        "since you looked."
+                    )
             before = {} if untune is None else old.get("tuning", {})
             kept = {key: value for key, value in before.items() if key not in dropped}
             return {**old, "tuning": {**kept, **given}}
@@ -185,8 +157,8 @@ class Control:
         details: Mapping[str, Any] | None = None,
         needs: Sequence[str] = (),
     ) -> list[str]:
-        worker, patterns = self._find(), _patterns(name)
-        actor, reason = _signature(actor, reason)
+        worker, patterns = self._find(), read_patterns(name)
+        actor, reason = signature(actor, reason)
         audit = {"action": action, "actor": actor, "reason": reason, "details": details or {}}
         names = worker.sync.run(lambda: _write(worker, patterns, edit, audit, needs))
         for key in names:
@@ -208,9 +180,9 @@ def _write(
     view = worker.view
     names = {pattern for pattern in patterns if "*" not in pattern}
     if wildcards := [pattern for pattern in patterns if "*" in pattern]:
-        known = _known(worker, _by_name(worker, _stored_reports(worker)))
+        known = known_names(worker, by_name(worker, stored_reports(worker)))
         for pattern in wildcards:
-            if not (found := _matching([pattern], known)):
+            if not (found := matching([pattern], known)):
                 raise ConfigError(f"No breaker matches {pattern!r}.")
             names.update(found)
     if needs:
@@ -236,23 +208,41 @@ def _write(
         for name in sorted(names)
     ]
     before = {name: view.circuit(name) for name in sorted(names)}
+    modes = {name: mode_spell(view.settings.get(name, NO_SETTINGS), worker.now()) for name in names}
     if not view.write(data, entries):
         raise StoreBusyError("others kept changing the same breakers")
     for name, fleet in before.items():
+        if spell := modes[name]:
+            worker.note_spell(name, *spell)
         if not fleet.is_closed and view.circuit(name).is_closed:
+            worker.note_spell(name, spells.OPEN, fleet.circuit.since, worker.now())
             shadow = view.settings[name].mode_at(worker.now()) is Mode.SHADOW
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
     return sorted(names)
 
 
+def _shown(key: str, tuning: Mapping[str, Any]) -> str:
+    with suppress(KeyError, ValueError):
+        return policy.show_field(key, policy.read_fields({key: tuning[key]})[key])
+    return ""
+
+
+def mode_spell(settings: Settings, now: float) -> tuple[str, float, float] | None:
+    """Return the time so far of a mode that overrides the circuit."""
+    if settings.mode is Mode.AUTO:
+        return None
+    kind = spells.FORCED if settings.mode is Mode.FORCED_OPEN else spells.PASSING
+    return kind, settings.since, min(settings.until, now)
+
+
 def _require_leave(worker: Worker, names: Sequence[str], guards: Sequence[str]) -> None:
     """Refuse to tune a guard that would do nothing. A name that no code uses yet may have any."""
-    reports = _by_name(worker, _stored_reports(worker, names))
+    reports = by_name(worker, stored_reports(worker, names))
     for name in names:
-        said = [report.allows for report in reports[name]]
+        said = [report.origins.allows for report in reports[name]]
         if worker.view.declared.get(name) is not None:
-            said.append(worker.view.allows[name])
+            said.append(worker.view.origins[name].allows)
         if cell := worker.cells.get(name):
             said.append(cell.declaration.allows)
         for guard in guards:
@@ -261,59 +251,3 @@ def _require_leave(worker: Worker, names: Sequence[str], guards: Sequence[str]) 
                     f"Cannot tune {guard} on breaker {name!r}: none of its call sites allows it. "
                     f"{NEED_LEAVE[guard]}, so the code must name {guard}= first. A route cannot."
                 )
-
-
-def _signature(actor: str, reason: str) -> tuple[str, str]:
-    return clean_note("actor", actor or "") or "code", clean_note("reason", reason or "")
-
-
-def _patterns(names: Names) -> list[str]:
-    several = isinstance(names, Iterable) and not isinstance(names, str | bytes)
-    patterns = [clean_name(name, pattern=True) for name in (names if several else [names])]
-    if not patterns:
-        raise ConfigError("No breaker was named.")
-    return patterns
-
-
-def _matching(patterns: Sequence[str], names: Iterable[str]) -> list[str]:
-    return [name for name in names if any(matches(pattern, name) for pattern in patterns)]
-
-
-def _stored_reports(worker: Worker, names: Sequence[str] | None = None) -> Sequence[Report]:
-    return worker.store.reports(worker.now() + worker.view.offset, names)
-
-
-def _by_name(worker: Worker, stored: Sequence[Report]) -> defaultdict[str, list[WorkerReport]]:
-    """Read the other workers' reports, and take this worker's from memory, which is newer."""
-    publisher, offset = worker.publisher, worker.view.offset
-    own = publisher.worker
-    others = [report for report in stored if report.worker != own]
-    reports = _readable(others, lambda report: WorkerReport.read(report, offset), "report")
-    with locked():
-        cells = list(worker.cells.values())
-    reports += [publisher.report(cell) for cell in cells if cell.activity()]
-    grouped = defaultdict(list)
-    for report in reports:
-        grouped[report.name].append(report)
-    return grouped
-
-
-def _known(worker: Worker, reported: Iterable[str]) -> set[str]:
-    view = worker.view
-    with locked():
-        switched = (name for name, settings in view.settings.items() if not settings.removed)
-        stored = (*view.declared, *switched, *view.tripped_names(), *view.damaged_names())
-        return {*worker.cells, *stored, *reported}
-
-
-def _readable(rows: Sequence[Row], read: Callable[[Row], T], kind: str) -> list[T]:
-    found = []
-    for row in rows:
-        try:
-            found.append(read(row))
-        except ValueError as error:
-            log.error(
-                "Breaker %s: a stored %s is damaged: %s. It is skipped.",
-                *(quoted(row.name), kind, scrub(str(error)).rstrip(".")),
-            )
-    return found

@@ -1,6 +1,7 @@
 """Write the fleet's circuits. Only the worker whose write wins journals and announces it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from math import inf
 from typing import NamedTuple
 
 from cb_core.circuit import State, Transition
@@ -23,6 +24,7 @@ class Move(NamedTuple):
     fleet: FleetCircuit
     transitions: Sequence[Transition] = ()
     done: Callable[[], object] = bool  # Called once the write is known to have landed.
+    open_since: float = inf  # If the circuit was not closed before it.
 
 
 class Ledger:
@@ -34,6 +36,7 @@ class Ledger:
         worker: Callable[[], str],
         policy: Callable[[str], Policy],
         announce: Callable[[StateChanged], None],
+        note_open: Callable[[str, float, float], None],
     ) -> None:
         self.view = view
         self.now = now
@@ -41,6 +44,7 @@ class Ledger:
         self.policy = policy
         self._store = store
         self._announce = announce
+        self._note_open = note_open
         # Writes whose reply never came, and the edition that they would replace.
         self._doubts: PerProcess[dict[str, tuple[float, list[Move]]]] = PerProcess(dict)
 
@@ -89,6 +93,8 @@ class Ledger:
             for move in moves:
                 if self._has_landed(name, move):
                     move.done()
+                    if move.transitions:
+                        self._note_open(name, move.open_since, move.fleet.written)
                     for change in self._changes(name, move):
                         self._announce(change)
 
@@ -107,7 +113,10 @@ class Ledger:
             expires=max(now, fleet.circuit.retry_at)
             + records.keep_for(fleet.circuit.state, self.policy(name)),
         )
-        return move._replace(fleet=fleet)
+        before = self.view.circuit(name)
+        return move._replace(
+            fleet=fleet, open_since=inf if before.is_closed else before.circuit.since
+        )
 
     def _changes(self, name: str, move: Move) -> list[StateChanged]:
         now, fleet = self.now(), move.fleet

@@ -12,10 +12,9 @@ from cb_core.circuit import State
 from cb_core.events import StateChanged
 from cb_core.fleet import records
 from cb_core.fleet.judge import Judge
-from cb_core.fleet.records import BREAKER, WorkerReport
+from cb_core.fleet.records import BREAKER, Origins, WorkerReport
 from cb_core.fleet.rounds import Stage
 from cb_core.fleet.view import View
-from cb_core.options import Declaration
 from cb_core.policy import Policy
 from cb_core.process import PerProcess, locked
 from cb_core.stores.base import JournalEntry, Store
@@ -32,10 +31,12 @@ class Source(Protocol):
 
     name: str
     declared: Mapping[str, Any]
-    declaration: Declaration
-    made_at_run_time: bool
+    origins: Origins
     policy: Policy
     news: int  # Grows with each failure, transition and reset, and when a judge asks.
+
+    @property
+    def made_at_run_time(self) -> bool: ...
 
     def activity(self) -> int:
         """Return a number that grows with every call."""
@@ -132,11 +133,11 @@ class Publisher:
             if not source.made_at_run_time
             and (stored.get(name) is None or self._announced.get(name) is not source.declared)
         }
-        allows = {name: sources[name].declaration.allows for name in unannounced}
+        origins = {name: sources[name].origins for name in unannounced}
         data: dict[tuple[str, str], str | None] = {
-            (BREAKER, name): records.write_declared(declared, allows[name])
+            (BREAKER, name): records.write_declared(declared, origins[name])
             for name, declared in unannounced.items()
-            if (stored.get(name), self._view.allows.get(name)) != (declared, allows[name])
+            if (stored.get(name), self._view.origins.get(name)) != (declared, origins[name])
         }
         if not data or self._view.write(data):
             self._announced.update(unannounced)

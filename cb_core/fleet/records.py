@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from cb_core import policy
@@ -20,6 +20,7 @@ from cb_core.circuit import State
 from cb_core.events import StateChanged
 from cb_core.fleet import stored
 from cb_core.fleet.tally import Tally
+from cb_core.history import latency
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.text import clean_name, one_line
 from cb_core.window import Counts
@@ -27,6 +28,8 @@ from cb_core.window import Counts
 BREAKER = "breaker"  # The kind of record that lists a breaker, with the policy its code declares.
 SETTINGS = "settings"  # The kind that holds what operators set. Workers only put it back.
 CIRCUIT = "circuit"  # The kind that holds the fleet's circuit.
+RULE = "rule"  # The kind that holds a rule for shedding, under its id.
+SHEDDING = "(load shedding)"  # What the journal's entries about rules have as their name.
 
 
 def keep_for(state: State, rules: policy.Policy) -> float:
@@ -94,16 +97,34 @@ class Settings:
 NO_SETTINGS = Settings()
 
 
-def read_declared(data: str) -> tuple[dict[str, Any] | None, frozenset[str]]:
-    """Return a breaker's declared policy, or None if only an operator has named it, and the guards
-    that its call sites allow.
-    """
+class Origins(NamedTuple):
+    """What a worker's code and settings say of a breaker, besides its policy."""
+
+    allows: frozenset[str] = frozenset()  # The guards that some call site opts in to.
+    sources: Mapping[str, str] = {}  # For each declared field: "defaults", "code" or "settings".
+
+    def write(self) -> dict[str, Any]:
+        fields = {"allows": sorted(self.allows), "sources": self.sources}
+        return {key: value for key, value in fields.items() if value}
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> "Origins":
+        sources = stored.get(fields, "sources", dict, {})
+        allows = frozenset(map(str, stored.get(fields, "allows", list, [])))
+        return cls(allows, {key: stored.text(sources, key) for key in sources})
+
+
+NO_ORIGINS = Origins()
+
+
+def read_declared(data: str) -> tuple[dict[str, Any] | None, Origins]:
+    """Return a breaker's declared policy, or None if only an operator has named it."""
     fields = stored.load(data)
-    return _policy(fields), _allows(fields)
+    return _policy(fields), Origins.read(fields)
 
 
-def write_declared(fields: Mapping[str, Any], allows: frozenset[str]) -> str:
-    return json.dumps({"policy": policy.fields_as_json(fields), "allows": sorted(allows)})
+def write_declared(fields: Mapping[str, Any], origins: Origins) -> str:
+    return json.dumps({"policy": policy.fields_as_json(fields), **origins.write()})
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,37 +150,49 @@ class WorkerReport:
     host: str = ""
     service: str = ""
     slots: int = 0  # In use.
-    allows: frozenset[str] = frozenset()  # The guards that need a call site's leave, and have it.
+    origins: Origins = NO_ORIGINS  # With sources only for a name made at run time.
+    group: str = ""  # Its adapter's.
+    began: float = -math.inf  # When `counts` did.
+    latency: Mapping[int, int] = field(default_factory=dict)
 
-    _MOMENTS = ("at", "since", "retry_at", "last_success", "last_error_at")
-    _TEXTS = ("reason", "last_error", "reset", "host", "service")
+    _MOMENTS = ("at", "since", "retry_at", "last_success", "last_error_at", "began")
+    _TEXTS = ("reason", "last_error", "reset", "host", "service", "group")
+
+    @staticmethod
+    def is_calm(report: Report, or_ever: bool) -> bool:
+        """Tell from its text alone that it is closed, and has no failure in its window."""
+        data = str(report.data)
+        has_failed = '"failures":' in data or (or_ever and '"last_error":' in data)
+        return '"state":"closed"' in data and not has_failed
+
+    def rate(self, now: float, calls: float) -> float:
+        """Turn some of its counts into calls a second."""
+        # A worker that has more to tell does so within 5 s.
+        return calls / max(self.at - self.began, now - self.began - 5, 1)
 
     def write(self, offset: float, rules: policy.Policy) -> Report:
         data = {key: getattr(self, key) for key in ("state", "era", "gone", *self._TEXTS)}
         data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
-        data["counts"] = {key: count for key, count in self.counts._asdict().items() if count}
-        if self.slots:
-            data["slots"] = self.slots
-        if self.allows:
-            data["allows"] = sorted(self.allows)
+        data["counts"] = stored.write_counts(self.counts)
+        data.update(self.origins.write(), slots=self.slots, latency=self.latency)
         if self.declared is not None:
             data["policy"] = policy.fields_as_json(self.declared)
         if self.tally is not None:
             data["tally"] = self.tally.write(offset)
         expires = max(self.at, self.retry_at) + keep_for(self.state, rules) + offset
-        return Report(self.name, self.worker, stored.dump(data), expires)
+        told = {key: value for key, value in data.items() if value or type(value) is float}
+        return Report(self.name, self.worker, stored.dump(told), expires)
 
     @classmethod
     def read(cls, report: Report, offset: float) -> "WorkerReport":
         fields = stored.load(report.data)
-        counts = stored.get(fields, "counts", dict, {})
         plain: dict[str, Any] = {key: stored.text(fields, key) for key in cls._TEXTS}
         plain.update({key: stored.number(fields, key, -math.inf) - offset for key in cls._MOMENTS})
         return cls(
             name=clean_name(report.name),
             worker=one_line(str(report.worker)),
             state=State(stored.get(fields, "state", str, "")),
-            counts=Counts._make(stored.number(counts, key, 0) for key in Counts._fields),
+            counts=stored.read_counts(fields),
             declared=_policy(fields),
             tally=Tally.read(stored.get(fields, "tally", dict, {}), offset)
             if "tally" in fields
@@ -167,7 +200,8 @@ class WorkerReport:
             era=stored.number(fields, "era", 0),
             gone=stored.get(fields, "gone", bool, False),
             slots=int(stored.number(fields, "slots", 0)),
-            allows=_allows(fields),
+            origins=Origins.read(fields),
+            latency=latency.read(fields),
             **plain,
         )
 
@@ -217,7 +251,3 @@ def _policy(fields: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
     given = stored.get(fields, "policy", dict, {})
     return policy.read_fields({k: v for k, v in given.items() if k in policy.FIELDS})
-
-
-def _allows(fields: Mapping[str, Any]) -> frozenset[str]:
-    return frozenset(map(str, stored.get(fields, "allows", list, [])))

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from cb_core.text import one_line
+from cb_core.window import Counts
 
 T = TypeVar("T")
 
 _LARGEST = 2.0**37  # As a time, this is within what datetime can hold.
+_LARGEST_AMOUNT = 2.0**63
 
 
 def load(data: object) -> dict[str, Any]:
@@ -56,3 +58,21 @@ def _in_range(value: object, key: str) -> float:
     if not isinstance(value, int | float) or not -1 < value < _LARGEST:
         raise ValueError(f"its {key} is not a number in range")
     return value
+
+
+def amounts(stored: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Read an object whose values are all numbers."""
+    found = get(stored, key, dict, {})
+    for value in found.values():
+        if type(value) not in (int, float) or not -1 < value < _LARGEST_AMOUNT:
+            raise ValueError(f"its {key} is not a number in range")
+    return found
+
+
+def read_counts(stored: Mapping[str, Any]) -> Counts:
+    found = amounts(stored, "counts")
+    return Counts._make([found.get(key, 0) for key in Counts._fields])
+
+
+def write_counts(counts: Counts) -> dict[str, float]:
+    return {key: round(n, 6) for key, n in zip(Counts._fields, counts, strict=True) if n}

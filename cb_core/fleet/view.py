@@ -9,7 +9,8 @@ from typing import Any
 from cb_core.clock import Clock
 from cb_core.fleet import records
 from cb_core.fleet.fleet_circuit import EVERYONE, NO_FLEET, FleetCircuit
-from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, SETTINGS, Settings
+from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, RULE, SETTINGS, Origins, Settings
+from cb_core.fleet.shed_rule import StoredRule
 from cb_core.process import locked
 from cb_core.stores.base import JournalEntry, Record, Revision, Store
 from cb_core.text import clean_name, quoted, scrub
@@ -17,6 +18,7 @@ from cb_core.text import clean_name, quoted, scrub
 log = logging.getLogger("breakerboard")
 
 Key = tuple[str, str]  # A record's kind and name.
+Content = str | FleetCircuit | StoredRule | None
 
 _RELOAD_SECONDS = 3600.0  # Pruning tells no reader, so a full read finds what is gone.
 
@@ -29,7 +31,8 @@ class View:
     ) -> None:
         self.settings: dict[str, Settings] = {}
         self.declared: dict[str, dict[str, Any] | None] = {}
-        self.allows: dict[str, frozenset[str]] = {}
+        self.origins: dict[str, Origins] = {}
+        self.rules: dict[str, StoredRule] = {}
         self.damaged: dict[Key, str] = {}
         self.offset = clock.time() - clock.monotonic()  # A guess until the store has answered.
         self.pulled_at = -inf
@@ -43,6 +46,12 @@ class View:
         self._lost: set[Key] = set()  # The store has an older record than this view, or none.
         self._revision = self._written = Revision()
         self._reloaded_at = -inf
+        # Each tells whether it took the record, or knows a newer one.
+        self._appliers = {
+            SETTINGS: self._apply_settings,
+            CIRCUIT: self._apply_circuit,
+            RULE: self._apply_rule,
+        }
 
     def circuit(self, name: str) -> FleetCircuit:
         """Return the fleet's circuit. One from before the operator's last reset is closed."""
@@ -57,7 +66,7 @@ class View:
 
     def damaged_names(self) -> list[str]:
         """Return the breakers with a damaged record, unless the name itself is the damage."""
-        return [name for _, name in self.damaged if _is_clean(name)]
+        return [name for kind, name in self.damaged if kind != RULE and _is_clean(name)]
 
     def pull(self, *, everything: bool = False) -> None:
         asked = self._now()
@@ -83,17 +92,10 @@ class View:
         self.pulled_at = asked
         return None
 
-    def write(
-        self, data: Mapping[Key, str | FleetCircuit | None], entries: Sequence[JournalEntry] = ()
-    ) -> bool:
+    def write(self, data: Mapping[Key, Content], entries: Sequence[JournalEntry] = ()) -> bool:
         """Replace records, unless one has changed since the last pull. Then pull again."""
         before = [self._records.get(key, Record(*key, None)) for key in data]
-        replacements = [
-            record._replace(data=new.write(self.offset), expires=new.expires + self.offset)
-            if isinstance(new, FleetCircuit)
-            else record._replace(data=new)
-            for record, new in zip(before, data.values(), strict=True)
-        ]
+        replacements = list(map(self._replacement, before, data.values()))
         revision = self._store.write(replacements, entries)
         if revision is None:
             self.pull()
@@ -105,12 +107,19 @@ class View:
             self._take(record._replace(version=revision.counter))
         return True
 
+    def _replacement(self, record: Record, new: Content) -> Record:
+        if isinstance(new, FleetCircuit):
+            return record._replace(data=new.write(self.offset), expires=new.expires + self.offset)
+        if isinstance(new, StoredRule):
+            return record._replace(data=json.dumps(new.stored), expires=new.expires)
+        return record._replace(data=new)
+
     def put_back(self, worker: str) -> None:
         """Write what this worker knows and the store has lost. The newest of all workers' wins."""
-        data: dict[Key, str | FleetCircuit] = {
+        data: dict[Key, Content] = {
             (kind, name): json.dumps(self.settings[name].stored)
             if kind == SETTINGS
-            else self._circuits[name]
+            else (self.rules if kind == RULE else self._circuits)[name]
             for kind, name in self._lost
         }
         audit = {"actor": "breakerboard", "reason": "the store had lost these settings"}
@@ -151,20 +160,16 @@ class View:
 
     def _apply(self, record: Record) -> None:
         kind, name, data = record[:3]
-        if kind not in (BREAKER, SETTINGS, CIRCUIT):
+        if kind not in (BREAKER, SETTINGS, CIRCUIT, RULE):
             return
         if data is not None and not _is_clean(name):
             raise ValueError("its name is not a valid one in lower case")
         if kind == BREAKER and data is None:
             self.declared.pop(name, None)
-            self.allows.pop(name, None)
+            self.origins.pop(name, None)
         elif kind == BREAKER and data is not None:
-            self.declared[name], self.allows[name] = records.read_declared(data)
-        elif (
-            self._apply_settings(name, data)
-            if kind == SETTINGS
-            else self._apply_circuit(name, data)
-        ):
+            self.declared[name], self.origins[name] = records.read_declared(data)
+        elif self._appliers[kind](name, data):
             self._lost.discard((kind, name))
             self._on_change(kind, name)
         else:
@@ -177,6 +182,18 @@ class View:
         self.settings[name] = settings
         if data is None:
             del self.settings[name]
+        return True
+
+    def _apply_rule(self, id: str, data: str | None) -> bool:
+        rule = None if data is None else StoredRule.read(id, data, self.offset)
+        known = self.rules.get(id)
+        if known and known.edition > (rule.edition if rule else 0):
+            is_pruned = (known.expires or inf) < self._now() + self.offset + 60
+            if not is_pruned:
+                return False
+        self.rules.pop(id, None)
+        if rule:
+            self.rules[id] = rule
         return True
 
     def _apply_circuit(self, name: str, data: str | None) -> bool:

@@ -33,11 +33,12 @@ class Answering:
         self._original = original
 
     def __enter__(self) -> None:
-        self._cell.note(Counts(fallbacks=1))
         self._cell.around.listeners.emit(FallbackUsed(self._cell.name, self._original))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception) and error is not self._original and error.__cause__ is None:
+        if not isinstance(error, Exception):
+            self._cell.note(Counts(fallbacks=1))
+        elif error is not self._original and error.__cause__ is None:
             # Past a frozen class's own __setattr__.
             BaseException.__setattr__(error, "__cause__", self._original)
             # Unlike `raise ... from`, so that a fallback's bug is not taken for a rejection.

@@ -4,6 +4,7 @@ from cb_core.requests.adapter import BreakerAdapter
 from cb_core.requests.errors import (
     RequestBulkheadFullError,
     RequestRejectedError,
+    RequestShedError,
     RequestTimeoutError,
 )
 
@@ -11,5 +12,6 @@ __all__ = [
     "BreakerAdapter",
     "RequestBulkheadFullError",
     "RequestRejectedError",
+    "RequestShedError",
     "RequestTimeoutError",
 ]

@@ -2,7 +2,7 @@
 
 import requests
 
-from cb_core.errors import BulkheadFullError, CallTimeoutError, CircuitOpenError
+from cb_core.errors import BulkheadFullError, CallTimeoutError, CircuitOpenError, LoadShedError
 from cb_core.options import Errors
 
 
@@ -14,11 +14,17 @@ class RequestBulkheadFullError(BulkheadFullError, requests.ConnectionError):
     """The same, for a request that found no slot."""
 
 
+class RequestShedError(LoadShedError, requests.ConnectionError):
+    """The same, for a request that a rule shed."""
+
+
 class RequestTimeoutError(CallTimeoutError, requests.ReadTimeout):
     """The request passed its deadline. It may have been sent."""
 
 
-ERRORS = Errors(RequestRejectedError, RequestBulkheadFullError, RequestTimeoutError)
+ERRORS = Errors(
+    RequestRejectedError, RequestBulkheadFullError, RequestTimeoutError, RequestShedError
+)
 
 
 def is_not_the_callers_mistake(error: Exception) -> bool:

@@ -1,31 +1,46 @@
-"""What the admin's views share: permissions, links, rendering and the audit."""
+"""Translate between the admin and the control room's pages."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import django
 from django.contrib import admin, messages
 from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
-from django.contrib.admin.utils import quote
 from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import PermissionDenied
 from django.db import DatabaseError
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.middleware.csrf import get_token
 from django.template.response import TemplateResponse
 from django.urls import reverse
+from django.utils import timezone
+from django.utils.safestring import mark_safe
 
-from cb_core import StoreError, wording
+from cb_core import room, wording
+from cb_core.room.desk import LIVE_HEADER, Desk
 from cb_core.text import describe
 from cb_django import breakers
+from cb_django.views import respond
 
 log = logging.getLogger("breakerboard")
 
 
-class Page:
+class AdminDesk(Desk):
+    breakers = breakers
+    command = "manage.py breakers"
+
     def __init__(self, model_admin: "admin.ModelAdmin[Any]", request: HttpRequest) -> None:
         self.request = request
         self._admin = model_admin
+        site = request.current_app = model_admin.admin_site.name
+        self.base = reverse("admin:cb_django_circuitbreaker_changelist", current_app=site)
+        self.is_post = request.method == "POST"
+        self.is_live = LIVE_HEADER in request.headers
+        self.query = {key: request.GET.get(key, "") for key in request.GET}
+        self.form = request.POST
+        self.actor = request.user.get_username()
+        self.zone = timezone.get_current_timezone()
         self.may = {
             "view": model_admin.has_view_or_change_permission(request),
             "change": model_admin.has_change_permission(request),
@@ -33,47 +48,37 @@ class Page:
             "delete": model_admin.has_delete_permission(request),
         }
 
-    def serve(self, view: Callable[..., HttpResponse], **kwargs: Any) -> HttpResponse:
+    def serve(self, page: str, **arguments: Any) -> HttpResponse:
         try:
-            return view(self, **kwargs)
-        except StoreError as error:
-            return self.render("unavailable", "Circuit breakers", error=error)
-
-    def require(self, permission: str) -> None:
-        if not self.may[permission]:
-            raise PermissionDenied
-
-    @property
-    def actor(self) -> str:
-        return self.request.user.get_username()
-
-    def url(self, view: str, name: str | None = None) -> str:
-        if name in (".", ".."):  # A browser would resolve these. Names are trimmed when read.
-            name = f"{name} "
-        return reverse(
-            f"admin:cb_django_circuitbreaker_{view}",
-            args=[] if name is None else [quote(name)],
-            current_app=self._admin.admin_site.name,
-        )
-
-    def render(self, template: str, title: str, **context: Any) -> HttpResponse:
-        self.request.current_app = self._admin.admin_site.name
+            reply = room.serve(page, self, **arguments)
+        except room.Forbidden:
+            raise PermissionDenied from None
+        if isinstance(reply, room.Redirect):
+            return HttpResponseRedirect(reply.url)
+        if not isinstance(reply, room.Html):
+            return respond(self.request, reply)
+        if self.is_live:
+            return HttpResponse(reply.body)
         context = {
             **self._admin.admin_site.each_context(self.request),
+            **reply._replace(body=mark_safe(reply.body))._asdict(),
             "opts": self._admin.opts,
-            "title": title,
-            "may": self.may,
-            "store_is_shared": breakers._worker().store.shared,
-            "store_caveat": breakers._worker().store.caveat(),
+            "styles": self.url("styles"),
+            "script": self.url("script"),
             "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
-            **context,
         }
-        name = f"admin/cb_django/circuitbreaker/{template}.html"
-        return TemplateResponse(self.request, name, context)
+        return TemplateResponse(self.request, "admin/cb_django/circuitbreaker/room.html", context)
 
-    def confirm(self, action: str, names: Sequence[str], reason: str = "") -> None:
-        """Tell the operator of a change that the store took, and add it to the admin's own log."""
-        messages.success(self.request, wording.changed(action, list(names)))
+    def csrf(self) -> Mapping[str, str]:
+        return {"csrfmiddlewaretoken": get_token(self.request)}
+
+    def say(self, level: str, text: str) -> None:
+        if not self.is_live:
+            getattr(messages, level)(self.request, text)
+
+    def confirm(self, action: str, names: Sequence[str], reason: str) -> None:
+        """Also add the change to the admin's own log."""
+        super().confirm(action, names, reason)
         try:
             kind = ContentType.objects.get_for_model(self._admin.model, for_concrete_model=False)
             LogEntry.objects.bulk_create(

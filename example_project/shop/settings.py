@@ -1,7 +1,6 @@
 """The shop's settings. They suit a demo on loopback, and nothing else."""
 
 import os
-import secrets
 
 from example_project import environment
 
@@ -52,7 +51,7 @@ TEMPLATES = [
     }
 ]
 
-SECRET_KEY = os.environ.get("DEMO_SECRET_KEY") or secrets.token_urlsafe()
+SECRET_KEY = environment.SECRET_KEY
 ALLOWED_HOSTS = ["127.0.0.1", "localhost"]
 ROOT_URLCONF = "example_project.shop.urls"
 STATIC_URL = "/static/"

@@ -1,6 +1,6 @@
 from django.contrib import admin
 from django.contrib.staticfiles.views import serve
-from django.urls import path
+from django.urls import include, path
 
 from example_project.shop import views
 
@@ -9,5 +9,6 @@ urlpatterns = [
     path("checkout/", views.checkout, name="checkout"),
     path("upstream/", views.set_upstream, name="upstream"),
     path("admin/", admin.site.urls),
+    path("breakers/", include("cb_django.urls")),
     path("static/<path:path>", serve, {"insecure": True}),  # Instead of a web server in front.
 ]

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -114,3 +115,62 @@ def test_a_reset_says_that_it_is_no_release(run):
 def test_a_memory_store_warns_that_it_reaches_nobody(capsys):
     cli.main(["--store", "memory://", "force-open", "a"])
     assert "reaches no other process" in capsys.readouterr().err
+
+
+def test_a_rule_is_previewed_made_changed_and_ended(run):
+    terms = ["--breakers", "pay*", "--breakers", "nope", "--priorities", "LOW normal"]
+    assert "It would refuse about" in run("shed", "40%", *terms, "--preview").out
+    assert run("rules").out == "No rule is shedding load.\n"
+    made = run("shed", "40%", *terms, "--duration", "15m", "--reason", "slow", "--json")
+    assert "No breaker matches 'nope'" in made.err
+    id = json.loads(made.out)["id"]
+    run("reshed", id, "--share", "0.6", "--slower-than", "1s")
+    listed = " ".join(run("list").out.split())
+    assert f"{id} 60% of low and normal calls to pay*, nope slower than 1s by" in listed
+    assert "for another 15 min: slow" in listed
+    assert run("unshed", id).out.startswith("No longer shedding")
+    assert "has ended" in run("unshed", id, status=1).err
+    assert f"rule {id}: 40% of" in run("history", "payments").out
+
+
+def test_the_report_and_the_failures(run):
+    assert "payments 5 0% 0% 99.95% none;" in " ".join(run("report", "--period", "1h").out.split())
+    assert json.loads(run("report", "pay*", "--json").out)[0]["incidents"] == 1
+    assert run("report", "--csv").out.splitlines()[1].startswith("payments,")
+    assert "payments 5 Down tests.support.calls:" in " ".join(run("failures").out.split())
+    assert run("failures", "search").out == "No failures.\n"
+    for command in ("report", "failures"):
+        assert "Did you mean 'search'?" in run(command, "serch", status=1).err
+
+
+@pytest.mark.parametrize("name", ["[red]x[/]", "[/oops]", ":smile:"])
+def test_text_is_not_markup_in_the_terminal(run, name, monkeypatch):
+    run("force-open", name, "--reason", f"{name} \x1b[2J")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "200")
+    for command in (["list"], ["show", name], ["history"], ["report"]):
+        printed = run(*command).out
+        assert (name in printed, "\x1b[2J" in printed) == (True, False)
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@x", "a;=1"])
+def test_a_name_is_no_formula_in_a_spreadsheet(run, name):
+    run("force-open", "--", name)
+    line = run("report", "--csv", "--", name).out.splitlines()[1]
+    assert line.partition(",")[0] == (f"'{name}" if ";" not in name else "a;'=1")
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_list_watch_shows_changes_until_ctrl_c(run, url, make_registry, monkeypatch, is_terminal):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    steps = [lambda: make_registry(url, clock=None).control.force_open("search"), interrupt]
+    monkeypatch.setattr(
+        "cb_core.cli.commands.time", SimpleNamespace(sleep=lambda _: steps.pop(0)())
+    )
+    monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("TERM", "xterm")
+    first, _, second = run("list", "--watch").out.partition("LAST ERROR")[2].partition("LAST ERROR")
+    assert ("forced_open" in first, "forced_open" in second) == (False, True)

@@ -2,7 +2,6 @@ import re
 
 import pytest
 from django.contrib.admin.models import LogEntry
-from django.contrib.auth.models import Permission
 from django.core import checks
 from django.test import Client
 from flask import Flask
@@ -10,6 +9,7 @@ from flask import Flask
 from cb_core.stores.base import Record
 from cb_django.models import CircuitBreaker
 from cb_flask import CircuitBreakers
+from tests.support import pages
 from tests.support.calls import Down, eventually, fail, rejection, succeed
 from tests.support.stores import FaultyStore
 
@@ -20,8 +20,7 @@ PAYMENTS = f"{LIST}payments/change/"
 
 
 def names(response, prefix=""):
-    found = [row["status"].name for row in response.context["rows"]]
-    return [name for name in found if name.startswith(prefix)]
+    return [name for name in pages.rows(response) if name.startswith(prefix)]
 
 
 def said(response):
@@ -30,19 +29,6 @@ def said(response):
 
 def mode(breakers, name="payments"):
     return breakers.control.status(name).mode
-
-
-@pytest.fixture
-def staff(django_user_model):
-    def log_in(*permissions):
-        user = django_user_model.objects.create_user("-".join(["u", *permissions]), is_staff=True)
-        codes = [f"{permission}_circuitbreaker" for permission in permissions]
-        user.user_permissions.set(Permission.objects.filter(codename__in=codes))
-        client = Client()
-        client.force_login(user)
-        return client
-
-    return log_in
 
 
 @pytest.fixture
@@ -62,7 +48,7 @@ def test_the_list_is_worst_first_and_says_what_is_wrong(admin_client, mixed):
     assert names(response, "list/") == ["list/c open", "list/b shadow", "list/a calm"]
     for text in ("5 failures in a row", "Down: no route", "Shadow"):
         assert text in response.text
-    assert re.search(r"in 6\d min", response.text)
+    assert re.search(r"in 6\d min", pages.words(response))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +159,7 @@ def test_a_breaker_is_added_ahead_of_its_first_call_and_removed(admin_client, br
     page = admin_client.post(f"{LIST}add/", form, follow=True)
     assert "already listed" in admin_client.post(f"{LIST}add/", form).text
     assert breakers.control.status("api.example.com:443").policy.failure_threshold == 1
-    admin_client.post(page.context["remove_url"])
+    admin_client.post(pages.link(page, "Remove this breaker"))
     assert breakers.control.status("api.example.com:443") is None
 
 
@@ -181,11 +167,11 @@ def test_a_breaker_is_added_ahead_of_its_first_call_and_removed(admin_client, br
 def test_any_name_has_a_page_and_stays_text(admin_client, breakers, name):
     breakers.control.force_open(name, reason="<i>why</i>", actor="<u>who</u>")
     listed = admin_client.get(LIST)
-    url = listed.context["rows"][0]["url"]
+    url = pages.rows(listed)[name]
     assert not re.search(r"/\.+/", url), "a browser would resolve the dots"
     page = admin_client.get(url)
     assert page.context["title"] == name
-    for response in (listed, page, admin_client.get(page.context["history_url"])):
+    for response in (listed, page, admin_client.get(pages.link(page, "Earlier history"))):
         assert not re.search("<b>x|<i>why|<u>who", response.text)
 
 

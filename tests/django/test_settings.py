@@ -87,8 +87,7 @@ def test_a_bad_value_gets_the_same_words_everywhere(settings, admin_client):
         command("tune", "payments", "failure_rate=50")
     assert str(refused.value) == words
     url = "/admin/cb_django/circuitbreaker/payments/change/"
-    form = admin_client.post(url, {"failure_rate": "50"}).context["policy_form"]
-    assert form.errors == {"failure_rate": [words]}
+    assert f'"bb-alert">{words}<' in admin_client.post(url, {"failure_rate": "50"}).text
     settings.CIRCUIT_BREAKERS = {"DEFAULTS": {"failure_rate": 50}}
     assert checks()["cb_django.E002"].startswith(words)
 

@@ -1,6 +1,6 @@
 from django.contrib import admin
 from django.http import Http404, HttpResponse
-from django.urls import path
+from django.urls import include, path
 
 from cb_core import RejectedError
 from cb_django import breakers
@@ -30,6 +30,7 @@ def wrapping(make_error, *, explicit=True):
 
 urlpatterns = [
     path("admin/", admin.site.urls),
+    path("breakers/", include("cb_django.urls")),
     path("pay/", pay),
     path("pay-async/", pay_async),
     path("sdk/", wrapping(RuntimeError)),

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+from django.core.management import call_command
 from django.db import Error, connections, transaction
 from django.db.backends.utils import CursorWrapper
 from django.test.utils import CaptureQueriesContext
@@ -152,3 +153,18 @@ def test_a_query_that_hangs_is_interrupted(start, alias, monkeypatch, caplog):
     with transaction.atomic(alias), connections[alias].cursor() as cursor:
         cursor.execute(f"LOCK TABLE {Head._meta.db_table}")
         eventually(lambda: breakers._worker().sync.hurry() or "Cannot read" in caplog.text)
+
+
+def test_before_the_historys_migration_switches_work_and_after_it_nothing_is_lost(start, alias):
+    call_command("migrate", "cb_django", "0001", database=alias, verbosity=0)
+    try:
+        breakers = start()
+        succeed(breakers.get("a"), 3)
+        breakers.control.force_open("a", reason="kept")
+        with pytest.raises(StoreError, match=r"manage\.py migrate"):
+            breakers.control.report()
+        assert not breakers._worker().sync.is_cut_off
+    finally:
+        call_command("migrate", "cb_django", database=alias, verbosity=0)
+    assert breakers.control.report("a")[0].calls == 3
+    assert start().control.status("a").mode_reason == "kept"

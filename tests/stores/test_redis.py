@@ -128,7 +128,7 @@ def test_prefixes_keep_stores_apart_and_hold_every_key(server, client, start, ma
 def test_reports_expire_with_nobody_left_to_prune_and_settings_never(server, client, make_registry):
     assert works(make_registry, server.url)
     expiring = {key.split(":")[1] for key in client.scan_iter() if client.ttl(key) > 0}
-    assert expiring == {"reports", "report_names", "report_ends"}
+    assert expiring == {"reports", "report_names", "report_ends", "pages"}
 
 
 def test_a_newer_format_is_left_untouched_and_calls_stay_protected(client, start, caplog):

@@ -1,9 +1,11 @@
 """Workers and an operator on every store."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
+from cb_core import LoadShedError, StoreError
 from cb_core.stores.base import JournalEntry, Record, Report, Revision
 from tests.support.calls import eventually, fail, rejection, state, succeed
 
@@ -148,3 +150,36 @@ def test_what_a_later_release_wrote_is_obeyed_as_far_as_known_and_kept(start, co
     (data,) = [r.data for r in store.changes(Revision()).records if r.kind == "settings"]
     assert '"new": 1' in data
     assert '"newer": 2' in data
+
+
+def test_the_history_adds_up_eight_workers_that_fold_at_once(start):
+    def work(number):
+        worker = start(clock=None, defaults={"failure_threshold": None, "failure_rate": None})
+        for _ in range(3):
+            succeed(worker.get("a"), 100 + number)
+            fail(worker.get("a"), 2)
+            eventually(lambda: tolerating_busy(worker.control.failures))
+        worker.close()
+
+    def tolerating_busy(read):
+        with suppress(StoreError):
+            return read()
+
+    with ThreadPoolExecutor(8) as workers:
+        list(workers.map(work, range(8)))
+    control = start(clock=None).control
+    for period in ("1h", "1d", "30d"):
+        (row,) = control.report("a", period=period)
+        assert (row.calls, row.failed) == (3 * (8 * 102 + sum(range(8))), 3 * 8 * 2)
+    assert [group.count for group in control.failures()] == [48]
+
+
+def test_a_rule_binds_another_worker_a_second_later(start, clock):
+    breaker, operator = start().get("a"), start().control
+    succeed(breaker)
+    rule = operator.shed(1, duration="1h")
+    clock.advance(1)
+    assert isinstance(rejection(breaker), LoadShedError)
+    operator.unshed(rule.id)
+    clock.advance(1)
+    succeed(breaker)

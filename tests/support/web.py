@@ -1,6 +1,7 @@
 """Real web servers, and a real browser."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -67,7 +68,9 @@ def from_every_worker(url, workers=4):
 
 
 def _is_a_failed_asset(response):
-    return "/static/" in response.url and response.status >= 400  # `ok` is false for a 304 too.
+    return (
+        re.search("/(static|assets)/", response.url) and response.status >= 400
+    )  # `ok` is false for a 304 too.
 
 
 @contextmanager

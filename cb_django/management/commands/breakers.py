@@ -24,6 +24,9 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
-            cli.run(breakers, Namespace(**options), self.stdout.write, self.stderr.write)
+            is_terminal = self.stdout.isatty() and not options["no_color"]
+            cli.run(
+                breakers, Namespace(**options), self.stdout.write, self.stderr.write, is_terminal
+            )
         except (ConfigError, StoreError) as error:
             raise CommandError(error) from None

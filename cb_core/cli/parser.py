@@ -1,0 +1,69 @@
+"""The commands' words and options."""
+
+from argparse import ArgumentParser
+
+from cb_core import wording
+
+DESCRIPTION = "See and switch circuit breakers. A change reaches every worker within a second."
+_NAME_HELP = "a breaker's name, or a pattern with * such as 'webhooks/*'"
+
+
+def add_commands(parser: ArgumentParser) -> list[ArgumentParser]:
+    """Add the commands to `parser`, and return their own parsers."""
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = []
+
+    def command(name: str, text: str, names: str | int | None, *, changes: bool) -> ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text)
+        if names:
+            sub.add_argument("names", nargs=names, metavar="NAME", help=_NAME_HELP)
+        if changes:
+            sub.add_argument("--reason", default="", help="why, for the history")
+        sub.add_argument("--json", action="store_true", help="print JSON")
+        parsers.append(sub)
+        return sub
+
+    sub = command("list", "List breakers, worst first.", "*", changes=False)
+    sub.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
+    command("show", "Show a breaker's state, workers and policy.", "+", changes=False)
+    for action, switch in wording.SWITCHES.items():
+        sub = command(action.replace("_", "-"), switch.effect, "+", changes=True)
+        if switch.timed:
+            sub.add_argument("--duration", help="such as 90s, 15m or 2h; otherwise until released")
+    sub = command("tune", "Set policy fields over code and settings.", 1, changes=True)
+    sub.add_argument("fields", nargs="+", metavar="FIELD=VALUE", help="such as failure_rate=25%%")
+    sub = command("untune", "Give fields back to code and settings.", 1, changes=True)
+    sub.add_argument("fields", nargs="*", metavar="FIELD", help="all of them if none is named")
+    command("remove", "Drop a breaker's mode and tuning, and unlist it.", "+", changes=True)
+    sub = command("history", "Show switches and transitions, newest first.", "*", changes=False)
+    sub.add_argument("--limit", default="50", help="how many entries (default 50)")
+    sub.add_argument("--operators", action="store_true", help="leave out transitions")
+
+    sub = command("shed", "Refuse a share of calls, by a new rule.", None, changes=True)
+    sub.add_argument("share", metavar="SHARE", help="such as 40%%")
+    _add_terms(sub)
+    sub.add_argument("--preview", action="store_true", help="only show what it would hit")
+    sub = command("reshed", "Change a running rule.", None, changes=True)
+    sub.add_argument("id", metavar="RULE")
+    sub.add_argument("--share", help="such as 40%%")
+    _add_terms(sub)
+    command("unshed", "End a rule.", None, changes=True).add_argument("id", metavar="RULE")
+    command("rules", "List the rules in force.", None, changes=False)
+
+    command("failures", "Show failures by type and place.", "*", changes=False)
+    sub = command("report", "Show availability and error budgets.", "*", changes=False)
+    sub.add_argument("--period", default="30d", help="such as 1h, 1d or 7d (default 30d)")
+    sub.add_argument("--until", help="its end, such as 2030-01-31T14:00 in UTC; otherwise now")
+    sub.add_argument("--csv", action="store_true", help="print CSV")
+    return parsers
+
+
+def _add_terms(sub: ArgumentParser) -> None:
+    for option, text in {
+        "--breakers": "names or patterns; all by default",
+        "--services": "the calling services; all by default",
+        "--priorities": "of low, normal and critical; low and normal by default",
+    }.items():
+        sub.add_argument(option, action="append", help=f"{text}. Put commas between several.")
+    sub.add_argument("--slower-than", help="only breakers whose median latency is above this")
+    sub.add_argument("--duration", help="such as 90s, 15m or 2h; otherwise until it is ended")

@@ -1,0 +1,185 @@
+"""What the commands print. Every cell is a `Text`, so that nobody's words are read as markup."""
+
+import io
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from cb_core import policy, values, wording
+from cb_core.circuit import State
+from cb_core.control.accounts import FailureGroup
+from cb_core.control.shedding import Preview
+from cb_core.fleet.records import HistoryEntry
+from cb_core.fleet.shed_rule import Rule
+from cb_core.history.availability import Availability
+from cb_core.status import Status
+
+Row = Sequence[str | Text]
+
+_STYLES = {State.OPEN: "bold red", State.HALF_OPEN: "bold yellow", State.CLOSED: "green"}
+_UNWRAPPED = 100_000  # For a pipe, where each row is one line.
+
+
+class Tables:
+    def __init__(self, is_terminal: bool) -> None:
+        self._is_terminal = is_terminal
+
+    @contextmanager
+    def screen(self, out: Callable[[str], object]) -> Iterator[Callable[[str], object]]:
+        """Give a way to show text: over the last on a terminal, and otherwise after it."""
+        if not self._is_terminal:
+            yield lambda text: [out(text + "\n"), sys.stdout.flush()]
+            return
+        with Live(screen=True, auto_refresh=False) as live:
+            yield lambda text: live.update(Text.from_ansi(text), refresh=True)
+
+    def statuses(self, statuses: Sequence[Status]) -> str:
+        rows: list[Row] = [
+            (
+                status.name,
+                Text(
+                    f"{status.state} {wording.workers(status)}".strip()
+                    + (f"; {wording.dissent(status)}" if wording.dissent(status) else ""),
+                    _STYLES[status.state],
+                ),
+                status.mode,
+                wording.next_probe(status) or "-",
+                wording.rate(status.calls_per_second),
+                _latency(status) or "-",
+                wording.traffic(status),
+                status.problem or status.last_error or "-",
+            )
+            for status in statuses
+        ]
+        return self._table(
+            "NAME,STATE,MODE,NEXT PROBE,CALLS/S,P50/P99,RECENT CALLS,LAST ERROR", rows
+        )
+
+    def page(self, status: Status) -> str:
+        facts = {
+            "state": f"{status.state}. {wording.summary(status)}",
+            "since": _moment(status.since) if status.since else "",
+            "mode": f"{status.mode} {wording.override(status)}",
+            "next probe": wording.next_probe(status),
+            "last error": status.last_error or "",
+            f"calls in {values.show_duration(status.policy.window)}": wording.traffic(status),
+            "p50/p99": _latency(status),
+            "slots": wording.slots(status),
+            "problem": status.problem or "",
+        }
+        fields = [
+            (
+                name,
+                policy.show_field(name, getattr(status.policy, name)),
+                f"tuned; declared {policy.show_field(name, getattr(status.declared, name))}"
+                if name in status.tuned
+                else status.sources.get(name, ""),
+            )
+            for name in policy.FIELDS
+        ]
+        workers = [
+            (
+                *(worker.worker, worker.service, worker.state, f"{wording.span(worker.age)} ago"),
+                "disagrees with the fleet" if worker.disagrees else "",
+            )
+            for worker in status.workers
+        ]
+        parts = [status.name, self._table("", [fact for fact in facts.items() if fact[1]])]
+        if workers:
+            parts += ["workers", self._table("", workers)]
+        return "\n".join([*parts, "policy", self._table("", fields)])
+
+    def history(self, entries: Sequence[HistoryEntry]) -> str:
+        rows = [
+            (
+                *(_moment(entry.at), entry.name, entry.action, wording.author(entry)),
+                "; ".join(filter(None, [entry.reason, wording.details(entry)])),
+            )
+            for entry in entries
+        ]
+        return self._table("TIME,NAME,WHAT,BY,WHY", rows) if rows else "No history."
+
+    def rules(self, rules: Sequence[Rule]) -> str:
+        rows = [(rule.id, wording.rule(rule), wording.rule_author(rule)) for rule in rules]
+        return self._table("RULE,SHEDS,SET", rows) if rows else "No rule is shedding load."
+
+    def preview(self, preview: Preview) -> str:
+        rows = [
+            (
+                hit.name + (" (shadow: nothing is refused)" if hit.is_shadow else ""),
+                *(", ".join(hit.services) or "-", wording.rate(hit.calls_per_second)),
+                wording.took(hit.p50),
+            )
+            for hit in preview.hits
+        ]
+        total = f"It would refuse about {wording.rate(preview.shed_per_second)} calls a second."
+        table = [self._table("NAME,SERVICES,CALLS/S,P50", rows)] if rows else []
+        return "\n".join([*table, *preview.warnings, total])
+
+    def failures(self, groups: Sequence[FailureGroup]) -> str:
+        rows = [
+            (
+                g.name,
+                str(g.count),
+                g.type,
+                g.place,
+                *map(_moment, (g.first_seen, g.last_seen)),
+                g.sample,
+            )
+            for g in groups
+        ]
+        return (
+            self._table("NAME,COUNT,TYPE,PLACE,FIRST,LAST,SAMPLE", rows) if rows else "No failures."
+        )
+
+    def report(self, report: Sequence[Availability]) -> str:
+        if not report:
+            return "No breakers."
+        rows = [
+            (
+                *(row.name, str(row.calls), wording.percent(row.availability, 3)),
+                wording.percent(row.availability_with_fallbacks, 3),
+                *(values.show_share(row.objective), wording.budget(row.budget_left)),
+                ("" if row.is_complete else "over ") + wording.length(60 * row.minutes_open),
+                *(wording.length(60 * row.minutes_allowed), str(row.incidents)),
+                wording.length(row.mean_time_to_recover),
+            )
+            for row in report
+        ]
+        head = (
+            "NAME,CALLS,AVAILABLE,WITH FALLBACKS,OBJECTIVE,BUDGET LEFT,OPEN,ALLOWED,INCIDENTS,MTTR"
+        )
+        period = f"From {_moment(report[0].since)} to {_moment(report[0].until)}"
+        return f"{period}\n{self._table(head, rows)}"
+
+    def _table(self, head: str, rows: Sequence[Row]) -> str:
+        """A table without a head is indented."""
+        table = Table(box=None, show_header=bool(head), padding=(0, 0, 0, 2), pad_edge=not head)
+        for title in head.split(",") if head else [""] * len(rows[0]):
+            # The first column is what an operator types next, so it stays whole.
+            table.add_column(title, overflow="fold", no_wrap=not table.columns)
+        for row in rows:
+            table.add_row(*(cell if isinstance(cell, Text) else Text(cell) for cell in row))
+        text, width = io.StringIO(), shutil.get_terminal_size().columns
+        Console(
+            file=text,
+            force_terminal=self._is_terminal,
+            width=width if self._is_terminal else _UNWRAPPED,
+            height=100,
+        ).print(table)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _latency(status: Status) -> str:
+    return "" if status.p50 is None else f"{wording.took(status.p50)} / {wording.took(status.p99)}"
+
+
+def _moment(at: datetime) -> str:
+    return f"{at:%Y-%m-%d %H:%M:%S} UTC"

@@ -1,0 +1,9 @@
+"""The one way to see and change breakers from outside. Every change is audited."""
+
+from cb_core.control.accounts import Accounts
+from cb_core.control.shedding import Shedding
+from cb_core.control.switches import Switches
+
+
+class Control(Switches, Shedding, Accounts):
+    """Each method waits for the store, and raises `StoreError` if it does not answer."""

@@ -1,0 +1,142 @@
+"""Read the history: the availability report, the register of failures, and the charts' data."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time
+
+from cb_core import values
+from cb_core.circuit import State
+from cb_core.control.statuses import Duration, Names, Statuses, matching, read_patterns
+from cb_core.control.switches import mode_spell
+from cb_core.errors import StoreError
+from cb_core.fleet import stored
+from cb_core.fleet.records import NO_SETTINGS, Mode
+from cb_core.history import account, register, spells
+from cb_core.history.account import Spark, Spells, Totals, read_page
+from cb_core.history.availability import Availability, Period, assess
+from cb_core.options import NO_DECLARATION
+from cb_core.process import locked
+from cb_core.status import Status
+from cb_core.stores.base import Page
+from cb_core.text import one_line
+from cb_core.window import Counts, added
+
+_TURNS = 20  # At folding, for one reader.
+
+
+@dataclass(frozen=True, slots=True)
+class FailureGroup:
+    """One breaker's failures of one type, from one place in the code."""
+
+    name: str
+    type: str
+    place: str
+    count: int
+    first_seen: datetime
+    last_seen: datetime
+    sample: str
+
+
+class Accounts(Statuses):
+    def report(
+        self, name: Names = "*", *, period: Duration = "30d", until: datetime | str | None = None
+    ) -> list[Availability]:
+        """Return each breaker's availability in the period that ends now or at `until`."""
+        seconds = values.read("period", period, values.duration)
+        end = None if until is None else values.read("until", until, _moment)
+        patterns, worker = read_patterns(name), self._find()
+        self._catch_up()
+        statuses = {status.name: status for status in self.statuses(patterns)}
+        now = self._store_time()
+        span = Period.ending(end, seconds, now)
+        counts: defaultdict[str, list[Counts]] = defaultdict(list)
+        for page in self._pages(span.shelves, patterns):
+            counts[page.name].append(read_page(page, stored.read_counts))
+        past = {page.name: page for page in self._pages([account.SPELLS], patterns)}
+
+        rows, default = [], worker.policy_of(NO_DECLARATION)
+        for key in {*statuses, *counts}:
+            status, times = statuses.get(key), read_page(past.get(key), account.read_spells)
+            if status:
+                self._add_present(status, times, now)
+            objective = (status.policy if status else default).objective
+            rows.append(assess(one_line(key), span, objective, added(counts[key]), times, now))
+        return sorted(rows, key=lambda r: (1 if r.budget_left is None else r.budget_left, r.name))
+
+    def failures(self, name: Names = "*") -> list[FailureGroup]:
+        """Return the register of failures, the most recently seen first."""
+        patterns = read_patterns(name)
+        self._catch_up()
+        groups = [
+            FailureGroup(
+                one_line(page.name),
+                *key,
+                seen.times,
+                _utc(seen.first),
+                _utc(seen.last),
+                seen.sample,
+            )
+            for page in self._pages([account.FAILURES], patterns)
+            for key, seen in read_page(page, register.read).items()
+        ]
+        return sorted(groups, key=lambda group: (group.last_seen, group.count), reverse=True)
+
+    def _series(self, name: str, seconds: float) -> tuple[Period, list[Totals]]:
+        now = self._store_time()
+        span = Period.ending(None, seconds, now)
+        pages = {page.shelf: page for page in self._pages(span.shelves, [name])}
+        return span, [read_page(pages.get(shelf), Totals.read) for shelf in span.shelves]
+
+    def _sparks(self, names: Sequence[str]) -> dict[str, Spark]:
+        pages = self._pages([account.SPARKS], names)
+        return {page.name: read_page(page, account.read_spark) for page in pages}
+
+    def _store_time(self) -> float:
+        worker = self._find()
+        return worker.now() + worker.view.offset
+
+    def _pages(self, shelves: Sequence[str], patterns: Sequence[str]) -> list[Page]:
+        worker = self._find()
+        names = None if any("*" in pattern for pattern in patterns) else patterns
+        pages = worker.sync.run(lambda: worker.store.pages(shelves, names), briefly=True)
+        if names is not None:
+            return list(pages)
+        wanted = set(matching(patterns, {page.name for page in pages}))
+        return [page for page in pages if page.name in wanted]
+
+    def _catch_up(self) -> None:
+        """Fold what the workers have sent. A store that cannot be written to can still be read."""
+        worker = self._find()
+        with suppress(StoreError):
+            worker.sync.run(worker.recorder.send, briefly=True)
+            for _ in range(_TURNS):
+                if not worker.sync.run(worker.recorder.fold, briefly=True):
+                    break
+
+    def _add_present(self, status: Status, times: Spells, now: float) -> None:
+        view = self._find().view
+        with locked():
+            fleet, settings = view.circuit(status.name), view.settings.get(status.name, NO_SETTINGS)
+        if spell := mode_spell(settings, now - view.offset):
+            times[spell[0]].append((spell[1] + view.offset, spell[2] + view.offset))
+        if self._find().store.shared and status.policy.shared:
+            if not fleet.is_closed:
+                times[spells.OPEN].append((fleet.circuit.since + view.offset, now))
+        elif status.mode is Mode.AUTO and status.state is not State.CLOSED and status.since:
+            times[spells.OPEN].append((status.since.timestamp(), now))
+
+
+def _utc(moment: float) -> datetime:
+    return datetime.fromtimestamp(moment, UTC)
+
+
+def _moment(given: object) -> float:
+    if isinstance(given, str):
+        with suppress(ValueError):
+            given = datetime.fromisoformat(given.upper())
+    if not isinstance(given, date):
+        raise ValueError("expected a date or a time such as 2030-01-31 or 2030-01-31T14:00")
+    moment = given if isinstance(given, datetime) else datetime.combine(given, time())
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

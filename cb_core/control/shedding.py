@@ -1,0 +1,211 @@
+"""Make, change and end the rules that shed load."""
+
+import json
+import logging
+import secrets
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import isfinite
+from typing import Any
+
+from cb_core import values
+from cb_core.control.statuses import Duration, Names, Statuses, signature
+from cb_core.errors import ConfigError, StoreError
+from cb_core.events import SettingsChanged
+from cb_core.fleet import records
+from cb_core.fleet.records import RULE, SHEDDING, Mode
+from cb_core.fleet.shed_rule import TERMS, Rule, StoredRule, read_terms
+from cb_core.priorities import Priority
+from cb_core.process import locked
+from cb_core.stores.base import StoreBusyError
+from cb_core.text import matches, quoted
+from cb_core.worker import Worker
+
+log = logging.getLogger("breakerboard")
+
+MOST_RULES = 50
+DEFAULT_TERMS = {"breakers": "*", "services": "*", "priorities": "low, normal", "slower_than": None}
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """A breaker that a rule covers."""
+
+    name: str
+    services: list[str]
+    calls_per_second: float  # Of the services and priorities named, before shedding.
+    p50: float | None
+    is_shadow: bool  # Then nothing is refused.
+
+
+@dataclass(frozen=True, slots=True)
+class Preview:
+    hits: list[Hit]
+    shed_per_second: float
+    warnings: list[str]
+
+
+class Shedding(Statuses):
+    def shed(
+        self,
+        share: float | str,
+        *,
+        breakers: Names = "*",
+        services: Names = "*",
+        priorities: str | Iterable[str] = ("low", "normal"),
+        slower_than: Duration = None,
+        duration: Duration = None,
+        actor: str = "",
+        reason: str = "",
+    ) -> Rule:
+        """Refuse a share of the calls that fit all the terms, until `unshed` or for `duration`."""
+        given = (share, breakers, services, priorities, slower_than)
+        terms = read_terms(dict(zip(TERMS, given, strict=True)))
+        return self._write_rule("shed", "r" + secrets.token_hex(3), terms, duration, actor, reason)
+
+    def reshed(self, id: str, *, actor: str = "", reason: str = "", **changes: Any) -> Rule:
+        """Change a running rule. It takes the arguments of `shed`, and keeps those not given."""
+        named = values.known_keys(changes, [*TERMS, "duration"], "option")
+        if not named and not reason:
+            raise ConfigError("There is nothing to change: give a term, such as share=50%.")
+        duration = named.pop("duration", ...)
+        return self._write_rule("reshed", id, read_terms(named), duration, actor, reason)
+
+    def unshed(self, id: str, *, actor: str = "", reason: str = "") -> Rule:
+        """End a rule, and return it."""
+        return self._write_rule("unshed", id, {}, None, actor, reason)
+
+    def rules(self) -> list[Rule]:
+        """Return the rules in force, the largest share first."""
+        worker = self._find()
+        worker.sync.run(bool, briefly=True)
+        return known_rules(worker)
+
+    def _preview(self, terms: Mapping[str, Any]) -> Preview:
+        """Say what a rule with these checked terms would hit, going by the last window's calls."""
+        statuses, reports = self._survey("*")
+        rule, now = _draft(terms), self._find().now()
+        hits = []
+        for status in statuses:
+            is_slow = rule.slower_than is None or (status.p50 or 0) > rule.slower_than
+            if not (rule.covers(status.name) and is_slow):
+                continue
+            recent = [r for r in reports[status.name] if now - r.at <= status.policy.window]
+            bound = [report for report in recent if rule.binds(report.service)]
+            if bound or not recent:
+                rate = sum(r.rate(now, _demand(r, rule.priorities)) for r in bound)
+                services = sorted({report.service for report in bound})
+                hits.append(
+                    Hit(status.name, services, rate, status.p50, status.mode is Mode.SHADOW)
+                )
+        hits.sort(key=lambda hit: (-hit.calls_per_second, hit.name))
+
+        known = {
+            "breaker": (rule.breakers, [status.name for status in statuses]),
+            "service": (
+                rule.services,
+                {r.service.casefold() for rs in reports.values() for r in rs},
+            ),
+        }
+        warnings = [
+            f"No {kind} matches {pattern!r} now; the rule covers any that does later."
+            for kind, (patterns, names) in known.items()
+            for pattern in patterns
+            if not any(matches(pattern, name) for name in names)
+            and (kind, pattern) != ("service", "*")
+        ]
+        if not hits and not warnings:
+            warnings.append(
+                "No breaker fits all the terms now; the rule covers any that does later."
+            )
+        refusable = sum(hit.calls_per_second for hit in hits if not hit.is_shadow)
+        return Preview(hits, rule.share * refusable, warnings)
+
+    def _warnings(self, rule: Rule) -> list[str]:
+        """Say if a rule that is in force hits nothing."""
+        with suppress(StoreError):
+            return self._preview({term: getattr(rule, term) for term in TERMS}).warnings
+        return []
+
+    def _write_rule(
+        self, action: str, id: str, terms: dict[str, Any], duration: Any, actor: str, reason: str
+    ) -> Rule:
+        worker, id = self._find(), str(id).strip().casefold()
+        actor, reason = signature(actor, reason)
+        if duration is not ...:
+            duration = values.read("duration", duration, values.duration_or_off)
+        slow: list[str] | None = None
+        if terms.keys() & {"slower_than", "breakers"}:
+            known = {rule.id: rule.slower_than for rule in known_rules(worker)}
+            if limit := terms.get("slower_than", known.get(id)):
+                slow = [s.name for s in self._survey("*")[0] if (s.p50 or 0) > limit]
+
+        def write() -> tuple[StoredRule, dict[str, Any]]:
+            view = worker.view
+            old, now = self._running(worker, action, id), worker.now() + view.offset
+            fields = {**(old.stored if old else {}), **terms, "actor": actor}
+            fields["reason"] = reason or fields.get("reason", "")
+            fields["edition"] = records.next_edition(old.edition if old else 0, now)
+            if slow is not None:
+                was_slow = old and old.rule.slower_than == fields["slower_than"]
+                fields["slow"] = sorted({*slow, *(old.slow if old and was_slow else ())})
+            if action == "unshed":
+                fields["until"] = now - 1  # So that it has ended by every worker's reckoning.
+            elif duration is not ...:
+                fields["until"] = duration and now + duration
+            new = StoredRule.read(id, json.dumps(fields), view.offset)
+            details = {"rule": id, **{key: new.stored[key] for key in TERMS}}
+            if duration not in (None, ...):
+                details["duration"] = duration
+            audit = {"action": action, "actor": actor, "reason": reason, "details": details}
+            entry = records.journal_entry(SHEDDING, now, worker=worker.publisher.worker, **audit)
+            if not view.write({(RULE, id): new}, [entry]):
+                raise StoreBusyError("others kept changing the same rule")
+            return new, details
+
+        new, details = worker.sync.run(write)
+        log.info("Rule %s: %s by %s%s", id, action, actor, f" ({reason})" if reason else "")
+        worker.listeners.emit(SettingsChanged(SHEDDING, action, actor, reason, details))
+        return _as_of(new, worker.now())
+
+    def _running(self, worker: Worker, action: str, id: str) -> StoredRule | None:
+        old = worker.view.rules.get(id)
+        if action == "shed":
+            if len(known_rules(worker)) >= MOST_RULES:
+                raise ConfigError(f"There are {MOST_RULES} rules already, which is the limit.")
+            return None
+        if old is None or old.until <= worker.now():
+            raise ConfigError(
+                f"The rule {id} has ended." if old else f"There is no rule {quoted(id)}."
+            )
+        if old.edition > self._seen_at:
+            raise ConfigError(f"Since you looked, {old.rule.actor} has changed the rule {id}.")
+        return old
+
+
+def known_rules(worker: Worker) -> list[Rule]:
+    """Return the rules in force, as the worker last read them."""
+    now = worker.now()
+    with locked():
+        live = [_as_of(each, now) for each in worker.view.rules.values() if now < each.until]
+    return sorted(live, key=lambda rule: (-rule.share, rule.id))
+
+
+def _as_of(each: StoredRule, now: float) -> Rule:
+    return replace(each.rule, ends_in=max(0.0, each.until - now) if isfinite(each.until) else None)
+
+
+def _draft(terms: Mapping[str, Any]) -> Rule:
+    return StoredRule.read("", json.dumps({key: terms[key] for key in TERMS}), 0).rule
+
+
+def _demand(report: records.WorkerReport, levels: Iterable[Priority]) -> float:
+    counts = report.counts
+    normal = max(0, counts.calls + counts.refused - counts.low - counts.critical)
+    by_level = {
+        Priority.LOW: counts.low,
+        Priority.NORMAL: normal,
+        Priority.CRITICAL: counts.critical,
+    }
+    return sum(by_level[level] for level in levels)

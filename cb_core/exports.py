@@ -1,0 +1,40 @@
+"""Statuses, rules and reports as JSON and CSV."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, fields
+from datetime import datetime
+from typing import Any
+
+from cb_core.history.availability import Availability
+
+
+def as_json(value: object) -> str:
+    def plain(item: Any) -> object:
+        if isinstance(item, datetime):
+            return item.isoformat()
+        return sorted(item) if isinstance(item, frozenset) else asdict(item)
+
+    return json.dumps(value, default=plain, indent=2)
+
+
+def as_csv(rows: Sequence[Availability]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(field.name for field in fields(Availability))
+    writer.writerows(map(_cell, astuple(row)) for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, float):
+        return round(value, 9)
+    # A spreadsheet would run it as a formula, also after a ";" where that is the separator.
+    if isinstance(value, str):
+        return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", value)
+    return value

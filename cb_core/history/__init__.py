@@ -1,0 +1,1 @@
+"""What happened to each breaker: workers record it, one at a time folds it, operators read it."""

@@ -1,0 +1,135 @@
+"""The history's shelves, and the JSON of their pages. Times are on the store's clock.
+
+A reader raises `ValueError` for damaged data.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from cb_core.fleet import stored
+from cb_core.history import latency, register, spells
+from cb_core.stores.base import Page
+from cb_core.text import quoted, scrub
+from cb_core.window import Counts
+
+log = logging.getLogger("breakerboard")
+
+T = TypeVar("T")
+
+DAY = 86400
+KEEP = 93 * DAY
+SPARK_MINUTES = 30
+
+HEAD = "head"  # One page. Whoever replaces it has the turn at folding.
+DELTAS = "deltas"  # What workers have sent and nobody has folded,
+RECEIPTS = "receipts"  # and the number of each worker's last delta.
+SPARKS = "sparks"  # A breaker's last minutes, in brief.
+FAILURES = "failures"
+SPELLS = "spells"
+TOTALS = "totals"  # All time, by metrics label.
+MIXED = (HEAD, DELTAS, RECEIPTS, SPARKS, FAILURES, SPELLS, TOTALS)
+
+
+class Tier(NamedTuple):
+    """One shelf for each step of time, with a page for each breaker that had calls in it."""
+
+    unit: str
+    step: int
+    steps_kept: int
+
+    def number(self, moment: float) -> int:
+        return int(moment // self.step)
+
+    def shelf(self, number: int) -> str:
+        return f"{self.unit}:{number}"
+
+    def expires(self, number: int) -> float:
+        return (number + self.steps_kept + 1) * self.step
+
+
+MINUTES, HOURS, DAYS = TIERS = Tier("minute", 60, 120), Tier("hour", 3600, 72), Tier("day", DAY, 92)
+
+
+class Totals:
+    __slots__ = ("counts", "latency")
+
+    def __init__(self) -> None:
+        self.counts = Counts()
+        self.latency: dict[int, int] = {}
+
+    def add(self, counts: Counts, durations: latency.Histogram) -> None:
+        self.counts = self.counts.plus(counts)
+        latency.add(self.latency, durations)
+
+    def write(self) -> dict[str, Any]:
+        return {"counts": stored.write_counts(self.counts), "latency": self.latency}
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> "Totals":
+        totals = cls()
+        totals.counts, totals.latency = stored.read_counts(fields), latency.read(fields)
+        return totals
+
+
+Spells = dict[str, list[spells.Spell]]
+Spark = dict[int, tuple[int, int]]  # Each minute's good and bad calls.
+
+
+def read_spells(fields: Mapping[str, Any]) -> Spells:
+    return {kind: [(a, b) for a, b in stored.rows(fields, kind, 2)] for kind in spells.KINDS}
+
+
+def read_spark(fields: Mapping[str, Any]) -> Spark:
+    rows = stored.get(fields, "minutes", list, [])
+    try:
+        return {int(minute): (abs(int(good)), abs(int(bad))) for minute, good, bad in rows}
+    except (TypeError, OverflowError):
+        raise ValueError("its minutes are of the wrong type") from None
+
+
+class Account:
+    """What has happened to one breaker and is not folded yet."""
+
+    __slots__ = ("failures", "label", "minutes", "spells")
+
+    def __init__(self, label: str) -> None:
+        self.label = label  # For metrics: its name, or its group's.
+        self.minutes: defaultdict[int, Totals] = defaultdict(Totals)
+        self.failures: register.Register = {}
+        self.spells: Spells = {}
+
+    def add_spells(self, kind: str, more: list[spells.Spell]) -> None:
+        if more:
+            self.spells[kind] = spells.joined([*self.spells.get(kind, ()), *more])[-spells.MOST :]
+
+    def write(self) -> dict[str, Any]:
+        minutes = {minute: totals.write() for minute, totals in self.minutes.items()}
+        failures = {"failures": register.write(self.failures)} if self.failures else {}
+        return {"label": self.label, "minutes": minutes, **failures, **self.spells}
+
+    def take_in(self, fields: Mapping[str, Any]) -> None:
+        minutes = stored.get(fields, "minutes", dict, {})
+        for minute in minutes:
+            more = Totals.read(stored.get(minutes, minute, dict, {}))
+            self.minutes[int(minute)].add(more.counts, more.latency)
+        if "failures" in fields:
+            for key, seen in register.read(fields).items():
+                register.add(self.failures, key, seen)
+        if not fields.keys().isdisjoint(spells.KINDS):
+            for kind, told in read_spells(fields).items():
+                self.add_spells(kind, told)
+
+
+def read_page(page: Page | None, read: Callable[[Mapping[str, Any]], T]) -> T:
+    """Read a page. One that is missing or damaged reads as an empty one."""
+    if page is not None:
+        try:
+            return read(stored.load(page.data))
+        except ValueError as error:
+            log.error(
+                "The history's page %s of %s is damaged: %s. It is skipped.",
+                *(quoted(page.name), page.shelf, scrub(str(error)).rstrip(".")),
+            )
+    return read({})

@@ -1,0 +1,105 @@
+"""The availability report's arithmetic. The manual says in words how each figure is computed."""
+
+import math
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from cb_core.errors import ConfigError
+from cb_core.history import spells
+from cb_core.history.account import DAYS, TIERS, Spells, Tier
+from cb_core.window import Counts
+
+
+class Period(NamedTuple):
+    """Whole steps of one tier. The last may still be running."""
+
+    tier: Tier
+    numbers: range
+
+    @classmethod
+    def ending(cls, until: float | None, seconds: float, now: float) -> "Period":
+        """Choose the finest steps that are still kept for all of it."""
+        for tier in TIERS:
+            last = tier.number(now)
+            if until is not None:
+                last = min(last, math.ceil(until / tier.step) - 1)
+            first = last + 1 - math.ceil(seconds / tier.step - 1e-9)
+            if first >= tier.number(now) - tier.steps_kept:
+                return cls(tier, range(first, last + 1))
+        raise ConfigError(f"The history is kept for {DAYS.steps_kept} days, and no longer.")
+
+    @property
+    def shelves(self) -> list[str]:
+        return list(map(self.tier.shelf, self.numbers))
+
+    @property
+    def since(self) -> float:
+        return self.numbers.start * self.tier.step
+
+    @property
+    def until(self) -> float:
+        return self.numbers.stop * self.tier.step
+
+
+@dataclass(frozen=True, slots=True)
+class Availability:
+    """One breaker over one period. A share is None if there were no calls."""
+
+    name: str
+    since: datetime
+    until: datetime
+    calls: int  # As callers made them: a call and its retries are one.
+    failed: int
+    shed: int  # Of `failed`.
+    availability: float | None
+    availability_with_fallbacks: float | None
+    objective: float
+    budget_left: float | None  # A share of the error budget. Below 0, it is overspent.
+    minutes_open: float
+    minutes_forced_open: float  # Of `minutes_open`.
+    minutes_allowed: float
+    incidents: int
+    mean_time_to_recover: float | None  # Seconds.
+    is_complete: bool  # False: it opened so often that the earliest times are no longer kept.
+
+
+def assess(
+    name: str, period: Period, objective: float, counts: Counts, times: Spells, now: float
+) -> Availability:
+    """`times` must include the spells that are still going on, as ending at `now`."""
+    since, until = period.since, period.until
+    passing, forced = (spells.joined(times[kind]) for kind in (spells.PASSING, spells.FORCED))
+    outages = [
+        (spell, parts)
+        for spell in spells.joined(times[spells.OPEN])
+        if spells.seconds(parts := spells.without(spell, passing), since, until)
+    ]
+    refusing = [*forced, *(part for _, parts in outages for part in parts)]
+    recoveries = [
+        spells.seconds(parts, -math.inf, math.inf)
+        for (_, end), parts in outages
+        if end <= until and end < now
+    ]
+    calls = counts.good + counts.bad
+    answered = counts.good + min(counts.fallbacks, counts.bad)
+    return Availability(
+        name=name,
+        since=datetime.fromtimestamp(since, UTC),
+        until=datetime.fromtimestamp(until, UTC),
+        calls=calls,
+        failed=counts.bad,
+        shed=min(counts.shed, counts.bad),
+        availability=counts.good / calls if calls else None,
+        availability_with_fallbacks=answered / calls if calls else None,
+        objective=objective,
+        budget_left=round(1 - counts.bad / calls / (1 - objective), 9) if calls else None,
+        minutes_open=spells.seconds(refusing, since, until) / 60,
+        minutes_forced_open=spells.seconds(forced, since, until) / 60,
+        minutes_allowed=round((1 - objective) * (until - since) / 60, 9),
+        incidents=len(outages),
+        mean_time_to_recover=sum(recoveries) / len(recoveries) if recoveries else None,
+        is_complete=not any(
+            len(each) >= spells.MOST and min(each)[0] > since for each in times.values()
+        ),
+    )

@@ -1,0 +1,180 @@
+"""Add the workers' deltas to the history's pages. One worker does it for all, in short turns."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cb_core.fleet import stored
+from cb_core.history import register, spells
+from cb_core.history.account import (
+    DELTAS,
+    FAILURES,
+    HEAD,
+    KEEP,
+    MIXED,
+    SPARK_MINUTES,
+    SPARKS,
+    SPELLS,
+    TIERS,
+    TOTALS,
+    Account,
+    Totals,
+    read_page,
+    read_spark,
+    read_spells,
+)
+from cb_core.stores.base import Page, Store, new_mark
+
+PACE = 5.0  # Seconds between a worker's deltas. It grows while the folding cannot keep up,
+SLOWEST_PACE = 120.0  # up to this.
+_LATE = 60.0  # Deltas that have waited this long show that it cannot.
+_PRUNE_SECONDS = 600.0
+
+# A turn is on the sync thread, and must not keep it from the operator's switches for long.
+_DELTAS = 100
+_ACCOUNTS = 2000
+_NAMES = 200
+
+
+class Head(NamedTuple):
+    at: float = 0.0  # When the last turn was taken,
+    caught_up: float = 0.0  # and when one last left no delta.
+    pruned: float = 0.0
+    pace: float = PACE
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> "Head":
+        head = cls._make(stored.number(fields, key, 0) for key in cls._fields)
+        return head._replace(pace=min(max(head.pace, PACE), SLOWEST_PACE))
+
+
+class Turn(NamedTuple):
+    pace: float
+    has_more: bool
+
+
+def take_turn(store: Store, now: float, *, unless_within: float = 0.0) -> Turn:
+    """Fold some deltas, unless another worker has lately, or does meanwhile."""
+    found = next(iter(store.pages([HEAD])), None)
+    head = read_page(found, Head.read)
+    if abs(now - head.at) < unless_within:
+        return Turn(head.pace, False)
+    deltas = sorted(store.pages([DELTAS], limit=_DELTAS))
+    if not deltas:
+        return Turn(head.pace, False)
+    accounts, taken = _gather(deltas)
+    has_more = taken < len(deltas) or taken == _DELTAS
+
+    after = head._replace(at=now)
+    if not has_more or now - head.at > _LATE:
+        after = after._replace(caught_up=now, pace=max(PACE, 0.9 * head.pace))
+    elif now - head.caught_up > _LATE:
+        after = after._replace(caught_up=now, pace=min(SLOWEST_PACE, 2 * head.pace))
+    if prunes := abs(now - head.pruned) >= _PRUNE_SECONDS:
+        after = after._replace(pruned=now)
+    pages = [
+        Page(HEAD, HEAD, stored.dump({**after._asdict(), "mark": new_mark()}), now + KEEP),
+        *_Folder(store, accounts, now).pages(),
+        *(Page(DELTAS, delta.name, None) for delta in deltas[:taken]),
+    ]
+    if not store.write_pages(pages, found or Page(HEAD, HEAD, None)):
+        return Turn(head.pace, not unless_within)
+    if prunes:
+        store.prune_pages(now, MIXED)
+    return Turn(after.pace, has_more)
+
+
+def _gather(deltas: Sequence[Page]) -> tuple[dict[str, Account], int]:
+    accounts: dict[str, Account] = {}
+
+    def take_in(fields: Mapping[str, Any]) -> int:
+        for name in fields:
+            told = stored.get(fields, name, dict, {})
+            if name not in accounts:
+                accounts[name] = Account(stored.text(told, "label") or name)
+            accounts[name].take_in(told)
+        return len(fields)
+
+    taken = count = 0
+    while taken < len(deltas) and count < _ACCOUNTS and len(accounts) < _NAMES:
+        count += read_page(deltas[taken], take_in)
+        taken += 1
+    return accounts, taken
+
+
+class _Folder:
+    def __init__(self, store: Store, accounts: Mapping[str, Account], now: float) -> None:
+        self._store = store
+        self._accounts = accounts
+        self._now = now
+
+    def pages(self) -> Iterator[Page]:
+        yield from self._steps()
+        labels: defaultdict[str, list[Totals]] = defaultdict(list)
+        for account in self._accounts.values():
+            labels[account.label] += account.minutes.values()
+        names = sorted({*self._accounts, *labels})
+        old = {page[:2]: page for page in self._store.pages([SPARKS, TOTALS], names)}
+        troubled = [name for name, told in self._accounts.items() if told.failures or told.spells]
+        if troubled:
+            old |= {page[:2]: page for page in self._store.pages([FAILURES, SPELLS], troubled)}
+        for name, account in self._accounts.items():
+            if account.minutes:
+                yield self._page(SPARKS, name, self._spark(old.get((SPARKS, name)), account))
+            if account.failures:
+                yield self._page(FAILURES, name, self._register(old.get((FAILURES, name)), account))
+            if account.spells:
+                yield self._page(SPELLS, name, self._spells(old.get((SPELLS, name)), account))
+        for label, more in labels.items():
+            if more:
+                yield self._page(TOTALS, label, self._totals(old.get((TOTALS, label)), more))
+
+    def _page(self, shelf: str, name: str, fields: Mapping[str, Any]) -> Page:
+        return Page(shelf, name, stored.dump(fields), self._now + KEEP)
+
+    def _steps(self) -> Iterator[Page]:
+        additions: defaultdict[tuple[str, str, float], list[Totals]] = defaultdict(list)
+        for name, account in self._accounts.items():
+            for minute, totals in account.minutes.items():
+                for tier in TIERS:
+                    number = tier.number(60 * minute)
+                    if tier.expires(number) > self._now:
+                        additions[tier.shelf(number), name, tier.expires(number)].append(totals)
+        shelves, names = [*{key[0] for key in additions}], [*{key[1] for key in additions}]
+        old = {page[:2]: page for page in self._store.pages(shelves, names)} if additions else {}
+        for (shelf, name, expires), more in additions.items():
+            yield Page(shelf, name, stored.dump(_sum(old.get((shelf, name)), more)), expires)
+
+    def _totals(self, old: Page | None, more: Sequence[Totals]) -> dict[str, Any]:
+        first = read_page(old, lambda fields: stored.number(fields, "first", self._now))
+        return {**_sum(old, more), "first": first}
+
+    def _spark(self, old: Page | None, account: Account) -> dict[str, Any]:
+        spark = read_page(old, read_spark)
+        for minute, totals in account.minutes.items():
+            good, bad = spark.get(minute, (0, 0))
+            spark[minute] = (good + totals.counts.good, bad + totals.counts.bad)
+        oldest = self._now // 60 - SPARK_MINUTES
+        return {"minutes": [(minute, *calls) for minute, calls in spark.items() if minute > oldest]}
+
+    def _register(self, old: Page | None, account: Account) -> dict[str, Any]:
+        known = read_page(old, register.read)
+        kept = {key: seen for key, seen in known.items() if seen.last > self._now - KEEP}
+        for key, seen in account.failures.items():
+            register.add(kept, key, seen)
+        return {"failures": register.write(kept)}
+
+    def _spells(self, old: Page | None, account: Account) -> dict[str, Any]:
+        for kind, known in read_page(old, read_spells).items():
+            account.add_spells(kind, [spell for spell in known if spell[1] > self._now - KEEP])
+        return {
+            kind: [(round(start, 3), round(end, 3)) for start, end in account.spells.get(kind, ())]
+            for kind in spells.KINDS
+        }
+
+
+def _sum(old: Page | None, more: Sequence[Totals]) -> dict[str, Any]:
+    totals = read_page(old, Totals.read)
+    for part in more:
+        totals.add(part.counts, part.latency)
+    return totals.write()

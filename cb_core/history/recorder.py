@@ -1,0 +1,178 @@
+"""Keep this worker's part of the history, and send it to the store exactly once.
+
+A fault here is no fault of the store's other work: switches and the fleet go on without history.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from math import inf
+from typing import NamedTuple
+
+from cb_core.fleet import stored
+from cb_core.fleet.rounds import why
+from cb_core.fleet.view import View
+from cb_core.history import folding, latency, register
+from cb_core.history.account import DAY, DELTAS, KEEP, MINUTES, RECEIPTS, Account, Totals
+from cb_core.process import PerProcess, chance, locked
+from cb_core.stores.base import Page, Store, StoreBusyError, new_mark
+from cb_core.window import Counts
+
+log = logging.getLogger("breakerboard")
+
+FOLD_SECONDS = 15.0  # Between turns at folding, in the whole fleet.
+FAULT_SECONDS = 30.0  # Between tries, after a fault.
+_ACCOUNTS_PER_PAGE = 100
+
+
+class Subject(NamedTuple):
+    """Whose history it is."""
+
+    name: str
+    group: str | None = None  # For a name made at run time: its adapter's group, or "".
+
+
+def pooled(group: str) -> str:
+    """Name the sum of a group's breakers. No breaker can have this name."""
+    return f"{group}/*" if group else "*"
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.id = new_mark() + new_mark()
+        self.accounts: dict[str, Account] = {}
+        self.batch: list[Page] = []  # Its first page is the receipt. It may have landed.
+        self.number = 0
+        self.pace = folding.PACE
+        self.sent_at = self.fold_at = self.rest_until = -inf
+        self.has_unfolded = self.is_behind = self.is_failing = False
+        self.day = 0
+        self.named_today: defaultdict[str, set[str]] = defaultdict(set)
+
+
+class Recorder:
+    def __init__(
+        self,
+        store: Store,
+        view: View,
+        now: Callable[[], float],
+        most: int,
+        drain: Callable[[], None],
+    ) -> None:
+        self._store = store
+        self._view = view
+        self._now = now
+        self._most = most
+        self._drain = drain  # Has the breakers count the successes in their lanes.
+        self._process = PerProcess(_Process)
+
+    # For the breakers, under the lock. Times are this process's.
+
+    def count(self, subject: Subject, at: float, counts: Counts, took: latency.Histogram) -> None:
+        at += self._view.offset
+        minutes = self._account(subject, at).minutes
+        minutes[int(at // 60)].add(counts, took)
+        if len(minutes) > 2 * MINUTES.steps_kept:
+            _coarsen(minutes)
+
+    def fail(self, subject: Subject, at: float, group: tuple[str, str], sample: str) -> None:
+        at += self._view.offset
+        register.add(self._account(subject, at).failures, group, register.Seen(1, at, at, sample))
+
+    def spell(self, subject: Subject, kind: str, start: float, end: float) -> None:
+        offset = self._view.offset
+        if end > start > -inf:
+            with locked():
+                account = self._account(subject, end + offset)
+                account.add_spells(kind, [(start + offset, end + offset)])
+
+    def _account(self, subject: Subject, at: float) -> Account:
+        process, (name, group) = self._process.get(), subject
+        if account := process.accounts.get(name):
+            return account
+        if group is not None:
+            # Customers may bring any number of hosts, and the store must not keep them all.
+            if process.day != at // DAY:
+                process.day, process.named_today = int(at // DAY), defaultdict(set)
+            named = process.named_today[group]
+            if name in named or (
+                len(named) < self._most and len(process.accounts) < 10 * self._most
+            ):
+                named.add(name)
+            else:
+                name = pooled(group)
+        return process.accounts.setdefault(name, Account(pooled(group) if group else name))
+
+    # On the sync thread.
+
+    def tend(self, *, leaving: bool) -> None:
+        """Send what is due, and take a turn at folding if one is."""
+        process, now = self._process.get(), self._now()
+        is_due = leaving or now - process.sent_at >= process.pace
+        if not (is_due or process.is_behind) or (now < process.rest_until and not leaving):
+            return
+        try:
+            if is_due:
+                self.send()
+            if process.is_behind or (process.has_unfolded and now >= process.fold_at):
+                process.fold_at = now + FOLD_SECONDS * chance.uniform(1, 1.2)
+                self.fold(unless_within=1e-9 if process.is_behind else FOLD_SECONDS)
+        except StoreBusyError:
+            if leaving:
+                raise
+        except Exception as error:
+            process.rest_until = now + FAULT_SECONDS
+            if not process.is_failing:
+                log.warning("Cannot record history in %s: %s.", self._store, why(error))
+            process.is_failing = True
+        else:
+            if process.is_failing:
+                log.info("Can record history in %s again.", self._store)
+            process.is_failing = False
+
+    def send(self) -> None:
+        process = self._process.get()
+        if process.batch:
+            receipts = self._store.pages([RECEIPTS], [process.id])
+            if [page.data for page in receipts] != [process.batch[0].data]:
+                self._store.write_pages(process.batch)
+            process.batch = []
+        self._drain()
+        with locked():
+            accounts, process.accounts = process.accounts, {}
+        if accounts:
+            process.number += 1
+            process.batch, process.has_unfolded = self._pages(process, accounts), True
+            self._store.write_pages(process.batch)
+            process.batch = []
+        process.sent_at = self._now()
+
+    def fold(self, *, unless_within: float = 0.0) -> bool:
+        """Take a turn, and tell whether there is more to fold."""
+        process, now = self._process.get(), self._now() + self._view.offset
+        turn = folding.take_turn(self._store, now, unless_within=unless_within)
+        process.pace, process.is_behind, process.has_unfolded = *turn, False
+        return turn.has_more
+
+    def _pages(self, process: _Process, accounts: dict[str, Account]) -> list[Page]:
+        now, names = self._now() + self._view.offset, sorted(accounts)
+        pages = [Page(RECEIPTS, process.id, str(process.number), now + DAY)]
+        for start in range(0, len(names), _ACCOUNTS_PER_PAGE):
+            told = {n: accounts[n].write() for n in names[start : start + _ACCOUNTS_PER_PAGE]}
+            # Named so that the pages of like breakers sort together, and are folded together.
+            name = f"{start}:{process.id}:{process.number}"
+            pages.append(Page(DELTAS, name, stored.dump(told), now + KEEP))
+        return pages
+
+
+def _coarsen(minutes: defaultdict[int, Totals]) -> None:
+    """While the store is down, pool the old minutes by the hour, and the oldest by the day."""
+    newest = max(minutes)
+    for minute in sorted(minutes):
+        age = newest - minute
+        step = 1 if age <= MINUTES.steps_kept else 60 if age <= 24 * 60 else 24 * 60
+        if age > KEEP / 60:
+            del minutes[minute]
+        elif minute % step:
+            totals = minutes.pop(minute)
+            minutes[minute - minute % step].add(totals.counts, totals.latency)

@@ -1,0 +1,79 @@
+"""The two views for machines: the status as JSON, and Prometheus's metrics."""
+
+import hmac
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cb_core.control.shedding import known_rules
+from cb_core.errors import ConfigError, StoreError
+from cb_core.exports import as_json
+from cb_core.home import Home
+
+SHORTEST_TOKEN = 16
+
+
+class File(NamedTuple):
+    content: str | bytes
+    kind: str
+    status: int = 200
+    headers: dict[str, str] = {"Cache-Control": "no-store"}
+
+
+def read_token(given: object) -> str | None:
+    if given is None:
+        return None
+    if not isinstance(given, str) or len(given.strip()) < SHORTEST_TOKEN:
+        raise ConfigError(
+            f"Invalid MONITOR_TOKEN: give text of {SHORTEST_TOKEN} characters or more."
+        )
+    return given.strip()
+
+
+def serve(
+    view: Callable[[Home], File],
+    breakers: Home,
+    token: str | None,
+    authorization: str,
+    may_view: Callable[[], bool],
+) -> File:
+    """Answer a request that bears the token, or comes from someone who may see the pages."""
+    scheme, _, offered = authorization.strip().partition(" ")
+    has_token = (
+        token is not None
+        and scheme.lower() == "bearer"
+        and (hmac.compare_digest(offered.strip().encode(), token.encode()))
+    )
+    if has_token or may_view():
+        return view(breakers)
+    return File("Forbidden. Log in, or send MONITOR_TOKEN as a bearer token.\n", "text/plain", 403)
+
+
+def status(breakers: Home) -> File:
+    try:
+        statuses = breakers.control.statuses()
+    except StoreError as error:
+        return failed(error, 503)
+    is_stale = any(each.stale for each in statuses)
+    rules = known_rules(breakers._worker())
+    return File(
+        as_json({"stale": is_stale, "breakers": statuses, "rules": rules}), "application/json"
+    )
+
+
+def metrics(breakers: Home) -> File:
+    try:
+        from prometheus_client import generate_latest
+
+        from cb_core.prometheus import BreakerCollector
+    except ModuleNotFoundError:
+        return File("Install breakerboard with its prometheus extra.\n", "text/plain", 501)
+    return File(
+        generate_latest(BreakerCollector(breakers)), "text/plain; version=0.0.4; charset=utf-8"
+    )
+
+
+def failed(error: Exception, code: int) -> File:
+    return File(as_json({"error": str(error)}), "application/json", code)
+
+
+VIEWS = {"status": ("status.json", status), "metrics": ("metrics", metrics)}

@@ -1,0 +1,141 @@
+"""The fleet's figures for Prometheus. They come from the store, so any worker can serve them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from cb_core.circuit import State
+from cb_core.control.shedding import known_rules
+from cb_core.errors import StoreError
+from cb_core.fleet import stored
+from cb_core.fleet.records import Mode
+from cb_core.history import account, latency
+from cb_core.history.account import Totals, read_page
+from cb_core.history.recorder import pooled
+from cb_core.home import Home
+from cb_core.process import locked
+from cb_core.status import Status
+from cb_core.stores.base import Page
+
+__all__ = ["BreakerCollector"]
+
+MOST_HOSTS = 100  # Names made at run time that get a label of their own.
+_BUCKETS = range(latency.PER_DECADE, 6 * latency.PER_DECADE + 1, latency.PER_DECADE // 2)
+
+
+class BreakerCollector(Collector):
+    def __init__(self, breakers: Home) -> None:
+        self._breakers = breakers
+
+    def describe(self) -> list[Metric]:
+        return []  # Or registering it would ask the store.
+
+    def collect(self) -> Iterator[Metric]:
+        control = self._breakers.control
+        try:
+            control._catch_up()
+            statuses, pages = control.statuses(), control._pages([account.TOTALS], ["*"])
+        except StoreError:
+            yield _up(False)
+            return
+        yield _up(True)
+        labelled = self._labelled(pages)
+        by_label: defaultdict[str, list[Status]] = defaultdict(list)
+        for status in statuses:
+            by_label[status.name if status.name in labelled else pooled(status.group)].append(
+                status
+            )
+        totals = defaultdict(Totals, {label: Totals() for label in by_label})
+        for page in pages:
+            found = read_page(page, Totals.read)
+            totals[page.name if page.name in labelled else pooled("")].add(
+                found.counts, found.latency
+            )
+        yield from _gauges(by_label)
+        yield from _counters(totals)
+        rules = len(known_rules(self._breakers._worker()))
+        yield GaugeMetricFamily(
+            "breakerboard_shedding_rules", "Rules that are shedding load.", rules
+        )
+
+    def _labelled(self, pages: Sequence[Page]) -> set[str]:
+        """Choose the labels: every declared name and group, and the hosts that were seen first."""
+        worker = self._breakers._worker()
+        with locked():
+            own = [name for name, cell in worker.cells.items() if not cell.made_at_run_time]
+            stored_names = [
+                name for name, fields in worker.view.declared.items() if fields is not None
+            ]
+        named = {*own, *stored_names, *(page.name for page in pages if "*" in page.name)}
+        hosts = sorted(
+            (read_page(page, lambda fields: stored.number(fields, "first", 0)), page.name)
+            for page in pages
+            if page.name not in named
+        )
+        return named | {name for _, name in hosts[:MOST_HOSTS]}
+
+
+def _up(is_up: bool) -> Metric:
+    return GaugeMetricFamily("breakerboard_store_up", "1 if the store answered.", int(is_up))
+
+
+def _gauges(by_label: dict[str, list[Status]]) -> Iterator[Metric]:
+    def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"breakerboard_{name}", text, labels=["breaker", *labels])
+
+    states = gauge("state", "Breakers in each state: 0 or 1, or more for a group.", "state")
+    modes = gauge("mode", "Breakers in each mode.", "mode")
+    slots = gauge("slots_in_use", "Bulkhead slots in use, in all workers.")
+    objective = gauge("objective_ratio", "The availability aimed for.")
+    for label, statuses in by_label.items():
+        seen = Counter([*(s.state for s in statuses), *(s.mode for s in statuses)])
+        for family, kinds in ((states, State), (modes, Mode)):
+            for kind in kinds:
+                family.add_metric([label, str(kind)], seen[kind])
+        slots.add_metric([label], sum(status.slots_in_use for status in statuses))
+        objective.add_metric([label], max(status.policy.objective for status in statuses))
+    yield from (states, modes, slots, objective)
+
+
+def _counters(totals: dict[str, Totals]) -> Iterator[Metric]:
+    calls = CounterMetricFamily(
+        "breakerboard_calls", "Attempts, by how they ended.", labels=["breaker", "outcome"]
+    )
+    others = {
+        field: CounterMetricFamily(f"breakerboard_{field}", text, labels=["breaker"])
+        for field, text in {
+            "timeouts": "Attempts that passed their deadline.",
+            "retries": "Attempts after a call's first.",
+            "fallbacks": "Calls that a fallback answered.",
+        }.items()
+    }
+    durations = HistogramMetricFamily(
+        "breakerboard_call_duration_seconds", "How long attempts took.", labels=["breaker"]
+    )
+    for label, total in totals.items():
+        counts = total.counts
+        for outcome, count in {
+            "success": counts.good,
+            "failure": counts.failures,
+            "circuit_open": counts.refused - counts.full - counts.shed,
+            "bulkhead_full": counts.full,
+            "shed": counts.shed,
+        }.items():
+            calls.add_metric([label, outcome], count)
+        for field, family in others.items():
+            family.add_metric([label], getattr(counts, field))
+        buckets = [
+            (f"{latency.EDGES[edge]:.3g}", sum(n for at, n in total.latency.items() if at <= edge))
+            for edge in _BUCKETS
+        ]
+        durations.add_metric(
+            [label], [*buckets, ("+Inf", sum(total.latency.values()))], counts.seconds
+        )
+    yield from (calls, *others.values(), durations)

@@ -1,0 +1,52 @@
+"""The views for machines. `cb_django.urls` has their routes."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from django.conf import settings
+from django.db import transaction
+from django.http import HttpRequest, HttpResponse
+from django.utils.log import log_response
+from django.views.decorators.http import require_safe
+
+from cb_core import monitoring
+from cb_core.home import Home
+from cb_core.monitoring import File
+from cb_django import conf
+from cb_django.home import breakers
+
+View = TypeVar("View", bound=Callable[..., Any])
+
+
+def monitor(answer: Callable[[Home], File]) -> Callable[[HttpRequest], HttpResponse]:
+    @require_safe
+    def view(request: HttpRequest) -> HttpResponse:
+        def may_view() -> bool:
+            user = getattr(request, "user", None)
+            codes = (f"cb_django.{verb}_circuitbreaker" for verb in ("view", "change"))
+            return bool(
+                user and getattr(user, "is_staff", False) and any(map(user.has_perm, codes))
+            )
+
+        token = monitoring.read_token(conf.read().get("monitor_token"))
+        offered = request.headers.get("Authorization", "")
+        return respond(request, monitoring.serve(answer, breakers, token, offered, may_view))
+
+    view.login_required = False  # type: ignore[attr-defined]  # For LoginRequiredMiddleware.
+    return outside_transactions(view)
+
+
+def respond(request: HttpRequest, file: File) -> HttpResponse:
+    response = HttpResponse(file.content, file.kind, file.status, headers=file.headers)
+    if file.status >= 500:  # Or each scrape during an outage would mail ADMINS.
+        log_response(
+            "Unavailable: %s", request.path, response=response, request=request, level="warning"
+        )
+    return response
+
+
+def outside_transactions(view: View) -> View:
+    """On SQLite, a transaction around the request would lock the store's own connection out."""
+    for alias in settings.DATABASES:
+        view = transaction.non_atomic_requests(alias)(view)
+    return view

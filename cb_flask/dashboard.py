@@ -1,0 +1,155 @@
+"""The control room as a blueprint."""
+
+import hmac
+import secrets
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, cast
+
+from flask import (
+    Blueprint,
+    Flask,
+    Response,
+    abort,
+    current_app,
+    redirect,
+    request,
+    session,
+    url_for,
+)
+from flask.blueprints import BlueprintSetupState
+from flask.typing import ResponseReturnValue
+from werkzeug import Response as BaseResponse
+from werkzeug.exceptions import HTTPException
+
+from cb_core import ConfigError, monitoring, room
+from cb_core.home import Home
+from cb_core.monitoring import File
+from cb_core.room.desk import LIVE_HEADER, Desk, templates
+from cb_core.routes import control_rooms
+from cb_flask.routes import OPERATORS, operators_paths
+
+Authorize = Callable[[str], object]
+
+TOKEN_KEY = "breakerboard.monitor_token"  # In the app's extensions.
+_CSRF, _MESSAGES = "breakerboard_csrf", "breakerboard_messages"  # In the session.
+_LONGEST_MESSAGE = 600  # The session may be a cookie.
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; img-src 'self'; form-action 'self'; "
+    "frame-ancestors 'none'; base-uri 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def blueprint(breakers: Home, authorize: Authorize | None) -> Blueprint:
+    if not callable(authorize):
+        raise ConfigError(
+            "The dashboard needs authorize=, a function that is given 'view' or 'change' and "
+            "returns the operator's name if they may."
+        )
+    dashboard = Blueprint("breakerboard", __name__, url_prefix="/breakers")
+    for page, route in room.PATHS.items():
+        view = _marked(partial(_page, breakers, authorize, page))
+        dashboard.add_url_rule(f"/{route}", page, view, methods=["GET", "POST"])
+    for name, (route, answer) in monitoring.VIEWS.items():
+        dashboard.add_url_rule(
+            f"/{route}", name, _marked(partial(_monitor, breakers, authorize, answer))
+        )
+    dashboard.record(_check_app)
+    dashboard.after_request(_harden)
+    return dashboard
+
+
+def _marked(view: Any) -> Any:
+    setattr(view, OPERATORS, True)
+    return view
+
+
+def _check_app(state: BlueprintSetupState) -> None:
+    if not state.app.secret_key:
+        raise ConfigError("The dashboard needs the app's SECRET_KEY, to protect its forms.")
+    control_rooms.append(operators_paths(cast(Flask, state.app)))
+
+
+def _harden(response: Response) -> Response:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-store")
+    return response
+
+
+def _operator(authorize: Authorize, permission: str) -> str:
+    """Return the operator's name, or "" if they may not. An answer such as a redirect is raised."""
+    answer = current_app.ensure_sync(authorize)(permission)
+    if isinstance(answer, BaseResponse):
+        abort(answer)
+    if answer and answer is not True and not isinstance(answer, str):
+        # Flask-Login's anonymous user is true as well.
+        raise ConfigError(
+            f"authorize must return a name, True, False or a response, not {type(answer).__name__}."
+        )
+    return "dashboard" if answer is True else answer or ""
+
+
+def _may(authorize: Authorize, permission: str) -> str:
+    try:
+        return _operator(authorize, permission)
+    except HTTPException:
+        return ""
+
+
+def _monitor(breakers: Home, authorize: Authorize, answer: Callable[[Home], File]) -> Response:
+    token, offered = current_app.extensions.get(TOKEN_KEY), request.headers.get("Authorization", "")
+    file = monitoring.serve(answer, breakers, token, offered, lambda: bool(_may(authorize, "view")))
+    return _respond(file)
+
+
+def _respond(file: File) -> Response:
+    return Response(file.content, file.status, file.headers, content_type=file.kind)
+
+
+def _page(breakers: Home, authorize: Authorize, page: str, **arguments: Any) -> ResponseReturnValue:
+    viewer = _operator(authorize, "view") or abort(403)
+    desk = FlaskDesk(breakers, viewer, _may(authorize, "change"))
+    expected, sent = session.get(_CSRF, ""), desk.posted(_CSRF)
+    if desk.is_post and not (expected and hmac.compare_digest(expected.encode(), sent.encode())):
+        abort(403, "The form has expired, so nothing was changed. Go back, reload, and try again.")
+    try:
+        reply = room.serve(page, desk, **arguments)
+    except room.Forbidden:
+        abort(403)
+    if isinstance(reply, room.Redirect):
+        return redirect(reply.url)
+    if not isinstance(reply, room.Html):
+        return _respond(reply)
+    if desk.is_live:
+        return reply.body
+    frame = templates().get_template("alone.html")
+    return frame.render(reply._asdict(), desk=desk, messages=session.pop(_MESSAGES, []))
+
+
+class FlaskDesk(Desk):
+    command = "flask breakers"
+
+    def __init__(self, breakers: Home, viewer: str, switcher: str) -> None:
+        self.breakers = breakers
+        self.base = url_for(".changelist")
+        self.is_post = request.method == "POST"
+        self.is_live = LIVE_HEADER in request.headers
+        self.query = request.args
+        self.form = request.form
+        self.actor = switcher or viewer
+        self.may = {"view": True, **dict.fromkeys(("change", "add", "delete"), bool(switcher))}
+
+    def csrf(self) -> Mapping[str, str]:
+        if _CSRF not in session:
+            session[_CSRF] = secrets.token_urlsafe()
+        # Flask-WTF, if the app has it, checks every form for a token of its own.
+        theirs: Any = current_app.jinja_env.globals.get("csrf_token")
+        field = current_app.config.get("WTF_CSRF_FIELD_NAME", "csrf_token")
+        return {_CSRF: session[_CSRF], **({field: theirs()} if callable(theirs) else {})}
+
+    def say(self, level: str, text: str) -> None:
+        if not self.is_live:
+            said = (level, text[:_LONGEST_MESSAGE])
+            session[_MESSAGES] = [*session.get(_MESSAGES, [])[:3], said]

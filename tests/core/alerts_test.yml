@@ -1,0 +1,24 @@
+rule_files: [../../docs/alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'breakerboard_state{breaker="down",state="open"}', values: 1x300}
+      - {series: 'breakerboard_state{breaker="down",state="half_open"}', values: 0x300}
+      - {series: 'breakerboard_mode{breaker="down",mode="forced_open"}', values: 0x300}
+      - {series: 'breakerboard_state{breaker="forced",state="open"}', values: 1x300}
+      - {series: 'breakerboard_state{breaker="forced",state="half_open"}', values: 0x300}
+      - {series: 'breakerboard_mode{breaker="forced",mode="forced_open"}', values: 1x300}
+      - {series: 'breakerboard_calls_total{breaker="down",outcome="success"}', values: 0+990x300}
+      - {series: 'breakerboard_calls_total{breaker="down",outcome="failure"}', values: 0+10x300}
+      - {series: 'breakerboard_objective_ratio{breaker="down"}', values: 0.9995x300}
+      - {series: 'breakerboard_calls_total{breaker="fine",outcome="success"}', values: 0+999x300}
+      - {series: 'breakerboard_calls_total{breaker="fine",outcome="failure"}', values: 0+1x300}
+      - {series: 'breakerboard_objective_ratio{breaker="fine"}', values: 0.9995x300}
+      - {series: breakerboard_shedding_rules, values: 1x300}
+      - {series: breakerboard_store_up, values: 0x300}
+    alert_rule_test:
+      - {eval_time: 5h, alertname: BreakerOpen, exp_alerts: [exp_labels: {breaker: down, severity: page}]}
+      - {eval_time: 5h, alertname: BreakerLeftForced, exp_alerts: [exp_labels: {breaker: forced, mode: forced_open, severity: ticket}]}
+      - {eval_time: 5h, alertname: BreakerBudgetBurning, exp_alerts: [exp_labels: {breaker: down, severity: page}]}
+      - {eval_time: 5h, alertname: BreakerSheddingLeftOn, exp_alerts: [exp_labels: {severity: ticket}]}
+      - {eval_time: 5h, alertname: BreakerStoreDown, exp_alerts: [exp_labels: {severity: page}]}
