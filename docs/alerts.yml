@@ -1,0 +1,32 @@
+# Example alerts. Every worker serves the same fleet-wide figures, so these take the max over
+# instances. A sum would count each call once for each scraped instance.
+groups:
+  - name: breakerboard
+    rules:
+      - alert: BreakerOpen
+        expr: >
+          max by (breaker) (breakerboard_state{state="open"}
+            + ignoring (state) breakerboard_state{state="half_open"}
+            - ignoring (mode) breakerboard_mode{mode="forced_open"}) > 0
+        for: 2m
+        labels: {severity: page}
+      - alert: BreakerLeftForced
+        expr: max by (breaker, mode) (breakerboard_mode{mode=~"forced_.*"}) > 0
+        for: 4h
+        labels: {severity: ticket}
+      # At this pace, an hour spends 2% of 30 days' error budget.
+      - alert: BreakerBudgetBurning
+        expr: >
+          sum by (breaker) (max by (breaker, outcome) (rate(breakerboard_calls_total{outcome!="success"}[1h])))
+            / sum by (breaker) (max by (breaker, outcome) (rate(breakerboard_calls_total[1h])))
+            > 14.4 * (1 - max by (breaker) (breakerboard_objective_ratio))
+        for: 5m
+        labels: {severity: page}
+      - alert: BreakerSheddingLeftOn
+        expr: max(breakerboard_shedding_rules) > 0
+        for: 4h
+        labels: {severity: ticket}
+      - alert: BreakerStoreDown
+        expr: min(breakerboard_store_up) == 0
+        for: 2m
+        labels: {severity: page}
