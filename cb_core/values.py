@@ -26,6 +26,7 @@ _UNITS = {
         60.0: "m min mins minute minutes",
         3600.0: "h hr hrs hour hours",
         86400.0: "d day days",
+        604800.0: "w week weeks",
     }.items()
     for word in words.split()
 }
@@ -116,7 +117,7 @@ def duration(value: object, *, zero: bool = False, most: float = YEAR) -> float:
     elif parts and not re.sub(part, "", str(value)) and all(unit in _UNITS for _, unit in parts):
         seconds = round(sum(float(amount) * _UNITS[unit] for amount, unit in parts), 9)
     else:
-        seconds = number(value, "a duration such as 30, 500ms, 2m or 1h")
+        seconds = number(value, "a duration such as 30, 500ms, 2m, 1h or 7d")
     if seconds < 0 or (seconds == 0 and not zero):
         raise ValueError("it must not be negative" if zero else "it must be more than 0")
     if seconds > most:

@@ -145,7 +145,10 @@ def rule_author(rule: Rule) -> str:
 
 def rule_changed(action: str, changed: Rule) -> str:
     done = {"shed": "Shedding", "reshed": "Now shedding", "unshed": "No longer shedding"}[action]
-    return f"{done} {rule(changed)} (rule {changed.id})."
+    lasts = "until it is ended" if changed.ends_in is None else f"for {span(changed.ends_in)}"
+    return (
+        f"{done} {rule(changed)} (rule {changed.id}){'' if action == 'unshed' else f', {lasts}'}."
+    )
 
 
 def source(status: Status, field: str) -> str:
@@ -252,6 +255,8 @@ def details(entry: HistoryEntry) -> str:
     for key, value in entry.details.items():
         if key == "duration" and isinstance(value, int | float) and 0 < value <= values.YEAR:
             parts.append(f"for {values.show_duration(value)}")
+        elif key == "duration" and value is None:
+            parts.append("until ended")
         elif key == "untuned" and isinstance(value, list):
             parts += [f"{field} back to its declared value" for field in value]
         elif key == "last_error" and value and entry.action == State.OPEN:

@@ -3,7 +3,7 @@
 import hmac
 import secrets
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, cast
 
 from flask import (
@@ -62,6 +62,7 @@ def blueprint(breakers: Home, authorize: Authorize | None) -> Blueprint:
 
 
 def _marked(view: Any) -> Any:
+    update_wrapper(view, view.func)  # Extensions such as Flask-WTF read a view's name.
     setattr(view, OPERATORS, True)
     return view
 
@@ -86,7 +87,7 @@ def _operator(authorize: Authorize, permission: str) -> str:
     if answer and answer is not True and not isinstance(answer, str):
         # Flask-Login's anonymous user is true as well.
         raise ConfigError(
-            f"authorize must return a name, True, False or a response, not {type(answer).__name__}."
+            f"authorize must return a str, True, False or a Response, not {type(answer).__name__}."
         )
     return "dashboard" if answer is True else answer or ""
 

@@ -63,6 +63,7 @@ def _show(breakers: Home, arguments: Namespace, out: Write, err: Write, tables: 
     elif command == "report":
         out(_report(control, arguments, tables))
     else:
+        values.read("duration", arguments.duration, values.duration_or_off)
         preview = control._preview(read_terms({**DEFAULT_TERMS, **_terms(arguments)}))
         out(as_json(preview) if arguments.json else tables.preview(preview))
 
@@ -75,9 +76,9 @@ def _statuses(breakers: Home, arguments: Namespace, err: Write, tables: "Tables"
     if arguments.json:
         single = arguments.command == "show" and _is_one_name(arguments.names)
         return as_json(statuses[0] if single else statuses)
-    if arguments.command == "show":
-        return "\n\n".join(map(tables.page, statuses))
     rules = known_rules(breakers._worker())
+    if arguments.command == "show":
+        return "\n\n".join(tables.page(status, rules) for status in statuses)
     listed = tables.statuses(statuses) if statuses else f"No breakers in {_store(breakers)}."
     return f"{listed}\n\n{tables.rules(rules)}" if rules else listed
 
@@ -119,9 +120,8 @@ def _shed(control: Control, arguments: Namespace, out: Write, err: Write) -> Non
             given["duration"] = arguments.duration
         rule = control.shed(**given) if action == "shed" else control.reshed(arguments.id, **given)
     out(as_json(rule) if arguments.json else wording.rule_changed(action, rule))
-    if action != "unshed":
-        for warning in control._warnings(rule):
-            err(f"Warning: {warning}")
+    for warning in control._warnings(rule, has_ended=action == "unshed"):
+        err(f"Warning: {warning}")
 
 
 def _change(control: Control, arguments: Namespace, out: Write, err: Write) -> None:
@@ -150,6 +150,10 @@ def _change(control: Control, arguments: Namespace, out: Write, err: Write) -> N
     )
     for name in unknown:
         err(f"Warning: no worker has used {name!r}, so it was added.{_hint(name, known)}")
+    if action in ("force_close", "release"):
+        for rule in known_rules(control._find()):
+            if any(map(rule.covers, names)):
+                err(f"Warning: the rule {rule.id} still sheds {wording.rule(rule)}.")
     result = {"action": action, "names": names}
     out(json.dumps(result) if arguments.json else wording.changed(action, names))
 

@@ -3,9 +3,11 @@
 import io
 import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 
 from rich.console import Console
 from rich.live import Live
@@ -62,11 +64,12 @@ class Tables:
             "NAME,STATE,MODE,NEXT PROBE,CALLS/S,P50/P99,RECENT CALLS,LAST ERROR", rows
         )
 
-    def page(self, status: Status) -> str:
+    def page(self, status: Status, rules: Sequence[Rule]) -> str:
         facts = {
             "state": f"{status.state}. {wording.summary(status)}",
             "since": _moment(status.since) if status.since else "",
             "mode": f"{status.mode} {wording.override(status)}",
+            **{f"rule {r.id}": f"sheds {wording.rule(r)}" for r in rules if r.covers(status.name)},
             "next probe": wording.next_probe(status),
             "last error": status.last_error or "",
             f"calls in {values.show_duration(status.policy.window)}": wording.traffic(status),
@@ -119,8 +122,9 @@ class Tables:
             )
             for hit in preview.hits
         ]
-        total = f"It would refuse about {wording.rate(preview.shed_per_second)} calls a second."
-        table = [self._table("NAME,SERVICES,CALLS/S,P50", rows)] if rows else []
+        rate = wording.rate(preview.shed_per_second)
+        total = f"It would refuse about {rate} calls a second: {preview.terms}."
+        table = [self._table("NAME,SERVICES,CALLS/S THAT FIT,P50", rows)] if rows else []
         return "\n".join([*table, *preview.warnings, total])
 
     def failures(self, groups: Sequence[FailureGroup]) -> str:
@@ -161,13 +165,24 @@ class Tables:
 
     def _table(self, head: str, rows: Sequence[Row]) -> str:
         """A table without a head is indented."""
+        titles, width = (
+            head.split(",") if head else [""] * len(rows[0]),
+            shutil.get_terminal_size().columns,
+        )
+        # No number or word is split, and the first column, which is typed next, stays whole.
+        least = [
+            max(len(word) for cell in column for word in ["", *str(cell).split()])
+            for column in zip(titles, *rows, strict=True)
+        ]
+        least[0] = max(len(str(row[0])) for row in [titles, *rows])
+        if head and self._is_terminal and sum(least) + 2 * len(least) + 10 > width:
+            return "\n".join(map(partial(self._card, titles), rows))
         table = Table(box=None, show_header=bool(head), padding=(0, 0, 0, 2), pad_edge=not head)
-        for title in head.split(",") if head else [""] * len(rows[0]):
-            # The first column is what an operator types next, so it stays whole.
-            table.add_column(title, overflow="fold", no_wrap=not table.columns)
+        for title, narrowest in zip(titles, least, strict=True):
+            table.add_column(title, overflow="fold", min_width=min(narrowest, width // 2))
         for row in rows:
             table.add_row(*(cell if isinstance(cell, Text) else Text(cell) for cell in row))
-        text, width = io.StringIO(), shutil.get_terminal_size().columns
+        text = io.StringIO()
         Console(
             file=text,
             force_terminal=self._is_terminal,
@@ -175,6 +190,15 @@ class Tables:
             height=100,
         ).print(table)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    @staticmethod
+    def _card(titles: Sequence[str], row: Row) -> str:
+        """A row, for a terminal that is too narrow for the table."""
+        pairs = zip(titles[1:], map(str, row[1:]), strict=True)
+        facts = " | ".join(f"{title.lower()}: {cell}" for title, cell in pairs if cell != "-")
+        width = shutil.get_terminal_size().columns
+        lines = textwrap.wrap(facts, max(20, width - 2), break_long_words=False)
+        return "\n  ".join([str(row[0]), *lines])
 
 
 def _latency(status: Status) -> str:

@@ -23,7 +23,7 @@ from cb_core.stores.base import Page
 from cb_core.text import one_line
 from cb_core.window import Counts, added
 
-_TURNS = 20  # At folding, for one reader.
+_TURNS = 30  # At sending and at folding, for one reader.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +44,8 @@ class Accounts(Statuses):
         self, name: Names = "*", *, period: Duration = "30d", until: datetime | str | None = None
     ) -> list[Availability]:
         """Return each breaker's availability in the period that ends now or at `until`."""
-        seconds = values.read("period", period, values.duration)
-        end = None if until is None else values.read("until", until, _moment)
+        seconds = values.read("period", period, _period)
+        end = values.read("until", until, _moment)
         patterns, worker = read_patterns(name), self._find()
         self._catch_up()
         statuses = {status.name: status for status in self.statuses(patterns)}
@@ -110,10 +110,10 @@ class Accounts(Statuses):
         """Fold what the workers have sent. A store that cannot be written to can still be read."""
         worker = self._find()
         with suppress(StoreError):
-            worker.sync.run(worker.recorder.send, briefly=True)
-            for _ in range(_TURNS):
-                if not worker.sync.run(worker.recorder.fold, briefly=True):
-                    break
+            for step in (worker.recorder.send, worker.recorder.fold):
+                for _ in range(_TURNS):
+                    if not worker.sync.run(step, briefly=True):
+                        break
 
     def _add_present(self, status: Status, times: Spells, now: float) -> None:
         view = self._find().view
@@ -121,6 +121,11 @@ class Accounts(Statuses):
             fleet, settings = view.circuit(status.name), view.settings.get(status.name, NO_SETTINGS)
         if spell := mode_spell(settings, now - view.offset):
             times[spell[0]].append((spell[1] + view.offset, spell[2] + view.offset))
+        with suppress(ValueError):
+            for kind, ended in account.read_spells(
+                stored.get(settings.stored, "past", dict, {})
+            ).items():
+                times[kind] += ended
         if self._find().store.shared and status.policy.shared:
             if not fleet.is_closed:
                 times[spells.OPEN].append((fleet.circuit.since + view.offset, now))
@@ -132,11 +137,22 @@ def _utc(moment: float) -> datetime:
     return datetime.fromtimestamp(moment, UTC)
 
 
-def _moment(given: object) -> float:
-    if isinstance(given, str):
+def _period(given: object) -> float:
+    seconds = values.duration(given)
+    if seconds < 120:
+        raise ValueError("it is under 2 minutes; write days as 30d, and a month as 30d too")
+    return seconds
+
+
+def _moment(given: object) -> float | None:
+    """A date stands for the end of that day."""
+    if given in (None, "now"):
+        return None
+    for kind in (date, datetime):
         with suppress(ValueError):
-            given = datetime.fromisoformat(given.upper())
-    if not isinstance(given, date):
-        raise ValueError("expected a date or a time such as 2030-01-31 or 2030-01-31T14:00")
-    moment = given if isinstance(given, datetime) else datetime.combine(given, time())
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+            given = kind.fromisoformat(given.upper()) if isinstance(given, str) else given
+    if isinstance(given, datetime):
+        return (given if given.tzinfo else given.replace(tzinfo=UTC)).timestamp()
+    if isinstance(given, date):
+        return datetime.combine(given, time(), UTC).timestamp() + account.DAY
+    raise ValueError("expected a date or a time such as 2030-01-31 or 2030-01-31T14:00")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from math import isfinite
 from typing import Any
 
-from cb_core import values
+from cb_core import values, wording
 from cb_core.control.statuses import Duration, Names, Statuses, signature
 from cb_core.errors import ConfigError, StoreError
 from cb_core.events import SettingsChanged
@@ -19,7 +19,7 @@ from cb_core.fleet.shed_rule import TERMS, Rule, StoredRule, read_terms
 from cb_core.priorities import Priority
 from cb_core.process import locked
 from cb_core.stores.base import StoreBusyError
-from cb_core.text import matches, quoted
+from cb_core.text import matches, nearest, quoted
 from cb_core.worker import Worker
 
 log = logging.getLogger("breakerboard")
@@ -44,6 +44,7 @@ class Preview:
     hits: list[Hit]
     shed_per_second: float
     warnings: list[str]
+    terms: str  # In words.
 
 
 class Shedding(Statuses):
@@ -68,7 +69,7 @@ class Shedding(Statuses):
         """Change a running rule. It takes the arguments of `shed`, and keeps those not given."""
         named = values.known_keys(changes, [*TERMS, "duration"], "option")
         if not named and not reason:
-            raise ConfigError("There is nothing to change: give a term, such as share=50%.")
+            raise ConfigError("There is nothing to change: give a new share, term or duration.")
         duration = named.pop("duration", ...)
         return self._write_rule("reshed", id, read_terms(named), duration, actor, reason)
 
@@ -80,6 +81,7 @@ class Shedding(Statuses):
         """Return the rules in force, the largest share first."""
         worker = self._find()
         worker.sync.run(bool, briefly=True)
+        self._note_reading()
         return known_rules(worker)
 
     def _preview(self, terms: Mapping[str, Any]) -> Preview:
@@ -110,6 +112,7 @@ class Shedding(Statuses):
         }
         warnings = [
             f"No {kind} matches {pattern!r} now; the rule covers any that does later."
+            + (f" Did you mean {close!r}?" if (close := nearest(pattern, names, 0.7)) else "")
             for kind, (patterns, names) in known.items()
             for pattern in patterns
             if not any(matches(pattern, name) for name in names)
@@ -120,10 +123,13 @@ class Shedding(Statuses):
                 "No breaker fits all the terms now; the rule covers any that does later."
             )
         refusable = sum(hit.calls_per_second for hit in hits if not hit.is_shadow)
-        return Preview(hits, rule.share * refusable, warnings)
+        return Preview(hits, rule.share * refusable, warnings, wording.rule(rule))
 
-    def _warnings(self, rule: Rule) -> list[str]:
-        """Say if a rule that is in force hits nothing."""
+    def _warnings(self, rule: Rule, *, has_ended: bool = False) -> list[str]:
+        """Say if a rule that is in force hits nothing, or if others go on after one has ended."""
+        if has_ended:
+            others = known_rules(self._find())
+            return [f"The rule {r.id} still sheds {wording.rule(r)}." for r in others[:3]]
         with suppress(StoreError):
             return self._preview({term: getattr(rule, term) for term in TERMS}).warnings
         return []
@@ -156,7 +162,7 @@ class Shedding(Statuses):
                 fields["until"] = duration and now + duration
             new = StoredRule.read(id, json.dumps(fields), view.offset)
             details = {"rule": id, **{key: new.stored[key] for key in TERMS}}
-            if duration not in (None, ...):
+            if duration is not ... and action != "unshed":
                 details["duration"] = duration
             audit = {"action": action, "actor": actor, "reason": reason, "details": details}
             entry = records.journal_entry(SHEDDING, now, worker=worker.publisher.worker, **audit)
@@ -176,9 +182,9 @@ class Shedding(Statuses):
                 raise ConfigError(f"There are {MOST_RULES} rules already, which is the limit.")
             return None
         if old is None or old.until <= worker.now():
-            raise ConfigError(
-                f"The rule {id} has ended." if old else f"There is no rule {quoted(id)}."
-            )
+            running = ", ".join(rule.id for rule in known_rules(worker)) or "none"
+            problem = f"The rule {id} has ended" if old else f"There is no rule {quoted(id)}"
+            raise ConfigError(f"{problem}. Rules in force: {running}.")
         if old.edition > self._seen_at:
             raise ConfigError(f"Since you looked, {old.rule.actor} has changed the rule {id}.")
         return old

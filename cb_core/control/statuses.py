@@ -36,6 +36,7 @@ class Statuses:
         self._find = find
         # The newest edition that the operator's page showed. A later change is not overwritten.
         self._seen_at = seen_at
+        self._first_read: float | None = None  # The same, for the page that is being drawn.
 
     def statuses(self, name: Names = "*") -> list[Status]:
         """Return the status across all workers of each known breaker, worst first.
@@ -46,16 +47,35 @@ class Statuses:
 
     def _survey(self, name: Names) -> tuple[list[Status], dict[str, list[WorkerReport]]]:
         worker, patterns = self._find(), read_patterns(name)
-        stored, stale = _fetch(worker, None if any("*" in p for p in patterns) else patterns)
+        stored, stale = self._fetch(None if any("*" in p for p in patterns) else patterns)
         reports = by_name(worker, stored)
         found = matching(patterns, known_names(worker, reports))
         statuses = (worker.status(key, reports[key], stale=stale) for key in found)
         return sorted(statuses, key=worst_first), reports
 
+    def _fetch(self, names: Sequence[str] | None) -> tuple[Sequence[Report], bool]:
+        """Return the reports, and whether the store has stopped answering."""
+        worker = self._find()
+        try:
+            return worker.sync.run(lambda: stored_reports(worker, names), briefly=True), False
+        except StoreError:
+            if worker.view.pulled_at == -inf:
+                raise
+            return [], True
+        finally:
+            self._note_reading()
+
+    def _note_reading(self) -> None:
+        view = self._find().view
+        if self._first_read is None:
+            with locked():
+                settings = [each.edition for each in view.settings.values()]
+                self._first_read = max([0.0, *settings, *(r.edition for r in view.rules.values())])
+
     def _skim(self, *, with_errors: bool) -> Skim:
         """Like `statuses`, for a page that shows few of many. It reads fewer reports."""
         worker = self._find()
-        stored, stale = _fetch(worker, None)
+        stored, stale = self._fetch(None)
         rows = defaultdict(list)
         for row in stored:
             rows[row.name].append(row)
@@ -131,16 +151,6 @@ def matching(patterns: Sequence[str], names: Iterable[str]) -> list[str]:
 
 def stored_reports(worker: Worker, names: Sequence[str] | None = None) -> Sequence[Report]:
     return worker.store.reports(worker.now() + worker.view.offset, names)
-
-
-def _fetch(worker: Worker, names: Sequence[str] | None) -> tuple[Sequence[Report], bool]:
-    """Return the reports, and whether the store has stopped answering."""
-    try:
-        return worker.sync.run(lambda: stored_reports(worker, names), briefly=True), False
-    except StoreError:
-        if worker.view.pulled_at == -inf:
-            raise
-        return [], True
 
 
 def by_name(

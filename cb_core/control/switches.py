@@ -23,7 +23,7 @@ from cb_core.control.statuses import (
 )
 from cb_core.errors import ConfigError
 from cb_core.events import SettingsChanged, StateChanged
-from cb_core.fleet import records
+from cb_core.fleet import records, stored
 from cb_core.fleet.records import (
     BREAKER,
     CIRCUIT,
@@ -33,6 +33,7 @@ from cb_core.fleet.records import (
     Settings,
 )
 from cb_core.history import spells
+from cb_core.history.account import read_spells
 from cb_core.options import NEED_LEAVE
 from cb_core.stores.base import StoreBusyError
 from cb_core.text import clean_name
@@ -95,7 +96,8 @@ class Switches(Statuses):
         return self._change(name, "remove", lambda old, _: self._require_seen(old), actor, reason)
 
     def _require_seen(self, old: Mapping[str, Any]) -> None:
-        if old.get("switched", -inf) > self._seen_at:
+        # An earlier release writes no "switched".
+        if max(old.get("switched", -inf), old.get("since", -inf)) > self._seen_at:
             mode = str(old.get("mode")).replace("_", " ")
             raise ConfigError(f"Since you looked, {old.get('actor')} has switched it to {mode}.")
 
@@ -194,6 +196,7 @@ def _write(
         old = view.settings.get(name, NO_SETTINGS)
         settings = edit({k: v for k, v in old.stored.items() if k != "removed"}, now)
         kept = {"removed": True, "reset": old.reset} if settings is None else settings
+        kept = {**kept, "past": _past(old, kept, worker.now(), view.offset)}
         data[SETTINGS, name] = json.dumps(
             {**kept, "edition": records.next_edition(old.edition, now)}
         )
@@ -234,6 +237,17 @@ def mode_spell(settings: Settings, now: float) -> tuple[str, float, float] | Non
         return None
     kind = spells.FORCED if settings.mode is Mode.FORCED_OPEN else spells.PASSING
     return kind, settings.since, min(settings.until, now)
+
+
+def _past(old: Settings, new: Mapping[str, Any], now: float, offset: float) -> dict[str, Any]:
+    """Keep the last overrides in the record, since this process may die before it sends history."""
+    past: dict[str, Any] = {}
+    with suppress(ValueError):
+        past = read_spells(stored.get(old.stored, "past", dict, {}))
+    spell = mode_spell(old, now)
+    if spell and spell[1] > -inf and new.get("since") != old.stored.get("since"):
+        past.setdefault(spell[0], []).append((spell[1] + offset, spell[2] + offset))
+    return {kind: ended[-5:] for kind, ended in past.items() if ended}
 
 
 def _require_leave(worker: Worker, names: Sequence[str], guards: Sequence[str]) -> None:

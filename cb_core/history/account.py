@@ -84,7 +84,7 @@ def read_spells(fields: Mapping[str, Any]) -> Spells:
 def read_spark(fields: Mapping[str, Any]) -> Spark:
     rows = stored.get(fields, "minutes", list, [])
     try:
-        return {int(minute): (abs(int(good)), abs(int(bad))) for minute, good, bad in rows}
+        return {int(minute): (abs(int(good)), int(bad)) for minute, good, bad in rows}
     except (TypeError, OverflowError):
         raise ValueError("its minutes are of the wrong type") from None
 

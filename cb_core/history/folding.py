@@ -30,10 +30,7 @@ SLOWEST_PACE = 120.0  # up to this.
 _LATE = 60.0  # Deltas that have waited this long show that it cannot.
 _PRUNE_SECONDS = 600.0
 
-# A turn is on the sync thread, and must not keep it from the operator's switches for long.
-_DELTAS = 100
-_ACCOUNTS = 2000
-_NAMES = 200
+_DELTAS = 100  # Read in one turn.
 
 
 class Head(NamedTuple):
@@ -53,8 +50,8 @@ class Turn(NamedTuple):
     has_more: bool
 
 
-def take_turn(store: Store, now: float, *, unless_within: float = 0.0) -> Turn:
-    """Fold some deltas, unless another worker has lately, or does meanwhile."""
+def take_turn(store: Store, now: float, budget: int, *, unless_within: float = 0.0) -> Turn:
+    """Fold deltas for about `budget` minutes of breakers, unless another worker is doing it."""
     found = next(iter(store.pages([HEAD])), None)
     head = read_page(found, Head.read)
     if abs(now - head.at) < unless_within:
@@ -62,7 +59,7 @@ def take_turn(store: Store, now: float, *, unless_within: float = 0.0) -> Turn:
     deltas = sorted(store.pages([DELTAS], limit=_DELTAS))
     if not deltas:
         return Turn(head.pace, False)
-    accounts, taken = _gather(deltas)
+    accounts, taken = _gather(deltas, budget)
     has_more = taken < len(deltas) or taken == _DELTAS
 
     after = head._replace(at=now)
@@ -84,20 +81,26 @@ def take_turn(store: Store, now: float, *, unless_within: float = 0.0) -> Turn:
     return Turn(after.pace, has_more)
 
 
-def _gather(deltas: Sequence[Page]) -> tuple[dict[str, Account], int]:
+def _gather(deltas: Sequence[Page], budget: int) -> tuple[dict[str, Account], int]:
     accounts: dict[str, Account] = {}
 
     def take_in(fields: Mapping[str, Any]) -> int:
+        count = 0
         for name in fields:
             told = stored.get(fields, name, dict, {})
-            if name not in accounts:
-                accounts[name] = Account(stored.text(told, "label") or name)
-            accounts[name].take_in(told)
-        return len(fields)
+            account = accounts.setdefault(name, Account(name))
+            account.take_in(told)
+            if told.get("minutes"):  # An operator's process may not know the breaker's group.
+                account.label = stored.text(told, "label") or name
+            count += len(told.get("minutes", ())) or 1
+        return count
 
-    taken = count = 0
-    while taken < len(deltas) and count < _ACCOUNTS and len(accounts) < _NAMES:
-        count += read_page(deltas[taken], take_in)
+    # Adding to a minute that the turn already has is cheap, since it makes no further page.
+    taken = read = 0
+    while taken < len(deltas) and read < 5 * budget:
+        if 2 * sum(len(account.minutes) or 1 for account in accounts.values()) >= budget:
+            break
+        read += read_page(deltas[taken], take_in)
         taken += 1
     return accounts, taken
 
@@ -153,7 +156,11 @@ class _Folder:
         spark = read_page(old, read_spark)
         for minute, totals in account.minutes.items():
             good, bad = spark.get(minute, (0, 0))
-            spark[minute] = (good + totals.counts.good, bad + totals.counts.bad)
+            counts = totals.counts  # The retry that hides a failure may come in a later delta.
+            spark[minute] = (
+                good + counts.good,
+                bad + counts.failures + counts.refused - counts.hidden,
+            )
         oldest = self._now // 60 - SPARK_MINUTES
         return {"minutes": [(minute, *calls) for minute, calls in spark.items() if minute > oldest]}
 

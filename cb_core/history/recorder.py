@@ -22,7 +22,10 @@ log = logging.getLogger("breakerboard")
 
 FOLD_SECONDS = 15.0  # Between turns at folding, in the whole fleet.
 FAULT_SECONDS = 30.0  # Between tries, after a fault.
-_ACCOUNTS_PER_PAGE = 100
+# One round sends or folds this many minutes of breakers, so that switches are not kept waiting.
+BUDGET = 400
+_CALLERS_BUDGET = 40  # The memory store's rounds are on a caller's thread.
+_PER_PAGE = 100
 
 
 class Subject(NamedTuple):
@@ -43,9 +46,12 @@ class _Process:
         self.accounts: dict[str, Account] = {}
         self.batch: list[Page] = []  # Its first page is the receipt. It may have landed.
         self.number = 0
+        self.left = 0  # Accounts still to be sent before the next pause.
+        self.receipt: str | None = None  # As the store had it last.
         self.pace = folding.PACE
         self.sent_at = self.fold_at = self.rest_until = -inf
-        self.has_unfolded = self.is_behind = self.is_failing = False
+        self.has_unsent = self.has_unfolded = self.is_behind = self.is_failing = False
+        self.folded_last = False  # Sending and folding take turns.
         self.day = 0
         self.named_today: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -89,6 +95,7 @@ class Recorder:
     def _account(self, subject: Subject, at: float) -> Account:
         process, (name, group) = self._process.get(), subject
         if account := process.accounts.get(name):
+            account.label = pooled(group) if group else account.label
             return account
         if group is not None:
             # Customers may bring any number of hosts, and the store must not keep them all.
@@ -108,15 +115,23 @@ class Recorder:
     def tend(self, *, leaving: bool) -> None:
         """Send what is due, and take a turn at folding if one is."""
         process, now = self._process.get(), self._now()
-        is_due = leaving or now - process.sent_at >= process.pace
-        if not (is_due or process.is_behind) or (now < process.rest_until and not leaving):
+        sends = leaving or process.has_unsent or now - process.sent_at >= process.pace
+        folds = process.is_behind or (process.has_unfolded and now >= process.fold_at)
+        if not (sends or folds) or (now < process.rest_until and not leaving):
             return
+        budget = BUDGET if self._store.blocking else _CALLERS_BUDGET
         try:
-            if is_due:
-                self.send()
-            if process.is_behind or (process.has_unfolded and now >= process.fold_at):
+            if leaving:
+                while self.send():
+                    pass
+                folds = process.has_unfolded and now >= process.fold_at
+            elif sends and (process.folded_last or not folds):
+                self.send(budget)
+                folds = False
+            process.folded_last = folds
+            if folds:
                 process.fold_at = now + FOLD_SECONDS * chance.uniform(1, 1.2)
-                self.fold(unless_within=1e-9 if process.is_behind else FOLD_SECONDS)
+                self.fold(budget, unless_within=1e-9 if process.is_behind else FOLD_SECONDS)
         except StoreBusyError:
             if leaving:
                 raise
@@ -130,37 +145,61 @@ class Recorder:
                 log.info("Can record history in %s again.", self._store)
             process.is_failing = False
 
-    def send(self) -> None:
+    def send(self, budget: int = BUDGET) -> bool:
+        """Send one batch, and tell whether there is more."""
         process = self._process.get()
-        if process.batch:
-            receipts = self._store.pages([RECEIPTS], [process.id])
-            if [page.data for page in receipts] != [process.batch[0].data]:
-                self._store.write_pages(process.batch)
-            process.batch = []
+        if process.batch:  # It may have landed, or not.
+            process.has_unsent = False
+        self._deliver(process)
         self._drain()
+        taken: dict[str, Account] = {}
         with locked():
-            accounts, process.accounts = process.accounts, {}
-        if accounts:
+            for name in list(process.accounts):
+                if budget <= 0:
+                    break
+                taken[name] = process.accounts.pop(name)
+                budget -= len(taken[name].minutes) or 1
+            has_more = bool(process.accounts)
+        if not process.has_unsent:
+            process.sent_at = self._now()
+        if taken:
             process.number += 1
-            process.batch, process.has_unfolded = self._pages(process, accounts), True
-            self._store.write_pages(process.batch)
-            process.batch = []
-        process.sent_at = self._now()
+            process.batch, process.has_unfolded = self._pages(process, taken), True
+            self._deliver(process)
+        # Busy breakers are never all sent at once, so a cycle ends with those that it began with.
+        process.left = (
+            process.left if process.has_unsent else len(taken) + len(process.accounts)
+        ) - len(taken)
+        process.has_unsent = has_more and process.left > 0
+        return process.has_unsent
 
-    def fold(self, *, unless_within: float = 0.0) -> bool:
+    def _deliver(self, process: _Process) -> None:
+        """Write the batch over the last receipt, so that no copy of the write can land twice."""
+        if not process.batch:
+            return
+        receipt = process.batch[0]
+        if not self._store.write_pages(process.batch, receipt._replace(data=process.receipt)):
+            found = [page.data for page in self._store.pages([RECEIPTS], [process.id])]
+            process.receipt = found[0] if found else None  # The store may have lost it.
+            expected = receipt._replace(data=process.receipt)
+            if expected != receipt and not self._store.write_pages(process.batch, expected):
+                raise StoreBusyError("the receipt changed")
+        process.batch, process.receipt = [], receipt.data
+
+    def fold(self, budget: int = BUDGET, *, unless_within: float = 0.0) -> bool:
         """Take a turn, and tell whether there is more to fold."""
         process, now = self._process.get(), self._now() + self._view.offset
-        turn = folding.take_turn(self._store, now, unless_within=unless_within)
+        turn = folding.take_turn(self._store, now, budget, unless_within=unless_within)
         process.pace, process.is_behind, process.has_unfolded = *turn, False
         return turn.has_more
 
     def _pages(self, process: _Process, accounts: dict[str, Account]) -> list[Page]:
         now, names = self._now() + self._view.offset, sorted(accounts)
         pages = [Page(RECEIPTS, process.id, str(process.number), now + DAY)]
-        for start in range(0, len(names), _ACCOUNTS_PER_PAGE):
-            told = {n: accounts[n].write() for n in names[start : start + _ACCOUNTS_PER_PAGE]}
+        for start in range(0, len(names), _PER_PAGE):
+            told = {name: accounts[name].write() for name in names[start : start + _PER_PAGE]}
             # Named so that the pages of like breakers sort together, and are folded together.
-            name = f"{start}:{process.id}:{process.number}"
+            name = f"{names[start]}:{process.id}:{process.number}"
             pages.append(Page(DELTAS, name, stored.dump(told), now + KEEP))
         return pages
 

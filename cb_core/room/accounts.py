@@ -22,7 +22,10 @@ def failures(desk: Desk) -> Reply:
 
 
 def report(desk: Desk) -> Reply:
-    pattern, period = desk.asked("name") or "*", desk.asked("period") or "30d"
+    pattern, period = (
+        [name for name in desk.asked("name").split(",") if name.strip()] or ["*"],
+        desk.asked("period") or "30d",
+    )
     form, problem = desk.asked("format").lower(), ""
     is_file = form in ("csv", "json")
     try:
@@ -35,6 +38,8 @@ def report(desk: Desk) -> Reply:
         if is_file:
             return monitoring.failed(error, 503)
         raise
+    if is_file and desk.asked("name") and not rows:
+        return monitoring.failed(ConfigError("No breaker matches that name."), 404)
     if form == "json":
         return File(exports.as_json(rows), "application/json")
     if form == "csv":

@@ -15,7 +15,11 @@ SPARK_HEIGHT = 20
 def sparkline(spark: Spark, minute: int) -> tuple[str, str, str]:
     """Return the paths of the good and the bad calls, and what they show in words."""
     first = minute - SPARK_MINUTES + 1
-    shown = [(at - first, good, bad) for at, (good, bad) in spark.items() if first <= at <= minute]
+    shown = [
+        (at - first, good, max(0, bad))
+        for at, (good, bad) in spark.items()
+        if first <= at <= minute
+    ]
     scale = SPARK_HEIGHT / max([1, *(good + bad for _, good, bad in shown)])
     all_calls = [
         f"M{x} 0v{int((good + bad) * scale) or 1}" for x, good, bad in shown if good or bad

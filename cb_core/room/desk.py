@@ -17,7 +17,6 @@ from cb_core.control import Control
 from cb_core.errors import ConfigError, StoreError
 from cb_core.home import Home
 from cb_core.monitoring import File
-from cb_core.process import locked
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -106,11 +105,8 @@ class Desk(ABC):
         return Control(self.breakers._worker, seen)
 
     def seen(self) -> str:
-        """Return what a form sends back to say how new the page was. Ask after reading."""
-        view = self.breakers._worker().view
-        with locked():
-            settings = [each.edition for each in view.settings.values()]
-            return repr(max([0.0, *settings, *(each.edition for each in view.rules.values())]))
+        """Return what a form sends back to say how new the page was."""
+        return repr(self.control._first_read or 0.0)
 
     def posted(self, key: str) -> str:
         return self.form.get(key, "").strip()

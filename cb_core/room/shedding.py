@@ -27,13 +27,12 @@ def shedding(desk: Desk) -> Reply:
             desk.say("error", "That rule has ended. Nothing was changed.")
         return done
 
-    typed: dict[str, Any] = _drawn(desk, edited)
-    if is_sent:
-        typed = {key: desk.posted(key) for key in _TEXTS}
-        typed["priorities"] = desk.form.getlist("priorities")
+    drawn = _drawn(desk, edited)
+    touched = _touched(desk) if is_sent else {}
+    typed = {**drawn, **touched}
     # After a refusal, which says what changed, the rule counts as seen. After a preview, not.
     seen = desk.posted("seen") if is_sent and "save" not in desk.form else desk.seen()
-    if is_sent and "save" in desk.form and _save(desk, typed, edited):
+    if is_sent and "save" in desk.form and _save(desk, typed, touched, edited):
         return done
     preview, problem = _preview(desk, typed)
     return desk.render(
@@ -43,12 +42,28 @@ def shedding(desk: Desk) -> Reply:
         rules=rules,
         edited=edited,
         typed=typed,
+        drawn={key: _text(value) for key, value in drawn.items()},
         seen=seen,
         preview=preview,
         problem=problem,
         most_hits=MOST_HITS,
         entries=desk.control.history(SHEDDING, limit=RECENT_ENTRIES),
     )
+
+
+def _touched(desk: Desk) -> dict[str, Any]:
+    """Return what the operator edited. The rest follows the rule, whoever has changed it."""
+    sent: dict[str, Any] = {key: desk.posted(key) for key in _TEXTS}
+    sent["priorities"] = desk.form.getlist("priorities")
+    return {
+        key: value
+        for key, value in sent.items()
+        if f"initial-{key}" not in desk.form or _text(value) != desk.posted(f"initial-{key}")
+    }
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else " ".join(value)
 
 
 def _drawn(desk: Desk, rule: Rule | None) -> dict[str, Any]:
@@ -85,9 +100,11 @@ def _preview(desk: Desk, typed: dict[str, Any]) -> tuple[Preview | None, str]:
         return None, str(error)
 
 
-def _save(desk: Desk, typed: dict[str, Any], edited: Rule | None) -> bool:
+def _save(desk: Desk, typed: dict[str, Any], touched: dict[str, Any], edited: Rule | None) -> bool:
     def change() -> Rule:
-        given = {**_terms(typed, typed["share"]), "actor": desk.actor, "reason": typed["reason"]}
+        terms = _terms(typed, typed["share"])
+        given = {key: terms[key] for key in terms if key in touched or not edited}
+        given |= {"actor": desk.actor, "reason": typed["reason"]}
         if typed["duration"]:
             given["duration"] = typed["duration"]
         return desk.control.reshed(edited.id, **given) if edited else desk.control.shed(**given)

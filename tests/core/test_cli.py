@@ -174,3 +174,21 @@ def test_list_watch_shows_changes_until_ctrl_c(run, url, make_registry, monkeypa
     monkeypatch.setenv("TERM", "xterm")
     first, _, second = run("list", "--watch").out.partition("LAST ERROR")[2].partition("LAST ERROR")
     assert ("forced_open" in first, "forced_open" in second) == (False, True)
+
+
+@pytest.mark.parametrize("columns", ["80", "130"])
+def test_a_narrow_terminal_splits_no_word_or_number(run, monkeypatch, columns):
+    run("force-open", name := "webhooks/hooks.eu-west-1.customer.example:8443")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", columns)
+    for command, whole in [("list", "forced_open"), ("report", "99.95%")]:
+        printed = run(command).out
+        assert (name in printed, whole in printed, printed.count("\n") < 25) == (True, True, True)
+
+
+def test_a_rule_that_still_sheds_is_pointed_out(run):
+    first, second = (json.loads(run("shed", "1", "--json").out)["id"] for _ in range(2))
+    assert second in run("unshed", first).err
+    assert second in run("force-close", "search").err
+    assert second in run("show", "search").out
+    assert second in run("unshed", "all", status=1).err

@@ -61,7 +61,7 @@ def test_a_scripted_day(make_registry, clock, is_fleet):
                 breakers.close()
         clock.advance(60)
 
-    (row,) = control.report("a", period="1d", until="2030-01-02")
+    (row,) = control.report("a", period="1d", until="2030-01-01")
     # It opens at 120, is probed in vain at 123, 126 and 129, and closes at 132: 4 fail, 8 refused.
     # It opens at 600 and closes at 603: 1 fails, 2 are refused.
     # It is forced open from 900 to just before 920: 20 are refused.
@@ -174,6 +174,52 @@ def test_a_delta_whose_reply_was_lost_counts_once(make_registry, clock, monkeypa
     assert counted(worker) == (4, 0)
 
 
+def test_a_write_that_a_client_repeats_after_a_fold_counts_once(make_registry, clock, monkeypatch):
+    store = MemoryStore(clock)
+    worker, write = make_registry(store), store.write_pages
+
+    def repeating(pages, expected=None):
+        monkeypatch.undo()
+        write(pages, expected)
+        folding.take_turn(store, clock.time(), 400)
+        return write(pages, expected)
+
+    succeed(worker.get("a"), 3)
+    monkeypatch.setattr(store, "write_pages", repeating)
+    assert counted(worker) == (3, 0)
+
+
+def test_history_goes_on_in_a_flushed_store(make_registry, clock):
+    store = MemoryStore(clock)
+    worker = make_registry(store)
+    for calls in (3, 2):
+        succeed(worker.get("a"), calls)
+        assert counted(worker) == (calls, 0)
+        store.__init__(clock)
+
+
+def test_no_round_handles_a_whole_backlog(make_registry, clock, monkeypatch):
+    store, sizes = MemoryStore(clock), []
+    worker, write = make_registry(store), store.write_pages
+    monkeypatch.setattr(store, "write_pages", lambda *a: sizes.append(len(a[0])) or write(*a))
+    for number in range(1000):
+        succeed(worker.get(f"b{number}"))
+    for _ in range(150):
+        clock.advance(1)
+        succeed(worker.get("a"))
+    assert len(store.pages([account.TOTALS])) == 1001
+    assert max(sizes) < 400
+
+
+def test_forced_time_is_kept_though_its_operators_process_sends_nothing(make_registry, clock):
+    store = MemoryStore(clock)
+    operator = make_registry(store).control
+    operator.force_open("a")
+    clock.advance("2h")
+    operator.release("a")
+    assert make_registry(store).control.report("a")[0].minutes_forced_open == 120
+
+
 def test_two_workers_that_fold_at_once_count_once(make_registry, clock, monkeypatch):
     store = MemoryStore(clock)
     worker, write = make_registry(store), store.write_pages
@@ -182,7 +228,7 @@ def test_two_workers_that_fold_at_once_count_once(make_registry, clock, monkeypa
 
     def overtaken(pages, expected=None):
         monkeypatch.undo()
-        folding.take_turn(store, clock.time())
+        folding.take_turn(store, clock.time(), 400)
         return write(pages, expected)
 
     monkeypatch.setattr(store, "write_pages", overtaken)
@@ -195,7 +241,7 @@ def test_a_backlog_is_folded_in_turns_and_slows_the_senders(make_registry, clock
     for _ in range(1000):
         succeed(worker.get("a"))
         worker._worker().recorder.send()
-    turns = [folding.take_turn(store, clock.time() + 20 * number) for number in range(1, 8)]
+    turns = [folding.take_turn(store, clock.time() + 20 * number, 400) for number in range(1, 8)]
     assert (all(turn.has_more for turn in turns), turns[-1].pace) == (True, 2 * folding.PACE)
     assert counted(worker) == (1000, 0)
 

@@ -9,7 +9,7 @@ import flask
 import pytest
 from django.test import Client
 
-from cb_core import room
+from cb_core import Control, room
 from cb_flask import CircuitBreakers
 from tests.support import pages
 from tests.support.calls import Down, fail, succeed
@@ -136,7 +136,7 @@ def test_a_rule_is_previewed_made_changed_and_ended(site):
 
     page = words(site.operator.post("shedding/", {**form, "save": "", "reason": "slow"}))
     (rule,) = site.control.rules()
-    assert f"Shedding 40% of normal calls to pay*, nope (rule {rule.id})." in page
+    assert f"Shedding 40% of normal calls to pay*, nope (rule {rule.id}), for 60 min." in page
     assert (rule.actor, rule.reason) == ("u-view-change-add-delete", "slow")
     assert 'value="pay*, nope"' in site.operator.get(f"shedding/?rule={rule.id}").text
     site.operator.post(
@@ -186,6 +186,20 @@ def test_a_switch_does_not_overwrite_one_made_since_the_page_was_drawn(site, rou
     assert site.control.status("payments").mode != "forced_open"
 
 
+def test_nor_one_made_while_the_page_was_being_drawn(site, monkeypatch):
+    real = Control.failures
+
+    def overtaken(*arguments):
+        site.control.force_open("payments")
+        return real(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Control, "failures", overtaken)
+        seen = hidden(site.operator.get("payments/change/"), "seen")
+    site.operator.post("payments/change/", {"action": "force_close", "seen": seen})
+    assert site.control.status("payments").mode == "forced_open"
+
+
 def test_nor_does_a_policy_or_a_rule(site):
     rule = site.control.shed(0.1)
     seen = hidden(site.operator.get(f"shedding/?rule={rule.id}"), "seen")
@@ -202,6 +216,14 @@ def test_nor_does_a_policy_or_a_rule(site):
         0.2,
         9,
     )
+
+
+def test_changing_a_rule_leaves_the_terms_that_were_not_edited(site):
+    rule = site.control.shed(0.1, breakers="a")
+    site.control.reshed(rule.id, breakers=["a", "eu,b"])
+    form = {"share": "25%", "breakers": "a", "initial-breakers": "a", "priorities": "low"}
+    site.operator.post(f"shedding/?rule={rule.id}", {**form, "save": ""})
+    assert [(each.share, each.breakers) for each in site.control.rules()] == [(0.25, ("a", "eu,b"))]
 
 
 def test_a_policy_value_says_where_it_came_from_and_has_a_way_back(site):

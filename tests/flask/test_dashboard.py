@@ -1,5 +1,6 @@
 import flask
 import pytest
+from flask_wtf import CSRFProtect
 
 from cb_core import ConfigError, Registry
 from cb_core.wsgi import BreakerMiddleware
@@ -56,10 +57,12 @@ def test_it_works_under_another_prefix_with_a_strict_policy(client_with):
     )
 
 
-def test_its_forms_carry_flask_wtfs_token_too(client_with):
+def test_it_works_beside_flask_wtf(client_with):
     client = client_with(bool)
-    client.application.jinja_env.globals["csrf_token"] = lambda: "theirs"
-    assert hidden(client.get("/breakers/"), "csrf_token") == "theirs"
+    CSRFProtect(client.application)
+    page = client.get("/breakers/")
+    form = {name: hidden(page, name) for name in ("csrf_token", "breakerboard_csrf")}
+    assert client.post("/breakers/add/", data={**form, "name": "a"}).status_code == 302
 
 
 def test_the_wsgi_middleware_cannot_close_it(client_with):

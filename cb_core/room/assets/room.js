@@ -21,13 +21,13 @@ async function ask(options = {}) {
 }
 
 // Replacing a part must cost the operator nothing: no tick, no focus, no selected text, no click.
-let isPressing = false;
-addEventListener("pointerdown", () => (isPressing = true));
-for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => setTimeout(() => (isPressing = false), 200));
+let pressingUntil = 0;
+addEventListener("pointerdown", () => (pressingUntil = performance.now() + 3000));
+addEventListener("pointerup", () => (pressingUntil = performance.now() + 200));
 
 function isInUse(part) {
   const selection = getSelection();
-  return isPressing || (!selection.isCollapsed && selection.containsNode(part, true));
+  return performance.now() < pressingUntil || (!selection.isCollapsed && selection.containsNode(part, true));
 }
 
 function keepRows(part, fresh) {
