@@ -13,8 +13,9 @@ Histogram = Mapping[int, int]  # A bucket's number, and the calls in it.
 
 PER_DECADE = 20  # So a bucket's middle is within 6% of all that it holds.
 EDGES = [10 ** (step / PER_DECADE - 4) for step in range(7 * PER_DECADE + 1)]  # 0.1 ms to 1,000 s
-_SAMPLE_FROM = 256  # Of a batch this long,
-_STRIDE = 11  # only every so many are looked at, which keeps a busy breaker's calls cheap.
+# From a batch this long, one in so many is looked at, which keeps a busy breaker's calls cheap.
+# They are primes, so as not to fall in with a pattern in the calls.
+_STRIDES = ((1000, 53), (256, 11))
 
 _bucket = partial(bisect_left, EDGES)
 
@@ -22,10 +23,11 @@ _bucket = partial(bisect_left, EDGES)
 def histogram(durations: Sequence[float]) -> Histogram:
     if len(durations) == 1:
         return {_bucket(durations[0]): 1}
-    if len(durations) < _SAMPLE_FROM:
-        return Counter(map(_bucket, durations))
-    sample = Counter(map(_bucket, durations[_STRIDE // 2 :: _STRIDE]))
-    return {bucket: count * _STRIDE for bucket, count in sample.items()}
+    for least, stride in _STRIDES:
+        if len(durations) >= least:
+            sample = Counter(map(_bucket, durations[stride // 2 :: stride]))
+            return {bucket: count * stride for bucket, count in sample.items()}
+    return Counter(map(_bucket, durations))
 
 
 def add(total: dict[int, int], more: Histogram) -> None:
