@@ -30,7 +30,7 @@ SLOWEST_PACE = 120.0  # up to this.
 _LATE = 60.0  # Deltas that have waited this long show that it cannot.
 _PRUNE_SECONDS = 600.0
 
-_DELTAS = 100  # Read in one turn.
+_DELTAS = 100  # The most that one turn reads.
 
 
 class Head(NamedTuple):
@@ -38,11 +38,16 @@ class Head(NamedTuple):
     caught_up: float = 0.0  # and when one last left no delta.
     pruned: float = 0.0
     pace: float = PACE
+    size: float = _DELTAS  # Deltas to read: about as many as the last turn had use for.
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Head":
         head = cls._make(stored.number(fields, key, 0) for key in cls._fields)
-        return head._replace(pace=min(max(head.pace, PACE), SLOWEST_PACE))
+        pace = min(max(head.pace, PACE), SLOWEST_PACE)
+        return head._replace(pace=pace, size=min(max(head.size or _DELTAS, 2), _DELTAS))
+
+    def page(self) -> Page:
+        return Page(HEAD, HEAD, stored.dump({**self._asdict(), "mark": new_mark()}), self.at + KEEP)
 
 
 class Turn(NamedTuple):
@@ -50,19 +55,27 @@ class Turn(NamedTuple):
     has_more: bool
 
 
-def take_turn(store: Store, now: float, budget: int, *, unless_within: float = 0.0) -> Turn:
+def take_turn(
+    store: Store, now: float, budget: int, *, unless_within: float = 0.0, insists: bool = False
+) -> Turn:
     """Fold deltas for about `budget` minutes of breakers, unless another worker is doing it."""
     found = next(iter(store.pages([HEAD])), None)
-    head = read_page(found, Head.read)
+    head, expected = read_page(found, Head.read), found or Page(HEAD, HEAD, None)
     if abs(now - head.at) < unless_within:
         return Turn(head.pace, False)
-    deltas = sorted(store.pages([DELTAS], limit=_DELTAS))
+    if unless_within:
+        # Claim the turn first, or all who found it due would each read every delta.
+        claim = head._replace(at=now).page()
+        if not store.write_pages([claim], expected):
+            return Turn(head.pace, False)
+        expected = claim
+    deltas = sorted(store.pages([DELTAS], limit=int(head.size)))
     if not deltas:
         return Turn(head.pace, False)
     accounts, taken = _gather(deltas, budget)
-    has_more = taken < len(deltas) or taken == _DELTAS
+    has_more = taken < len(deltas) or taken == int(head.size)
 
-    after = head._replace(at=now)
+    after = head._replace(at=now, size=taken + 1 if taken < len(deltas) else 2 * head.size)
     if not has_more or now - head.at > _LATE:
         after = after._replace(caught_up=now, pace=max(PACE, 0.9 * head.pace))
     elif now - head.caught_up > _LATE:
@@ -70,12 +83,12 @@ def take_turn(store: Store, now: float, budget: int, *, unless_within: float = 0
     if prunes := abs(now - head.pruned) >= _PRUNE_SECONDS:
         after = after._replace(pruned=now)
     pages = [
-        Page(HEAD, HEAD, stored.dump({**after._asdict(), "mark": new_mark()}), now + KEEP),
+        after.page(),
         *_Folder(store, accounts, now).pages(),
         *(Page(DELTAS, delta.name, None) for delta in deltas[:taken]),
     ]
-    if not store.write_pages(pages, found or Page(HEAD, HEAD, None)):
-        return Turn(head.pace, not unless_within)
+    if not store.write_pages(pages, expected):
+        return Turn(head.pace, insists)
     if prunes:
         store.prune_pages(now, MIXED)
     return Turn(after.pace, has_more)

@@ -131,7 +131,9 @@ class Recorder:
             process.folded_last = folds
             if folds:
                 process.fold_at = now + FOLD_SECONDS * chance.uniform(1, 1.2)
-                self.fold(budget, unless_within=1e-9 if process.is_behind else FOLD_SECONDS)
+                self.fold(
+                    budget, unless_within=0 if process.is_behind else FOLD_SECONDS, insists=False
+                )
         except StoreBusyError:
             if leaving:
                 raise
@@ -186,10 +188,14 @@ class Recorder:
                 raise StoreBusyError("the receipt changed")
         process.batch, process.receipt = [], receipt.data
 
-    def fold(self, budget: int = BUDGET, *, unless_within: float = 0.0) -> bool:
-        """Take a turn, and tell whether there is more to fold."""
+    def fold(
+        self, budget: int = BUDGET, *, unless_within: float = 0.0, insists: bool = True
+    ) -> bool:
+        """Take a turn, and tell whether there is more to fold. Only a reader insists on its turn."""
         process, now = self._process.get(), self._now() + self._view.offset
-        turn = folding.take_turn(self._store, now, budget, unless_within=unless_within)
+        turn = folding.take_turn(
+            self._store, now, budget, unless_within=unless_within, insists=insists
+        )
         process.pace, process.is_behind, process.has_unfolded = *turn, False
         return turn.has_more
 

@@ -235,6 +235,26 @@ def test_two_workers_that_fold_at_once_count_once(make_registry, clock, monkeypa
     assert counted(worker) == (3, 0)
 
 
+def test_of_workers_that_find_a_turn_due_only_one_reads_the_deltas(
+    make_registry, clock, monkeypatch
+):
+    store, shelves = MemoryStore(clock), []
+    worker, pages = make_registry(store), store.pages
+    succeed(worker.get("a"))
+    worker._worker().recorder.send()
+
+    def racing(asked, *rest, **options):
+        found = pages(asked, *rest, **options)
+        shelves.extend(asked)
+        if len(shelves) == 1:
+            folding.take_turn(store, clock.time(), 400, unless_within=15)
+        return found
+
+    monkeypatch.setattr(store, "pages", racing)
+    folding.take_turn(store, clock.time(), 400, unless_within=15)
+    assert shelves.count(account.DELTAS) == 1
+
+
 def test_a_backlog_is_folded_in_turns_and_slows_the_senders(make_registry, clock):
     store = MemoryStore(clock)
     worker = make_registry(store)
