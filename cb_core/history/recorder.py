@@ -191,7 +191,7 @@ class Recorder:
     def fold(
         self, budget: int = BUDGET, *, unless_within: float = 0.0, insists: bool = True
     ) -> bool:
-        """Take a turn, and tell whether there is more to fold. Only a reader insists on its turn."""
+        """Take a turn, and tell whether there is more. Only a reader insists on its turn."""
         process, now = self._process.get(), self._now() + self._view.offset
         turn = folding.take_turn(
             self._store, now, budget, unless_within=unless_within, insists=insists
