@@ -15,7 +15,7 @@ from cb_core.control.shedding import DEFAULT_TERMS, known_rules
 from cb_core.errors import ConfigError, StoreError
 from cb_core.exports import as_csv, as_json
 from cb_core.fleet.records import HistoryEntry
-from cb_core.fleet.shed_rule import TERMS, read_terms
+from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
 from cb_core.history.availability import Availability
 from cb_core.home import Home
 from cb_core.status import Status
@@ -120,8 +120,16 @@ def _shed(control: Control, arguments: Namespace, out: Write, err: Write) -> Non
             given["duration"] = arguments.duration
         rule = control.shed(**given) if action == "shed" else control.reshed(arguments.id, **given)
     out(as_json(rule) if arguments.json else wording.rule_changed(action, rule))
-    for warning in control._warnings(rule, has_ended=action == "unshed"):
-        err(f"Warning: {warning}")
+    if action == "unshed":
+        _warn_of_rules(known_rules(control._find())[:3], err)
+    else:
+        for warning in control._warnings(rule):
+            err(f"Warning: {warning}")
+
+
+def _warn_of_rules(rules: Sequence[Rule], err: Write) -> None:
+    for rule in rules:
+        err(f"Warning: the rule {rule.id} still sheds {wording.rule(rule)}.")
 
 
 def _change(control: Control, arguments: Namespace, out: Write, err: Write) -> None:
@@ -151,9 +159,8 @@ def _change(control: Control, arguments: Namespace, out: Write, err: Write) -> N
     for name in unknown:
         err(f"Warning: no worker has used {name!r}, so it was added.{_hint(name, known)}")
     if action in ("force_close", "release"):
-        for rule in known_rules(control._find()):
-            if any(map(rule.covers, names)):
-                err(f"Warning: the rule {rule.id} still sheds {wording.rule(rule)}.")
+        rules = known_rules(control._find())
+        _warn_of_rules([rule for rule in rules if any(map(rule.covers, names))], err)
     result = {"action": action, "names": names}
     out(json.dumps(result) if arguments.json else wording.changed(action, names))
 

@@ -125,11 +125,8 @@ class Shedding(Statuses):
         refusable = sum(hit.calls_per_second for hit in hits if not hit.is_shadow)
         return Preview(hits, rule.share * refusable, warnings, wording.rule(rule))
 
-    def _warnings(self, rule: Rule, *, has_ended: bool = False) -> list[str]:
-        """Say if a rule that is in force hits nothing, or if others go on after one has ended."""
-        if has_ended:
-            others = known_rules(self._find())
-            return [f"The rule {r.id} still sheds {wording.rule(r)}." for r in others[:3]]
+    def _warnings(self, rule: Rule) -> list[str]:
+        """Say if a rule that is in force hits nothing."""
         with suppress(StoreError):
             return self._preview({term: getattr(rule, term) for term in TERMS}).warnings
         return []

@@ -38,12 +38,16 @@ async def seat_async(permit: Permit) -> Permit:
     return permit
 
 
-def refuse(permit: Permit, reason: str) -> None:
-    """Raise the bulkhead's rejection, which is no evidence against the dependency."""
-    permit.ignore()
+def refuse(permit: Permit, reason: str, *, shadow: bool = False) -> None:
+    """Raise the bulkhead's rejection, which is no evidence against the dependency.
+
+    In shadow mode it is only counted and announced.
+    """
     cell = permit._cell
-    cell.note(Counts(refused=1, full=1))
-    cell.refuse(permit._options.errors.full(cell.name, RETRY_AFTER, None, reason), shadow=False)
+    if not shadow:
+        permit.ignore()
+    cell.note(Counts(shadowed=1) if shadow else Counts(refused=1, full=1))
+    cell.refuse(permit._options.errors.full(cell.name, RETRY_AFTER, None, reason), shadow=shadow)
 
 
 def _lenders(permit: Permit) -> list[Slot]:
@@ -106,9 +110,4 @@ class _Wait:
         else:
             policy = cell.policy
             reason = f"all {policy.max_concurrent} of this {policy.bulkhead}'s slots are in use"
-            if not self._is_shadow:
-                refuse(permit, reason)
-            cell.note(Counts(shadowed=1))
-            cell.refuse(
-                permit._options.errors.full(cell.name, RETRY_AFTER, None, reason), shadow=True
-            )
+            refuse(permit, reason, shadow=self._is_shadow)

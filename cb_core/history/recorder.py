@@ -50,7 +50,7 @@ class _Process:
         self.receipt: str | None = None  # As the store had it last.
         self.pace = folding.PACE
         self.sent_at = self.fold_at = self.rest_until = -inf
-        self.has_unsent = self.has_unfolded = self.is_behind = self.is_failing = False
+        self.has_unfolded = self.is_behind = self.is_failing = False
         self.folded_last = False  # Sending and folding take turns.
         self.day = 0
         self.named_today: defaultdict[str, set[str]] = defaultdict(set)
@@ -115,7 +115,7 @@ class Recorder:
     def tend(self, *, leaving: bool) -> None:
         """Send what is due, and take a turn at folding if one is."""
         process, now = self._process.get(), self._now()
-        sends = leaving or process.has_unsent or now - process.sent_at >= process.pace
+        sends = leaving or process.left or now - process.sent_at >= process.pace
         folds = process.is_behind or (process.has_unfolded and now >= process.fold_at)
         if not (sends or folds) or (now < process.rest_until and not leaving):
             return
@@ -151,29 +151,26 @@ class Recorder:
         """Send one batch, and tell whether there is more."""
         process = self._process.get()
         if process.batch:  # It may have landed, or not.
-            process.has_unsent = False
+            process.left = 0
         self._deliver(process)
         self._drain()
         taken: dict[str, Account] = {}
         with locked():
+            # Busy breakers keep making accounts, so a cycle ends with those that it began with.
+            due = process.left or len(process.accounts)
             for name in list(process.accounts):
                 if budget <= 0:
                     break
                 taken[name] = process.accounts.pop(name)
                 budget -= len(taken[name].minutes) or 1
-            has_more = bool(process.accounts)
-        if not process.has_unsent:
+        if not process.left:
             process.sent_at = self._now()
         if taken:
             process.number += 1
             process.batch, process.has_unfolded = self._pages(process, taken), True
             self._deliver(process)
-        # Busy breakers are never all sent at once, so a cycle ends with those that it began with.
-        process.left = (
-            process.left if process.has_unsent else len(taken) + len(process.accounts)
-        ) - len(taken)
-        process.has_unsent = has_more and process.left > 0
-        return process.has_unsent
+        process.left = max(0, due - len(taken))
+        return process.left > 0
 
     def _deliver(self, process: _Process) -> None:
         """Write the batch over the last receipt, so that no copy of the write can land twice."""
