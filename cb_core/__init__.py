@@ -4,12 +4,15 @@ from cb_core.breaker import Breaker
 from cb_core.circuit import State
 from cb_core.control import Control
 from cb_core.control.accounts import FailureGroup
+from cb_core.control.components import ComponentStatus, ComponentWorker
 from cb_core.errors import (
     BulkheadFullError,
     CallTimeoutError,
     CircuitOpenError,
+    ComponentUnavailableError,
     ConfigError,
     LoadShedError,
+    ParkError,
     RejectedError,
     StoreError,
     find_rejection,
@@ -30,11 +33,21 @@ from cb_core.history.availability import Availability
 from cb_core.permit import Permit
 from cb_core.policy import Policy
 from cb_core.priorities import priority
+from cb_core.recovery.component import Component
+from cb_core.recovery.park import Parked, idempotency_key, park
+from cb_core.recovery.parked import Backlog, ParkedCall
+from cb_core.recovery.plan import ESCALATE, RESTART, RESUME, STOP
+from cb_core.recovery.replay import Replayed
 from cb_core.registry import Registry
 from cb_core.status import Status, WorkerStatus
 
 __all__ = [
+    "ESCALATE",
+    "RESTART",
+    "RESUME",
+    "STOP",
     "Availability",
+    "Backlog",
     "Breaker",
     "BulkheadFullError",
     "CallFailed",
@@ -42,6 +55,10 @@ __all__ = [
     "CallRetried",
     "CallTimeoutError",
     "CircuitOpenError",
+    "Component",
+    "ComponentStatus",
+    "ComponentUnavailableError",
+    "ComponentWorker",
     "ConfigError",
     "Control",
     "Event",
@@ -50,10 +67,14 @@ __all__ = [
     "HistoryEntry",
     "LoadShedError",
     "Mode",
+    "ParkError",
+    "Parked",
+    "ParkedCall",
     "Permit",
     "Policy",
     "Registry",
     "RejectedError",
+    "Replayed",
     "Rule",
     "SettingsChanged",
     "State",
@@ -62,6 +83,8 @@ __all__ = [
     "StoreError",
     "WorkerStatus",
     "find_rejection",
+    "idempotency_key",
     "last_good",
+    "park",
     "priority",
 ]

@@ -21,6 +21,7 @@ from cb_core.guards.timeout import Deadline
 from cb_core.options import TIMEOUT
 from cb_core.permit import Stream
 from cb_core.priorities import Priority
+from cb_core.recovery.parkable import Parkable
 from cb_core.text import quoted
 
 Function = Callable[..., Any]
@@ -47,9 +48,9 @@ def can_be_cancelled(fn: Any) -> bool:
     return _is_a(fn, _is_async) or _is_a(fn, inspect.isasyncgenfunction)
 
 
-def wrap(breaker: Breaker, fn: Any) -> Any:
+def wrap(breaker: Breaker, fn: Any, register: Callable[[Parkable], None]) -> Any:
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(wrap(breaker, fn.__func__))
+        return type(fn)(wrap(breaker, fn.__func__, register))
     if isinstance(fn, type) or not callable(fn):
         raise ConfigError(f"protect goes on a function or a method, not on {quoted(fn)}.")
 
@@ -70,6 +71,10 @@ def wrap(breaker: Breaker, fn: Any) -> Any:
         options.check_fits("a generator", can_time_out=wrapper is _async_generator)
         if options.is_failure:
             raise ConfigError("is_failure judges a result, and a generator has none.")
+    if options.park:
+        parkable = Parkable(breaker, fn, options.park, is_async=wrapper is _coroutine)
+        register(parkable)
+        return functools.wraps(fn)(parkable.wrapper())
     return functools.wraps(fn)(wrapper(breaker, fn))
 
 

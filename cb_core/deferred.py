@@ -15,6 +15,7 @@ from cb_core.worker import Worker
 # Each is the argument of `Registry` with the same name in lower case.
 SETTINGS = (
     "STORE",
+    "PARK_STORE",
     "SERVICE",
     "HOST",
     "DEFAULTS",
@@ -53,6 +54,7 @@ class DeferredHome(Home):
         with locked():
             for name, declaration in self._declarations.items():
                 registry._declare(name, declaration)
+            registry._catalog.include(self._catalog)
             registry.subscribe(self._listeners.forward)
             self._registries.add(registry)
             self._empty_gates()

@@ -17,8 +17,14 @@ class StoreError(Exception):
     """The store did not take a change or answer a question. A protected call never raises it."""
 
 
+class ParkError(Exception):
+    """A call could not be parked, so it has no receipt. Its cause is why it was to be parked."""
+
+
 class RejectedError(Exception):
     """A breaker refused the call, so nothing ran."""
+
+    _refuser = "Breaker"
 
     def __init__(
         self, name: str, retry_after: float = 1.0, last_error: str | None = None, reason: str = ""
@@ -38,7 +44,7 @@ class RejectedError(Exception):
         reason = f": {self.reason}" if self.reason else ""
         last_error = f" Last error: {self.last_error}" if self.last_error else ""
         return (
-            f"Breaker {self.name!r} refused the call{reason}. "
+            f"{self._refuser} {self.name!r} refused the call{reason}. "
             f"Try again in {max(self.retry_after, 0.1):.1f} s.{last_error}"
         )
 
@@ -57,6 +63,12 @@ class BulkheadFullError(RejectedError):
 
 class LoadShedError(RejectedError):
     """An operator's rule refuses a share of these calls."""
+
+
+class ComponentUnavailableError(RejectedError):
+    """A supervised component is being restarted, or is stopped."""
+
+    _refuser = "Component"
 
 
 class CallTimeoutError(TimeoutError):

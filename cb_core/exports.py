@@ -12,13 +12,13 @@ from typing import Any
 from cb_core.history.availability import Availability
 
 
-def as_json(value: object) -> str:
+def as_json(value: object, indent: int | None = 2) -> str:
     def plain(item: Any) -> object:
         if isinstance(item, datetime):
             return item.isoformat()
         return sorted(item) if isinstance(item, frozenset) else asdict(item)
 
-    return json.dumps(value, default=plain, indent=2)
+    return json.dumps(value, default=plain, indent=indent)
 
 
 def as_csv(rows: Sequence[Availability]) -> str:

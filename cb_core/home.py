@@ -1,7 +1,7 @@
 """The API that a `Registry`, Django's `breakers` and the Flask extension all offer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from uuid import uuid4
 from weakref import WeakValueDictionary
@@ -13,7 +13,10 @@ from cb_core.errors import ConfigError
 from cb_core.listeners import Listener, Listeners
 from cb_core.options import TIMEOUT, CallOptions, Declaration, read_options
 from cb_core.process import locked
-from cb_core.text import clean_name
+from cb_core.recovery.catalog import Catalog
+from cb_core.recovery.component import Component
+from cb_core.recovery.plan import read_plan
+from cb_core.text import clean_name, quoted
 from cb_core.worker import Worker
 
 if TYPE_CHECKING:
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from cb_core.requests import BreakerAdapter
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 L = TypeVar("L", bound=Listener)
 
 _homes: WeakValueDictionary[str, "Home"] = WeakValueDictionary()
@@ -30,7 +34,8 @@ _homes: WeakValueDictionary[str, "Home"] = WeakValueDictionary()
 
 class Home(ABC):
     def __init__(self) -> None:
-        self.control = Control(self._worker)
+        self._catalog = Catalog()
+        self.control = Control(self._worker, self._catalog)
         self._listeners = Listeners()
         self._gates: dict[str, Gate] = {}
         self._token = uuid4().hex
@@ -44,14 +49,15 @@ class Home(ABC):
 
     def protect(self, name: Any = None, **options: Any) -> Any:
         """Decorate a function, method, coroutine or generator. By default it names the breaker."""
-        call_options, declaration = read_options(options)
+        call_options, declaration = read_options(options, may_park=True)
         bare = callable(name) or isinstance(name, classmethod)
         key = None if bare or name is None else clean_name(name)
 
         def decorate(fn: Any) -> Any:
             own = key or clean_name(decorator.default_name(fn))
             said = declaration.allowing(TIMEOUT) if decorator.can_be_cancelled(fn) else declaration
-            return decorator.wrap(self._breaker(own, call_options, said), fn)
+            breaker = self._breaker(own, call_options, said)
+            return decorator.wrap(breaker, fn, self._catalog.add_function)
 
         return decorate(name) if bare else decorate
 
@@ -76,6 +82,49 @@ class Home(ABC):
             ) from error
         return BreakerAdapter(self, name, group=group, inner=inner, **options)
 
+    @overload
+    def supervise(
+        self,
+        name: str,
+        *,
+        start: Callable[..., Coroutine[Any, Any, T]],
+        stop: Callable[[T], object] | None = None,
+        on: Mapping[Any, str],
+        parent: Component[object] | None = None,
+        **options: Any,
+    ) -> Component[T]: ...
+
+    @overload
+    def supervise(
+        self,
+        name: str,
+        *,
+        start: Callable[..., T],
+        stop: Callable[[T], object] | None = None,
+        on: Mapping[Any, str],
+        parent: Component[object] | None = None,
+        **options: Any,
+    ) -> Component[T]: ...
+
+    def supervise(
+        self,
+        name: str,
+        *,
+        start: Any,
+        stop: Any = None,
+        on: Any,
+        parent: Any = None,
+        **options: Any,
+    ) -> Component[Any]:
+        """Own a resource, and let `on` say by an exception's type what becomes of it."""
+        if not isinstance(parent, Component | None):
+            raise ConfigError(f"Invalid parent={quoted(parent)}: expected what supervise returned.")
+        above = parent._plan if parent else None
+        plan = read_plan(clean_name(name), start, stop, on, above, options)
+        component: Component[Any] = Component(plan, self._worker)
+        self._catalog.add_component(component)
+        return component
+
     def subscribe(self, listener: L) -> L:
         """Call `listener` with every event. It returns the listener, so it works as a decorator."""
         self._listeners.add(listener)
@@ -86,7 +135,7 @@ class Home(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Flush this worker's state to the store and stop its thread."""
+        """Stop this worker's components and its thread, and flush its state to the store."""
 
     @abstractmethod
     def _worker(self) -> Worker:

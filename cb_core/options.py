@@ -20,6 +20,7 @@ from cb_core.errors import (
 from cb_core.guards.last_good import LastGood, last_good
 from cb_core.outcomes import Matcher
 from cb_core.priorities import Priority, read_priority
+from cb_core.recovery.park import Park
 from cb_core.text import clean_name, describe, quoted
 
 Fallback = Callable[..., Any]
@@ -58,6 +59,7 @@ class CallOptions:
     probe: bool = True
     fallback: Answer | Mapping[type[BaseException], Answer] | None = None
     last_good: LastGood | None = None  # The one among the fallbacks.
+    park: Park | None = None  # The same.
     priority: Priority | None = None
     named: frozenset[str] = frozenset()  # Of NEED_LEAVE, those that its code names,
     wanted: frozenset[str] = frozenset()  # and those that it also turns on.
@@ -94,6 +96,8 @@ class CallOptions:
                 f"last_good cannot apply to {what}, which has no result to keep. "
                 "Protect a function."
             )
+        if self.park:
+            raise ConfigError(f"park cannot apply to {what}, which cannot be replayed.")
 
 
 class Declaration(NamedTuple):
@@ -131,7 +135,9 @@ NO_DECLARATION = Declaration()
 NO_LAYER = Layer()
 
 
-def read_options(given: Mapping[str, Any]) -> tuple[CallOptions, Declaration]:
+def read_options(
+    given: Mapping[str, Any], *, may_park: bool = False
+) -> tuple[CallOptions, Declaration]:
     """Split keyword arguments into what stays at the call site and what the breaker shares."""
     if not given:
         return NO_OPTIONS, NO_DECLARATION
@@ -146,11 +152,16 @@ def read_options(given: Mapping[str, Any]) -> tuple[CallOptions, Declaration]:
         probe=values.read("probe", own.get("probe", True), values.flag),
         fallback=fallback,
         last_good=next((a for a in _answers(fallback) if isinstance(a, LastGood)), None),
+        park=next((a for a in _answers(fallback) if isinstance(a, Park)), None),
         priority=None if own.get("priority") is None else read_priority(own["priority"]),
         named=frozenset(NEED_LEAVE.keys() & fields.keys()),
         wanted=frozenset(filter(fields.get, NEED_LEAVE)),
     )
-    place = _calling_place()
+    if options.park and not may_park:
+        raise ConfigError(
+            "park needs a function that a replayer can find by its name, so it goes on protect."
+        )
+    place = calling_place()
     return options, Declaration({k: (v, place) for k, v in fields.items()}, options.named)
 
 
@@ -231,25 +242,33 @@ def _is_answer(given: object) -> TypeGuard[Answer]:
     return callable(given) or isinstance(given, LastGood)
 
 
+def by_exception_type(given: object) -> dict[type[BaseException], Any] | None:
+    """Read a dict whose keys are exception types or tuples of them."""
+    if not isinstance(given, Mapping):
+        return None
+    by_type = {
+        kind: value
+        for kinds, value in given.items()
+        for kind in (kinds if isinstance(kinds, tuple) else [kinds])
+    }
+    return by_type if all(map(_is_exception_type, by_type)) else None
+
+
 def _fallback(given: object) -> Answer | dict[type[BaseException], Answer] | None:
     if given is None or _is_answer(given):
         return given
-    if isinstance(given, Mapping):
-        by_type = {
-            kind: fallback
-            for kinds, fallback in given.items()
-            for kind in (kinds if isinstance(kinds, tuple) else [kinds])
-        }
-        if len({id(a) for a in by_type.values() if isinstance(a, LastGood)}) > 1:
-            raise ValueError("a call site keeps one last_good; give it a tuple of types")
-        if all(map(_is_exception_type, by_type)) and all(map(_is_answer, by_type.values())):
-            return by_type
+    by_type = by_exception_type(given)
+    if by_type is not None and all(map(_is_answer, by_type.values())):
+        for word, kind in (("last_good", LastGood), ("park", Park)):
+            if len({a for a in by_type.values() if isinstance(a, kind)}) > 1:
+                raise ValueError(f"a call site keeps one {word}; give it a tuple of types")
+        return by_type
     raise ValueError(
         f"expected a function, or a dict such as {{{RejectedError.__name__}: function}}"
     )
 
 
-def _calling_place() -> str:
+def calling_place() -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__name__", "").startswith("cb_core."):
         frame = frame.f_back

@@ -21,6 +21,7 @@ from cb_core.history.account import Totals, read_page
 from cb_core.history.recorder import pooled
 from cb_core.home import Home
 from cb_core.process import locked
+from cb_core.recovery.parked import STATES, Backlog
 from cb_core.status import Status
 from cb_core.stores.base import Page
 
@@ -60,6 +61,7 @@ class BreakerCollector(Collector):
             )
         yield from _gauges(by_label)
         yield from _counters(totals)
+        yield from _parked(control._own_backlog())
         rules = len(known_rules(self._breakers._worker()))
         yield GaugeMetricFamily(
             "breakerboard_shedding_rules", "Rules that are shedding load.", rules
@@ -102,6 +104,21 @@ def _gauges(by_label: dict[str, list[Status]]) -> Iterator[Metric]:
         slots.add_metric([label], sum(status.slots_in_use for status in statuses))
         objective.add_metric([label], max(status.policy.objective for status in statuses))
     yield from (states, modes, slots, objective)
+
+
+def _parked(backlog: Sequence[Backlog]) -> Iterator[Metric]:
+    calls = GaugeMetricFamily(
+        "breakerboard_parked_calls", "Calls that are stored.", labels=["breaker", "state"]
+    )
+    age = GaugeMetricFamily(
+        "breakerboard_parked_age_seconds", "Of the oldest that is not dead.", labels=["breaker"]
+    )
+    for each in backlog:
+        age.add_metric([each.name], each.age or 0)
+        for state in STATES:
+            calls.add_metric([each.name, state], getattr(each, state))
+    if backlog:
+        yield from (calls, age)
 
 
 def _counters(totals: dict[str, Totals]) -> Iterator[Metric]:

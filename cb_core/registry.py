@@ -29,6 +29,7 @@ class Registry(Home):
         host: str | None = None,
         defaults: Mapping[str, Any] | None = None,
         breakers: Mapping[str, Mapping[str, Any]] | None = None,
+        park_store: "str | Store | Redis | RedisCluster | None" = None,
         clock: Clock | None = None,
         sync_interval: float | str = 0.5,
         max_store_wait: float | str = 0.25,
@@ -41,14 +42,17 @@ class Registry(Home):
             "host": host,
             "defaults": defaults,
             "breakers": breakers,
+            "park_store": park_store,
             "clock": clock,
             "sync_interval": sync_interval,
             "max_store_wait": max_store_wait,
             "max_breakers": max_breakers,
         }
         clock = clock or SystemClock()
+        opened = open_store(store, clock)
         self._own = Worker(
-            open_store(store, clock),
+            opened,
+            opened if park_store is None else open_store(park_store, clock, "park_store"),
             clock,
             self._listeners,
             service=clean_note("service", service) or "default",
@@ -63,6 +67,7 @@ class Registry(Home):
         )
 
     def close(self) -> None:
+        self._own.supervisor.close()
         if self._own.cells or self._own.sync.is_running:
             self._own.close()
 
@@ -76,7 +81,10 @@ class Registry(Home):
         self._own.declare(name, declaration)
 
     def _recipe(self) -> Callable[[], Home] | None:
-        store = self._arguments["store"]
-        # A pickle must not carry the store's password.
-        by_url = isinstance(store, str) and not re.search(r"(?i)^\s*redis.*(@|pass)", store)
+        stores = (self._arguments["store"], self._arguments["park_store"] or "")
+        # A pickle must not carry a store's password.
+        by_url = all(
+            isinstance(store, str) and not re.search(r"(?i)^\s*redis.*(@|pass)", store)
+            for store in stores
+        )
         return partial(Registry, **self._arguments) if by_url else None

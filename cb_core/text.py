@@ -13,6 +13,8 @@ MAX_NOTE = 500
 MAX_DESCRIPTION = 300
 
 _URL = re.compile(r"\b[a-z][a-z0-9+.-]{0,20}://\S*", re.IGNORECASE)
+_LONG_TOKEN = r"(?<![\w-])(?=[\w-]*\d)[\w-]{32,}"
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SECRETS = [
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in [
@@ -27,7 +29,7 @@ _SECRETS = [
             r"\1[hidden]",
         ),
         (r"\b[a-z]{2}_(?:live|test)_\S+", "[hidden]"),
-        (r"(?<![\w-])(?=[\w-]*\d)[\w-]{32,}", "[hidden]"),
+        (_LONG_TOKEN, "[hidden]"),
         (r"\b\d(?:[ -]?\d){12,18}\b", "[hidden]"),  # A card number.
     ]
 ]
@@ -86,12 +88,17 @@ def one_line(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def scrub(text: str) -> str:
+def scrub(text: str, most: int = MAX_DESCRIPTION, *, keep_uuids: bool = False) -> str:
     """Return `text` as one short line, without the usual shapes of a secret."""
-    text = _URL.sub(_origin, one_line(text[: 4 * MAX_DESCRIPTION]))
+    text = _URL.sub(_origin, one_line(text[: 4 * most]))
     for pattern, replacement in _SECRETS:
-        text = pattern.sub(replacement, text)
-    return text if len(text) <= MAX_DESCRIPTION else text[: MAX_DESCRIPTION - 3] + "..."
+        spares = keep_uuids and pattern.pattern == _LONG_TOKEN
+        text = pattern.sub(_unless_uuid if spares else replacement, text)
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def _unless_uuid(match: re.Match[str]) -> str:
+    return match[0] if _UUID.fullmatch(match[0]) else "[hidden]"
 
 
 def _origin(match: re.Match[str]) -> str:
@@ -125,3 +132,8 @@ def nearest(name: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
     """Return the valid name that `name` most resembles."""
     close = difflib.get_close_matches(name[:MAX_NAME], list(valid), n=1, cutoff=cutoff)
     return close[0] if close else None
+
+
+def hint(name: str, known: Iterable[str]) -> str:
+    closest = nearest(name, known, cutoff=0.6)
+    return f" Did you mean {closest!r}?" if closest else ""

@@ -66,6 +66,11 @@ ACTIONS = {
     "shed": "Began shedding",
     "reshed": "Changed a rule",
     "unshed": "Ended a rule",
+    "replay": "Replayed",
+    "requeue": "Requeued",
+    "discard": "Discarded",
+    "restart": "Restarted",
+    "stop": "Stopped",
     "restore": "Settings put back",
     State.OPEN: "Opened",
     State.HALF_OPEN: "Began probing",
@@ -261,6 +266,10 @@ def details(entry: HistoryEntry) -> str:
             parts += [f"{field} back to its declared value" for field in value]
         elif key == "last_error" and value and entry.action == State.OPEN:
             parts.append(f"last error: {value}")
+        elif key == "calls" and isinstance(value, int):
+            parts.append(parked_calls(value))
+        elif key == "ids" and isinstance(value, list):
+            parts += map(str, value)
         elif key == "shadow" and value:
             parts.append("in shadow mode")
         elif key in policy.FIELDS:
@@ -273,6 +282,10 @@ def _field(key: str, stored: object) -> str:
         return policy.show_field(key, policy.read_fields({key: stored})[key])
     except ValueError:
         return str(stored)
+
+
+def parked_calls(count: int) -> str:
+    return f"{count:,} parked call{'' if count == 1 else 's'}"
 
 
 def changed(action: str, names: list[str]) -> str:

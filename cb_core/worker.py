@@ -19,6 +19,7 @@ from cb_core.fleet.records import (
     BREAKER,
     CIRCUIT,
     NO_SETTINGS,
+    ORDER,
     RULE,
     SETTINGS,
     Origins,
@@ -33,6 +34,8 @@ from cb_core.listeners import Listeners, Warnings
 from cb_core.options import NO_DECLARATION, NO_LAYER, Declaration, Layer
 from cb_core.policy import Policy
 from cb_core.process import locked
+from cb_core.recovery.lot import Lot
+from cb_core.recovery.supervisor import Supervisor
 from cb_core.runtime_names import RuntimeNames
 from cb_core.status import Picture, Status, combine
 from cb_core.stores import Store
@@ -45,6 +48,7 @@ _workers: WeakSet["Worker"] = WeakSet()
 def _flush_at_exit() -> None:
     # A process that made no call, such as most management commands, leaves the store alone.
     for worker in list(_workers):
+        worker.supervisor.close()
         if worker.sync.is_running:
             worker.close()
 
@@ -63,6 +67,7 @@ class Worker:
     def __init__(
         self,
         store: Store,
+        park_store: Store,
         clock: Clock,
         listeners: Listeners,
         *,
@@ -75,6 +80,7 @@ class Worker:
         max_breakers: int,
     ) -> None:
         self.store = store
+        self.clock = clock
         self.now = now = clock.monotonic
         self.listeners = listeners
         self.cells: dict[str, Cell] = {}
@@ -83,6 +89,8 @@ class Worker:
         self.runtime_names = RuntimeNames(self.cells, self._new_cell, view, max_breakers)
         self.announcer = Announcer(listeners)
         self.recorder = Recorder(store, view, now, max_breakers, self._drain)
+        self.lot = Lot(park_store, self.store_time)
+        self.supervisor = Supervisor(store, view, clock, lambda: self.publisher.worker, service)
         self._service = service
         ledger = Ledger(
             store,
@@ -117,6 +125,9 @@ class Worker:
             self.declare(name)
         _workers.add(self)
 
+    def store_time(self) -> float:
+        return self.now() + self.view.offset
+
     def declare(self, name: str, declaration: Declaration = NO_DECLARATION) -> Cell:
         """Return the name's cell, which from now on is never dropped."""
         with locked():
@@ -137,6 +148,8 @@ class Worker:
 
     def close(self) -> None:
         self.sync.close()
+        if self.lot.home is not self.store:
+            self.lot.home.close()
         self.finish()
 
     def _new_cell(self, name: str) -> Cell:
@@ -152,7 +165,7 @@ class Worker:
             ]
             for each_cell in list(self.cells.values()):
                 each_cell.lane.shut()
-        elif cell := self.cells.get(name):
+        elif kind != ORDER and (cell := self.cells.get(name)):
             fleet = self.view.circuit(name)
             if kind == SETTINGS:
                 cell.adopt(self.view.settings.get(name, NO_SETTINGS), fleet)
@@ -204,6 +217,7 @@ class Worker:
         self._judge.sit(leaving=leaving, last=stage is Stage.LAST)
         if leaving and not self._judge.is_asking:
             self.publisher.push(stage, hold=0)
+        self.supervisor.publish()
         if stage is not Stage.FLUSH:
             self.recorder.tend(leaving=leaving)
 

@@ -41,6 +41,7 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
         return [*found, _error(error, "E004")]
     try:
         conf.store(stores, testing=True)
+        conf.park_store(stores, testing=False)
         store = conf.store(stores, testing=False)
     except ConfigError as error:
         return [*found, _error(error, "E003")]

@@ -16,7 +16,7 @@ from cb_core.text import nearest, quoted
 from cb_django.store import OrmStore
 
 SETTING = "CIRCUIT_BREAKERS"
-STORE_KEYS = ("store", "database", "test_store")
+STORE_KEYS = ("store", "park_store", "database", "test_store")
 
 
 def read() -> dict[str, Any]:
@@ -47,13 +47,21 @@ def store(arguments: Mapping[str, Any], *, testing: bool) -> Store:
     return OrmStore(database(arguments), forbidden=under_test)
 
 
+def park_store(arguments: Mapping[str, Any], *, testing: bool) -> Store:
+    """In tests the ORM is safe here: it is used on the caller's connection, like any model."""
+    if "park_store" not in arguments:
+        return OrmStore(database(arguments))
+    real = open_store(arguments["park_store"], option="PARK_STORE")
+    return store(arguments, testing=True) if testing else real
+
+
 def registry_arguments(*, testing: bool) -> dict[str, Any]:
     arguments = read()
     arguments.pop("routes", None)
     read_token(arguments.pop("monitor_token", None))
     chosen = store(arguments, testing=testing)
     rest = {key: value for key, value in arguments.items() if key not in STORE_KEYS}
-    return {**rest, "store": chosen}
+    return {**rest, "store": chosen, "park_store": park_store(arguments, testing=testing)}
 
 
 def under_test() -> bool:

@@ -17,7 +17,7 @@ from cb_core.listeners import SIGNAL_NAMES, tell_receiver
 from cb_core.process import locked
 from cb_core.routes import Routes
 from cb_core.worker import Worker
-from cb_django import conf, signals, threads
+from cb_django import conf, parking, signals, threads
 
 
 class ProjectBreakers(DeferredHome):
@@ -35,6 +35,7 @@ class ProjectBreakers(DeferredHome):
         if registry is None:
             # Outside the lock, since reading the settings may import the project's modules.
             made = Registry(**conf.registry_arguments(testing=self._testing))
+            made._worker().lot.around_replay = parking.like_a_request
             routes = Routes(made, conf.read().get("routes"))
             with locked():
                 if self._registry is None:
@@ -53,6 +54,7 @@ class ProjectBreakers(DeferredHome):
             if registry is None:
                 return
             self._detach(registry)
+        registry._worker().supervisor.close()
         if registry._worker().sync.is_running:
             registry.close()
 

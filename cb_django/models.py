@@ -86,3 +86,22 @@ class Page(models.Model):
 
     class Meta:
         default_permissions = ()
+
+
+class ParkedCall(models.Model):
+    key = models.CharField(primary_key=True, max_length=32)
+    name_key = models.CharField(max_length=64)
+    name = models.CharField(max_length=200)
+    state = models.CharField(max_length=16)
+    place = models.CharField(max_length=32)
+    parked_at = models.FloatField()
+    version = models.BigIntegerField()
+    notes = models.TextField()
+    payload = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+        permissions = [("view_parked_arguments", "Can view the arguments of parked calls")]
+        indexes = [
+            models.Index(fields=["name_key", "state", "place"], name="cb_django_parked_order")
+        ]

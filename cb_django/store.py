@@ -1,14 +1,12 @@
 """The store in the project's own database."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
 from django.apps import apps
-from django.db import DatabaseError, Error, connections, router, transaction
-from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db import DatabaseError, connections, router, transaction
 from django.db.models import FloatField, QuerySet
 from django.db.models.expressions import RawSQL
 
@@ -26,8 +24,11 @@ from cb_core.stores.base import (
     StoreBusyError,
     check_format,
 )
-from cb_core.stores.sqlite import sqlite_caveat, sqlite_turn
+from cb_core.stores.parking import ParkStore
+from cb_core.stores.sqlite_file import sqlite_caveat, sqlite_turn
 from cb_django.connection import ALIAS, CLOCKS, Connection, lost_a_race
+from cb_django.parking import OrmParking
+from cb_django.tables import hashed, lacks_table, unmigrated
 
 _MOST_KEYS = 5000  # In one statement.
 
@@ -52,6 +53,9 @@ class OrmStore(Store):
         database = connections.settings[self.alias]
         return repr([str(database[key]) for key in ("HOST", "PORT", "NAME")])
 
+    def parking(self) -> ParkStore:
+        return OrmParking(self.alias)
+
     def caveat(self) -> str | None:
         return sqlite_caveat() if connections[self.alias].vendor == "sqlite" else None
 
@@ -71,13 +75,10 @@ class OrmStore(Store):
                 connection.open()
                 yield connection
             except Exception as error:
-                unmigrated = isinstance(error, DatabaseError) and _lacks_table(database, model)
+                is_missing = isinstance(error, DatabaseError) and lacks_table(database, model)
                 connection.close()
-                if unmigrated:
-                    flag = "" if self.alias == "default" else f" cb_django --database {self.alias}"
-                    raise StoreError(
-                        f"its tables are missing; run `python manage.py migrate{flag}`"
-                    ) from None
+                if is_missing:
+                    raise unmigrated(self.alias) from None
                 if lost_a_race(error):
                     raise StoreBusyError("another transaction was in the way") from error
                 raise
@@ -110,7 +111,7 @@ class OrmStore(Store):
             return Changes(revision, float(head.now), [Record(*row) for row in rows])
 
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
-        keyed = {_key(record.kind, record.name): record for record in records}
+        keyed = {hashed(record.kind, record.name): record for record in records}
         with self._using() as connection, connection.exclusive():
             head = _heads(connection).select_for_update().first() or _create_head(connection)
             check_format(head.format)
@@ -130,7 +131,7 @@ class OrmStore(Store):
 
     def publish(self, reports: Sequence[Report], entries: Sequence[JournalEntry]) -> None:
         rows = [
-            {**r._asdict(), "key": _key(r.worker, r.name), "name_key": _key(r.name)}
+            {**r._asdict(), "key": hashed(r.worker, r.name), "name_key": hashed(r.name)}
             for r in reports
         ]
         with self._using(), transaction.atomic(ALIAS):
@@ -139,20 +140,20 @@ class OrmStore(Store):
 
     def withdraw(self, worker: str, names: Sequence[str]) -> None:
         with self._using(), transaction.atomic(ALIAS):
-            _rows("Report").filter(key__in=[_key(worker, name) for name in names]).delete()
+            _rows("Report").filter(key__in=[hashed(worker, name) for name in names]).delete()
 
     def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
         with self._using():
             rows = _rows("Report").filter(expires__gt=now)
             if names is not None:
-                rows = rows.filter(name_key__in=list(map(_key, names)))
+                rows = rows.filter(name_key__in=list(map(hashed, names)))
             return [Report(*row) for row in rows.values_list(*Report._fields)]
 
     def journal(self, name: str | None, limit: int, audit_only: bool) -> Sequence[JournalEntry]:
         with self._using():
             rows = _rows("JournalEntry").order_by("-position")
             if name is not None:
-                rows = rows.filter(name_key=_key(name))
+                rows = rows.filter(name_key=hashed(name))
             if audit_only:
                 rows = rows.filter(audit=True)
             return [JournalEntry(*row) for row in rows.values_list(*JournalEntry._fields)[:limit]]
@@ -172,13 +173,13 @@ class OrmStore(Store):
         with self._using("Page"):
             rows = _rows("Page").filter(shelf__in=shelves)
             if names is not None and len(shelves) * len(names) <= _MOST_KEYS:
-                rows = _rows("Page").filter(key__in=[_key(s, n) for s in shelves for n in names])
+                rows = _rows("Page").filter(key__in=[hashed(s, n) for s in shelves for n in names])
             wanted = None if names is None else set(names)
             found = map(Page._make, rows.values_list(*Page._fields)[: limit if not names else None])
             return [page for page in found if wanted is None or page.name in wanted][:limit]
 
     def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
-        rows = [{**p._asdict(), "key": _key(*p[:2])} for p in pages]
+        rows = [{**p._asdict(), "key": hashed(*p[:2])} for p in pages]
         with (
             self._using("Page") as connection,
             connection.exclusive() if expected else transaction.atomic(ALIAS),
@@ -202,7 +203,7 @@ class OrmStore(Store):
 
 def _holds(expected: Page) -> bool:
     """Lock a page, and tell whether it is as expected."""
-    key = _key(expected.shelf, expected.name)
+    key = hashed(expected.shelf, expected.name)
     if expected.data is None:  # Only a row can be locked.
         _insert("Page", [{**expected._asdict(), "key": key, "data": ""}], ignore_conflicts=True)
     found = _rows("Page").select_for_update().filter(key=key).values_list("data", flat=True)
@@ -239,18 +240,5 @@ def _upsert(model: str, rows: Sequence[dict[str, Any]], fields: list[str]) -> No
 
 
 def _append(entries: Sequence[JournalEntry]) -> None:
-    rows = [{**entry._asdict(), "name_key": _key(entry.name)} for entry in entries]
+    rows = [{**entry._asdict(), "name_key": hashed(entry.name)} for entry in entries]
     _insert("JournalEntry", rows, ignore_conflicts=True)
-
-
-def _key(*parts: str) -> str:
-    return hashlib.sha256("\n".join(parts).encode()).hexdigest()
-
-
-def _lacks_table(connection: BaseDatabaseWrapper, model: str) -> bool:
-    if connection.connection is None:
-        return False
-    try:
-        return _rows(model).model._meta.db_table not in connection.introspection.table_names()
-    except Error:
-        return False

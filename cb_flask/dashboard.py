@@ -111,7 +111,7 @@ def _respond(file: File) -> Response:
 
 def _page(breakers: Home, authorize: Authorize, page: str, **arguments: Any) -> ResponseReturnValue:
     viewer = _operator(authorize, "view") or abort(403)
-    desk = FlaskDesk(breakers, viewer, _may(authorize, "change"))
+    desk = FlaskDesk(breakers, viewer, authorize)
     expected, sent = session.get(_CSRF, ""), desk.posted(_CSRF)
     if desk.is_post and not (expected and hmac.compare_digest(expected.encode(), sent.encode())):
         abort(403, "The form has expired, so nothing was changed. Go back, reload, and try again.")
@@ -132,7 +132,9 @@ def _page(breakers: Home, authorize: Authorize, page: str, **arguments: Any) -> 
 class FlaskDesk(Desk):
     command = "flask breakers"
 
-    def __init__(self, breakers: Home, viewer: str, switcher: str) -> None:
+    def __init__(self, breakers: Home, viewer: str, authorize: Authorize) -> None:
+        switcher = _may(authorize, "change")
+        self._authorize = authorize
         self.breakers = breakers
         self.base = url_for(".changelist")
         self.is_post = request.method == "POST"
@@ -149,6 +151,9 @@ class FlaskDesk(Desk):
         theirs: Any = current_app.jinja_env.globals.get("csrf_token")
         field = current_app.config.get("WTF_CSRF_FIELD_NAME", "csrf_token")
         return {_CSRF: session[_CSRF], **({field: theirs()} if callable(theirs) else {})}
+
+    def may_see_arguments(self) -> bool:
+        return bool(_may(self._authorize, "arguments"))
 
     def say(self, level: str, text: str) -> None:
         if not self.is_live:

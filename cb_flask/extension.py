@@ -1,7 +1,8 @@
 """The extension: one registry for each app, found from the app context."""
 
 import weakref
-from contextlib import nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ class CircuitBreakers(DeferredHome):
             if given:
                 routes.install(app, Routes(registry, given))
             registry.subscribe(_signal_sender(app))
+            registry._worker().lot.around_replay = _context_maker(app)
             errors.install(app)
             app.cli.add_command(cli.command_for(registry))
             app.extensions[KEY] = registry
@@ -51,7 +53,8 @@ class CircuitBreakers(DeferredHome):
     def dashboard(self, authorize: Authorize | None = None) -> Blueprint:
         """Return the control room as a blueprint, at /breakers/ unless it is given a prefix.
 
-        `authorize` is called with "view" or "change", and returns the operator's name if they may.
+        `authorize` is called with "view", "change" or "arguments", and returns the operator's name
+        if they may.
         """
         return dashboard.blueprint(self, authorize)
 
@@ -84,6 +87,12 @@ def _settings(app: Flask) -> dict[str, Any]:
             folder.mkdir(parents=True, exist_ok=True)
         arguments["store"] = SQLiteStore(folder / "breakers.db")
     return arguments
+
+
+def _context_maker(app: Flask) -> Callable[[], AbstractContextManager[object]]:
+    """Give each replayed call an app context of its own, whose end frees its session."""
+    app_ref = weakref.ref(app)
+    return lambda: alive.app_context() if (alive := app_ref()) else nullcontext()
 
 
 def _signal_sender(app: Flask) -> Listener:

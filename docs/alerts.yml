@@ -30,3 +30,9 @@ groups:
         expr: min(breakerboard_store_up) == 0
         for: 2m
         labels: {severity: page}
+      - alert: BreakerBacklogOld
+        expr: max by (breaker) (breakerboard_parked_age_seconds) > 3600
+        labels: {severity: page}
+      - alert: BreakerDeadCalls
+        expr: max by (breaker) (breakerboard_parked_calls{state="dead"}) > 0
+        labels: {severity: ticket}

@@ -1,30 +1,26 @@
 """Carry out a command."""
 
-import getpass
 import json
 import time
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from cb_core import policy, values, wording
+from cb_core.cli import recovery
+from cb_core.cli.common import Write, actor, require_matches
 from cb_core.control import Control
-from cb_core.control.accounts import FailureGroup
 from cb_core.control.shedding import DEFAULT_TERMS, known_rules
 from cb_core.errors import ConfigError, StoreError
 from cb_core.exports import as_csv, as_json
 from cb_core.fleet.records import HistoryEntry
 from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
-from cb_core.history.availability import Availability
 from cb_core.home import Home
-from cb_core.status import Status
-from cb_core.text import clean_name, matches, nearest, quoted
+from cb_core.text import clean_name, hint, matches, quoted
 
 if TYPE_CHECKING:
     from cb_core.cli.tables import Tables
-
-Write = Callable[[str], object]
 
 READS = ("list", "show", "history", "rules", "failures", "report")
 WATCH_SECONDS = 2.0
@@ -34,6 +30,9 @@ _PATTERN_HISTORY = 20_000  # Entries searched when the history is asked for by p
 def run(breakers: Home, arguments: Namespace, out: Write, err: Write, is_terminal: bool) -> None:
     """Carry out a command. It raises `ConfigError` or `StoreError` with a message for the user."""
     command = arguments.command
+    if command in recovery.COMMANDS:
+        recovery.COMMANDS[command](breakers, arguments, out, err, is_terminal)
+        return
     if command in READS or getattr(arguments, "preview", False):
         from cb_core.cli.tables import Tables  # Rich is slow to import, and a switch needs none.
 
@@ -58,7 +57,7 @@ def _show(breakers: Home, arguments: Namespace, out: Write, err: Write, tables: 
         out(as_json(rules) if arguments.json else tables.rules(rules))
     elif command == "failures":
         groups = control.failures(arguments.names or "*")
-        _require_matches(control, arguments.names, [*groups, *control.statuses()])
+        require_matches(control, arguments.names, groups)
         out(as_json(groups) if arguments.json else tables.failures(groups))
     elif command == "report":
         out(_report(control, arguments, tables))
@@ -70,7 +69,7 @@ def _show(breakers: Home, arguments: Namespace, out: Write, err: Write, tables: 
 
 def _statuses(breakers: Home, arguments: Namespace, err: Write, tables: "Tables") -> str:
     statuses = breakers.control.statuses(arguments.names or "*")
-    _require_matches(breakers.control, arguments.names, statuses)
+    require_matches(breakers.control, arguments.names, statuses)
     if warning := wording.staleness(statuses):
         err(f"Warning: {warning}")
     if arguments.json:
@@ -99,7 +98,7 @@ def _report(control: Control, arguments: Namespace, tables: "Tables") -> str:
     if arguments.json and arguments.csv:
         raise ConfigError("Give --json or --csv, not both.")
     rows = control.report(arguments.names or "*", period=arguments.period, until=arguments.until)
-    _require_matches(control, arguments.names, rows)
+    require_matches(control, arguments.names, rows)
     if arguments.csv:
         return as_csv(rows).rstrip("\n")
     return as_json(rows) if arguments.json else tables.report(rows)
@@ -111,7 +110,7 @@ def _terms(arguments: Namespace) -> dict[str, Any]:
 
 
 def _shed(control: Control, arguments: Namespace, out: Write, err: Write) -> None:
-    action, signed = arguments.command, {"actor": _actor(), "reason": arguments.reason}
+    action, signed = arguments.command, {"actor": actor(), "reason": arguments.reason}
     if action == "unshed":
         rule = control.unshed(arguments.id, **signed)
     else:
@@ -152,12 +151,12 @@ def _change(control: Control, arguments: Namespace, out: Write, err: Write) -> N
     ]
     # A switch may be set ahead of the first call, but there is nothing there to undo.
     if action in ("release", "reset", "untune", "remove"):
-        _require_matches(control, unknown, statuses)
+        require_matches(control, unknown, statuses)
     names = getattr(control, action)(
-        arguments.names, *fields, actor=_actor(), reason=arguments.reason, **options
+        arguments.names, *fields, actor=actor(), reason=arguments.reason, **options
     )
     for name in unknown:
-        err(f"Warning: no worker has used {name!r}, so it was added.{_hint(name, known)}")
+        err(f"Warning: no worker has used {name!r}, so it was added.{hint(name, known)}")
     if action in ("force_close", "release"):
         rules = known_rules(control._find())
         _warn_of_rules([rule for rule in rules if any(map(rule.covers, names))], err)
@@ -194,26 +193,5 @@ def _is_one_name(names: Sequence[str]) -> bool:
     return len(names) == 1 and "*" not in names[0]
 
 
-def _require_matches(
-    control: Control, names: Sequence[str], statuses: Sequence[Status | FailureGroup | Availability]
-) -> None:
-    for pattern in (clean_name(name, pattern=True) for name in names):
-        if not any(matches(pattern, status.name) for status in statuses):
-            known = [status.name for status in control.statuses()]
-            raise ConfigError(f"No breaker matches {pattern!r}.{_hint(pattern, known)}")
-
-
-def _hint(name: str, known: Sequence[str]) -> str:
-    closest = nearest(name, known, cutoff=0.6)
-    return f" Did you mean {closest!r}?" if closest else ""
-
-
 def _store(breakers: Home) -> str:
     return str(breakers._worker().store)
-
-
-def _actor() -> str:
-    try:
-        return f"{getpass.getuser()} (command line)"
-    except (KeyError, OSError):  # A container's user may have no name.
-        return "command line"

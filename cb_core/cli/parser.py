@@ -1,6 +1,7 @@
 """The commands' words and options."""
 
 from argparse import ArgumentParser
+from collections.abc import Callable
 
 from cb_core import wording
 
@@ -55,7 +56,36 @@ def add_commands(parser: ArgumentParser) -> list[ArgumentParser]:
     sub.add_argument("--period", default="30d", help="such as 1h, 1d or 7d (default 30d)")
     sub.add_argument("--until", help="its end, such as 2030-01-31T14:00 in UTC; otherwise now")
     sub.add_argument("--csv", action="store_true", help="print CSV")
+    _add_recovery(command)
     return parsers
+
+
+def _add_recovery(command: Callable[..., ArgumentParser]) -> None:
+    def about_calls(name: str, text: str, names: str) -> ArgumentParser:
+        sub = command(name, text, names, changes=name != "parked")
+        sub.add_argument(
+            "--id", action="append", dest="ids", help="only this call; may be repeated"
+        )
+        return sub
+
+    states = "waiting, flagged, dead or all"
+    sub = about_calls("parked", "Show the backlog, and parked calls in their order.", "*")
+    sub.add_argument("--state", help=states)
+    sub.add_argument("--limit", default="50", help="how many calls (default 50)")
+    sub.add_argument("--arguments", action="store_true", help="show their arguments too")
+    sub.add_argument("--backlog", action="store_true", help="only the totals")
+    sub = about_calls("replay", "Deliver parked calls.", "*")
+    sub.add_argument("--watch", action="store_true", help="keep doing so, until Ctrl-C or SIGTERM")
+    sub.add_argument("--rate", default="100", help="calls a second, or off (default 100)")
+    sub.add_argument("--limit", help="stop after this many calls")
+    sub.add_argument("--duration", help="stop after this long, such as 50s")
+    about_calls("requeue", "Give dead and flagged calls a fresh start.", "*")
+    sub = about_calls("discard", "Delete parked calls for good.", "*")
+    sub.add_argument("--state", help=states)
+
+    command("components", "Show supervised components in every worker.", "*", changes=False)
+    command("restart", "Have every worker rebuild a component.", "+", changes=True)
+    command("stop", "Have every worker stop a component, until restart.", "+", changes=True)
 
 
 def _add_terms(sub: ArgumentParser) -> None:

@@ -67,7 +67,7 @@ class Tables:
     def page(self, status: Status, rules: Sequence[Rule]) -> str:
         facts = {
             "state": f"{status.state}. {wording.summary(status)}",
-            "since": _moment(status.since) if status.since else "",
+            "since": moment(status.since) if status.since else "",
             "mode": f"{status.mode} {wording.override(status)}",
             **{f"rule {r.id}": f"sheds {wording.rule(r)}" for r in rules if r.covers(status.name)},
             "next probe": wording.next_probe(status),
@@ -102,7 +102,7 @@ class Tables:
     def history(self, entries: Sequence[HistoryEntry]) -> str:
         rows = [
             (
-                *(_moment(entry.at), entry.name, entry.action, wording.author(entry)),
+                *(moment(entry.at), entry.name, entry.action, wording.author(entry)),
                 "; ".join(filter(None, [entry.reason, wording.details(entry)])),
             )
             for entry in entries
@@ -134,7 +134,7 @@ class Tables:
                 str(g.count),
                 g.type,
                 g.place,
-                *map(_moment, (g.first_seen, g.last_seen)),
+                *map(moment, (g.first_seen, g.last_seen)),
                 g.sample,
             )
             for g in groups
@@ -160,7 +160,7 @@ class Tables:
         head = (
             "NAME,CALLS,AVAILABLE,WITH FALLBACKS,OBJECTIVE,BUDGET LEFT,OPEN,ALLOWED,INCIDENTS,MTTR"
         )
-        period = f"From {_moment(report[0].since)} to {_moment(report[0].until)}"
+        period = f"From {moment(report[0].since)} to {moment(report[0].until)}"
         return f"{period}\n{self._table(head, rows)}"
 
     def _table(self, head: str, rows: Sequence[Row]) -> str:
@@ -205,5 +205,5 @@ def _latency(status: Status) -> str:
     return "" if status.p50 is None else f"{wording.took(status.p50)} / {wording.took(status.p99)}"
 
 
-def _moment(at: datetime) -> str:
+def moment(at: datetime) -> str:
     return f"{at:%Y-%m-%d %H:%M:%S} UTC"

@@ -1,9 +1,10 @@
 """The one way to see and change breakers from outside. Every change is audited."""
 
-from cb_core.control.accounts import Accounts
+from cb_core.control.components import Components
+from cb_core.control.parking import Parking
 from cb_core.control.shedding import Shedding
 from cb_core.control.switches import Switches
 
 
-class Control(Switches, Shedding, Accounts):
+class Control(Switches, Shedding, Parking, Components):
     """Each method waits for the store, and raises `StoreError` if it does not answer."""

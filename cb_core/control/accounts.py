@@ -74,8 +74,8 @@ class Accounts(Statuses):
                 one_line(page.name),
                 *key,
                 seen.times,
-                _utc(seen.first),
-                _utc(seen.last),
+                stored.utc(seen.first),
+                stored.utc(seen.last),
                 seen.sample,
             )
             for page in self._pages([account.FAILURES], patterns)
@@ -94,8 +94,7 @@ class Accounts(Statuses):
         return {page.name: read_page(page, account.read_spark) for page in pages}
 
     def _store_time(self) -> float:
-        worker = self._find()
-        return worker.now() + worker.view.offset
+        return self._find().store_time()
 
     def _pages(self, shelves: Sequence[str], patterns: Sequence[str]) -> list[Page]:
         worker = self._find()
@@ -131,10 +130,6 @@ class Accounts(Statuses):
                 times[spells.OPEN].append((fleet.circuit.since + view.offset, now))
         elif status.mode is Mode.AUTO and status.state is not State.CLOSED and status.since:
             times[spells.OPEN].append((status.since.timestamp(), now))
-
-
-def _utc(moment: float) -> datetime:
-    return datetime.fromtimestamp(moment, UTC)
 
 
 def _period(given: object) -> float:

@@ -146,7 +146,7 @@ class Shedding(Statuses):
 
         def write() -> tuple[StoredRule, dict[str, Any]]:
             view = worker.view
-            old, now = self._running(worker, action, id), worker.now() + view.offset
+            old, now = self._running(worker, action, id), worker.store_time()
             fields = {**(old.stored if old else {}), **terms, "actor": actor}
             fields["reason"] = reason or fields.get("reason", "")
             fields["edition"] = records.next_edition(old.edition if old else 0, now)

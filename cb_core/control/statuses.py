@@ -11,6 +11,7 @@ from cb_core import values
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.records import SHEDDING, HistoryEntry, Mode, WorkerReport
 from cb_core.process import locked
+from cb_core.recovery.catalog import Catalog
 from cb_core.status import Status, worst_first
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.text import clean_name, clean_note, matches, quoted, scrub
@@ -32,8 +33,9 @@ class Skim(NamedTuple):
 
 
 class Statuses:
-    def __init__(self, find: Callable[[], Worker], seen_at: float = inf) -> None:
+    def __init__(self, find: Callable[[], Worker], catalog: Catalog, seen_at: float = inf) -> None:
         self._find = find
+        self._catalog = catalog
         # The newest edition that the operator's page showed. A later change is not overwritten.
         self._seen_at = seen_at
         self._first_read: float | None = None  # The same, for the page that is being drawn.
@@ -70,7 +72,9 @@ class Statuses:
         if self._first_read is None:
             with locked():
                 settings = [each.edition for each in view.settings.values()]
-                self._first_read = max([0.0, *settings, *(r.edition for r in view.rules.values())])
+                others = [each.edition for each in view.rules.values()]
+                others += [each.edition for each in view.orders.values()]
+                self._first_read = max([0.0, *settings, *others])
 
     def _skim(self, *, with_errors: bool) -> Skim:
         """Like `statuses`, for a page that shows few of many. It reads fewer reports."""
@@ -150,7 +154,7 @@ def matching(patterns: Sequence[str], names: Iterable[str]) -> list[str]:
 
 
 def stored_reports(worker: Worker, names: Sequence[str] | None = None) -> Sequence[Report]:
-    return worker.store.reports(worker.now() + worker.view.offset, names)
+    return worker.store.reports(worker.store_time(), names)
 
 
 def by_name(

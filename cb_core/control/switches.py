@@ -190,7 +190,7 @@ def _write(
     if needs:
         _require_leave(worker, sorted(names), needs)
 
-    now = worker.now() + view.offset
+    now = worker.store_time()
     data: dict[tuple[str, str], str | None] = {}
     for name in sorted(names):
         old = view.settings.get(name, NO_SETTINGS)

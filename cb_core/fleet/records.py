@@ -29,6 +29,7 @@ BREAKER = "breaker"  # The kind of record that lists a breaker, with the policy 
 SETTINGS = "settings"  # The kind that holds what operators set. Workers only put it back.
 CIRCUIT = "circuit"  # The kind that holds the fleet's circuit.
 RULE = "rule"  # The kind that holds a rule for shedding, under its id.
+ORDER = "order"  # The kind that holds an operator's last order to a component.
 SHEDDING = "(load shedding)"  # What the journal's entries about rules have as their name.
 
 

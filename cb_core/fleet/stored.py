@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from cb_core.text import one_line
@@ -76,3 +77,7 @@ def read_counts(stored: Mapping[str, Any]) -> Counts:
 
 def write_counts(counts: Counts) -> dict[str, float]:
     return {key: round(n, 6) for key, n in zip(Counts._fields, counts, strict=True) if n}
+
+
+def utc(moment: float) -> datetime:
+    return datetime.fromtimestamp(moment, UTC)

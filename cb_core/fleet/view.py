@@ -9,7 +9,17 @@ from typing import Any
 from cb_core.clock import Clock
 from cb_core.fleet import records
 from cb_core.fleet.fleet_circuit import EVERYONE, NO_FLEET, FleetCircuit
-from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, RULE, SETTINGS, Origins, Settings
+from cb_core.fleet.order import NO_ORDER, Order
+from cb_core.fleet.records import (
+    BREAKER,
+    CIRCUIT,
+    NO_SETTINGS,
+    ORDER,
+    RULE,
+    SETTINGS,
+    Origins,
+    Settings,
+)
 from cb_core.fleet.shed_rule import StoredRule
 from cb_core.process import locked
 from cb_core.stores.base import JournalEntry, Record, Revision, Store
@@ -33,6 +43,7 @@ class View:
         self.declared: dict[str, dict[str, Any] | None] = {}
         self.origins: dict[str, Origins] = {}
         self.rules: dict[str, StoredRule] = {}
+        self.orders: dict[str, Order] = {}
         self.damaged: dict[Key, str] = {}
         self.offset = clock.time() - clock.monotonic()  # A guess until the store has answered.
         self.pulled_at = -inf
@@ -51,6 +62,7 @@ class View:
             SETTINGS: self._apply_settings,
             CIRCUIT: self._apply_circuit,
             RULE: self._apply_rule,
+            ORDER: self._apply_order,
         }
 
     def circuit(self, name: str) -> FleetCircuit:
@@ -66,7 +78,9 @@ class View:
 
     def damaged_names(self) -> list[str]:
         """Return the breakers with a damaged record, unless the name itself is the damage."""
-        return [name for kind, name in self.damaged if kind != RULE and _is_clean(name)]
+        return [
+            name for kind, name in self.damaged if kind not in (RULE, ORDER) and _is_clean(name)
+        ]
 
     def pull(self, *, everything: bool = False) -> None:
         asked = self._now()
@@ -116,12 +130,7 @@ class View:
 
     def put_back(self, worker: str) -> None:
         """Write what this worker knows and the store has lost. The newest of all workers' wins."""
-        data: dict[Key, Content] = {
-            (kind, name): json.dumps(self.settings[name].stored)
-            if kind == SETTINGS
-            else (self.rules if kind == RULE else self._circuits)[name]
-            for kind, name in self._lost
-        }
+        data = {key: self._known(*key) for key in self._lost}
         audit = {"actor": "breakerboard", "reason": "the store had lost these settings"}
         now = self._now() + self.offset
         entries = [
@@ -132,6 +141,13 @@ class View:
         if data and self.write(data, entries) and entries:
             message = "Put back the settings of %d breaker(s), which %s had lost."
             log.warning(message, len(entries), self._store)
+
+    def _known(self, kind: str, name: str) -> Content:
+        if kind == SETTINGS:
+            return json.dumps(self.settings[name].stored)
+        if kind == ORDER:
+            return self.orders[name].write()
+        return self.rules[name] if kind == RULE else self._circuits[name]
 
     def _take(self, record: Record) -> None:
         key = (record.kind, record.name)
@@ -160,7 +176,7 @@ class View:
 
     def _apply(self, record: Record) -> None:
         kind, name, data = record[:3]
-        if kind not in (BREAKER, SETTINGS, CIRCUIT, RULE):
+        if kind not in (BREAKER, *self._appliers):
             return
         if data is not None and not _is_clean(name):
             raise ValueError("its name is not a valid one in lower case")
@@ -182,6 +198,13 @@ class View:
         self.settings[name] = settings
         if data is None:
             del self.settings[name]
+        return True
+
+    def _apply_order(self, name: str, data: str | None) -> bool:
+        order = NO_ORDER if data is None else Order.read(data)
+        if order.edition < self.orders.get(name, NO_ORDER).edition:
+            return False
+        self.orders[name] = order
         return True
 
     def _apply_rule(self, id: str, data: str | None) -> bool:

@@ -29,7 +29,8 @@ SPARKS = "sparks"  # A breaker's last minutes, in brief.
 FAILURES = "failures"
 SPELLS = "spells"
 TOTALS = "totals"  # All time, by metrics label.
-MIXED = (HEAD, DELTAS, RECEIPTS, SPARKS, FAILURES, SPELLS, TOTALS)
+COMPONENTS = "components"  # A page for each worker that has any.
+MIXED = (HEAD, DELTAS, RECEIPTS, SPARKS, FAILURES, SPELLS, TOTALS, COMPONENTS)
 
 
 class Tier(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cb_core.errors import StoreError
-from cb_core.room import accounts, breaker, overview, shedding
+from cb_core.room import accounts, breaker, components, overview, parked, shedding
 from cb_core.room.desk import PATHS, Desk, Forbidden, Html, Redirect, Reply, asset
 
 __all__ = ["PATHS", "Desk", "Forbidden", "Html", "Redirect", "serve"]
@@ -13,6 +13,8 @@ _VIEWS: dict[str, Callable[..., Reply]] = {
     "changelist": overview.overview,
     "add": breaker.add,
     "shedding": shedding.shedding,
+    "parked": parked.parked,
+    "components": components.components,
     "failures": accounts.failures,
     "report": accounts.report,
     "styles": lambda desk: asset("room.css"),

@@ -12,7 +12,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import quote, urlencode
 
-from cb_core import policy, values, wording
+from cb_core import policy, recovery_wording, values, wording
 from cb_core.control import Control
 from cb_core.errors import ConfigError, StoreError
 from cb_core.home import Home
@@ -28,6 +28,8 @@ PATHS = {
     "changelist": "",
     "add": "add/",
     "shedding": "shedding/",
+    "parked": "parked/",
+    "components": "components/",
     "failures": "failures/",
     "report": "report/",
     "styles": "assets/room.css",
@@ -88,6 +90,10 @@ class Desk(ABC):
     def say(self, level: str, text: str) -> None:
         """Show a success, warning or error on the next page that is drawn."""
 
+    @abstractmethod
+    def may_see_arguments(self) -> bool:
+        """Those of parked calls, which may hold customers' data."""
+
     def confirm(self, action: str, names: Sequence[str], reason: str) -> None:
         """Tell the operator of a change that the store took."""
         self.say("success", wording.changed(action, list(names)))
@@ -102,7 +108,7 @@ class Desk(ABC):
         seen = inf
         with suppress(ValueError):
             seen = values.number(self.posted("seen"))
-        return Control(self.breakers._worker, seen)
+        return Control(self.breakers._worker, self.breakers._catalog, seen)
 
     def seen(self) -> str:
         """Return what a form sends back to say how new the page was."""
@@ -178,5 +184,7 @@ def templates() -> "Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(words=wording, values=values, policy=policy)
+    environment.globals.update(
+        words=wording, recovery=recovery_wording, values=values, policy=policy
+    )
     return environment

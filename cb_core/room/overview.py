@@ -92,6 +92,8 @@ def overview(desk: Desk) -> Reply:
         overrides=overrides[:MOST_OVERRIDES],
         more_overrides=len(overrides[MOST_OVERRIDES:]),
         rules=rules,
+        backlog=[] if stale else desk.control._own_backlog(),
+        ailing=[] if stale else desk.control._ailing(),
         grid=_grid(shown),
         stale=stale,
         filters=filters,

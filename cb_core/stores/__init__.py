@@ -12,7 +12,7 @@ from cb_core.stores.sqlite import SQLiteStore
 __all__ = ["MemoryStore", "SQLiteStore", "Store", "open_store"]
 
 
-def open_store(store: Any, clock: Clock | None = None) -> Store:
+def open_store(store: Any, clock: Clock | None = None, option: str = "store") -> Store:
     """Return the store that a URL or a Redis client stands for. Nothing is opened until used."""
     if isinstance(store, Store):
         return store
@@ -27,7 +27,7 @@ def open_store(store: Any, clock: Clock | None = None) -> Store:
     # Only the scheme is shown: in a malformed URL, any other part may be a password.
     shown = f"={scheme}://..." if separator and re.fullmatch(r"[\w+.-]{1,30}", scheme) else ""
     raise ConfigError(
-        f"Invalid store{shown}: expected memory://, sqlite:///relative/path.db, "
+        f"Invalid {option}{shown}: expected memory://, sqlite:///relative/path.db, "
         "sqlite:////absolute/path.db, redis://host:6379/0 or rediss://host:6379/0."
     )
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cb_core.errors import StoreError
+from cb_core.stores.parking import ParkStore
 
 FORMAT = 1  # Of the tables and of the JSON in them.
 MARK = 8  # Characters in each mark of an epoch,
@@ -136,6 +137,10 @@ class Store(ABC):
     @abstractmethod
     def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
         """Delete the expired pages. On a shelf that is not `mixed`, all expire together."""
+
+    def parking(self) -> ParkStore:
+        """Return the parked calls that are kept in the same place."""
+        raise StoreError("it cannot hold parked calls")
 
     def caveat(self) -> str | None:
         """Return a warning, if the store reaches fewer workers than its user may think."""

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from cb_core.clock import Clock, SystemClock
 from cb_core.process import locked
 from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Revision, Store
+from cb_core.stores.memory_parking import MemoryParking
+from cb_core.stores.parking import ParkStore
 
 
 class MemoryStore(Store):
@@ -17,9 +19,13 @@ class MemoryStore(Store):
         self._reports: dict[tuple[str, str], Report] = {}
         self._journal: dict[str, JournalEntry] = {}
         self._shelves: dict[str, dict[str, Page]] = {}
+        self._parking = MemoryParking(self._clock)
 
     def __str__(self) -> str:
         return "the memory store"
+
+    def parking(self) -> ParkStore:
+        return self._parking
 
     def changes(self, since: Revision) -> Changes:
         with locked():

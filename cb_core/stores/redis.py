@@ -24,6 +24,8 @@ from cb_core.stores.base import (
     check_format,
     new_mark,
 )
+from cb_core.stores.parking import ParkStore
+from cb_core.stores.redis_parking import RedisParking, as_text
 from cb_core.stores.redis_scripts import KEYS, SCRIPTS
 from cb_core.text import nearest, quoted
 
@@ -47,8 +49,11 @@ class RedisStore(Store):
         if isinstance(server, str):
             url, prefix, self._where = _read_url(server, prefix)
             self._client: PerProcess[Any] = PerProcess(lambda: _connect(url))
+            # The sync drops its connections when it is idle, which must not cut off a caller.
+            self._parking_client: PerProcess[Any] = PerProcess(lambda: _connect(url))
         elif isinstance(server, redis.Redis | redis.RedisCluster):
             self._client, self._where = PerProcess(lambda: server), ""
+            self._parking_client = self._client
         else:
             raise ConfigError(
                 "Invalid store: expected a Redis URL or a client that is not async, "
@@ -76,15 +81,18 @@ class RedisStore(Store):
     def _run(self, script: str, shelves: Sequence[str] = (), /, **given: object) -> list[str]:
         keys = [*self._keys, *(f"{self._tag}:pages:{shelf}" for shelf in shelves)]
         reply = self._scripts.get()[script](keys, [json.dumps(given)])
-        found, *rest = (
-            item if isinstance(item, str) else item.decode(errors="replace") for item in reply
-        )
+        found, *rest = map(as_text, reply)
         check_format(int(found))
         return rest
+
+    def parking(self) -> ParkStore:
+        return RedisParking(self._parking_client.get, self._tag, str(self))
 
     def close(self) -> None:
         if self._is_ours:
             self._client.get().connection_pool.disconnect()
+            if parking := self._parking_client.peek():
+                parking.connection_pool.disconnect(inuse_connections=False)
 
     def changes(self, since: Revision) -> Changes:
         epoch, counter, now, *rest = self._run(

@@ -4,11 +4,10 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from cb_core.clock import Clock, SystemClock
-from cb_core.process import PerProcess, new_lock
 from cb_core.stores.base import (
     FORMAT,
     Changes,
@@ -18,9 +17,11 @@ from cb_core.stores.base import (
     Report,
     Revision,
     Store,
-    StoreBusyError,
     check_format,
 )
+from cb_core.stores.parking import ParkStore
+from cb_core.stores.sqlite_file import has_table, sqlite_caveat, transaction
+from cb_core.stores.sqlite_parking import SQLiteParking
 
 _SCHEMA = [
     """CREATE TABLE IF NOT EXISTS breakerboard_record (
@@ -43,44 +44,6 @@ _PAGES = """CREATE TABLE IF NOT EXISTS breakerboard_page (
     shelf TEXT NOT NULL, name TEXT NOT NULL, data TEXT NOT NULL, expires REAL NOT NULL,
     PRIMARY KEY (shelf, name))"""
 
-# SQLite keeps its file locks' state in the process's memory. A child forked in the middle of a
-# transaction would see those locks as held for ever, so a fork waits for the transaction to end.
-_in_sqlite = PerProcess(new_lock).get
-
-
-def _after_fork() -> None:
-    with suppress(RuntimeError):  # The wait timed out.
-        _in_sqlite().release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lambda: _in_sqlite().acquire(timeout=1), after_in_parent=_after_fork)
-
-
-@contextmanager
-def sqlite_turn() -> Iterator[None]:
-    """Hold off forks while a connection is open, and tell a lock apart from a fault."""
-    with _in_sqlite():
-        try:
-            yield
-        except Exception as error:
-            original = error.__cause__ or error  # Django wraps the driver's errors.
-            code = getattr(original, "sqlite_errorcode", 0) & 0xFF
-            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-                raise StoreBusyError(
-                    "it is locked by another transaction, which may be the caller's own"
-                ) from error
-            raise
-
-
-def sqlite_caveat() -> str | None:
-    if "KUBERNETES_SERVICE_HOST" not in os.environ:
-        return None
-    return (
-        "The breakers' store is SQLite under Kubernetes, so it is shared only inside one pod: "
-        "a switch reaches no other. Use PostgreSQL, MariaDB or Redis."
-    )
-
 
 class SQLiteStore(Store):
     def __init__(self, path: str | os.PathLike[str], clock: Clock | None = None) -> None:
@@ -93,25 +56,20 @@ class SQLiteStore(Store):
     def _exists(self) -> bool:
         return self._path.exists()
 
+    def parking(self) -> ParkStore:
+        return SQLiteParking(self._path, self._clock)
+
     def caveat(self) -> str | None:
         return sqlite_caveat()
 
     @contextmanager
     def _transaction(self, *, write: bool = False) -> Iterator[tuple[sqlite3.Connection, Revision]]:
-        # No busy wait, which would freeze every greenlet under gevent: the sync tries again.
-        # No lasting connection, which a forked child would inherit.
-        with (
-            sqlite_turn(),
-            closing(sqlite3.connect(self._path, timeout=0, isolation_level=None)) as db,
-        ):
-            db.text_factory = lambda raw: raw.decode(errors="replace")
-            db.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
+        with transaction(self._path, write=write) as db:
             yield db, self._head(db) or self._create(db)
-            db.execute("COMMIT")
 
     @staticmethod
     def _head(db: sqlite3.Connection) -> Revision | None:
-        if not _has_table(db, "breakerboard_head"):
+        if not has_table(db, "breakerboard_head"):
             return None
         for epoch, counter, found in db.execute(
             "SELECT epoch, counter, format FROM breakerboard_head"
@@ -207,7 +165,7 @@ class SQLiteStore(Store):
         self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
     ) -> Sequence[Page]:
         with self._transaction() as (db, _):
-            if not _has_table(db, "breakerboard_page"):
+            if not has_table(db, "breakerboard_page"):
                 return []
             rows = db.execute(
                 "SELECT * FROM breakerboard_page "
@@ -237,7 +195,3 @@ class SQLiteStore(Store):
         with self._transaction(write=True) as (db, _):
             db.execute(_PAGES)
             db.execute("DELETE FROM breakerboard_page WHERE expires <= ?", [now])
-
-
-def _has_table(db: sqlite3.Connection, name: str) -> bool:
-    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())

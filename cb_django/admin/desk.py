@@ -72,6 +72,10 @@ class AdminDesk(Desk):
     def csrf(self) -> Mapping[str, str]:
         return {"csrfmiddlewaretoken": get_token(self.request)}
 
+    def may_see_arguments(self) -> bool:
+        user: Any = self.request.user
+        return bool(user.has_perm("cb_django.view_parked_arguments"))
+
     def say(self, level: str, text: str) -> None:
         if not self.is_live:
             getattr(messages, level)(self.request, text)

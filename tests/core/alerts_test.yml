@@ -16,7 +16,11 @@ tests:
       - {series: 'breakerboard_objective_ratio{breaker="fine"}', values: 0.9995x300}
       - {series: breakerboard_shedding_rules, values: 1x300}
       - {series: breakerboard_store_up, values: 0x300}
+      - {series: 'breakerboard_parked_age_seconds{breaker="mail"}', values: 0+60x300}
+      - {series: 'breakerboard_parked_calls{breaker="mail",state="dead"}', values: 1x300}
     alert_rule_test:
+      - {eval_time: 5h, alertname: BreakerBacklogOld, exp_alerts: [exp_labels: {breaker: mail, severity: page}]}
+      - {eval_time: 5h, alertname: BreakerDeadCalls, exp_alerts: [exp_labels: {breaker: mail, severity: ticket}]}
       - {eval_time: 5h, alertname: BreakerOpen, exp_alerts: [exp_labels: {breaker: down, severity: page}]}
       - {eval_time: 5h, alertname: BreakerLeftForced, exp_alerts: [exp_labels: {breaker: forced, mode: forced_open, severity: ticket}]}
       - {eval_time: 5h, alertname: BreakerBudgetBurning, exp_alerts: [exp_labels: {breaker: down, severity: page}]}

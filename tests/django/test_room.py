@@ -3,81 +3,21 @@
 import csv
 import io
 import json
-from types import SimpleNamespace
 
-import flask
 import pytest
-from django.test import Client
 
 from cb_core import Control, room
-from cb_flask import CircuitBreakers
+from tests.django.conftest import TOKEN
 from tests.support import pages
 from tests.support.calls import Down, fail, succeed
 from tests.support.pages import HOSTILE, hidden, words
-from tests.support.stores import FaultyStore
 
 pytestmark = pytest.mark.django_db
 
-TOKEN = "a token for the monitor"
 ROUTES = [path.replace("<path:object_id>", "payments") for path in room.PATHS.values()]
 # Whatever page it is sent to, this would change something.
 EVERYTHING = {"row": "force_open:payments", "action": "force_open", "name": "new", "share": "1"}
 EVERYTHING |= {"priorities": "low", "save": ""}
-
-
-class Visitor:
-    def __init__(self, client, base, field, follow):
-        self.client, self.base, self.field, self.follow = client, base, field, follow
-
-    def get(self, path="", **options):
-        return self.client.get(self.base + path, **options)
-
-    def post(self, path, form, *, token=True):
-        sent = {self.field: hidden(self.get(), self.field)} if token else {}
-        return self.client.post(self.base + path, data={**form, **sent}, **self.follow)
-
-
-@pytest.fixture
-def store():
-    return FaultyStore()
-
-
-@pytest.fixture(params=["admin", "flask"])
-def site(request, store, settings, breakers, staff):
-    """Give the breakers, and visitors by what they may do."""
-    given = {"MAX_STORE_WAIT": 30, "MONITOR_TOKEN": TOKEN, "ROUTES": {"*": "site"}}
-    if request.param == "admin":
-        settings.CIRCUIT_BREAKERS = {"TEST_STORE": store, **given}
-
-        def visitor(*may):
-            client = staff(*may) if may else Client()
-            client.handler.enforce_csrf_checks = True
-            base = "/admin/cb_django/circuitbreaker/"
-            return Visitor(client, base, "csrfmiddlewaretoken", {"follow": True})
-
-    else:
-        app = flask.Flask(__name__)
-        app.config.update({f"CIRCUIT_BREAKERS_{key}": value for key, value in given.items()})
-        app.config.update(CIRCUIT_BREAKERS_STORE=store, SECRET_KEY="for tests only")
-        breakers = CircuitBreakers(app)
-        breakers.get("payments")
-        cookie = lambda name: flask.request.cookies.get(name, False)  # noqa: E731
-        app.register_blueprint(breakers.dashboard(cookie))
-
-        def visitor(*may):
-            client = app.test_client()
-            for permission in may:
-                client.set_cookie(permission, "-".join(["u", *may]))
-            return Visitor(client, "/breakers/", "breakerboard_csrf", {"follow_redirects": True})
-
-    yield SimpleNamespace(
-        breakers=breakers,
-        control=breakers.control,
-        nobody=visitor(),
-        viewer=visitor("view"),
-        operator=visitor("view", "change", "add", "delete"),
-    )
-    breakers.close()
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -104,14 +104,14 @@ def _server(set_up, serve, port, connect, stop_signal=signal.SIGTERM):
 
 
 @contextmanager
-def postgresql():
+def postgresql(durable=False):
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     initdb, postgres, port = program("initdb", *debian), program("postgres", *debian), free_port()
     with _server(
         lambda folder: [initdb, f"{folder}/data", "-Utest", "-Atrust", "-NEUTF8", "--no-locale"],
         lambda folder: [
             *(postgres, f"-D{folder}/data", f"-p{port}", f"-k{folder}"),
-            *("-h127.0.0.1", "-F", "-N200"),
+            *("-h127.0.0.1", f"--fsync={durable}", "-N200"),
         ],
         port,
         lambda: psycopg.connect(f"host=127.0.0.1 port={port} user=test dbname=postgres").close(),

@@ -1,0 +1,166 @@
+"""See supervised components in every worker, and restart or stop them."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from cb_core.control.accounts import Accounts
+from cb_core.control.statuses import Names, matching, read_patterns, signature
+from cb_core.errors import ConfigError, StoreError
+from cb_core.events import SettingsChanged
+from cb_core.fleet import records, stored
+from cb_core.fleet.order import NO_ORDER, Order
+from cb_core.fleet.records import ORDER
+from cb_core.history.account import COMPONENTS, read_page
+from cb_core.process import locked
+from cb_core.recovery.run import IDLE, RESTARTING, RUNNING, STOPPED
+from cb_core.stores.base import StoreBusyError
+from cb_core.text import clean_name, hint, one_line
+
+log = logging.getLogger("breakerboard")
+
+_WORST_FIRST = (STOPPED, RESTARTING, RUNNING, IDLE)
+
+
+@dataclass(frozen=True, slots=True)
+class ComponentWorker:
+    """A component in one worker."""
+
+    worker: str
+    service: str
+    state: str
+    since: datetime
+    retry_after: float | None
+    restarts: int
+    reason: str  # Why it stopped by itself.
+    last_error: str | None
+    is_behind: bool  # It has not been used since the operator's last order.
+    age: float
+
+
+@dataclass(frozen=True, slots=True)
+class ComponentStatus:
+    name: str
+    parent: str | None
+    state: str  # The worst of its workers'.
+    stopped_by: str | None
+    reason: str
+    workers: Sequence[ComponentWorker]
+
+
+class Components(Accounts):
+    def components(self, name: Names = "*") -> list[ComponentStatus]:
+        """Return each known component, with its children after it."""
+        patterns, view = read_patterns(name), self._find().view
+        pages, now = self._pages([COMPONENTS], ["*"]), self._store_time()
+        self._note_reading()
+        with locked():
+            orders = dict(view.orders)
+        parents: dict[str, str] = {key: "" for key, order in orders.items() if order.stopped}
+        workers = defaultdict(list)
+        for page in sorted(page for page in pages if page.expires > now):
+            for key, parent, seen in read_page(page, partial(_read, page.name, orders, now)):
+                parents[key] = parent
+                workers[key].append(seen)
+        for key, component in self._catalog.components.items():
+            parents[key] = component._plan.parent.name if component._plan.parent else ""
+        return [
+            _status(key, parents[key], orders.get(key, NO_ORDER), workers[key])
+            for key in sorted(matching(patterns, parents), key=partial(lineage, parents))
+        ]
+
+    def restart(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
+        """Have every worker build a new instance at its next use, also of one that is stopped."""
+        return self._order("restart", name, actor, reason)
+
+    def stop(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
+        """Have every worker refuse to use it, until it is restarted."""
+        return self._order("stop", name, actor, reason)
+
+    def _ailing(self) -> list[ComponentStatus]:
+        """For a summary of other things. A program that supervises nothing is spared the query."""
+        with suppress(StoreError):
+            found = self.components() if self._catalog.components else []
+            return [status for status in found if status.state in (STOPPED, RESTARTING)]
+        return []
+
+    def _order(self, action: str, name: Names, actor: str, reason: str) -> list[str]:
+        worker, patterns = self._find(), read_patterns(name)
+        actor, reason = signature(actor, reason)
+        known = [status.name for status in self.components()]
+        for pattern in patterns:
+            if not matching([pattern], known):
+                raise ConfigError(f"No component matches {pattern!r}.{hint(pattern, known)}")
+        names = sorted(matching(patterns, known))
+
+        def write() -> None:
+            view, now = worker.view, worker.store_time()
+            data = {}
+            for key in names:
+                old = view.orders.get(key, NO_ORDER)
+                if old.edition > self._seen_at:
+                    done = "stopped" if old.stopped else "restarted"
+                    raise ConfigError(f"Since you looked, {old.actor} has {done} {key}.")
+                edition = records.next_edition(old.edition, now)
+                data[ORDER, key] = Order(edition, action == "stop", actor, reason).write()
+            audit = {"action": action, "actor": actor, "reason": reason}
+            entries = [
+                records.journal_entry(key, now, worker=worker.publisher.worker, **audit)
+                for key in names
+            ]
+            if not view.write(data, entries):
+                raise StoreBusyError("others kept changing the same components")
+
+        worker.sync.run(write)
+        for key in names:
+            log.info("Component %r: %s by %s", key, action, actor)
+            worker.listeners.emit(SettingsChanged(key, action, actor, reason, {}))
+        return names
+
+
+def lineage(parents: Mapping[str, str | None], name: str) -> list[str]:
+    """Return the names from the root down to this one. Two releases may disagree on which is."""
+    names = [name]
+    while (parent := parents.get(names[0])) and parent not in names:
+        names.insert(0, parent)
+    return names
+
+
+def _read(
+    worker: str, orders: Mapping[str, Order], now: float, page: Mapping[str, Any]
+) -> list[tuple[str, str, ComponentWorker]]:
+    found = []
+    accounts = stored.get(page, "components", dict, {})
+    for name in accounts:
+        own = stored.get(accounts, name, dict, {})
+        state, wait = stored.text(own, "state"), stored.number(own, "retry_at", 0) - now
+        seen = ComponentWorker(
+            worker=one_line(worker),
+            service=stored.text(page, "service"),
+            state=state,
+            since=stored.utc(stored.number(own, "since", 0)),
+            retry_after=max(0.0, wait) if state == RESTARTING else None,
+            restarts=int(stored.number(own, "restarts", 0)),
+            reason=stored.text(own, "reason"),
+            last_error=stored.text(own, "last_error") or None,
+            is_behind=stored.number(own, "order", 0) < orders.get(name, NO_ORDER).edition,
+            age=max(0.0, now - stored.number(page, "at", 0)),
+        )
+        found.append((clean_name(name), stored.text(own, "parent"), seen))
+    return found
+
+
+def _status(
+    name: str, parent: str, order: Order, workers: Sequence[ComponentWorker]
+) -> ComponentStatus:
+    if order.stopped:
+        return ComponentStatus(name, parent or None, STOPPED, order.actor, order.reason, workers)
+    current = [worker for worker in workers if not worker.is_behind]
+    state = next((s for s in _WORST_FIRST if any(w.state == s for w in current)), IDLE)
+    reason = next((worker.reason for worker in current if worker.reason), "")
+    return ComponentStatus(name, parent or None, state, None, reason, workers)

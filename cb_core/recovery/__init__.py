@@ -1,0 +1,1 @@
+"""Parked calls and supervised components."""

@@ -1,0 +1,82 @@
+"""A call's arguments as JSON values. Reading them builds only the types that are listed here."""
+
+import math
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import cache
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo, available_timezones
+
+DEEPEST = 50
+TAG = "$"  # An object with this key stands for a value that JSON lacks: {"$": [kind, data]}.
+
+
+def encode(value: Any, depth: int = 0) -> Any:
+    """Raise `ValueError` for a value that would not come back as itself."""
+    kind = type(value)
+    if depth > DEEPEST:
+        raise ValueError(f"it is nested more than {DEEPEST} deep, or holds itself")
+    if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
+        return value
+    if kind is list:
+        return [encode(item, depth + 1) for item in value]
+    if kind is dict and TAG not in value and all(type(key) is str for key in value):
+        return {key: encode(item, depth + 1) for key, item in value.items()}
+    if kind is dict:
+        return {TAG: ["dict", [[encode(part, depth + 1) for part in p] for p in value.items()]]}
+    if kind in _COLLECTIONS:
+        return {TAG: [kind.__name__, [encode(item, depth + 1) for item in value]]}
+    if kind in _SCALARS:
+        return {TAG: [kind.__name__, _SCALARS[kind][0](value)]}
+    if isinstance(value, str) and not isinstance(value, Enum):  # Such as a rendered template.
+        return "".join([value, ""])
+    # Only the type: the value may be a secret.
+    raise ValueError(f"a value of type {kind.__name__} cannot be stored; pass its id or its fields")
+
+
+def decode(value: Any) -> Any:
+    """It may raise any `Exception` for damaged data."""
+    if isinstance(value, list):
+        return list(map(decode, value))
+    if not isinstance(value, dict):
+        return value
+    if TAG not in value:
+        return {key: decode(item) for key, item in value.items()}
+    kind, data = value[TAG]
+    return _READERS[kind](decode(data))
+
+
+def _write_moment(moment: datetime | time) -> list[Any]:
+    return [moment.isoformat(), moment.fold, getattr(moment.tzinfo, "key", None)]
+
+
+def _read_moment(kind: type[datetime] | type[time]) -> Callable[[Any], datetime | time]:
+    def read(data: Any) -> datetime | time:
+        text, fold, zone = data
+        moment = kind.fromisoformat(text).replace(fold=fold)
+        return moment.replace(tzinfo=ZoneInfo(zone)) if zone and zone in _zones() else moment
+
+    return read
+
+
+_zones = cache(available_timezones)
+_COLLECTIONS = (tuple, set, frozenset)
+# How each is written and read.
+_SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    float: (repr, float),
+    Decimal: (str, Decimal),
+    UUID: (str, UUID),
+    bytes: (lambda raw: b64encode(raw).decode(), lambda text: b64decode(text, validate=True)),
+    date: (date.isoformat, date.fromisoformat),
+    datetime: (_write_moment, _read_moment(datetime)),
+    time: (_write_moment, _read_moment(time)),
+    timedelta: (lambda d: [d.days, d.seconds, d.microseconds], lambda parts: timedelta(*parts)),
+}
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **{kind.__name__: kind for kind in (dict, *_COLLECTIONS)},
+    **{kind.__name__: read for kind, (_, read) in _SCALARS.items()},
+}

@@ -1,0 +1,157 @@
+"""A function whose calls can be parked, and one call of it."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+from uuid import uuid4
+
+from cb_core.breaker import Breaker
+from cb_core.call import Call
+from cb_core.errors import (
+    ComponentUnavailableError,
+    ConfigError,
+    ParkError,
+    StoreError,
+    as_rejection,
+)
+from cb_core.options import Answer
+from cb_core.recovery import arguments
+from cb_core.recovery.park import Park, Parked, current_id
+from cb_core.recovery.parked import Payload
+
+Function = Callable[..., Any]
+
+
+class Parkable:
+    def __init__(self, breaker: Breaker, fn: Function, park: Park, *, is_async: bool) -> None:
+        self.breaker = breaker
+        self.fn = fn
+        self.park = park
+        self.is_async = is_async
+        self.name = park.name or _stored_name(fn)
+        # A replay has every guard but the fallbacks.
+        options = replace(breaker._options, fallback=None, last_good=None, park=None)
+        self.for_replay = Breaker(breaker._gate, options)
+        self._signature = inspect.signature(fn)
+        if next(iter(self._signature.parameters), None) in ("self", "cls"):
+            raise ConfigError(
+                f"park cannot apply to the method {self.name}, since its object cannot be stored. "
+                "Protect a function that takes the object's id."
+            )
+
+    def wrapper(self) -> Function:
+        def protected(*args: Any, **kwargs: Any) -> Any:
+            with _ParkableCall(self, args, kwargs) as call:
+                return call.run()
+
+        async def protected_async(*args: Any, **kwargs: Any) -> Any:
+            with _ParkableCall(self, args, kwargs) as call:
+                return await call.run_async()
+
+        return protected_async if self.is_async else protected
+
+    def positional(self, args: Any, kwargs: Mapping[str, Any]) -> list[str]:
+        """Return the parameters that take `args`, or raise `TypeError` if the call does not fit."""
+        self._signature.bind(*args, **kwargs)
+        return list(self._signature.bind_partial(*args).arguments)
+
+    def succeeds(self, other: "Parkable") -> bool:
+        """Tell a function that is defined again, as in an app factory, from another of its name."""
+        return _identity(self.fn) == _identity(other.fn)
+
+
+class _ParkableCall(Call):
+    __slots__ = ("_encoded", "_id", "_of", "_token")
+
+    def __init__(self, of: Parkable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        super().__init__(of.breaker, of.fn, args, kwargs)
+        self._of = of
+        self._id = uuid4().hex
+        self._encoded: list[Any] | str  # The arguments, or why they cannot be stored.
+        try:  # Before the call, which may change them and then fail.
+            self._encoded = [arguments.encode(list(args)), arguments.encode(kwargs)]
+        except (ValueError, RuntimeError) as error:
+            self._encoded = why = str(error)
+            of.breaker._cell().around.warnings.once(
+                (of.name, Park), f"In an outage, a call of {of.name} could not be parked: {why}."
+            )
+
+    def __enter__(self) -> "_ParkableCall":
+        self._token = current_id.set(self._id)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(ValueError):  # The collector closes a dropped coroutine in another context.
+            current_id.reset(self._token)
+
+    def _fallback(self, error: BaseException) -> Answer | None:
+        answer = super()._fallback(error) or self._for_inner_rejection(error)
+        if not isinstance(answer, Park):
+            return answer
+        lot = self._of.breaker._gate.find().lot
+        store = partial(self._store, lot.add, self._options.describe(error))
+        return lambda *_, **__: lot.store.off_the_loop(store) if self._of.is_async else store()
+
+    def _for_inner_rejection(self, error: BaseException) -> Park | None:
+        """The function has begun by then, so plain `park` answers only a component's."""
+        inner, options = as_rejection(error), self._options
+        if inner is None:
+            return None
+        if isinstance(inner, ComponentUnavailableError) or isinstance(options.fallback, Mapping):
+            answer = options.fallback_for(inner, rejected=True)
+            return answer if isinstance(answer, Park) else None
+        return None
+
+    def _store(self, add: Callable[[str, str, str, str, int], None], error: str) -> Parked:
+        of = self._of
+        try:
+            add(self._id, of.breaker.name, self._payload(), error, of.park.max_backlog)
+        except (ValueError, StoreError) as cause:
+            raise ParkError(f"Cannot park a call of {of.name}. {cause}") from None
+        return Parked(self._id, of.breaker.name)
+
+    def _payload(self) -> str:
+        of = self._of
+        if isinstance(self._encoded, str):
+            raise ValueError(f"In its arguments, {self._encoded}.")
+        try:
+            positional = of.positional(self._args, self._kwargs)
+        except TypeError as error:
+            if not hasattr(of.fn, "__wrapped__"):  # A decorator may supply some arguments.
+                raise ValueError(f"The arguments do not fit it: {error}.") from None
+            positional = None
+        args, kwargs = self._encoded
+        text = Payload.write(of.name, args, kwargs, positional)
+        if len(text) > of.park.max_bytes:
+            raise ValueError(
+                f"It takes {len(text):,} bytes, and max_bytes is {of.park.max_bytes:,}."
+            )
+        return text
+
+
+def _stored_name(fn: Any) -> str:
+    if getattr(fn, "__name__", "<lambda>") == "<lambda>":
+        raise ConfigError('A function without a name needs one to be parked: park(name="...").')
+    module = fn.__module__
+    if module == "__main__":  # A replayer imports the script under its own name.
+        main = sys.modules[module]
+        module = getattr(main.__spec__, "name", Path(getattr(main, "__file__", module)).stem)
+    return f"{module}.{fn.__qualname__}"
+
+
+def _identity(fn: Any) -> object:
+    fn = inspect.unwrap(fn)
+    if not isinstance(fn, FunctionType):
+        return fn
+    bound: list[object] = [fn.__module__, fn.__qualname__]
+    for cell in fn.__closure__ or ():
+        with suppress(ValueError):  # The cell is empty.
+            if isinstance(value := cell.cell_contents, str | bytes | int | float):
+                bound.append(value)
+    return bound

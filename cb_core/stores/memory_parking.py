@@ -1,0 +1,73 @@
+"""Parked calls that die with their process."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Sequence
+from operator import attrgetter
+
+from cb_core.clock import Clock
+from cb_core.process import locked
+from cb_core.stores.parking import ParkStore, Pile, Row
+
+_PLACE = attrgetter("place")
+
+
+class MemoryParking(ParkStore):
+    durable = False
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._rows: dict[str, Row] = {}
+        self._piles: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
+
+    def __str__(self) -> str:
+        return "the memory store"
+
+    def add(self, row: Row) -> None:
+        with locked():
+            self._rows[row.id] = row
+            insort(self._piles[row.name, row.state], row, key=_PLACE)
+
+    def count(self, name: str) -> int:
+        with locked():
+            return sum(len(rows) for key, rows in self._piles.items() if key[0] == name)
+
+    def piles(self) -> Sequence[Pile]:
+        with locked():
+            piles = {key: rows[:] for key, rows in self._piles.items() if rows}
+        return [
+            Pile(*key, len(rows), min(row.parked_at for row in rows), rows[-1].place)
+            for key, rows in piles.items()
+        ]
+
+    def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
+        with locked():
+            rows = self._piles.get((name, state), [])
+            first = bisect_right(rows, after, key=_PLACE)
+            return rows[first : first + limit]
+
+    def get(self, id: str) -> Row | None:
+        return self._rows.get(id)
+
+    def replace(self, rows: Sequence[Row]) -> int:
+        with locked():
+            next_ones = [
+                old._replace(state=row.state, place=row.place, notes=row.notes, version=row.version)
+                for row in rows
+                if (old := self.get(row.id)) and old.version + 1 == row.version
+            ]
+            self.delete([row.id for row in next_ones])
+            for row in next_ones:
+                self.add(row)
+            return len(next_ones)
+
+    def delete(self, ids: Sequence[str]) -> int:
+        with locked():
+            found = [self._rows.pop(id) for id in ids if id in self._rows]
+            for row in found:
+                pile = self._piles[row.name, row.state]
+                del pile[bisect_left(pile, row.place, key=_PLACE)]
+            return len(found)
+
+    def now(self) -> float:
+        return self._clock.time()

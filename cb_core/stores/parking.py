@@ -1,0 +1,71 @@
+"""The contract that every store of parked calls meets. It keeps text, and decides nothing."""
+
+from abc import ABC, abstractmethod
+from asyncio import to_thread
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Row(NamedTuple):
+    id: str
+    name: str  # The breaker's.
+    state: str
+    place: str  # Lower-case hexadecimal, which sorts in the order of delivery.
+    parked_at: float
+    version: int
+    notes: str  # What replays have found.
+    call: str  # It never changes.
+
+
+class Pile(NamedTuple):
+    """One breaker's rows in one state."""
+
+    name: str
+    state: str
+    size: int
+    oldest: float
+    last_place: str
+
+
+class ParkStore(ABC):
+    """It is used on its callers' threads, by many at once. Any method may raise."""
+
+    durable = True
+
+    @abstractmethod
+    def add(self, row: Row) -> None:
+        """Return only once the row is stored, or is part of the caller's transaction."""
+
+    @abstractmethod
+    def count(self, name: str) -> int: ...
+
+    @abstractmethod
+    def piles(self) -> Sequence[Pile]: ...
+
+    @abstractmethod
+    def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
+        """Return the first rows of a pile whose place is after `after`, in order."""
+
+    @abstractmethod
+    def get(self, id: str) -> Row | None: ...
+
+    @abstractmethod
+    def replace(self, rows: Sequence[Row]) -> int:
+        """Write each row's state, place and notes, if its version is the stored one plus one.
+
+        Return how many were written.
+        """
+
+    @abstractmethod
+    def delete(self, ids: Sequence[str]) -> int:
+        """Return how many there were."""
+
+    @abstractmethod
+    def now(self) -> float:
+        """Return the store's time, by which leases end."""
+
+    def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
+        """Do work on this store for a coroutine."""
+        return to_thread(work)

@@ -1,0 +1,152 @@
+"""Parked calls in Redis. No key of theirs expires."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cb_core.process import PerProcess
+from cb_core.stores.parking import ParkStore, Pile, Row
+
+KEYS = (
+    "parked",  # A hash: id to "name\nstate\nplace\nparked_at\nversion\nnotes".
+    "parked_calls",  # A hash: id to the call.
+    "parked_order",  # A sorted set of "name\nstate\nplace\nid",
+    "parked_ages",  # and one of "name\nstate\nparked_at\nid".
+)
+
+# "\11" is the character after "\n", so it ends a range of members that share their first parts.
+_COMMON = rf"""
+local {", ".join(KEYS)} = unpack(KEYS)
+local given, out = cjson.decode(ARGV[1]), {{}}
+
+local function index(id, head)
+  local pile, place, at = head:match('^(.-\n.-\n)(.-\n)(.-\n)')
+  redis.call('ZADD', parked_order, 0, pile .. place .. id)
+  redis.call('ZADD', parked_ages, 0, pile .. at .. id)
+end
+
+local function unindex(id, head)
+  local pile, place, at = head:match('^(.-\n.-\n)(.-\n)(.-\n)')
+  redis.call('ZREM', parked_order, pile .. place .. id)
+  redis.call('ZREM', parked_ages, pile .. at .. id)
+end
+
+local function put_row(id)
+  local head = redis.call('HGET', parked, id)
+  if head then out[#out + 1] = {{id, head, redis.call('HGET', parked_calls, id) or ''}} end
+end
+"""
+_BODIES = {
+    "add": """
+local id, head, call = unpack(given)
+redis.call('HSET', parked_calls, id, call)
+redis.call('HSET', parked, id, head)
+index(id, head)
+""",
+    "piles": r"""
+local first = redis.call('ZRANGE', parked_ages, 0, 0)[1]
+while first do
+  local pile = first:match('^(.-\n.-)\n')
+  local from, to = '[' .. pile .. '\n', '(' .. pile .. '\11'
+  local last = redis.call('ZREVRANGEBYLEX', parked_order, to, from, 'LIMIT', 0, 1)[1]
+  out[#out + 1] = {first, last, tostring(redis.call('ZLEXCOUNT', parked_order, from, to))}
+  first = redis.call('ZRANGEBYLEX', parked_ages, to, '+', 'LIMIT', 0, 1)[1]
+end
+""",
+    "rows": r"""
+local pile, after, limit = unpack(given)
+local from, to = '(' .. pile .. '\n' .. after .. '\11', '(' .. pile .. '\11'
+for _, member in ipairs(redis.call('ZRANGEBYLEX', parked_order, from, to, 'LIMIT', 0, limit)) do
+  put_row(member:match('[^\n]*$'))
+end
+""",
+    "get": "put_row(given[1])\n",
+    "replace": r"""
+for _, row in ipairs(given) do
+  local id, head, version = unpack(row)
+  local old = redis.call('HGET', parked, id)
+  if old and old:match('^.-\n.-\n.-\n.-\n(.-)\n') == version then
+    redis.call('HSET', parked, id, head)
+    unindex(id, old)
+    index(id, head)
+    out[#out + 1] = {id}
+  end
+end
+""",
+    "delete": """
+for _, id in ipairs(given) do
+  local old = redis.call('HGET', parked, id)
+  if old then
+    unindex(id, old)
+    redis.call('HDEL', parked, id)
+    redis.call('HDEL', parked_calls, id)
+    out[#out + 1] = {id}
+  end
+end
+""",
+    "now": "out[1] = redis.call('TIME')\n",
+}
+
+
+class RedisParking(ParkStore):
+    def __init__(self, client: Callable[[], Any], tag: str, label: str) -> None:
+        self._client = client
+        self._keys = [f"{tag}:{key}" for key in KEYS]
+        self._label = label
+        self._scripts = PerProcess(
+            lambda: {
+                name: client().register_script(f"{_COMMON}{body}return out")
+                for name, body in _BODIES.items()
+            }
+        )
+
+    def __str__(self) -> str:
+        return self._label
+
+    def _run(self, script: str, *given: object) -> list[list[str]]:
+        reply = self._scripts.get()[script](self._keys, [json.dumps(given)])
+        return [list(map(as_text, row)) for row in reply]
+
+    def add(self, row: Row) -> None:
+        self._run("add", row.id, _head(row), row.call)
+
+    def count(self, name: str) -> int:
+        order = self._keys[KEYS.index("parked_order")]
+        return int(self._client().zlexcount(order, f"[{name}\n", f"({name}\v"))
+
+    def piles(self) -> Sequence[Pile]:
+        piles = []
+        for first, last, size in self._run("piles"):
+            name, state, oldest, _ = first.split("\n")
+            piles.append(Pile(name, state, int(size), float(oldest), last.split("\n")[2]))
+        return piles
+
+    def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
+        return [_row(*found) for found in self._run("rows", f"{name}\n{state}", after, str(limit))]
+
+    def get(self, id: str) -> Row | None:
+        return next((_row(*found) for found in self._run("get", id)), None)
+
+    def replace(self, rows: Sequence[Row]) -> int:
+        return len(self._run("replace", *((r.id, _head(r), str(r.version - 1)) for r in rows)))
+
+    def delete(self, ids: Sequence[str]) -> int:
+        return len(self._run("delete", *ids))
+
+    def now(self) -> float:
+        ((seconds, microseconds),) = self._run("now")
+        return int(seconds) + int(microseconds) / 1e6
+
+
+def as_text(item: str | bytes) -> str:
+    return item if isinstance(item, str) else item.decode(errors="replace")
+
+
+def _head(row: Row) -> str:
+    at = f"{row.parked_at:019.6f}"  # Of one width, so that it sorts as text.
+    return "\n".join([row.name, row.state, row.place, at, str(row.version), row.notes])
+
+
+def _row(id: str, head: str, call: str) -> Row:
+    name, state, place, at, version, notes = head.split("\n", 5)
+    return Row(id, name, state, place, float(at), int(version), notes, call)

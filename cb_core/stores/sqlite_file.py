@@ -1,0 +1,63 @@
+"""Use a SQLite file beside other processes, forks and greenlets."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from cb_core.process import PerProcess, new_lock
+from cb_core.stores.base import StoreBusyError
+
+# SQLite keeps its file locks' state in the process's memory. A child forked in the middle of a
+# transaction would see those locks as held for ever, so a fork waits for the transaction to end.
+_in_sqlite = PerProcess(new_lock).get
+
+
+def _after_fork() -> None:
+    with suppress(RuntimeError):  # The wait timed out.
+        _in_sqlite().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: _in_sqlite().acquire(timeout=1), after_in_parent=_after_fork)
+
+
+@contextmanager
+def sqlite_turn() -> Iterator[None]:
+    """Hold off forks while a connection is open, and tell a lock apart from a fault."""
+    with _in_sqlite():
+        try:
+            yield
+        except Exception as error:
+            original = error.__cause__ or error  # Django wraps the driver's errors.
+            code = getattr(original, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+                raise StoreBusyError(
+                    "it is locked by another transaction, which may be the caller's own"
+                ) from error
+            raise
+
+
+def sqlite_caveat() -> str | None:
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        return None
+    return (
+        "The breakers' store is SQLite under Kubernetes, so it is shared only inside one pod: "
+        "a switch reaches no other. Use PostgreSQL, MariaDB or Redis."
+    )
+
+
+@contextmanager
+def transaction(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
+    # No busy wait, which would freeze every greenlet under gevent: the caller tries again.
+    # No lasting connection, which a forked child would inherit.
+    with sqlite_turn(), closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as db:
+        db.text_factory = lambda raw: raw.decode(errors="replace")
+        db.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
+        yield db
+        db.execute("COMMIT")
+
+
+def has_table(db: sqlite3.Connection, name: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())

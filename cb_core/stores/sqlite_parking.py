@@ -1,0 +1,78 @@
+"""Parked calls in a SQLite file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cb_core.clock import Clock
+from cb_core.stores.parking import ParkStore, Pile, Row
+from cb_core.stores.sqlite_file import has_table, transaction
+
+_SCHEMA = [
+    """CREATE TABLE breakerboard_parked (
+        id TEXT PRIMARY KEY, name TEXT NOT NULL, state TEXT NOT NULL, place TEXT NOT NULL,
+        parked_at REAL NOT NULL, version INTEGER NOT NULL, notes TEXT NOT NULL,
+        call TEXT NOT NULL)""",
+    "CREATE INDEX breakerboard_parked_order ON breakerboard_parked (name, state, place, parked_at)",
+]
+
+
+class SQLiteParking(ParkStore):
+    def __init__(self, path: Path, clock: Clock) -> None:
+        self._path = path
+        self._clock = clock
+
+    def __str__(self) -> str:
+        return f"the SQLite store {self._path}"
+
+    def _read(self, statement: str, *parameters: object) -> list[Any]:
+        with transaction(self._path, write=False) as db:
+            if not has_table(db, "breakerboard_parked"):
+                return []
+            return db.execute(statement, parameters).fetchall()
+
+    def _write(self, statement: str, rows: Sequence[Sequence[object]]) -> int:
+        with transaction(self._path, write=True) as db:
+            if not has_table(db, "breakerboard_parked"):
+                for part in _SCHEMA:
+                    db.execute(part)
+            return db.executemany(statement, rows).rowcount
+
+    def add(self, row: Row) -> None:
+        self._write("INSERT INTO breakerboard_parked VALUES (?, ?, ?, ?, ?, ?, ?, ?)", [row])
+
+    def count(self, name: str) -> int:
+        found = self._read("SELECT count(*) FROM breakerboard_parked WHERE name = ?", name)
+        return sum(count for (count,) in found)
+
+    def piles(self) -> Sequence[Pile]:
+        found = self._read(
+            "SELECT name, state, count(*), min(parked_at), max(place) FROM breakerboard_parked "
+            "GROUP BY name, state"
+        )
+        return list(map(Pile._make, found))
+
+    def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
+        found = self._read(
+            "SELECT * FROM breakerboard_parked WHERE name = ? AND state = ? AND place > ? "
+            "ORDER BY place LIMIT ?",
+            *(name, state, after, limit),
+        )
+        return list(map(Row._make, found))
+
+    def get(self, id: str) -> Row | None:
+        found = self._read("SELECT * FROM breakerboard_parked WHERE id = ?", id)
+        return Row._make(found[0]) if found else None
+
+    def replace(self, rows: Sequence[Row]) -> int:
+        return self._write(
+            "UPDATE breakerboard_parked SET state = ?, place = ?, notes = ?, version = version + 1 "
+            "WHERE id = ? AND version = ?",
+            [(row.state, row.place, row.notes, row.id, row.version - 1) for row in rows],
+        )
+
+    def delete(self, ids: Sequence[str]) -> int:
+        return self._write("DELETE FROM breakerboard_parked WHERE id = ?", [(id,) for id in ids])
+
+    def now(self) -> float:
+        return self._clock.time()
