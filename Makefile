@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROJECT := -e '.[admin-theme,flask,prometheus,redis,requests]'
 
-.PHONY: demo test lint bench guards overview drill cost uwsgi
+.PHONY: demo test lint bench guards overview parking drill cost uwsgi
 
 demo: $(VENV)/.demo
 	@exec $(BIN)/python -m example_project.demo $(ARGS)
@@ -24,6 +24,9 @@ guards: $(VENV)/.dev
 
 overview: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.overview
+
+parking: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.parking $(ARGS)
 
 drill: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.drill

@@ -29,9 +29,9 @@ class Running(NamedTuple):
 
 
 @contextmanager
-def running(kind: str) -> Iterator[Running]:
+def running(kind: str, **options: object) -> Iterator[Running]:
     """Start an empty store: sqlite, django-sqlite, postgresql, mariadb or redis."""
-    with _file(kind) if kind.endswith("sqlite") else _server(kind) as store:
+    with _file(kind) if kind.endswith("sqlite") else _server(kind, **options) as store:
         if isinstance(store.address, dict):
             with Crew(1) as crew:
                 crew.everyone(_migrate, store.address)
@@ -71,8 +71,8 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _server(kind: str) -> Iterator[Running]:
-    with getattr(servers, "redis_server" if kind == "redis" else kind)() as server:
+def _server(kind: str, **options: object) -> Iterator[Running]:
+    with getattr(servers, "redis_server" if kind == "redis" else kind)(**options) as server:
         address = server.url if kind == "redis" else server.database
         yield Running(address, partial(_stopped, server), server)
 

@@ -1,4 +1,4 @@
-"""Run the shop, the Flask service, their upstream and some traffic, all on loopback."""
+"""Run the shop, the Flask service, their upstream, a replayer and some traffic, on loopback."""
 
 import argparse
 import os
@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -52,12 +53,14 @@ def main() -> int:
         servers = [
             gunicorn(stack, "example_project.shop.wsgi", shop),
             gunicorn(stack, "example_project.service:app", service),
+            start(stack, "example_project.manage", "breakers", "replay", "--watch"),
         ]
         announce(url(shop), url(service), upstream.url, password)
         if not arguments.no_traffic:
             for page in (url(shop), url(shop) + "checkout/", url(service)):
                 for _ in range(2):
                     threading.Thread(target=visit, args=(page, stop), daemon=True).start()
+            threading.Thread(target=visit, args=(url(shop) + "order/", stop), daemon=True).start()
         while not stop.wait(0.2):
             if any(server.poll() is not None for server in servers):
                 print("A server stopped, so the demo ends.", file=sys.stderr)
@@ -97,10 +100,15 @@ def url(listener: socket.socket) -> str:
 
 def gunicorn(stack: ExitStack, app: str, listener: socket.socket) -> "subprocess.Popen[Any]":
     options = "--workers 4 --preload --no-control-socket --log-level warning --graceful-timeout 3"
+    number = listener.fileno()
+    return start(stack, "gunicorn", *options.split(), f"-bfd://{number}", app, pass_fds=[number])
+
+
+def start(stack: ExitStack, *module: str, pass_fds: Sequence[int] = ()) -> "subprocess.Popen[Any]":
     server = subprocess.Popen(
-        [sys.executable, "-m", "gunicorn", *options.split(), f"-bfd://{listener.fileno()}", app],
+        [sys.executable, "-m", *module],
         cwd=ROOT,
-        pass_fds=[listener.fileno()],
+        pass_fds=pass_fds,
         process_group=0,  # Ctrl-C reaches only this process, which stops the servers in order.
     )
     stack.callback(server.wait)

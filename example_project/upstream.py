@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import deque
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -21,6 +22,8 @@ class Upstream(ThreadingHTTPServer):
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.mode = "healthy"
+        self.mailed = 0
+        self.keys: deque[str] = deque(maxlen=10_000)  # Of the newest mails.
         self.mode_changed = threading.Condition()
 
     @property
@@ -33,12 +36,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         server = self.server
-        if self.path == "/mode":
-            return self._answer(200, server.mode)
+        if self.path in ("/mode", "/mailed"):
+            return self._answer(200, server.mode if self.path == "/mode" else server.mailed)
         with server.mode_changed:
             server.mode_changed.wait_for(lambda: server.mode != "hanging", _LONGEST_HANG)
         if server.mode != "healthy":
             return self._answer(500, "out of order")
+        if self.path.startswith("/mail?"):
+            return self._answer(200, self._mail(self.headers["Idempotency-Key"]))
         return self._answer(200 if self.path in _ANSWERS else 404, _ANSWERS.get(self.path))
 
     def do_POST(self) -> None:
@@ -49,6 +54,14 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.mode = mode
             self.server.mode_changed.notify_all()
         return self._answer(200, mode)
+
+    def _mail(self, key: str) -> str:
+        with self.server.mode_changed:
+            if key in self.server.keys:
+                return "sent before"
+            self.server.keys.append(key)
+            self.server.mailed += 1
+            return "sent"
 
     def _answer(self, status: int, value: object) -> None:
         body = json.dumps(value).encode()

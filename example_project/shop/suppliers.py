@@ -1,15 +1,29 @@
 """The shop's calls to the outside world."""
 
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import requests
 
-from cb_core import last_good
+from cb_core import RESTART, Parked, idempotency_key, last_good, park
 from cb_django import breakers
 from example_project import environment
 
-session = requests.Session()
-session.trust_env = False  # No proxy: everything here is on loopback.
+
+def new_session() -> requests.Session:
+    fresh = requests.Session()
+    fresh.trust_env = False  # No proxy: everything here is on loopback.
+    return fresh
+
+
+session = new_session()
+mailer = breakers.supervise(
+    "mail session",
+    start=new_session,
+    stop=requests.Session.close,
+    on={(requests.ConnectionError, requests.Timeout): RESTART},
+    max_reset_timeout="10s",
+)
 
 
 class Picks(NamedTuple):
@@ -40,6 +54,20 @@ def delivery_price() -> str:
 @breakers.protect("payments", max_concurrent=2, bulkhead="host", max_wait="200ms")
 def charge() -> None:
     call("POST", "/charge")
+
+
+# A write that can wait. In an outage it is stored, and the demo's replayer delivers it afterwards.
+# The key lets the upstream drop a repeat.
+@breakers.protect("mail", fallback={Exception: park})
+def confirm(order: str, total: Decimal) -> Parked | None:
+    with mailer.use() as client:
+        client.post(
+            f"{environment.UPSTREAM_URL}/mail",
+            params={"order": order, "total": str(total)},
+            headers={"Idempotency-Key": idempotency_key()},
+            timeout=1,
+        ).raise_for_status()
+    return None
 
 
 def call(method: str, path: str) -> Any:

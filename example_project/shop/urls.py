@@ -7,6 +7,7 @@ from example_project.shop import views
 urlpatterns = [
     path("", views.front, name="front"),
     path("checkout/", views.checkout, name="checkout"),
+    path("order/", views.order, name="order"),
     path("upstream/", views.set_upstream, name="upstream"),
     path("admin/", admin.site.urls),
     path("breakers/", include("cb_django.urls")),

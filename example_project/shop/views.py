@@ -1,12 +1,14 @@
 import os
+import secrets
 import time
+from decimal import Decimal
 
 import requests
 from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
-from cb_core import RejectedError
+from cb_core import Parked, RejectedError
 from cb_django import breakers
 from example_project import environment
 from example_project.shop import suppliers
@@ -29,6 +31,8 @@ def front(request: HttpRequest) -> HttpResponse:
             breakers.get(name).status() for name in ("recommendations", "delivery", "payments")
         ],
         "upstream": suppliers.call("GET", "/mode"),
+        "mailed": suppliers.call("GET", "/mailed"),
+        "parked": sum(each.waiting for each in breakers.control.backlog("mail")),
         "service_url": environment.SERVICE_URL,
     }
     return render(request, "shop/front.html", context)
@@ -41,6 +45,12 @@ def checkout(request: HttpRequest) -> HttpResponse:
     except requests.RequestException:
         return render(request, "shop/checkout.html", {"paid": False}, status=402)
     return render(request, "shop/checkout.html", {"paid": True, "worker": os.getpid()})
+
+
+def order(request: HttpRequest) -> HttpResponse:
+    number = secrets.token_hex(3)
+    is_parked = isinstance(suppliers.confirm(number, total=Decimal("19.90")), Parked)
+    return render(request, "shop/order.html", {"number": number, "is_parked": is_parked})
 
 
 @require_POST

@@ -48,7 +48,7 @@ def test_a_switch_in_the_admin_reaches_every_worker(start_demo, page, theme):
     page.get_by_label("Tick all").check()
     page.get_by_label("Ticked breakers").select_option(label="Release")
     page.get_by_role("button", name="Apply").click()
-    expect(page.get_by_text("Released: checkout page, delivery, payments, recomm")).to_be_visible()
+    expect(page.get_by_text("Released: checkout page, delivery, mail, payments")).to_be_visible()
     time.sleep(PROMISE)
     assert statuses(checkout) == [{200}] * 4
 
@@ -86,6 +86,27 @@ def test_an_outage_from_the_first_failure_to_the_recovery(start_demo, page):
     press("Heal it")
     eventually(lambda: admin_says("Closed"), 90)
     eventually(lambda: "Recommended for you" in get(demo.shop).text)
+
+
+def test_confirmations_are_parked_in_an_outage_and_delivered_afterwards(start_demo, page):
+    demo = start_demo("--no-traffic")
+    log_in(page, demo)
+    assert "on its way" in get(demo.shop + "order/").text
+    page.goto(demo.shop)
+    page.get_by_role("button", name="Make it fail").click()
+    for _ in range(12):
+        assert "confirmation is parked" in get(demo.shop + "order/").text
+    page.goto(demo.admin + "parked/")
+    page.get_by_role("link", name="suppliers.confirm").first.click()
+    expect(page.get_by_text("total=Decimal('19.90')")).to_be_visible()
+
+    page.goto(demo.shop)
+    expect(page.get_by_text("1 delivered, 12 parked")).to_be_visible()
+    page.get_by_role("button", name="Heal it").click()
+    page.goto(demo.admin + "parked/")
+    expect(page.get_by_text("No call is parked")).to_be_visible(timeout=90_000)  # By itself.
+    page.goto(demo.shop)
+    expect(page.get_by_text("13 delivered, 0 parked")).to_be_visible()
 
 
 def test_ctrl_c_stops_everything(start_demo):

@@ -1,0 +1,29 @@
+"""A process that parks calls or replays them: STORE UPSTREAM (park COUNT | replay)."""
+
+import json
+import os
+import sys
+import time
+from urllib.request import ProxyHandler, build_opener
+
+from benchmarks.stores import connect
+from cb_core import Parked, Registry, cli, idempotency_key, park
+
+address, upstream, role, *rest = sys.argv[1:]
+quick = {"reset_timeout": 0.1, "max_reset_timeout": 0.2, "probe_timeout": 1, "failure_threshold": 3}
+breakers = Registry(connect(json.loads(address)), defaults=quick, sync_interval=0.1)
+opener = build_opener(ProxyHandler({}))
+
+
+@breakers.protect("mail", fallback={Exception: park(lease=10)})
+def send(number):
+    opener.open(f"{upstream}/{idempotency_key()}/{os.getpid()}", timeout=60).close()
+
+
+if role == "replay":
+    sys.exit(cli.main(["replay", "--watch", "--rate=off"], breakers))
+
+for number in range(int(rest[0])):
+    while not isinstance(receipt := send(number), Parked):
+        time.sleep(0.05)
+    print(receipt.id)
