@@ -1,0 +1,15 @@
+"""The code blocks of the manual, as a reader would copy them."""
+
+import re
+
+from tests.support.projects import ROOT
+
+
+def blocks(page, heading):
+    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(r"```python\n(.*?)```", section, re.S)
+
+
+def recipe(heading):
+    [source] = blocks("recipes.md", heading)
+    return source
