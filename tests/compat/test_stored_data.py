@@ -1,0 +1,197 @@
+"""What a released version stored opens whole. make_sample.py says how to add a sample."""
+
+import hashlib
+import json
+import logging
+from contextlib import ExitStack, closing
+
+import pytest
+
+from cb_core import Policy, Registry
+from tests.compat.clocks import MADE_AT, set_clocks
+from tests.compat.make_sample import PARTS, SAMPLES
+from tests.support.calls import eventually, fail, rejection, succeed
+from tests.support.projects import ROOT
+
+RELEASED_MIGRATIONS = {
+    "0001_initial": "99c2c76adc4068978561520d5e7741c5699efb1211ee45fb1b3d78acba664455",
+    "0002_page": "528f5f43383f4b46f1a08aece8802339aacebdd998b890d7509977726877037c",
+}
+AGE = 600  # Of a sample when it is opened. Making it took a part of that.
+DRILL = 'Zoë\'s "drill" \\ 100% 🔥'
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def is_from_then(moment):
+    return MADE_AT <= moment.timestamp() < MADE_AT + AGE
+
+
+def story(breakers, name):
+    return [(e.action, e.actor, e.reason) for e in reversed(breakers.control.history(name))]
+
+
+@check
+def declared(breakers):
+    search, menu = map(breakers.control.status, ["search", "café/menü"])
+    statuses = frozenset({429, *range(500, 600)})
+    assert search.declared == Policy(window=3600, failure_rate=0.25, failure_statuses=statuses)
+    assert menu.declared == Policy(failure_threshold=None, shared=False)
+    assert (search.state, search.calls, search.failures) == ("closed", 9, 2)
+    assert search.last_error == "ConnectionError: no route"
+    assert [(worker.host, worker.service) for worker in search.workers] == [("web-1", "shop")]
+
+
+@check
+def modes(breakers):
+    payments, mail, maps = map(breakers.control.status, ["payments", "mail", "maps"])
+    assert [(s.mode, s.mode_actor, s.mode_reason) for s in (payments, mail, maps)] == [
+        ("forced_open", "ann", DRILL),
+        ("forced_closed", "bob", "flaky checks"),
+        ("shadow", "bob", ""),
+    ]
+    assert is_from_then(payments.since)
+    assert payments.mode_ends_in is None
+    assert 3600 < mail.mode_ends_in < 7200
+    assert DRILL in str(rejection(breakers.get("payments")))
+
+
+@check
+def tuning(breakers):
+    stock = breakers.control.status("stock")
+    assert stock.tuned == ("failure_rate", "reset_timeout")
+    assert stock.declared == Policy(minimum_calls=5, reset_timeout=10)
+    assert stock.policy == Policy(minimum_calls=5, reset_timeout=45, failure_rate=None)
+    (entry,) = breakers.control.history("stock")
+    assert entry.details == {"reset_timeout": 45, "failure_rate": None}
+
+
+@check
+def circuit(breakers):
+    ledger = breakers.control.status("ledger")
+    assert (ledger.state, ledger.mode) == ("open", "auto")
+    assert "3 failures in a row" in ledger.reason
+    assert is_from_then(ledger.since)
+    assert [(e.action, e.fleet) for e in breakers.control.history("ledger")] == [("open", True)]
+    refused = rejection(breakers.get("ledger"))  # Only the fleet's record can tell this worker.
+    assert refused.last_error == "ConnectionError: no route"
+    assert 1800 < refused.retry_after < 3600
+
+
+@check
+def journal(breakers):
+    assert story(breakers, "legacy") == [
+        ("add", "ann", "ahead of the deploy"),
+        ("reset", "bob", ""),
+        ("remove", "cy", "retired"),
+    ]
+    assert all(is_from_then(entry.at) for entry in breakers.control.history("legacy"))
+    assert breakers.control.status("legacy") is None
+
+
+@check
+def guards(breakers):
+    quotes = breakers.control.status("quotes")
+    same = {"retries": 3, "max_concurrent": 4, "bulkhead": "host"}
+    assert quotes.declared == Policy(timeout=2, **same)
+    assert quotes.policy == Policy(timeout=0.5, objective=0.999, **same)
+    assert quotes.sources["retries"] == "code"
+    assert breakers.control.tune("quotes", retries=1) == ["quotes"], "its code allows retries"
+
+
+@check
+def rules(breakers):
+    (rule,) = breakers.control.rules()
+    assert (rule.share, rule.breakers, rule.services) == (0.4, ("feeds/*",), ("shop",))
+    assert (rule.priorities, rule.slower_than, rule.ends_in) == (("low",), 2, None)
+    assert (rule.actor, rule.reason) == ("ann", "sale")
+    assert story(breakers, "ended") == [("shed", "bob", ""), ("unshed", "bob", "")]
+    assert breakers.control.reshed(rule.id, share="60%").share == 0.6
+    breakers.control.unshed(rule.id)
+    assert breakers.control.rules() == []
+
+
+@check
+def history(breakers):
+    def counts():
+        periods = ("1h", "2d", "30d")  # They read minutes, hours and days.
+        return {(r.calls, r.failed) for p in periods for r in report("rates", period=p)}
+
+    report = breakers.control.report
+    assert counts() == {(10, 2)}
+    assert 0 < report("rates")[0].minutes_forced_open < 1
+    (group,) = breakers.control.failures("rates")
+    assert (group.type, group.count) == ("ConnectionError", 2)
+    assert (group.sample, group.place[-8:]) == ("ConnectionError: no route", " in call")
+    assert is_from_then(group.first_seen) and is_from_then(group.last_seen)
+    succeed(breakers.get("rates"))
+    assert counts() == {(11, 2)}
+
+
+@pytest.fixture
+def start(connect, caplog):
+    """Give a function that starts a worker on the sample. No worker may complain of the store."""
+    with ExitStack() as stack:
+
+        def start(clock):
+            made = Registry(connect(), host="web-2", clock=clock, max_store_wait=30)
+            return stack.enter_context(closing(made))
+
+        yield start
+    logged = [r.getMessage() for r in caplog.get_records("call") if r.levelno >= logging.WARNING]
+    assert [line for line in logged if not line.startswith("Breaker 'fresh' opened")] == []
+
+
+def test_everything_is_there_and_can_be_changed(sample, start, monkeypatch):
+    clock = set_clocks(monkeypatch, MADE_AT + AGE)
+    breakers = start(clock)
+    assert [s.name for s in breakers.control.statuses() if s.problem or s.stale] == []
+    for part in json.loads((sample / "parts.json").read_text()):
+        CHECKS[part](breakers)
+
+    control = breakers.control
+    control.release("payments", actor="dee")
+    control.reset("ledger")
+    control.tune("stock", window="3m")
+    control.shed("100%", breakers="feeds/new")
+    fail(breakers.get("fresh", failure_threshold=1, reset_timeout="1h"))
+    eventually(lambda: any(entry.fleet for entry in control.history("fresh")))
+    breakers.close()
+
+    later = start(clock)
+    succeed(later.get("payments"))
+    succeed(later.get("ledger"))
+    assert story(later, "payments") == [("force_open", "ann", DRILL), ("release", "dee", "")]
+    assert later.control.status("stock").tuned == ("failure_rate", "reset_timeout", "window")
+    assert [rule.share for rule in later.control.rules()] == [1]
+    assert rejection(later.get("fresh")).last_error == "Down: the dependency is down"
+    assert [group.count for group in later.control.failures("fresh")] == [1]
+
+
+def test_what_operators_did_outlasts_ten_years_and_a_pruning(start, monkeypatch):
+    clock = set_clocks(monkeypatch, MADE_AT + 3650 * 86400)
+    first = start(clock)
+    succeed(first.get("search"))
+    first.close()  # A worker prunes with its first report.
+    breakers = start(clock)
+    assert breakers.control.history("ledger") == []
+    assert breakers.control.status("mail").mode == "auto"
+    assert breakers.control.status("payments").mode_reason == DRILL
+    tuning(breakers)
+    journal(breakers)
+
+
+def test_every_part_is_in_a_sample_and_has_a_check():
+    held = {part for path in SAMPLES.glob("*/parts.json") for part in json.loads(path.read_text())}
+    assert held == PARTS.keys() == CHECKS.keys()
+
+
+@pytest.mark.parametrize("name", RELEASED_MIGRATIONS)
+def test_a_released_migration_is_never_edited(name):
+    source = (ROOT / f"cb_django/migrations/{name}.py").read_text()
+    found = hashlib.sha256(source.encode()).hexdigest()
+    assert found == RELEASED_MIGRATIONS[name], "users have applied it; add a new one instead"
