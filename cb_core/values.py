@@ -40,6 +40,8 @@ def read(field: str, value: object, reader: Callable[[object], T]) -> T:
         return reader(value.strip().casefold() if isinstance(value, str) else value)
     except ValueError as error:
         raise ConfigError(f"Invalid {field}={_shown(value)}: {error}.") from None
+    except RecursionError:
+        raise ConfigError(f"Invalid {field}: it is nested too deeply.") from None
 
 
 def known_keys(given: Mapping[Any, T], valid: Iterable[str], kind: str) -> dict[str, T]:
@@ -87,7 +89,7 @@ def number(value: object, expected: str = "a number") -> float:
     result = float(Decimal(value)) if isinstance(value, int) else float(value)
     if not math.isfinite(result):
         raise ValueError(f"expected {expected}")
-    return result
+    return result or 0.0  # Never -0.0, which would be shown as "-0s".
 
 
 def choice(value: object, among: Sequence[T]) -> T:
@@ -172,6 +174,8 @@ def show_duration(seconds: float) -> str:
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= size and seconds % size == 0:
             return f"{seconds / size:.0f}{unit}"
+    if 0 < seconds < 1e-9:
+        return repr(seconds)
     return f"{seconds:.9f}".rstrip("0").rstrip(".") + "s"
 
 

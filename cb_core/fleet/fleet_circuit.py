@@ -92,7 +92,7 @@ class FleetCircuit(NamedTuple):
             circuit,
             era=stored.number(data, "era", 0),
             edition=stored.number(data, "edition", 0),
-            writes=tuple(map(str, stored.get(data, "writes", list, []))),
+            writes=tuple(stored.texts(data, "writes")),
             holders={n: (stored.text(workers, str(n)), at) for n, _, at in leases},
             **counts("pool", "unclaimed"),
             **moments(_MOMENTS),

@@ -62,7 +62,7 @@ class StoredRule:
             since=datetime.fromtimestamp(edition, UTC),
             ends_in=None,
         )
-        slow = frozenset(map(str, stored.get(fields, "slow", list, [])))
+        slow = frozenset(stored.texts(fields, "slow"))
         return cls(rule, stored.number(fields, "until", inf) - offset, edition, slow, fields)
 
 

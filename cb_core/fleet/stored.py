@@ -42,6 +42,21 @@ def text(stored: Mapping[str, Any], key: str) -> str:
     return one_line(get(stored, key, str, ""))
 
 
+def texts(stored: Mapping[str, Any], key: str) -> list[str]:
+    found = get(stored, key, list, [])
+    if not all(isinstance(item, str) for item in found):
+        raise ValueError(f"its {key} is of the wrong type")
+    return found
+
+
+def index(text: str, key: str) -> int:
+    """Read an object's key that is a number. Each has one spelling, so none can hide another."""
+    found = int(text)
+    if str(found) != text or not 0 <= found < _LARGEST:
+        raise ValueError(f"its {key} is not a number in range")
+    return found
+
+
 def number(stored: Mapping[str, Any], key: str, default: float) -> float:
     value = stored.get(key)
     return default if value is None else _in_range(value, key)
@@ -56,7 +71,7 @@ def rows(stored: Mapping[str, Any], key: str, width: int) -> list[list[float]]:
 
 
 def _in_range(value: object, key: str) -> float:
-    if not isinstance(value, int | float) or not -1 < value < _LARGEST:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not -1 < value < _LARGEST:
         raise ValueError(f"its {key} is not a number in range")
     return value
 

@@ -85,7 +85,12 @@ def read_spells(fields: Mapping[str, Any]) -> Spells:
 def read_spark(fields: Mapping[str, Any]) -> Spark:
     rows = stored.get(fields, "minutes", list, [])
     try:
-        return {int(minute): (abs(int(good)), int(bad)) for minute, good, bad in rows}
+        if any(type(n) not in (int, float) for row in rows for n in row):
+            raise TypeError
+        # The bad calls can be below 0: a retry may hide the failure of an earlier minute.
+        if not all(0 <= good < 2**63 and abs(bad) < 2**63 for _, good, bad in rows):
+            raise ValueError("its minutes are out of range")
+        return {int(minute): (int(good), int(bad)) for minute, good, bad in rows}
     except (TypeError, OverflowError):
         raise ValueError("its minutes are of the wrong type") from None
 
@@ -114,7 +119,7 @@ class Account:
         minutes = stored.get(fields, "minutes", dict, {})
         for minute in minutes:
             more = Totals.read(stored.get(minutes, minute, dict, {}))
-            self.minutes[int(minute)].add(more.counts, more.latency)
+            self.minutes[stored.index(minute, "minute")].add(more.counts, more.latency)
         if "failures" in fields:
             for key, seen in register.read(fields).items():
                 register.add(self.failures, key, seen)

@@ -52,8 +52,9 @@ def quantile(counts: Histogram, share: float) -> float | None:
 
 
 def read(fields: Mapping[str, Any]) -> dict[int, int]:
-    counts = {int(key): count for key, count in stored.amounts(fields, "latency").items()}
-    if counts and not 0 <= min(counts) <= max(counts) <= len(EDGES):
+    told = stored.amounts(fields, "latency")
+    counts = {stored.index(key, "latency"): count for key, count in told.items()}
+    if counts and max(counts) > len(EDGES):
         raise ValueError("its latency is out of range")
     return counts
 
