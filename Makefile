@@ -17,7 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.healthy_call
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 guards: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.guards

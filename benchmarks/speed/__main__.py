@@ -1,0 +1,120 @@
+"""Run every scene, or those named, with Django's ORM store attached and the history on.
+
+Our times include the folding of the buffer and whatever the sync thread does meanwhile. It exits
+with 1 if a figure misses what it must reach.
+"""
+
+import logging
+import os
+import platform
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import django
+from django.conf import settings
+from django.core.management import call_command
+
+from benchmarks.speed import calls, memory, web
+from benchmarks.speed.peers import block_refuses, peers
+from benchmarks.speed.turns import FLOOR, OURS, Rounds, ratio
+from cb_core import Registry
+from cb_django import breakers
+
+FLAT = 1.1  # Times the memory, and
+SLACK = 20_000  # bytes besides: a few more minutes or buckets of history.
+
+
+class Figure(NamedTuple):
+    what: str
+    value: float
+    must: float | None
+    aim: float | None
+    form: str = "{:.2f}"
+
+    def __str__(self) -> str:
+        verdicts = [
+            f"{word} {self.form.format(limit)}: {'met' if self.value <= limit else 'MISSED'}"
+            for word, limit in (("must reach", self.must), ("aim", self.aim))
+            if limit is not None
+        ]
+        return f"  {self.what}: {self.form.format(self.value)}   {'; '.join(verdicts)}"
+
+
+def show(scene: str, times: Rounds) -> None:
+    medians = sorted((statistics.median(each), name) for name, each in times.items())
+    print(f"\n{scene}, ns: " + ", ".join(f"{name} {took:,.0f}" for took, name in medians))
+
+
+def against_the_fastest(times: Rounds, must: float | None, aim: float | None, *but: str) -> Figure:
+    fastest = min(times.keys() - {FLOOR, OURS, *but}, key=lambda n: statistics.median(times[n]))
+    return Figure(f"of {fastest}'s time", ratio(times, OURS, fastest), must, aim)
+
+
+def call_figures() -> Iterator[Figure]:
+    for scene, must, aim in [
+        (calls.decorator, 0.75, 0.5),
+        (calls.threads, 0.75, 0.5),
+        (calls.refused, 1.0, 0.7),
+        (calls.coroutine, 1.0, 0.75),
+        (calls.block, 1.0, 0.75),
+    ]:
+        show(scene.__name__, times := calls.run(breakers, scene))
+        yield against_the_fastest(times, must, aim)
+    if idle := [n for n, peer in peers(Registry(), "block").items() if not block_refuses(peer)]:
+        print(f"  These run the block even when open: {', '.join(n for n in idle if n != FLOOR)}")
+        yield against_the_fastest(times, must, aim, *idle)
+
+
+def web_figures(folder: Path) -> Iterator[Figure]:
+    with web.server(folder) as port:
+        for scene in ("adapter", "django", "flask"):
+            times = (
+                web.adapter(breakers, port) if scene == "adapter" else web.framework(scene, port)
+            )
+            show(scene, times)
+            yield Figure("added", ratio(times, OURS, FLOOR) - 1, 0.05, 0.02, "{:.1%}")
+    status = breakers.control.status("django page")
+    if not (status and status.calls):
+        raise AssertionError("the middleware counted no request")
+
+
+def memory_figures(folder: Path) -> Iterator[Figure]:
+    print("\nmemory")
+    yield Figure("for an idle breaker", memory.per_idle_breaker(folder) / 1000, 10, 4, "{:.1f} KB")
+    for what, measure in (("calls", memory.after_calls), ("hosts", memory.after_hosts)):
+        first, then = measure(folder)
+        what = f"after ten times the {what}, from {first / 1000:.0f} KB"
+        yield Figure(what, then / 1000, (FLAT * first + SLACK) / 1000, None, "{:.0f} KB")
+
+
+def main(folder: Path, wanted: list[str]) -> int:
+    logging.disable(logging.WARNING)
+    settings.configure(
+        INSTALLED_APPS=["cb_django"],
+        DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": folder / "db"}},
+    )
+    django.setup()
+    call_command("migrate", verbosity=0)
+    names = [name for name in peers(Registry(), "any") if name not in (FLOOR, OURS)]
+    print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
+    print(", ".join(f"{name} {version(name)}" for name in names))
+
+    parts = {"calls": call_figures(), "web": web_figures(folder), "memory": memory_figures(folder)}
+    misses = 0
+    for part in wanted or parts:
+        for figure in parts[part]:
+            print(figure, flush=True)
+            misses += figure.must is not None and figure.value > figure.must
+        breakers.close()
+    print(f"\n{misses} figure(s) miss what they must reach.")
+    return bool(misses)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        sys.exit(main(Path(temporary), sys.argv[1:]))

@@ -1,0 +1,98 @@
+"""The scenes in which the protected function does nothing, so that the breaker is all there is."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from benchmarks.speed.peers import Peer, peers, trip
+from benchmarks.speed.turns import FLOOR, OURS, Batch, Rounds, race
+from cb_core.home import Home
+
+ROUNDS, THREADS = 41, 16
+CALLS = 48_000  # In a round. Those who are several times slower make a tenth of them.
+_QUICK = (FLOOR, OURS, "circuitbreaker", "purgatory")
+
+
+def work(amount: int) -> int:
+    return amount
+
+
+async def work_async(amount: int) -> int:
+    return amount
+
+
+def _repeat(fn: Callable[[int], int], calls: int) -> None:
+    for amount in range(calls):
+        fn(amount)
+
+
+def decorator(peer: Peer) -> Batch:
+    return partial(_repeat, peer.decorate(work))
+
+
+def threads(peer: Peer) -> Batch:
+    def batch(calls: int) -> None:
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(one, [calls // THREADS] * THREADS))
+
+    one = decorator(peer)
+    return batch
+
+
+def block(peer: Peer) -> Batch:
+    def reusing(calls: int) -> None:
+        for amount in range(calls):
+            with guard:
+                work(amount)
+
+    def anew(calls: int) -> None:
+        for amount in range(calls):
+            with make():
+                work(amount)
+
+    guard, make = peer.block(), peer.block
+    return reusing if peer.block_is_reusable else anew
+
+
+def coroutine(peer: Peer) -> Batch | None:
+    async def batch(calls: int) -> None:
+        for amount in range(calls):
+            await fn(amount)
+
+    fn: Any = peer.decorate_async and peer.decorate_async(work_async)
+    return (lambda calls: asyncio.run(batch(calls))) if fn else None
+
+
+def refused(peer: Peer) -> Batch | None:
+    def batch(calls: int) -> None:
+        for amount in range(calls):
+            try:
+                fn(amount)
+            except Exception:
+                continue
+            raise AssertionError("an open breaker let a call through")
+
+    def refuse(amount: int) -> None:
+        raise LookupError
+
+    trip(peer)
+    fn = peer.decorate(refuse if peer.is_floor else work)
+    return batch
+
+
+def run(breakers: Home, scene: Callable[[Peer], Batch | None]) -> Rounds:
+    name, scale = scene.__name__, 8 if scene is threads else 1
+    batches = {key: batch for key, peer in peers(breakers, name).items() if (batch := scene(peer))}
+    before = _counted(breakers, name)
+    rounds = ROUNDS // scale | 1
+    times = race(batches, rounds, lambda key: scale * CALLS // (1 if key in _QUICK else 10))
+    if (counted := _counted(breakers, name) - before) != (rounds + 1) * scale * CALLS:
+        raise AssertionError(f"{name}: the breaker counted {counted} calls")
+    return times
+
+
+def _counted(breakers: Home, name: str) -> int:
+    status = breakers.get(name).status()
+    return status.calls + status.rejections
