@@ -97,7 +97,8 @@ class Switches(Statuses):
 
     def _require_seen(self, old: Mapping[str, Any]) -> None:
         # An earlier release writes no "switched".
-        if max(old.get("switched", -inf), old.get("since", -inf)) > self._seen_at:
+        moments = (old.get(key) for key in ("switched", "since"))
+        if any(isinstance(moment, int | float) and moment > self._seen_at for moment in moments):
             mode = str(old.get("mode")).replace("_", " ")
             raise ConfigError(f"Since you looked, {old.get('actor')} has switched it to {mode}.")
 
@@ -110,7 +111,7 @@ class Switches(Statuses):
         def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
             self._require_seen(old)
             until = None if seconds is None else now + seconds
-            edition = records.next_edition(old.get("edition", 0), now)
+            edition = records.next_edition(stored.number(old, "edition", 0), now)
             said = (mode, now, until, actor, reason, edition)
             return {**old, **dict(zip(_MODE_KEYS, said, strict=True))}
 

@@ -111,7 +111,7 @@ class Origins(NamedTuple):
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Origins":
         sources = stored.get(fields, "sources", dict, {})
-        allows = frozenset(map(str, stored.get(fields, "allows", list, [])))
+        allows = frozenset(stored.texts(fields, "allows"))
         return cls(allows, {key: stored.text(sources, key) for key in sources})
 
 

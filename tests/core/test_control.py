@@ -1,6 +1,7 @@
 import pytest
 
 from cb_core import CallRejected, ConfigError, SettingsChanged, StateChanged
+from cb_core.stores.base import Record
 from tests.support.calls import Down, boom, fail, rejection, state, succeed
 
 
@@ -143,3 +144,10 @@ def test_remove_unlists_what_no_code_uses(breakers):
     assert [(status.name, status.mode) for status in control.statuses()] == [("used", "auto")]
     succeed(breaker)
     assert [entry.action for entry in control.history("typo")] == ["remove", "add"]
+
+
+@pytest.mark.parametrize("data", ['{"switched": "x"}', '{"since": null}', '{"edition": null}'])
+def test_a_switch_repairs_an_odd_record(breakers, data):
+    breakers._worker().store.write([Record("settings", "a", data)], [])
+    breakers.control.force_open("a")
+    assert breakers.get("a").status().mode == "forced_open"

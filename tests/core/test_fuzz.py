@@ -231,8 +231,8 @@ def says(value):
 
 REAL = list(real_data())
 # Only a crash counts in values as people type them, which are tested above; in "details", which
-# is passed on; in "allows", whose items are made text; and in "pace" and "size", which are clamped.
-LENIENT = {"policy", "tuning", *TERMS, "details", "allows", "pace", "size"}
+# is passed on; and in "pace" and "size", which are clamped.
+LENIENT = {"policy", "tuning", *TERMS, "details", "pace", "size"}
 PLACES = {kind: [(d, *p) for k, d in REAL if k == kind for p in places(d)] for kind in READERS}
 
 
