@@ -20,8 +20,11 @@ _COLUMNS = ("key", *Row._fields[1:-1], "payload")  # MySQL keeps the word "call"
 
 
 class OrmParking(ParkStore):
+    joins_transactions = True
+
     def __init__(self, alias: str) -> None:
         self._alias = alias
+        self._insert = ""
 
     def __str__(self) -> str:
         return f"the database {self._alias!r}"
@@ -47,11 +50,11 @@ class OrmParking(ParkStore):
     def add(self, row: Row) -> None:
         # Not through the ORM, which takes longer to build the statement than the server to run it.
         with self._using() as connection, connection.cursor() as cursor:
-            columns = ", ".join(map(connection.ops.quote_name, ("name_key", *_COLUMNS)))
-            cursor.execute(
-                f"INSERT INTO cb_django_parkedcall ({columns}) VALUES (%s{', %s' * len(row)})",
-                (hashed(row.name), *row),
-            )
+            if not self._insert:
+                columns = ", ".join(map(connection.ops.quote_name, ("name_key", *_COLUMNS)))
+                marks = "%s" + ", %s" * len(row)
+                self._insert = f"INSERT INTO cb_django_parkedcall ({columns}) VALUES ({marks})"
+            cursor.execute(self._insert, (hashed(row.name), *row))
 
     def count(self, name: str) -> int:
         with self._using():

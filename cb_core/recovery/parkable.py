@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -17,13 +17,15 @@ from cb_core.errors import (
     ComponentUnavailableError,
     ConfigError,
     ParkError,
+    RejectedError,
     StoreError,
     as_rejection,
 )
-from cb_core.options import Answer
+from cb_core.options import Answer, CallOptions
 from cb_core.recovery import arguments
 from cb_core.recovery.park import Park, Parked, current_id
 from cb_core.recovery.parked import Payload
+from cb_core.text import scrub
 
 Function = Callable[..., Any]
 
@@ -38,8 +40,9 @@ class Parkable:
         # A replay has every guard but the fallbacks.
         options = replace(breaker._options, fallback=None, last_good=None, park=None)
         self.for_replay = Breaker(breaker._gate, options)
-        self._signature = inspect.signature(fn)
-        if next(iter(self._signature.parameters), None) in ("self", "cls"):
+        signature = inspect.signature(fn)
+        self._positional = lru_cache(32)(partial(_positional, signature))
+        if next(iter(signature.parameters), None) in ("self", "cls"):
             raise ConfigError(
                 f"park cannot apply to the method {self.name}, since its object cannot be stored. "
                 "Protect a function that takes the object's id."
@@ -58,8 +61,7 @@ class Parkable:
 
     def positional(self, args: Any, kwargs: Mapping[str, Any]) -> list[str]:
         """Return the parameters that take `args`, or raise `TypeError` if the call does not fit."""
-        self._signature.bind(*args, **kwargs)
-        return list(self._signature.bind_partial(*args).arguments)
+        return self._positional(len(args), *kwargs)
 
     def succeeds(self, other: "Parkable") -> bool:
         """Tell a function that is defined again, as in an app factory, from another of its name."""
@@ -95,7 +97,7 @@ class _ParkableCall(Call):
         if not isinstance(answer, Park):
             return answer
         lot = self._of.breaker._gate.find().lot
-        store = partial(self._store, lot.add, self._options.describe(error))
+        store = partial(self._store, lot.add, _why_parked(error, self._options))
         return lambda *_, **__: lot.store.off_the_loop(store) if self._of.is_async else store()
 
     def _for_inner_rejection(self, error: BaseException) -> Park | None:
@@ -133,6 +135,23 @@ class _ParkableCall(Call):
                 f"It takes {len(text):,} bytes, and max_bytes is {of.park.max_bytes:,}."
             )
         return text
+
+
+def _positional(signature: inspect.Signature, count: int, /, *keywords: str) -> list[str]:
+    signature.bind(*range(count), **dict.fromkeys(keywords))
+    return list(signature.bind_partial(*range(count)).arguments)
+
+
+def _why_parked(error: BaseException, options: CallOptions) -> str:
+    if isinstance(error, RejectedError):
+        return _refusal(type(error).__name__, error.reason, error.last_error)
+    return options.describe(error)
+
+
+@lru_cache(32)  # An outage repeats one refusal, and scrubbing is slow.
+def _refusal(kind: str, reason: str, last_error: str | None) -> str:
+    last = f" Last error: {last_error}" if last_error else ""
+    return scrub(f"{kind}: {reason or 'it was refused'}.{last}")
 
 
 def _stored_name(fn: Any) -> str:

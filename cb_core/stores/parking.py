@@ -33,6 +33,7 @@ class ParkStore(ABC):
     """It is used on its callers' threads, by many at once. Any method may raise."""
 
     durable = True
+    joins_transactions = False
 
     @abstractmethod
     def add(self, row: Row) -> None:
