@@ -1,9 +1,9 @@
 """The handle that call sites use."""
 
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from inspect import CO_ASYNC_GENERATOR
+from sys import _getframe
 from types import FrameType, TracebackType
 from typing import ParamSpec, TypeVar, cast
 
@@ -16,8 +16,7 @@ from cb_core.guards.fallback import fallback_for
 from cb_core.guards.timeout import Deadline
 from cb_core.lane import Lane
 from cb_core.options import NEED_LEAVE, NO_DECLARATION, TIMEOUT, CallOptions, Fallback
-from cb_core.permit import Permit
-from cb_core.priorities import Priority, ambient
+from cb_core.permit import LanePermit, Permit
 from cb_core.status import Status
 from cb_core.worker import Worker
 
@@ -25,6 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 NO_LANE = Lane(time.monotonic, BYSTANDER)
+_without_init = object.__new__
 _CAN_TIME_OUT = NO_DECLARATION.allowing(TIMEOUT)
 
 
@@ -35,7 +35,7 @@ class Gate:
     change. So a gate begins with a lane that admits nothing, and the general path fills it in.
     """
 
-    __slots__ = ("find", "is_fixed", "lane", "name")
+    __slots__ = ("find", "is_fixed", "lane", "name", "plain_blocks")
 
     def __init__(
         self, name: str, find: Callable[[], Worker], is_fixed: Callable[[Worker], bool]
@@ -44,17 +44,20 @@ class Gate:
         self.lane = NO_LANE
         self.find = find
         self.is_fixed = is_fixed  # Will `find` give this worker to every caller?
+        # The ids of the code whose blocks have ended in the frame where they began.
+        self.plain_blocks: set[int] = set()
 
 
 class Breaker:
     """One call site's options over the state that all users of a name share."""
 
-    __slots__ = ("_deadlines", "_entered", "_gate", "_options")
+    __slots__ = ("_blocks", "_deadlines", "_gate", "_is_plain", "_options")
 
     def __init__(self, gate: Gate, options: CallOptions) -> None:
         self._gate = gate
         self._options = options
-        self._entered: dict[Permit, FrameType] = {}
+        self._is_plain = options.is_plain and not options.priority
+        self._blocks: dict[FrameType, Permit] = {}  # Each frame's innermost.
         self._deadlines: dict[Permit, Deadline] = {}
 
     @property
@@ -89,13 +92,25 @@ class Breaker:
         return await seat_async(await self._pass_async(can_time_out=False))
 
     def __enter__(self) -> Permit:
+        # The healthy block's path repeats the decorator's, and for the same reason.
+        gate, frame = self._gate, _getframe(1)
+        lane = gate.lane
+        now = lane.now
+        started = now()
+        if started < lane.until and self._is_plain and id(frame.f_code) in gate.plain_blocks:
+            permit = _without_init(LanePermit)
+            permit.lane, permit._started, permit._options = lane, started, self._options
+            permit._unsettled = [True]
+            if self._blocks.setdefault(frame, permit) is not permit:
+                permit._below, self._blocks[frame] = self._blocks[frame], permit
+            return permit
         self._options.check_fits("a blocking `with` block")
-        return self._enter(seat(self._pass()))
+        return self._enter(seat(self._pass()), frame)
 
     async def __aenter__(self) -> Permit:
         self._options.check_fits("an `async with` block", can_time_out=True)
         # A generator may yield inside its block, and then its consumer would be cancelled.
-        frame = sys._getframe(1)
+        frame = _getframe(1)
         while frame.f_back and frame.f_globals.get("__name__") == "contextlib":
             frame = frame.f_back
         in_generator = frame.f_code.co_flags & CO_ASYNC_GENERATOR
@@ -104,7 +119,7 @@ class Breaker:
         if can_time_out and permit._cell.policy.timeout:
             deadline = self._deadlines[permit] = Deadline(permit)
             await deadline.__aenter__()
-        return self._enter(permit)
+        return self._enter(permit, _getframe(1))
 
     def __exit__(
         self,
@@ -112,7 +127,23 @@ class Breaker:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._leave().__exit__(kind, error, traceback)
+        frame = _getframe(1)
+        permit = self._blocks.get(frame)
+        if type(permit) is not LanePermit or error is not None or permit._below:
+            self._leave(frame).__exit__(kind, error, traceback)
+            return
+        del self._blocks[frame]
+        try:
+            permit._unsettled.pop()
+        except IndexError:  # It was settled by hand.
+            return
+        lane = permit.lane
+        now = lane.now
+        lane.ended = ended = now()
+        took = ended - permit._started
+        lane.durations.append(took)
+        if took > lane.slow or len(lane.durations) > lane.limit:
+            lane.cell.fold(lane)
 
     async def __aexit__(
         self,
@@ -120,7 +151,7 @@ class Breaker:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        permit = self._leave()
+        permit = self._leave(_getframe(1))
         try:
             if deadline := self._deadlines.pop(permit, None):
                 await deadline.__aexit__(kind, error, traceback)
@@ -130,32 +161,35 @@ class Breaker:
     # Threads, tasks and generators share a handle. The frame that holds the `with` tells whose
     # block is ending; where an ExitStack hides that frame, the context does.
 
-    def _enter(self, permit: Permit) -> Permit:
-        self._entered[permit] = sys._getframe(2)
+    def _enter(self, permit: Permit, frame: FrameType) -> Permit:
+        permit._below, self._blocks[frame] = self._blocks.get(frame), permit
         return permit.__enter__()
 
-    def _leave(self) -> Permit:
-        frame, entered = sys._getframe(2), self._entered
-        ours = [permit for permit in permits.entered.get() if permit in entered]
-        same = [permit for permit in ours if entered.get(permit) is frame] or [
-            permit for permit, began_in in entered.copy().items() if began_in is frame
-        ]
-        permit = (same or ours or list(entered))[-1]
-        del entered[permit]
+    def _leave(self, frame: FrameType) -> Permit:
+        blocks = self._blocks
+        if frame in blocks:
+            self._gate.plain_blocks.add(id(frame.f_code))
+        else:
+            frames = {permit: began_in for began_in, permit in blocks.copy().items()}
+            ours = [permit for permit in permits.entered.get() if permit in frames]
+            frame = frames[(ours or list(frames))[-1]]
+        permit = blocks.pop(frame)
+        if permit._below:
+            blocks[frame] = permit._below
         return permit
 
     def _cell(self) -> Cell:
         return self._gate.find().cells[self._gate.name]
 
     def _pass(self) -> Permit:
-        if permit := self._from_lane():
+        if permit := permits.from_lane(self._gate.lane, self._options):
             return permit
         worker = self._gate.find()
         worker.sync.wait(worker.wants_lease(self.name, self._options.probe))
         return self._admit(worker)
 
     async def _pass_async(self, *, can_time_out: bool = True) -> Permit:
-        if permit := self._from_lane():
+        if permit := permits.from_lane(self._gate.lane, self._options):
             return permit
         worker = self._gate.find()
         if can_time_out:  # Only now is it known that this handle serves async code.
@@ -163,26 +197,18 @@ class Breaker:
         await worker.sync.wait_async(worker.wants_lease(self.name, self._options.probe))
         return self._admit(worker)
 
-    def _from_lane(self) -> Permit | None:
-        lane = self._gate.lane
-        now = lane.now()
-        if now >= lane.open_until:
-            return None
-        if (level := self._options.priority or ambient()) is not Priority.NORMAL:
-            lane.cell.meter.rank(level)
-        return Permit(lane.cell, lane.ticket, self._options, now)
-
     def _admit(self, worker: Worker) -> Permit:
         gate = self._gate
         cell = worker.cells[gate.name]
         if cell.declared:
             _warn_of_idle_guards(cell)
-        permit = permits.admit(cell, self._options)
-        if gate.is_fixed(worker):
-            gate.lane = cell.lane
-            if not gate.is_fixed(worker):  # The gates were emptied between those two lines.
-                gate.lane = NO_LANE
-        return permit
+        try:
+            return permits.admit(cell, self._options)
+        finally:
+            if gate.is_fixed(worker):
+                gate.lane = cell.lane
+                if not gate.is_fixed(worker):  # The gates were emptied between those two lines.
+                    gate.lane = NO_LANE
 
     def _fallback(self, error: BaseException, permit: Permit | None) -> Fallback | None:
         # The wrappers that ask this are never made for a call site with `last_good`.

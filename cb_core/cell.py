@@ -1,94 +1,42 @@
 """One breaker's live state in this worker, shared by every call site that uses its name."""
 
-import os
 from math import inf
 
 from cb_core import circuit
-from cb_core.circuit import BYSTANDER, Circuit, Outcome, Refusal, State, Step, Ticket
-from cb_core.configured import Configured
+from cb_core.circuit import BYSTANDER, Refusal, State, Ticket
 from cb_core.errors import RejectedError
-from cb_core.events import CallFailed, CallRejected, StateChanged
-from cb_core.fleet.announcer import announce
-from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
-from cb_core.fleet.member import Member
-from cb_core.fleet.probes import NO_LEASE
+from cb_core.events import CallFailed, CallRejected
 from cb_core.fleet.publisher import HEARTBEAT_SECONDS
-from cb_core.fleet.records import NO_SETTINGS, Mode, Origins, Settings, WorkerReport
+from cb_core.fleet.records import Mode, Origins, WorkerReport
 from cb_core.guards.shedding import Shedder
-from cb_core.history import register, spells
+from cb_core.history import register
 from cb_core.lane import Lane
-from cb_core.meter import Meter
+from cb_core.live_circuit import JUDGED, LiveCircuit
 from cb_core.options import CallOptions, Layer
-from cb_core.policy import Policy
 from cb_core.priorities import Priority, ambient
-from cb_core.process import PerProcess, chance, locked
+from cb_core.process import PerProcess, locked
 from cb_core.surroundings import Surroundings
 from cb_core.values import YEAR
 from cb_core.window import Counts
 
-BUFFER = 1024  # Successes that may wait to be folded into the circuit,
-LANE_SECONDS = 1.0  # and for how long while calls keep coming.
+LANE_SECONDS = 1.0  # How long calls may wait to be folded while more keep coming.
 ABANDONED_SECONDS = 3600.0  # A circuit that nobody has probed for this long may be dropped.
-_JUDGED = (Mode.AUTO, Mode.SHADOW)  # The modes in which the circuit runs.
 _REFUSED, _SHADOWED = Counts(refused=1), Counts(shadowed=1)
 
 
-class Cell(Configured):
-    """Runs the state machine under the lock, and announces what it did after letting go."""
+class Cell(LiveCircuit):
+    """Admits calls, takes their outcomes, and reports on them."""
 
     def __init__(self, name: str, around: Surroundings, layer: Layer) -> None:
         super().__init__(name, around, layer)
-        self.policy = Policy(**self.declared)
-        self.news = 0
-        self.lane = self._new_lane(Ticket(0))
         self.guards = PerProcess(lambda: around.new_guards(name, self.made_at_run_time))
-        self.dropped_probes: list[Ticket] = []  # By the garbage collector.
-        self.meter = Meter(self)
+        self.holders: list[None] = []  # One for each request that it must not be dropped under.
         self._shedder = Shedder(name, self.meter.recent)
-        self._settings = NO_SETTINGS
-        self._circuit = Circuit()
-        self._last_error = ""
-        self._last_error_at = -inf
-        self._unannounced: list[StateChanged] = []
-        self._member = Member()
-        self._fleet = NO_FLEET  # As the store has it, whether or not this worker takes part.
-        self._pid = os.getpid()
 
-    # Configuration.
-
-    def _redeclared(self) -> None:
-        self.adopt(self._settings, self._fleet)
-
-    def adopt(self, settings: Settings, fleet: FleetCircuit) -> None:
-        """Obey an operator's settings. On the sync thread, so announcing is left to a caller."""
-        with locked():
-            self._fold(self.lane)
-            was_reset = settings.reset not in ("", self._settings.reset)
-            self._settings = settings
-            self.policy = Policy(**{**self.declared, **settings.tuning})
-            if was_reset and self.meter.activity:
-                self._last_error, self._last_error_at = "", -inf
-                self.news += 1
-            if was_reset:
-                after, transition = circuit.reset(self._circuit, self.around.now())
-                # The operator's process announces the fleet's closing.
-                self._take((after, None if self._member.following else transition))
-                self._member.start_afresh(after)
-            self.follow(fleet)
-            self.lane.shut()
-
-    def follow(self, fleet: FleetCircuit) -> None:
-        """Obey the fleet's circuit."""
-        with locked():
-            self._fold(self.lane)
-            self._fleet, member = fleet, self._member
-            if not self.policy.shared:
-                fleet = NO_FLEET
-            is_asked = fleet.is_closed and fleet.ask != member.fleet.ask
-            after = member.follow(self._circuit, fleet, self.policy)
-            if self.meter.activity and (is_asked or after.generation != self._circuit.generation):
-                self.news += 1
-            self._take((after, None))
+    def _new_lane(self, ticket: Ticket) -> Lane:
+        lane = Lane(self.around.now, ticket)
+        lane.cell = self
+        return lane
 
     # Calls.
 
@@ -107,12 +55,8 @@ class Cell(Configured):
             if isinstance(verdict, Refusal):
                 refused = Counts(refused=1, shed=1) if shed else _REFUSED
                 self._note(_SHADOWED if mode is Mode.SHADOW else refused, now)
-            elif not rules and self._admits_all(mode, now):
-                expiry = inf if mode is Mode.AUTO else self._settings.until
-                trusted = self.around.sync.trusted_until(now)
-                self.lane.open_until = until = min(trusted, expiry, now + LANE_SECONDS)
-                is_plain = not (self.policy.has_guards or self.meter.has_priorities)
-                self.lane.until = until if is_plain else -inf
+            if not rules:
+                self._set_lane(mode, verdict, now)
         try:
             self.announce()
         except BaseException:  # A listener was aborted, and no permit will give the probe back.
@@ -127,6 +71,21 @@ class Cell(Configured):
             shadow=mode is Mode.SHADOW,
         )
         return BYSTANDER
+
+    def _set_lane(self, mode: Mode, verdict: Ticket | Refusal, now: float) -> None:
+        """Let the next calls have this one's verdict, if nothing but time can change it."""
+        lane, expiry = self.lane, inf if mode is Mode.AUTO else self._settings.until
+        until = min(self.around.sync.trusted_until(now), expiry, now + LANE_SECONDS)
+        is_open = mode is Mode.AUTO and circuit.state_at(self._circuit, now) is State.OPEN
+        if isinstance(verdict, Ticket):
+            if self._admits_all(mode, now):
+                lane.open_until = until
+                is_plain = not (self.policy.has_guards or self.meter.has_priorities)
+                lane.until = until if is_plain else -inf
+        elif (is_open or mode is Mode.FORCED_OPEN) and not self.meter.has_priorities:
+            end = self._circuit.retry_at if is_open else expiry
+            lane.bar = (self.name, end, verdict.retry_after, self._blame() or None, verdict.reason)
+            lane.barred_until = min(until, end - 0.001)
 
     def refuse(self, error: RejectedError, *, shadow: bool) -> None:
         """Announce a rejection and, unless it is only a shadow of one, raise it."""
@@ -151,7 +110,7 @@ class Cell(Configured):
         return is_closed if mode is Mode.AUTO else mode is not Mode.FORCED_OPEN
 
     def _decide(self, mode: Mode, now: float, may_probe: bool) -> Ticket | Refusal:
-        if mode in _JUDGED:
+        if mode in JUDGED:
             after, transition, verdict = circuit.admit(
                 self._circuit, self.policy, now, may_probe=may_probe
             )
@@ -180,7 +139,7 @@ class Cell(Configured):
     def would_probe(self) -> bool:
         """Tell whether a call would be the fleet's probe, if this worker had the lease."""
         now = self.around.now()
-        if not self._member.following or self._settings.mode_at(now) not in _JUDGED:
+        if not self._member.following or self._settings.mode_at(now) not in JUDGED:
             return False
         return isinstance(circuit.admit(self._circuit, self.policy, now)[2], Ticket)
 
@@ -197,13 +156,10 @@ class Cell(Configured):
 
     def succeed(self, ticket: Ticket, started: float, took: float) -> None:
         lane = self.lane
-        if ticket != lane.ticket:
+        if ticket == lane.ticket:
+            lane.succeed(took, lane.now())
+        else:
             self._settle(ticket, [took], started)
-            return
-        lane.ended = lane.now()
-        lane.durations.append(took)
-        if took > lane.slow or len(lane.durations) > lane.limit:
-            self.fold(lane)
 
     def fail(self, ticket: Ticket, started: float, event: CallFailed, retry_after: float) -> None:
         now = self.around.now()
@@ -224,35 +180,12 @@ class Cell(Configured):
         if ticket.probe:
             self._settle(ticket, [], 0.0)
 
-    def fold(self, lane: Lane) -> None:
-        with locked():
-            self._fold(lane)
-        self.announce()
-
-    def drain(self) -> None:
-        """Count the successes in the lane, and leave any announcing to a caller."""
-        with locked():
-            self._fold(self.lane)
-
-    def announce(self) -> None:
-        """Log and emit the transitions made so far. Never called on the sync thread."""
-        if not self._unannounced:
-            return
-        with locked():
-            changes, self._unannounced = self._unannounced, []
-        self.around.sync.hurry()
-        for change in changes:
-            announce(change, self.around.listeners)
-
     # Reports.
 
     def activity(self) -> int:
         guards = self.guards.peek()
-        return (
-            self.meter.activity
-            + len(self.lane.durations)
-            + (guards.bulkhead.changes if guards else 0)
-        )
+        waiting = len(self.lane.durations) + len(self.lane.refused)
+        return self.meter.activity + waiting + (guards.bulkhead.changes if guards else 0)
 
     def slots_in_use(self) -> int:
         guards = self.guards.peek()
@@ -294,101 +227,3 @@ class Cell(Configured):
         if self._circuit.state is not State.CLOSED:
             return now - self._circuit.retry_at > ABANDONED_SECONDS
         return now - self._last_error_at > self.policy.window
-
-    # Under the lock.
-
-    def _note(self, counts: Counts, now: float) -> None:
-        self._circuit = circuit.observe(
-            self._circuit, self.meter.note(counts, now), self.policy, now
-        )
-
-    def _settle(self, ticket: Ticket, took: list[float], started: float) -> None:
-        with locked():
-            self._apply(ticket, took, started)
-        if ticket.probe:
-            self.around.sync.hurry()
-        self.announce()
-
-    def _apply(
-        self, ticket: Ticket, took: list[float], started: float, failures: int = 0, wait: float = 0
-    ) -> None:
-        self._fold(self.lane)  # The successes that came first must count first.
-        now = self.around.now()
-        counts = self.meter.calls(took, now, self.policy, failures) if took else Counts()
-        self._step(ticket, Outcome(counts, started, now, wait, chance.random()))
-
-    def _fold(self, lane: Lane) -> None:
-        if self._pid != os.getpid():
-            # The parent's probes are not running here, and the fleet has the parent's evidence.
-            self._pid, self._circuit = os.getpid(), self._circuit._replace(leases=())
-            self._member.start_afresh(self._circuit)
-            self._member.probes.clear()
-        while self.dropped_probes:
-            self._step(self.dropped_probes.pop(), Outcome(Counts(), 0.0, 0.0))
-        if lane.durations:
-            counts = self.meter.calls(lane.drain(), lane.ended, self.policy)
-            self._step(lane.ticket, Outcome(counts, lane.ended, lane.ended, luck=chance.random()))
-
-    def _step(self, ticket: Ticket, outcome: Outcome) -> None:
-        if not ticket.probe and self._settings.mode_at(outcome.ended) is Mode.FORCED_CLOSED:
-            ticket = BYSTANDER
-        member, probes = self._member, self.around.probes
-        after, transition = circuit.settle(self._circuit, ticket, outcome, self.policy)
-        if probes:
-            if outcome.counts.slow or (member.tally.run and outcome.counts.calls):
-                self.news += 1
-            member.count(ticket, outcome, self.policy)
-            if transition and transition.new is State.CLOSED:
-                member.start_afresh(after)
-            if held := member.probes.pop(ticket, None):
-                probes.finish(self.name, *held, outcome, self._last_error)
-                transition = transition if held[1] == NO_LEASE else None
-        self._take((after, transition))
-
-    def _take(self, step: Step) -> None:
-        """Make the machine's answer the present state, and bring the lane in line with it."""
-        before, (self._circuit, transition) = self._circuit, step
-        now = self.around.now()
-        mode = self._settings.mode_at(now)
-        if transition:
-            cool_down = self._circuit.retry_at - now if transition.new is State.OPEN else None
-            change = StateChanged(
-                self.name, *transition, cool_down, self._last_error or None, mode is Mode.SHADOW
-            )
-            self._unannounced.append(change)
-            self.around.journal(change)
-            if before.state is not State.CLOSED and not self._is_in_fleet():
-                self.around.recorder.spell(self.subject, spells.OPEN, before.since, now)
-            self.news += 1
-
-        judged = self._circuit.state is State.CLOSED and mode in _JUDGED
-        ticket = Ticket(self._circuit.generation) if judged else BYSTANDER
-        if ticket != self.lane.ticket:
-            self._retire_lane(ticket, now)
-        lane = self.lane
-        lane.slow = self.policy.slow_call or inf
-        lane.limit = 0 if circuit.success_may_open(self._circuit, self.policy) else BUFFER
-        if not self._admits_all(mode, now):
-            lane.shut()
-
-    def _retire_lane(self, ticket: Ticket, now: float) -> None:
-        # Calls still running on the old lane see its limit and fold their own successes.
-        old, self.lane = self.lane, self._new_lane(ticket)
-        old.shut()
-        old.limit = 0
-        if old.durations:
-            late = self.meter.calls(old.drain(), now, self.policy)
-            self._circuit = circuit.observe(self._circuit, late, self.policy, now)
-
-    def _new_lane(self, ticket: Ticket) -> Lane:
-        lane = Lane(self.around.now, ticket)
-        lane.cell = self
-        return lane
-
-    def _is_in_fleet(self) -> bool:
-        return self.policy.shared and self.around.probes is not None
-
-    def _admits_all(self, mode: Mode, now: float) -> bool:
-        if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED):
-            return mode is Mode.FORCED_CLOSED
-        return circuit.admits_all(self._circuit, self.policy, now)

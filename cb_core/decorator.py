@@ -1,6 +1,6 @@
 """Wrap a function of any kind in a breaker. The hot path is here.
 
-The two healthy paths repeat `Cell.succeed` on purpose: a call to it would cost as much as
+The two healthy paths repeat `Lane.succeed` on purpose: a call to it would cost as much as
 everything else that they do.
 """
 
@@ -20,7 +20,6 @@ from cb_core.guards.fallback import Answering, awaited
 from cb_core.guards.timeout import Deadline
 from cb_core.options import TIMEOUT
 from cb_core.permit import Stream
-from cb_core.priorities import Priority
 from cb_core.recovery.parkable import Parkable
 from cb_core.text import quoted
 
@@ -78,14 +77,8 @@ def wrap(breaker: Breaker, fn: Any, register: Callable[[Parkable], None]) -> Any
     return functools.wraps(fn)(wrapper(breaker, fn))
 
 
-def _needs_the_general_path(breaker: Breaker) -> bool:
-    options = breaker._options
-    is_ranked = options.priority not in (None, Priority.NORMAL)
-    return bool(options.is_failure or options.last_good or is_ranked)
-
-
 def _function(breaker: Breaker, fn: Function) -> Function:
-    gate = breaker._gate
+    gate, has_no_fallback = breaker._gate, breaker._options.fallback is None
 
     def judged(*args: Any, **kwargs: Any) -> Any:
         return Call(breaker, fn, args, kwargs).run()
@@ -95,6 +88,8 @@ def _function(breaker: Breaker, fn: Function) -> Function:
         now = lane.now
         started = now()
         if started >= lane.until:
+            if started < lane.barred_until and has_no_fallback:
+                raise lane.rejection(started)
             return Call(breaker, fn, args, kwargs).run()
         try:
             result = fn(*args, **kwargs)
@@ -113,11 +108,11 @@ def _function(breaker: Breaker, fn: Function) -> Function:
             lane.cell.fold(lane)
         return result
 
-    return judged if _needs_the_general_path(breaker) else protected
+    return protected if breaker._options.is_plain else judged
 
 
 def _coroutine(breaker: Breaker, fn: Function) -> Function:
-    gate = breaker._gate
+    gate, has_no_fallback = breaker._gate, breaker._options.fallback is None
 
     async def judged(*args: Any, **kwargs: Any) -> Any:
         return await Call(breaker, fn, args, kwargs).run_async()
@@ -127,6 +122,8 @@ def _coroutine(breaker: Breaker, fn: Function) -> Function:
         now = lane.now
         started = now()
         if started >= lane.until:
+            if started < lane.barred_until and has_no_fallback:
+                raise lane.rejection(started)
             return await Call(breaker, fn, args, kwargs).run_async()
         try:
             result = await fn(*args, **kwargs)
@@ -143,7 +140,7 @@ def _coroutine(breaker: Breaker, fn: Function) -> Function:
             lane.cell.fold(lane)
         return result
 
-    return judged if _needs_the_general_path(breaker) else protected
+    return protected if breaker._options.is_plain else judged
 
 
 def _stream_fallback(

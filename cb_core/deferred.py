@@ -55,7 +55,7 @@ class DeferredHome(Home):
             for name, declaration in self._declarations.items():
                 registry._declare(name, declaration)
             registry._catalog.include(self._catalog)
-            registry.subscribe(self._listeners.forward)
+            registry._listeners.add(self._listeners.forward)
             self._registries.add(registry)
             self._empty_gates()
 

@@ -10,7 +10,7 @@ from cb_core import decorator
 from cb_core.breaker import Breaker, Gate
 from cb_core.control import Control
 from cb_core.errors import ConfigError
-from cb_core.listeners import Listener, Listeners
+from cb_core.listeners import Listener, Listeners, hear_rejections
 from cb_core.options import TIMEOUT, CallOptions, Declaration, read_options
 from cb_core.process import locked
 from cb_core.recovery.catalog import Catalog
@@ -38,6 +38,7 @@ class Home(ABC):
         self.control = Control(self._worker, self._catalog)
         self._listeners = Listeners()
         self._gates: dict[str, Gate] = {}
+        self._handles: dict[str, Breaker] = {}  # Those without options.
         self._token = uuid4().hex
         _homes[self._token] = self
 
@@ -63,7 +64,12 @@ class Home(ABC):
 
     def get(self, name: str, **options: Any) -> Breaker:
         """Return a handle that holds these call-site options over the name's shared state."""
-        return self._breaker(clean_name(name), *read_options(options))
+        if not options and type(name) is str and (known := self._handles.get(name)):
+            return known
+        breaker = self._breaker(clean_name(name), *read_options(options))
+        if not options and name == breaker.name:
+            self._handles[name] = breaker
+        return breaker
 
     def adapter(
         self,
@@ -128,6 +134,7 @@ class Home(ABC):
     def subscribe(self, listener: L) -> L:
         """Call `listener` with every event. It returns the listener, so it works as a decorator."""
         self._listeners.add(listener)
+        hear_rejections()
         return listener
 
     def unsubscribe(self, listener: Listener) -> None:

@@ -36,8 +36,16 @@ SIGNAL_NAMES: dict[type[Event], str] = {
     SettingsChanged: "settings_changed",
 }
 
+# Until some code in this process listens, an open circuit makes no event for each refusal.
+rejections_are_heard = False
+
 _delivering = ContextVar("breakerboard_delivering", default=False)
 _tasks: "set[asyncio.Task[None]]" = set()  # A loop holds its tasks only weakly.
+
+
+def hear_rejections(*_: object, **__: object) -> None:
+    global rejections_are_heard
+    rejections_are_heard = True
 
 
 class Listeners:

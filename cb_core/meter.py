@@ -34,7 +34,7 @@ class Meter:
         return self.note(counts._replace(failures=failures) if failures else counts, at, took)
 
     def note(self, counts: Counts, at: float, took: latency.Histogram | None = None) -> Counts:
-        self.activity += counts.calls or 1
+        self.activity += counts.calls or counts.refused or 1
         self._of.around.recorder.count(self._of.subject, at, counts, took or {})
         if not (self._low or self._critical):
             return counts

@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple, TypeGuard
 
@@ -19,7 +19,7 @@ from cb_core.errors import (
 )
 from cb_core.guards.last_good import LastGood, last_good
 from cb_core.outcomes import Matcher
-from cb_core.priorities import Priority, read_priority
+from cb_core.priorities import NORMAL, Priority, read_priority
 from cb_core.recovery.park import Park
 from cb_core.text import clean_name, describe, quoted
 
@@ -63,6 +63,7 @@ class CallOptions:
     priority: Priority | None = None
     named: frozenset[str] = frozenset()  # Of NEED_LEAVE, those that its code names,
     wanted: frozenset[str] = frozenset()  # and those that it also turns on.
+    is_plain: bool = True  # It asks for nothing that a lane would leave out.
     # The requests adapter has its own errors, and keeps URLs out of descriptions.
     errors: Errors = _PLAIN_ERRORS
     describe: Callable[[BaseException], str] = describe
@@ -114,9 +115,16 @@ class Declaration(NamedTuple):
                     for value, place in (self.fields[key], other.fields[key])
                 )
                 raise ConfigError(f"Breaker {name!r} is given {first} and {second}.")
-        if other.fields.keys() <= self.fields.keys() and other.allows <= self.allows:
+        if other.is_in(self):
             return self
         return Declaration({**other.fields, **self.fields}, self.allows | other.allows)
+
+    def is_in(self, other: "Declaration") -> bool:
+        """Tell whether the other says all that this one does, with the same values."""
+        for key, (value, _) in self.fields.items():
+            if key not in other.fields or other.fields[key][0] != value:
+                return False
+        return self.allows <= other.allows
 
     def allowing(self, *guards: str) -> "Declaration":
         return self._replace(allows=self.allows.union(guards))
@@ -157,6 +165,13 @@ def read_options(
         named=frozenset(NEED_LEAVE.keys() & fields.keys()),
         wanted=frozenset(filter(fields.get, NEED_LEAVE)),
     )
+    if (
+        options.is_failure
+        or options.last_good
+        or options.wanted
+        or options.priority not in (None, NORMAL)
+    ):
+        options = replace(options, is_plain=False)
     if options.park and not may_park:
         raise ConfigError(
             "park needs a function that a replayer can find by its name, so it goes on protect."

@@ -1,17 +1,20 @@
 """Leave to make one call, and the settling of its outcome."""
 
 from contextvars import ContextVar
+from operator import attrgetter
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 from cb_core import outcomes
 from cb_core.cell import Cell
 from cb_core.circuit import BYSTANDER, Ticket
-from cb_core.errors import CallTimeoutError
+from cb_core.errors import CallTimeoutError, CircuitOpenError
 from cb_core.events import CallFailed
 from cb_core.guards.bulkhead import Slot
+from cb_core.lane import Lane
 from cb_core.listeners import log_bug
 from cb_core.options import CallOptions
+from cb_core.priorities import NORMAL, ambient
 from cb_core.text import scrub
 from cb_core.window import Counts
 
@@ -27,22 +30,15 @@ class Permit:
     As a context manager it settles itself by how the block ends.
     """
 
-    __slots__ = (
-        "_cell",
-        "_counted",
-        "_failed",
-        "_inner_failure",
-        "_inner_success",
-        "_inside",
-        "_options",
-        "_outer",
-        "_slot",
-        "_started",
-        "_ticket",
-        "_took",
-        "_unsettled",
-        "_waiting_since",
-    )
+    # Defaults stand here and not in `__init__`, where every call would pay for them.
+    _failed = _inside = False
+    _took: float | None = None  # For a stream: the time to its first item.
+    _counted = False  # For a stream: its success is already counted.
+    _outer: "Permit | None" = None  # The probe that this call is part of.
+    _inner_success = False
+    _inner_failure = ""
+    _slot: Slot | None = None  # Held until it is settled and its block has ended.
+    _below: "Permit | None" = None  # Of the enclosing block with the same handle and frame.
 
     def __init__(self, cell: Cell, ticket: Ticket, options: CallOptions, started: float) -> None:
         self._cell = cell
@@ -50,13 +46,6 @@ class Permit:
         self._options = options
         self._started = self._waiting_since = started
         self._unsettled = [True]  # Popping is atomic, so one of two racing threads wins.
-        self._failed = self._inside = False
-        self._took: float | None = None  # For a stream: the time to its first item.
-        self._counted = False  # For a stream: its success is already counted.
-        self._outer: Permit | None = None  # The probe that this call is part of.
-        self._inner_success = False
-        self._inner_failure = ""
-        self._slot: Slot | None = None  # Held until it is settled and its block has ended.
 
     def success(self) -> None:
         if not self._claim() or self._counted:
@@ -210,6 +199,17 @@ class Permit:
         return self._cell.around.now() - self._started if self._took is None else self._took
 
 
+class LanePermit(Permit):
+    """For a block that has no guard. It is made without `__init__`, from as little as will do."""
+
+    __slots__ = ("_options", "_started", "_unsettled", "lane")
+
+    lane: Lane
+    _cell = cast(Cell, property(attrgetter("lane.cell")))
+    _ticket = cast(Ticket, property(attrgetter("lane.ticket")))
+    _waiting_since = cast(float, property(attrgetter("_started")))
+
+
 def _still_inside(permits: tuple[Permit, ...]) -> tuple[Permit, ...]:
     return tuple([permit for permit in permits if permit._inside])
 
@@ -228,6 +228,19 @@ def admit(cell: Cell, options: CallOptions) -> Permit:
         if cell.is_ramping(outer._ticket):  # Or the outer call would spend all the credit.
             return Permit(cell, outer._ticket, options, cell.around.now())
     return Permit(cell, cell.admit(options, may_shed=not is_nested), options, cell.around.now())
+
+
+def from_lane(lane: Lane, options: CallOptions) -> Permit | None:
+    """Return a permit or raise the rejection, if the lane can tell which."""
+    now = lane.now()
+    if now < lane.open_until:
+        if (level := options.priority or ambient()) is not NORMAL:
+            lane.cell.meter.rank(level)
+        return Permit(lane.cell, lane.ticket, options, now)
+    is_plain = options.errors.open is CircuitOpenError and (options.priority or ambient()) is NORMAL
+    if now < lane.barred_until and is_plain:
+        raise lane.rejection(now)
+    return None
 
 
 class Stream:

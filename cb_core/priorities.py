@@ -13,6 +13,8 @@ class Priority(StrEnum):
     CRITICAL = "critical"
 
 
+NORMAL = Priority.NORMAL  # Quicker to reach than an enum's member.
+
 # Those of the blocks and the route that this thread or task is inside, outermost first.
 _ambient: ContextVar[tuple[Priority, ...]] = ContextVar("breakerboard_priority", default=())
 
@@ -24,7 +26,7 @@ def read_priority(given: object) -> Priority:
 def ambient() -> Priority:
     """Return the priority of a call whose call site names none."""
     levels = _ambient.get()
-    return levels[-1] if levels else Priority.NORMAL
+    return levels[-1] if levels else NORMAL
 
 
 class priority:

@@ -8,6 +8,7 @@ from cb_core.breaker import Breaker
 from cb_core.errors import ConfigError
 from cb_core.guards.admission import seat, seat_async
 from cb_core.home import Home
+from cb_core.lane import Lane
 from cb_core.permit import Permit, Stream
 from cb_core.policy import FIELDS
 from cb_core.priorities import Priority, priority, read_priority
@@ -54,7 +55,7 @@ class Routes:
         """Return the breaker of the first pattern that fits the path or the view's name."""
         for pattern, is_path, breaker in self._searched:
             subject = path if is_path else name
-            if subject is not None and matches(pattern, subject):
+            if subject == pattern or (subject is not None and matches(pattern, subject)):
                 return breaker
         return None
 
@@ -114,10 +115,11 @@ class Visit:
     async def begin_async(cls, breaker: Breaker) -> Self:
         return cls(await seat_async(await breaker._pass_async(can_time_out=False)))
 
-    def enter(self) -> None:
+    def enter(self) -> Self:
         self._stream.permit.__enter__()
         if self._has_priority:
             self._priority.__enter__()
+        return self
 
     def leave(self) -> None:
         if self._stream.permit._inside:
@@ -137,6 +139,13 @@ class Visit:
         elif status >= 400:
             permit.ignore()  # A 404 says nothing of the dependency, and must not be the probe.
         return bool(permit._unsettled)
+
+    def settle(self, status: int, is_streamed: bool) -> "Visit | None":
+        """Count a whole response, or return the visit that its streamed body must carry."""
+        if self.answered(status) and is_streamed:
+            return self
+        self.end()
+        return None
 
     def raised(self, error: BaseException) -> None:
         self._stream.permit._raised(error)
@@ -159,6 +168,42 @@ class Visit:
 
     def __del__(self) -> None:
         self._stream.permit._let_go()
+
+
+class LaneVisit:
+    """A visit with no guard and no priority. It becomes a whole one only if it is unusual."""
+
+    __slots__ = ("_breaker", "_lane", "_started", "error")
+
+    def __init__(self, breaker: Breaker, lane: Lane, started: float) -> None:
+        self._breaker, self._lane, self._started = breaker, lane, started
+        self.error: BaseException | None = None
+
+    def settle(self, status: int, is_streamed: bool) -> Visit | None:
+        lane = self._lane
+        if is_streamed or status >= 400 or status in lane.cell.policy.failure_statuses:
+            return self._whole().settle(status, is_streamed)
+        ended = lane.now()
+        lane.succeed(ended - self._started, ended)
+        return None
+
+    def raised(self, error: BaseException) -> None:
+        self._whole().raised(error)
+
+    def leave(self) -> None:
+        pass
+
+    def _whole(self) -> Visit:
+        lane = self._lane
+        visit = Visit(Permit(lane.cell, lane.ticket, self._breaker._options, self._started))
+        visit.error = self.error
+        return visit
+
+
+def in_lane(breaker: Breaker) -> LaneVisit | None:
+    lane = breaker._gate.lane
+    now = lane.now()
+    return LaneVisit(breaker, lane, now) if now < lane.until and breaker._is_plain else None
 
 
 class _Closing:

@@ -1,8 +1,8 @@
 """Keep the breakers that adapters name at run time, such as one per host, within a limit."""
 
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from cb_core.cell import Cell
 from cb_core.errors import ConfigError
@@ -23,7 +23,6 @@ class RuntimeNames:
         self._limit = limit
         # Each group's cells, the least recently used first.
         self._groups: defaultdict[str, OrderedDict[str, Cell]] = defaultdict(OrderedDict)
-        self._running: Counter[str] = Counter()
         self._warnings = Warnings()
 
     @contextmanager
@@ -31,7 +30,8 @@ class RuntimeNames:
         """Give the name's cell, safe from being dropped meanwhile, or None if there is no room."""
         with locked():
             cell = self._find(name, group)
-            self._running[name] += 1
+            if cell:
+                cell.holders.append(None)
         try:
             if cell is None:
                 self._warnings.once(
@@ -44,10 +44,15 @@ class RuntimeNames:
                 self._declare(cell, declaration)
             yield cell
         finally:
-            with locked():
-                self._running[name] -= 1
-                if not self._running[name]:
-                    del self._running[name]
+            if cell:
+                cell.holders.pop()
+
+    def hold(self, cell: Cell) -> None:
+        """The same without the lock, for a cell that exists. The caller pops its `holders`."""
+        cell.holders.append(None)
+        if (group := cell.subject.group) is not None:
+            with suppress(KeyError):  # It was dropped just now.
+                self._groups[group].move_to_end(cell.name)
 
     def _find(self, name: str, group: str) -> Cell | None:
         members = self._groups[group]
@@ -70,7 +75,7 @@ class RuntimeNames:
             name, cell = members.popitem(last=False)
             if not cell.made_at_run_time:
                 continue  # Code has since declared it, so it is outside the limit.
-            if name in self._running or not cell.is_idle(cell.around.now()):
+            if cell.holders or not cell.is_idle(cell.around.now()):
                 members[name] = cell
             else:
                 cell.drain()

@@ -57,6 +57,7 @@ def _forget_the_parents_calls() -> None:
     for worker in list(_workers):
         for cell in worker.cells.values():
             cell.lane.durations.clear()
+            cell.lane.refused.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -181,7 +182,7 @@ class Worker:
 
     def _drain(self) -> None:
         with locked():
-            cells = [cell for cell in self.cells.values() if cell.lane.durations]
+            cells = [c for c in self.cells.values() if c.lane.durations or c.lane.refused]
         for cell in cells:
             cell.drain()
 

@@ -70,7 +70,7 @@ def under_test() -> bool:
     `mail.outbox` would not do: the locmem backend makes one on a staging server too.
     """
     # A server that a test starts inherits the variable, but has not loaded pytest.
-    if "PYTEST_VERSION" in os.environ and "_pytest.config" in sys.modules:
+    if "_pytest.config" in sys.modules and "PYTEST_VERSION" in os.environ:
         return True
     # setup_test_environment(), which every runner calls, leaves this behind.
     test_state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)

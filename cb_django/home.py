@@ -69,7 +69,6 @@ def _project_breakers() -> Home:
     return breakers
 
 
-@breakers.subscribe
 def _send_signal(event: Event) -> None:
     # Not send_robust. It logs a receiver's bug with the dependency's exception, secrets and all,
     # and cannot call an async receiver from an async view.
@@ -86,5 +85,6 @@ def _on_setting_changed(setting: str, **kwargs: Any) -> None:
         breakers._unbind()
 
 
+breakers._listeners.add(_send_signal)
 setting_changed.connect(_on_setting_changed)
 threads.install()

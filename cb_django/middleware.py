@@ -1,10 +1,8 @@
 """Protect the routes in the settings, and turn a rejection into a 503."""
 
 from asyncio import CancelledError
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
@@ -13,7 +11,7 @@ from django.utils.deprecation import MiddlewareMixin
 from django.utils.log import log_response
 
 from cb_core import Breaker, RejectedError, unavailable
-from cb_core.routes import AsyncBody, Body, Visit
+from cb_core.routes import AsyncBody, Body, Visit, in_lane
 from cb_django.home import breakers
 from cb_django.routes import is_operators
 
@@ -42,7 +40,7 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
     def _admit(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
             if breaker := _breaker_for(request):
-                _enter(request, Visit.begin(breaker))
+                setattr(request, _VISIT, in_lane(breaker) or Visit.begin(breaker).enter())
         except RejectedError as rejection:
             return _unavailable(request, rejection)
         return None
@@ -50,18 +48,22 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
     async def _admit_async(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
             if breaker := _breaker_for(request):
-                _enter(request, await Visit.begin_async(breaker))
+                visit = in_lane(breaker) or (await Visit.begin_async(breaker)).enter()
+                setattr(request, _VISIT, visit)
         except RejectedError as rejection:
             # A project's template may use the ORM.
             return await sync_to_async(_unavailable)(request, rejection)
         return None
 
     def _respond(self, request: HttpRequest) -> HttpResponseBase:
-        with _leaving(request):
+        try:
             return _counted(request, self._inner(request))
+        except BaseException as error:
+            _aborted(request, error)
+            raise
 
     async def _respond_async(self, request: HttpRequest) -> HttpResponseBase:
-        with _leaving(request):
+        try:
             try:
                 return _counted(request, await self._inner(request))
             except CancelledError:
@@ -69,45 +71,34 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
                     # The client has gone, but a sync view runs on. This queues behind it.
                     await sync_to_async(bool)()
                 raise
+        except BaseException as error:
+            _aborted(request, error)
+            raise
 
 
 def _breaker_for(request: HttpRequest) -> Breaker | None:
     path, match = request.path_info, request.resolver_match
     breaker = breakers._bound_routes().find(path, match.view_name if match else None)
-    return None if breaker is None or is_operators(path, match) else breaker
+    return None if breaker is None or is_operators(path, request.path, match) else breaker
 
 
-def _enter(request: HttpRequest, visit: Visit) -> None:
-    setattr(request, _VISIT, visit)
-    visit.enter()
+def _aborted(request: HttpRequest, error: BaseException) -> None:
+    if visit := request.__dict__.pop(_VISIT, None):
+        visit.leave()
+        visit.raised(error)
 
 
-@contextmanager
-def _leaving(request: HttpRequest) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:  # An abort, or a client that went away under ASGI.
-        if visit := getattr(request, _VISIT, None):
-            visit.raised(error)
-        raise
-    finally:
-        if visit := request.__dict__.pop(_VISIT, None):
-            visit.leave()
-
-
-def _counted(request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
-    visit = getattr(request, _VISIT, None)
-    if visit is None or not visit.answered(response.status_code):
-        return response
-    # A file is left as it is, so that the server can send it without Python.
-    if isinstance(response, StreamingHttpResponse) and not getattr(
-        response, "file_to_stream", None
-    ):
-        pieces: Any = response.streaming_content
-        response.streaming_content = (AsyncBody if response.is_async else Body)(visit, pieces)
-    else:
-        visit.end()
-    return response
+def _counted(request: HttpRequest, response: Any) -> HttpResponseBase:
+    if visit := request.__dict__.pop(_VISIT, None):
+        visit.leave()
+        # A file is left as it is, so that the server can send it without Python.
+        is_streamed = isinstance(response, StreamingHttpResponse) and not getattr(
+            response, "file_to_stream", None
+        )
+        if carried := visit.settle(response.status_code, is_streamed):
+            body = AsyncBody if response.is_async else Body
+            response.streaming_content = body(carried, response.streaming_content)
+    return cast(HttpResponseBase, response)
 
 
 def _unavailable(request: HttpRequest, rejection: RejectedError) -> HttpResponse:

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 
 from django.conf import settings
+from django.core.signals import setting_changed
+from django.dispatch import receiver
 from django.urls import (
     Resolver404,
     ResolverMatch,
@@ -14,19 +17,27 @@ from django.urls import (
 )
 from django.utils import translation
 
+_OPERATORS_APPS = frozenset({"admin", "breakerboard"})
 
-def is_operators(path: str, match: ResolverMatch | None) -> bool:
+
+def is_operators(path: str, whole_path: str, match: ResolverMatch | None) -> bool:
     """Tell whether an operator needs this page to reach the switches."""
-    if match and (
-        {"admin", "breakerboard"} & {*match.app_names} or match.view_name == settings.LOGIN_URL
-    ):
+    static, login = _places()
+    if match and (not _OPERATORS_APPS.isdisjoint(match.app_names) or match.view_name == login):
         return True
-    whole = (path, get_script_prefix() + path[1:])
-    static = settings.STATIC_URL
-    if static and static != "/" and any(form.startswith(static) for form in whole):
+    if static and (path.startswith(static) or whole_path.startswith(static)):
         return True
-    login = str(settings.LOGIN_URL).partition("?")[0]
-    return login in whole
+    return str(login).partition("?")[0] in (path, whole_path)
+
+
+@cache  # Reading a setting takes as long as all the rest.
+def _places() -> tuple[str | None, object]:
+    return None if settings.STATIC_URL == "/" else settings.STATIC_URL, settings.LOGIN_URL
+
+
+@receiver(setting_changed)
+def _forget_places(**kwargs: object) -> None:
+    _places.cache_clear()
 
 
 def is_operators_path(path: str) -> bool:
@@ -35,7 +46,7 @@ def is_operators_path(path: str) -> bool:
     language = translation.get_language_from_path(path) or settings.LANGUAGE_CODE
     with translation.override(language), suppress(Resolver404):
         match = resolve(path) if getattr(settings, "ROOT_URLCONF", None) else None
-    return is_operators(path, match)
+    return is_operators(path, get_script_prefix() + path[1:], match)
 
 
 def view_names(resolver: URLResolver | None = None, prefix: str = "") -> Iterator[str]:

@@ -43,7 +43,7 @@ class CircuitBreakers(DeferredHome):
             registry = Registry(**arguments)
             if given:
                 routes.install(app, Routes(registry, given))
-            registry.subscribe(_signal_sender(app))
+            registry._listeners.add(_signal_sender(app))
             registry._worker().lot.around_replay = _context_maker(app)
             errors.install(app)
             app.cli.add_command(cli.command_for(registry))

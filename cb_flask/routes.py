@@ -3,15 +3,17 @@
 import logging
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from flask import Flask, Response, request, request_finished
+from flask import Flask, Request, Response, request
 from werkzeug.exceptions import HTTPException
 from werkzeug.routing import RequestRedirect
 
-from cb_core.routes import Body, Routes, Visit
+from cb_core.routes import Body, Routes, Visit, in_lane
 
 log = logging.getLogger("breakerboard")
+
+_request: Callable[[], Request] = cast(Any, request)._get_current_object
 
 _VISIT = "breakerboard.visit"  # Its key in the request's environ.
 OPERATORS = "breakerboard_operators"  # An attribute of the dashboard's views.
@@ -26,14 +28,25 @@ def install(app: Flask, routes: Routes) -> None:
             unchecked.clear()
             for pattern in routes.unknown(app.view_functions):
                 log.warning("The route %r fits no endpoint, so it protects nothing.", pattern)
-        endpoint = request.endpoint
-        breaker = routes.find(request.path, endpoint)
+        own = _request()
+        endpoint = own.endpoint
+        breaker = routes.find(own.path, endpoint)
         if breaker and endpoint and not is_operators(app, endpoint):
-            visit = request.environ[_VISIT] = Visit.begin(breaker)
-            visit.enter()
+            own.environ[_VISIT] = in_lane(breaker) or Visit.begin(breaker).enter()
 
-    request_finished.connect(_count, app)
-    app.teardown_request(_leave)
+    # Flask inspects a signal's receiver and a teardown function at each request, which takes
+    # longer than all that these two do.
+    finalize, tear_down = app.finalize_request, app.do_teardown_request
+
+    def finalize_request(*args: Any, **kwargs: Any) -> Response:
+        return _counted(finalize(*args, **kwargs))
+
+    def do_teardown_request(*args: Any, **kwargs: Any) -> None:
+        _leave(args, kwargs)
+        tear_down(*args, **kwargs)
+
+    app.finalize_request = finalize_request  # type: ignore[method-assign]
+    app.do_teardown_request = do_teardown_request  # type: ignore[method-assign]
 
 
 def is_operators(app: Flask, endpoint: str) -> bool:
@@ -66,21 +79,19 @@ def note(error: BaseException) -> None:
         visit.error = error
 
 
-def _count(app: Flask, response: Response, **extra: Any) -> None:
-    visit = request.environ.pop(_VISIT, None)
-    if visit is None:
-        return
-    visit.leave()
-    is_open = visit.answered(response.status_code)
-    # A file is left as it is, so that the server can send it without Python.
-    if is_open and response.is_streamed and not response.direct_passthrough:
-        response.response = Body(visit, response.response)
-    else:
-        visit.end()
-
-
-def _leave(error: BaseException | None) -> None:
-    """End a request that got no response: it was aborted, or the app propagates exceptions."""
-    if visit := request.environ.pop(_VISIT, None):
+def _counted(response: Response) -> Response:
+    if visit := _request().environ.pop(_VISIT, None):
         visit.leave()
-        visit.raised(error or RuntimeError("the request ended without a response"))
+        # A file is left as it is, so that the server can send it without Python.
+        is_streamed = response.is_streamed and not response.direct_passthrough
+        if carried := visit.settle(response.status_code, is_streamed):
+            response.response = Body(carried, response.response)
+    return response
+
+
+def _leave(args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    """End a request that got no response: it was aborted, or the app propagates exceptions."""
+    if visit := _request().environ.pop(_VISIT, None):
+        errors = (each for each in (*args, *kwargs.values()) if isinstance(each, BaseException))
+        visit.leave()
+        visit.raised(next(errors, RuntimeError("the request ended without a response")))

@@ -2,6 +2,8 @@
 
 from blinker import Namespace
 
+from cb_core.listeners import hear_rejections
+
 __all__ = [
     "call_failed",
     "call_rejected",
@@ -19,3 +21,5 @@ call_rejected = _signals.signal("call_rejected")
 call_retried = _signals.signal("call_retried")
 fallback_used = _signals.signal("fallback_used")
 settings_changed = _signals.signal("settings_changed")
+
+call_rejected.receiver_connected.connect(hear_rejections)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import urllib3
@@ -13,7 +14,9 @@ from requests.adapters import BaseAdapter, HTTPAdapter
 from cb_core import policy, values
 from cb_core.cell import Cell
 from cb_core.errors import ConfigError
+from cb_core.lane import Lane
 from cb_core.options import CALL_SITE_OPTIONS, NEED_LEAVE, RETRIES, read_options
+from cb_core.permit import Permit
 from cb_core.requests import errors
 from cb_core.requests.deadline import Deadline
 from cb_core.requests.exchange import Exchange, Site
@@ -93,22 +96,16 @@ class BreakerAdapter(HTTPAdapter):
         proxies: Any = None,
     ) -> Response:
         route = {"verify": verify, "cert": cert, "proxies": proxies}
+        worker, name = self._breakers._worker(), self._name_for(request)
+        cell = worker.cells.get(name)
+        if cell and not stream and self._options.fallback is None and self._options.is_plain:
+            lane = cell.lane
+            started = lane.now()
+            if started < lane.until and self._declaration.is_in(cell.declaration):
+                return self._send_in_lane(worker, lane, started, request, timeout, route)
 
-        def transmit(deadline: Deadline | None) -> Response:
-            send = self._inner.send if self._inner else super(BreakerAdapter, self).send
-            limit = self._default_timeout if timeout is None else timeout
-            if deadline is None:
-                response = send(request, stream=stream, timeout=limit, **route)
-            else:
-                if timeout is None and limit == DEFAULT_TIMEOUT:
-                    limit = (DEFAULT_TIMEOUT[0], None)  # Or it would cut a longer deadline short.
-                with deadline.over(self._inner or self, request, **route):
-                    response = send(request, stream=stream, timeout=deadline.clip(limit), **route)
-            response.connection = self  # Digest authentication sends its second request here.
-            return response
-
-        worker = self._breakers._worker()
-        with self._cell(worker, request) as cell:
+        transmit = partial(self._transmit, request, stream, timeout, route)
+        with self._cell(worker, name) as cell:
             if cell is None:
                 seconds = worker.policy_of(self._declaration).timeout
                 return transmit(Deadline(seconds) if seconds else None)
@@ -116,28 +113,91 @@ class BreakerAdapter(HTTPAdapter):
             site = Site(worker, cell, self._options)
             return Exchange(site, transmit, request, stream, credentials).send()
 
+    def _send_in_lane(
+        self,
+        worker: Worker,
+        lane: Lane,
+        started: float,
+        request: PreparedRequest,
+        timeout: Any,
+        route: dict[str, Any],
+    ) -> Response:
+        """Send a request that has no guard. Any answer but a 2xx is left to an `Exchange`."""
+        cell = lane.cell
+        worker.runtime_names.hold(cell)
+        try:
+            response = self._transmit(request, False, timeout, route, None)
+            status = response.status_code
+            if is_good := status < 300 and status not in cell.policy.failure_statuses:
+                _ = response.content  # A cut body must raise before a success is counted.
+        except BaseException as error:
+            Permit(cell, lane.ticket, self._options, started)._raised(error)
+            raise
+        else:
+            if is_good:
+                ended = lane.now()
+                lane.succeed(ended - started, ended)
+                return response
+            exchange = Exchange(
+                Site(worker, cell, self._options), lambda _: response, request, False, None
+            )
+            return exchange._attempt(Permit(cell, lane.ticket, self._options, started))
+        finally:
+            cell.holders.pop()
+
+    def _transmit(
+        self,
+        request: PreparedRequest,
+        stream: bool,
+        timeout: Any,
+        route: dict[str, Any],
+        deadline: Deadline | None,
+    ) -> Response:
+        send = self._inner.send if self._inner else super().send
+        limit = self._default_timeout if timeout is None else timeout
+        if deadline is None:
+            response = send(request, stream=stream, timeout=limit, **route)
+        else:
+            if timeout is None and limit == DEFAULT_TIMEOUT:
+                limit = (DEFAULT_TIMEOUT[0], None)  # Or it would cut a longer deadline short.
+            with deadline.over(self._inner or self, request, **route):
+                response = send(request, stream=stream, timeout=deadline.clip(limit), **route)
+        response.connection = self  # Digest authentication sends its second request here.
+        return response
+
     def close(self) -> None:
         super().close()
         if self._inner:
             self._inner.close()
 
-    def _cell(
-        self, worker: Worker, request: PreparedRequest
-    ) -> AbstractContextManager[Cell | None]:
+    def _name_for(self, request: PreparedRequest) -> str:
         if isinstance(self._name, str):
-            return nullcontext(worker.declare(self._name, self._declaration))
-        chosen = self._name(request) if self._name else None
-        name = _fitted(self._prefix, _host(request) if chosen is None else chosen)
+            return self._name
+        if self._name and (chosen := self._name(request)) is not None:
+            return _fitted(self._prefix, chosen)
+        url = request.url or ""
+        origin = url[: url.find("/", len("https://")) + 1]
+        # Neither a password nor a query is to stay in the cache.
+        if not origin or "@" in origin or "?" in origin:
+            return _host_name(self._prefix, url)
+        return _cached_host_name(self._prefix, origin)
+
+    def _cell(self, worker: Worker, name: str) -> AbstractContextManager[Cell | None]:
+        if isinstance(self._name, str):
+            return nullcontext(worker.declare(name, self._declaration))
         if name not in worker.cells:
             # A name that an operator has switched gets a breaker even when there is no room.
             worker.sync.wait(worker.wants_lease(name, self._options.probe))
         return worker.runtime_names.use(name, self._prefix[:-1], self._declaration)
 
 
-def _host(request: PreparedRequest) -> str:
-    url = urllib3.util.parse_url(request.url or "")
+def _host_name(prefix: str, text: str) -> str:
+    url = urllib3.util.parse_url(text)
     host = (url.host or "").rstrip(".").lower()
-    return f"{host}:{url.port or (443 if url.scheme == 'https' else 80)}"
+    return _fitted(prefix, f"{host}:{url.port or (443 if url.scheme == 'https' else 80)}")
+
+
+_cached_host_name = lru_cache(256)(_host_name)
 
 
 def _fitted(prefix: str, chosen: object) -> str:

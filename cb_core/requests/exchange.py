@@ -36,6 +36,8 @@ class Site:
         return self._own
 
     def _pass(self) -> Permit:
+        if permit := permits.from_lane(self._own.lane, self._options):
+            return permit
         self._worker.sync.wait(self._worker.wants_lease(self._own.name, self._options.probe))
         return permits.admit(self._own, self._options)
 

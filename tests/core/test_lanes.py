@@ -1,0 +1,160 @@
+"""A call that takes a lane must end just as one that takes the general path."""
+
+import asyncio
+import pickle
+from contextlib import ExitStack, suppress
+
+import pytest
+import requests
+
+from cb_core import CallRejected, CircuitOpenError
+from cb_core.lane import BUFFER
+from cb_core.permit import LanePermit
+from cb_core.routes import LaneVisit, Visit, in_lane
+from tests.support.calls import Down, boom, fail, state, succeed
+
+
+def refusal(call):
+    with pytest.raises(CircuitOpenError) as caught:
+        call()
+    return caught.value
+
+
+@pytest.fixture(params=["function", "coroutine", "permit"])
+def refused(request, breakers):
+    """Give a way to make a call to a breaker that has just opened."""
+
+    @breakers.protect("a")
+    async def work():
+        pass
+
+    breaker = breakers.get("a", failure_threshold=1)
+    fail(breaker)
+    return {
+        "function": breakers.protect("a")(lambda: ""),
+        "coroutine": lambda: asyncio.run(work()),
+        "permit": breaker.acquire,
+    }[request.param]
+
+
+def test_every_refusal_says_the_same_but_for_the_time_left(refused, clock, breakers):
+    first = refusal(refused)
+    clock.advance(0.25)
+    assert breakers.get("a")._gate.lane.barred_until > clock.monotonic()
+    second = refusal(refused)
+    for error in (second, pickle.loads(pickle.dumps(second))):
+        assert (error.name, error.reason, error.last_error) == ("a", first.reason, first.last_error)
+        assert (first.retry_after, error.retry_after) == (5, 4.75)
+        assert str(error) == str(first).replace("5.0 s", "4.8 s")
+
+
+def test_each_refusal_is_counted_and_announced(refused, breakers, events):
+    errors = [refusal(refused) for _ in range(5)]
+    assert [event.error for event in events if isinstance(event, CallRejected)] == errors
+    assert breakers.control.status("a").rejections == 5
+
+
+def test_refusals_do_not_pile_up(breakers):
+    breakers.control.force_open("a")
+    call = breakers.protect("a")(lambda: "")
+    for _ in range(3 * BUFFER):
+        refusal(call)
+    assert len(breakers.get("a")._gate.lane.refused) <= BUFFER
+    assert breakers.get("a").status().rejections == 3 * BUFFER
+
+
+@pytest.mark.parametrize("switch", ["force_close", "shadow", "reset"])
+def test_a_switch_ends_the_refusals_at_once(refused, breakers, switch):
+    refusal(refused), refusal(refused)
+    getattr(breakers.control, switch)("a")
+    refused()
+    assert breakers.get("a").status().rejections <= 2
+
+
+def test_the_probe_is_not_refused_for_having_come_just_after_a_refusal(refused, clock, breakers):
+    clock.advance(4.9)
+    refusal(refused), refusal(refused)
+    clock.advance(0.11)
+    if permit := refused():
+        permit.success()
+    assert state(breakers.get("a")) == "closed"
+
+
+def test_a_forced_opening_ends_on_time(breakers, clock):
+    breakers.control.force_open("a", duration=0.5)
+    call = breakers.protect("a")(lambda: "ran")
+    assert refusal(call).retry_after == refusal(call).retry_after == pytest.approx(0.5)
+    clock.advance(0.51)
+    assert call() == "ran"
+
+
+def counts(breaker):
+    status = breaker.status()
+    return status.calls, status.failures
+
+
+@pytest.mark.parametrize(
+    ("inside", "expected"),
+    [
+        (lambda permit: None, (2, 0)),
+        (lambda permit: permit.success(), (2, 0)),
+        (lambda permit: permit.ignore(), (1, 0)),
+        (lambda permit: permit.failure("no"), (2, 1)),
+        (boom, (2, 1)),
+    ],
+)
+def test_a_block_in_the_lane_is_counted_once(breakers, inside, expected):
+    breaker = breakers.get("a")
+    for step in (lambda permit: None, inside):
+        with suppress(Down), breaker as permit:
+            step(permit)
+    assert type(permit) is LanePermit
+    assert counts(breaker) == expected
+
+
+def test_nested_blocks_and_exit_stacks_settle_their_own_permits(breakers):
+    breaker = breakers.get("a")
+    for _ in range(3):
+        with breaker as outer, ExitStack() as stack:
+            with suppress(Down), breaker:
+                boom()
+            stack.enter_context(breaker).ignore()
+            assert outer._unsettled
+    assert counts(breaker) == (6, 3)
+    assert not breaker._blocks
+
+
+def test_a_slow_block_in_the_lane_counts_as_slow(breakers, clock):
+    breaker = breakers.get("a", slow_call=0.1)
+    for _ in range(2):
+        with breaker:
+            clock.advance(0.2)
+    assert breaker.status().slow_calls == 2
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"), [("200", (2, 0)), ("404", (2, 0)), ("503", (2, 1)), ("cut", (2, 1))]
+)
+def test_a_request_in_the_lane_is_judged_like_the_first(mount, server, breakers, path, expected):
+    session = mount("a")
+    session.get(f"{server.url}/200")
+    with suppress(requests.RequestException):
+        session.get(f"{server.url}/{path}")
+    assert counts(breakers.get("a")) == expected
+
+
+@pytest.mark.parametrize("status", [200, 302, 404, 500, 503])
+@pytest.mark.parametrize("error", [None, Down(), KeyboardInterrupt()])
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_visit_in_the_lane_is_judged_like_any_other(breakers, status, error, is_streamed):
+    def outcome(name, begin):
+        succeed(breaker := breakers.get(name))
+        visit = begin(breaker)
+        assert isinstance(visit, LaneVisit) == (name == "lane")
+        visit.error = error
+        visit.leave()
+        if carried := visit.settle(status, is_streamed):
+            carried.end()
+        return counts(breaker), bool(carried)
+
+    assert outcome("lane", in_lane) == outcome("general", lambda b: Visit.begin(b).enter())
