@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from inspect import CO_ASYNC_GENERATOR
 from sys import _getframe
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import ParamSpec, TypeVar, cast
 
 from cb_core import permit as permits
@@ -24,6 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 NO_LANE = Lane(time.monotonic, BYSTANDER)
+_MOST_PLAIN_BLOCKS = 1000  # Code that is compiled at run time must not pile up.
 _without_init = object.__new__
 _CAN_TIME_OUT = NO_DECLARATION.allowing(TIMEOUT)
 
@@ -44,8 +45,8 @@ class Gate:
         self.lane = NO_LANE
         self.find = find
         self.is_fixed = is_fixed  # Will `find` give this worker to every caller?
-        # The ids of the code whose blocks have ended in the frame where they began.
-        self.plain_blocks: set[int] = set()
+        # By id, the code whose blocks end in the frame where they began.
+        self.plain_blocks: dict[int, CodeType] = {}
 
 
 class Breaker:
@@ -168,7 +169,9 @@ class Breaker:
     def _leave(self, frame: FrameType) -> Permit:
         blocks = self._blocks
         if frame in blocks:
-            self._gate.plain_blocks.add(id(frame.f_code))
+            code, known = frame.f_code, self._gate.plain_blocks
+            if "__enter__" not in code.co_names and len(known) < _MOST_PLAIN_BLOCKS:
+                known[id(code)] = code
         else:
             frames = {permit: began_in for began_in, permit in blocks.copy().items()}
             ours = [permit for permit in permits.entered.get() if permit in frames]

@@ -1,7 +1,7 @@
 """The exceptions that Breakerboard raises."""
 
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any
 
 # While the WSGI middleware runs an app, this holds the newest rejection made in that request.
 newest_rejection: ContextVar["list[RejectedError] | None"] = ContextVar(
@@ -21,25 +21,10 @@ class ParkError(Exception):
     """A call could not be parked, so it has no receipt. Its cause is why it was to be parked."""
 
 
-class _Argument:
-    """An attribute that is read from `args` unless it was set."""
-
-    def __init__(self, position: int) -> None:
-        self._position = position
-
-    def __get__(self, error: BaseException | None, kind: object) -> Any:
-        return self if error is None else error.args[self._position]
-
-
 class RejectedError(Exception):
     """A breaker refused the call, so nothing ran."""
 
     _refuser = "Breaker"
-    # An open circuit's errors are made without `__init__`, which would double a refusal's cost.
-    name = cast(str, _Argument(0))
-    retry_after = cast(float, _Argument(1))
-    last_error = cast(str | None, _Argument(2))
-    reason = cast(str, _Argument(3))
 
     def __init__(
         self, name: str, retry_after: float = 1.0, last_error: str | None = None, reason: str = ""

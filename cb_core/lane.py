@@ -66,11 +66,18 @@ class Lane:
         """Count and announce a call that starts before `barred_until`, and return its error."""
         name, end, longest, last_error, reason = self.bar
         wait = end - now if end < inf else longest
+        # Not through `__init__`, which would double a refusal's cost.
         error = _without_init(CircuitOpenError, name, wait, last_error, reason)
+        error.__dict__ = {
+            "name": name,
+            "retry_after": wait,
+            "last_error": last_error,
+            "reason": reason,
+        }
         if (noted := newest_rejection.get()) is not None:
             noted[:] = [error]
         self.refused.append(now)
-        if len(self.refused) > BUFFER:
+        if len(self.refused) > BUFFER or self.cell.lane is not self:
             self.cell.fold(self)
         if listeners.rejections_are_heard:
             self.cell.around.listeners.emit(CallRejected(name, error, False))

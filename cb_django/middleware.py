@@ -79,7 +79,7 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
 def _breaker_for(request: HttpRequest) -> Breaker | None:
     path, match = request.path_info, request.resolver_match
     breaker = breakers._bound_routes().find(path, match.view_name if match else None)
-    return None if breaker is None or is_operators(path, request.path, match) else breaker
+    return None if breaker is None or is_operators(path, match) else breaker
 
 
 def _aborted(request: HttpRequest, error: BaseException) -> None:

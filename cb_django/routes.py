@@ -20,11 +20,12 @@ from django.utils import translation
 _OPERATORS_APPS = frozenset({"admin", "breakerboard"})
 
 
-def is_operators(path: str, whole_path: str, match: ResolverMatch | None) -> bool:
+def is_operators(path: str, match: ResolverMatch | None) -> bool:
     """Tell whether an operator needs this page to reach the switches."""
     static, login = _places()
     if match and (not _OPERATORS_APPS.isdisjoint(match.app_names) or match.view_name == login):
         return True
+    whole_path = get_script_prefix() + path[1:]
     if static and (path.startswith(static) or whole_path.startswith(static)):
         return True
     return str(login).partition("?")[0] in (path, whole_path)
@@ -46,7 +47,7 @@ def is_operators_path(path: str) -> bool:
     language = translation.get_language_from_path(path) or settings.LANGUAGE_CODE
     with translation.override(language), suppress(Resolver404):
         match = resolve(path) if getattr(settings, "ROOT_URLCONF", None) else None
-    return is_operators(path, get_script_prefix() + path[1:], match)
+    return is_operators(path, match)
 
 
 def view_names(resolver: URLResolver | None = None, prefix: str = "") -> Iterator[str]:

@@ -36,10 +36,15 @@ def install(app: Flask, routes: Routes) -> None:
 
     # Flask inspects a signal's receiver and a teardown function at each request, which takes
     # longer than all that these two do.
-    finalize, tear_down = app.finalize_request, app.do_teardown_request
+    finalize, tear_down = _method(app, "finalize_request"), _method(app, "do_teardown_request")
 
     def finalize_request(*args: Any, **kwargs: Any) -> Response:
-        return _counted(finalize(*args, **kwargs))
+        try:
+            response = finalize(*args, **kwargs)
+        except Exception as error:  # From an after_request function. Flask will answer 500.
+            note(error)
+            raise
+        return _counted(response)
 
     def do_teardown_request(*args: Any, **kwargs: Any) -> None:
         _leave(args, kwargs)
@@ -47,6 +52,12 @@ def install(app: Flask, routes: Routes) -> None:
 
     app.finalize_request = finalize_request  # type: ignore[method-assign]
     app.do_teardown_request = do_teardown_request  # type: ignore[method-assign]
+
+
+def _method(app: Flask, name: str) -> Callable[..., Any]:
+    """Return the app's method as it is now, but for a later patch of its class by a monitor."""
+    own: Callable[..., Any] | None = vars(app).get(name)
+    return own or (lambda *args, **kwargs: getattr(type(app), name)(app, *args, **kwargs))
 
 
 def is_operators(app: Flask, endpoint: str) -> bool:

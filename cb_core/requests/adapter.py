@@ -176,9 +176,9 @@ class BreakerAdapter(HTTPAdapter):
         if self._name and (chosen := self._name(request)) is not None:
             return _fitted(self._prefix, chosen)
         url = request.url or ""
-        origin = url[: url.find("/", len("https://")) + 1]
+        origin = url[: url.find("/", url.find("://") + 3) + 1]
         # Neither a password nor a query is to stay in the cache.
-        if not origin or "@" in origin or "?" in origin:
+        if "://" not in origin or "@" in origin or "?" in origin:
             return _host_name(self._prefix, url)
         return _cached_host_name(self._prefix, origin)
 

@@ -12,6 +12,7 @@ from cb_core.lane import BUFFER
 from cb_core.permit import LanePermit
 from cb_core.routes import LaneVisit, Visit, in_lane
 from tests.support.calls import Down, boom, fail, state, succeed
+from tests.support.http import Canned
 
 
 def refusal(call):
@@ -158,3 +159,32 @@ def test_a_visit_in_the_lane_is_judged_like_any_other(breakers, status, error, i
         return counts(breaker), bool(carried)
 
     assert outcome("lane", in_lane) == outcome("general", lambda b: Visit.begin(b).enter())
+
+
+def test_a_refusal_survives_a_change_of_its_args(refused):
+    refusal(refused)
+    error = refusal(refused)
+    error.args = ("while charging",)
+    assert (error.name, error.retry_after) == ("a", 5)
+
+
+def test_a_long_scheme_does_not_merge_hosts(mount, breakers):
+    session = mount()
+    session.mount("http+unix://", breakers.adapter(inner=Canned()))
+    for host in "ab":
+        session.get(f"http+unix://{host}/")
+    assert [status.name for status in breakers.control.statuses()] == ["a:80", "b:80"]
+
+
+def test_a_block_that_is_entered_by_hand_keeps_to_the_general_path(breakers):
+    def begin(and_end):
+        permit = breaker.__enter__()
+        if and_end:
+            breaker.__exit__(None, None, None)
+        return permit
+
+    breaker = breakers.get("a")
+    begin(and_end=True)
+    assert type(begin(and_end=False)) is not LanePermit
+    breaker.__exit__(None, None, None)
+    assert counts(breaker) == (2, 0)

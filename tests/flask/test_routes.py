@@ -116,3 +116,13 @@ def test_no_pattern_closes_static_files_or_flask_logins_page(make_app):
     CircuitBreakers(app).control.force_open("site")
     paths = ("/sign_in", "/static/missing.css", "/other")
     assert [app.test_client().get(path).status_code for path in paths] == [200, 404, 503]
+
+
+def test_a_rejection_in_an_after_request_function_is_not_the_routes_failure(make_app, breakers):
+    app = make_app(CIRCUIT_BREAKERS_STORE="memory://", CIRCUIT_BREAKERS_ROUTES={"/": "site"})
+    breakers.init_app(app)
+    breakers.control.force_open("payments")
+    app.add_url_rule("/", "home", lambda: "home")
+    app.after_request(breakers.protect("payments")(lambda response: response))
+    assert [app.test_client().get("/").status_code for _ in range(2)] == [500, 500]
+    assert breakers.control.status("site").failures == 0
