@@ -5,7 +5,6 @@ from typing import Any
 from weakref import WeakSet
 
 from cb_core import values
-from cb_core.breaker import NO_LANE
 from cb_core.home import Home
 from cb_core.options import NO_DECLARATION, Declaration
 from cb_core.process import locked
@@ -55,6 +54,7 @@ class DeferredHome(Home):
             for name, declaration in self._declarations.items():
                 registry._declare(name, declaration)
             registry._catalog.include(self._catalog)
+            registry._worker().follow(self._overrides)
             registry._listeners.add(self._listeners.forward)
             self._registries.add(registry)
             self._empty_gates()
@@ -63,10 +63,6 @@ class DeferredHome(Home):
         with locked():
             self._registries.discard(registry)
             self._empty_gates()
-
-    def _empty_gates(self) -> None:
-        for gate in self._gates.values():
-            gate.lane = NO_LANE
 
     def _is_fixed(self, worker: Worker) -> bool:
         with locked():

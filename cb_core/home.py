@@ -7,7 +7,7 @@ from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from cb_core import decorator
-from cb_core.breaker import Breaker, Gate
+from cb_core.breaker import NO_LANE, Breaker, Gate
 from cb_core.control import Control
 from cb_core.errors import ConfigError
 from cb_core.listeners import Listener, Listeners, hear_rejections
@@ -17,7 +17,7 @@ from cb_core.recovery.catalog import Catalog
 from cb_core.recovery.component import Component
 from cb_core.recovery.plan import read_plan
 from cb_core.text import clean_name, quoted
-from cb_core.worker import Worker
+from cb_core.worker import Override, Worker
 
 if TYPE_CHECKING:
     from requests import PreparedRequest
@@ -39,6 +39,7 @@ class Home(ABC):
         self._listeners = Listeners()
         self._gates: dict[str, Gate] = {}
         self._handles: dict[str, Breaker] = {}  # Those without options.
+        self._overrides: list[Override] = []
         self._token = uuid4().hex
         _homes[self._token] = self
 
@@ -162,6 +163,10 @@ class Home(ABC):
                 self._gates.setdefault(name, Gate(name, self._worker, self._is_fixed))
         return Breaker(self._gates[name], options)
 
+    def _empty_gates(self) -> None:
+        for gate in self._gates.values():
+            gate.lane = NO_LANE
+
     # A copied or pickled session keeps its adapter, which must go on using the same breakers.
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -173,6 +178,10 @@ class Home(ABC):
     def _recipe(self) -> "Callable[[], Home] | None":
         """Return a picklable way to make this home's equal in another process."""
         return None
+
+
+def all_homes() -> list[Home]:
+    return [home for reference in _homes.valuerefs() if (home := reference())]
 
 
 def _revive(token: str, recipe: Callable[[], Home] | None) -> Home:

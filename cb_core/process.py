@@ -48,6 +48,11 @@ def uwsgi_will_fork() -> bool:
     return uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())
 
 
+def under_pytest() -> bool:
+    # A server that a test starts inherits the variable, but has not loaded pytest.
+    return "_pytest.config" in sys.modules and "PYTEST_VERSION" in os.environ
+
+
 def has_asyncio_loop() -> bool:
     """Tell asyncio from other kinds of event loop, in which we can neither wait nor cancel."""
     try:

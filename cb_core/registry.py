@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from cb_core import values
 from cb_core.clock import Clock, SystemClock
-from cb_core.home import Home
+from cb_core.home import Home, all_homes
 from cb_core.options import Declaration, read_layer, read_layers
+from cb_core.process import locked
 from cb_core.stores import Store, open_store
 from cb_core.text import clean_note
 from cb_core.worker import Worker
@@ -18,8 +19,14 @@ if TYPE_CHECKING:
     from redis import Redis, RedisCluster
 
 
+# While a test has put one here, registries in memory that have no clock of their own get the last.
+stand_in_clocks: list[Clock] = []
+
+
 class Registry(Home):
     """Owns a set of breakers and their link to a store. Making one does no I/O."""
+
+    _is_left_over = False  # It was made in a test that has ended.
 
     def __init__(
         self,
@@ -48,34 +55,65 @@ class Registry(Home):
             "max_store_wait": max_store_wait,
             "max_breakers": max_breakers,
         }
-        clock = clock or SystemClock()
-        opened = open_store(store, clock)
-        self._own = Worker(
-            opened,
-            opened if park_store is None else open_store(park_store, clock, "park_store"),
-            clock,
-            self._listeners,
-            service=clean_note("service", service) or "default",
-            host=clean_note("host", host or "") or socket.gethostname(),
-            defaults=read_layer(defaults, "the defaults"),
-            layers=read_layers(breakers),
-            sync_interval=values.read("sync_interval", sync_interval, values.duration),
-            max_store_wait=values.read(
-                "max_store_wait", max_store_wait, partial(values.duration, zero=True)
-            ),
-            max_breakers=values.read("max_breakers", max_breakers, values.count),
-        )
+        self._own = self._new_worker(store, park_store)
+        self._own.follow(self._overrides)
 
     def close(self) -> None:
         self._own.supervisor.close()
         if self._own.cells or self._own.sync.is_running:
             self._own.close()
 
+    @property
+    def _is_private(self) -> bool:
+        """Tell whether its store is in memory and of its own making."""
+        return not self._own.store.blocking and isinstance(self._arguments["store"], str)
+
+    def _new_worker(self, wanted: object, parking: object) -> Worker:
+        given = self._arguments
+        clock = given["clock"] or SystemClock()
+        store = open_store(wanted, clock)
+        if stand_in_clocks and not (given["clock"] or store.blocking):
+            clock = stand_in_clocks[-1]
+            store = open_store(wanted, clock)
+        return Worker(
+            store,
+            store if parking is None else open_store(parking, clock, "park_store"),
+            clock,
+            self._listeners,
+            service=clean_note("service", given["service"]) or "default",
+            host=clean_note("host", given["host"] or "") or socket.gethostname(),
+            defaults=read_layer(given["defaults"], "the defaults"),
+            layers=read_layers(given["breakers"]),
+            sync_interval=values.read("sync_interval", given["sync_interval"], values.duration),
+            max_store_wait=values.read(
+                "max_store_wait", given["max_store_wait"], partial(values.duration, zero=True)
+            ),
+            max_breakers=values.read("max_breakers", given["max_breakers"], values.count),
+        )
+
+    def _renew(self) -> None:
+        """Begin again as a new process would, with the same code."""
+        old, given = self._own, self._arguments
+        # Only a store in memory is made again. A file's path may be relative to another folder now.
+        new = self._new_worker(
+            old.store if old.store.blocking else given["store"],
+            old.lot.home if old.lot.home.blocking else given["park_store"],
+        )
+        old.supervisor.close()
+        old.supervisor.abandon()
+        if old.sync.is_running:
+            old.close()
+        with locked():
+            new.succeed(old)
+            self._own = new
+            for home in all_homes():
+                home._empty_gates()
+
     def _worker(self) -> Worker:
         return self._own
 
     def _is_fixed(self, worker: Worker) -> bool:
-        return True
+        return worker is self._own
 
     def _declare(self, name: str, declaration: Declaration) -> None:
         self._own.declare(name, declaration)
@@ -88,3 +126,7 @@ class Registry(Home):
             for store in stores
         )
         return partial(Registry, **self._arguments) if by_url else None
+
+
+def all_registries() -> list[Registry]:
+    return [home for home in all_homes() if isinstance(home, Registry) and hasattr(home, "_own")]

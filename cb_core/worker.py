@@ -3,7 +3,10 @@
 import atexit
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from itertools import chain
+from math import inf
+from typing import Any, NamedTuple
 from uuid import uuid4
 from weakref import WeakSet
 
@@ -22,7 +25,9 @@ from cb_core.fleet.records import (
     ORDER,
     RULE,
     SETTINGS,
+    Mode,
     Origins,
+    Settings,
     WorkerReport,
 )
 from cb_core.fleet.rounds import Stage
@@ -40,6 +45,7 @@ from cb_core.runtime_names import RuntimeNames
 from cb_core.status import Picture, Status, combine
 from cb_core.stores import Store
 from cb_core.surroundings import Surroundings
+from cb_core.text import matches
 
 _workers: WeakSet["Worker"] = WeakSet()
 
@@ -58,10 +64,18 @@ def _forget_the_parents_calls() -> None:
         for cell in worker.cells.values():
             cell.lane.durations.clear()
             cell.lane.refused.clear()
+            cell.lane.shut()  # So that its first call starts its own sync.
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_the_parents_calls)
+
+
+class Override(NamedTuple):
+    """A mode that a test has set, in this process alone."""
+
+    patterns: Sequence[str]
+    mode: Mode
 
 
 class Worker:
@@ -122,6 +136,7 @@ class Worker:
             [],
         )
         self._layers = layers
+        self._overrides: list[list[Override]] = []  # Those of each home that it serves.
         for name in layers:
             self.declare(name)
         _workers.add(self)
@@ -155,7 +170,7 @@ class Worker:
 
     def _new_cell(self, name: str) -> Cell:
         cell = self.cells[name] = Cell(name, self._around, self._layers.get(name, NO_LAYER))
-        cell.adopt(self.view.settings.get(name, NO_SETTINGS), self.view.circuit(name))
+        cell.adopt(self._settings(name), self.view.circuit(name))
         return cell
 
     def _on_change(self, kind: str, name: str) -> None:
@@ -169,7 +184,7 @@ class Worker:
         elif kind != ORDER and (cell := self.cells.get(name)):
             fleet = self.view.circuit(name)
             if kind == SETTINGS:
-                cell.adopt(self.view.settings.get(name, NO_SETTINGS), fleet)
+                cell.adopt(self._settings(name), fleet)
             else:
                 cell.follow(fleet)
             if fleet.is_closed and cell.activity():
@@ -199,6 +214,35 @@ class Worker:
         return Policy(
             **{**(self._around.defaults.policy if declared is None else declared), **tuning}
         )
+
+    # For users' tests.
+
+    def follow(self, overrides: list[Override]) -> None:
+        self._overrides.append(overrides)
+        if overrides:
+            self.adopt_settings()
+
+    def adopt_settings(self) -> None:
+        with locked():
+            for name, cell in self.cells.items():
+                cell.adopt(self._settings(name), self.view.circuit(name))
+
+    def succeed(self, old: "Worker") -> None:
+        """Take over what code has said to another worker, and none of its state."""
+        self.lot.around_replay, self._overrides = old.lot.around_replay, old._overrides
+        for name, cell in old.cells.items():
+            if not cell.made_at_run_time:
+                self.declare(name, cell.declaration)
+        self.adopt_settings()
+
+    def _settings(self, name: str) -> Settings:
+        settings = self.view.settings.get(name, NO_SETTINGS)
+        for patterns, mode in chain(*self._overrides):
+            if any(matches(pattern, name) for pattern in patterns):
+                settings = replace(
+                    settings, mode=mode, until=inf, actor="tests", reason="in a test"
+                )
+        return settings
 
     # The sync's chores.
 
@@ -248,7 +292,7 @@ class Worker:
             picture = Picture(
                 name,
                 *self._declared(name, reports),
-                view.settings.get(name, NO_SETTINGS),
+                self._settings(name),
                 (NO_FLEET if own else view.circuit(name)) if self.store.shared else None,
                 reports,
                 next(filter(None, problems), None),

@@ -12,7 +12,7 @@ class BreakerboardConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from cb_django import checks, routes, sqlite_retry
+        from cb_django import checks, conf, isolation, routes, sqlite_retry
 
         control_rooms.append(routes.is_operators_path)
         connection_created.connect(sqlite_retry.install)
@@ -20,3 +20,5 @@ class BreakerboardConfig(AppConfig):
             sqlite_retry.install(connection)
         register(checks.check_settings, "breakers")
         register(checks.check_deployment, "breakers", deploy=True)
+        if conf.under_test():
+            isolation.install()

@@ -11,7 +11,7 @@ from django.utils.module_loading import import_string
 from cb_core import ConfigError, Registry
 from cb_core.monitoring import read_token
 from cb_core.routes import Routes
-from cb_core.stores import Store
+from cb_core.stores import Store, open_store
 from cb_django import conf
 from cb_django.connection import CLOCKS
 from cb_django.middleware import CircuitBreakerMiddleware
@@ -40,9 +40,9 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     except ConfigError as error:
         return [*found, _error(error, "E004")]
     try:
-        conf.store(stores, testing=True)
+        open_store(conf.store_for_tests(stores))
         conf.park_store(stores, testing=False)
-        store = conf.store(stores, testing=False)
+        store = conf.store(stores)
     except ConfigError as error:
         return [*found, _error(error, "E003")]
     if caveat := store.caveat():
@@ -112,7 +112,7 @@ def check_deployment(**kwargs: Any) -> list[CheckMessage]:
             )
         )
     try:
-        shared = conf.store(conf.read(), testing=False).shared
+        shared = conf.store(conf.read()).shared
     except ConfigError:
         return found  # check_settings reports it.
     if not shared:

@@ -1,6 +1,5 @@
 """Read `settings.CIRCUIT_BREAKERS`, and keep a project's tests away from its real store."""
 
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from django.conf import settings
 from cb_core import ConfigError
 from cb_core.deferred import read_settings
 from cb_core.monitoring import read_token
+from cb_core.process import under_pytest
 from cb_core.stores import Store, open_store
 from cb_core.text import nearest, quoted
 from cb_django.store import OrmStore
@@ -39,27 +39,30 @@ def database(arguments: Mapping[str, Any]) -> str | None:
     return str(alias).strip()
 
 
-def store(arguments: Mapping[str, Any], *, testing: bool) -> Store:
-    if testing:
-        return open_store(arguments.get("test_store", "memory://"))
+def store(arguments: Mapping[str, Any]) -> Store:
     if "store" in arguments:
         return open_store(arguments["store"])
     return OrmStore(database(arguments), forbidden=under_test)
 
 
-def park_store(arguments: Mapping[str, Any], *, testing: bool) -> Store:
+def store_for_tests(arguments: Mapping[str, Any]) -> Any:
+    """Return it as it was given. From a URL, a registry can make a new store for each test."""
+    return arguments.get("test_store", "memory://")
+
+
+def park_store(arguments: Mapping[str, Any], *, testing: bool) -> Any:
     """In tests the ORM is safe here: it is used on the caller's connection, like any model."""
     if "park_store" not in arguments:
         return OrmStore(database(arguments))
     real = open_store(arguments["park_store"], option="PARK_STORE")
-    return store(arguments, testing=True) if testing else real
+    return store_for_tests(arguments) if testing else real
 
 
 def registry_arguments(*, testing: bool) -> dict[str, Any]:
     arguments = read()
     arguments.pop("routes", None)
     read_token(arguments.pop("monitor_token", None))
-    chosen = store(arguments, testing=testing)
+    chosen = store_for_tests(arguments) if testing else store(arguments)
     rest = {key: value for key, value in arguments.items() if key not in STORE_KEYS}
     return {**rest, "store": chosen, "park_store": park_store(arguments, testing=testing)}
 
@@ -69,8 +72,7 @@ def under_test() -> bool:
 
     `mail.outbox` would not do: the locmem backend makes one on a staging server too.
     """
-    # A server that a test starts inherits the variable, but has not loaded pytest.
-    if "_pytest.config" in sys.modules and "PYTEST_VERSION" in os.environ:
+    if under_pytest():
         return True
     # setup_test_environment(), which every runner calls, leaves this behind.
     test_state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)

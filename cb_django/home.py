@@ -17,7 +17,7 @@ from cb_core.listeners import SIGNAL_NAMES, tell_receiver
 from cb_core.process import locked
 from cb_core.routes import Routes
 from cb_core.worker import Worker
-from cb_django import conf, parking, signals, threads
+from cb_django import conf, isolation, parking, signals, threads
 
 
 class ProjectBreakers(DeferredHome):
@@ -31,6 +31,7 @@ class ProjectBreakers(DeferredHome):
         if not self._testing and conf.under_test():
             self._testing = True  # For good: code that runs after the tests is theirs too.
             self._unbind()
+            isolation.install()
         registry = self._registry
         if registry is None:
             # Outside the lock, since reading the settings may import the project's modules.

@@ -12,7 +12,7 @@ from cb_core import ConfigError, Event, Registry
 from cb_core.deferred import DeferredHome, read_settings
 from cb_core.listeners import SIGNAL_NAMES, Listener, tell_receiver
 from cb_core.monitoring import read_token
-from cb_core.process import locked
+from cb_core.process import locked, under_pytest
 from cb_core.routes import Routes
 from cb_core.stores import SQLiteStore
 from cb_core.worker import Worker
@@ -64,6 +64,7 @@ class CircuitBreakers(DeferredHome):
             return registry._worker()
         with locked():
             registries = list(self._registries)
+        registries = [each for each in registries if not each._is_left_over] or registries
         if len(registries) == 1:
             return registries[0]._worker()
         if registries:
@@ -81,6 +82,8 @@ def _settings(app: Flask) -> dict[str, Any]:
         raise ConfigError(f"Flask takes flat keys, such as {PREFIX}STORE, not one dict.")
     given = {key: value for key, value in app.config.items() if key.upper().startswith(PREFIX)}
     arguments = read_settings(given, prefix=PREFIX, extra=("ROUTES", "MONITOR_TOKEN"))
+    if under_pytest() and app.instance_path == app.auto_find_instance_path():
+        arguments.setdefault("store", "memory://")  # That folder is the development server's.
     if "store" not in arguments:
         folder = Path(app.instance_path)
         with suppress(OSError):  # Calls work without it, and the store logs why it cannot be read.

@@ -21,6 +21,9 @@ PAGE = 100  # Rows that are read or changed at once.
 BUSY_SECONDS = 5.0  # How long a locked SQLite file is tried.
 _TIME_DIGITS = 14
 
+# Each running test's list of the calls that it has parked.
+watchers: dict[object, list[tuple["Lot", str]]] = {}
+
 
 class Lot:
     def __init__(self, store: Store, now: Callable[[], float]) -> None:
@@ -38,6 +41,10 @@ class Lot:
         self._store = self._store or self.home.parking()
         return self._store
 
+    @property
+    def is_open(self) -> bool:
+        return self._store is not None
+
     def ask(self, question: Callable[[ParkStore], T]) -> T:
         """Return the store's answer, or raise `StoreError`."""
         try:
@@ -54,6 +61,8 @@ class Lot:
         notes = Notes().with_error(now, error).write()
         row = Row(id, name, WAITING, self.back(id), now, 1, notes, call)
         self.ask(lambda store: store.add(row))
+        for parked in list(watchers.values()):
+            parked.append((self, id))
         if not self.store.durable:
             self._warnings.once(
                 name,

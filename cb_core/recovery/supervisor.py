@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from inspect import iscoroutine
 from math import inf
 from typing import Any
 
@@ -53,6 +54,13 @@ class Supervisor:
                 run.retire()
         for run in roots:
             finish(Visit(self._clock, can_await=False).stop_the_retired(run))
+
+    def abandon(self) -> None:
+        """After `close`, give up the stops that only a later async caller could have awaited."""
+        for run in self.runs.values():
+            for life in run.to_stop:
+                if iscoroutine(life.stopping):
+                    life.stopping.close()
 
     def publish(self) -> None:
         with locked():

@@ -1,15 +1,13 @@
-"""Helpers for your own tests."""
+"""Time that a test moves."""
 
 import time
 from datetime import timedelta
 
 from cb_core import values
 
-__all__ = ["FakeClock"]
-
 
 class FakeClock:
-    """A clock that moves only when told to. Pass it as `Registry(clock=...)`."""
+    """A clock that moves only when told to. Pass it as `clock=` to `Registry` or `isolated`."""
 
     def __init__(self) -> None:
         self._began = float(int(time.time()))

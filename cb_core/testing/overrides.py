@@ -1,0 +1,82 @@
+"""Put breakers in a mode for the length of a test."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, cast
+
+from cb_core import values
+from cb_core.control.statuses import Names, read_patterns
+from cb_core.errors import ConfigError
+from cb_core.fleet.records import Mode
+from cb_core.home import Home
+from cb_core.process import locked
+from cb_core.registry import all_registries
+from cb_core.text import quoted
+from cb_core.worker import Override
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The words of the commands and of the states, for those who think in them.
+_ALIASES = {
+    **dict.fromkeys(("open", "force_open"), Mode.FORCED_OPEN),
+    **dict.fromkeys(("closed", "force_close", "force_closed"), Mode.FORCED_CLOSED),
+}
+
+
+class override:
+    """Hold breakers in a mode, in this process alone. The store is not written.
+
+    A context manager, or a decorator for a test or a class of tests. `name` may be a pattern.
+    """
+
+    def __init__(self, breakers: Home, name: Names, mode: Mode | str) -> None:
+        if not isinstance(breakers, Home):
+            raise ConfigError(
+                f"override takes your breakers first, then a name; not {quoted(breakers)}."
+            )
+        self._overrides = breakers._overrides
+        self._own = Override(read_patterns(name), values.read("mode", mode, _mode))
+
+    def __enter__(self) -> Self:
+        with locked():
+            self._overrides.append(self._own)
+            _obey()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with locked():
+            places = [n for n, each in enumerate(self._overrides) if each is self._own]
+            del self._overrides[places[-1]]
+            _obey()
+
+    def __call__(self, test: F) -> F:
+        if isinstance(test, type):
+            for name, method in inspect.getmembers(test, inspect.isfunction):
+                if name.startswith("test"):
+                    setattr(test, name, self(method))
+            return test
+        if inspect.isgeneratorfunction(test) or inspect.isasyncgenfunction(test):
+            raise ConfigError("override cannot decorate a generator. Use `with` around its yield.")
+
+        def overridden(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return test(*args, **kwargs)
+
+        async def overridden_async(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await test(*args, **kwargs)
+
+        wrapper = overridden_async if inspect.iscoroutinefunction(test) else overridden
+        return cast(F, functools.wraps(test)(wrapper))
+
+
+def _mode(given: object) -> Mode:
+    word = re.sub(r"[\s-]+", "_", str(given))
+    return _ALIASES.get(word) or values.choice(word, among=list(Mode))
+
+
+def _obey() -> None:
+    for registry in all_registries():
+        registry._worker().adopt_settings()

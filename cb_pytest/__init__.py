@@ -1,0 +1,69 @@
+"""Breakerboard's pytest plugin. It imports nothing of ours until the project's own code has."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from cb_core import Registry
+    from cb_core.home import Home
+    from cb_core.testing import FakeClock
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("keep_breakers", "Let breakers keep their state between tests", "bool", False)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "keep_breakers: do not undo what this test does to breakers")
+
+
+@pytest.fixture(autouse=True)
+def _breakerboard_isolation(request: pytest.FixtureRequest) -> Iterator[None]:
+    if request.config.getini("keep_breakers") or request.node.get_closest_marker("keep_breakers"):
+        yield
+    elif "cb_core" in sys.modules:
+        from cb_core.testing import isolated
+
+        with isolated():
+            yield
+    else:
+        yield
+        if "cb_core" in sys.modules:  # The test has imported it.
+            from cb_core.testing.isolation import Isolation
+
+            Isolation().end()
+
+
+@pytest.fixture
+def breaker_clock() -> "Iterator[FakeClock]":
+    """A clock that moves only by `advance`. All breakers in memory run on it during the test."""
+    from cb_core.testing import FakeClock, isolated
+
+    with isolated(clock := FakeClock()):
+        yield clock
+
+
+@pytest.fixture
+def breaker_registry(breaker_clock: "FakeClock") -> "Iterator[Registry]":
+    """A new registry in memory, on `breaker_clock` and without jitter."""
+    from cb_core import Registry
+
+    with closing(Registry(clock=breaker_clock, defaults={"jitter": 0})) as registry:
+        yield registry
+
+
+@pytest.fixture
+def breaker_override() -> "Iterator[Callable[[Home, str, str], None]]":
+    """Call it like `cb_core.testing.override`. The mode holds until the test ends."""
+    from cb_core.testing import override
+
+    with ExitStack() as stack:
+
+        def hold(breakers: "Home", name: str, mode: str) -> None:
+            stack.enter_context(override(breakers, name, mode))
+
+        yield hold
