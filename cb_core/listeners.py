@@ -1,10 +1,8 @@
 """Deliver events to listeners, on the caller's thread, without letting them hurt the call."""
 
-import asyncio
 import inspect
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,7 +16,7 @@ from cb_core.events import (
     SettingsChanged,
     StateChanged,
 )
-from cb_core.process import locked
+from cb_core.process import has_asyncio_loop, in_background, locked
 from cb_core.text import describe, quoted
 
 log = logging.getLogger("breakerboard")
@@ -40,7 +38,6 @@ SIGNAL_NAMES: dict[type[Event], str] = {
 rejections_are_heard = False
 
 _delivering = ContextVar("breakerboard_delivering", default=False)
-_tasks: "set[asyncio.Task[None]]" = set()  # A loop holds its tasks only weakly.
 
 
 def hear_rejections(*_: object, **__: object) -> None:
@@ -111,10 +108,8 @@ def tell_receiver(
             log_bug(culprit, error)
 
     if inspect.iscoroutinefunction(receiver):
-        with suppress(RuntimeError):  # There is no running loop.
-            task = asyncio.get_running_loop().create_task(as_a_task())
-            _tasks.add(task)
-            task.add_done_callback(_tasks.discard)
+        if has_asyncio_loop():
+            in_background(as_a_task())
             return
         receiver = to_sync(receiver)
     try:

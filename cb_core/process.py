@@ -4,9 +4,9 @@ import asyncio
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from random import SystemRandom
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -60,6 +60,16 @@ def has_asyncio_loop() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+_tasks: "set[asyncio.Task[None]]" = set()  # A loop holds its tasks only weakly.
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    task = asyncio.get_running_loop().create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
 
 
 def new_lock() -> "threading.RLock":

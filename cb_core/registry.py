@@ -100,7 +100,6 @@ class Registry(Home):
             old.lot.home if old.lot.home.blocking else given["park_store"],
         )
         old.supervisor.close()
-        old.supervisor.abandon()
         if old.sync.is_running:
             old.close()
         with locked():

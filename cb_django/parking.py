@@ -57,7 +57,11 @@ class OrmParking(ParkStore):
             cursor.execute(self._insert, (hashed(row.name), *row))
 
     def count(self, name: str) -> int:
-        with self._using():
+        with self._using() as connection:
+            if connection.vendor == "sqlite" and connection.in_atomic_block:
+                # An insert follows, and SQLite waits for a lock only if nothing has been read yet.
+                with connection.cursor() as cursor:
+                    cursor.execute("DELETE FROM cb_django_parkedcall WHERE 0")
             return self._table().filter(name_key=hashed(name)).count()
 
     def piles(self) -> Sequence[Pile]:
@@ -97,6 +101,10 @@ class OrmParking(ParkStore):
         with self._using() as connection, connection.cursor() as cursor:
             cursor.execute(f"SELECT {CLOCKS[connection.vendor]}")
             return float(cursor.fetchone()[0])
+
+    def is_in_transaction(self) -> bool:
+        blocks = connections[self._alias].atomic_blocks
+        return not all(getattr(block, "_from_testcase", False) for block in blocks)
 
     def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
         return sync_to_async(work)()  # On the thread that has the request's connection.

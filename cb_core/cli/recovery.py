@@ -19,6 +19,7 @@ from cb_core.exports import as_json
 from cb_core.home import Home
 from cb_core.recovery import arguments as codec
 from cb_core.recovery.parked import ParkedCall
+from cb_core.recovery.replay import Pace
 
 POLL_SECONDS = 1.0
 PASS_SECONDS = 10.0  # Then a watcher looks again at the breakers that refused it.
@@ -90,10 +91,11 @@ def _watch(breakers: Home, given: dict[str, Any], as_lines: bool, out: Write, er
         with suppress(ValueError):  # Only the main thread may handle signals.
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, end))
         runner = stack.enter_context(closing(asyncio.Runner()))
+        pace = Pace()
         while goes_on():
             began, is_busy = time.monotonic(), False
             try:
-                one_pass = {**given, "duration": PASS_SECONDS, "watching": goes_on}
+                one_pass = {**given, "duration": PASS_SECONDS, "watching": goes_on, "pace": pace}
                 result = breakers.control._replay(runner, **one_pass)
                 is_busy = bool(result.delivered or result.failed)
                 line = as_json(result, indent=None) if as_lines else words.replayed(result)

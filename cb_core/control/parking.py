@@ -35,7 +35,7 @@ from cb_core.recovery.parked import (
     ParkedCall,
     revised,
 )
-from cb_core.recovery.replay import Replayed, Replayer
+from cb_core.recovery.replay import Pace, Replayed, Replayer
 from cb_core.stores.parking import ParkStore, Pile, Row
 from cb_core.text import quoted
 
@@ -211,16 +211,29 @@ class Parking(Statuses):
         actor: str,
         reason: str,
         watching: Callable[[], bool] | None = None,
+        pace: Pace | None = None,
     ) -> Replayed:
         """`watching` tells whether a replayer that keeps running should go on."""
         worker, signed = self._find(), signature(actor, reason)
         per_second = values.read("rate", rate, _rate)
         most = inf if limit is None else values.read("limit", limit, values.count)
         until = worker.now() + (values.read("duration", duration, values.duration_or_off) or inf)
+        if worker.lot.ask(lambda store: store.is_in_transaction()):
+            raise ConfigError(
+                "Replay cannot run inside a transaction on the parked calls' database: a rollback "
+                "would bring back calls that were delivered. Call it outside atomic()."
+            )
         piles = self._piles(name, (WAITING, FLAGGED))
         back = max((pile.last_place for pile in piles), default="")
-        replayer = Replayer(
+
+        def is_over() -> bool:
+            is_spent = replayer.tried.total() >= most or worker.now() >= until
+            return is_spent or (watching is not None and not watching())
+
+        replayer: Replayer = Replayer(
             *(worker, self._catalog.functions, self._last_success, runner, per_second, back),
+            is_over=is_over,
+            pace=pace or Pace(),
             lets_calls_rest=watching is not None,
         )
         if ids is None:
@@ -228,13 +241,9 @@ class Parking(Statuses):
         else:
             rows = self._chosen(name, ids, (WAITING, FLAGGED))
 
-        def is_over() -> bool:
-            is_spent = replayer.tried.total() >= most or worker.now() >= until
-            return is_spent or (watching is not None and not watching())
-
         try:
             if piles:
-                replayer.run(rows, is_over)
+                replayer.run(rows)
         finally:
             details = {key: {"calls": count} for key, count in replayer.tried.items() if count}
             try:

@@ -17,12 +17,8 @@ class Catalog:
         self.components.maps.append(other.components)
 
     def add_function(self, new: Parkable) -> None:
-        old = self.functions.get((new.breaker.name, new.name))
-        if old and not new.succeeds(old):
-            raise ConfigError(
-                f"Breaker {new.breaker.name!r} parks two functions as {new.name}, and a replay "
-                'could not tell them apart. Give each its own park(name="...").'
-            )
+        if old := self.functions.get((new.breaker.name, new.name)):
+            new.take_over(old)
         self.functions[new.breaker.name, new.name] = new
 
     def add_component(self, new: Component[object]) -> None:

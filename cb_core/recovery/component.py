@@ -1,12 +1,12 @@
 """A supervised component, as the code that uses it sees it."""
 
 import logging
+import os
 from collections.abc import Callable
-from contextvars import ContextVar
 from types import TracebackType
 from typing import Generic, TypeVar, cast
 
-from cb_core.errors import ConfigError, as_rejection
+from cb_core.errors import ConfigError
 from cb_core.process import locked
 from cb_core.recovery.plan import Plan
 from cb_core.recovery.run import Life
@@ -17,9 +17,6 @@ from cb_core.worker import Worker
 log = logging.getLogger("breakerboard")
 
 T = TypeVar("T", covariant=True)
-
-# The blocks that this thread or task is inside.
-_uses: ContextVar[tuple["Use[object]", ...]] = ContextVar("breakerboard_uses", default=())
 
 
 class Component(Generic[T]):
@@ -46,7 +43,7 @@ class Use(Generic[T]):
         self._plan = plan
         self._worker = find()
         self._life: Life | None = None
-        self._judged: BaseException | None = None  # By a descendant, in a block inside this one.
+        self._pid = os.getpid()
 
     def __enter__(self) -> T:
         self._worker.sync.wait()
@@ -78,32 +75,31 @@ class Use(Generic[T]):
         worker, plan = self._worker, self._plan
         visit = Visit(worker.clock, can_await=can_await)
         self._life = await visit.take(worker.supervisor.run(plan), plan.max_wait)
-        _uses.set((*(use for use in _uses.get() if use._life), self))
+        with locked():
+            self._life.run.blocks += 1
         return cast(T, self._life.instance)
 
     async def _exit(self, error: BaseException | None, *, can_await: bool) -> None:
         life, self._life = cast(Life, self._life), None
-        _uses.set(tuple(use for use in _uses.get() if use._life))
+        if os.getpid() != self._pid:
+            return  # It forked inside the block. The instance is the parent process's to stop.
         try:
-            if error is not None and error is not self._judged and not as_rejection(error):
+            if error is not None:
                 self._judge(life, error)
         finally:
-            self._judged = None
             with locked():
+                life.run.end_block()
                 life.release()
             await Visit(self._worker.clock, can_await=can_await).stop_the_retired(life.run)
 
     def _judge(self, life: Life, error: BaseException) -> None:
-        directive = self._plan.directive(error)
-        if directive is None:
-            return
-        # The error is about to pass through the ancestors' blocks, and is not theirs.
-        for use in _uses.get():
-            if self._plan.descends_from(use._plan):
-                use._judged = error
-        description = describe(error)
         with locked():
-            said = life is life.run.life and life.run.fail(directive, error, description)
+            verdict = life.run.judge(error)
+        if verdict is None:
+            return
+        description = describe(verdict.error)
+        with locked():
+            said = life.answers_for(verdict.directive) and life.run.fail(*verdict, description)
         if said:
             log.warning("%s", said)
             self._worker.sync.hurry()

@@ -29,6 +29,8 @@ from cb_core.text import scrub
 
 Function = Callable[..., Any]
 
+_NAME_THEM = 'Give each its own park(name="...")'
+
 
 class Parkable:
     def __init__(self, breaker: Breaker, fn: Function, park: Park, *, is_async: bool) -> None:
@@ -36,6 +38,7 @@ class Parkable:
         self.fn = fn
         self.park = park
         self.is_async = is_async
+        self.is_replaced = False  # A replay would run a function that is bound to other objects.
         self.name = park.name or _stored_name(fn)
         # A replay has every guard but the fallbacks.
         options = replace(breaker._options, fallback=None, last_good=None, park=None)
@@ -63,9 +66,15 @@ class Parkable:
         """Return the parameters that take `args`, or raise `TypeError` if the call does not fit."""
         return self._positional(len(args), *kwargs)
 
-    def succeeds(self, other: "Parkable") -> bool:
-        """Tell a function that is defined again, as in an app factory, from another of its name."""
-        return _identity(self.fn) == _identity(other.fn)
+    def take_over(self, old: "Parkable") -> None:
+        """Succeed a function of the same name, as in an app factory, or raise `ConfigError`."""
+        (plain, objects), (old_plain, old_objects) = _identity(self.fn), _identity(old.fn)
+        if plain != old_plain:
+            raise ConfigError(
+                f"Breaker {self.breaker.name!r} parks two functions as {self.name}, and a replay "
+                f"could not tell them apart. {_NAME_THEM}."
+            )
+        old.is_replaced = objects != old_objects
 
 
 class _ParkableCall(Call):
@@ -79,9 +88,12 @@ class _ParkableCall(Call):
         try:  # Before the call, which may change them and then fail.
             self._encoded = [arguments.encode(list(args)), arguments.encode(kwargs)]
         except (ValueError, RuntimeError) as error:
-            self._encoded = why = str(error)
+            self._encoded = f"In its arguments, {error}"
+        if of.is_replaced:
+            self._encoded = f"A later function has its name, and would get the call. {_NAME_THEM}"
+        if isinstance(why := self._encoded, str):
             of.breaker._cell().around.warnings.once(
-                (of.name, Park), f"In an outage, a call of {of.name} could not be parked: {why}."
+                (of.name, Park), f"In an outage, a call of {of.name} could not be parked. {why}."
             )
 
     def __enter__(self) -> "_ParkableCall":
@@ -121,7 +133,7 @@ class _ParkableCall(Call):
     def _payload(self) -> str:
         of = self._of
         if isinstance(self._encoded, str):
-            raise ValueError(f"In its arguments, {self._encoded}.")
+            raise ValueError(f"{self._encoded}.")
         try:
             positional = of.positional(self._args, self._kwargs)
         except TypeError as error:
@@ -164,13 +176,17 @@ def _stored_name(fn: Any) -> str:
     return f"{module}.{fn.__qualname__}"
 
 
-def _identity(fn: Any) -> object:
+def _identity(fn: Any) -> tuple[list[object], list[int]]:
+    """Return its name with the plain values that it is bound to, and the other objects' ids."""
     fn = inspect.unwrap(fn)
     if not isinstance(fn, FunctionType):
-        return fn
-    bound: list[object] = [fn.__module__, fn.__qualname__]
+        return [fn], []
+    bound = [fn.__module__, fn.__qualname__, *(fn.__defaults__ or ())]
+    bound += (fn.__kwdefaults__ or {}).values()
     for cell in fn.__closure__ or ():
         with suppress(ValueError):  # The cell is empty.
-            if isinstance(value := cell.cell_contents, str | bytes | int | float):
-                bound.append(value)
-    return bound
+            bound.append(cell.cell_contents)
+    plain = (str, bytes, int, float)
+    return [v for v in bound if isinstance(v, plain)], [
+        id(v) for v in bound if not isinstance(v, plain)
+    ]

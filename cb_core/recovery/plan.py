@@ -47,10 +47,13 @@ class Plan:
     max_wait: float = 0.0
     start_timeout: float = 30.0
 
-    def descends_from(self, other: "Plan") -> bool:
-        return self.parent is not None and (
-            self.parent is other or self.parent.descends_from(other)
-        )
+    def members(self, error: BaseException) -> list[BaseException]:
+        """Open an exception group, unless `on` names its kind."""
+        if not isinstance(error, BaseExceptionGroup) or any(
+            issubclass(kind, BaseExceptionGroup) and isinstance(error, kind) for kind in self.on
+        ):
+            return [error]
+        return [each for member in error.exceptions for each in self.members(member)]
 
     def directive(self, error: BaseException) -> Directive | None:
         return next((self.on[kind] for kind in type(error).__mro__ if kind in self.on), None)

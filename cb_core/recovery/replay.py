@@ -7,13 +7,20 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from itertools import chain
 from math import inf
 from typing import Any
 
 from cb_core import clock
 from cb_core.call import Call
 from cb_core.circuit import State
-from cb_core.errors import ConfigError, RejectedError, StoreError, as_rejection
+from cb_core.errors import (
+    ComponentUnavailableError,
+    ConfigError,
+    RejectedError,
+    StoreError,
+    as_rejection,
+)
 from cb_core.fleet.records import Mode
 from cb_core.outcomes import is_abort
 from cb_core.process import has_asyncio_loop
@@ -29,6 +36,7 @@ log = logging.getLogger("breakerboard")
 
 LONGEST_REST = 300.0  # Between two attempts at one call, for a replayer that keeps running.
 _REFUSALS = 20  # In a row, by what a function uses, end its breaker's turn.
+_LOOK_UP = 0.25  # How often a pause asks whether the replay is over.
 _REMEMBERED = 1000  # Failures that a later success in the same pass is held against.
 
 
@@ -44,6 +52,13 @@ class Replayed:
     refused: dict[str, str] = field(default_factory=dict)  # Why each breaker let no more through.
 
 
+@dataclass(slots=True)
+class Pace:
+    """It outlasts a pass, so that a replayer that keeps running keeps to its rate."""
+
+    next_start: float = -inf
+
+
 @dataclass
 class Replayer:
     """One pass over some rows. It holds one claim at a time."""
@@ -54,6 +69,8 @@ class Replayer:
     runner: asyncio.Runner
     rate: float | None
     back: str  # The last place in the queue.
+    is_over: Callable[[], bool]
+    pace: Pace
     lets_calls_rest: bool = False
     result: Replayed = field(default_factory=Replayed)
 
@@ -61,29 +78,36 @@ class Replayer:
         self.tried: Counter[str] = Counter()
         self._lot, self._clock = self.worker.lot, self.worker.clock
         self._offset = 0.0
-        self._next_start = -inf
         self._succeeded: dict[str, float] = {}
         self._failed: deque[Row] = deque(maxlen=_REMEMBERED)
         self._refusals: Counter[str] = Counter()
         self._flags: list[Row] = []
+        self._abandoned: list[Row] = []
+        self._held_up: dict[Parkable, str] = {}  # By a component, and why.
 
     def is_wanted(self, name: str) -> bool:
         return name not in self.result.refused
 
-    def run(self, rows: Iterable[Row], is_over: Callable[[], bool]) -> None:
+    def run(self, rows: Iterable[Row]) -> None:
         self._offset = self._lot.ask(lambda store: store.now()) - self.worker.now()
-        for row in rows:
-            if is_over():
+        for row in chain(rows, self._abandoned):
+            if self.is_over():
                 break
             notes = Notes.read(row.notes)
             must_wait = notes.is_claimed or self.lets_calls_rest
             if must_wait and self._store_time() < notes.due:
                 continue
             found = self._function_for(row, notes)
-            if found and self._may_pass(found[0]):
+            if not (found and self._may_pass(found[0])):
+                continue
+            if notes.is_claimed:
+                self._take_over(row, notes, found[0])
+            elif self._wait_for_turn():
                 self._deliver(row, notes, *found)
         self._write_flags()
         self._note_the_outrun()
+        for function, why in self._held_up.items():
+            self.result.refused.setdefault(function.breaker.name, why)
 
     def _store_time(self) -> float:
         return self.worker.now() + self._offset
@@ -132,32 +156,47 @@ class Replayer:
                 f"Replay blocks, so it cannot run {function.name} from a coroutine. "
                 "Use `await asyncio.to_thread(breakers.control.replay)`."
             )
-        return self.is_wanted(name)
+        return self.is_wanted(name) and function not in self._held_up
+
+    def _take_over(self, row: Row, notes: Notes, function: Parkable) -> None:
+        """Try it after all the others: it may be what killed its replayer."""
+        notes = self._after_failure(row, notes, "The replay outlasted its lease, or was killed.")
+        if notes.strikes >= function.park.max_attempts:
+            self._put_back(row, notes, function)
+            return
+        row = revised(row, notes._replace(due=0), WAITING, self._lot.back(row.id, self.back))
+        if self._write(row):
+            self._abandoned.append(row)
+
+    def _wait_for_turn(self) -> bool:
+        while (pause := self.pace.next_start - self.worker.now()) > 1e-9:
+            clock.sleep(self._clock, min(pause, _LOOK_UP))
+            if self.is_over():
+                return False
+        return True
 
     def _deliver(self, row: Row, notes: Notes, function: Parkable, payload: Payload) -> None:
-        if notes.is_claimed:
-            notes = self._after_failure(
-                row, notes, "The replay outlasted its lease, or was killed."
-            )
-            if notes.strikes >= function.park.max_attempts:
-                return self._put_back(row, notes, function)
-        if (pause := self._next_start - self.worker.now()) > 0:
-            clock.sleep(self._clock, pause)
         notes = notes._replace(problem="")
         lease = self._store_time() + self._lease(function)
         claim = revised(row, notes._replace(is_claimed=True, due=lease), WAITING)
         if not self._write(claim):
             return None
-        self._next_start = self.worker.now() + (1 / self.rate if self.rate else 0)
+        self.pace.next_start = self.worker.now() + (1 / self.rate if self.rate else 0)
 
         call = Call(function.for_replay, function.fn, tuple(payload.args), payload.kwargs)
         try:
             self._make(call, row.id, function)
         except BaseException as error:
-            if isinstance(error, Exception) and not is_abort(error):
+            # Nobody can cancel a replay's task, so a cancellation has leaked from one of its own.
+            if isinstance(error, Exception | asyncio.CancelledError) and not is_abort(error):
                 return self._raised(claim, notes, function, call, error)
             with suppress(StoreError):  # Then the lease ends by itself.
-                self._write(revised(claim, notes, WAITING))
+                if isinstance(error, KeyboardInterrupt):
+                    self._write(revised(claim, notes, WAITING))
+                else:  # Such as a task's time limit, which this call may hit every time.
+                    self._put_back(
+                        claim, self._after_failure(row, notes, describe(error)), function
+                    )
             raise
         self.tried[row.name] += 1
         if call._permit and call._permit._failed:
@@ -184,15 +223,19 @@ class Replayer:
             current_id.reset(token)
 
     def _raised(
-        self, claim: Row, notes: Notes, function: Parkable, call: Call, error: Exception
+        self, claim: Row, notes: Notes, function: Parkable, call: Call, error: BaseException
     ) -> None:
         name = claim.name
         if call._permit is None and isinstance(error, RejectedError):  # Nothing ran.
             self.result.refused[name] = error.reason
             self._write(revised(claim, notes, WAITING))
             return
-        self.tried[name] += 1
         inner = as_rejection(error)
+        if isinstance(inner, ComponentUnavailableError):  # The queue keeps its order meanwhile.
+            self._held_up[function] = f"component {inner.name!r} refuses its calls: {inner.reason}"
+            self._write(revised(claim, notes, WAITING))
+            return
+        self.tried[name] += 1
         self._refusals[name] = self._refusals[name] + 1 if inner else 0
         if inner and self._refusals[name] >= _REFUSALS:
             self.result.refused[name] = f"{inner.name!r} refuses its calls: {inner.reason}"

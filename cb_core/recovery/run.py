@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from cb_core import circuit
 from cb_core.circuit import Circuit, Outcome, State
+from cb_core.errors import as_rejection
 from cb_core.fleet.order import NO_ORDER, Order
 from cb_core.process import chance
 from cb_core.recovery.plan import ESCALATE, RESTART, STOP, Directive, Plan
 from cb_core.window import Counts
 
 IDLE, RUNNING, RESTARTING, STOPPED = "idle", "running", "restarting", "stopped"
+_REMEMBERED = 256
 
 
 @dataclass(eq=False)
@@ -31,6 +33,17 @@ class Life:
         self.users -= 1
         if not self.users and self.run.life is not self:
             self.run.to_stop.append(self)
+
+    def answers_for(self, directive: Directive) -> bool:
+        """Tell whether the instance that a failure concerns is still the one in use."""
+        if directive is ESCALATE and self.parent:
+            return self.parent.answers_for(RESTART)
+        return self is self.run.life
+
+
+class Verdict(NamedTuple):
+    directive: Directive
+    error: BaseException
 
 
 class Build(NamedTuple):
@@ -62,6 +75,10 @@ class Run:
         self.since = now()
         self.starts = 0
         self.last_error = ""
+        self.fell_with_parent = False  # And has not been built since.
+        self.blocks = 0  # That are using it now.
+        # What its descendants have judged meanwhile, which may yet pass through those blocks.
+        self._judged: deque[BaseException] = deque(maxlen=_REMEMBERED)
         if parent:
             parent.children.append(self)
 
@@ -108,6 +125,7 @@ class Run:
         life, self.life, self.build = self.life, None, None
         self.era, self.since = self.era + 1, self.now()
         for child in self.children:
+            child.fell_with_parent = self.is_recovering
             child.start_afresh()
         if life and not life.users:
             self.to_stop.append(life)
@@ -118,8 +136,28 @@ class Run:
         if self.life or build.era != self.era or is_orphan:
             return False
         self.life, self.since = life, self.now()
-        self.starts += 1
+        self.starts, self.fell_with_parent = self.starts + 1, False
         return True
+
+    def end_block(self) -> None:
+        self.blocks -= 1
+        if not self.blocks:
+            self._judged.clear()
+
+    def judge(self, error: BaseException) -> Verdict | None:
+        """Return the gravest directive for an error, or for the members of a group."""
+        verdicts = [
+            Verdict(directive, each)
+            for each in self.plan.members(error)
+            if not (as_rejection(each) or any(each is other for other in self._judged))
+            and (directive := self.plan.directive(each))
+        ]
+        ancestor = self.parent
+        while ancestor:
+            if ancestor.blocks:
+                ancestor._judged.extend(verdict.error for verdict in verdicts)
+            ancestor = ancestor.parent
+        return max(verdicts, key=lambda each: list(Directive).index(each.directive), default=None)
 
     def fail(self, directive: Directive, error: BaseException, description: str) -> str:
         """Obey a directive, and return a line for the log if it changed anything."""

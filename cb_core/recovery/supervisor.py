@@ -1,8 +1,9 @@
 """One worker's components: their runs, and the page that tells operators of them."""
 
+import asyncio
 import os
-from collections.abc import Callable, Mapping
-from inspect import iscoroutine
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
 from math import inf
 from typing import Any
 
@@ -10,13 +11,14 @@ from cb_core.clock import Clock
 from cb_core.fleet import stored
 from cb_core.fleet.view import View
 from cb_core.history.account import COMPONENTS
-from cb_core.process import locked
+from cb_core.process import has_asyncio_loop, in_background, locked
 from cb_core.recovery.plan import Plan
 from cb_core.recovery.run import Run
 from cb_core.recovery.visit import Visit, finish
 from cb_core.stores.base import Page, Store, StoreBusyError
 
 HEARTBEAT_SECONDS = 30.0
+STOP_SECONDS = 3.0  # How long `close` waits for async stops, outside a loop.
 KEEP_SECONDS = 600.0  # A worker that has said nothing for this long is no longer listed.
 
 
@@ -54,13 +56,8 @@ class Supervisor:
                 run.retire()
         for run in roots:
             finish(Visit(self._clock, can_await=False).stop_the_retired(run))
-
-    def abandon(self) -> None:
-        """After `close`, give up the stops that only a later async caller could have awaited."""
-        for run in self.runs.values():
-            for life in run.to_stop:
-                if iscoroutine(life.stopping):
-                    life.stopping.close()
+            if run.to_stop:
+                _await_briefly(Visit(self._clock, can_await=True).stop_the_retired(run))
 
     def publish(self) -> None:
         with locked():
@@ -83,6 +80,15 @@ class Supervisor:
         except Exception:  # No call depends on it. The next heartbeat tries again.
             pass
         self._told, self._told_at = told, now
+
+
+def _await_briefly(stops: Coroutine[Any, Any, None]) -> None:
+    if has_asyncio_loop():
+        in_background(stops)
+        return
+    # With a factory, the runner leaves the thread's own loop alone.
+    with suppress(TimeoutError), asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(asyncio.wait_for(stops, STOP_SECONDS))
 
 
 def _account(run: Run) -> Mapping[str, Any]:

@@ -5,9 +5,10 @@ The steps are written once, as coroutines. A blocking caller's never suspend.
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine, Iterator
 from concurrent import futures
 from concurrent.futures import Future
+from contextlib import contextmanager
 from inspect import isawaitable, iscoroutine
 from typing import Any, TypeVar, cast
 
@@ -16,7 +17,7 @@ from cb_core.clock import Clock
 from cb_core.errors import ComponentUnavailableError, ConfigError, RejectedError
 from cb_core.listeners import log_bug
 from cb_core.outcomes import is_abort
-from cb_core.process import locked
+from cb_core.process import in_background, locked
 from cb_core.recovery.plan import RESTART, RESUME
 from cb_core.recovery.run import Build, Life, Run
 from cb_core.text import describe
@@ -58,7 +59,8 @@ class Visit:
                 if not run.why_stopped and now >= max(run.retry_at, other.until if other else now):
                     mine = run.build = Build(_running(), now + run.plan.start_timeout, run.era)
                 # Without a failure behind it, a start is no reason to refuse anybody.
-                patience = max_wait if run.is_recovering else max(max_wait, run.plan.start_timeout)
+                has_failed = run.is_recovering or run.fell_with_parent
+                patience = max_wait if has_failed else max(max_wait, run.plan.start_timeout)
                 left = patience - max(now - self._began, self._waited)
                 cool_down = run.retry_at - now
                 if not mine and (run.why_stopped or left <= 0 or cool_down > left):
@@ -120,22 +122,15 @@ class Visit:
 
     async def _stop(self, life: Life) -> bool:
         """Tell whether it is done with, which it is not if it must be awaited and cannot be."""
-        plan, is_done = life.run.plan, True
-        try:
-            result = life.stopping or (plan.stop(life.instance) if plan.stop else None)
-            if isawaitable(result) and self._can_await:
-                await result
-            elif isawaitable(result):
-                life.stopping, is_done = result, False
-        except Exception as error:
-            if is_abort(error):
-                raise
-            log_bug(f"The stop of component {plan.name!r}", error)
-        finally:
-            with locked():
-                if is_done and life.parent:
-                    life.parent.release()
-        return is_done
+        plan = life.run.plan
+        if life.stopping is None:
+            with _stopping(life):
+                result = plan.stop(life.instance) if plan.stop else None
+                life.stopping = result if isawaitable(result) else None
+        if life.stopping and self._can_await:
+            # The caller's cancellation must not leave it half stopped.
+            await asyncio.shield(in_background(_finish_stopping(life)))
+        return self._can_await or life.stopping is None
 
     async def _sleep(self, seconds: float) -> None:
         if self._can_await:
@@ -149,6 +144,27 @@ class Visit:
         else:
             futures.wait([ended], seconds)
         self._waited += 0 if ended.done() else seconds
+
+
+@contextmanager
+def _stopping(life: Life) -> Iterator[None]:
+    """Log a stop's error, and free the parent unless something is left to await."""
+    try:
+        yield
+    except Exception as error:
+        if is_abort(error):
+            raise
+        log_bug(f"The stop of component {life.run.plan.name!r}", error)
+    finally:
+        with locked():
+            if life.parent and life.stopping is None:
+                life.parent.release()
+
+
+async def _finish_stopping(life: Life) -> None:
+    rest, life.stopping = life.stopping, None
+    with _stopping(life):
+        await cast(Awaitable[object], rest)
 
 
 def _running() -> Future[None]:

@@ -67,6 +67,10 @@ class ParkStore(ABC):
     def now(self) -> float:
         """Return the store's time, by which leases end."""
 
+    def is_in_transaction(self) -> bool:
+        """Tell whether the caller could roll back what it writes here."""
+        return False
+
     def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
         """Do work on this store for a coroutine."""
         return to_thread(work)

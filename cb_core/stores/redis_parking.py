@@ -66,8 +66,8 @@ for _, row in ipairs(given) do
   local id, head, version = unpack(row)
   local old = redis.call('HGET', parked, id)
   if old and old:match('^.-\n.-\n.-\n.-\n(.-)\n') == version then
+    unindex(id, old)  -- First: a full Redis lets a script write only once it has begun to.
     redis.call('HSET', parked, id, head)
-    unindex(id, old)
     index(id, head)
     out[#out + 1] = {id}
   end

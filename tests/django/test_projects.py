@@ -223,3 +223,22 @@ CLASH = """
 )
 def test_on_sqlite_a_write_outlasts_our_try_for_the_lock(project, set_up, lets_go, printed):
     assert shell(project, CLASH.format(set_up=set_up, lets_go=lets_go)).stdout == printed
+
+
+def test_on_sqlite_a_first_parked_call_waits_for_another_writer(project):
+    source = """
+        import sqlite3, threading
+        from django.db import transaction
+        from cb_core import park
+        from cb_core.testing import override
+
+        send = breakers.protect("mail", fallback=park(name="send"))(lambda: None)
+        with override(breakers, "mail", "open"):
+            breakers.control.statuses()
+            other = sqlite3.connect("db.sqlite3", 30, isolation_level=None, check_same_thread=False)
+            other.execute("BEGIN IMMEDIATE")
+            threading.Timer(0.5, other.execute, ["COMMIT"]).start()
+            with transaction.atomic():
+                print(send().name)
+    """
+    assert shell(project, source).stdout == "mail\n"

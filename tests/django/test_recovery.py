@@ -9,7 +9,7 @@ from asgiref.sync import async_to_sync
 from django.core.management import call_command
 from django.db import transaction
 
-from cb_core import RESTART, ComponentUnavailableError, park
+from cb_core import RESTART, ComponentUnavailableError, ConfigError, park
 from cb_django.models import ParkedCall
 from cb_flask import CircuitBreakers
 from tests.django.conftest import TOKEN
@@ -155,3 +155,11 @@ def test_flask_replays_each_call_in_an_app_context_of_its_own(tmp_path):
     breakers.close()
     assert ("Delivered 2" in output, seen) == (True, [("shop", None)] * 2)
     assert (tmp_path / "parked.db").exists()
+
+
+def test_a_replay_refuses_to_run_where_a_rollback_would_repeat_its_calls(breakers):
+    mail = Mail(breakers)
+    mail.park("ann")
+    with transaction.atomic(), pytest.raises(ConfigError, match="outside atomic"):
+        breakers.control.replay()
+    assert breakers.control.replay().delivered == 1

@@ -185,7 +185,7 @@ def test_what_cannot_be_stored_raises_with_the_rejection_chained(mail, value, ca
 
 def test_a_healthy_call_that_could_not_be_parked_works_and_warns_once(mail, caplog):
     assert [mail.send(object()), mail.send(object())] == ["sent", "sent"]
-    assert caplog.text.count("could not be parked: a value of type object") == 1
+    assert caplog.text.count("could not be parked. In its arguments, a value of type object") == 1
 
 
 def test_arguments_that_do_not_fit_get_no_receipt(mail, breakers):

@@ -1,12 +1,16 @@
+import asyncio
 import json
 import sys
+from contextlib import suppress
 
 import pytest
 
-from cb_core import ConfigError, Replayed, StoreError, cli, park
+from cb_core import ConfigError, ParkError, Replayed, StoreError, cli, park
+from cb_core.recovery.parked import Notes, revised
 from cb_core.stores import MemoryStore
+from cb_core.testing import override
 from tests.support.calls import Down, fail, state
-from tests.support.mail import Mail
+from tests.support.mail import Mail, Resource
 from tests.support.stores import FaultyStore
 
 
@@ -27,7 +31,7 @@ def test_a_replay_can_be_limited(mail, breakers):
     assert control.replay("other").delivered == 0
     assert control.replay(limit=2) == Replayed(delivered=2, left=8)
     assert control.replay(ids=f" {receipts[9].id.upper()} ").delivered == 1
-    assert control.replay(rate=1, duration="1.5s").delivered == 3
+    assert control.replay(rate=1, duration="2.5s").delivered == 3
     assert mail.sent == [0, 1, 9, 2, 3, 4]
     with pytest.raises(ConfigError, match="Invalid rate=0"):
         control.replay(rate=0)
@@ -152,6 +156,69 @@ def test_an_interrupted_replay_gives_its_claim_back(breakers):
     breakers.control.release("mail")
     pytest.raises(KeyboardInterrupt, breakers.control.replay)
     assert breakers.control.replay().delivered == 1
+
+
+@pytest.mark.parametrize("error", [SystemExit, asyncio.CancelledError])
+def test_a_call_that_ends_the_replay_goes_to_the_back(breakers, error):
+    @breakers.protect("mail", fallback=park)
+    async def send(to):
+        if to == "bad":
+            raise error
+
+    with override(breakers, "mail", "open"):
+        asyncio.run(send("bad")), asyncio.run(send("good"))
+    for _ in range(2):
+        with suppress(SystemExit):
+            breakers.control.replay()
+    assert [(call.args, call.attempts) for call in breakers.control.parked()] == [(("bad",), 2)]
+
+
+def test_a_call_whose_replayer_died_is_tried_last(mail, breakers):
+    first, _ = mail.park("suspect", "bob")
+    store = breakers._worker().lot.store
+    store.replace([revised(store.get(first.id), Notes(is_claimed=True), "waiting")])
+    assert breakers.control.replay() == Replayed(delivered=2)
+    assert mail.sent == ["bob", "suspect"]
+
+
+def test_a_slow_rate_does_not_outlast_the_duration(mail, breakers, clock):
+    mail.park("ann", "bob")
+    assert breakers.control.replay(rate=0.01, duration=1).delivered == 1
+    assert clock.monotonic() == pytest.approx(1)
+
+
+def test_calls_keep_their_order_while_their_component_is_away(mail, breakers):
+    resource, written = Resource(breakers, on={}), []
+
+    @breakers.protect("mail", fallback=park)
+    def write(number):
+        written.append((resource.get(), number)[1])
+
+    breakers.control.stop("db")
+    for number in range(30):
+        write(number)
+    mail.park("needs no component")
+    result = breakers.control.replay()
+    assert (result.delivered, result.failed, list(result.refused)) == (1, 0, ["mail"])
+    breakers.control.restart("db")
+    breakers.control.replay()
+    assert written == list(range(30))
+
+
+def test_a_call_never_goes_to_a_namesake_that_is_bound_to_something_else(breakers):
+    def sender(client, region="eu"):
+        @breakers.protect("mail", fallback=park)
+        def send(to, region=region):
+            client.append(to)
+
+        return send
+
+    first, second = sender([]), sender([])
+    pytest.raises(ConfigError, sender, [], "us")
+    breakers.control.force_open("mail")
+    with pytest.raises(ParkError, match="A later function has its name"):
+        first("ann")
+    assert second("bob").name == "mail"
 
 
 @pytest.mark.parametrize(

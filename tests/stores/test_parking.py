@@ -4,11 +4,13 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import redis
 from django.db import connections, transaction
 
 from cb_core import RESTART, ComponentUnavailableError, ConfigError, ParkError, Replayed, cli
 from cb_core.stores.parking import Pile, Row
 from cb_django.store import OrmStore
+from tests.support import servers
 from tests.support.mail import Mail, Resource
 from tests.support.pages import HOSTILE
 
@@ -157,3 +159,14 @@ def test_a_stop_is_put_back_after_the_store_is_lost(make_registry, tmp_path, clo
     pytest.raises(
         ComponentUnavailableError, Resource(make_registry(f"sqlite:///{path}"), on={}).get
     )
+
+
+def test_a_full_redis_refuses_calls_and_can_still_be_drained(make_registry):
+    with servers.redis_server() as server, redis.Redis.from_url(server.url) as client:
+        mail = Mail(make_registry(park_store=server.url))
+        mail.park("ann", "bob")
+        client.config_set("maxmemory", 1)
+        with pytest.raises(ParkError, match="maxmemory"):
+            mail.park("cy")
+        mail.control.release("mail")
+        assert mail.control.replay() == Replayed(delivered=2)
