@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROJECT := -e '.[admin-theme,flask,prometheus,redis,requests]'
 
-.PHONY: demo test lint bench guards overview parking drill cost uwsgi
+.PHONY: demo test lint bench guards overview parking drill cost soak uwsgi
 
 demo: $(VENV)/.demo
 	@exec $(BIN)/python -m example_project.demo $(ARGS)
@@ -15,6 +15,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed $(ARGS)
@@ -33,6 +34,9 @@ drill: $(VENV)/.dev
 
 cost: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.store_cost
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 uwsgi: $(VENV)/.uwsgi
 
