@@ -1,12 +1,14 @@
 """The manual's examples run, and its tables agree with the code."""
 
 import re
+import shlex
 from importlib import import_module
 
 import pytest
 
-from cb_core import Policy, policy
-from tests.support.projects import ROOT, script
+from cb_core import Policy, cli, policy
+from tests.support.mail import Mail
+from tests.support.projects import ROOT, python, script
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
@@ -59,3 +61,23 @@ def test_every_link_leads_somewhere(page):
         text = (page.parent / path if path else page).read_text(errors="replace")
         headings = [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.M)]
         assert anchor in ["", *headings], (path, anchor)
+
+
+def test_the_example_tests_pass(tmp_path):
+    for name in ("testing-0", "testing-1"):
+        (tmp_path / f"test_{name[-1]}.py").write_text(EXAMPLES[name])
+    (tmp_path / "settings.py").write_text("INSTALLED_APPS = ['cb_django']")
+    assert (
+        "3 passed" in python("-m", "pytest", "--ds=settings", cwd=tmp_path, PYTHONPATH=".").stdout
+    )
+
+
+@pytest.mark.parametrize("page", ["tutorial.md", "runbook.md"])
+def test_the_commands_are_taken_as_written(page, breakers):
+    Mail(breakers, name="payments")
+    breakers.supervise("payments", start=object, on={})
+    text = (ROOT / "docs" / page).read_text().replace("NAME", "payments")
+    lines = re.findall(r"(?:`|manage )breakers ([^`\n]+)", text)
+    assert len(lines) >= 5
+    for line in lines:
+        assert cli.main(shlex.split(line.removesuffix("--watch")), breakers) == 0, line
