@@ -1,6 +1,7 @@
 """Set every store's clock, so that a sample is read at a chosen age and with no byte changed."""
 
 import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 MADE_AT = 1_748_779_200  # Noon on 1 June 2025, UTC. Every sample is made as if then.
@@ -11,7 +12,7 @@ local real = redis
 local redis = setmetatable({call = function(command, ...)
   if command == 'TIME' then
     local time = real.call('TIME')
-    return {time[1] - (LAG), time[2]}
+    return {tostring(time[1] - (LAG)), time[2]}
   elseif command == 'PEXPIREAT' then
     local key, moment = ...
     return real.call(command, key, string.format('%.0f', moment + 1000 * (LAG)))
@@ -32,4 +33,8 @@ def set_clocks(patch, moment):
         patch.setitem(CLOCKS, vendor, f"({sql}) - ({lag})")
     for method, lua in SCRIPTS.items():
         patch.setitem(SCRIPTS, method, _LUA.replace("LAG", str(lag)) + lua)
+    with suppress(ImportError):  # Early versions park no calls.
+        from cb_core.stores.redis_parking import _BODIES
+
+        patch.setitem(_BODIES, "now", _LUA.replace("LAG", str(lag)) + _BODIES["now"])
     return SimpleNamespace(monotonic=time.monotonic, time=lambda: time.time() - lag)

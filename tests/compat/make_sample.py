@@ -13,7 +13,11 @@ import sys
 import tempfile
 import time
 from contextlib import closing, suppress
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import django
 import pytest
@@ -27,6 +31,18 @@ from tests.compat.clocks import MADE_AT, set_clocks
 
 SAMPLES = Path(__file__).parent / "samples"
 PARTS = {}
+ENCLOSED = {  # A parked call's keyword arguments.
+    "day": date(2025, 2, 28),
+    "at": datetime(2025, 6, 1, 12, 30, 15, 250, UTC),
+    "local": datetime(2025, 10, 26, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris")),
+    "opens": datetime(2025, 6, 1, 9, 15, tzinfo=UTC).time(),
+    "within": timedelta(days=2, microseconds=5),
+    "total": Decimal("19.90"),
+    "order": UUID("12345678-1234-5678-1234-567812345678"),
+    "pdf": b"%PDF\x00\xff",
+    "lines": [("Zoë\n🔥", 2, 0.5, None, True), {"tags": {"new"}}, frozenset({7}), float("inf")],
+    "odd_keys": {1: "a number", "$": "the tag"},
+}
 
 
 def part(needs=None):
@@ -106,6 +122,49 @@ def history(breakers):
     breakers.control.release("rates", actor="ann")
     breakers.control.report()  # It folds those calls into pages. The next stay a worker's delta.
     call(rates, good=2, bad=1)
+
+
+@part(needs="parked")
+def parked(breakers):
+    from cb_core import park
+
+    control = breakers.control
+
+    @breakers.protect("outbox", fallback=park(name="shop.send", max_attempts=2))
+    def send(to, **enclosed):
+        if to != "good":
+            raise ConnectionError(f"no route to {to}")
+
+    @breakers.protect("outbox", fallback=park(name="shop.bill"))
+    def bill(order): ...
+
+    control.force_open("outbox", actor="ann", reason="moving")
+    send("waiting", **ENCLOSED)
+    flagged = bill(7)
+    first, dead, second, failed = (send(to) for to in ("good", "dead", "good", "failed"))
+    control.release("outbox", actor="ann")
+
+    @breakers.protect("outbox", fallback=park(name="shop.bill"))
+    def bill(customer): ...
+
+    # A failure counts toward the limit only after another call's success.
+    for calls in ([flagged, first, dead], [second, dead], [failed]):
+        control.replay(ids=[call.id for call in calls], rate="off", actor="bob")
+
+
+@part(needs="components")
+def components(breakers):
+    from cb_core import STOP
+    from tests.support.calls import eventually
+
+    broker = breakers.supervise("broker", start=object, on={})
+    channel = breakers.supervise("channel", start=object, on={ConnectionError: STOP}, parent=broker)
+    breakers.supervise("printer", start=object, on={})
+    breakers.control.restart("broker", actor="bob")
+    breakers.control.stop("printer", actor="ann", reason="out of paper")
+    with suppress(ConnectionError), channel.use():
+        raise ConnectionError("no route")
+    eventually(lambda: breakers.control.components("channel")[0].state == "stopped")
 
 
 def fill(store, clock):

@@ -7,15 +7,16 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from cb_core import Policy, Registry
+from cb_core import ComponentUnavailableError, Policy, Registry, Replayed, idempotency_key, park
 from tests.compat.clocks import MADE_AT, set_clocks
-from tests.compat.make_sample import PARTS, SAMPLES
+from tests.compat.make_sample import ENCLOSED, PARTS, SAMPLES
 from tests.support.calls import eventually, fail, rejection, succeed
 from tests.support.projects import ROOT
 
 RELEASED_MIGRATIONS = {
     "0001_initial": "99c2c76adc4068978561520d5e7741c5699efb1211ee45fb1b3d78acba664455",
     "0002_page": "528f5f43383f4b46f1a08aece8802339aacebdd998b890d7509977726877037c",
+    "0003_parkedcall": "323d910188bd1e60a2694afe65ee49cdfaeb3033cd0cd24c04e76a855584d63e",
 }
 AGE = 600  # Of a sample when it is opened. Making it took a part of that.
 DRILL = 'Zoë\'s "drill" \\ 100% 🔥'
@@ -29,6 +30,10 @@ def check(function):
 
 def is_from_then(moment):
     return MADE_AT <= moment.timestamp() < MADE_AT + AGE
+
+
+def parts_of(sample):
+    return json.loads((sample / "parts.json").read_text())
 
 
 def story(breakers, name):
@@ -132,6 +137,57 @@ def history(breakers):
     assert counts() == {(11, 2)}
 
 
+@check
+def parked(breakers):
+    control, delivered = breakers.control, {}
+    (backlog,) = control.backlog()
+    assert (backlog.name, backlog.waiting, backlog.flagged, backlog.dead) == ("outbox", 2, 1, 1)
+    waiting, flagged, dead, failed = calls = control.parked()
+    assert [(call.function, call.args, call.state, call.attempts) for call in calls] == [
+        ("shop.send", ("waiting",), "waiting", 0),
+        ("shop.bill", (7,), "flagged", 0),
+        ("shop.send", ("dead",), "dead", 2),
+        ("shop.send", ("failed",), "waiting", 1),
+    ]
+    assert "new signature" in flagged.problem
+    why, *errors = (text for _, text in dead.errors)
+    assert why.startswith("CircuitOpenError: ") and "moving" in why
+    assert errors == ["ConnectionError: no route to dead"] * 2
+    assert all(is_from_then(call.parked_at) for call in calls)
+    assert all(is_from_then(at) for call in calls for at, _ in call.errors)
+
+    @breakers.protect("outbox", fallback=park(name="shop.send"))
+    def send(to, **enclosed):
+        delivered[idempotency_key()] = (to, enclosed)
+
+    @breakers.protect("outbox", fallback=park(name="shop.bill"))
+    def bill(order):
+        delivered[idempotency_key()] = order
+
+    assert control.replay(rate="off") == Replayed(delivered=3)
+    assert control.requeue("outbox") == 1
+    assert control.replay(rate="off") == Replayed(delivered=1)
+    assert list(delivered) == [waiting.id, flagged.id, failed.id, dead.id]
+    # Equality would overlook a lost zone, fold or trailing zero, and a set for a frozenset.
+    assert repr(list(delivered.values())) == repr(
+        [("waiting", ENCLOSED), 7, ("failed", {}), ("dead", {})]
+    )
+    assert control.parked() == []
+
+
+@check
+def components(breakers):
+    (status,) = breakers.control.components("printer")
+    assert (status.state, status.stopped_by, status.reason) == ("stopped", "ann", "out of paper")
+    assert story(breakers, "printer") == [("stop", "ann", "out of paper")]
+    printer = breakers.supervise("printer", start=lambda: "ready", on={})
+    with pytest.raises(ComponentUnavailableError, match="out of paper"), printer.use():
+        pass
+    breakers.control.restart("printer")
+    with printer.use() as instance:
+        assert instance == "ready"
+
+
 @pytest.fixture
 def start(connect, caplog):
     """Give a function that starts a worker on the sample. No worker may complain of the store."""
@@ -150,7 +206,7 @@ def test_everything_is_there_and_can_be_changed(sample, start, monkeypatch):
     clock = set_clocks(monkeypatch, MADE_AT + AGE)
     breakers = start(clock)
     assert [s.name for s in breakers.control.statuses() if s.problem or s.stale] == []
-    for part in json.loads((sample / "parts.json").read_text()):
+    for part in parts_of(sample):
         CHECKS[part](breakers)
 
     control = breakers.control
@@ -172,7 +228,7 @@ def test_everything_is_there_and_can_be_changed(sample, start, monkeypatch):
     assert [group.count for group in later.control.failures("fresh")] == [1]
 
 
-def test_what_operators_did_outlasts_ten_years_and_a_pruning(start, monkeypatch):
+def test_what_operators_did_outlasts_ten_years_and_a_pruning(sample, start, monkeypatch):
     clock = set_clocks(monkeypatch, MADE_AT + 3650 * 86400)
     first = start(clock)
     succeed(first.get("search"))
@@ -183,6 +239,19 @@ def test_what_operators_did_outlasts_ten_years_and_a_pruning(start, monkeypatch)
     assert breakers.control.status("payments").mode_reason == DRILL
     tuning(breakers)
     journal(breakers)
+    for part in sorted({"parked", "components"} & {*parts_of(sample)}):
+        CHECKS[part](breakers)
+
+
+@pytest.mark.parametrize("sample", ["3-recovery"], indirect=True)
+def test_what_a_worker_last_said_of_its_components_is_listed(start, monkeypatch):
+    breakers = start(set_clocks(monkeypatch, MADE_AT + 60))  # At AGE its page is expiring.
+    broker, channel = breakers.control.components(["broker", "channel"])
+    assert (broker.parent, channel.parent, channel.state) == (None, "broker", "idle")
+    (worker,) = channel.workers
+    assert (worker.service, worker.last_error) == ("shop", "ConnectionError: no route")
+    assert is_from_then(worker.since)
+    assert [worker.is_behind for worker in broker.workers] == [False], "it obeyed the restart"
 
 
 def test_every_part_is_in_a_sample_and_has_a_check():
