@@ -17,10 +17,13 @@ from hypothesis import strategies as st
 
 from cb_core import ConfigError, Registry, State, policy, values
 from cb_core.circuit import Circuit
+from cb_core.control import components
 from cb_core.fleet import records, stored
 from cb_core.fleet.fleet_circuit import FleetCircuit
+from cb_core.fleet.order import Order
 from cb_core.fleet.shed_rule import TERMS, StoredRule
 from cb_core.history import account, folding, register
+from cb_core.recovery.parked import Notes, Payload
 from cb_core.routes import Routes
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.text import clean_name, matches
@@ -158,6 +161,12 @@ def read_delta(fields):
     return told.minutes, told.failures, told.spells
 
 
+def read_notes(text):
+    """It refuses by giving no notes. It takes any value as an error's text, so those stay out."""
+    notes = Notes.read(text)
+    return REFUSED if notes == Notes() else notes._replace(errors=[at for at, _ in notes.errors])
+
+
 READERS = {
     "breaker": records.read_declared,
     "settings": partial(records.Settings.read, offset=0),
@@ -171,6 +180,10 @@ READERS = {
     "failures": page(register.read),
     "head": page(folding.Head.read),
     "deltas": page(read_delta),
+    records.ORDER: Order.read,
+    "payload": Payload.read,
+    "notes": read_notes,
+    "components": page(partial(components._read, "w", {}, 0)),
 }
 
 
@@ -179,6 +192,7 @@ def real_data():
     for path in sorted(ROOT.glob("tests/compat/samples/*/orm.json")):
         for model, rows in json.loads(path.read_text())["rows"].items():
             for row in rows:
+                yield from ((k, json.loads(row[k])) for k in ("payload", "notes") if k in row)
                 kind = row.get("kind") or row.get("shelf", model).split(":")[0]
                 if kind in READERS and row["data"]:
                     data = json.loads(row["data"])
@@ -213,7 +227,7 @@ def leaves(value):
         value = [getattr(value, name) for name in kept]
     if isinstance(value, Mapping):
         value = [*value.values(), *(key for key in value if not isinstance(key, str))]
-    if isinstance(value, list | tuple | frozenset):
+    if isinstance(value, list | tuple | set | frozenset):
         return set().union(*map(leaves, value))
     if isinstance(value, datetime) or value is REFUSED:
         return set()
@@ -231,8 +245,9 @@ def says(value):
 
 REAL = list(real_data())
 # Only a crash counts in values as people type them, which are tested above; in "details", which
-# is passed on; and in "pace" and "size", which are clamped.
-LENIENT = {"policy", "tuning", *TERMS, "details", "pace", "size"}
+# is passed on; in "pace" and "size", which are clamped; in a call's arguments, which may be of any
+# type; and in "positional", which a replay only compares with the function's parameters.
+LENIENT = {"policy", "tuning", *TERMS, "details", "pace", "size", "args", "kwargs", "positional"}
 PLACES = {kind: [(d, *p) for k, d in REAL if k == kind for p in places(d)] for kind in READERS}
 
 
