@@ -47,6 +47,8 @@ def decode(value: Any) -> Any:
     if TAG not in value:
         return {key: decode(item) for key, item in value.items()}
     kind, data = value[TAG]
+    if type(data) is not (str if kind in _WRITTEN_AS_TEXT else list):
+        raise ValueError("a value's data is of the wrong type")
     return _READERS[kind](decode(data))
 
 
@@ -76,6 +78,7 @@ _SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     time: (_write_moment, _read_moment(time)),
     timedelta: (lambda d: [d.days, d.seconds, d.microseconds], lambda parts: timedelta(*parts)),
 }
+_WRITTEN_AS_TEXT = ("float", "Decimal", "UUID", "bytes", "date")
 _READERS: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: kind for kind in (dict, *_COLLECTIONS)},
     **{kind.__name__: read for kind, (_, read) in _SCALARS.items()},

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cb_core.fleet import stored
 from cb_core.recovery import arguments
 from cb_core.stores.parking import Pile, Row
-from cb_core.text import one_line, scrub
+from cb_core.text import scrub
 
 FORMAT = 1  # Of a call's JSON.
 WAITING, FLAGGED, DEAD = STATES = ("waiting", "flagged", "dead")
@@ -32,7 +32,7 @@ class Payload(NamedTuple):
     @classmethod
     def read(cls, data: str) -> "Payload":
         fields = stored.load(data)
-        if fields.get("format") != FORMAT:
+        if stored.number(fields, "format", 0) != FORMAT:
             raise ValueError("its format is not one that this release reads")
         try:
             args, kwargs = (arguments.decode(fields[key]) for key in ("args", "kwargs"))
@@ -40,7 +40,9 @@ class Payload(NamedTuple):
             args = kwargs = None
         if not (isinstance(args, list) and isinstance(kwargs, dict)):
             raise ValueError("its arguments are damaged")
-        positional = fields.get("positional") and stored.get(fields, "positional", list, [])
+        positional = (
+            None if fields.get("positional") is None else stored.texts(fields, "positional")
+        )
         return cls(stored.text(fields, "function"), args, kwargs, positional)
 
 
@@ -70,7 +72,7 @@ class Notes(NamedTuple):
             fields = stored.load(data)
             return cls(
                 errors=[
-                    (stored.number({"at": at}, "at", 0), one_line(str(text)))
+                    (stored.number({"at": at}, "at", 0), stored.text({"text": text}, "text"))
                     for at, text in stored.get(fields, "errors", list, [])
                 ],
                 attempts=int(stored.number(fields, "attempts", 0)),
