@@ -162,9 +162,9 @@ def read_delta(fields):
 
 
 def read_notes(text):
-    """It refuses by giving no notes. It takes any value as an error's text, so those stay out."""
+    """It refuses by giving no notes."""
     notes = Notes.read(text)
-    return REFUSED if notes == Notes() else notes._replace(errors=[at for at, _ in notes.errors])
+    return REFUSED if notes == Notes() else notes
 
 
 READERS = {
