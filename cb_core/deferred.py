@@ -54,7 +54,7 @@ class DeferredHome(Home):
             for name, declaration in self._declarations.items():
                 registry._declare(name, declaration)
             registry._catalog.include(self._catalog)
-            registry._worker().follow(self._overrides)
+            registry._worker().add_overrides(self._overrides)
             registry._listeners.add(self._listeners.forward)
             self._registries.add(registry)
             self._empty_gates()

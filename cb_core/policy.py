@@ -213,3 +213,10 @@ def fields_as_json(fields: Mapping[str, Any]) -> dict[str, Any]:
         name: show_field(name, value) if isinstance(value, frozenset) else value
         for name, value in fields.items()
     }
+
+
+def show_stored(key: str, stored: object, if_damaged: str) -> str:
+    try:
+        return show_field(key, read_fields({key: stored})[key])
+    except ValueError:
+        return if_damaged

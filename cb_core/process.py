@@ -1,4 +1,4 @@
-"""State that a forked child must not inherit."""
+"""The process that we run in: what it is, and the state that a forked child must not inherit."""
 
 import asyncio
 import os
@@ -49,7 +49,9 @@ def uwsgi_will_fork() -> bool:
 
 
 def under_pytest() -> bool:
-    # A server that a test starts inherits the variable, but has not loaded pytest.
+    if getattr(sys.modules.get("cb_pytest"), "_is_loaded", False):
+        return True
+    # Our plugin may be off. A server that a test starts inherits the variable, but not the module.
     return "_pytest.config" in sys.modules and "PYTEST_VERSION" in os.environ
 
 

@@ -2,8 +2,9 @@
 
 import re
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from cb_core import values
@@ -12,6 +13,7 @@ from cb_core.home import Home, all_homes
 from cb_core.options import Declaration, read_layer, read_layers
 from cb_core.process import locked
 from cb_core.stores import Store, open_store
+from cb_core.stores.base import Record
 from cb_core.text import clean_note
 from cb_core.worker import Worker
 
@@ -26,7 +28,9 @@ stand_in_clocks: list[Clock] = []
 class Registry(Home):
     """Owns a set of breakers and their link to a store. Making one does no I/O."""
 
-    _is_left_over = False  # It was made in a test that has ended.
+    # For users' tests. Of several apps, a call outside any context means the most recent.
+    _recency = inf
+    _was_closed = False
 
     def __init__(
         self,
@@ -56,9 +60,10 @@ class Registry(Home):
             "max_breakers": max_breakers,
         }
         self._own = self._new_worker(store, park_store)
-        self._own.follow(self._overrides)
+        self._own.add_overrides(self._overrides)
 
     def close(self) -> None:
+        self._was_closed = True
         self._own.supervisor.close()
         if self._own.cells or self._own.sync.is_running:
             self._own.close()
@@ -72,7 +77,7 @@ class Registry(Home):
         given = self._arguments
         clock = given["clock"] or SystemClock()
         store = open_store(wanted, clock)
-        if stand_in_clocks and not (given["clock"] or store.blocking):
+        if stand_in_clocks and isinstance(wanted, str) and not (given["clock"] or store.blocking):
             clock = stand_in_clocks[-1]
             store = open_store(wanted, clock)
         return Worker(
@@ -91,19 +96,19 @@ class Registry(Home):
             max_breakers=values.read("max_breakers", given["max_breakers"], values.count),
         )
 
-    def _renew(self) -> None:
-        """Begin again as a new process would, with the same code."""
+    def _renew(self, switches: Sequence[Record] = ()) -> None:
+        """Begin again as a new process would, with the same code, and `switches` in the store."""
         old, given = self._own, self._arguments
         # Only a store in memory is made again. A file's path may be relative to another folder now.
         new = self._new_worker(
             old.store if old.store.blocking else given["store"],
             old.lot.home if old.lot.home.blocking else given["park_store"],
         )
-        old.supervisor.close()
-        if old.sync.is_running:
-            old.close()
+        if switches:
+            new.store.write(switches, [])
+        old.retire()
         with locked():
-            new.succeed(old)
+            new.inherit(old)
             self._own = new
             for home in all_homes():
                 home._empty_gates()

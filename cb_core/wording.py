@@ -273,15 +273,8 @@ def details(entry: HistoryEntry) -> str:
         elif key == "shadow" and value:
             parts.append("in shadow mode")
         elif key in policy.FIELDS:
-            parts.append(f"{key}={_field(key, value)}")
+            parts.append(f"{key}={policy.show_stored(key, value, str(value))}")
     return one_line(", ".join(parts))
-
-
-def _field(key: str, stored: object) -> str:
-    try:
-        return policy.show_field(key, policy.read_fields({key: stored})[key])
-    except ValueError:
-        return str(stored)
 
 
 def parked_calls(count: int) -> str:

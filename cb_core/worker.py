@@ -52,11 +52,8 @@ _workers: WeakSet["Worker"] = WeakSet()
 
 @atexit.register
 def _flush_at_exit() -> None:
-    # A process that made no call, such as most management commands, leaves the store alone.
     for worker in list(_workers):
-        worker.supervisor.close()
-        if worker.sync.is_running:
-            worker.close()
+        worker.retire()
 
 
 def _forget_the_parents_calls() -> None:
@@ -136,6 +133,7 @@ class Worker:
             [],
         )
         self._layers = layers
+        self.overwritten: dict[str, Settings] = {}  # What a test's end puts back.
         self._overrides: list[list[Override]] = []  # Those of each home that it serves.
         for name in layers:
             self.declare(name)
@@ -161,6 +159,12 @@ class Worker:
     def wants_lease(self, name: str, may_probe: bool) -> bool:
         """Prepare for a call. The answer is for `sync.wait`."""
         return may_probe and self.store.shared and self._probes.want(name)
+
+    def retire(self) -> None:
+        """Close. One that made no call, as in most management commands, leaves the store alone."""
+        self.supervisor.close()
+        if self.sync.is_running:
+            self.close()
 
     def close(self) -> None:
         self.sync.close()
@@ -217,7 +221,7 @@ class Worker:
 
     # For users' tests.
 
-    def follow(self, overrides: list[Override]) -> None:
+    def add_overrides(self, overrides: list[Override]) -> None:
         self._overrides.append(overrides)
         if overrides:
             self.adopt_settings()
@@ -227,7 +231,7 @@ class Worker:
             for name, cell in self.cells.items():
                 cell.adopt(self._settings(name), self.view.circuit(name))
 
-    def succeed(self, old: "Worker") -> None:
+    def inherit(self, old: "Worker") -> None:
         """Take over what code has said to another worker, and none of its state."""
         self.lot.around_replay, self._overrides = old.lot.around_replay, old._overrides
         for name, cell in old.cells.items():

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from django.conf import settings
+from django.db import connections
+from django.db.backends.base.creation import TEST_DATABASE_PREFIX
 
-from cb_core import ConfigError
+from cb_core import ConfigError, StoreError
 from cb_core.deferred import read_settings
 from cb_core.monitoring import read_token
 from cb_core.process import under_pytest
@@ -42,7 +44,7 @@ def database(arguments: Mapping[str, Any]) -> str | None:
 def store(arguments: Mapping[str, Any]) -> Store:
     if "store" in arguments:
         return open_store(arguments["store"])
-    return OrmStore(database(arguments), forbidden=under_test)
+    return OrmStore(database(arguments), _refuse_in_tests)
 
 
 def store_for_tests(arguments: Mapping[str, Any]) -> Any:
@@ -51,9 +53,10 @@ def store_for_tests(arguments: Mapping[str, Any]) -> Any:
 
 
 def park_store(arguments: Mapping[str, Any], *, testing: bool) -> Any:
-    """In tests the ORM is safe here: it is used on the caller's connection, like any model."""
     if "park_store" not in arguments:
-        return OrmStore(database(arguments))
+        return OrmStore(
+            database(arguments), _require_test_database if testing else _refuse_in_tests
+        )
     real = open_store(arguments["park_store"], option="PARK_STORE")
     return store_for_tests(arguments) if testing else real
 
@@ -81,4 +84,23 @@ def under_test() -> bool:
     if sys.argv[1:2] != ["test"]:
         return False
     program = Path(sys.argv[0])
-    return program.stem in ("manage", "django-admin") or program.parent.name == "django"
+    return program.stem in ("manage", "django-admin") or program.match("django/__main__.py")
+
+
+def _refuse_in_tests(alias: str) -> None:
+    if under_test():
+        raise StoreError("tests are running")
+
+
+def _require_test_database(alias: str) -> None:
+    """Django makes one only for tests that ask for it. Until then the alias is the real one."""
+    database = connections[alias]
+    name, chosen = str(database.settings_dict["NAME"]), database.settings_dict["TEST"]["NAME"]
+    # A parallel run adds a number to the name, before any extension.
+    is_chosen = chosen and name.startswith(str(chosen).removesuffix(Path(chosen).suffix))
+    is_in_memory = name == ":memory:" or "mode=memory" in name
+    if not (is_chosen or is_in_memory or name.startswith(TEST_DATABASE_PREFIX)):
+        raise StoreError(
+            "tests are running, and it is no test database. Use django.test.TestCase or the "
+            "django_db mark, or set PARK_STORE to memory:// in the tests' settings"
+        )

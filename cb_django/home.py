@@ -1,5 +1,6 @@
 """The project's breakers: declared at any time, and bound to the settings on first use."""
 
+import logging
 import threading
 from collections.abc import Callable
 from itertools import chain
@@ -19,6 +20,8 @@ from cb_core.routes import Routes
 from cb_core.worker import Worker
 from cb_django import conf, isolation, parking, signals, threads
 
+log = logging.getLogger("breakerboard")
+
 
 class ProjectBreakers(DeferredHome):
     def __init__(self) -> None:
@@ -30,6 +33,8 @@ class ProjectBreakers(DeferredHome):
     def _worker(self) -> Worker:
         if not self._testing and conf.under_test():
             self._testing = True  # For good: code that runs after the tests is theirs too.
+            if self._registry:
+                log.warning("Tests have begun, so this process uses TEST_STORE until it ends.")
             self._unbind()
             isolation.install()
         registry = self._registry
@@ -55,9 +60,7 @@ class ProjectBreakers(DeferredHome):
             if registry is None:
                 return
             self._detach(registry)
-        registry._worker().supervisor.close()
-        if registry._worker().sync.is_running:
-            registry.close()
+        registry._worker().retire()
 
     def _recipe(self) -> Callable[[], Home]:
         return _project_breakers

@@ -22,8 +22,9 @@ _COLUMNS = ("key", *Row._fields[1:-1], "payload")  # MySQL keeps the word "call"
 class OrmParking(ParkStore):
     joins_transactions = True
 
-    def __init__(self, alias: str) -> None:
+    def __init__(self, alias: str, check_access: Callable[[str], None]) -> None:
         self._alias = alias
+        self._check_access = check_access
         self._insert = ""
 
     def __str__(self) -> str:
@@ -34,6 +35,7 @@ class OrmParking(ParkStore):
 
     @contextmanager
     def _using(self, *, several_writes: bool = False) -> Iterator[BaseDatabaseWrapper]:
+        self._check_access(self._alias)
         connection = connections[self._alias]
         # In the caller's transaction, a savepoint keeps a failure here from breaking it.
         is_atomic = several_writes or connection.in_atomic_block

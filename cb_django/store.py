@@ -36,9 +36,11 @@ _MOST_KEYS = 5000  # In one statement.
 class OrmStore(Store):
     """Uses one connection of its own, with the settings of a database alias."""
 
-    def __init__(self, alias: str | None = None, forbidden: Callable[[], bool] = bool) -> None:
+    def __init__(
+        self, alias: str | None = None, check_access: Callable[[str], None] = lambda alias: None
+    ) -> None:
         self._given_alias = alias
-        self._forbidden = forbidden
+        self._check_access = check_access  # It may raise `StoreError`.
         self._connection = PerProcess(lambda: Connection(self.alias))
 
     def __str__(self) -> str:
@@ -54,19 +56,18 @@ class OrmStore(Store):
         return repr([str(database[key]) for key in ("HOST", "PORT", "NAME")])
 
     def parking(self) -> ParkStore:
-        return OrmParking(self.alias)
+        return OrmParking(self.alias, self._check_access)
 
     def caveat(self) -> str | None:
         return sqlite_caveat() if connections[self.alias].vendor == "sqlite" else None
 
     @contextmanager
     def _using(self, model: str = "Head") -> Iterator[Connection]:
-        if self._forbidden():
-            raise StoreError("tests are running")
         if not apps.models_ready:
             raise StoreBusyError("Django has not finished starting")
         if not apps.is_installed("cb_django"):
             raise StoreError("cb_django is not in INSTALLED_APPS")
+        self._check_access(self.alias)
         connection = self._connection.get()
         database = connection.database
         is_sqlite = database.vendor == "sqlite"

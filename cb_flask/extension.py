@@ -64,7 +64,8 @@ class CircuitBreakers(DeferredHome):
             return registry._worker()
         with locked():
             registries = list(self._registries)
-        registries = [each for each in registries if not each._is_left_over] or registries
+        latest = max((each._recency for each in registries), default=None)
+        registries = [each for each in registries if each._recency == latest]
         if len(registries) == 1:
             return registries[0]._worker()
         if registries:

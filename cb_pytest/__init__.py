@@ -1,5 +1,7 @@
 """Breakerboard's pytest plugin. It imports nothing of ours until the project's own code has."""
 
+from __future__ import annotations  # Old versions of pytest lack the types that we name.
+
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -12,8 +14,12 @@ if TYPE_CHECKING:
     from cb_core.home import Home
     from cb_core.testing import FakeClock
 
+_is_loaded = False  # By pytest. Versions before 8.2 leave no other sign that they are running.
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    global _is_loaded
+    _is_loaded = True
     parser.addini("keep_breakers", "Let breakers keep their state between tests", "bool", False)
 
 
@@ -39,7 +45,7 @@ def _breakerboard_isolation(request: pytest.FixtureRequest) -> Iterator[None]:
 
 
 @pytest.fixture
-def breaker_clock() -> "Iterator[FakeClock]":
+def breaker_clock() -> Iterator[FakeClock]:
     """A clock that moves only by `advance`. All breakers in memory run on it during the test."""
     from cb_core.testing import FakeClock, isolated
 
@@ -48,7 +54,7 @@ def breaker_clock() -> "Iterator[FakeClock]":
 
 
 @pytest.fixture
-def breaker_registry(breaker_clock: "FakeClock") -> "Iterator[Registry]":
+def breaker_registry(breaker_clock: FakeClock) -> Iterator[Registry]:
     """A new registry in memory, on `breaker_clock` and without jitter."""
     from cb_core import Registry
 
@@ -57,13 +63,13 @@ def breaker_registry(breaker_clock: "FakeClock") -> "Iterator[Registry]":
 
 
 @pytest.fixture
-def breaker_override() -> "Iterator[Callable[[Home, str, str], None]]":
+def breaker_override() -> Iterator[Callable[[Home, str, str], None]]:
     """Call it like `cb_core.testing.override`. The mode holds until the test ends."""
     from cb_core.testing import override
 
     with ExitStack() as stack:
 
-        def hold(breakers: "Home", name: str, mode: str) -> None:
+        def hold(breakers: Home, name: str, mode: str) -> None:
             stack.enter_context(override(breakers, name, mode))
 
         yield hold

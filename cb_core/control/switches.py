@@ -45,6 +45,12 @@ log = logging.getLogger("breakerboard")
 Edit = Callable[[Mapping[str, Any], float], Mapping[str, Any] | None]
 
 _MODE_KEYS = ("mode", "since", "until", "actor", "reason", "switched")
+_SWITCH_TO = {
+    Mode.AUTO: "release",
+    Mode.FORCED_OPEN: "force_open",
+    Mode.FORCED_CLOSED: "force_close",
+    Mode.SHADOW: "shadow",
+}
 
 
 class Switches(Statuses):
@@ -95,6 +101,19 @@ class Switches(Statuses):
         """Drop a breaker's mode and tuning, and unlist it unless code still uses it."""
         return self._change(name, "remove", lambda old, _: self._require_seen(old), actor, reason)
 
+    def _restore(self, name: str, old: Settings, *, actor: str, reason: str) -> None:
+        """Put back an earlier mode, with its author and end, and the earlier tuning."""
+        now = self._find().view.settings.get(name, NO_SETTINGS)
+        if now.stored.get("switched") != old.stored.get("switched"):
+            mode = {key: old.stored[key] for key in _MODE_KEYS if key in old.stored}
+
+            def edit(current: Mapping[str, Any], _: float) -> Mapping[str, Any]:
+                return {k: v for k, v in current.items() if k not in _MODE_KEYS} | mode
+
+            self._change(name, _SWITCH_TO[old.mode], edit, actor, reason)
+        if now.tuning != old.tuning:
+            self._retune(name, "tune" if old.tuning else "untune", old.tuning, None, actor, reason)
+
     def _require_seen(self, old: Mapping[str, Any]) -> None:
         # An earlier release writes no "switched".
         moments = (old.get(key) for key in ("switched", "since"))
@@ -105,7 +124,7 @@ class Switches(Statuses):
     def _set_mode(
         self, name: Names, action: str, mode: Mode, duration: Duration, actor: str, reason: str
     ) -> list[str]:
-        seconds = None if duration is None else values.read("duration", duration, values.duration)
+        seconds = values.read("duration", duration, values.duration_or_off)
         actor, reason = signature(actor, reason)
 
         def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
@@ -195,6 +214,7 @@ def _write(
     data: dict[tuple[str, str], str | None] = {}
     for name in sorted(names):
         old = view.settings.get(name, NO_SETTINGS)
+        worker.overwritten.setdefault(name, old)
         settings = edit({k: v for k, v in old.stored.items() if k != "removed"}, now)
         kept = {"removed": True, "reset": old.reset} if settings is None else settings
         kept = {**kept, "past": _past(old, kept, worker.now(), view.offset)}
@@ -227,9 +247,7 @@ def _write(
 
 
 def _shown(key: str, tuning: Mapping[str, Any]) -> str:
-    with suppress(KeyError, ValueError):
-        return policy.show_field(key, policy.read_fields({key: tuning[key]})[key])
-    return ""
+    return policy.show_stored(key, tuning[key], "") if key in tuning else ""
 
 
 def mode_spell(settings: Settings, now: float) -> tuple[str, float, float] | None:

@@ -1,16 +1,16 @@
 """Undo what a test did to the breakers. What was switched before it began stays."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from math import inf
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from cb_core import registry as registries
 from cb_core.clock import Clock
 from cb_core.errors import ConfigError, StoreError
-from cb_core.fleet.records import ORDER, RULE, SETTINGS, HistoryEntry
-from cb_core.policy import FIELDS
+from cb_core.fleet.records import ORDER, RULE, SETTINGS, HistoryEntry, Settings
 from cb_core.recovery import lot
 from cb_core.registry import Registry, all_registries
 from cb_core.stores.base import Record, Revision
@@ -19,6 +19,7 @@ log = logging.getLogger("breakerboard")
 
 _SIGNED = {"actor": "tests", "reason": "the test has ended"}
 _MOST_ACTIONS = 10_000  # In one test.
+_turns = count()
 
 
 @contextmanager
@@ -36,18 +37,22 @@ def isolated(clock: Clock | None = None) -> Iterator[None]:
 
 
 class Isolation:
-    """One that has not begun undoes all that was ever done."""
+    """One that has not begun undoes all that was ever done, but for parking in a real store."""
 
     def __init__(self) -> None:
         self._switches: WeakKeyDictionary[Registry, list[Record]] = WeakKeyDictionary()
-        self._known: WeakSet[Registry] = WeakSet()
+        # The registries that were there before, and what had been overwritten in them by then.
+        self._known: WeakKeyDictionary[Registry, dict[str, Settings]] = WeakKeyDictionary()
         self._earlier: list[HistoryEntry] = []
         self._parked: list[tuple[lot.Lot, str]] = []
         self._clock: Clock | None = None
 
     def begin(self, clock: Clock | None = None) -> None:
+        turn = next(_turns)
         for registry in all_registries():
-            self._known.add(registry)
+            worker = registry._worker()
+            self._known[registry], worker.overwritten = worker.overwritten, {}
+            registry._recency = min(registry._recency, turn)
             if registry._is_private:
                 self._switches[registry] = _switches(registry)
             elif _is_in_use(registry):
@@ -57,31 +62,30 @@ class Isolation:
         if clock:
             self._clock = clock
             registries.stand_in_clocks.append(clock)
-            for registry, switches in self._switches.items():
-                _renew(registry, switches)
+            for registry, records in self._switches.items():
+                registry._renew(records)
 
     def end(self) -> None:
         lot.watchers.pop(self, None)
         if self._clock:
-            registries.stand_in_clocks.pop()
+            registries.stand_in_clocks.remove(self._clock)
         for registry in all_registries():
-            registry._is_left_over |= registry not in self._known
+            if registry not in self._known:
+                registry._recency = -inf  # It belonged to the test.
             if _is_in_use(registry):
                 try:
                     self._undo(registry)
                 except (StoreError, ConfigError) as error:
                     log.warning("What the test did to the breakers may outlast it: %s", error)
-                _renew(registry, self._switches.get(registry, []))
+                registry._renew(self._switches.get(registry, []))
             elif registry._worker().clock is self._clock and registry._is_private:
-                _renew(registry, self._switches.get(registry, []))
+                registry._renew(self._switches.get(registry, []))
+            registry._worker().overwritten = self._known.get(registry, {})
 
     def _undo(self, registry: Registry) -> None:
-        """Take back this process's own writes to stores that outlive it, and no others."""
+        """Take back what this process did to stores that outlive it."""
         worker = registry._worker()
-        ids = [id for owner, id in self._parked if owner is worker.lot]
-        while ids and not worker.lot.store.joins_transactions:
-            worker.lot.ask(lambda store: store.delete(ids[: lot.PAGE]))
-            del ids[: lot.PAGE]
+        self._discard_parked(worker.lot)
         if registry._is_private:
             return
         reports = [cell.report() for cell in list(worker.cells.values())]
@@ -90,13 +94,27 @@ class Isolation:
         for entry in _own_actions(registry):
             if entry not in self._earlier:
                 _take_back(registry, entry)
+        for name, settings in list(worker.overwritten.items()):
+            registry.control._restore(name, settings, **_SIGNED)
+
+    def _discard_parked(self, parking: lot.Lot) -> None:
+        ids = [id for owner, id in self._parked if owner is parking]
+        try:
+            while ids:
+                parking.ask(lambda store: store.delete(ids[: lot.PAGE]))
+                del ids[: lot.PAGE]
+        except StoreError:
+            # The framework bars its database after a test, once it has undone that test's writes.
+            if not parking.store.joins_transactions:
+                raise
 
 
 def _is_in_use(registry: Registry) -> bool:
     """One that was closed on a store of the user's choice counts as done with."""
     worker = registry._worker()
     if worker.store.blocking:
-        return worker.sync.is_running
+        is_idle = worker.view.pulled_at > -inf and not registry._was_closed
+        return worker.sync.is_running or is_idle
     return worker.view.pulled_at > -inf or worker.lot.is_open
 
 
@@ -112,17 +130,7 @@ def _own_actions(registry: Registry) -> list[HistoryEntry]:
 
 def _take_back(registry: Registry, entry: HistoryEntry) -> None:
     control = registry.control
-    if entry.action in ("force_open", "force_close", "shadow"):
-        control.release(entry.name, **_SIGNED)
-    elif entry.action in ("tune", "add") and (fields := FIELDS.keys() & entry.details.keys()):
-        control.untune(entry.name, *fields, **_SIGNED)
-    elif entry.action == "shed" and entry.details["rule"] in [rule.id for rule in control.rules()]:
+    if entry.action == "shed" and entry.details["rule"] in [rule.id for rule in control.rules()]:
         control.unshed(entry.details["rule"], **_SIGNED)
     elif entry.action == "stop":
         control.restart(entry.name, **_SIGNED)
-
-
-def _renew(registry: Registry, switches: Sequence[Record]) -> None:
-    registry._renew()
-    if switches:
-        registry._worker().store.write(switches, [])

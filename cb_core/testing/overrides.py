@@ -5,15 +5,16 @@ import inspect
 import re
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
+from warnings import warn
 
 from cb_core import values
-from cb_core.control.statuses import Names, read_patterns
+from cb_core.control.statuses import Names, matching, read_patterns
 from cb_core.errors import ConfigError
 from cb_core.fleet.records import Mode
 from cb_core.home import Home
 from cb_core.process import locked
 from cb_core.registry import all_registries
-from cb_core.text import quoted
+from cb_core.text import nearest, quoted
 from cb_core.worker import Override
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -50,12 +51,19 @@ class override:
             places = [n for n, each in enumerate(self._overrides) if each is self._own]
             del self._overrides[places[-1]]
             _obey()
+            known = {name for registry in all_registries() for name in registry._worker().cells}
+        for pattern in self._own.patterns:
+            if not matching([pattern], known) and (close := nearest(pattern, known, cutoff=0.8)):
+                warn(
+                    f"override({pattern!r}) held no breaker. Did you mean {close!r}?", stacklevel=2
+                )
 
     def __call__(self, test: F) -> F:
         if isinstance(test, type):
             for name, method in inspect.getmembers(test, inspect.isfunction):
                 if name.startswith("test"):
-                    setattr(test, name, self(method))
+                    is_static = isinstance(inspect.getattr_static(test, name), staticmethod)
+                    setattr(test, name, staticmethod(self(method)) if is_static else self(method))
             return test
         if inspect.isgeneratorfunction(test) or inspect.isasyncgenfunction(test):
             raise ConfigError("override cannot decorate a generator. Use `with` around its yield.")

@@ -18,6 +18,8 @@ def test_forcing_open_binds_this_process_at_once(breakers):
 
 def test_a_mode_ends_on_time(breakers, clock):
     breaker = breakers.get("a", failure_threshold=1)
+    breakers.control.force_open("a", duration=" Off ")
+    assert breakers.control.status("a").mode_ends_in is None
     breakers.control.force_open("a", duration="15m")
     clock.advance(899.5)
     assert rejection(breaker).retry_after == 0.5

@@ -55,11 +55,15 @@ def test_it_decorates_functions_coroutines_and_classes(breakers):
         def test_it(self):
             return mode(breakers)
 
+        @staticmethod
+        def test_static():
+            return mode(breakers)
+
         def helper(self):
             return mode(breakers)
 
     assert (asyncio.run(later()), Tests().test_it()) == ("shadow", "forced_open")
-    assert Tests().helper() == "auto"
+    assert (Tests().test_static(), Tests().helper()) == ("forced_open", "auto")
 
 
 def test_it_holds_for_an_app_that_is_made_inside_it():
@@ -79,6 +83,9 @@ def test_mistakes_are_named(breakers):
         override("a", "open", breakers)
     with pytest.raises(ConfigError, match="generator"):
         override(breakers, "a", "open")(lambda: (yield))
+    breakers.get("payments")
+    with pytest.warns(match="Did you mean 'payments'"), override(breakers, "paymnets", "open"):
+        pass
 
 
 @pytest.fixture(params=["memory", "sqlite", "redis"])
@@ -115,6 +122,28 @@ def test_what_was_switched_before_stays(lasting):
             rejection(lasting.get("a"))
             lasting.control.force_open("b")
     assert (mode(lasting), mode(lasting, "b")) == ("forced_open", "auto")
+
+
+def test_what_a_test_overwrote_comes_back(lasting):
+    control = lasting.control
+    (
+        control.force_open("a", duration="1h", actor="ann", reason="outage"),
+        control.tune("a", window=50),
+    )
+    for change in (control.release, control.force_open, control.remove):
+        with isolated():
+            control.tune("a", window=7, backoff=3), change("a")
+        status = control.status("a")
+        assert (status.mode, status.mode_actor, status.policy.window) == ("forced_open", "ann", 50)
+        assert list(status.tuned) == ["window"] and 0 < status.mode_ends_in <= 3601
+
+
+def test_a_registry_whose_thread_has_gone_idle_is_cleaned_too(make_registry, tmp_path):
+    breakers = make_registry(f"sqlite:///{tmp_path}/b.db")
+    with isolated():
+        breakers.control.force_open("a")
+        breakers._worker().sync.close()
+    assert mode(breakers) == "auto"
 
 
 def test_what_others_wrote_to_a_real_store_stays(make_registry, tmp_path):

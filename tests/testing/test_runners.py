@@ -222,3 +222,63 @@ def test_the_apps_of_earlier_tests_do_not_confuse_a_call_outside_a_context(run):
             assert apps[-1].extensions["circuit_breakers"].control.status("a").mode == "forced_open"
     """
     assert "3 passed" in run("memory", tests, *PYTEST)
+
+
+PARKING = """
+import unittest
+from django import test
+from cb_core import ParkError, park
+from shop import breakers
+
+@breakers.protect("mail", fallback={OSError: park})
+def send():
+    raise OSError
+
+class Plain(unittest.TestCase):
+    def test_one(self):
+        send()
+        self.assertEqual(len(breakers.control.parked()), 1)
+
+    test_two = test_one
+"""
+
+
+@pytest.mark.parametrize("command", [("-m", "django", "test"), (*PYTEST, "-p", "no:django")])
+def test_no_call_is_parked_in_the_real_database(run, command, tmp_path):
+    tests = "import django; django.setup()" + PARKING
+    run("django", tests, "-m", "django", "migrate")
+    before = (tmp_path / "db").read_bytes()
+    assert "it is no test database" in run("django", tests, *command, status=1)
+    assert (tmp_path / "db").read_bytes() == before
+
+
+@pytest.mark.parametrize("options", [(), ("--parallel=2",)])
+def test_calls_parked_in_the_test_database_are_gone_in_the_next_test(run, options):
+    tests = PARKING + "\nclass InTransaction(Plain, test.TestCase): pass"
+    assert "Ran 4 tests" in run("django", tests, "-m", "django", "test", *options)
+
+
+def test_a_script_in_a_folder_named_django_is_no_test_runner(run, tmp_path):
+    (tmp_path / "django").mkdir()
+    (tmp_path / "django/job.py").write_text("from cb_django import conf; print(conf.under_test())")
+    assert run("django", "", "django/job.py", "test") == "False\n"
+
+
+def test_a_modules_app_takes_over_from_the_last_modules(run):
+    tests = """
+        import flask, pytest
+        from cb_flask import CircuitBreakers
+
+        breakers, apps = CircuitBreakers(), []
+
+        @pytest.fixture(scope="module", params=range(2))
+        def app():
+            apps.append(flask.Flask(__name__))
+            breakers.init_app(apps[-1])
+            return apps[-1]
+
+        def test_it(app):
+            breakers.control.force_open("a")
+            assert app.extensions["circuit_breakers"].control.status("a").mode == "forced_open"
+    """
+    assert "2 passed" in run("memory", tests, *PYTEST)
