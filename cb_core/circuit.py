@@ -7,7 +7,7 @@ from enum import StrEnum
 from math import inf
 from typing import NamedTuple
 
-from cb_core import rules
+from cb_core import trip_rules
 from cb_core.policy import Policy
 from cb_core.window import Counts, Window
 
@@ -161,7 +161,7 @@ def settle(circuit: Circuit, ticket: Ticket, outcome: Outcome, policy: Policy) -
 def _settle_call(circuit: Circuit, outcome: Outcome, policy: Policy) -> Step:
     counts, now = outcome.counts, outcome.ended
     window = circuit.window.add(counts, now, policy.window)
-    burst = circuit.burst.add(counts, now, rules.burst_span(policy), slices=10)
+    burst = circuit.burst.add(counts, now, trip_rules.burst_span(policy), slices=10)
     if counts.failures:
         continues = circuit.run and outcome.started - circuit.last_failure <= policy.window
         circuit = circuit._replace(
@@ -185,13 +185,13 @@ def _settle_call(circuit: Circuit, outcome: Outcome, policy: Policy) -> Step:
             return circuit, None
 
     traffic = circuit.traffic.total
-    busy = traffic.calls + traffic.refused - circuit.run >= rules.BUSY_CALLS
+    busy = traffic.calls + traffic.refused - circuit.run >= trip_rules.BUSY_CALLS
     if busy and policy.failure_threshold == "auto" and now < circuit.hold_until:
         return circuit, None
-    evidence = rules.Evidence(
+    evidence = trip_rules.Evidence(
         circuit.run, now - circuit.run_started, busy, window.total, burst.total
     )
-    reason = rules.reason_to_open(evidence, policy)
+    reason = trip_rules.reason_to_open(evidence, policy)
     return trip(circuit, reason, outcome, policy) if reason else (circuit, None)
 
 
@@ -213,7 +213,7 @@ def _settle_probe(circuit: Circuit, ticket: Ticket, outcome: Outcome, policy: Po
     closed = _next_generation(circuit)._replace(
         since=now,
         # Just after closing, fast failures come back before slow successes do.
-        hold_until=now + max(rules.AUTO_SECONDS, 2 * (now - outcome.started)),
+        hold_until=now + max(trip_rules.AUTO_SECONDS, 2 * (now - outcome.started)),
         ramp_credit=1.0 if policy.ramp_up else None,
     )
     return closed, Transition(State.HALF_OPEN, State.CLOSED, "the probe succeeded")

@@ -1,4 +1,4 @@
-"""Statuses, rules and reports as JSON and CSV."""
+"""Statuses, rules and reports as JSON and CSV, and the file that a view answers with."""
 
 import csv
 import io
@@ -7,9 +7,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, fields
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from cb_core.history.availability import Availability
+
+
+class File(NamedTuple):
+    content: str | bytes
+    kind: str
+    status: int = 200
+    headers: dict[str, str] = {"Cache-Control": "no-store"}
 
 
 def as_json(value: object, indent: int | None = 2) -> str:

@@ -2,21 +2,13 @@
 
 import hmac
 from collections.abc import Callable
-from typing import NamedTuple
 
 from cb_core.control.shedding import known_rules
 from cb_core.errors import ConfigError, StoreError
-from cb_core.exports import as_json
+from cb_core.exports import File, as_json
 from cb_core.home import Home
 
 SHORTEST_TOKEN = 16
-
-
-class File(NamedTuple):
-    content: str | bytes
-    kind: str
-    status: int = 200
-    headers: dict[str, str] = {"Cache-Control": "no-store"}
 
 
 def read_token(given: object) -> str | None:

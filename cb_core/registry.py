@@ -102,7 +102,7 @@ class Registry(Home):
         # Only a store in memory is made again. A file's path may be relative to another folder now.
         new = self._new_worker(
             old.store if old.store.blocking else given["store"],
-            old.lot.home if old.lot.home.blocking else given["park_store"],
+            old.lot.origin if old.lot.origin.blocking else given["park_store"],
         )
         if switches:
             new.store.write(switches, [])

@@ -21,7 +21,7 @@ DEFAULT_TEMPLATE = (files("cb_core") / "templates" / TEMPLATE).read_text(encodin
 OFFERS = ["text/html", "application/problem+json", "application/json"]
 
 
-class Answer(NamedTuple):
+class Unavailable(NamedTuple):
     body: str
     headers: dict[str, str]
 
@@ -54,7 +54,7 @@ def plain_page(context: dict[str, Any]) -> str:
 
 def answer(
     rejection: RejectedError, preferred: str | None, render: Callable[[dict[str, Any]], str]
-) -> Answer:
+) -> Unavailable:
     """Build the answer. `preferred` is the client's choice among `OFFERS`."""
     seconds = math.ceil(rejection.retry_after)
     if preferred in OFFERS[1:]:
@@ -72,4 +72,4 @@ def answer(
         wait = "1 second" if seconds == 1 else f"{seconds} seconds"
         body = render({"retry_after": seconds, "wait": wait, "rejection": rejection})
     headers = {"Retry-After": str(seconds), "Cache-Control": "no-store", "Vary": "Accept"}
-    return Answer(body, {"Content-Type": kind, **headers})
+    return Unavailable(body, {"Content-Type": kind, **headers})

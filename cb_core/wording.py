@@ -144,8 +144,12 @@ def _terms(
 
 
 def rule_author(rule: Rule) -> str:
-    until = "until ended" if rule.ends_in is None else f"for another {span(rule.ends_in)}"
-    return f"by {rule.actor}, {until}" + (f": {rule.reason}" if rule.reason else "")
+    return _signed(rule.actor, rule.ends_in, "until ended", rule.reason)
+
+
+def _signed(actor: str | None, ends_in: float | None, if_endless: str, reason: str | None) -> str:
+    until = if_endless if ends_in is None else f"for another {span(ends_in)}"
+    return f"by {actor}, {until}" + (f": {reason}" if reason else "")
 
 
 def rule_changed(action: str, changed: Rule) -> str:
@@ -212,14 +216,11 @@ def author(entry: HistoryEntry) -> str:
     return entry.actor or ("the fleet" if entry.fleet else f"worker {entry.worker}")
 
 
-def override(status: Status) -> str:
+def mode_author(status: Status) -> str:
     """Say who set the mode, until when and why."""
     if status.mode is Mode.AUTO:
         return ""
-    ends_in = status.mode_ends_in
-    until = "until released" if ends_in is None else f"for another {span(ends_in)}"
-    why = f": {status.mode_reason}" if status.mode_reason else ""
-    return f"by {status.mode_actor}, {until}{why}"
+    return _signed(status.mode_actor, status.mode_ends_in, "until released", status.mode_reason)
 
 
 def next_probe(status: Status) -> str:

@@ -168,8 +168,8 @@ class Worker:
 
     def close(self) -> None:
         self.sync.close()
-        if self.lot.home is not self.store:
-            self.lot.home.close()
+        if self.lot.origin is not self.store:
+            self.lot.origin.close()
         self.finish()
 
     def _new_cell(self, name: str) -> Cell:

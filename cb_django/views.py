@@ -10,8 +10,8 @@ from django.utils.log import log_response
 from django.views.decorators.http import require_safe
 
 from cb_core import monitoring
+from cb_core.exports import File
 from cb_core.home import Home
-from cb_core.monitoring import File
 from cb_django import conf
 from cb_django.home import breakers
 

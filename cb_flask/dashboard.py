@@ -23,8 +23,8 @@ from werkzeug import Response as BaseResponse
 from werkzeug.exceptions import HTTPException
 
 from cb_core import ConfigError, monitoring, room
+from cb_core.exports import File
 from cb_core.home import Home
-from cb_core.monitoring import File
 from cb_core.room.desk import LIVE_HEADER, Desk, templates
 from cb_core.routes import control_rooms
 from cb_flask.routes import OPERATORS, operators_paths
@@ -45,8 +45,8 @@ _HEADERS = {
 def blueprint(breakers: Home, authorize: Authorize | None) -> Blueprint:
     if not callable(authorize):
         raise ConfigError(
-            "The dashboard needs authorize=, a function that is given 'view' or 'change' and "
-            "returns the operator's name if they may."
+            "The dashboard needs authorize=, a function that is given 'view', 'change' or "
+            "'arguments', and returns the operator's name if they may."
         )
     dashboard = Blueprint("breakerboard", __name__, url_prefix="/breakers")
     for page, route in room.PATHS.items():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from cb_core import policy, values, wording
 from cb_core.cli import recovery
-from cb_core.cli.common import Write, actor, require_matches
+from cb_core.cli.common import Write, actor, require_matches, warn_if_private
 from cb_core.control import Control
 from cb_core.control.shedding import DEFAULT_TERMS, known_rules
 from cb_core.errors import ConfigError, StoreError
@@ -38,8 +38,7 @@ def run(breakers: Home, arguments: Namespace, out: Write, err: Write, is_termina
 
         _show(breakers, arguments, out, err, Tables(is_terminal))
         return
-    if not breakers._worker().store.shared:
-        err(f"Warning: {_store(breakers)} reaches no other process.")
+    warn_if_private(breakers, err)
     (_shed if command.endswith("shed") else _change)(breakers.control, arguments, out, err)
 
 
@@ -78,7 +77,8 @@ def _statuses(breakers: Home, arguments: Namespace, err: Write, tables: "Tables"
     rules = known_rules(breakers._worker())
     if arguments.command == "show":
         return "\n\n".join(tables.page(status, rules) for status in statuses)
-    listed = tables.statuses(statuses) if statuses else f"No breakers in {_store(breakers)}."
+    store = breakers._worker().store
+    listed = tables.statuses(statuses) if statuses else f"No breakers in {store}."
     return f"{listed}\n\n{tables.rules(rules)}" if rules else listed
 
 
@@ -191,7 +191,3 @@ def _history(control: Control, arguments: Namespace) -> list[HistoryEntry]:
 
 def _is_one_name(names: Sequence[str]) -> bool:
     return len(names) == 1 and "*" not in names[0]
-
-
-def _store(breakers: Home) -> str:
-    return str(breakers._worker().store)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from cb_core.control import Control
 from cb_core.errors import ConfigError
+from cb_core.home import Home
 from cb_core.text import clean_name, hint, matches
 
 Write = Callable[[str], object]
@@ -23,6 +24,11 @@ def require_matches(control: Control, names: Sequence[str], found: Sequence[Name
             known = [status.name for status in control.statuses()]
             if not any(matches(pattern, name) for name in known):
                 raise ConfigError(f"No breaker matches {pattern!r}.{hint(pattern, known)}")
+
+
+def warn_if_private(breakers: Home, err: Write) -> None:
+    if not (store := breakers._worker().store).shared:
+        err(f"Warning: {store} reaches no other process.")
 
 
 def actor() -> str:

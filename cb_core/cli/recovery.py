@@ -13,7 +13,7 @@ from typing import Any
 
 from cb_core import recovery_wording as words
 from cb_core import values
-from cb_core.cli.common import Write, actor, require_matches
+from cb_core.cli.common import Write, actor, require_matches, warn_if_private
 from cb_core.errors import ConfigError, StoreError
 from cb_core.exports import as_json
 from cb_core.home import Home
@@ -133,9 +133,8 @@ def _components(
 
 
 def _order(breakers: Home, arguments: Namespace, out: Write, err: Write, _: bool) -> None:
-    action, store = arguments.command, breakers._worker().store
-    if not store.shared:
-        err(f"Warning: {store} reaches no other process.")
+    action = arguments.command
+    warn_if_private(breakers, err)
     names = getattr(breakers.control, action)(
         arguments.names, actor=actor(), reason=arguments.reason
     )

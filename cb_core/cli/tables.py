@@ -68,7 +68,7 @@ class Tables:
         facts = {
             "state": f"{status.state}. {wording.summary(status)}",
             "since": moment(status.since) if status.since else "",
-            "mode": f"{status.mode} {wording.override(status)}",
+            "mode": f"{status.mode} {wording.mode_author(status)}",
             **{f"rule {r.id}": f"sheds {wording.rule(r)}" for r in rules if r.covers(status.name)},
             "next probe": wording.next_probe(status),
             "last error": status.last_error or "",

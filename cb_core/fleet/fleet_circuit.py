@@ -8,6 +8,7 @@ from cb_core.circuit import Circuit, State
 from cb_core.fleet import stored
 
 EVERYONE = "*"
+TICK = 0.01  # Times that have been through the store are not exact.
 
 _CIRCUIT_MOMENTS = ("since", "retry_at", "hold_until")
 _CIRCUIT_COUNTS = ("failed_probes", "good_probes", "probes_issued")

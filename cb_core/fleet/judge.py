@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from cb_core import circuit
 from cb_core.fleet import verdict
-from cb_core.fleet.fleet_circuit import FleetCircuit
+from cb_core.fleet.fleet_circuit import TICK, FleetCircuit
 from cb_core.fleet.ledger import Ledger, Move
 from cb_core.fleet.records import WorkerReport
 from cb_core.process import PerProcess, chance
@@ -28,7 +28,6 @@ _ABANDONED = 3.0  # another worker may take the turn.
 _BATCH = 20  # Breakers that one worker folds in a round,
 _BATCH_REPORTS = 1000  # and about how many reports, unless one breaker has more.
 _ATTEMPTS = 3  # At writing one breaker's move, in a round.
-_TICK = 0.01  # Times that have been through the store are not exact.
 
 # What a judge found, as a move from the fleet's circuit, whatever turns were taken meanwhile.
 Finding = Callable[[FleetCircuit], Move | None]
@@ -111,7 +110,7 @@ class Judge:
         for name, ask in sorted(process.asking.items()):
             if not _still_closed(self._view.circuit(name), ask.basis):
                 del process.asking[name]
-            elif last or now - ask.at >= (ANSWERED - _TICK) * self._interval:
+            elif last or now - ask.at >= (ANSWERED - TICK) * self._interval:
                 due.append(name)
         return due
 
@@ -122,7 +121,7 @@ class Judge:
         # In random order, so that workers with the same news share the work.
         for name in chance.sample(sorted(process.news), len(process.news)):
             fleet = self._view.circuit(name)
-            is_seen = fleet.judge != worker and fleet.judged_at > process.news[name] + _TICK
+            is_seen = fleet.judge != worker and fleet.judged_at > process.news[name] + TICK
             is_asked = now < fleet.asked_at + ANSWERED * self._interval
             is_free = now >= fleet.next_turn or (leaving and not is_asked)
             if is_seen or not fleet.is_closed:
@@ -170,8 +169,8 @@ class Judge:
     ) -> Finding:
         ask, now, policy = process.asking[name], self._ledger.now(), self._ledger.policy(name)
         found = self._verdict(name, ask.basis, reports, ask.at)
-        may_wait = not last and now - ask.at < (_OVERDUE - _TICK) * self._interval
-        waits = may_wait and verdict.awaited(reports, policy, ask.at - _TICK)
+        may_wait = not last and now - ask.at < (_OVERDUE - TICK) * self._interval
+        waits = may_wait and verdict.awaited(reports, policy, ask.at - TICK)
 
         def end() -> None:
             process.asking.pop(name, None)

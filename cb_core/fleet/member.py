@@ -8,11 +8,9 @@ from math import inf
 
 from cb_core import circuit
 from cb_core.circuit import Circuit, Outcome, State, Ticket
-from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
+from cb_core.fleet.fleet_circuit import NO_FLEET, TICK, FleetCircuit
 from cb_core.fleet.tally import NO_TALLY
 from cb_core.policy import Policy
-
-_TICK = 0.01  # Times that have been through the store are not exact.
 
 
 class Member:
@@ -52,9 +50,9 @@ class Member:
         if fleet.era <= self.era:
             return own  # It never opened, or its record is gone: the own circuit decides.
         self.era = fleet.era
-        if was_following or self._began < fleet.circuit.since - _TICK:
+        if was_following or self._began < fleet.circuit.since - TICK:
             return self._copy(own, policy)
-        if own.state is State.CLOSED and own.since < fleet.circuit.since - _TICK:
+        if own.state is State.CLOSED and own.since < fleet.circuit.since - TICK:
             return circuit.closed_since(own, fleet.circuit, policy)  # Running calls still count.
         return own
 

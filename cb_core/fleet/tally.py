@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any, NamedTuple
 
-from cb_core import rules
+from cb_core import trip_rules
 from cb_core.circuit import Outcome
 from cb_core.fleet import stored
 from cb_core.policy import Policy
@@ -31,7 +31,7 @@ class Tally(NamedTuple):
         counts, now = outcome.counts, outcome.ended
         # Few buckets, since every report carries them.
         window = self.window.add(counts, now, policy.window, slices=12)
-        burst = self.burst.add(counts, now, rules.burst_span(policy), slices=5)
+        burst = self.burst.add(counts, now, trip_rules.burst_span(policy), slices=5)
         if not counts.failures:
             last_bad = now if counts.slow else self.last_bad
             return Tally(window, burst, last_success=now, last_bad=last_bad)

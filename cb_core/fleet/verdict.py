@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import NamedTuple
 
-from cb_core import rules
+from cb_core import trip_rules
 from cb_core.circuit import Outcome, State
 from cb_core.fleet.records import WorkerReport
 from cb_core.fleet.tally import NO_TALLY, Tally
@@ -45,9 +45,11 @@ def could_matter(report: WorkerReport, policy: Policy, now: float) -> bool:
     if tally is None or tally.last_bad == -inf:
         return False
     window, burst = _totals(tally, policy, now)
-    busy = report.counts.calls + report.counts.refused - tally.run >= rules.BUSY_CALLS
-    evidence = rules.Evidence(tally.run, tally.last_bad - tally.last_success, busy, window, burst)
-    return report.state is not State.CLOSED or rules.could_add_up(evidence, policy)
+    busy = report.counts.calls + report.counts.refused - tally.run >= trip_rules.BUSY_CALLS
+    evidence = trip_rules.Evidence(
+        tally.run, tally.last_bad - tally.last_success, busy, window, burst
+    )
+    return report.state is not State.CLOSED or trip_rules.could_add_up(evidence, policy)
 
 
 def awaited(reports: Sequence[WorkerReport], policy: Policy, asked_at: float) -> bool:
@@ -88,7 +90,7 @@ def judge(
 
 
 def _totals(tally: Tally, policy: Policy, now: float) -> tuple[Counts, Counts]:
-    burst = tally.burst.at(now, rules.burst_span(policy))
+    burst = tally.burst.at(now, trip_rules.burst_span(policy))
     return tally.window.at(now, policy.window).total, burst.total
 
 
@@ -147,17 +149,17 @@ def _reason(shares: Sequence[_Share], policy: Policy, held: bool) -> str | None:
     if not shares:
         return None
     run, demand = sum(share.run for share in shares), sum(share.demand for share in shares)
-    busy = demand - run >= rules.BUSY_CALLS
+    busy = demand - run >= trip_rules.BUSY_CALLS
     if busy and held:
         return None
-    evidence = rules.Evidence(
+    evidence = trip_rules.Evidence(
         run,
         max(share.run_ended for share in shares) - min(share.run_started for share in shares),
         busy,
         window=added(share.window for share in shares),
         burst=added(share.burst for share in shares),
     )
-    if reason := rules.reason_to_open(evidence, policy):
+    if reason := trip_rules.reason_to_open(evidence, policy):
         return reason
 
     # A worker whose own circuit opens stops adding evidence, so in a brownout the pool may never

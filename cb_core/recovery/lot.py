@@ -27,7 +27,7 @@ watchers: dict[object, list[tuple["Lot", str]]] = {}
 
 class Lot:
     def __init__(self, store: Store, now: Callable[[], float]) -> None:
-        self.home = store
+        self.origin = store
         self.now = now  # By the breakers' store.
         # A framework's way to give each replayed call what a request would have.
         self.around_replay: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -38,7 +38,7 @@ class Lot:
 
     @property
     def store(self) -> ParkStore:
-        self._store = self._store or self.home.parking()
+        self._store = self._store or self.origin.parking()
         return self._store
 
     @property
@@ -52,7 +52,7 @@ class Lot:
         except Exception as error:
             if is_abort(error):
                 raise
-            raise StoreError(f"Cannot use {self.home}: {why(error)}.") from None
+            raise StoreError(f"Cannot use {self.origin}: {why(error)}.") from None
 
     def add(self, id: str, name: str, call: str, error: str, most: int) -> None:
         """Store a call, or raise `StoreError`."""

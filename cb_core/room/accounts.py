@@ -2,7 +2,7 @@
 
 from cb_core import exports, monitoring
 from cb_core.errors import ConfigError, StoreError
-from cb_core.monitoring import File
+from cb_core.exports import File
 from cb_core.room.desk import Desk, Reply
 
 MOST_GROUPS = 500

@@ -15,8 +15,8 @@ from urllib.parse import quote, urlencode
 from cb_core import policy, recovery_wording, values, wording
 from cb_core.control import Control
 from cb_core.errors import ConfigError, StoreError
+from cb_core.exports import File
 from cb_core.home import Home
-from cb_core.monitoring import File
 
 if TYPE_CHECKING:
     from jinja2 import Environment
