@@ -10,7 +10,7 @@ from benchmarks.speed.peers import Peer, peers, trip
 from benchmarks.speed.turns import FLOOR, OURS, Batch, Rounds, race
 from cb_core.home import Home
 
-ROUNDS, THREADS = 41, 16
+ROUNDS, THREAD_ROUNDS, THREADS = 41, 21, 16
 CALLS = 48_000  # In a round. Those who are several times slower make a tenth of them.
 _QUICK = (FLOOR, OURS, "circuitbreaker", "purgatory")
 
@@ -86,7 +86,7 @@ def run(breakers: Home, scene: Callable[[Peer], Batch | None]) -> Rounds:
     name, scale = scene.__name__, 8 if scene is threads else 1
     batches = {key: batch for key, peer in peers(breakers, name).items() if (batch := scene(peer))}
     before = _counted(breakers, name)
-    rounds = ROUNDS // scale | 1
+    rounds = THREAD_ROUNDS if scene is threads else ROUNDS
     times = race(batches, rounds, lambda key: scale * CALLS // (1 if key in _QUICK else 10))
     if (counted := _counted(breakers, name) - before) != (rounds + 1) * scale * CALLS:
         raise AssertionError(f"{name}: the breaker counted {counted} calls")

@@ -18,7 +18,7 @@ from cb_core import Registry
 from cb_core.home import Home
 from cb_core.requests.adapter import DEFAULT_TIMEOUT
 
-ROUNDS, REQUESTS = 150, 10
+ROUNDS, REQUESTS = 750, 10  # With fewer rounds, the noise is as large as the limit.
 
 
 @contextmanager
