@@ -38,7 +38,7 @@ def test_with_a_read_only_store_each_worker_trips_and_recovers_alone(world, stor
     (worker,) = world.start_many(1)
     world.read_only = True
     assert len(world.in_turn([worker], 10, fails=True)) == 5
-    with pytest.raises(ConnectionError):
+    with pytest.raises(StoreError, match="refused"):
         worker.control.force_open("a")
     world.run(5)
     assert len(world.in_turn([worker], 10)) == 10

@@ -12,7 +12,7 @@ from itertools import count, cycle
 from math import inf
 from unittest import mock
 
-from cb_core import Registry, RejectedError, StateChanged
+from cb_core import Registry, RejectedError, StateChanged, StoreError
 from cb_core.fleet import announcer
 from cb_core.fleet.rounds import Rounds, Stage
 from cb_core.process import chance
@@ -40,8 +40,11 @@ class HandSync(Rounds):
         self.process.schedule(self._now() + 0.002)
 
     def run(self, job, briefly=False):
-        self._refresh()
-        return job()
+        try:
+            self._refresh()
+            return job()
+        except OSError as error:
+            raise StoreError(str(error)) from None
 
 
 class Clock:
