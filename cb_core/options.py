@@ -63,6 +63,7 @@ class CallOptions:
     priority: Priority | None = None
     named: frozenset[str] = frozenset()  # Of NEED_LEAVE, those that its code names,
     wanted: frozenset[str] = frozenset()  # and those that it also turns on.
+    failure_is_evidence: bool = True  # False: a failure is reported, and moves no circuit.
     is_plain: bool = True  # It asks for nothing that a lane would leave out.
     # The requests adapter has its own errors, and keeps URLs out of descriptions.
     errors: Errors = _PLAIN_ERRORS

@@ -31,7 +31,7 @@ class Permit:
     """
 
     # Defaults stand here and not in `__init__`, where every call would pay for them.
-    _failed = _inside = False
+    _failed = _succeeded = _inside = False
     _took: float | None = None  # For a stream: the time to its first item.
     _counted = False  # For a stream: its success is already counted.
     _outer: "Permit | None" = None  # The probe that this call is part of.
@@ -51,11 +51,12 @@ class Permit:
         if not self._claim() or self._counted:
             return
         if self._outer:
-            self._outer._inner_success = True
+            self._succeeded = self._outer._inner_success = True
         elif self._inner_failure and not self._inner_success:
             # The probe's function hid its failures, and nothing in it showed a recovery.
             self._count_failure(None, self._inner_failure)
         else:
+            self._succeeded = True
             self._cell.succeed(self._ticket, self._started, self._duration())
 
     def failure(self, error: BaseException | str | None = None) -> None:
@@ -180,7 +181,11 @@ class Permit:
         self, error: BaseException | None, description: str, retry_after: float = 0
     ) -> None:
         event = CallFailed(self._cell.name, error, description, self._duration())
-        self._cell.fail(self._ticket, self._started, event, retry_after)
+        ticket = self._ticket
+        if not self._options.failure_is_evidence:
+            self._cell.ignore(ticket)
+            ticket = BYSTANDER
+        self._cell.fail(ticket, self._started, event, retry_after)
 
     def _predicate_raised(self, error: Exception) -> None:
         self.ignore()
