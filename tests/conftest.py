@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from uuid import uuid4
 
 import hypothesis
@@ -7,7 +8,7 @@ import pytest
 
 from cb_core import Registry
 from cb_core.testing import FakeClock
-from tests.support import servers
+from tests.support import servers, slow
 
 pymysql.install_as_MySQLdb()
 
@@ -66,6 +67,18 @@ def redis_server():
 def redis_url(redis_server):
     """An empty store."""
     return f"{redis_server.url}?prefix={uuid4().hex[:12]}"
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
+def pytest_collection_modifyitems(items):
+    for item in filter(slow.is_slow, items):
+        item.add_marker("slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with nullcontext() if item.get_closest_marker("slow") else slow.no_servers():
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -14,6 +14,8 @@ from cb_core.stores.redis import RedisStore
 from tests.support import servers
 from tests.support.calls import eventually, fail, rejection, succeed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def server():

@@ -15,16 +15,26 @@ import pymysql
 import pytest
 import redis
 
+from tests.support import slow
 from tests.support.calls import eventually
 
 
 def program(name, *folders):
+    slow.check_allowed(name)
     found = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, folders)]))
     return found or pytest.skip(f"{name} is not installed")
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """Return a port that no test running beside this one is given for about a minute.
+
+    A closed connection leaves it in TIME_WAIT, where only a server that asks for it can have it.
+    """
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()
         return listener.getsockname()[1]
 
 
@@ -33,6 +43,7 @@ class Server:
 
     def __init__(self, folder, user, command, port, connect):
         self.folder, self.port = Path(folder), port
+        self.process = None
         self._user, self._command, self._connect = user, command, connect
 
     def start(self):
@@ -97,7 +108,7 @@ def _server(set_up, serve, port, connect, stop_signal=signal.SIGTERM):
             server.start()
             yield server
         finally:
-            if server.process.poll() is None:
+            if server.process and server.process.poll() is None:
                 server.thaw()
                 server.process.send_signal(stop_signal)
                 server.process.wait()

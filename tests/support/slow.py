@@ -1,0 +1,61 @@
+"""Decides which tests are `slow`, and stops any other test that starts a server or a browser."""
+
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+# A test is slow if its id starts with one of these: deployments, installs and long simulations.
+PREFIXES = (
+    "tests/e2e/",
+    "tests/test_install.py",
+    "tests/core/test_model.py",
+    "tests/core/test_simulation.py",
+    "tests/core/test_timeouts.py::test_ten_thousand_timeouts",
+    "tests/fleet/test_simulation.py",
+    "tests/recipes/test_celery.py::test_a_refused_task_comes_back",
+    "tests/recipes/test_celery.py::test_a_child_that_ends",
+    "tests/stores/test_parking.py::test_a_full_redis",
+)
+# So is a test that uses one of these fixtures,
+FIXTURES = {"redis_server"}
+# or whose parameter, such as "orm-postgresql", names one of these stores.
+STORES = {"postgresql", "mariadb", "redis", "valkey"}
+
+# Words that give away a server or a browser on a command line. "run-driver" starts Playwright.
+PROGRAMS = {
+    *("postgres", "initdb", "mariadbd", "mariadb-install-db", "redis-server", "valkey-server"),
+    *("gunicorn", "uvicorn", "uwsgi", "runserver", "example_project.demo", "celery", "rq"),
+    *("chromium", "run-driver"),
+}
+
+
+def is_slow(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return (
+        item.nodeid.startswith(PREFIXES)
+        or not FIXTURES.isdisjoint(getattr(item, "fixturenames", ()))
+        or any(isinstance(p, str) and p.removeprefix("orm-") in STORES for p in parameters)
+    )
+
+
+_forbidden = set()
+
+
+def check_allowed(*words):
+    if found := _forbidden.intersection(str(word).rpartition("/")[2] for word in words):
+        pytest.fail(f"This test starts {min(found)}, so mark it with @pytest.mark.slow.")
+
+
+@contextmanager
+def no_servers():
+    start = subprocess.Popen.__init__
+
+    def check_and_start(self, args, *rest, **options):
+        check_allowed(*(args if isinstance(args, list | tuple) else str(args).split()))
+        start(self, args, *rest, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(subprocess.Popen, "__init__", check_and_start)
+        patch.setattr(f"{__name__}._forbidden", PROGRAMS)
+        yield
