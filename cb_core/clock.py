@@ -1,8 +1,9 @@
 """Where the time comes from."""
 
-import asyncio
 import time
 from typing import Protocol
+
+from cb_core import event_loops
 
 
 class Clock(Protocol):
@@ -29,4 +30,4 @@ async def sleep_async(clock: Clock, seconds: float) -> None:
     if hasattr(clock, "sleep"):
         clock.sleep(seconds)
         seconds = 0
-    await asyncio.sleep(seconds)
+    await event_loops.sleep(seconds)

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from cb_core.errors import ConfigError
+from cb_core.event_loops import in_background
 from cb_core.events import (
     CallFailed,
     CallRejected,
@@ -16,7 +17,7 @@ from cb_core.events import (
     SettingsChanged,
     StateChanged,
 )
-from cb_core.process import has_asyncio_loop, in_background, locked
+from cb_core.process import has_asyncio_loop, locked
 from cb_core.text import describe, quoted
 
 log = logging.getLogger("breakerboard")

@@ -4,9 +4,9 @@ import asyncio
 import os
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from random import SystemRandom
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -56,22 +56,12 @@ def under_pytest() -> bool:
 
 
 def has_asyncio_loop() -> bool:
-    """Tell asyncio from other kinds of event loop, in which we can neither wait nor cancel."""
+    """Tell whether this thread is running an asyncio event loop."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         return False
     return True
-
-
-_tasks: "set[asyncio.Task[None]]" = set()  # A loop holds its tasks only weakly.
-
-
-def in_background(work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-    task = asyncio.get_running_loop().create_task(work)
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
-    return task
 
 
 def new_lock() -> "threading.RLock":

@@ -1,15 +1,14 @@
 """Get a slot for a call that the circuit has admitted, or refuse it."""
 
-import asyncio
 import time
-from concurrent import futures
-from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Self
 
+from cb_core import event_loops
 from cb_core.guards.bulkhead import Slot, Waiter
+from cb_core.latch import Latch
 from cb_core.permit import Permit, entered
-from cb_core.process import has_asyncio_loop, locked
+from cb_core.process import locked
 from cb_core.window import Counts
 
 RETRY_AFTER = 1.0  # What a refused caller is told.
@@ -26,16 +25,29 @@ def seat(permit: Permit) -> Permit:
     if permit._cell.policy.max_concurrent and not _try(permit):
         with _Wait(permit) as wait:
             while turn := wait.next_turn():
-                futures.wait([turn], wait.seconds)
+                turn.wait(wait.seconds)
     return permit
 
 
 async def seat_async(permit: Permit) -> Permit:
     if permit._cell.policy.max_concurrent and not _try(permit):
         with _Wait(permit) as wait:
-            while has_asyncio_loop() and (turn := wait.next_turn()):
-                await asyncio.wait([asyncio.wrap_future(turn)], timeout=wait.seconds)
+            while (turn := wait.next_turn()) and can_wait(permit, "max_wait"):
+                await event_loops.wait(turn, wait.seconds)
     return permit
+
+
+def can_wait(permit: Permit, option: str) -> bool:
+    """Tell whether the running event loop is one that we know, and warn once if it is not."""
+    if event_loops.running():
+        return True
+    cell = permit._cell
+    cell.around.warnings.once(
+        (cell.name, option, "event loop"),
+        f"The {option} of breaker {cell.name!r} does nothing in a coroutine that neither asyncio "
+        f"nor Trio runs. Use one of them, or remove {option}.",
+    )
+    return False
 
 
 def refuse(permit: Permit, reason: str, *, shadow: bool = False) -> None:
@@ -85,13 +97,12 @@ class _Wait:
         self._bulkhead.join(self._waiter)
         return self
 
-    def next_turn(self) -> Future[None] | None:
+    def next_turn(self) -> Latch | None:
         """Try for a slot, and return what to wait for, or None if the wait is over."""
         left = self._until - time.monotonic()
         if left <= 0 and not self.seconds:
             return None  # It may not wait, and has had its try.
-        turn: Future[None] = Future()
-        turn.set_running_or_notify_cancel()  # So that a task's cancellation leaves it alone.
+        turn = Latch()
         self._waiter.turn = turn  # Before the try, or a slot freed just after would wake nobody.
         if _try(self._permit, self._waiter) or left <= 0:
             return None

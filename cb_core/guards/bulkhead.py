@@ -6,12 +6,12 @@ slot exists before it is counted, and freeing it can be done again.
 """
 
 from collections import deque
-from concurrent.futures import Future
 from io import FileIO
 from itertools import islice
 from math import inf
 
 from cb_core.guards.host_slots import HostSlots
+from cb_core.latch import Latch
 from cb_core.policy import Policy
 from cb_core.process import locked
 
@@ -61,7 +61,7 @@ class Waiter:
     __slots__ = ("turn",)
 
     def __init__(self) -> None:
-        self.turn: Future[None] | None = None  # Done when it should try again.
+        self.turn: Latch | None = None  # Set when it should try again.
 
 
 class Bulkhead:
@@ -121,4 +121,4 @@ class Bulkhead:
                 turns.append(waiter.turn)
                 waiter.turn = None
         for turn in filter(None, turns):
-            turn.set_result(None)
+            turn.set()

@@ -1,14 +1,14 @@
 """The fallback that answers with the last good result for the same arguments."""
 
-import asyncio
 import math
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any, Protocol
 
-from cb_core import values
+from cb_core import event_loops, values
 from cb_core.clock import Clock
 from cb_core.errors import ConfigError
 from cb_core.guards.keys import Keys
@@ -150,9 +150,10 @@ class Entry:
 
     def _off_the_loop(self, method: str, *args: object) -> Any:
         cache = self._owner.cache
-        if hasattr(cache, f"a{method}"):
+        # The async methods of Django's caches work only on asyncio.
+        if hasattr(cache, f"a{method}") and event_loops.running() == "asyncio":
             return getattr(cache, f"a{method}")(*args)
-        return asyncio.to_thread(getattr(cache, method), *args)
+        return event_loops.in_thread(partial(getattr(cache, method), *args))
 
     def _item(self, result: object) -> tuple[str, tuple[float, object], int]:
         return self._key, (self._clock.time(), _whole(result)), math.ceil(self._owner.max_age)

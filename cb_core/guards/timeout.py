@@ -1,13 +1,12 @@
 """Give up on an attempt at its deadline: cancel a coroutine, or abandon a blocking function."""
 
-import asyncio
 from types import TracebackType
 from typing import Any
 
-from cb_core.guards.admission import working_in
+from cb_core import event_loops
+from cb_core.guards.admission import can_wait, working_in
 from cb_core.guards.pool import Job, NoThreadError, Pool
 from cb_core.permit import Permit
-from cb_core.process import has_asyncio_loop
 
 
 def on_a_thread(permit: Permit, pool: Pool, job: Job, seconds: float) -> Any:
@@ -41,8 +40,8 @@ class Deadline:
     def __init__(self, permit: Permit) -> None:
         self._permit = permit
         self._seconds = permit._cell.policy.timeout or 0.0
-        applies = self._seconds and has_asyncio_loop()
-        self._timeout = asyncio.timeout(self._seconds) if applies else None
+        applies = self._seconds and can_wait(permit, "timeout")
+        self._timeout = event_loops.timeout(self._seconds) if applies else None
 
     async def __aenter__(self) -> None:
         if self._timeout:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from cb_core import circuit
 from cb_core.circuit import Circuit, Outcome, State
 from cb_core.errors import as_rejection
 from cb_core.fleet.order import NO_ORDER, Order
+from cb_core.latch import Latch
 from cb_core.process import chance
 from cb_core.recovery.plan import ESCALATE, RESTART, STOP, Directive, Plan
 from cb_core.window import Counts
@@ -26,6 +26,7 @@ class Life:
     run: "Run"
     instance: Any
     parent: "Life | None"
+    loop: str | None  # The kind of event loop that it was built on.
     users: int = 1
     stopping: Awaitable[object] | None = None  # Left for a caller who can await it.
 
@@ -47,7 +48,7 @@ class Verdict(NamedTuple):
 
 
 class Build(NamedTuple):
-    ended: Future[None]
+    ended: Latch
     until: float  # Then another caller may try.
     era: int
 

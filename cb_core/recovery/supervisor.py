@@ -1,17 +1,16 @@
 """One worker's components: their runs, and the page that tells operators of them."""
 
-import asyncio
 import os
-from collections.abc import Callable, Coroutine, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any
 
+from cb_core import event_loops
 from cb_core.clock import Clock
 from cb_core.fleet import stored
 from cb_core.fleet.view import View
 from cb_core.history.account import COMPONENTS
-from cb_core.process import has_asyncio_loop, in_background, locked
+from cb_core.process import locked
 from cb_core.recovery.plan import Plan
 from cb_core.recovery.run import Run
 from cb_core.recovery.visit import Visit, finish
@@ -56,8 +55,12 @@ class Supervisor:
                 run.retire()
         for run in roots:
             finish(Visit(self._clock, can_await=False).stop_the_retired(run))
-            if run.to_stop:
-                _await_briefly(Visit(self._clock, can_await=True).stop_the_retired(run))
+            if left := list(run.to_stop):
+                stops = Visit(self._clock, can_await=True).stop_the_retired(run)
+                if event_loops.running():
+                    event_loops.in_background(stops)
+                else:
+                    event_loops.run_briefly(stops, STOP_SECONDS, left[0].loop)
 
     def publish(self) -> None:
         with locked():
@@ -80,15 +83,6 @@ class Supervisor:
         except Exception:  # No call depends on it. The next heartbeat tries again.
             pass
         self._told, self._told_at = told, now
-
-
-def _await_briefly(stops: Coroutine[Any, Any, None]) -> None:
-    if has_asyncio_loop():
-        in_background(stops)
-        return
-    # With a factory, the runner leaves the thread's own loop alone.
-    with suppress(TimeoutError), asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        runner.run(asyncio.wait_for(stops, STOP_SECONDS))
 
 
 def _account(run: Run) -> Mapping[str, Any]:

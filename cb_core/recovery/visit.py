@@ -3,21 +3,19 @@
 The steps are written once, as coroutines. A blocking caller's never suspend.
 """
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Coroutine, Iterator
-from concurrent import futures
-from concurrent.futures import Future
 from contextlib import contextmanager
 from inspect import isawaitable, iscoroutine
 from typing import Any, TypeVar, cast
 
-from cb_core import clock
+from cb_core import clock, event_loops
 from cb_core.clock import Clock
 from cb_core.errors import ComponentUnavailableError, ConfigError, RejectedError
+from cb_core.latch import Latch
 from cb_core.listeners import log_bug
 from cb_core.outcomes import is_abort
-from cb_core.process import in_background, locked
+from cb_core.process import locked
 from cb_core.recovery.plan import RESTART, RESUME
 from cb_core.recovery.run import Build, Life, Run
 from cb_core.text import describe
@@ -57,7 +55,7 @@ class Visit:
                     return life
                 now, other, mine = run.now(), run.build, None
                 if not run.why_stopped and now >= max(run.retry_at, other.until if other else now):
-                    mine = run.build = Build(_running(), now + run.plan.start_timeout, run.era)
+                    mine = run.build = Build(Latch(), now + run.plan.start_timeout, run.era)
                 # Without a failure behind it, a start is no reason to refuse anybody.
                 has_failed = run.is_recovering or run.fell_with_parent
                 patience = max_wait if has_failed else max(max_wait, run.plan.start_timeout)
@@ -95,7 +93,7 @@ class Visit:
                     f"Component {plan.name!r} starts with a coroutine: use `async with`."
                 )
             with locked():
-                life, parent = Life(run, instance, parent), None
+                life, parent = Life(run, instance, parent, event_loops.running()), None
                 if run.adopt(life, build):
                     return life
                 life.release()
@@ -106,7 +104,7 @@ class Visit:
                     parent.release()
                 if run.build is build:
                     run.build = None
-            build.ended.set_result(None)
+            build.ended.set()
 
     async def stop_the_retired(self, run: Run) -> None:
         """Stop the tree's instances that nobody uses any more."""
@@ -127,9 +125,11 @@ class Visit:
             with _stopping(life):
                 result = plan.stop(life.instance) if plan.stop else None
                 life.stopping = result if isawaitable(result) else None
-        if life.stopping and self._can_await:
+        if life.stopping and self._can_await and not event_loops.running():
+            await _finish_stopping(life)
+        elif life.stopping and self._can_await:
             # The caller's cancellation must not leave it half stopped.
-            await asyncio.shield(in_background(_finish_stopping(life)))
+            await event_loops.wait(event_loops.in_background(_finish_stopping(life)))
         return self._can_await or life.stopping is None
 
     async def _sleep(self, seconds: float) -> None:
@@ -138,11 +138,11 @@ class Visit:
         else:
             clock.sleep(self._clock, seconds)
 
-    async def _wait_for(self, ended: Future[None], seconds: float) -> None:
+    async def _wait_for(self, ended: Latch, seconds: float) -> None:
         if self._can_await:
-            await asyncio.wait([asyncio.wrap_future(ended)], timeout=seconds)
+            await event_loops.wait(ended, seconds)
         else:
-            futures.wait([ended], seconds)
+            ended.wait(seconds)
         self._waited += 0 if ended.done() else seconds
 
 
@@ -165,12 +165,6 @@ async def _finish_stopping(life: Life) -> None:
     rest, life.stopping = life.stopping, None
     with _stopping(life):
         await cast(Awaitable[object], rest)
-
-
-def _running() -> Future[None]:
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()  # So that one cancelled task cannot cancel it for all.
-    return future
 
 
 def _start_failed(run: Run, build: Build, error: Exception) -> None:
