@@ -8,9 +8,10 @@ import asyncio
 import functools
 import inspect
 import sys
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator
-from types import CoroutineType
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator, Mapping
+from types import CoroutineType, FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from cb_core.breaker import Breaker
 from cb_core.call import Call, unseen
@@ -29,6 +30,33 @@ if sys.version_info >= (3, 12):
     _is_async = inspect.iscoroutinefunction
 else:  # Only asyncio's version knows the mark on Django's async views and on sync_to_async.
     _is_async = asyncio.iscoroutinefunction
+
+
+# Each function that `protect` was given, or that lies inside one, with the breaker's name.
+_wrapped: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
+
+
+def _layers(fn: object) -> list[FunctionType]:
+    """Return a function and those that it wraps, outermost first."""
+    found: list[FunctionType] = []
+    while isinstance(fn, FunctionType) and fn not in found:
+        found.append(fn)
+        fn = getattr(fn, "__wrapped__", None)
+    return found
+
+
+def registered_unprotected(views: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+    """Find the views that were registered before `protect` wrapped them. Give each one's breaker.
+
+    A function may be used both bare and protected on purpose. Then its name in its module still
+    means the bare one, or another view wraps it.
+    """
+    inside_others = {layer for view in views.values() for layer in _layers(view)[1:]}
+    for name, view in views.items():
+        if isinstance(view, FunctionType) and view in _wrapped and view not in inside_others:
+            module = sys.modules.get(view.__module__)
+            if getattr(module, view.__name__, None) is not view:
+                yield name, _wrapped[view]
 
 
 def default_name(fn: Any) -> str:
@@ -53,6 +81,7 @@ def wrap(breaker: Breaker, fn: Any, register: Callable[[Parkable], None]) -> Any
     if isinstance(fn, type) or not callable(fn):
         raise ConfigError(f"protect goes on a function or a method, not on {quoted(fn)}.")
 
+    _wrapped.update(dict.fromkeys(_layers(fn), breaker.name))
     options = breaker._options
     if TIMEOUT in options.wanted and type(fn).__name__ == "SyncToAsync":
         raise ConfigError(

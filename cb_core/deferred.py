@@ -68,6 +68,12 @@ class DeferredHome(Home):
         with locked():
             return [registry._worker() for registry in self._registries] == [worker]
 
+    def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
+        with locked():
+            registries = list(self._registries)
+        for registry in registries:
+            registry._warn_of_mistyped_settings(name)
+
     def _declare(self, name: str, declaration: Declaration) -> None:
         merged = self._declarations.get(name, NO_DECLARATION).merged(declaration, name)
         for registry in self._registries:

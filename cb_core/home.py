@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from uuid import uuid4
 from weakref import WeakValueDictionary
@@ -156,12 +157,24 @@ class Home(ABC):
     @abstractmethod
     def _declare(self, name: str, declaration: Declaration) -> None: ...
 
+    @abstractmethod
+    def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
+        """Log each name in the settings that looks like a mistyping of this one, or of any."""
+
     def _breaker(self, name: str, options: CallOptions, declaration: Declaration) -> Breaker:
         if any(declaration) or name not in self._gates:
+            first_use = partial(self._worker_at_first_use, name)
             with locked():
                 self._declare(name, declaration)
-                self._gates.setdefault(name, Gate(name, self._worker, self._is_fixed))
+                self._gates.setdefault(name, Gate(name, first_use, self._is_fixed))
         return Breaker(self._gates[name], options)
+
+    def _worker_at_first_use(self, name: str) -> Worker:
+        """Names are compared only now, when the modules that declare them have been imported."""
+        worker = self._worker()
+        self._gates[name].find = self._worker
+        self._warn_of_mistyped_settings(name)
+        return worker
 
     def _empty_gates(self) -> None:
         for gate in self._gates.values():

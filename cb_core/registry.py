@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 from cb_core import values
 from cb_core.clock import Clock, SystemClock
 from cb_core.home import Home, all_homes
+from cb_core.listeners import Warnings
+from cb_core.mistyped import mistyped_settings
 from cb_core.options import Declaration, read_layer, read_layers
 from cb_core.process import locked
 from cb_core.stores import Store, open_store
 from cb_core.stores.base import Record
-from cb_core.text import clean_note
+from cb_core.text import clean_name, clean_note
 from cb_core.worker import Worker
 
 if TYPE_CHECKING:
@@ -61,6 +63,9 @@ class Registry(Home):
         }
         self._own = self._new_worker(store, park_store)
         self._own.add_overrides(self._overrides)
+        self._names_in_settings = dict.fromkeys(map(clean_name, breakers or ()))
+        self._names_in_code: set[str] = set()
+        self._warnings = Warnings()
 
     def close(self) -> None:
         self._was_closed = True
@@ -121,6 +126,25 @@ class Registry(Home):
 
     def _declare(self, name: str, declaration: Declaration) -> None:
         self._own.declare(name, declaration)
+        self._names_in_code.add(name)
+
+    def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
+        for warning in self._mistyped_settings(name):
+            self._warnings.once(warning, warning)
+
+    def _mistyped_settings(self, name: str | None = None) -> list[str]:
+        with locked():
+            suspects = sorted(self._names_in_code) if name is None else [name]
+            unused = [
+                given
+                for given in self._names_in_settings
+                if given not in self._names_in_code
+                # An adapter declares none of the names that it calls.
+                and not ((cell := self._own.cells.get(given)) and cell.activity())
+            ]
+        return mistyped_settings(
+            unused, [each for each in suspects if each not in self._names_in_settings]
+        )
 
     def _recipe(self) -> Callable[[], Home] | None:
         stores = (self._arguments["store"], self._arguments["park_store"] or "")

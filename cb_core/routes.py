@@ -13,10 +13,14 @@ from cb_core.permit import Permit, Stream
 from cb_core.policy import FIELDS
 from cb_core.priorities import Priority, priority, read_priority
 from cb_core.text import clean_name, matches, quoted
+from cb_core.url_shapes import Shape, can_match
 
-# Each tells whether a path leads to an operator's pages, which no route may close. The frameworks
-# add theirs, for the WSGI middleware, which sees only the path.
-control_rooms: list[Callable[[str], bool]] = []
+PathTest = Callable[[str], bool]
+
+# For the WSGI middleware, which sees only paths. A framework adds a function that recognises its
+# apps. For one of those, it returns a test for the paths that an operator needs to reach the
+# switches, and that no route may close.
+operator_page_finders: set[Callable[[object], PathTest | None]] = set()
 
 
 class Route(NamedTuple):
@@ -64,6 +68,15 @@ class Routes:
         known = list(names)
         patterns = (route.pattern for route in self.all if not route.is_path)
         return [p for p in patterns if not any(matches(p, name) for name in known)]
+
+    def unknown_paths(self, shapes: Iterable[Shape]) -> list[str]:
+        """Return the path patterns that fit none of the app's URLs."""
+        patterns = [route.pattern for route in self.all if route.is_path]
+        for shape in shapes if patterns else ():
+            patterns = [pattern for pattern in patterns if not can_match(pattern, shape)]
+            if not patterns:
+                break
+        return patterns
 
 
 def _shown(pattern: object) -> str:

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from cb_core import unavailable
+from cb_core.breaker import Breaker
 from cb_core.errors import ConfigError, RejectedError, newest_rejection
 from cb_core.home import Home
-from cb_core.routes import Routes, Visit, control_rooms
+from cb_core.routes import PathTest, Routes, Visit, operator_page_finders
+from cb_core.wsgi_stack import apps_within
 
 __all__ = ["BreakerMiddleware"]
 
@@ -39,7 +42,23 @@ class BreakerMiddleware:
                 )
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        return _Request(environ, start_response).run(self._app, self._routes)
+        return _Request(environ, start_response).run(self._app, self._breaker_for(environ))
+
+    def _breaker_for(self, environ: WSGIEnvironment) -> Breaker | None:
+        if self._routes is None:
+            return None
+        # PEP 3333 gives the path's bytes as Latin-1.
+        path = environ.get("PATH_INFO", "").encode("latin-1").decode(errors="replace") or "/"
+        breaker = self._routes.find(path)
+        if breaker and any(is_operators(path) for is_operators in self._operator_pages):
+            return None
+        return breaker
+
+    @cached_property  # At the first request, when the app has all its pages.
+    def _operator_pages(self) -> list[PathTest]:
+        """Those of the app that this wraps. Other apps in the process have no say."""
+        found = (find(app) for app in apps_within(self._app) for find in [*operator_page_finders])
+        return list(filter(None, found))
 
 
 class _Request:
@@ -56,13 +75,9 @@ class _Request:
         self._body: Iterable[bytes] = ()
         self._pieces: Iterator[bytes] | None = None
 
-    def run(self, app: WSGIApplication, routes: Routes | None) -> Iterable[bytes]:
-        environ = self._environ
-        # PEP 3333 gives the path's bytes as Latin-1.
-        path = environ.get("PATH_INFO", "").encode("latin-1").decode(errors="replace") or "/"
-        breaker = routes.find(path) if routes else None
+    def run(self, app: WSGIApplication, breaker: Breaker | None) -> Iterable[bytes]:
         try:
-            if breaker and not any(is_inside(path) for is_inside in control_rooms):
+            if breaker:
                 self._visit = Visit.begin(breaker)
             self._call(app)
             if replacement := self._head and self._judge():

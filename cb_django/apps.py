@@ -3,7 +3,7 @@ from django.core.checks import register
 from django.db import connections
 from django.db.backends.signals import connection_created
 
-from cb_core.routes import control_rooms
+from cb_core.routes import operator_page_finders
 
 
 class BreakerboardConfig(AppConfig):
@@ -14,7 +14,7 @@ class BreakerboardConfig(AppConfig):
     def ready(self) -> None:
         from cb_django import checks, conf, isolation, routes, sqlite_retry
 
-        control_rooms.append(routes.is_operators_path)
+        operator_page_finders.add(routes.operators_paths)
         connection_created.connect(sqlite_retry.install)
         for connection in connections.all(initialized_only=True):
             sqlite_retry.install(connection)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cache
 
 from django.conf import settings
+from django.core.handlers.base import BaseHandler
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.urls import (
@@ -16,6 +17,8 @@ from django.urls import (
     resolve,
 )
 from django.utils import translation
+
+from cb_core.routes import PathTest
 
 _OPERATORS_APPS = frozenset({"admin", "breakerboard"})
 
@@ -41,8 +44,13 @@ def _forget_places(**kwargs: object) -> None:
     _places.cache_clear()
 
 
-def is_operators_path(path: str) -> bool:
-    """The same, from outside Django, where no middleware has chosen a language."""
+def operators_paths(app: object) -> PathTest | None:
+    """The same by path, for the WSGI middleware, if `app` is Django."""
+    return _is_operators_path if isinstance(app, BaseHandler) else None
+
+
+def _is_operators_path(path: str) -> bool:
+    # Outside Django, no middleware has chosen a language.
     match = None
     language = translation.get_language_from_path(path) or settings.LANGUAGE_CODE
     with translation.override(language), suppress(Resolver404):

@@ -4,11 +4,10 @@ import hmac
 import secrets
 from collections.abc import Callable, Mapping
 from functools import partial, update_wrapper
-from typing import Any, cast
+from typing import Any
 
 from flask import (
     Blueprint,
-    Flask,
     Response,
     abort,
     current_app,
@@ -26,7 +25,7 @@ from cb_core import ConfigError, monitoring, room
 from cb_core.exports import File
 from cb_core.home import Home
 from cb_core.room.desk import LIVE_HEADER, Desk, templates
-from cb_core.routes import control_rooms
+from cb_core.routes import operator_page_finders
 from cb_flask.routes import OPERATORS, operators_paths
 
 Authorize = Callable[[str], object]
@@ -70,7 +69,7 @@ def _marked(view: Any) -> Any:
 def _check_app(state: BlueprintSetupState) -> None:
     if not state.app.secret_key:
         raise ConfigError("The dashboard needs the app's SECRET_KEY, to protect its forms.")
-    control_rooms.append(operators_paths(cast(Flask, state.app)))
+    operator_page_finders.add(operators_paths)
 
 
 def _harden(response: Response) -> Response:

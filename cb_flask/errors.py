@@ -1,34 +1,134 @@
-"""Turn a rejection into a 503."""
+"""Turn a rejection into a 503, whoever else handles the app's errors.
 
+No method of the app is replaced, because Flask changes their signatures between releases.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import partial, wraps
+from traceback import walk_tb
 from typing import Any
 
-from flask import Flask, Response, current_app, request
+from flask import (
+    Flask,
+    Response,
+    after_this_request,
+    current_app,
+    got_request_exception,
+    has_request_context,
+    request,
+)
+from flask.typing import ResponseReturnValue
 from jinja2 import TemplateNotFound
+from werkzeug.exceptions import HTTPException, InternalServerError
 
 from cb_core import RejectedError, unavailable
 from cb_flask import routes
 
+Handler = Callable[[Any], Any]
+
+_INSTALLED = "breakerboard.errors"  # A key in the app's extensions.
+
 
 def install(app: Flask) -> None:
     # The last handler registered for a class wins, and the app's own should.
-    if RejectedError not in app.error_handler_spec[None][None]:
+    registered = app.error_handler_spec[None][None]
+    if RejectedError not in registered:
         app.register_error_handler(RejectedError, _respond)
+    # Handlers go by class, and an SDK may wrap a rejection in an exception of any class.
+    if Exception not in registered:
+        app.register_error_handler(Exception, _leave_unhandled)
+    got_request_exception.connect(_on_unhandled, app)
+    app.extensions[_INSTALLED] = True
 
-    # Handlers go by class, so none could catch a rejection that an SDK wrapped without also
-    # taking every other error. This sees only what no handler wanted.
-    handle = app.handle_user_exception
 
-    def handle_user_exception(e: Exception) -> Any:
-        routes.note(e)
+def watch_handlers(app: Flask) -> None:
+    """Wrap the error handlers, once the app and its blueprints have registered them all.
+
+    Flask sends no signal for an exception that a handler takes, and it prefers a blueprint's
+    handler for `Exception` to the app's handler for `RejectedError`.
+    """
+    for by_status in app.error_handler_spec.values():
+        for handlers in by_status.values():
+            for kind, handler in handlers.items():
+                handlers[kind] = _watched(handler, takes_everything=kind is Exception)
+    logging.getLogger(app.name).addFilter(_should_log)  # This is `app.logger`.
+
+
+def _watched(handler: Handler, *, takes_everything: bool) -> Handler:
+    @wraps(handler, updated=())
+    def watched(error: Exception) -> Any:
         try:
-            return handle(e)
-        except Exception as unhandled:
-            rejection = unavailable.rejection_behind(e) if unhandled is e else None
-            if rejection is None:
-                raise
-        return handle(rejection)
+            if takes_everything and (rejection := unavailable.rejection_behind(error)):
+                return _handle(rejection)
+            return current_app.ensure_sync(handler)(error)
+        finally:
+            if not _is_flasks_own_500(error):
+                routes.note(error)
 
-    app.handle_user_exception = handle_user_exception  # type: ignore[method-assign]
+    return watched
+
+
+def _is_flasks_own_500(error: Exception) -> bool:
+    """Tell whether Flask made this error to stand for an exception that no handler took."""
+    return isinstance(error, InternalServerError) and error.original_exception is not None
+
+
+def _leave_unhandled(error: Exception) -> HTTPException:
+    """Do what Flask does with an error that has no handler."""
+    if isinstance(error, HTTPException) and (
+        _is_flasks_own_500(error) or not current_app.trap_http_exception(error)
+    ):
+        return error
+    raise error
+
+
+def _handle(rejection: RejectedError) -> ResponseReturnValue:
+    """Call the handler that Flask would choose if none were registered for `Exception`."""
+    for scope in (*request.blueprints, None):
+        handlers = current_app.error_handler_spec[scope][None]
+        for kind in type(rejection).__mro__:
+            if kind is not Exception and kind in handlers:
+                answer: ResponseReturnValue = current_app.ensure_sync(handlers[kind])(rejection)
+                return answer
+    return _respond(rejection)
+
+
+# Flask-RESTX and Flask-RESTful ask none of the app's handlers. They send `got_request_exception`,
+# log the exception and answer 500. For a rejection, that answer is replaced and the log is spared.
+
+
+def _on_unhandled(app: Flask, exception: BaseException, **extra: Any) -> None:
+    _replace_500(exception)
+
+
+def _should_log(record: logging.LogRecord) -> bool:
+    # With a handler of its own for `Exception`, Flask-RESTX sends no signal, and only logs.
+    error = record.exc_info[1] if record.exc_info else None
+    if error is None or record.funcName != "log_exception" or not has_request_context():
+        return True
+    return not (_INSTALLED in current_app.extensions and _replace_500(error))
+
+
+def _replace_500(error: BaseException) -> bool:
+    """If the error is a rejection, have the request answered as one, and return true."""
+    if not has_request_context():
+        return False
+    if any(frame.f_code.co_name == "finalize_request" for frame, _ in walk_tb(error.__traceback__)):
+        # An after_request function raised it. The view has run, so no 503 may invite a retry.
+        routes.end(error)
+        return False
+    routes.note(error)
+    rejection = unavailable.rejection_behind(error)
+    if rejection is not None:
+        after_this_request(partial(_instead_of_500, rejection))
+    return rejection is not None
+
+
+def _instead_of_500(rejection: RejectedError, response: Response) -> Response:
+    if response.status_code != 500:
+        return response
+    return current_app.make_response(_handle(rejection))
 
 
 def _respond(rejection: RejectedError) -> Response:

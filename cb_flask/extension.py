@@ -1,12 +1,13 @@
 """The extension: one registry for each app, found from the app context."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from flask import Blueprint, Flask, current_app, has_app_context
+from flask import Blueprint, Flask, current_app, has_app_context, request_started
 
 from cb_core import ConfigError, Event, Registry
 from cb_core.deferred import DeferredHome, read_settings
@@ -16,11 +17,12 @@ from cb_core.process import locked, under_pytest
 from cb_core.routes import Routes
 from cb_core.stores import SQLiteStore
 from cb_core.worker import Worker
-from cb_flask import cli, dashboard, errors, routes, signals
+from cb_flask import checks, cli, dashboard, errors, routes, signals
 from cb_flask.dashboard import Authorize
 
 KEY = "circuit_breakers"
 PREFIX = "CIRCUIT_BREAKERS_"
+_UNFINISHED = "breakerboard.unfinished"  # In the app's extensions, until its first request.
 
 
 class NoAppError(ConfigError, RuntimeError):
@@ -41,11 +43,14 @@ class CircuitBreakers(DeferredHome):
             given = arguments.pop("routes", None)
             app.extensions[dashboard.TOKEN_KEY] = read_token(arguments.pop("monitor_token", None))
             registry = Registry(**arguments)
-            if given:
-                routes.install(app, Routes(registry, given))
+            protected = Routes(registry, given or None)
+            if protected.all:
+                routes.install(app, protected)
             registry._listeners.add(_signal_sender(app))
             registry._worker().lot.around_replay = _context_maker(app)
             errors.install(app)
+            app.extensions[_UNFINISHED] = protected, threading.Lock()
+            request_started.connect(_finish_setting_up, app)
             app.cli.add_command(cli.command_for(registry))
             app.extensions[KEY] = registry
         self._attach(registry)
@@ -76,6 +81,19 @@ class CircuitBreakers(DeferredHome):
         raise NoAppError(
             "These breakers have no app yet. Call init_app(app) before the first call."
         )
+
+
+def _finish_setting_up(app: Flask, **extra: Any) -> None:
+    """Do what must wait for the app's first request, after which it gains no view or handler."""
+    if unfinished := app.extensions.get(_UNFINISHED):
+        protected, lock = unfinished
+        with lock:  # Other first requests wait here.
+            if _UNFINISHED not in app.extensions:
+                return
+            errors.watch_handlers(app)
+            del app.extensions[_UNFINISHED]
+        request_started.disconnect(_finish_setting_up, app)
+        checks.warn_of_mistakes(app, app.extensions[KEY], protected)
 
 
 def _settings(app: Flask) -> dict[str, Any]:

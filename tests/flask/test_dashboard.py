@@ -1,11 +1,16 @@
+from functools import partial
+from wsgiref.simple_server import demo_app
+
 import flask
 import pytest
 from flask_wtf import CSRFProtect
+from werkzeug.middleware.proxy_fix import ProxyFix
 
 from cb_core import ConfigError, Registry
 from cb_core.wsgi import BreakerMiddleware
 from cb_flask import CircuitBreakers
 from tests.support.pages import hidden
+from tests.support.wsgi import call
 
 
 @pytest.fixture
@@ -62,7 +67,8 @@ def test_it_works_beside_flask_wtf(client_with):
     CSRFProtect(client.application)
     page = client.get("/breakers/")
     form = {name: hidden(page, name) for name in ("csrf_token", "breakerboard_csrf")}
-    assert client.post("/breakers/add/", data={**form, "name": "a"}).status_code == 302
+    added = client.post("/breakers/add/", data={**form, "name": "a"})
+    assert added.status_code == flask.redirect("/").status_code  # 302, or 303 from Flask 3.2.
 
 
 def test_the_wsgi_middleware_cannot_close_it(client_with):
@@ -72,6 +78,29 @@ def test_the_wsgi_middleware_cannot_close_it(client_with):
     breakers.control.force_open("site")
     statuses = [client.get(path).status_code for path in ("/breakers/", "/breakers", "/other")]
     assert statuses == [200, 308, 503]
+
+
+def test_it_stays_open_behind_other_middleware(client_with):
+    def logged(app):
+        return lambda environ, start_response: app(environ, start_response)
+
+    client, breakers = client_with(bool), Registry()
+    stack = ProxyFix(logged(partial(lambda app, *request: app(*request), client.application)))
+    app = BreakerMiddleware(stack, breakers, {"/*": "site"})
+    breakers.control.force_open("site")
+    assert [call(app, path)[0][:3] for path in ("/breakers/", "/other")] == ["200", "503"]
+
+
+@pytest.mark.parametrize("kind", ["plain", "flask"])
+def test_one_apps_dashboard_opens_no_path_of_another(client_with, make_app, kind):
+    breakers = Registry()
+    inner = demo_app if kind == "plain" else make_app()
+    app = BreakerMiddleware(inner, breakers, {"/*": "site"})
+    breakers.control.force_open("site")
+    other = client_with(bool)
+    paths = ("/static/a.css", "/breakers/", "/admin/", "/accounts/login/")  # Django is loaded too.
+    assert [call(app, path)[0][:3] for path in paths] == ["503"] * 4
+    assert other.get("/breakers/").status_code == 200
 
 
 @pytest.mark.parametrize("key", ["MONITOR_TOKEN", "MONITER_TOKEN"])

@@ -1,8 +1,9 @@
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from flask import abort, stream_with_context
+from flask import abort, copy_current_request_context, stream_with_context
 
 from cb_core import ConfigError, priorities
 from cb_core.wsgi import BreakerMiddleware
@@ -126,3 +127,15 @@ def test_a_rejection_in_an_after_request_function_is_not_the_routes_failure(make
     app.after_request(breakers.protect("payments")(lambda response: response))
     assert [app.test_client().get("/").status_code for _ in range(2)] == [500, 500]
     assert breakers.control.status("site").failures == 0
+
+
+def test_a_copy_of_the_context_that_ends_first_does_not_end_the_request(make_app, breakers):
+    app = make_app(CIRCUIT_BREAKERS_STORE="memory://", CIRCUIT_BREAKERS_ROUTES={"/": "site"})
+    breakers.init_app(app)
+
+    @app.get("/")
+    def view():
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(copy_current_request_context(lambda: "done")).result()
+
+    assert (app.test_client().get("/").text, counts(breakers)) == ("done", (1, 0, 0))

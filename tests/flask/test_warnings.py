@@ -1,0 +1,93 @@
+"""A set-up that protects nothing gets one warning, and a sound one gets none."""
+
+import functools
+
+import flask
+import pytest
+
+from cb_flask import CircuitBreakers
+
+
+@pytest.fixture
+def warnings_of(caplog):
+    def warnings_of(app, path="/nowhere"):
+        for _ in range(2):
+            app.test_client().get(path)
+        return [record.getMessage() for record in caplog.records if record.name == "breakerboard"]
+
+    return warnings_of
+
+
+def login_required(view):
+    return functools.wraps(view)(lambda: view())
+
+
+def prices():
+    return "prices"
+
+
+@pytest.mark.parametrize("between", [lambda view: view, login_required])
+def test_protect_above_a_route_is_reported(make_app, warnings_of, between):
+    breakers, shop = CircuitBreakers(app := make_app()), flask.Blueprint("shop", __name__)
+
+    @breakers.protect("payments")
+    @between
+    @shop.get("/pay")
+    def pay():
+        return "paid"
+
+    app.register_blueprint(shop)
+    (warning,) = warnings_of(app)
+    assert "'payments' does not protect the view 'shop.pay'" in warning
+
+
+def test_protect_below_a_route_or_beside_it_on_purpose_is_not(make_app, warnings_of):
+    breakers = CircuitBreakers(app := make_app())
+
+    @app.get("/pay")
+    @login_required
+    @breakers.protect("outer")
+    @breakers.protect("inner")
+    def pay():
+        return "paid"
+
+    def stock():
+        return "stock"
+
+    app.add_url_rule("/stock/bare", "bare", stock)
+    app.add_url_rule("/stock", "stock", breakers.protect("stock")(stock))
+    app.add_url_rule("/prices", "prices", prices)
+    assert breakers.protect("prices")(prices)() == "prices"
+    assert warnings_of(app) == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fits"),
+    [
+        *[(pattern, True) for pattern in ("/pay/", "/pay*", "*/refund", "/orders/7/refund", "*")],
+        *[(pattern, True) for pattern in ("/orders/*", "/files/a/b", "/loose", "/loose/")],
+        *[(pattern, False) for pattern in ("/pay", "/Pay/", "/oders/*", "/orders/7/8/refund")],
+    ],
+)
+def test_a_path_that_fits_no_url_is_reported(make_app, warnings_of, pattern, fits):
+    CircuitBreakers(app := make_app(CIRCUIT_BREAKERS_ROUTES={pattern: "site"}))
+    for rule in ("/pay/", "/orders/<int(min=1):id>/refund", "/files/<path:name>"):
+        app.add_url_rule(rule, rule, prices)
+    app.add_url_rule("/loose/", "loose", prices, strict_slashes=False)
+    found = [f"{pattern!r} fits no URL" in warning for warning in warnings_of(app)]
+    assert found == ([] if fits else [True])
+
+
+@pytest.mark.parametrize("declared", ["at import", "by a route", "in the view"])
+def test_a_mistyped_name_in_the_config_is_reported(make_app, warnings_of, declared):
+    breakers = CircuitBreakers()
+    if declared == "at import":
+        breakers.get("payments")
+    app = make_app(
+        CIRCUIT_BREAKERS_BREAKERS={"paymnets": {"window": 5}, "celery only": {"window": 5}},
+        CIRCUIT_BREAKERS_ROUTES={"/pay": "payments"} if declared == "by a route" else None,
+    )
+    breakers.init_app(app)
+    app.get("/pay")(lambda: breakers.get("payments").call(str))
+    (warning,) = warnings_of(app, "/pay" if declared == "in the view" else "/nowhere")
+    assert "'paymnets', but the code uses 'payments'" in warning
