@@ -7,6 +7,7 @@ from cb_core.clock import Clock
 from cb_core.errors import ConfigError
 from cb_core.stores.base import Store
 from cb_core.stores.memory import MemoryStore
+from cb_core.stores.redis_url import SCHEMES
 from cb_core.stores.sqlite import SQLiteStore
 
 __all__ = ["MemoryStore", "SQLiteStore", "Store", "open_store"]
@@ -18,8 +19,10 @@ def open_store(store: Any, clock: Clock | None = None, option: str = "store") ->
         return store
     scheme, separator, rest = str(store).strip().partition("://")
     scheme = scheme.lower()
-    if hasattr(store, "register_script") or (separator and scheme in ("redis", "rediss")):
-        return _redis_store(store)
+    if hasattr(store, "register_script") or (separator and scheme in SCHEMES):
+        from cb_core.stores.redis import RedisStore
+
+        return RedisStore(store)
     if separator and (scheme, rest) in (("memory", ""), ("sqlite", "/:memory:")):
         return MemoryStore(clock)
     if scheme == "sqlite" and rest.startswith("/") and not rest.endswith("/"):
@@ -28,16 +31,6 @@ def open_store(store: Any, clock: Clock | None = None, option: str = "store") ->
     shown = f"={scheme}://..." if separator and re.fullmatch(r"[\w+.-]{1,30}", scheme) else ""
     raise ConfigError(
         f"Invalid {option}{shown}: expected memory://, sqlite:///relative/path.db, "
-        "sqlite:////absolute/path.db, redis://host:6379/0 or rediss://host:6379/0."
+        "sqlite:////absolute/path.db, unix:///run/redis.sock, or redis://host:6379/0 "
+        "(also rediss://, valkey:// and valkeys://)."
     )
-
-
-def _redis_store(server: Any) -> Store:
-    try:
-        from cb_core.stores.redis import RedisStore
-    except ModuleNotFoundError as error:
-        raise ConfigError(
-            "The Redis store needs redis-py: install breakerboard with its redis extra, "
-            "or run `pip install redis`."
-        ) from error
-    return RedisStore(server)

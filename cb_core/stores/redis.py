@@ -2,14 +2,12 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
-
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from cb_core.errors import ConfigError
 from cb_core.process import PerProcess
@@ -25,39 +23,45 @@ from cb_core.stores.base import (
     new_mark,
 )
 from cb_core.stores.parking import ParkStore
+from cb_core.stores.redis_connection import RedisConnection
 from cb_core.stores.redis_parking import RedisParking, as_text
 from cb_core.stores.redis_scripts import KEYS, SCRIPTS
-from cb_core.text import nearest, quoted
+from cb_core.stores.redis_url import RedisUrl
+from cb_core.text import quoted
+
+if TYPE_CHECKING:
+    from redis import Redis, RedisCluster
+    from valkey import Valkey, ValkeyCluster
 
 __all__ = ["RedisStore"]
 
 PREFIX = "breakerboard"
-TIMEOUT = 2.0  # To connect, and for each reply. No protected call waits for it.
-_OPTIONS = ("prefix", "db", "socket_timeout", "socket_connect_timeout", "ssl_ca_certs")
+# Scripts that are safe to repeat when their connection is cut.
+_READS = {"changes", "reports", "journal", "pages"}
 
 
 class RedisStore(Store):
-    """Takes a URL, or a ready client such as a Sentinel's master or a `RedisCluster`.
+    """Takes a URL, or a redis-py or valkey-py client such as a Sentinel's master or a cluster's.
 
     A ready client keeps its own timeouts and retries, and is never closed.
     """
 
     def __init__(
-        self, server: "str | redis.Redis | redis.RedisCluster", *, prefix: str | None = None
+        self,
+        server: "str | Redis | RedisCluster | Valkey | ValkeyCluster",
+        *,
+        prefix: str | None = None,
     ) -> None:
-        self._is_ours = isinstance(server, str)
         if isinstance(server, str):
-            url, prefix, self._where = _read_url(server, prefix)
-            self._client: PerProcess[Any] = PerProcess(lambda: _connect(url))
-            # The sync drops its connections when it is idle, which must not cut off a caller.
-            self._parking_client: PerProcess[Any] = PerProcess(lambda: _connect(url))
-        elif isinstance(server, redis.Redis | redis.RedisCluster):
-            self._client, self._where = PerProcess(lambda: server), ""
-            self._parking_client = self._client
+            url = RedisUrl(server)
+            if prefix is not None and url.prefix is not None:
+                raise ConfigError("The Redis store's prefix is given twice.")
+            prefix, self._where = url.prefix if prefix is None else prefix, f" {url.place}"
+            connection = partial(RedisConnection, url.library, url.connect, is_ours=True)
         else:
-            raise ConfigError(
-                "Invalid store: expected a Redis URL or a client that is not async, "
-                f"not {type(server).__module__}.{type(server).__name__}."
+            self._where = ""
+            connection = partial(
+                RedisConnection, _library_of(server), lambda: server, is_ours=False
             )
         prefix = PREFIX if prefix is None else prefix
         if not isinstance(prefix, str) or not re.fullmatch(r"[\w.:/-]{1,100}", prefix.strip()):
@@ -67,8 +71,14 @@ class RedisStore(Store):
         # The braces are a hash tag, which keeps all the keys on one node of a cluster.
         self._tag = f"{{{prefix.strip()}}}"
         self._keys = [f"{self._tag}:{key}" for key in KEYS]
+        self._client = PerProcess(lambda: connection(self._tag))
+        # Callers park at any moment, however long after the last one, and on their own threads.
+        self._parking_client = PerProcess(lambda: connection(self._tag, replace_when_idle=True))
         self._scripts = PerProcess(
-            lambda: {name: self._client.get().register_script(lua) for name, lua in SCRIPTS.items()}
+            lambda: {
+                name: self._client.get().register_script(lua, only_reads=name in _READS)
+                for name, lua in SCRIPTS.items()
+            }
         )
 
     def __str__(self) -> str:
@@ -89,10 +99,9 @@ class RedisStore(Store):
         return RedisParking(self._parking_client.get, self._tag, str(self))
 
     def close(self) -> None:
-        if self._is_ours:
-            self._client.get().connection_pool.disconnect()
-            if parking := self._parking_client.peek():
-                parking.connection_pool.disconnect(inuse_connections=False)
+        for client in (self._client.peek(), self._parking_client.peek()):
+            if client:
+                client.close()
 
     def changes(self, since: Revision) -> Changes:
         epoch, counter, now, *rest = self._run(
@@ -175,43 +184,14 @@ class RedisStore(Store):
         self._run("prune_pages", mixed, now=repr(now))
 
 
-def _read_url(url: str, prefix: str | None) -> tuple[str, str | None, str]:
-    """Return the URL without our own option, the prefix, and the place as a log may show it.
-
-    No message repeats any part of the URL: in a malformed one, any part may be the password.
-    """
-    try:
-        parts = urlsplit(url.strip())
-        port, query = parts.port or 6379, dict(parse_qsl(parts.query, keep_blank_values=True))
-    except ValueError:
-        parts = None
-    if parts is None or parts.fragment or "@" in parts.path + parts.query:
-        raise ConfigError(
-            "Invalid store: the Redis URL has a bad host or port, or a password in which "
-            "/ ? # and @ are not percent-encoded."
-        )
-    if parts.scheme not in ("redis", "rediss") or not parts.hostname:
-        raise ConfigError("Invalid store: expected a Redis URL such as redis://host:6379/0.")
-    if not re.fullmatch(r"/?\d*/?", parts.path):
-        raise ConfigError("Invalid store: the Redis URL's path must be a database's number.")
-    if prefix is not None and "prefix" in query:
-        raise ConfigError("The Redis store's prefix is given twice.")
-    prefix = query.pop("prefix", prefix)
-    rest = parts._replace(query=urlencode(query)).geturl()
-    try:
-        # redis-py would meet a wrong option only when it connects.
-        _connect(rest).connection_pool.make_connection()
-    except (TypeError, ValueError, redis.RedisError):
-        close = [nearest(key, _OPTIONS, cutoff=0.6) for key in query if key not in _OPTIONS]
-        hint = next((f"; did you mean {option}?" for option in close if option), ".")
-        raise ConfigError(f"Invalid store: redis-py refuses an option in the URL{hint}") from None
-    return rest, prefix, f" {parts.hostname}:{port}"
-
-
-def _connect(url: str) -> redis.Redis:
-    # No retries: a write that timed out may have landed, and the sync knows how to find out.
-    return redis.Redis.from_url(
-        url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=Retry(NoBackoff(), 0)
+def _library_of(client: object) -> ModuleType:
+    for name in ("redis", "valkey"):
+        library = sys.modules.get(name)  # If the client is one of its, it has been imported.
+        if library and isinstance(client, library.Redis | library.RedisCluster):
+            return library
+    raise ConfigError(
+        "Invalid store: expected a Redis URL or a client that is not async, "
+        f"not {type(client).__module__}.{type(client).__name__}."
     )
 
 

@@ -161,8 +161,8 @@ def _database(engine, port, user, name):
 
 
 @contextmanager
-def redis_server(*options):
-    daemon, port = program("redis-server"), free_port()
+def redis_server(*options, name="redis-server"):
+    daemon, port = program(name), free_port()
 
     def ping():
         with redis.Redis("127.0.0.1", port) as client, suppress(redis.AuthenticationError):

@@ -1,0 +1,145 @@
+"""Runs commands on Redis or Valkey, and follows an address to its new primary after a failover."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from math import inf
+from types import ModuleType
+from typing import Any
+
+from cb_core.errors import StoreError
+from cb_core.process import locked
+from cb_core.text import describe
+
+# Seconds. An old primary that was never demoted gives no sign of it, so no connection is kept long.
+MAX_AGE = 30.0
+# Seconds. A connection can die unannounced, and a write that is sent on it cannot be repeated.
+MAX_IDLE = 1.0
+
+# A replica answers reads as if all were well, so every script ends with a write that changes
+# nothing. It comes last because a full server lets a script go on once it has begun to write.
+_REFUSED_BY_A_REPLICA = """local result = (function() %s
+end)()
+if ARGV[#ARGV] == 'primary' then
+  local reply = redis.pcall('HDEL', KEYS[1], 'no such field')
+  if type(reply) == 'table' and reply.err:find('READONLY') then return reply end
+end
+return result"""
+
+# By text, since inside a script these errors have no code of their own on every version.
+_IS_A_REPLICA = re.compile(r"against a read only|Link with \w+ is down|master is now a slave")
+_LACKS_PERMISSION = re.compile(r"no permissions|user executing the script|ACL failure", re.I)
+_COMMANDS = "+@read +@write +@connection -@dangerous +evalsha +script|load +time"
+
+
+class RedisConnection:
+    """Stands in for a client of `library`, which is redis-py or valkey-py, in one process.
+
+    `connect` makes a new client. If the client is the user's, it returns that same one each time,
+    and its connections are closed only when they lead to a replica.
+    """
+
+    def __init__(
+        self,
+        library: ModuleType,
+        connect: Callable[[], Any],
+        key_prefix: str,
+        *,
+        is_ours: bool,
+        replace_when_idle: bool = False,
+    ) -> None:
+        self._library, self._connect, self._key_prefix = library, connect, key_prefix
+        self._is_ours, self._replace_when_idle = is_ours, replace_when_idle
+        self._client: Any = None
+        self._made_at = self._used_at = -inf
+
+    def register_script(self, lua: str, *, only_reads: bool = False) -> Callable[..., Any]:
+        script = self._current_client().register_script(_REFUSED_BY_A_REPLICA % lua)
+
+        def run(keys: Sequence[str], args: Sequence[str]) -> Any:
+            return self._run(
+                lambda client: script(keys, [*args, "primary"], client),
+                # If the address itself leads to a replica, what it has is better than nothing.
+                lambda client: script(keys, [*args, "any"], client),
+                only_reads,
+            )
+
+        return run
+
+    def __getattr__(self, command: str) -> Callable[..., Any]:
+        """Give any plain command of the client, such as `zlexcount`."""
+        if command.startswith("_"):
+            raise AttributeError(command)
+        return partial(self._run_command, command)
+
+    def close(self) -> None:
+        """Let go of our own connections. One that is in use is closed when its command ends."""
+        if self._is_ours and (client := self._client):
+            self._discard(client)
+
+    def _run_command(self, command: str, *args: object, **options: object) -> Any:
+        def send(client: Any) -> Any:
+            return getattr(client, command)(*args, **options)
+
+        return self._run(send, send, False)
+
+    def _run(
+        self, send: Callable[[Any], Any], again: Callable[[Any], Any], only_reads: bool
+    ) -> Any:
+        """Run `send`, and then `again` on a new connection if that is both useful and safe."""
+        try:
+            return self._attempt(send)
+        except self._library.RedisError as error:
+            was_cut = self._is_ours and isinstance(error, self._library.ConnectionError)
+            # A replica wrote nothing. After any other fault, a write may have landed.
+            if not (_IS_A_REPLICA.search(str(error)) or (was_cut and only_reads)):
+                raise
+        return self._attempt(again)
+
+    def _attempt(self, send: Callable[[Any], Any]) -> Any:
+        client = self._current_client()
+        try:
+            return send(client)
+        except self._library.RedisError as error:
+            if _LACKS_PERMISSION.search(str(error)):
+                raise StoreError(
+                    f"its ACL user needs `~{self._key_prefix}:* {_COMMANDS}` ({describe(error)})"
+                ) from None
+            # The pool's other connections most likely share this one's fate.
+            is_lost = isinstance(error, self._library.ConnectionError | self._library.TimeoutError)
+            if _IS_A_REPLICA.search(str(error)) or (is_lost and self._is_ours):
+                self._discard(client)
+            raise
+        finally:
+            if client is not self._client:
+                _close_idle_connections(client)
+
+    def _current_client(self) -> Any:
+        now, client = time.monotonic(), self._client
+        is_idle = self._replace_when_idle and now - self._used_at >= MAX_IDLE
+        self._used_at = now
+        if client and self._is_ours and (is_idle or now - self._made_at >= MAX_AGE):
+            self._discard(client)
+        if client := self._client:
+            return client
+        # A new client, so that no connection that another thread is using comes back to its pool.
+        client = self._connect()
+        with locked():
+            if self._client is None:
+                self._client, self._made_at = client, now
+            return self._client
+
+    def _discard(self, client: Any) -> None:
+        with locked():
+            if self._client is client:
+                self._client = None
+        _close_idle_connections(client)
+
+
+def _close_idle_connections(client: Any) -> None:
+    # A cluster's client has no single pool, and finds a new primary by itself.
+    if pool := getattr(client, "connection_pool", None):
+        with suppress(TypeError):  # Some versions' blocking pool can only close all, in use or not.
+            pool.disconnect(inuse_connections=False)
