@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 from contextlib import ExitStack, suppress
+from unittest import mock
 
 import pytest
 import requests
@@ -125,12 +126,20 @@ def test_nested_blocks_and_exit_stacks_settle_their_own_permits(breakers):
     assert not breaker._blocks
 
 
-def test_a_slow_block_in_the_lane_counts_as_slow(breakers, clock):
-    breaker = breakers.get("a", slow_call=0.1)
-    for _ in range(2):
-        with breaker:
-            clock.advance(0.2)
-    assert breaker.status().slow_calls == 2
+def test_a_slow_block_in_the_lane_counts_as_slow_and_opens_the_circuit_at_once(
+    breakers, clock, events
+):
+    breaker = breakers.get("a", slow_call=0.01, slow_call_rate=0.5, minimum_calls=2)
+    permits = []
+    for seconds in [0, 0, 0, 0.02, 0.02, 0.02]:
+        assert not events
+        with breaker as permit:
+            clock.advance(seconds)
+        permits.append(type(permit))
+    assert permits[1:] == [LanePermit] * 5
+    # Before the status is read, since that would count what the lane had left uncounted.
+    assert [event.new for event in events] == ["open"]
+    assert breaker.status().slow_calls == 3
 
 
 @pytest.mark.parametrize(
@@ -138,9 +147,13 @@ def test_a_slow_block_in_the_lane_counts_as_slow(breakers, clock):
 )
 def test_a_request_in_the_lane_is_judged_like_the_first(mount, server, breakers, path, expected):
     session = mount("a")
-    session.get(f"{server.url}/200")
-    with suppress(requests.RequestException):
-        session.get(f"{server.url}/{path}")
+    adapter = session.get_adapter(server.url)
+    with mock.patch.object(adapter, "_send_in_lane", wraps=adapter._send_in_lane) as in_the_lane:
+        session.get(f"{server.url}/200")
+        assert in_the_lane.call_count == 0
+        with suppress(requests.RequestException):
+            session.get(f"{server.url}/{path}")
+        assert in_the_lane.call_count == 1
     assert counts(breakers.get("a")) == expected
 
 

@@ -40,8 +40,11 @@ def test_a_sick_worker_has_no_healthy_call_refused(store):
 
 
 @every_store
-def test_calls_end_while_the_store_is_frozen(store):
-    assert faults.frozen_store(contenders.ours, store) < faults.HANGS_AFTER
+def test_a_frozen_store_makes_a_worker_wait_once_at_most(store):
+    # The wait is long so that load cannot pass for a second one, and ends before a store's own
+    # timeout does. `make drill` holds the default wait to its promise of 0.25 s.
+    wait = 1.5
+    assert faults.frozen_store(partial(contenders.ours, max_store_wait=wait), store) < 1.5 * wait
 
 
 def start_a_call_that_hangs():
