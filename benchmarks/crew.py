@@ -12,7 +12,7 @@ T = TypeVar("T")
 PATIENCE = 120  # Seconds. It only ends a run that has gone wrong.
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["benchmarks.stores"])
+_context.set_forkserver_preload(["benchmarks.stores", "benchmarks.drill.worker", "cb_django.store"])
 
 
 class Crew:

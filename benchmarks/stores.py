@@ -8,18 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import django
-import pymysql
-from django.conf import settings
 from django.core.management import call_command
 from django.db import connections
 
+from benchmarks.connect import Address, connect
 from benchmarks.crew import Crew
-from cb_core.stores import Store, open_store
-from cb_django.store import OrmStore
 from tests.support import servers
 
-Address = str | dict[str, Any]  # A URL, or Django's settings for a database.
+__all__ = ["Address", "Running", "connect", "running"]
 
 
 class Running(NamedTuple):
@@ -36,17 +32,6 @@ def running(kind: str, **options: object) -> Iterator[Running]:
             with Crew(1) as crew:
                 crew.everyone(_migrate, store.address)
         yield store
-
-
-def connect(address: Address) -> Store:
-    """A process can connect to one database only, since Django's settings are global."""
-    if isinstance(address, str):
-        return open_store(address)
-    if not settings.configured:
-        pymysql.install_as_MySQLdb()
-        settings.configure(INSTALLED_APPS=["cb_django"], DATABASES={"default": address})
-        django.setup()
-    return OrmStore()
 
 
 def _migrate(address: Address) -> None:

@@ -6,7 +6,7 @@ import sys
 import time
 from urllib.request import ProxyHandler, build_opener
 
-from benchmarks.stores import connect
+from benchmarks.connect import connect
 from cb_core import Parked, Registry, cli, idempotency_key, park
 
 address, upstream, role, *rest = sys.argv[1:]
