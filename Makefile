@@ -7,7 +7,8 @@ PROJECT := -e '.[admin-theme,flask,prometheus,redis,requests]'
 WORKERS ?= 4
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all lint bench guards overview parking drill cost soak uwsgi
+.PHONY: demo test test-all test-oldest oldest lint bench guards overview parking drill cost soak uwsgi
+.DELETE_ON_ERROR:
 
 demo: $(VENV)/.demo
 	@exec $(BIN)/python -m example_project.demo $(ARGS)
@@ -17,6 +18,19 @@ test: $(VENV)/.dev
 
 test-all: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
+
+# The tests of all that touches a dependency, on the oldest versions that pyproject.toml allows.
+USES_DEPENDENCIES = tests/django tests/flask tests/stores/test_redis*.py \
+	$(patsubst %,tests/core/test_%*.py,bulkheads cli lanes last_good prometheus requests)
+
+test-oldest: oldest
+	$(MAKE) test-all VENV=$(VENV)/oldest ARGS="$(USES_DEPENDENCIES) $(ARGS)"
+
+oldest: $(VENV)/oldest.txt
+	$(MAKE) $(VENV)/oldest/.dev VENV=$(VENV)/oldest PIP_ARGS='--no-compile --constraint $<'
+
+$(VENV)/oldest.txt: pyproject.toml .ci/oldest.py | $(VENV)/.pip
+	$(BIN)/python .ci/oldest.py > $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -54,5 +68,5 @@ $(VENV)/.pip:
 	@touch $@
 
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.uwsgi: $(VENV)/.%: pyproject.toml | $(VENV)/.pip
-	$(BIN)/python -m pip install --quiet $(PROJECT) --group $*
+	$(BIN)/python -m pip install --quiet $(PROJECT) --group $* $(PIP_ARGS)
 	@touch $@

@@ -7,6 +7,7 @@ which get a subclass that does nothing unless a deadline is in force.
 
 import http.client
 import io
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,8 @@ from typing import Any
 import urllib3
 from requests import PreparedRequest
 from requests.adapters import BaseAdapter, HTTPAdapter
+
+log = logging.getLogger("breakerboard")
 
 _in_force: ContextVar["Deadline | None"] = ContextVar("breakerboard_deadline", default=None)
 
@@ -53,7 +56,9 @@ class Deadline:
     @contextmanager
     def over(self, sender: BaseAdapter, request: PreparedRequest, **options: Any) -> Iterator[None]:
         """Be in force while `sender` sends. The response's body keeps it afterwards."""
-        if isinstance(sender, HTTPAdapter):
+        if not hasattr(HTTPAdapter, "get_connection_with_tls_context"):
+            _warn_that_requests_is_too_old()
+        elif isinstance(sender, HTTPAdapter):
             with suppress(Exception):  # What is wrong with the URL is for `send` to raise.
                 _mix(_Pool, sender.get_connection_with_tls_context(request, **options))
         token = _in_force.set(self)
@@ -61,6 +66,14 @@ class Deadline:
             yield
         finally:
             _in_force.reset(token)
+
+
+@cache  # Once.
+def _warn_that_requests_is_too_old() -> None:
+    log.warning(
+        "With this version of requests, the adapter's timeout limits each read but not the whole "
+        "request. Upgrade to requests 2.32.2 or newer."
+    )
 
 
 def _mix(mixin: type, instance: Any) -> None:

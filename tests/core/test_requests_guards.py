@@ -9,7 +9,7 @@ from django.core.cache.backends.locmem import LocMemCache
 from requests.adapters import HTTPAdapter
 
 from cb_core import BulkheadFullError, CallRetried, CallTimeoutError, last_good
-from cb_core.requests import RequestRejectedError, RequestTimeoutError
+from cb_core.requests import RequestRejectedError, RequestTimeoutError, deadline
 from tests.support.http import DRIPS, Canned
 
 SOON = 0.2
@@ -27,6 +27,14 @@ def test_the_deadline_ends_a_request_however_it_hangs(breakers, mount, server, p
     status = breakers.get("a").status()
     assert (status.calls, status.failures, status.timeouts) == (1, 1, 1)
     assert "secret" not in f"{status} {caught.value}"
+
+
+def test_a_requests_too_old_for_the_deadline_is_reported_once(mount, monkeypatch, caplog):
+    monkeypatch.delattr(HTTPAdapter, "get_connection_with_tls_context")
+    deadline._warn_that_requests_is_too_old.cache_clear()
+    session = mount("a", timeout=60, inner=Canned())
+    assert [session.get("http://host/").status_code for _ in range(2)] == [200, 200]
+    assert caplog.text.count("Upgrade to requests 2.32.2") == 1
 
 
 def test_the_deadline_ends_an_upload_that_nobody_reads(mount):
