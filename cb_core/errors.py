@@ -20,6 +20,9 @@ class StoreError(Exception):
 class ParkError(Exception):
     """A call could not be parked, so it has no receipt. Its cause is why it was to be parked."""
 
+    # If the store may have taken the call before it stopped answering, this is the call's id.
+    id: str | None = None
+
 
 class RejectedError(Exception):
     """A breaker refused the call, so nothing ran."""

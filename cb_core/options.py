@@ -20,7 +20,7 @@ from cb_core.errors import (
 from cb_core.guards.last_good import LastGood, last_good
 from cb_core.outcomes import Matcher
 from cb_core.priorities import NORMAL, Priority, read_priority
-from cb_core.recovery.park import Park
+from cb_core.recovery.park import Park, is_replaying
 from cb_core.text import clean_name, describe, quoted
 
 Fallback = Callable[..., Any]
@@ -63,11 +63,18 @@ class CallOptions:
     priority: Priority | None = None
     named: frozenset[str] = frozenset()  # Of NEED_LEAVE, those that its code names,
     wanted: frozenset[str] = frozenset()  # and those that it also turns on.
-    failure_is_evidence: bool = True  # False: a failure is reported, and moves no circuit.
     is_plain: bool = True  # It asks for nothing that a lane would leave out.
     # The requests adapter has its own errors, and keeps URLs out of descriptions.
     errors: Errors = _PLAIN_ERRORS
     describe: Callable[[BaseException], str] = describe
+
+    @property
+    def failure_is_evidence(self) -> bool:
+        """Tell whether a failure may move the circuit. If not, it is only counted and reported.
+
+        A replay's payload may be at fault, also in the calls that it makes through other breakers.
+        """
+        return not is_replaying.get()
 
     def fallback_for(self, error: BaseException, *, rejected: bool) -> Answer | None:
         if isinstance(self.fallback, Mapping):

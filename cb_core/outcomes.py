@@ -72,6 +72,11 @@ def own_status(error: BaseException) -> int | None:
     return next(filter(None, (_status(peek(error, name)) for name in attributes)), None)
 
 
+def error_status(error: BaseException) -> int | None:
+    """Return the HTTP status of the exception, or else of the response that it carries."""
+    return own_status(error) or _response_status(error)
+
+
 def _response_status(error: BaseException) -> int | None:
     response = peek(error, "response")
     if isinstance(response, Mapping):  # botocore

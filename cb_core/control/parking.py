@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from functools import partial
 from itertools import groupby, islice
 from math import inf
-from typing import Any
+from typing import Any, TypeVar
 
 from cb_core import values
 from cb_core.control.statuses import (
@@ -42,6 +42,7 @@ from cb_core.text import quoted
 log = logging.getLogger("breakerboard")
 
 Ids = str | Iterable[str] | None
+Named = TypeVar("Named", Pile, Row)
 
 RATE = 100.0
 _AUDITED_IDS = 10
@@ -231,15 +232,30 @@ class Parking(Statuses):
             return is_spent or (watching is not None and not watching())
 
         replayer: Replayer = Replayer(
-            *(worker, self._catalog.functions, self._last_success, runner, per_second, back),
+            worker=worker,
+            catalog=self._catalog,
+            last_success=self._last_success,
+            has_callers=self._has_callers,
+            runner=runner,
+            rate=per_second,
+            back=back,
+            until=until,
             is_over=is_over,
             pace=pace or Pace(),
             lets_calls_rest=watching is not None,
+            is_by_id=ids is not None,
         )
+        rows: dict[str, Iterable[Row]]
         if ids is None:
-            rows = worker.lot.walk(piles, replayer.is_wanted)
+            rows = {
+                key: worker.lot.walk(own, replayer.is_wanted)
+                for key, own in _by_breaker(piles).items()
+            }
         else:
-            rows = self._chosen(name, ids, (WAITING, FLAGGED))
+            rows = dict(_by_breaker(self._chosen(name, ids, (WAITING, FLAGGED))))
+        if ids is not None or (actor and not watching):  # A person may have mended the cause.
+            for key in rows:
+                worker.lot.backoffs[key].forget_failures()
 
         try:
             if piles:
@@ -257,6 +273,12 @@ class Parking(Statuses):
         result.left = sum(pile.size for pile in piles)
         return result
 
+    def _has_callers(self, name: str) -> bool:
+        with suppress(StoreError):
+            status = self.status(name)
+            return bool(status and status.rejections)
+        return False
+
     def _last_success(self, name: str) -> float:
         worker = self._find()
         stored: Sequence[Any] = ()
@@ -265,6 +287,13 @@ class Parking(Statuses):
                 stored = worker.sync.run(lambda: stored_reports(worker, [name]), briefly=True)
         reports = by_name(worker, stored, [name])[name]
         return max((report.last_success for report in reports), default=-inf) + worker.view.offset
+
+
+def _by_breaker(items: Iterable[Named]) -> dict[str, list[Named]]:
+    found: dict[str, list[Named]] = {}
+    for item in items:
+        found.setdefault(item.name, []).append(item)
+    return found
 
 
 def _get(id: str, store: ParkStore) -> Row | None:

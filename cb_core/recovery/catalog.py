@@ -5,6 +5,7 @@ from collections import ChainMap
 from cb_core.errors import ConfigError
 from cb_core.recovery.component import Component
 from cb_core.recovery.parkable import Parkable
+from cb_core.recovery.parked import Payload
 
 
 class Catalog:
@@ -21,6 +22,27 @@ class Catalog:
             new.take_over(old)
         self.functions[new.breaker.name, new.name] = new
 
+    def function_for(self, breaker: str, call: Payload) -> Parkable:
+        """Return the function that takes a parked call, or raise `ValueError` with the reason."""
+        function = self.functions.get((breaker, call.function)) or self._renamed(breaker, call)
+        if function is None:
+            raise ValueError(f"the replayer has no function {call.function} with park")
+        _check_fit(function, call)
+        return function
+
+    def _renamed(self, breaker: str, call: Payload) -> Parkable | None:
+        """A breaker that is named after its function is renamed with it, so go by the function."""
+        # Older calls lack `names_breaker`. A name without a module may be another program's too.
+        names_breaker = (
+            call.names_breaker
+            or breaker == call.function.casefold()
+            or breaker.startswith("__main__.")
+        )
+        if not (names_breaker and "." in call.function):
+            return None
+        found = [each for each in self.functions.values() if each.name == call.function]
+        return found[0] if len(found) == 1 else None
+
     def add_component(self, new: Component[object]) -> None:
         old = self.components.get(new.name)
         if old and old._plan.place != new._plan.place:
@@ -28,3 +50,17 @@ class Catalog:
                 f"Component {new.name!r} is declared at {old._plan.place} and at {new._plan.place}."
             )
         self.components[new.name] = new
+
+
+def _check_fit(function: Parkable, payload: Payload) -> None:
+    if payload.positional is None:
+        return
+    try:
+        now = function.positional(payload.args, payload.kwargs)
+    except TypeError as error:
+        raise ValueError(f"{function.name} has a new signature ({error})") from None
+    if now != payload.positional:
+        raise ValueError(
+            f"{function.name} has a new signature, which would give its arguments to other "
+            f"parameters: {', '.join(now)}"
+        )

@@ -1,19 +1,22 @@
 """One worker's way to its parked calls."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import TypeVar
 
 from cb_core.errors import StoreError
 from cb_core.fleet.rounds import patiently, why
 from cb_core.listeners import Warnings
 from cb_core.outcomes import is_abort
-from cb_core.process import locked
+from cb_core.process import PerProcess, locked
+from cb_core.recovery.backoff import Backoff
 from cb_core.recovery.parked import WAITING, Notes
+from cb_core.recovery.store_health import StoreHealth
 from cb_core.stores.base import Store
-from cb_core.stores.parking import ParkStore, Pile, Row
+from cb_core.stores.parking import ParkStore, Pile, Row, UnknownResultError
 
 T = TypeVar("T")
 
@@ -31,10 +34,12 @@ class Lot:
         self.now = now  # By the breakers' store.
         # A framework's way to give each replayed call what a request would have.
         self.around_replay: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.backoffs: defaultdict[str, Backoff] = defaultdict(Backoff)  # They outlast a replay.
         self._store: ParkStore | None = None
         self._allowed: dict[tuple[str, int], int] = {}  # Calls until a backlog is counted again.
         self._last_place = 0
         self._warnings = Warnings()
+        self._health = PerProcess(lambda: StoreHealth(lambda: self.ask(methodcaller("ping"))))
 
     @property
     def store(self) -> ParkStore:
@@ -52,15 +57,21 @@ class Lot:
         except Exception as error:
             if is_abort(error):
                 raise
-            raise StoreError(f"Cannot use {self.origin}: {why(error)}.") from None
+            kind = UnknownResultError if isinstance(error, UnknownResultError) else StoreError
+            raise kind(f"Cannot use {self._store or self.origin}: {why(error)}.") from None
+
+    def _ask_for_a_caller(self, question: Callable[[ParkStore], T]) -> T:
+        with self._health.get().unless_down():
+            return self.ask(question)
 
     def add(self, id: str, name: str, call: str, error: str, most: int) -> None:
         """Store a call, or raise `StoreError`."""
+        self.ask(lambda store: store.check_caller())
         self._take_room(name, most)
         now = self.now()
         notes = Notes().with_error(now, error).write()
         row = Row(id, name, WAITING, self.back(id), now, 1, notes, call)
-        self.ask(lambda store: store.add(row))
+        self._ask_for_a_caller(lambda store: store.add(row))
         for parked in list(watchers.values()):
             parked.append((self, id))
         if not self.store.durable:
@@ -76,7 +87,7 @@ class Lot:
         with locked():
             allowed = self._allowed[name, most] = self._allowed.get((name, most), 0) - 1
         if allowed < 0:
-            held = self.ask(lambda store: store.count(name))
+            held = self._ask_for_a_caller(lambda store: store.count(name))
             if held >= most:
                 raise StoreError(f"Its backlog has {held:,} calls, and max_backlog is {most:,}.")
             self._allowed[name, most] = (most - held - 1) // 100

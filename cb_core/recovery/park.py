@@ -11,6 +11,7 @@ from cb_core.errors import ConfigError
 from cb_core.text import clean_note
 
 current_id: ContextVar[str] = ContextVar("breakerboard_call_id")
+is_replaying: ContextVar[bool] = ContextVar("breakerboard_replaying", default=False)
 
 _LARGEST = 8 * 1024 * 1024  # Half of the packet that MariaDB takes by default.
 _LIMITS: dict[str, Callable[[object], Any]] = {

@@ -25,6 +25,7 @@ from cb_core.options import Answer, CallOptions
 from cb_core.recovery import arguments
 from cb_core.recovery.park import Park, Parked, current_id
 from cb_core.recovery.parked import Payload
+from cb_core.stores.parking import UnknownResultError
 from cb_core.text import scrub
 
 Function = Callable[..., Any]
@@ -40,6 +41,7 @@ class Parkable:
         self.is_async = is_async
         self.is_replaced = False  # A replay would run a function that is bound to other objects.
         self.name = park.name or _stored_name(fn)
+        self.names_breaker = breaker.name == _breaker_name_of(fn)  # As under a bare `protect`.
         # A replay has every guard but the fallbacks.
         options = replace(breaker._options, fallback=None, last_good=None, park=None)
         self.for_replay = Breaker(breaker._gate, options)
@@ -126,6 +128,13 @@ class _ParkableCall(Call):
         of = self._of
         try:
             add(self._id, of.breaker.name, self._payload(), error, of.park.max_backlog)
+        except UnknownResultError as cause:
+            unknown = ParkError(
+                f"Cannot tell whether a call of {of.name} was parked. {cause} It may have been "
+                f"stored with the id {self._id}, and would then be delivered."
+            )
+            unknown.id = self._id
+            raise unknown from None
         except (ValueError, StoreError) as cause:
             raise ParkError(f"Cannot park a call of {of.name}. {cause}") from None
         return Parked(self._id, of.breaker.name)
@@ -141,7 +150,7 @@ class _ParkableCall(Call):
                 raise ValueError(f"The arguments do not fit it: {error}.") from None
             positional = None
         args, kwargs = self._encoded
-        text = Payload.write(of.name, args, kwargs, positional)
+        text = Payload.write(of.name, args, kwargs, positional, of.names_breaker)
         if len(text) > of.park.max_bytes:
             raise ValueError(
                 f"It takes {len(text):,} bytes, and max_bytes is {of.park.max_bytes:,}."
@@ -174,6 +183,10 @@ def _stored_name(fn: Any) -> str:
         main = sys.modules[module]
         module = getattr(main.__spec__, "name", Path(getattr(main, "__file__", module)).stem)
     return f"{module}.{fn.__qualname__}"
+
+
+def _breaker_name_of(fn: Any) -> str:
+    return f"{getattr(fn, '__module__', '')}.{getattr(fn, '__qualname__', '')}".casefold()
 
 
 def _identity(fn: Any) -> tuple[list[object], list[int]]:

@@ -22,12 +22,16 @@ class Payload(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     positional: Sequence[str] | None  # The parameters that took `args`, if that is known.
+    names_breaker: bool = False  # Its breaker had no name but the function's.
 
     @staticmethod
-    def write(function: str, args: Any, kwargs: Any, positional: Sequence[str] | None) -> str:
+    def write(
+        function: str, args: Any, kwargs: Any, positional: Sequence[str] | None, names_breaker: bool
+    ) -> str:
         """Take arguments that are encoded already."""
         call = {"function": function, "args": args, "kwargs": kwargs, "positional": positional}
-        return stored.dump({"format": FORMAT, **call})
+        flag = {"names_breaker": True} if names_breaker else {}
+        return stored.dump({"format": FORMAT, **call, **flag})
 
     @classmethod
     def read(cls, data: str) -> "Payload":
@@ -43,7 +47,8 @@ class Payload(NamedTuple):
         positional = (
             None if fields.get("positional") is None else stored.texts(fields, "positional")
         )
-        return cls(stored.text(fields, "function"), args, kwargs, positional)
+        names_breaker = fields.get("names_breaker") is True
+        return cls(stored.text(fields, "function"), args, kwargs, positional, names_breaker)
 
 
 class Notes(NamedTuple):
@@ -55,7 +60,8 @@ class Notes(NamedTuple):
     is_outrun: bool = False  # Another call has succeeded since its last error.
     is_claimed: bool = False
     due: float = 0.0  # When its lease ends, or else its rest after a failure.
-    problem: str = ""  # Why it is flagged.
+    problem: str = ""  # Why it is flagged, or is dead without having failed.
+    is_throttled: bool = False  # The dependency asked that no call be made until `due`.
 
     def with_error(self, at: float, text: str) -> "Notes":
         errors = [*self.errors, (at, text)]
@@ -81,6 +87,7 @@ class Notes(NamedTuple):
                 is_claimed=stored.get(fields, "is_claimed", bool, False),
                 due=stored.number(fields, "due", 0),
                 problem=stored.text(fields, "problem"),
+                is_throttled=stored.get(fields, "is_throttled", bool, False),
             )
         return cls()
 

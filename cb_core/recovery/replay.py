@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
-from itertools import chain
+from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from cb_core import clock
 from cb_core.call import Call
@@ -24,10 +24,14 @@ from cb_core.errors import (
 from cb_core.fleet.records import Mode
 from cb_core.outcomes import is_abort
 from cb_core.process import has_asyncio_loop
+from cb_core.recovery import answers
+from cb_core.recovery.backoff import MOST_IN_A_ROW
+from cb_core.recovery.catalog import Catalog
 from cb_core.recovery.lot import PAGE
-from cb_core.recovery.park import current_id
+from cb_core.recovery.park import current_id, is_replaying
 from cb_core.recovery.parkable import Parkable
 from cb_core.recovery.parked import DEAD, FLAGGED, WAITING, Notes, Payload, revised
+from cb_core.recovery.queue import ReplayQueue
 from cb_core.stores.parking import Row
 from cb_core.text import describe
 from cb_core.worker import Worker
@@ -35,6 +39,8 @@ from cb_core.worker import Worker
 log = logging.getLogger("breakerboard")
 
 LONGEST_REST = 300.0  # Between two attempts at one call, for a replayer that keeps running.
+LONGEST_WAIT = 60.0  # If a dependency asks for more, its calls are left for a later pass.
+_SLOW_DOWN = "the dependency asked for a pause"
 _REFUSALS = 20  # In a row, by what a function uses, end its breaker's turn.
 _LOOK_UP = 0.25  # How often a pause asks whether the replay is over.
 _REMEMBERED = 1000  # Failures that a later success in the same pass is held against.
@@ -59,19 +65,31 @@ class Pace:
     next_start: float = -inf
 
 
-@dataclass
+class _Attempt(NamedTuple):
+    """A parked call that is about to be made, or has just been."""
+
+    queue: ReplayQueue
+    row: Row
+    notes: Notes
+    function: Parkable
+
+
+@dataclass(kw_only=True)
 class Replayer:
     """One pass over some rows. It holds one claim at a time."""
 
     worker: Worker
-    functions: Mapping[tuple[str, str], Parkable]
+    catalog: Catalog
     last_success: Callable[[str], float]  # Of any worker's calls, by the breakers' store's clock.
+    has_callers: Callable[[str], bool]  # Has the breaker lately refused a call in any worker?
     runner: asyncio.Runner
     rate: float | None
     back: str  # The last place in the queue.
+    until: float
     is_over: Callable[[], bool]
     pace: Pace
     lets_calls_rest: bool = False
+    is_by_id: bool = False  # Somebody chose these calls, so they wait for nothing but the rate.
     result: Replayed = field(default_factory=Replayed)
 
     def __post_init__(self) -> None:
@@ -80,34 +98,70 @@ class Replayer:
         self._offset = 0.0
         self._succeeded: dict[str, float] = {}
         self._failed: deque[Row] = deque(maxlen=_REMEMBERED)
-        self._refusals: Counter[str] = Counter()
         self._flags: list[Row] = []
-        self._abandoned: list[Row] = []
-        self._held_up: dict[Parkable, str] = {}  # By a component, and why.
+        self._held_up: dict[tuple[str, Parkable], str] = {}  # By a component, and why.
 
     def is_wanted(self, name: str) -> bool:
         return name not in self.result.refused
 
-    def run(self, rows: Iterable[Row]) -> None:
+    def run(self, rows: Mapping[str, Iterable[Row]]) -> None:
+        """Take each breaker's rows, in their order."""
         self._offset = self._lot.ask(lambda store: store.now()) - self.worker.now()
-        for row in chain(rows, self._abandoned):
-            if self.is_over():
-                break
-            notes = Notes.read(row.notes)
-            must_wait = notes.is_claimed or self.lets_calls_rest
-            if must_wait and self._store_time() < notes.due:
-                continue
-            found = self._function_for(row, notes)
-            if not (found and self._may_pass(found[0])):
-                continue
-            if notes.is_claimed:
-                self._take_over(row, notes, found[0])
-            elif self._wait_for_turn():
-                self._deliver(row, notes, *found)
+        queues = [
+            ReplayQueue(name, own, self._lot.backoffs[name], partial(self._fetch, name))
+            for name, own in rows.items()
+        ]
+        if self.is_by_id:
+            for queue in queues:
+                queue.backoff.ready_at = -inf
+        while chosen := self._next_queue(queues):
+            self._consider(chosen, chosen.pop())
         self._write_flags()
         self._note_the_outrun()
-        for function, why in self._held_up.items():
-            self.result.refused.setdefault(function.breaker.name, why)
+        for (name, _), why in self._held_up.items():
+            self.result.refused.setdefault(name, why)
+
+    def _fetch(self, name: str, id: str) -> Row | None:
+        row = self._lot.ask(lambda store: store.get(id)) if self.is_wanted(name) else None
+        return row if row and row.state != DEAD else None
+
+    def _next_queue(self, queues: list[ReplayQueue]) -> ReplayQueue | None:
+        """Return the one with the oldest call, of those whose dependency is ready for it."""
+        while not self.is_over():
+            places = {queue: row.place for queue in queues if (row := queue.peek())}
+            if not places:
+                break
+            now, waits = self.worker.now(), {}
+            for queue in places:
+                if queue.backoff.ready_at > min(now + LONGEST_WAIT, self.until):
+                    self.result.refused.setdefault(queue.name, _SLOW_DOWN)
+                waits[queue] = queue.backoff.ready_at - now if self.is_wanted(queue.name) else 0
+            if ready := [queue for queue in places if waits[queue] <= 1e-9]:
+                return min(ready, key=places.__getitem__)
+            clock.sleep(self._clock, min(*waits.values(), _LOOK_UP))
+        return None
+
+    def _consider(self, queue: ReplayQueue, row: Row) -> None:
+        notes = Notes.read(row.notes)
+        rest = notes.due - self._store_time()
+        if notes.is_throttled and not notes.is_claimed:
+            # The row tells every replayer of the Retry-After. The margin is for their clocks.
+            if rest > 0.05 and self.is_wanted(row.name) and not self.is_by_id:
+                queue.backoff.wait(self.worker.now(), rest)
+                queue.put_first(row)
+                return
+        elif rest > 0 and (notes.is_claimed or self.lets_calls_rest):
+            return
+        found = self._function_for(row, notes)
+        if not found:
+            return
+        attempt = _Attempt(queue, row, notes, found[0])
+        if not self._may_pass(attempt):
+            return
+        if notes.is_claimed:
+            self._take_over(attempt)
+        elif not self._gives_way(attempt) and self._wait_for_turn():
+            self._deliver(attempt, found[1])
 
     def _store_time(self) -> float:
         return self.worker.now() + self._offset
@@ -120,10 +174,7 @@ class Replayer:
     def _function_for(self, row: Row, notes: Notes) -> tuple[Parkable, Payload] | None:
         try:
             payload = Payload.read(row.call)
-            function = self.functions.get((row.name, payload.function))
-            if function is None:
-                raise ValueError(f"the replayer has no function {payload.function} with park")
-            _check_fit(function, payload)
+            function = self.catalog.function_for(row.name, payload)
         except ValueError as error:
             if row.state != FLAGGED:
                 problem = f"It cannot be replayed: {error}."
@@ -142,31 +193,54 @@ class Replayer:
 
     # One delivery.
 
-    def _may_pass(self, function: Parkable) -> bool:
-        """Look before the first claim, or each pass of an outage would count as a refused call."""
-        name = function.breaker.name
-        if self.is_wanted(name) and name not in self.tried:
-            status = self.worker.own_status(self.worker.declare(name))
-            if status.mode is Mode.FORCED_OPEN:
-                self.result.refused[name] = "an operator forced it open"
-            elif status.mode is Mode.AUTO and status.state is State.OPEN:
-                self.result.refused[name] = f"it is open ({status.reason})"
+    def _may_pass(self, attempt: _Attempt) -> bool:
+        queue, function = attempt.queue, attempt.function
+        if self.is_wanted(queue.name) and queue.is_half_open is None:
+            self._read_status(queue, function.breaker.name)
         if function.is_async and has_asyncio_loop():
             raise ConfigError(
                 f"Replay blocks, so it cannot run {function.name} from a coroutine. "
                 "Use `await asyncio.to_thread(breakers.control.replay)`."
             )
-        return self.is_wanted(name) and function not in self._held_up
+        return self.is_wanted(queue.name) and (queue.name, function) not in self._held_up
 
-    def _take_over(self, row: Row, notes: Notes, function: Parkable) -> None:
+    def _read_status(self, queue: ReplayQueue, breaker: str) -> None:
+        """Look before a claim, or each pass of an outage would count as a refused call."""
+        status, backoff = self.worker.own_status(self.worker.declare(breaker)), queue.backoff
+        queue.is_half_open = status.mode is Mode.AUTO and status.state is State.HALF_OPEN
+        if backoff.pauses and self.last_success(breaker) > backoff.failed_at:
+            backoff.forget_failures()
+        if status.mode is Mode.FORCED_OPEN:
+            self.result.refused[queue.name] = "an operator forced it open"
+        elif status.mode is Mode.AUTO and status.state is State.OPEN:
+            self.result.refused[queue.name] = f"it is open ({status.reason})"
+        elif self.worker.now() < backoff.paused_until:
+            self.result.refused[queue.name] = backoff.reason
+
+    def _gives_way(self, attempt: _Attempt) -> bool:
+        """While the dependency is in doubt, a call that has failed before is a poor test of it."""
+        queue, row, notes, function = attempt
+        has_failed = notes.attempts and not notes.is_throttled
+        if self.is_by_id or not (has_failed and (queue.is_half_open or queue.backoff.pauses)):
+            return False
+        if queue.may_postpone:
+            queue.put_last(row)
+            return True
+        if queue.is_half_open and self.has_callers(function.breaker.name):
+            self.result.refused[queue.name] = "the probe is left to a call that has not failed"
+            return True
+        return False
+
+    def _take_over(self, attempt: _Attempt) -> None:
         """Try it after all the others: it may be what killed its replayer."""
-        notes = self._after_failure(row, notes, "The replay outlasted its lease, or was killed.")
+        queue, row, _, function = attempt
+        notes = self._after_failure(attempt, "The replay outlasted its lease, or was killed.")
         if notes.strikes >= function.park.max_attempts:
             self._put_back(row, notes, function)
             return
         row = revised(row, notes._replace(due=0), WAITING, self._lot.back(row.id, self.back))
         if self._write(row):
-            self._abandoned.append(row)
+            queue.put_last(row)
 
     def _wait_for_turn(self) -> bool:
         while (pause := self.pace.next_start - self.worker.now()) > 1e-9:
@@ -175,34 +249,37 @@ class Replayer:
                 return False
         return True
 
-    def _deliver(self, row: Row, notes: Notes, function: Parkable, payload: Payload) -> None:
+    def _deliver(self, attempt: _Attempt, payload: Payload) -> None:
+        queue, row, notes, function = attempt
         notes = notes._replace(problem="")
         lease = self._store_time() + self._lease(function)
         claim = revised(row, notes._replace(is_claimed=True, due=lease), WAITING)
         if not self._write(claim):
             return None
+        attempt = attempt._replace(row=claim, notes=notes)
         self.pace.next_start = self.worker.now() + (1 / self.rate if self.rate else 0)
+        queue.backoff.started(self.worker.now())
 
         call = Call(function.for_replay, function.fn, tuple(payload.args), payload.kwargs)
         try:
-            self._make(call, row.id, function)
+            result = self._make(call, row.id, function)
         except BaseException as error:
             # Nobody can cancel a replay's task, so a cancellation has leaked from one of its own.
             if isinstance(error, Exception | asyncio.CancelledError) and not is_abort(error):
-                return self._raised(claim, notes, function, call, error)
+                return self._raised(attempt, call, error)
             with suppress(StoreError):  # Then the lease ends by itself.
                 if isinstance(error, KeyboardInterrupt):
                     self._write(revised(claim, notes, WAITING))
                 else:  # Such as a task's time limit, which this call may hit every time.
-                    self._put_back(
-                        claim, self._after_failure(row, notes, describe(error)), function
-                    )
+                    self._put_back(claim, self._after_failure(attempt, describe(error)), function)
             raise
         self.tried[row.name] += 1
-        if call._permit and call._permit._failed:
-            failed = self._after_failure(row, notes, "is_failure refused the result")
-            return self._put_back(claim, failed, function)
-        self._succeeded[row.name], self._refusals[row.name] = self._lot.now(), 0
+        queue.inner_refusals = 0
+        if why := answers.why_undelivered(call._permit, result):
+            is_mistake = 400 <= (answers.response_status(result) or 0) < 500
+            return self._undelivered(attempt, result, why, may_be_outage=not is_mistake)
+        self._succeeded[row.name], queue.is_half_open = self._lot.now(), False
+        queue.backoff.delivered()
         self.result.delivered += 1
         self._lot.ask(lambda store: store.delete([row.id]))
         return None
@@ -213,42 +290,88 @@ class Replayer:
         return max(function.park.lease, 2 * longest)
 
     def _make(self, call: Call, id: str, function: Parkable) -> Any:
-        token = current_id.set(id)
+        id_token, replay_token = current_id.set(id), is_replaying.set(True)
         try:
             with self._lot.around_replay():
                 if function.is_async:
                     return self.runner.run(call.run_async(), context=copy_context())
                 return call.run()
         finally:
-            current_id.reset(token)
+            is_replaying.reset(replay_token)
+            current_id.reset(id_token)
 
-    def _raised(
-        self, claim: Row, notes: Notes, function: Parkable, call: Call, error: BaseException
-    ) -> None:
-        name = claim.name
+    # A call that was not delivered.
+
+    def _raised(self, attempt: _Attempt, call: Call, error: BaseException) -> None:
+        queue, claim, notes, function = attempt
         if call._permit is None and isinstance(error, RejectedError):  # Nothing ran.
-            self.result.refused[name] = error.reason
+            self.result.refused[queue.name] = error.reason
             self._write(revised(claim, notes, WAITING))
             return
         inner = as_rejection(error)
         if isinstance(inner, ComponentUnavailableError):  # The queue keeps its order meanwhile.
-            self._held_up[function] = f"component {inner.name!r} refuses its calls: {inner.reason}"
+            why = f"component {inner.name!r} refuses its calls: {inner.reason}"
+            self._held_up[queue.name, function] = why
             self._write(revised(claim, notes, WAITING))
             return
-        self.tried[name] += 1
-        self._refusals[name] = self._refusals[name] + 1 if inner else 0
-        if inner and self._refusals[name] >= _REFUSALS:
-            self.result.refused[name] = f"{inner.name!r} refuses its calls: {inner.reason}"
-        notes = self._after_failure(claim, notes, describe(error), may_count=not inner)
-        self._put_back(claim, notes, function)
+        self.tried[queue.name] += 1
+        queue.inner_refusals = queue.inner_refusals + 1 if inner else 0
+        if inner and queue.inner_refusals >= _REFUSALS:
+            self.result.refused[queue.name] = f"{inner.name!r} refuses its calls: {inner.reason}"
+        is_counted = bool(call._permit and call._permit._failed)
+        self._undelivered(
+            attempt, error, describe(error), may_be_outage=is_counted, may_count=not inner
+        )
 
-    def _after_failure(self, row: Row, notes: Notes, text: str, *, may_count: bool = True) -> Notes:
+    def _undelivered(
+        self,
+        attempt: _Attempt,
+        outcome: object,
+        why: str,
+        *,
+        may_be_outage: bool,
+        may_count: bool = True,
+    ) -> None:
+        queue, claim, _, function = attempt
+        was_probe, queue.is_half_open = bool(queue.is_half_open), None
+        if (asked := answers.asked_wait(outcome)) is not None:
+            self._throttled(attempt, why, asked)
+        else:
+            notes = self._after_failure(attempt, why, may_count=may_count)
+            self._put_back(claim, notes, function)
+        if was_probe or (may_be_outage and asked is None):
+            self._back_off(queue, function.breaker.name, was_probe=was_probe)
+
+    def _back_off(self, queue: ReplayQueue, breaker: str, *, was_probe: bool) -> None:
+        backoff, now = queue.backoff, self.worker.now()
+        if backoff.failures and self.last_success(breaker) > backoff.failed_at:
+            backoff.forget_failures()
+        backoff.failed_at = self._lot.now()
+        backoff.failed(now, self.worker.cells[breaker].policy, was_probe=was_probe)
+        if now < backoff.paused_until:
+            self.result.refused.setdefault(queue.name, backoff.reason)
+
+    def _throttled(self, attempt: _Attempt, why: str, asked: float) -> None:
+        """It is not the call's fault, so the call keeps its place, unless this happens again."""
+        queue, claim, before, function = attempt
+        wait = queue.backoff.throttled(self.worker.now(), asked, self.rate)
+        if queue.backoff.throttles >= MOST_IN_A_ROW:
+            self.result.refused[queue.name] = _SLOW_DOWN
+        notes = self._after_failure(attempt, why, may_count=False)
+        notes = notes._replace(is_throttled=True, due=self._store_time() + wait)
+        if before.is_throttled:
+            self._put_back(claim, notes, function)
+        elif self._write(row := revised(claim, notes, WAITING)):
+            queue.put_first(row)
+
+    def _after_failure(self, attempt: _Attempt, text: str, *, may_count: bool = True) -> Notes:
         """A failure is the call's own fault only if another has succeeded since its last one."""
+        _, row, notes, function = attempt
         last = notes.errors[-1][0] if notes.errors else row.parked_at
         counts = may_count and (
             notes.is_outrun
             or self._succeeded.get(row.name, -inf) > last
-            or self.last_success(row.name) > last
+            or self.last_success(function.breaker.name) > last
         )
         attempts = notes.attempts + 1
         due = self._store_time() + min(2.0 ** min(attempts - 1, 20), LONGEST_REST)
@@ -277,18 +400,4 @@ class Replayer:
                 for row, notes in noted
                 if self._succeeded.get(row.name, -inf) > notes.errors[-1][0]
             )
-        )
-
-
-def _check_fit(function: Parkable, payload: Payload) -> None:
-    if payload.positional is None:
-        return
-    try:
-        now = function.positional(payload.args, payload.kwargs)
-    except TypeError as error:
-        raise ValueError(f"{function.name} has a new signature ({error})") from None
-    if now != payload.positional:
-        raise ValueError(
-            f"{function.name} has a new signature, which would give its arguments to other "
-            f"parameters: {', '.join(now)}"
         )

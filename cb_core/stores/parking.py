@@ -5,7 +5,15 @@ from asyncio import to_thread
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
+from cb_core.errors import StoreError
+
 T = TypeVar("T")
+
+NO_ID = "0" * 32  # No call has it.
+
+
+class UnknownResultError(StoreError):
+    """A row was sent and no answer came, so it may or may not be stored."""
 
 
 class Row(NamedTuple):
@@ -37,7 +45,10 @@ class ParkStore(ABC):
 
     @abstractmethod
     def add(self, row: Row) -> None:
-        """Return only once the row is stored, or is part of the caller's transaction."""
+        """Return only once the row is stored, or is part of the caller's transaction.
+
+        Any error but `UnknownResultError` means that it is not stored.
+        """
 
     @abstractmethod
     def count(self, name: str) -> int: ...
@@ -66,6 +77,14 @@ class ParkStore(ABC):
     @abstractmethod
     def now(self) -> float:
         """Return the store's time, by which leases end."""
+
+    def ping(self) -> None:
+        """Return once the store could take a row. It runs on a thread of its own."""
+        self.delete([NO_ID])
+
+    def check_caller(self) -> None:
+        """Raise `StoreError` if this caller must not park here."""
+        return
 
     def is_in_transaction(self) -> bool:
         """Tell whether the caller could roll back what it writes here."""

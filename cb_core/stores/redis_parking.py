@@ -1,11 +1,15 @@
 """Parked calls in Redis. No key of theirs expires."""
 
 import json
+import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from redis import RedisError, exceptions
+
 from cb_core.process import PerProcess
-from cb_core.stores.parking import ParkStore, Pile, Row
+from cb_core.stores.parking import ParkStore, Pile, Row, UnknownResultError
+from cb_core.text import describe
 
 KEYS = (
     "parked",  # A hash: id to "name\nstate\nplace\nparked_at\nversion\nnotes".
@@ -39,6 +43,7 @@ end
 _BODIES = {
     "add": """
 local id, head, call = unpack(given)
+if redis.call('HEXISTS', parked, id) == 1 then return out end  -- The client has sent it again.
 redis.call('HSET', parked_calls, id, call)
 redis.call('HSET', parked, id, head)
 index(id, head)
@@ -108,7 +113,12 @@ class RedisParking(ParkStore):
         return [list(map(as_text, row)) for row in reply]
 
     def add(self, row: Row) -> None:
-        self._run("add", row.id, _head(row), row.call)
+        try:
+            self._run("add", row.id, _head(row), row.call)
+        except (RedisError, exceptions.RedisClusterException) as error:
+            if _is_refusal(error):
+                raise
+            raise UnknownResultError(describe(error).rstrip(".")) from None
 
     def count(self, name: str) -> int:
         order = self._keys[KEYS.index("parked_order")]
@@ -136,6 +146,17 @@ class RedisParking(ParkStore):
     def now(self) -> float:
         ((seconds, microseconds),) = self._run("now")
         return int(seconds) + int(microseconds) / 1e6
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Tell whether the server said no, or could not be reached."""
+    answers = (
+        exceptions.ResponseError,
+        exceptions.AuthenticationError,
+        exceptions.BusyLoadingError,
+    )
+    unreached = (ConnectionRefusedError, socket.gaierror)
+    return isinstance(error, answers) or isinstance(error.__context__, unreached)
 
 
 def as_text(item: str | bytes) -> str:

@@ -1,0 +1,213 @@
+"""Replays neither harm customers nor hammer the dependency."""
+
+from itertools import pairwise
+
+import pytest
+import requests
+
+from cb_core import Replayed, park
+from cb_core.testing import override
+from tests.support.calls import Down, boom, fail, state
+from tests.support.mail import Mail
+
+POISON = [f"bad{number}" for number in range(20)]
+
+
+def refusal(status=429, retry_after=None):
+    response = requests.Response()
+    response.status_code = status
+    if retry_after is not None:
+        response.headers["Retry-After"] = str(retry_after)
+    return response
+
+
+def raised(response):
+    raise requests.HTTPError(response=response)
+
+
+def wrapped(response):
+    raise Down from requests.HTTPError(response=response)
+
+
+def returned(response):
+    return response
+
+
+class Api:
+    """`answer(number)` gives the response with which to refuse a call, or None."""
+
+    def __init__(self, breakers, clock, count, answer, how=raised, max_attempts=1):
+        self.sent, self.attempts, self.refusals = [], [], []
+
+        @breakers.protect("api", fallback=park(max_attempts=max_attempts))
+        def send(number):
+            self.attempts.append(clock.monotonic())
+            if (response := answer(number)) is not None:
+                self.refusals.append(clock.monotonic())
+                return how(response)
+            return self.sent.append(number)
+
+        with override(breakers, "api", "open"):
+            for number in range(count):
+                send(number)
+
+
+def keep_replaying(breakers, clock, seconds):
+    until = clock.monotonic() + seconds
+    while clock.monotonic() < until and breakers.control.replay().left:
+        clock.advance(1)
+
+
+@pytest.mark.parametrize(
+    ("status", "how"), [(429, raised), (429, returned), (429, wrapped), (503, raised)]
+)
+def test_a_quota_kills_nothing_and_the_replayer_waits_and_slows_down(breakers, clock, status, how):
+    windows = {}
+
+    def ten_in_two_seconds(number):
+        window = clock.monotonic() // 2
+        windows[window] = windows.get(window, 0) + 1
+        return refusal(status, 2) if windows[window] > 10 else None
+
+    api = Api(breakers, clock, 1000, ten_in_two_seconds, how)
+    result = breakers.control.replay()
+    assert (result.delivered, result.dead, result.left) == (1000, 0, 0)
+    assert api.sent == list(range(1000))
+    assert all(b - a > 1.999 for a, b in pairwise(api.attempts) if a in api.refusals)
+    assert len(api.refusals) < 30, "at full speed there would be 100"
+    assert clock.monotonic() < 400, "the quota allows it in 200 s"
+
+
+def test_a_429_without_retry_after_is_waited_out_ever_longer(breakers, clock):
+    api = Api(breakers, clock, 50, lambda _: refusal() if clock.monotonic() < 600 else None)
+    keep_replaying(breakers, clock, 900)
+    assert (len(api.sent), breakers.control.parked()) == (50, [])
+    assert len(api.refusals) < 25
+
+
+def test_a_long_retry_after_binds_the_next_replayer_too(make_registry, clock, tmp_path):
+    def answer(number):
+        return refusal(429, 600) if clock.monotonic() < 600 else None
+
+    first, second = (make_registry(park_store=f"sqlite:///{tmp_path}/p.db") for _ in range(2))
+    Api(first, clock, 3, answer)
+    assert "asked for a pause" in first.control.replay().refused["api"]
+    assert clock.monotonic() == 0
+    api = Api(second, clock, 0, answer)
+    assert (second.control.replay().left, api.attempts) == (3, [])
+    clock.advance(600)
+    second.control.replay()
+    assert api.sent == [0, 1, 2]
+
+
+def test_a_wait_holds_up_no_other_breaker_and_does_not_outlast_the_duration(mail, breakers, clock):
+    Api(breakers, clock, 3, lambda _: refusal(429, 30))
+    mail.park("ann", "bob")
+    result = breakers.control.replay(duration=3)
+    assert (mail.sent, list(result.refused)) == (["ann", "bob"], ["api"])
+    assert clock.monotonic() <= 3
+
+
+def test_a_call_that_always_gets_a_429_blocks_no_other(breakers, clock):
+    api = Api(breakers, clock, 4, lambda number: refusal(429, 1) if number == 0 else None)
+    result = breakers.control.replay()
+    assert (api.sent, result.dead, result.left) == ([1, 2, 3], 0, 1)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_poison_in_a_quiet_spell_refuses_no_customer(make_registry, clock, tmp_path, is_shared):
+    replayer = make_registry(f"sqlite:///{tmp_path}/b.db" if is_shared else "memory://")
+    mail = Mail(replayer)
+    web = Mail(make_registry(f"sqlite:///{tmp_path}/b.db")) if is_shared else mail
+    mail.bad = set(POISON)
+    mail.park(*POISON)
+    for _ in range(30):
+        replayer.control.replay()
+        clock.advance(4)
+    assert len(mail.keys) >= 20
+    assert replayer.control.status("mail").failures > 0
+    assert [web.send("customer") for _ in range(20)] == ["sent"] * 20
+    actions = {entry.action for entry in replayer.control.history("mail")}
+    assert actions == {"force_open", "release", "replay"}, "the circuit never moved"
+
+
+def test_poison_opens_no_breaker_that_its_function_uses(breakers, clock):
+    smtp = breakers.get("smtp", failure_threshold=2)
+
+    @breakers.protect("mail", fallback=park)
+    def send():
+        smtp.call(boom)
+
+    with override(breakers, "mail", "open"):
+        send(), send(), send()
+    assert breakers.control.replay().failed == 3
+    assert state(smtp) == "closed"
+    fail(smtp, 2)
+    assert state(smtp) == "open"
+
+
+def test_an_outage_is_not_hammered_and_the_backlog_drains_after_it(breakers, clock):
+    mail = Mail(breakers, park(max_attempts=2))
+    mail.send("before")
+    mail.park(*range(200))
+    mail.is_down = True
+    assert "failed" in breakers.control.replay().refused["mail"]
+    assert len(mail.keys) == 1 + 5
+    keep_replaying(breakers, clock, 600)
+    assert len(mail.keys) < 80
+    mail.is_down = False
+    keep_replaying(breakers, clock, 65)
+    assert (len(mail.sent), breakers.control.parked()) == (201, [])
+
+
+def test_a_customers_success_or_an_operator_ends_the_pause(mail, breakers, clock):
+    receipts = mail.park(*range(20))
+    mail.is_down = True
+    breakers.control.replay()
+    mail.is_down = False
+    assert breakers.control.replay().delivered == 0
+    clock.advance(1)
+    mail.send("customer")
+    assert breakers.control.replay(limit=1).delivered == 1
+
+    for asked in ({"actor": "ann", "limit": 1}, {"ids": receipts[0].id}):
+        mail.is_down = True
+        assert breakers.control.replay().refused
+        mail.is_down = False
+        assert breakers.control.replay(**asked).delivered == 1
+
+
+def test_a_new_call_does_not_wait_behind_poison(mail, breakers, clock):
+    mail.bad = set(POISON)
+    mail.park(*POISON)
+    keep_replaying(breakers, clock, 300)
+    mail.park("ann")
+    keep_replaying(breakers, clock, 65)
+    assert mail.sent == ["ann"]
+
+
+def test_poison_leaves_the_probe_to_customers(breakers, clock):
+    mail = Mail(breakers, failure_threshold=5)
+    mail.bad = set(POISON)
+    mail.park(*POISON)
+    fail(breakers.get("mail"), 5)
+    clock.advance(5)
+    for _ in range(3):
+        breakers.control.replay()
+    assert (len(mail.keys), state(breakers.get("mail"))) == (1, "half_open")
+    assert (mail.send("customer"), state(breakers.get("mail"))) == ("sent", "closed")
+
+
+def test_a_call_that_has_failed_probes_only_once_no_customer_is_refused(mail, breakers, clock):
+    mail.bad = {"ann"}
+    mail.park("ann")
+    breakers.control.replay()
+    mail.bad = set()
+    fail(breakers.get("mail"), 5)
+    mail.control.discard(ids=mail.send("customer").id)
+    clock.advance(5)
+    result = breakers.control.replay()
+    assert (mail.sent, "probe" in result.refused["mail"]) == ([], True)
+    clock.advance(70)
+    assert breakers.control.replay() == Replayed(delivered=1)
+    assert state(breakers.get("mail")) == "closed"
