@@ -4,9 +4,14 @@ Rows are keyed by a hash of their names: MySQL's usual collations would take "pa
 one name. Times are seconds since 1970 on the database's clock.
 """
 
+from typing import Any
+
 from django.db import models
+from django.db.models.signals import pre_save
+from django.dispatch import receiver
 
 from cb_core.fleet.records import BREAKER
+from cb_core.recovery.parked import DEAD, Notes
 
 
 class Head(models.Model):
@@ -93,7 +98,7 @@ class ParkedCall(models.Model):
     name_key = models.CharField(max_length=64)
     name = models.CharField(max_length=200)
     state = models.CharField(max_length=16)
-    place = models.CharField(max_length=32)
+    place = models.CharField(max_length=32)  # Migration 0004 gives it a binary collation.
     parked_at = models.FloatField()
     version = models.BigIntegerField()
     notes = models.TextField()
@@ -105,3 +110,13 @@ class ParkedCall(models.Model):
         indexes = [
             models.Index(fields=["name_key", "state", "place"], name="cb_django_parked_order")
         ]
+
+
+@receiver(pre_save, sender=ParkedCall)
+def _hold_a_loaded_call(instance: ParkedCall, raw: bool, **kwargs: Any) -> None:
+    """The database that a dump came from will deliver its calls, and a copy must not do so too."""
+    if raw and instance.state != DEAD:
+        problem = "It was copied here by loaddata. Requeue it if it is to be delivered from here."
+        old = Notes.read(instance.notes)
+        instance.state = DEAD
+        instance.notes = Notes(old.errors, old.attempts, problem=problem).write()

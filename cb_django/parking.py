@@ -1,89 +1,135 @@
 """Parked calls in the project's database, on the caller's own connection."""
 
+from base64 import b64encode
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.apps import apps
-from django.db import DatabaseError, connections, transaction
+from django.db import DatabaseError, Error, IntegrityError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.utils import CursorWrapper
 from django.db.models import Count, Max, Min, QuerySet
 
-from cb_core.stores.parking import ParkStore, Pile, Row
-from cb_django.connection import CLOCKS
+from cb_core.errors import StoreError
+from cb_core.fleet.rounds import why
+from cb_core.stores.parking import NO_ID, ParkStore, Pile, Row, UnknownResultError
+from cb_django.connection import CLOCKS, Connection
+from cb_django.park_routing import ParkDatabase
 from cb_django.tables import hashed, lacks_table, unmigrated
+from cb_django.time_limit import TimeLimit
 
 T = TypeVar("T")
 
+CALLER_SECONDS = 3.0  # How long a caller waits for the server, for a call of the usual size.
+_BYTES_A_SECOND = 1_000_000  # A larger call gets more time.
+_LARGE = 400_000  # Even if escaping doubles it, a smaller call fits a MySQL packet of 1 MB.
 _COLUMNS = ("key", *Row._fields[1:-1], "payload")  # MySQL keeps the word "call" for itself.
+
+
+class _ConnectionLostError(StoreError):
+    """It broke outside a transaction, so what was sent on it may have taken effect."""
 
 
 class OrmParking(ParkStore):
     joins_transactions = True
 
     def __init__(self, alias: str, check_access: Callable[[str], None]) -> None:
-        self._alias = alias
+        self._database = ParkDatabase(alias)
         self._check_access = check_access
-        self._insert = ""
 
     def __str__(self) -> str:
-        return f"the database {self._alias!r}"
+        return str(self._database)
+
+    def check_caller(self) -> None:
+        self._database.check_caller()
 
     def _table(self) -> "QuerySet[Any]":
-        return QuerySet(apps.get_model("cb_django", "ParkedCall"), using=self._alias)
+        return QuerySet(apps.get_model("cb_django", "ParkedCall"), using=self._database.alias)
 
-    @contextmanager
-    def _using(self, *, several_writes: bool = False) -> Iterator[BaseDatabaseWrapper]:
-        self._check_access(self._alias)
-        connection = connections[self._alias]
-        # In the caller's transaction, a savepoint keeps a failure here from breaking it.
-        is_atomic = several_writes or connection.in_atomic_block
+    def _run(
+        self,
+        work: Callable[[BaseDatabaseWrapper], T],
+        *,
+        seconds: float | None = None,
+        several_writes: bool = False,
+    ) -> T:
+        """Do work that may be repeated. Only using a connection shows that its server restarted."""
+        self._check_access(self._database.alias)
+        connection = connections[self._database.alias]
+        limit = TimeLimit(connection, seconds) if seconds else None
+        # Each connection in a pool may be as old as this one.
+        spare = 1 + getattr(getattr(connection, "pool", None), "max_size", 0)
         try:
-            connection.validate_no_broken_transaction()
-            with transaction.atomic(self._alias) if is_atomic else nullcontext():
-                yield connection
-        except Exception as error:
-            if isinstance(error, DatabaseError) and lacks_table(connection, "ParkedCall"):
-                raise unmigrated(self._alias) from None
-            _drop_if_broken(connection)
+            with limit.running() if limit else nullcontext():
+                while True:
+                    try:
+                        return _once(work, connection, several_writes=several_writes)
+                    except _ConnectionLostError:
+                        if not spare or (limit and limit.has_expired):
+                            raise
+                        spare -= 1
+        except (Error, StoreError) as error:
+            if limit and limit.has_expired:
+                raise limit.error() from error
             raise
 
     def add(self, row: Row) -> None:
-        # Not through the ORM, which takes longer to build the statement than the server to run it.
-        with self._using() as connection, connection.cursor() as cursor:
-            if not self._insert:
-                columns = ", ".join(map(connection.ops.quote_name, ("name_key", *_COLUMNS)))
-                marks = "%s" + ", %s" * len(row)
-                self._insert = f"INSERT INTO cb_django_parkedcall ({columns}) VALUES ({marks})"
-            cursor.execute(self._insert, (hashed(row.name), *row))
+        may_be_stored = False
+
+        def insert(connection: BaseDatabaseWrapper) -> None:
+            nonlocal may_be_stored
+            # Not through the ORM, which takes longer to build a statement than a server to run it.
+            with connection.cursor() as cursor:
+                statement, values = _insert_statement(connection, cursor, row)
+                before, may_be_stored = may_be_stored, not _is_in_transaction(connection)
+                try:
+                    cursor.execute(statement, values)
+                except IntegrityError:
+                    if not before:  # Or else the attempt whose answer was lost has stored it.
+                        may_be_stored = False
+                        raise
+                except Error as error:
+                    if may_be_stored and not before:
+                        may_be_stored = _has_broken(connection, error)
+                    raise
+
+        try:
+            self._run(insert, seconds=CALLER_SECONDS + len(row.call) // _BYTES_A_SECOND)
+        except (Error, StoreError) as error:
+            if may_be_stored:
+                raise UnknownResultError(why(error)) from None
+            raise
 
     def count(self, name: str) -> int:
-        with self._using() as connection:
+        def count(connection: BaseDatabaseWrapper) -> int:
             if connection.vendor == "sqlite" and connection.in_atomic_block:
                 # An insert follows, and SQLite waits for a lock only if nothing has been read yet.
                 with connection.cursor() as cursor:
                     cursor.execute("DELETE FROM cb_django_parkedcall WHERE 0")
             return self._table().filter(name_key=hashed(name)).count()
 
+        return self._run(count, seconds=CALLER_SECONDS)
+
     def piles(self) -> Sequence[Pile]:
         figures = (Min("name"), Count("*"), Min("parked_at"), Max("place"))
         groups = self._table().values_list("name_key", "state")
-        with self._using():
-            found = groups.annotate(**{f"figure{n}": each for n, each in enumerate(figures)})
-            return [Pile(name, state, *rest) for _, state, name, *rest in found]
+        found = groups.annotate(**{f"figure{n}": each for n, each in enumerate(figures)})
+        rows = self._run(lambda _: list(found.all()))
+        return [Pile(name, state, *rest) for _, state, name, *rest in rows]
 
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
         pile = self._table().filter(name_key=hashed(name), state=state, place__gt=after)
-        with self._using():
-            return list(map(Row._make, pile.order_by("place").values_list(*_COLUMNS)[:limit]))
+        page = pile.order_by("place").values_list(*_COLUMNS)[:limit]
+        return self._run(lambda _: list(map(Row._make, page.all())))
 
     def get(self, id: str) -> Row | None:
-        with self._using():
-            return next(map(Row._make, self._table().filter(key=id).values_list(*_COLUMNS)), None)
+        found = self._table().filter(key=id).values_list(*_COLUMNS)
+        return self._run(lambda _: next(map(Row._make, found.all()), None))
 
     def replace(self, rows: Sequence[Row]) -> int:
-        with self._using(several_writes=len(rows) > 1):
+        def replace(_: BaseDatabaseWrapper) -> int:
             return sum(
                 self._table()
                 .filter(key=row.id, version=row.version - 1)
@@ -91,25 +137,101 @@ class OrmParking(ParkStore):
                 for row in rows
             )
 
+        return self._run(replace, several_writes=len(rows) > 1)
+
     def delete(self, ids: Sequence[str]) -> int:
-        # Not through the ORM either: with a listener for any model's deletion it reads first,
-        # and SQLite refuses a transaction that writes after reading while another writes.
-        with self._using() as connection, connection.cursor() as cursor:
-            key, marks = connection.ops.quote_name("key"), ", ".join(["%s"] * len(ids))
-            cursor.execute(f"DELETE FROM cb_django_parkedcall WHERE {key} IN ({marks})", ids)
-            return int(cursor.rowcount)
+        return self._run(lambda connection: _delete(connection, ids))
 
     def now(self) -> float:
-        with self._using() as connection, connection.cursor() as cursor:
-            cursor.execute(f"SELECT {CLOCKS[connection.vendor]}")
-            return float(cursor.fetchone()[0])
+        def now(connection: BaseDatabaseWrapper) -> float:
+            with connection.cursor() as cursor:
+                cursor.execute(f"SELECT {CLOCKS[connection.vendor]}")
+                return float(cursor.fetchone()[0])
+
+        return self._run(now)
+
+    def ping(self) -> None:
+        alias = self._database.alias
+        self._check_access(alias)
+        # A lock on SQLite may be the next caller's own, and is no reason to turn it away.
+        if connections[alias].vendor != "sqlite":
+            own = Connection(alias)  # Not from the project's pool.
+            with closing(own), TimeLimit(own.database, 2 * CALLER_SECONDS).running():
+                _delete(own.open(), [NO_ID])
 
     def is_in_transaction(self) -> bool:
-        blocks = connections[self._alias].atomic_blocks
-        return not all(getattr(block, "_from_testcase", False) for block in blocks)
+        connection = connections[self._database.alias]
+        if blocks := connection.atomic_blocks:
+            return not all(getattr(block, "_from_testcase", False) for block in blocks)
+        return _is_in_transaction(connection)
 
     def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
         return sync_to_async(work)()  # On the thread that has the request's connection.
+
+
+def _once(
+    work: Callable[[BaseDatabaseWrapper], T],
+    connection: BaseDatabaseWrapper,
+    *,
+    several_writes: bool,
+) -> T:
+    in_transaction = _is_in_transaction(connection)
+    try:
+        connection.validate_no_broken_transaction()
+        # In the caller's transaction, a savepoint keeps a failure here from breaking it.
+        is_atomic = several_writes or in_transaction
+        with transaction.atomic(connection.alias) if is_atomic else nullcontext():
+            return work(connection)
+    except Error as error:
+        if not in_transaction and _has_broken(connection, error):
+            with suppress(Error):
+                connection.close()
+            raise _ConnectionLostError(why(error)) from None
+        if isinstance(error, DatabaseError) and lacks_table(connection, "ParkedCall"):
+            raise unmigrated(connection.alias) from None
+        raise
+
+
+def _has_broken(connection: BaseDatabaseWrapper, error: Error) -> bool:
+    if connection.connection is None:
+        return False
+    # MySQL's codes come first, since some versions of PyMySQL reconnect when asked if it works.
+    return error.args[:1] in ((2006,), (2013,)) or not connection.is_usable()
+
+
+def _is_in_transaction(connection: BaseDatabaseWrapper) -> bool:
+    if connection.connection is None:
+        return connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"]
+    return not connection.get_autocommit() or connection.in_atomic_block
+
+
+def _insert_statement(
+    connection: BaseDatabaseWrapper, cursor: CursorWrapper, row: Row
+) -> tuple[str, list[Any]]:
+    mark, call = "%s", row.call
+    if connection.vendor == "mysql" and len(call) > _LARGE:
+        # Escaping can double a text, and the server hangs up on a statement that is too large.
+        mark, call = "FROM_BASE64(%s)", b64encode(call.encode()).decode()
+        cursor.execute("SELECT @@max_allowed_packet")
+        (most,), size = cursor.fetchone(), len(call) + 2 * len(row.notes) + 4096
+        if size > most:
+            raise StoreError(
+                f"the call needs a packet of {size:,} bytes, and the server's "
+                f"max_allowed_packet is {most:,}"
+            )
+    columns = ", ".join(map(connection.ops.quote_name, ("name_key", *_COLUMNS)))
+    marks = "%s, " * len(row) + mark
+    values = [hashed(row.name), *row._replace(call=call)]
+    return f"INSERT INTO cb_django_parkedcall ({columns}) VALUES ({marks})", values
+
+
+def _delete(connection: BaseDatabaseWrapper, ids: Sequence[str]) -> int:
+    # Not through the ORM: with a listener for any model's deletion it reads first, and SQLite
+    # refuses a transaction that writes after reading while another writes.
+    with connection.cursor() as cursor:
+        key, marks = connection.ops.quote_name("key"), ", ".join(["%s"] * len(ids))
+        cursor.execute(f"DELETE FROM cb_django_parkedcall WHERE {key} IN ({marks})", ids)
+        return int(cursor.rowcount)
 
 
 @contextmanager
