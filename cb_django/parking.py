@@ -12,6 +12,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
 from django.db.models import Count, Max, Min, QuerySet
 
+from cb_core import event_loops
 from cb_core.errors import StoreError
 from cb_core.fleet.rounds import why
 from cb_core.stores.parking import NO_ID, ParkStore, Pile, Row, UnknownResultError
@@ -166,7 +167,16 @@ class OrmParking(ParkStore):
         return _is_in_transaction(connection)
 
     def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
-        return sync_to_async(work)()  # On the thread that has the request's connection.
+        if event_loops.running() == "asyncio":
+            return sync_to_async(work)()  # On the thread that has the request's connection.
+
+        def work_and_close() -> T:
+            try:
+                return work()
+            finally:
+                connections.close_all()  # No request ends on that thread to close them.
+
+        return event_loops.in_thread(work_and_close if event_loops.running() else work)
 
 
 def _once(

@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any
 from uuid import uuid4
 
+from cb_core import event_loops
 from cb_core.breaker import Breaker
 from cb_core.call import Call
 from cb_core.errors import (
@@ -111,7 +112,8 @@ class _ParkableCall(Call):
         if not isinstance(answer, Park):
             return answer
         lot = self._of.breaker._gate.find().lot
-        store = partial(self._store, lot.add, _why_parked(error, self._options))
+        on_trio = self._of.is_async and event_loops.running() == "trio"
+        store = partial(self._store, lot.add, _why_parked(error, self._options), on_trio)
         return lambda *_, **__: lot.store.off_the_loop(store) if self._of.is_async else store()
 
     def _for_inner_rejection(self, error: BaseException) -> Park | None:
@@ -124,10 +126,12 @@ class _ParkableCall(Call):
             return answer if isinstance(answer, Park) else None
         return None
 
-    def _store(self, add: Callable[[str, str, str, str, int], None], error: str) -> Parked:
+    def _store(
+        self, add: Callable[[str, str, str, str, int], None], error: str, on_trio: bool
+    ) -> Parked:
         of = self._of
         try:
-            add(self._id, of.breaker.name, self._payload(), error, of.park.max_backlog)
+            add(self._id, of.breaker.name, self._payload(on_trio), error, of.park.max_backlog)
         except UnknownResultError as cause:
             unknown = ParkError(
                 f"Cannot tell whether a call of {of.name} was parked. {cause} It may have been "
@@ -139,7 +143,7 @@ class _ParkableCall(Call):
             raise ParkError(f"Cannot park a call of {of.name}. {cause}") from None
         return Parked(self._id, of.breaker.name)
 
-    def _payload(self) -> str:
+    def _payload(self, on_trio: bool) -> str:
         of = self._of
         if isinstance(self._encoded, str):
             raise ValueError(f"{self._encoded}.")
@@ -150,7 +154,7 @@ class _ParkableCall(Call):
                 raise ValueError(f"The arguments do not fit it: {error}.") from None
             positional = None
         args, kwargs = self._encoded
-        text = Payload.write(of.name, args, kwargs, positional, of.names_breaker)
+        text = Payload(of.name, args, kwargs, positional, of.names_breaker, on_trio).write()
         if len(text) > of.park.max_bytes:
             raise ValueError(
                 f"It takes {len(text):,} bytes, and max_bytes is {of.park.max_bytes:,}."

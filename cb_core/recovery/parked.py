@@ -23,15 +23,12 @@ class Payload(NamedTuple):
     kwargs: Mapping[str, Any]
     positional: Sequence[str] | None  # The parameters that took `args`, if that is known.
     names_breaker: bool = False  # Its breaker had no name but the function's.
+    on_trio: bool = False  # It was parked from a coroutine that Trio ran.
 
-    @staticmethod
-    def write(
-        function: str, args: Any, kwargs: Any, positional: Sequence[str] | None, names_breaker: bool
-    ) -> str:
-        """Take arguments that are encoded already."""
-        call = {"function": function, "args": args, "kwargs": kwargs, "positional": positional}
-        flag = {"names_breaker": True} if names_breaker else {}
-        return stored.dump({"format": FORMAT, **call, **flag})
+    def write(self) -> str:
+        """Its arguments must be encoded already."""
+        fields = {key: value for key, value in self._asdict().items() if value is not False}
+        return stored.dump({"format": FORMAT, **fields})
 
     @classmethod
     def read(cls, data: str) -> "Payload":
@@ -47,8 +44,8 @@ class Payload(NamedTuple):
         positional = (
             None if fields.get("positional") is None else stored.texts(fields, "positional")
         )
-        names_breaker = fields.get("names_breaker") is True
-        return cls(stored.text(fields, "function"), args, kwargs, positional, names_breaker)
+        flags = {key: fields.get(key) is True for key in ("names_breaker", "on_trio")}
+        return cls(stored.text(fields, "function"), args, kwargs, positional, **flags)
 
 
 class Notes(NamedTuple):

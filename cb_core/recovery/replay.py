@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -11,7 +12,7 @@ from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
-from cb_core import clock
+from cb_core import clock, event_loops
 from cb_core.call import Call
 from cb_core.circuit import State
 from cb_core.errors import (
@@ -23,7 +24,6 @@ from cb_core.errors import (
 )
 from cb_core.fleet.records import Mode
 from cb_core.outcomes import is_abort
-from cb_core.process import has_asyncio_loop
 from cb_core.recovery import answers
 from cb_core.recovery.backoff import MOST_IN_A_ROW
 from cb_core.recovery.catalog import Catalog
@@ -197,7 +197,7 @@ class Replayer:
         queue, function = attempt.queue, attempt.function
         if self.is_wanted(queue.name) and queue.is_half_open is None:
             self._read_status(queue, function.breaker.name)
-        if function.is_async and has_asyncio_loop():
+        if function.is_async and event_loops.running():
             raise ConfigError(
                 f"Replay blocks, so it cannot run {function.name} from a coroutine. "
                 "Use `await asyncio.to_thread(breakers.control.replay)`."
@@ -262,7 +262,7 @@ class Replayer:
 
         call = Call(function.for_replay, function.fn, tuple(payload.args), payload.kwargs)
         try:
-            result = self._make(call, row.id, function)
+            result = self._make(call, row.id, function, on_trio=payload.on_trio)
         except BaseException as error:
             # Nobody can cancel a replay's task, so a cancellation has leaked from one of its own.
             if isinstance(error, Exception | asyncio.CancelledError) and not is_abort(error):
@@ -289,10 +289,13 @@ class Replayer:
         longest = ((policy.timeout or 0) + policy.max_wait) * (policy.retries + 1)
         return max(function.park.lease, 2 * longest)
 
-    def _make(self, call: Call, id: str, function: Parkable) -> Any:
+    def _make(self, call: Call, id: str, function: Parkable, *, on_trio: bool) -> Any:
         id_token, replay_token = current_id.set(id), is_replaying.set(True)
         try:
             with self._lot.around_replay():
+                # A program that has not imported Trio has no code that needs it.
+                if function.is_async and on_trio and (trio := sys.modules.get("trio")):
+                    return trio.run(call.run_async)
                 if function.is_async:
                     return self.runner.run(call.run_async(), context=copy_context())
                 return call.run()

@@ -1,11 +1,11 @@
 """The contract that every store of parked calls meets. It keeps text, and decides nothing."""
 
 from abc import ABC, abstractmethod
-from asyncio import to_thread
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from cb_core.errors import StoreError
+from cb_core.event_loops import in_thread
 
 T = TypeVar("T")
 
@@ -92,4 +92,4 @@ class ParkStore(ABC):
 
     def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
         """Do work on this store for a coroutine."""
-        return to_thread(work)
+        return in_thread(work)

@@ -5,8 +5,6 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from redis import RedisError, exceptions
-
 from cb_core.process import PerProcess
 from cb_core.stores.parking import ParkStore, Pile, Row, UnknownResultError
 from cb_core.text import describe
@@ -17,6 +15,10 @@ KEYS = (
     "parked_order",  # A sorted set of "name\nstate\nplace\nid",
     "parked_ages",  # and one of "name\nstate\nparked_at\nid".
 )
+
+_CLIENT_ERRORS = {"RedisError", "ValkeyError", "RedisClusterException", "ValkeyClusterException"}
+_REFUSALS = {"ResponseError", "AuthenticationError", "BusyLoadingError"}
+_UNREACHED = (ConnectionRefusedError, FileNotFoundError, socket.gaierror)
 
 # "\11" is the character after "\n", so it ends a range of members that share their first parts.
 _COMMON = rf"""
@@ -115,8 +117,8 @@ class RedisParking(ParkStore):
     def add(self, row: Row) -> None:
         try:
             self._run("add", row.id, _head(row), row.call)
-        except (RedisError, exceptions.RedisClusterException) as error:
-            if _is_refusal(error):
+        except Exception as error:
+            if not _may_have_landed(error):
                 raise
             raise UnknownResultError(describe(error).rstrip(".")) from None
 
@@ -148,15 +150,12 @@ class RedisParking(ParkStore):
         return int(seconds) + int(microseconds) / 1e6
 
 
-def _is_refusal(error: Exception) -> bool:
-    """Tell whether the server said no, or could not be reached."""
-    answers = (
-        exceptions.ResponseError,
-        exceptions.AuthenticationError,
-        exceptions.BusyLoadingError,
-    )
-    unreached = (ConnectionRefusedError, socket.gaierror)
-    return isinstance(error, answers) or isinstance(error.__context__, unreached)
+def _may_have_landed(error: Exception) -> bool:
+    """Tell whether the client gave up on a server that it had reached, and that did not say no."""
+    # By name, since the client is either redis-py or valkey-py.
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    is_unreached = isinstance(error.__context__, _UNREACHED)
+    return bool(kinds & _CLIENT_ERRORS) and not (kinds & _REFUSALS or is_unreached)
 
 
 def as_text(item: str | bytes) -> str:

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 import requests
+import trio
 
-from cb_core import Replayed, park
+from cb_core import ConfigError, Replayed, idempotency_key, park
 from cb_core.stores import MemoryStore
 from cb_core.testing import override
 from tests.support.mail import Mail
@@ -135,3 +136,21 @@ if __name__ == "__main__":
     python("mailer.py", cwd=tmp_path)
     done = python("-c", "import mailer; mailer.breakers.control.replay()", cwd=tmp_path)
     assert done.stdout == "to ann\n"
+
+
+def test_a_call_that_trio_parked_is_replayed_on_trio(breakers):
+    sent = []
+
+    @breakers.protect("mail", fallback=park)
+    async def send(to):
+        await trio.sleep(0)
+        sent.append((to, idempotency_key()))
+
+    async def replay_on_the_loop():
+        breakers.control.replay()
+
+    with override(breakers, "mail", "open"):
+        receipt = trio.run(send, "ann")
+    pytest.raises(ConfigError, trio.run, replay_on_the_loop)
+    assert breakers.control.replay() == Replayed(delivered=1)
+    assert sent == [("ann", receipt.id)]

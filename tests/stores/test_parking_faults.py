@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 import pytest
+import trio
 from django.core.management import call_command
 from django.db import Error, OperationalError, connections, transaction
 
@@ -325,3 +326,15 @@ def test_calls_from_a_dump_are_not_replayed_until_they_are_requeued(
         staging.control.replay()
         assert staging.sent == ["ann", "bob"]
     assert production.queue("waiting") == ["ann", "bob"]
+
+
+# One ORM database only: Trio reuses its threads, and each keeps the first settings of an alias.
+@pytest.mark.parametrize("connect", ["memory", "sqlite", "orm-sqlite", "redis"], indirect=True)
+def test_a_coroutine_parks_under_trio(connect, make_registry):
+    breakers = make_registry(park_store=connect())
+
+    @breakers.protect("mail", fallback=park)
+    async def send(to): ...
+
+    breakers.control.force_open("mail")
+    assert [trio.run(send, "ann").id] == [call.id for call in breakers.control.parked()]
