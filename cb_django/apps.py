@@ -1,5 +1,5 @@
 from django.apps import AppConfig
-from django.core.checks import register
+from django.core.checks import Tags, register
 from django.db import connections
 from django.db.backends.signals import connection_created
 
@@ -19,6 +19,7 @@ class BreakerboardConfig(AppConfig):
         for connection in connections.all(initialized_only=True):
             sqlite_retry.install(connection)
         register(checks.check_settings, "breakers")
+        register(checks.check_charsets, "breakers", Tags.database)
         register(checks.check_deployment, "breakers", deploy=True)
         if conf.under_test():
             isolation.install()

@@ -1,11 +1,16 @@
 """System checks. The docs list them by number."""
 
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from django.conf import settings
 from django.core.checks import CheckMessage, Error
 from django.core.checks import Warning as CheckWarning
+from django.db import Error as DatabaseError
 from django.db import connections
+from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, Registry
@@ -13,10 +18,14 @@ from cb_core.monitoring import read_token
 from cb_core.routes import Routes
 from cb_core.stores import Store, open_store
 from cb_django import conf
+from cb_django.charsets import narrow_charset
 from cb_django.connection import CLOCKS
+from cb_django.home import breakers
 from cb_django.middleware import CircuitBreakerMiddleware
 from cb_django.routes import view_names
+from cb_django.sqlite_wal import is_in_wal_mode
 from cb_django.store import OrmStore
+from cb_django.url_shapes import url_shapes
 
 _ADD_IT = "Add 'cb_django.middleware.CircuitBreakerMiddleware' to MIDDLEWARE."
 
@@ -29,12 +38,15 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
 
     found: list[CheckMessage] = []
     stores = {key: arguments.pop(key) for key in conf.STORE_KEYS if key in arguments}
-    found += _check_routes(arguments.pop("routes", None))
+    routes = arguments.pop("routes", None)
+    found += _check_routes(routes)
     try:
         read_token(arguments.pop("monitor_token", None))
-        Registry(**arguments)
+        registry = Registry(**arguments)
     except ConfigError as error:
         found.append(_error(error, "E002"))
+    else:
+        found += _check_names(registry, routes) if "breakers" in arguments else []
     try:
         conf.database(stores)
     except ConfigError as error:
@@ -50,6 +62,21 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     return found + _check_database(store)
 
 
+def _check_names(registry: Registry, routes: object) -> list[CheckMessage]:
+    """Compare the names in BREAKERS, which this scratch registry has read, with the code's."""
+    if _has_urls():
+        _ = get_resolver().url_patterns  # This imports the views, which declare breakers.
+    with suppress(ConfigError):  # E005 reports it.
+        Routes(registry, routes)
+    for name in list(breakers._declarations):
+        registry.get(name)
+    return [CheckWarning(text, id="cb_django.W008") for text in registry._mistyped_settings()]
+
+
+def _has_urls() -> bool:
+    return bool(getattr(settings, "ROOT_URLCONF", None))
+
+
 def _check_routes(given: object) -> list[CheckMessage]:
     try:
         routes = Routes(Registry(), given)
@@ -63,7 +90,15 @@ def _check_routes(given: object) -> list[CheckMessage]:
             hint="A path starts with /. A name includes its namespace, as in shop:checkout.",
             id="cb_django.W006",
         )
-        for pattern in routes.unknown(view_names() if getattr(settings, "ROOT_URLCONF", "") else ())
+        for pattern in routes.unknown(view_names() if _has_urls() else ())
+    ]
+    found += [
+        CheckWarning(
+            f"The route {pattern!r} fits no URL, so it protects nothing.",
+            hint="Check its spelling, its letter case and its last slash.",
+            id="cb_django.W006",
+        )
+        for pattern in (routes.unknown_paths(url_shapes()) if _has_urls() else ())
     ]
     if not any(map(_is_our_middleware, settings.MIDDLEWARE)):
         found.append(
@@ -87,18 +122,45 @@ def _check_database(store: Store) -> list[CheckMessage]:
             )
         ]
     options = connection.settings_dict["OPTIONS"]
-    in_wal = "journal_mode=wal" in "".join(options.get("init_command", "").lower().split())
     deferred = str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE")
-    if connection.vendor == "sqlite" and in_wal and deferred:
+    if connection.vendor != "sqlite" or not deferred:
+        return []
+    asks_for_wal = re.search(r"(?i)journal_mode\W+wal", options.get("init_command", ""))
+    if asks_for_wal or is_in_wal_mode(connection.settings_dict["NAME"]):
         return [
             CheckWarning(
                 f"The database {store.alias!r} is SQLite in WAL mode with deferred transactions. "
-                "A breaker's write can make one of yours fail with 'database is locked'.",
+                "An operator's switch or a replay can make one of yours fail with "
+                "'database is locked'.",
                 hint="Add 'transaction_mode': 'IMMEDIATE' to its OPTIONS.",
                 id="cb_django.W002",
             )
         ]
     return []
+
+
+def check_charsets(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
+    """It makes a query, so it runs only for `migrate`, tests and `check --database`."""
+    if not databases:
+        return []
+    try:
+        arguments = conf.read()
+        stores = [conf.store(arguments), conf.park_store(arguments, testing=False)]
+        aliases = {store.alias for store in stores if isinstance(store, OrmStore)}
+        charsets = {alias: narrow_charset(connections[alias]) for alias in aliases & {*databases}}
+    except (ConfigError, DatabaseError):
+        return []  # check_settings reports the one, and the command itself meets the other.
+    return [
+        CheckWarning(
+            f"The breakers' tables in the database {alias!r} have the character set {charset}. "
+            "A breaker whose name does not fit it cannot be switched or shared, or park a call.",
+            hint="On MySQL or MariaDB, run ALTER TABLE ... CONVERT TO CHARACTER SET utf8mb4 for "
+            "each cb_django_* table. On PostgreSQL, use a UTF8 database.",
+            id="cb_django.W009",
+        )
+        for alias, charset in charsets.items()
+        if charset
+    ]
 
 
 def check_deployment(**kwargs: Any) -> list[CheckMessage]:

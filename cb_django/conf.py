@@ -15,6 +15,7 @@ from cb_core.monitoring import read_token
 from cb_core.process import under_pytest
 from cb_core.stores import Store, open_store
 from cb_core.text import nearest, quoted
+from cb_django.project_store import ProjectStore
 from cb_django.store import OrmStore
 
 SETTING = "CIRCUIT_BREAKERS"
@@ -44,7 +45,7 @@ def database(arguments: Mapping[str, Any]) -> str | None:
 def store(arguments: Mapping[str, Any]) -> Store:
     if "store" in arguments:
         return open_store(arguments["store"])
-    return OrmStore(database(arguments), _refuse_in_tests)
+    return ProjectStore(database(arguments), _refuse_in_tests)
 
 
 def store_for_tests(arguments: Mapping[str, Any]) -> Any:
@@ -75,11 +76,14 @@ def under_test() -> bool:
 
     `mail.outbox` would not do: the locmem backend makes one on a staging server too.
     """
-    if under_pytest():
-        return True
-    # setup_test_environment(), which every runner calls, leaves this behind.
+    # setup_test_environment(), which every runner calls, leaves this behind until the teardown.
     test_state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
-    if hasattr(test_state, "saved_data"):
+    return hasattr(test_state, "saved_data") or is_test_runner()
+
+
+def is_test_runner() -> bool:
+    """Tell whether this process exists to run tests: it is pytest, or `manage.py test`."""
+    if under_pytest():
         return True
     if sys.argv[1:2] != ["test"]:
         return False

@@ -11,6 +11,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import load_backend
 
 from cb_core import StoreError
+from cb_django.sqlite_wal import StoreWrites
 
 # It goes by this alias, which is in no settings. So nothing that Django does to the project's
 # connections, such as opening a transaction or counting queries, touches it.
@@ -28,8 +29,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     # fail at once. So take the whole lock or none, and try again later.
     "sqlite": {"transaction_mode": "EXCLUSIVE", "timeout": 0},
     "postgresql": {"connect_timeout": 5},
-    "mysql": {"connect_timeout": 5, "read_timeout": 10, "write_timeout": 10},
+    "mysql": {"connect_timeout": 5, "read_timeout": 10, "write_timeout": 10, "charset": "utf8mb4"},
 }
+_NOT_INHERITED = ("pool", "collation")
+
+# Otherwise MySQL stores "?" for a character that a column cannot hold, which makes another name.
+_STRICT = "SET SESSION sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES')"
 
 # A worker that is frozen while it holds the head's lock must not keep the operator out, so the
 # server ends its session. PostgreSQL's settings last for the transaction, which suits PgBouncer.
@@ -49,16 +54,22 @@ class Connection:
         vendor = backend.DatabaseWrapper.vendor
         if vendor not in CLOCKS:
             raise StoreError("it is not SQLite, PostgreSQL, MySQL or MariaDB; set STORE")
-        options = {key: value for key, value in original["OPTIONS"].items() if key != "pool"}
+        options = {k: v for k, v in original["OPTIONS"].items() if k not in _NOT_INHERITED}
         options |= _OPTIONS[vendor]
         own = {**original, "OPTIONS": options, "AUTOCOMMIT": True, "CONN_HEALTH_CHECKS": False}
         self.database: BaseDatabaseWrapper = backend.DatabaseWrapper(own, ALIAS)
         self.database.inc_thread_sharing()  # The sync thread ends when idle, and a new one starts.
         self._descriptor: int | None = None
+        self._wal_writes = StoreWrites()
+        if vendor == "sqlite":
+            self.database.execute_wrappers.append(self._wal_writes)
 
     def open(self) -> BaseDatabaseWrapper:
         database = connections[ALIAS] = self.database
+        is_new = database.connection is None
         database.ensure_connection()
+        if is_new and database.vendor == "mysql":
+            self._execute(_STRICT)
         if database.vendor == "postgresql":
             self._descriptor = database.connection.fileno()
         return database
@@ -89,6 +100,7 @@ class Connection:
         self._descriptor = None
         with suppress(Error):
             self.database.close()
+        self._wal_writes.release()
 
 
 def lost_a_race(error: Exception) -> bool:

@@ -27,16 +27,12 @@ class ProjectBreakers(DeferredHome):
     def __init__(self) -> None:
         super().__init__()
         self._registry: Registry | None = None
-        self._testing = False
+        self._testing = self._is_test_runner = False
         self._routes = Routes(self, None)
 
     def _worker(self) -> Worker:
-        if not self._testing and conf.under_test():
-            self._testing = True  # For good: code that runs after the tests is theirs too.
-            if self._registry:
-                log.warning("Tests have begun, so this process uses TEST_STORE until it ends.")
-            self._unbind()
-            isolation.install()
+        if not self._is_test_runner and conf.under_test() != self._testing:
+            self._change_stores()
         registry = self._registry
         if registry is None:
             # Outside the lock, since reading the settings may import the project's modules.
@@ -50,17 +46,37 @@ class ProjectBreakers(DeferredHome):
                 registry = self._registry
         return registry._worker()
 
+    def _change_stores(self) -> None:
+        """Go from the real store to the tests' store, or back."""
+        with locked():
+            if conf.under_test() == self._testing:
+                return  # Another thread has just done it.
+            self._testing = testing = not self._testing
+            # A runner never goes back: what it runs after the tests, as at exit, is theirs too.
+            self._is_test_runner = conf.is_test_runner()
+            left = self._take_registry()
+        if left:
+            if testing:
+                log.warning("Tests have begun, so this process uses TEST_STORE until they end.")
+            left._was_closed = True  # Or the end of a test would undo its real switches.
+            left._worker().retire()
+        if testing:
+            isolation.install()
+
     def _bound_routes(self) -> Routes:
         self._worker()
         return self._routes
 
-    def _unbind(self) -> None:
+    def _take_registry(self) -> Registry | None:
         with locked():
             registry, self._registry = self._registry, None
-            if registry is None:
-                return
-            self._detach(registry)
-        registry._worker().retire()
+            if registry:
+                self._detach(registry)
+        return registry
+
+    def _unbind(self) -> None:
+        if registry := self._take_registry():
+            registry._worker().retire()
 
     def _recipe(self) -> Callable[[], Home]:
         return _project_breakers

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from cb_core.process import under_pytest
+from cb_django import conf
 
 
 @functools.cache
@@ -25,7 +26,8 @@ def install() -> None:
     def run_isolated(test: unittest.TestCase, *args: Any, **kwargs: Any) -> Any:
         while unfinished:
             unfinished.pop().end()
-        with nullcontext() if getattr(test, "keep_breakers", False) else isolated():
+        keeps = getattr(test, "keep_breakers", False) or not conf.under_test()
+        with nullcontext() if keeps else isolated():
             return run(test, *args, **kwargs)
 
     unittest.TestCase.run = run_isolated  # type: ignore[assignment,method-assign]

@@ -13,9 +13,9 @@ from typing import Any
 from django.db import OperationalError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from cb_core import ConfigError
 from cb_django.connection import ALIAS
 from cb_django.home import breakers
+from cb_django.sqlite_wal import ProjectTransactions
 from cb_django.store import OrmStore
 
 # Long enough for a descheduled worker to let go. A clash between two of the project's own
@@ -26,7 +26,8 @@ RETRY_SECONDS = 0.25
 def install(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
     wrappers = connection.execute_wrappers
     if connection.vendor == "sqlite" and connection.alias != ALIAS and _retry not in wrappers:
-        wrappers.insert(0, _retry)  # A `with execute_wrapper(...)` around us will pop the last.
+        # First, because a `with execute_wrapper(...)` around us will pop the last.
+        wrappers[:0] = [ProjectTransactions(_holds_the_store), _retry]
 
 
 def _retry(execute: Callable[..., Any], sql: str, params: Any, many: bool, context: Any) -> Any:
@@ -47,6 +48,6 @@ def _retry(execute: Callable[..., Any], sql: str, params: Any, many: bool, conte
 def _holds_the_store(alias: str) -> bool:
     try:
         store = breakers._worker().store
-    except ConfigError:
+        return isinstance(store, OrmStore) and store.alias == alias
+    except Exception:  # Wrong settings, or a router's error, must not fail the project's query.
         return False
-    return isinstance(store, OrmStore) and store.alias == alias

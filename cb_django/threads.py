@@ -4,19 +4,22 @@ from contextlib import suppress
 from contextvars import copy_context
 
 from asgiref.sync import _restore_context
+from django.conf import settings
 from django.core.cache import caches
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from cb_core.guards import pool
 
 
 def install() -> None:
     pool.preparations.append(_take_over)
-    # No request ends on that thread to close them.
-    pool.cleanups += [connections.close_all, caches.close_all]
+    pool.cleanups += [_close_connections, _close_caches]  # No request ends on that thread.
 
 
 def _take_over() -> None:
+    if not settings.configured:  # The call belongs to another app in this process.
+        return
     # The language, the time zone and the URLconf are in the context, but asgiref hides them from
     # another thread until it has moved them there.
     _restore_context(copy_context())
@@ -24,3 +27,24 @@ def _take_over() -> None:
     for alias in caches:
         with suppress(AttributeError):
             del caches[alias]
+    for alias, database in connections.settings.items():
+        if database["OPTIONS"].get("pool"):
+            connections[alias] = _outside_the_pool(alias)
+
+
+def _outside_the_pool(alias: str) -> BaseDatabaseWrapper:
+    """Callers hold their connections while they wait, so the pool may have none left for this."""
+    connection = connections.create_connection(alias)
+    options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}
+    connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
+    return connection
+
+
+def _close_connections() -> None:
+    if settings.configured:
+        connections.close_all()
+
+
+def _close_caches() -> None:
+    if settings.configured:
+        caches.close_all()

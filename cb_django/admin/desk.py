@@ -7,9 +7,7 @@ from typing import Any
 import django
 from django.contrib import admin, messages
 from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
-from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import PermissionDenied
-from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.middleware.csrf import get_token
 from django.template.response import TemplateResponse
@@ -19,7 +17,7 @@ from django.utils.safestring import mark_safe
 
 from cb_core import room, wording
 from cb_core.room.desk import LIVE_HEADER, Desk
-from cb_core.text import describe
+from cb_core.text import MAX_NOTE, describe, one_line
 from cb_django import breakers
 from cb_django.views import respond
 
@@ -39,7 +37,7 @@ class AdminDesk(Desk):
         self.is_live = LIVE_HEADER in request.headers
         self.query = {key: request.GET.get(key, "") for key in request.GET}
         self.form = request.POST
-        self.actor = request.user.get_username()
+        self.actor = _name_of(request.user)
         self.zone = timezone.get_current_timezone()
         self.may = {
             "view": model_admin.has_view_or_change_permission(request),
@@ -83,19 +81,21 @@ class AdminDesk(Desk):
     def confirm(self, action: str, names: Sequence[str], reason: str) -> None:
         """Also add the change to the admin's own log."""
         super().confirm(action, names, reason)
+        user: Any = self.request.user
         try:
-            kind = ContentType.objects.get_for_model(self._admin.model, for_concrete_model=False)
-            LogEntry.objects.bulk_create(
-                LogEntry(
-                    user_id=self.request.user.pk,
-                    content_type=kind,
-                    object_id=name,
-                    object_repr=name,
-                    action_flag={"add": ADDITION, "remove": DELETION}.get(action, CHANGE),
-                    change_message=f"{wording.ACTIONS[action]}. {reason}".strip(),
-                )
-                for name in names
+            LogEntry.objects.log_actions(
+                user_id=user.pk,
+                # The log takes each one's key and name. They are never saved.
+                queryset=[self._admin.model(key=name, name=name) for name in names],
+                action_flag={"add": ADDITION, "remove": DELETION}.get(action, CHANGE),
+                change_message=f"{wording.ACTIONS[action]}. {reason}".strip(),
             )
-        except DatabaseError as error:
+        except Exception as error:
             # The change is made and is in the breaker's history. An error page would deny it.
             log.warning("Cannot add to the admin's log: %s", describe(error))
+
+
+def _name_of(user: Any) -> str:
+    """A username may be any field's value, such as a number or a phone number, or be empty."""
+    username = user.get_username()
+    return one_line("" if username is None else str(username))[:MAX_NOTE] or f"user {user.pk}"

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import sqlite3
 import sys
 import textwrap
+from contextlib import closing
 
 import pytest
 
@@ -146,6 +148,41 @@ def test_a_users_tests_pass_and_never_touch_the_real_database(project, runner):
     assert (project / "db.sqlite3").read_bytes() == before
 
 
+@pytest.mark.parametrize("store", ["the database", "sqlite:///breakers.db"])
+def test_after_a_test_environment_is_torn_down_a_switch_reaches_the_real_store(project, store):
+    if "://" in store:
+        with (project / "shop/settings.py").open("a") as settings:
+            settings.write(f"CIRCUIT_BREAKERS['STORE'] = {store!r}\n")
+    source = """
+        import unittest
+        from django.test.utils import setup_test_environment, teardown_test_environment
+
+        class Case(unittest.TestCase):
+            def runTest(self):
+                breakers.control.force_open(self.name)
+
+        def run(name):
+            case = Case()
+            case.name = name
+            assert case.run().wasSuccessful()
+
+        call = breakers.protect("payments", fallback=lambda error: "refused")(lambda: "ran")
+        breakers.control.force_open("before")
+        for _ in range(2):
+            setup_test_environment()
+            run("in a test")
+            print(call())
+            teardown_test_environment()
+            breakers.control.force_open("payments")
+            print(call())
+        run("after")
+    """
+    assert shell(project, source).stdout.split() == ["ran", "refused"] * 2
+    listed = json.loads(manage(project, "breakers", "list", "--json").stdout)
+    forced = {status["name"] for status in listed if status["mode"] == "forced_open"}
+    assert forced == {"before", "payments", "after"}
+
+
 FAILING = """
     import logging, time
     from contextlib import suppress
@@ -173,7 +210,10 @@ TRANSACTIONS = """
 """
 
 
-def test_on_sqlite_no_transaction_of_the_projects_meets_our_lock(project):
+@pytest.mark.parametrize("mode", ["delete", "wal"])
+def test_on_sqlite_no_transaction_of_the_projects_meets_our_lock(project, mode):
+    with closing(sqlite3.connect(project / "db.sqlite3")) as db:
+        db.execute(f"PRAGMA journal_mode = {mode}")
     forever = PRELUDE + textwrap.dedent(FAILING) + "while True: call()"
     env = {"DJANGO_SETTINGS_MODULE": "shop.settings"}
     with running(sys.executable, "-c", forever, cwd=project, env=env) as neighbour:

@@ -147,12 +147,29 @@ def test_a_routes_breaker_is_listed_before_its_first_request(breakers, routes):
 
 @pytest.mark.parametrize(
     ("given", "found"),
-    [({"shop:sync": "a", "/x": "b"}, []), ({"sync": "a"}, ["W006"]), ({"x/": "a"}, ["E005"])],
+    [
+        ({"shop:sync": "a", "/async/x": "b", "/static/a/b": "b", "/de/back-office/*": "b"}, []),
+        ({"/archive/2020/": "a", "/feeds/news.xml": "a", "/old/pages/about": "a"}, []),
+        ({"sync": "a"}, ["W006"]),
+        ({"/shp/*": "a", "/sign-in": "a", "/shop/a/b": "a", "/archiv/*": "a"}, ["W006"] * 4),
+        ({"x/": "a"}, ["E005"]),
+    ],
 )
 def test_system_checks_read_the_routes(routes, given, found):
     routes(given)
     assert [message.id[-4:] for message in checks.run_checks(tags=["breakers"])] == found
     routes({})
+
+
+@pytest.mark.parametrize(("given", "used"), [("Paymnets", "payments"), ("chekout", "checkout")])
+def test_a_mistyped_name_in_the_settings_is_reported(settings, given, used):
+    settings.CIRCUIT_BREAKERS = {
+        "BREAKERS": {given: {"window": 5}, "celery only": {}},
+        "ROUTES": {"shop:sync": "checkout"},
+    }
+    (message,) = checks.run_checks(tags=["breakers"])
+    assert message.id == "cb_django.W008"
+    assert f"{given.lower()!r}, but the code uses {used!r}" in message.msg
 
 
 def test_routes_without_the_middleware_are_reported(settings):

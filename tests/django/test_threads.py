@@ -27,3 +27,13 @@ def test_a_timed_call_has_the_callers_language_and_connections_of_its_own(tmp_pa
         cwd=tmp_path,
     )
     assert (done.stdout, done.stderr) == ("True None de\nTrue False\n", "")
+
+
+def test_importing_the_django_package_does_not_trouble_other_breakers():
+    done = script(
+        """
+        import cb_core, cb_django
+        print(cb_core.Registry().get("a", timeout=60).call(int))
+        """
+    )
+    assert (done.stdout, done.stderr) == ("0\n", "")
