@@ -2,9 +2,10 @@
 
 import inspect
 import logging
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from cb_core.errors import ConfigError
 from cb_core.event_loops import in_background
@@ -38,7 +39,19 @@ SIGNAL_NAMES: dict[type[Event], str] = {
 # Until some code in this process listens, an open circuit makes no event for each refusal.
 rejections_are_heard = False
 
-_delivering = ContextVar("breakerboard_delivering", default=False)
+# A listener may start a task, whose event starts another, and so on. It hears this many rounds.
+_MOST_ROUNDS = 2
+
+
+class _Delivery(NamedTuple):
+    """A listener's run. A task or thread that it starts inherits this, and keeps it for life."""
+
+    thread: int
+    running: "threading.Lock"  # Held meanwhile. No signal handler can keep `with` from freeing it.
+    causes: tuple[Listener, ...]  # This listener, and those whose tasks led to its event.
+
+
+_delivery: ContextVar[_Delivery | None] = ContextVar("breakerboard_delivery", default=None)
 
 
 def hear_rejections(*_: object, **__: object) -> None:
@@ -49,6 +62,7 @@ def hear_rejections(*_: object, **__: object) -> None:
 class Listeners:
     def __init__(self) -> None:
         self._all: tuple[Listener, ...] = ()
+        self._warnings = Warnings()
 
     def add(self, listener: Listener) -> None:
         if not callable(listener) or inspect.iscoroutinefunction(listener):
@@ -62,24 +76,37 @@ class Listeners:
             self._all = tuple(other for other in self._all if other != listener)
 
     def emit(self, event: Event) -> None:
-        # A listener that reports each refusal through a refused call would never end.
-        if not self._all or (
-            _delivering.get() and not isinstance(event, StateChanged | SettingsChanged)
-        ):
+        if not self._all:
             return
-        token = _delivering.set(True)
-        try:
+        # A listener that reports each refusal through a refused call would never end.
+        outer = _delivery.get()
+        is_nested = outer and outer.running.locked() and outer.thread == threading.get_ident()
+        if not is_nested or isinstance(event, StateChanged | SettingsChanged):
             self.forward(event)
-        finally:
-            _delivering.reset(token)
 
     def forward(self, event: Event) -> None:
         """Deliver an event that another set of listeners is emitting."""
+        outer = _delivery.get()
+        is_of_a_call = not isinstance(event, StateChanged | SettingsChanged)
+        causes = outer.causes if outer and is_of_a_call else ()
         for listener in self._all:
-            try:
-                listener(event)
-            except Exception as error:
-                log_bug(f"A listener of breaker {event.name!r}", error)
+            if causes.count(listener) >= _MOST_ROUNDS:
+                self._warnings.once(
+                    _MOST_ROUNDS,
+                    f"A listener is not told of the calls of breaker {event.name!r} in a task that "
+                    "it started in answer to its own task's call, since that would never end. "
+                    "Have it skip the events of the breakers that it calls.",
+                )
+                continue
+            delivery = _Delivery(threading.get_ident(), threading.Lock(), (*causes, listener))
+            with delivery.running:
+                try:
+                    _delivery.set(delivery)
+                    listener(event)
+                except Exception as error:
+                    log_bug(f"A listener of breaker {event.name!r}", error)
+                finally:
+                    _delivery.set(outer)
 
 
 class Warnings:
