@@ -4,6 +4,7 @@ from contextvars import ContextVar
 from operator import attrgetter
 from types import TracebackType
 from typing import Self, TypeVar, cast
+from weakref import ref
 
 from cb_core import outcomes
 from cb_core.cell import Cell
@@ -20,8 +21,18 @@ from cb_core.window import Counts
 
 T = TypeVar("T")
 
-# The permits whose blocks this thread or task is inside, outermost first.
-entered: ContextVar[tuple["Permit", ...]] = ContextVar("breakerboard_permits", default=())
+# Weak, or a block whose end a signal handler cut short would keep its slot for the thread's life.
+_entered: ContextVar[tuple["ref[Permit]", ...]] = ContextVar("breakerboard_permits", default=())
+
+
+class entered:
+    @staticmethod
+    def get() -> list["Permit"]:
+        """Return the permits whose blocks this thread or task is inside, outermost first."""
+        blocks = _entered.get()
+        return (
+            [permit for each in blocks if (permit := each()) and permit._inside] if blocks else []
+        )
 
 
 class Permit:
@@ -76,8 +87,8 @@ class Permit:
 
     def __enter__(self) -> Self:
         self._inside = True
-        outer = entered.get()
-        entered.set((*_still_inside(outer), self) if outer else (self,))
+        outer = _entered.get()
+        _entered.set((*_still_inside(outer), ref(self)) if outer else (ref(self),))
         return self
 
     def __exit__(
@@ -108,9 +119,13 @@ class Permit:
     def _leave(self) -> None:
         # Not a token's reset: a generator may leave in another context than it entered.
         self._inside = False
-        blocks = entered.get()
-        entered.set(() if blocks == (self,) else _still_inside(blocks))
-        if self._slot and not self._unsettled:
+        blocks = _entered.get()
+        _entered.set(() if blocks == (ref(self),) else _still_inside(blocks))
+        if not self._unsettled:
+            self._release()
+
+    def _release(self) -> None:
+        if self._slot:
             self._slot.release()
 
     def _let_go(self) -> None:
@@ -196,8 +211,8 @@ class Permit:
             self._unsettled.pop()
         except IndexError:
             return False
-        if self._slot and not self._inside:
-            self._slot.release()
+        if not self._inside:
+            self._release()
         return True
 
     def _duration(self) -> float:
@@ -215,15 +230,15 @@ class LanePermit(Permit):
     _waiting_since = cast(float, property(attrgetter("_started")))
 
 
-def _still_inside(permits: tuple[Permit, ...]) -> tuple[Permit, ...]:
-    return tuple([permit for permit in permits if permit._inside])
+def _still_inside(blocks: tuple[ref[Permit], ...]) -> tuple[ref[Permit], ...]:
+    return tuple([each for each in blocks if (permit := each()) and permit._inside])
 
 
 def admit(cell: Cell, options: CallOptions) -> Permit:
     """Return a permit or raise the rejection. A call inside a probe is part of that probe."""
     is_nested = False  # Then it has been through the shedding once.
     for outer in entered.get():
-        if outer._cell is not cell or not outer._inside:
+        if outer._cell is not cell:
             continue
         is_nested = True
         if cell.is_probing(outer._ticket):

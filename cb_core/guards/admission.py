@@ -2,7 +2,7 @@
 
 import time
 from contextvars import ContextVar
-from typing import Self
+from weakref import ref
 
 from cb_core import event_loops
 from cb_core.guards.bulkhead import Slot, Waiter
@@ -16,25 +16,46 @@ _POLL = 0.01  # Nobody wakes a waiter for another process's slot, or for one tha
 _SLOW_POLL = 0.25  # or when the operator resizes the bulkhead.
 
 # The slots of the calls that this thread is running for others, who may have given up on them.
-working_in: ContextVar[tuple[tuple[object, Slot], ...]] = ContextVar(
+working_in: ContextVar[tuple[tuple[object, ref[Slot]], ...]] = ContextVar(
     "breakerboard_slots", default=()
 )
 
 
+# These two use `try` and not `with`, whose `__exit__` a signal handler could keep from running.
+
+
 def seat(permit: Permit) -> Permit:
-    if permit._cell.policy.max_concurrent and not _try(permit):
-        with _Wait(permit) as wait:
+    wait = None
+    try:
+        if permit._cell.policy.max_concurrent and not _try(permit):
+            wait = _Wait(permit)
             while turn := wait.next_turn():
                 turn.wait(wait.seconds)
+            wait.end()
+    except BaseException:
+        _give_up(permit, wait)
+        raise
     return permit
 
 
 async def seat_async(permit: Permit) -> Permit:
-    if permit._cell.policy.max_concurrent and not _try(permit):
-        with _Wait(permit) as wait:
+    wait = None
+    try:
+        if permit._cell.policy.max_concurrent and not _try(permit):
+            wait = _Wait(permit)
             while (turn := wait.next_turn()) and can_wait(permit, "max_wait"):
                 await event_loops.wait(turn, wait.seconds)
+            wait.end()
+    except BaseException:
+        _give_up(permit, wait)
+        raise
     return permit
+
+
+def _give_up(permit: Permit, wait: "_Wait | None") -> None:
+    if wait:
+        wait.leave()
+    permit.ignore()
 
 
 def can_wait(permit: Permit, option: str) -> bool:
@@ -66,23 +87,23 @@ def _lenders(permit: Permit) -> list[Slot]:
     cell, outers = permit._cell, entered.get()
     slots = [slot for o in outers if o._cell is cell and (slot := o._slot)] if outers else []
     if working := working_in.get():
-        slots += [slot for owner, slot in working if owner is cell]
+        slots += [slot for owner, weak in working if owner is cell and (slot := weak())]
     return slots
 
 
 def _try(permit: Permit, waiter: Waiter | None = None) -> bool:
     cell = permit._cell
-    for outer in _lenders(permit):
-        if slot := outer.lend():
-            break
-    else:
-        slot = cell.guards.get().bulkhead.take(cell.policy, waiter)
-    permit._slot = slot
-    return slot is not None
+    lenders, bulkhead = _lenders(permit), cell.guards.get().bulkhead
+    slot = permit._slot = Slot()  # Before it is filled, so that the permit can always free it.
+    for outer in lenders:
+        if outer.lend(slot):
+            return True
+    permit._slot = bulkhead.take(cell.policy, waiter, slot)
+    return permit._slot is not None
 
 
 class _Wait:
-    """A place in the queue. Leaving it without a slot refuses the call."""
+    """A place in the queue for a slot."""
 
     def __init__(self, permit: Permit) -> None:
         self.seconds = 0.0  # The longest to wait for the turn.
@@ -93,15 +114,13 @@ class _Wait:
         self._is_shadow = cell.is_shadow()
         self._until = time.monotonic() + (0 if self._is_shadow else cell.policy.max_wait)
 
-    def __enter__(self) -> Self:
-        self._bulkhead.join(self._waiter)
-        return self
-
     def next_turn(self) -> Latch | None:
         """Try for a slot, and return what to wait for, or None if the wait is over."""
         left = self._until - time.monotonic()
         if left <= 0 and not self.seconds:
             return None  # It may not wait, and has had its try.
+        if not self._waiter.turn:
+            self._bulkhead.join(self._waiter)
         turn = Latch()
         self._waiter.turn = turn  # Before the try, or a slot freed just after would wake nobody.
         if _try(self._permit, self._waiter) or left <= 0:
@@ -111,12 +130,14 @@ class _Wait:
         self.seconds = min(left, _POLL if is_next or _lenders(self._permit) else _SLOW_POLL)
         return turn
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        permit, cell = self._permit, self._cell
+    def leave(self) -> None:
         self._bulkhead.leave(self._waiter)
-        if error is not None:
-            permit.ignore()
-        elif permit._slot:
+
+    def end(self) -> None:
+        """Leave the queue, and refuse the call if it has no slot."""
+        permit, cell = self._permit, self._cell
+        self.leave()
+        if permit._slot:
             permit._started = permit._waiting_since = cell.around.now()
         else:
             policy = cell.policy

@@ -11,17 +11,26 @@ from importlib import import_module
 from io import FileIO
 from pathlib import Path
 from types import ModuleType
+from weakref import ref
 
 from cb_core.text import describe
 
-_held: set[FileIO] = set()
+
+class _SlotFile(FileIO):
+    """Dropping it frees its slot, without a ResourceWarning."""
+
+    __del__ = FileIO.close
+
+
+_held: set[ref[FileIO]] = set()
 
 
 def _forget_the_parents() -> None:
     # A child's copy would keep the slot taken after the parent was killed.
     while _held:
         with suppress(OSError):
-            _held.pop().close()
+            if file := _held.pop()():
+                file.close()
 
 
 if hasattr(os, "register_at_fork"):
@@ -66,11 +75,11 @@ class HostSlots:
     def _lock_one(self, limit: int, files: list[FileIO]) -> bool:
         number = 0
         while number < limit:
-            file, is_ours = FileIO(f"{self._stem}-{number}", "a"), False
+            file, is_ours = _SlotFile(f"{self._stem}-{number}", "a"), False
             try:
                 files.append(file)
                 if _filelock().lock_descriptor(file.fileno(), blocking=False):
-                    _held.add(file)
+                    _held.add(ref(file, _held.discard))
                     # Unless its last holder has just deleted it.
                     if is_ours := os.fstat(file.fileno()).st_nlink > 0:
                         return True
@@ -78,9 +87,9 @@ class HostSlots:
                     number += 1
             finally:
                 if not is_ours:
-                    files.clear()
-                    _held.discard(file)
                     file.close()
+                    files.clear()
+                    _held.discard(ref(file))
         return False
 
     def unlock(self, file: FileIO) -> None:
@@ -93,7 +102,7 @@ class HostSlots:
         except (OSError, ValueError):
             pass  # It was closed or deleted already.
         file.close()
-        _held.discard(file)
+        _held.discard(ref(file))
 
 
 @cache

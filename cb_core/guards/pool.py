@@ -68,9 +68,14 @@ class Pool:
     """A thread whose caller still waits needs no limit here: the server limits the callers."""
 
     def __init__(self, name: str) -> None:
-        self.abandoned = 0
+        self._abandoned: set[Job] = set()
         self._name = name
         self._idle: list[queue.SimpleQueue[Job]] = []
+
+    @property
+    def abandoned(self) -> int:
+        """How many jobs are still running after their callers gave up."""
+        return len(self._abandoned)
 
     def is_full(self, policy: Policy) -> bool:
         return self.abandoned >= MAX_ABANDONED and self.abandoned >= (policy.max_concurrent or 0)
@@ -99,7 +104,7 @@ class Pool:
         with locked():
             if not _pop(job.work) and _pop(job.awaited):
                 job.is_given_up, job.slot = True, slot
-                self.abandoned += 1
+                self._abandoned.add(job)
             return job.is_given_up
 
     def _serve(self, inbox: "queue.SimpleQueue[Job]") -> None:
@@ -112,7 +117,7 @@ class Pool:
                 self._idle.append(inbox)
             if work and not _pop(job.awaited):
                 with locked():
-                    self.abandoned -= 1
+                    self._abandoned.discard(job)
                 if job.slot:
                     job.slot.release()
             done = job.done

@@ -2,6 +2,7 @@
 
 from types import TracebackType
 from typing import Any
+from weakref import ref
 
 from cb_core import event_loops
 from cb_core.guards.admission import can_wait, working_in
@@ -12,7 +13,7 @@ from cb_core.permit import Permit
 def on_a_thread(permit: Permit, pool: Pool, job: Job, seconds: float) -> Any:
     """Return the job's result, or raise its error or the timeout's."""
     if permit._slot:
-        job.context.run(working_in.set, (*working_in.get(), (permit._cell, permit._slot)))
+        job.context.run(working_in.set, (*working_in.get(), (permit._cell, ref(permit._slot))))
     try:
         pool.run(job, seconds)
     except NoThreadError as error:
