@@ -3,11 +3,11 @@
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 _QUERIES = {
-    # Our columns, or before `migrate` the default that they will get.
+    # The columns that hold names, or before `migrate` the default that they will get.
     "mysql": "SELECT IF(COUNT(*), MAX(NULLIF(character_set_name, 'utf8mb4')), "
     "NULLIF(@@character_set_database, 'utf8mb4')) FROM information_schema.columns "
     "WHERE table_schema = DATABASE() AND LEFT(table_name, 10) = 'cb_django_' "
-    "AND character_set_name IS NOT NULL",
+    "AND column_name = 'name'",
     # SQL_ASCII stores any bytes.
     "postgresql": "SELECT NULLIF(NULLIF(current_setting('server_encoding'), 'UTF8'), 'SQL_ASCII')",
 }

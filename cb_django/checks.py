@@ -144,22 +144,23 @@ def check_charsets(databases: Sequence[str] | None = None, **kwargs: Any) -> lis
     if not databases:
         return []
     try:
-        arguments = conf.read()
-        stores = [conf.store(arguments), conf.park_store(arguments, testing=False)]
-        aliases = {store.alias for store in stores if isinstance(store, OrmStore)}
-        charsets = {alias: narrow_charset(connections[alias]) for alias in aliases & {*databases}}
+        store = conf.store(conf.read())
+        if not isinstance(store, OrmStore) or store.alias not in databases:
+            return []
+        charset = narrow_charset(connections[store.alias])
     except (ConfigError, DatabaseError):
         return []  # check_settings reports the one, and the command itself meets the other.
+    if charset is None:
+        return []
     return [
         CheckWarning(
-            f"The breakers' tables in the database {alias!r} have the character set {charset}. "
-            "A breaker whose name does not fit it cannot be switched or shared, or park a call.",
-            hint="On MySQL or MariaDB, run ALTER TABLE ... CONVERT TO CHARACTER SET utf8mb4 for "
-            "each cb_django_* table. On PostgreSQL, use a UTF8 database.",
+            f"The breakers' tables in the database {store.alias!r} have the character set "
+            f"{charset}. A breaker whose name does not fit it cannot be switched or shared.",
+            hint="On MySQL or MariaDB, run ALTER TABLE ... CONVERT TO CHARACTER SET utf8mb4 on "
+            "cb_django_record, cb_django_report, cb_django_journalentry and cb_django_page. "
+            "On PostgreSQL, use a UTF8 database.",
             id="cb_django.W009",
         )
-        for alias, charset in charsets.items()
-        if charset
     ]
 
 
