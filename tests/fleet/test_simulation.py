@@ -48,8 +48,11 @@ class Fleet:
             self.world.start(dead.host)
 
     def _call(self):
+        process = self.world.draw.choice(self.world.live)
+        self.world.spawn(process, self._call_in, process)
+
+    def _call_in(self, process):
         world, draw = self.world, self.world.draw
-        process = draw.choice(world.live)
         fails = draw.random() < self.errors(process)
         seconds = draw.expovariate(draw.choice([200, 20]) if fails else 20)
         permit = process.call(fails, seconds)

@@ -1,86 +1,91 @@
-"""Many real registries on one store and one fake clock, with the sync thread's part played by hand.
+"""Many real registries on one store and one simulated clock.
 
-Everything but the thread is the product's own code. `World` runs events in time order, so a seed
-fixes the whole run.
+The sync, its thread's loop and the callers' waits are the product's own code. Only the threads
+and the time under them are the scheduler's.
 """
 
 import copy
-import heapq
+import queue
 import random
+import tempfile
 from contextlib import contextmanager
-from itertools import count, cycle
+from itertools import cycle
 from math import inf
+from types import SimpleNamespace
 from unittest import mock
+from uuid import UUID
 
-from cb_core import Registry, RejectedError, StateChanged, StoreError
+from cb_core import Registry, RejectedError, StateChanged
 from cb_core.fleet import announcer
-from cb_core.fleet.rounds import Rounds, Stage
 from cb_core.process import chance
 from cb_core.stores import MemoryStore, Store
+from tests.fleet.scheduler import Owner, Queue, Scheduler, Thread
 
 INTERVAL = 0.5
-MAX_WAIT = 0.25
-
-
-class HandSync(Rounds):
-    """Keeps the promises of `Sync` to its callers, with rounds that the world schedules."""
-
-    is_running = False
-
-    def wait(self, for_lease=False):
-        health = self._link.get().health
-        if (for_lease or not self.is_fresh) and not health.down:
-            if self.process.held_until <= self._now() + MAX_WAIT:
-                self.process.round()
-            else:
-                health.down = True
-                self.hurry()
-
-    def hurry(self):
-        self.process.schedule(self._now() + 0.002)
-
-    def run(self, job, briefly=False):
-        try:
-            self._refresh()
-            return job()
-        except OSError as error:
-            raise StoreError(str(error)) from None
+_WRITES = ("write", "publish", "withdraw", "prune")
 
 
 class Clock:
     """A host's clocks. Neither is anywhere near the store's."""
 
     def __init__(self, world, skew):
-        self._world, self._skew = world, skew
+        self._world, self._booted, self.skew = world, abs(skew), skew
 
     def monotonic(self):
-        return self._world.now + abs(self._skew)
+        return self._world.now + self._booted
 
     def time(self):
-        return 1_800_000_000 + self._world.now + self._skew
+        return 1_800_000_000 + self._world.now + self.skew
+
+    def sleep(self, seconds):
+        self._world.sleep(seconds)
 
 
 class Wire(Store):
-    """One process's connection. It can be cut, or lose the reply to a write that landed."""
+    """One process's connection. It can be slow, frozen or cut, or lose the reply to a write."""
 
     def __init__(self, process):
-        self._process, self._world = process, process.world
+        self.process, self._world = process, process.world
+        self._is_connected = False
+
+    def __str__(self):
+        return "the simulated store"
+
+    @property
+    def address(self):
+        return "simulated://"
+
+    def parking(self):
+        return self._world.parked
 
     def _ask(self, method, *arguments):
         world = self._world
-        if self._process.is_cut or (world.read_only and method.startswith(("write", "publish"))):
+        if delay := world.latency + (0 if self._is_connected else world.connecting):
+            world.sleep(delay)
+        self._is_connected = True
+        while world.is_frozen:
+            world.sleep(0.1)
+        is_refused = world.read_only and method.startswith(_WRITES)
+        if self.process.is_cut or world.is_stopped or is_refused:
             raise ConnectionError("refused")
         if method == "write" and world.draw.random() < world.races:
-            world.draw.choice(world.live).round()  # Between this process's read and its write.
+            # Another process has a round between this one's read and its write.
+            world.draw.choice(world.live).worker.sync.hurry()
+            world.sleep(0)
         world.trips += 1
         answer = getattr(world.store, method)(*arguments)
         world.rows += len(answer) if method == "reports" else 0
+        if method == "changes" and world.seconds_per_record:
+            world.sleep(world.seconds_per_record * len(answer.records))
         if world.draw.random() < world.lost_replies:
             raise TimeoutError("the reply was lost")
         return answer
 
     def changes(self, since):
         return self._ask("changes", since)
+
+    def select(self, kinds, keys):
+        return self._ask("select", kinds, keys)
 
     def write(self, records, entries):
         return self._ask("write", records, entries)
@@ -110,16 +115,15 @@ class Wire(Store):
         return self._ask("prune_pages", now, mixed)
 
 
-class Process:
-    def __init__(self, world, host, **options):
+class Process(Owner):
+    def __init__(self, world, host, service="default", **options):
         self.world, self.host = world, host
-        self.is_alive, self.is_cut, self.held_until = True, False, -inf
-        self._due, self._in_round = inf, False
-        skew = random.Random(host).uniform(-7200, 7200)
-        self.registry = Registry(Wire(self), host=host, clock=Clock(world, skew))
+        self.is_cut, self.held_until = False, -inf
+        clock = Clock(world, random.Random(host).uniform(-7200, 7200))
+        self.registry = Registry(Wire(self), host=host, service=service, clock=clock)
         self.registry.subscribe(self._hear)
+        self.registry._was_closed = True  # So that the isolation of tests leaves it alone.
         self.worker = self.registry._worker()
-        self.worker.sync.process = self
         self.breaker = self.registry.get("a", **{**world.policy, **options})
         self.control = self.registry.control
 
@@ -127,40 +131,17 @@ class Process:
         if isinstance(event, StateChanged):
             self.world.announced.append((self.world.now, event))
 
-    def schedule(self, moment):
-        moment = self.world.now + max(0, moment - self.worker.now())
-        if moment < self._due:
-            self._due = moment
-            self.world.at(moment, lambda: self._due == moment and self._wake())
-
-    def _wake(self):
-        self._due = inf
-        if self.held_until > self.worker.now():
-            self.schedule(self.held_until + 1e-6)
-        else:
-            self.round()
-
-    def round(self, stage=Stage.ROUTINE):
-        if self.is_alive and not self._in_round:
-            self._in_round, self._due, sync = True, inf, self.worker.sync
-            sync._round(stage)
-            self._in_round = False
-            self.schedule(min(self.worker.now() + INTERVAL, sync._link.get().wake + 1e-6))
-
     def hold(self, seconds):
         """Delay its sync."""
-        self.held_until = self.worker.now() + seconds
+        self.held_until = self.world.now + seconds
 
     def kill(self):
+        """End it without warning, as SIGKILL and `os._exit` do."""
         self.is_alive = False
         self.world.live.remove(self)
 
     def exit(self):
-        self.round(Stage.LEAVING)
-        if seconds := self.worker.linger():
-            self.held_until = inf
-            self.world.run(seconds)
-            self.round(Stage.LAST)
+        self.registry.close()
         self.kill()
 
     def call(self, fails=False, seconds=0.0):
@@ -171,7 +152,7 @@ class Process:
             return None
         settle = permit.failure if fails else permit.success
         if seconds:
-            self.world.at(self.world.now + seconds, lambda: self.is_alive and settle())
+            self.world.at(self.world.now + seconds, lambda: self.world.spawn(self, settle))
         else:
             settle()
         return permit
@@ -181,14 +162,17 @@ class Process:
         return self.breaker.status().state
 
 
-class World:
+class World(Scheduler):
     def __init__(self, seed, policy):
-        self.draw, self.policy, self.now = random.Random(seed), policy, 0.0
-        self.store = MemoryStore(Clock(self, 0))
+        super().__init__()
+        self.draw, self.policy = random.Random(seed), policy
+        self.store_clock = Clock(self, 0)
+        self.store = MemoryStore(self.store_clock)
+        self.parked = MemoryStore(self.store_clock).parking()
         self.live, self.announced = [], []
+        self.latency = self.connecting = self.seconds_per_record = 0
         self.lost_replies = self.races = self.trips = self.rows = 0
-        self.read_only = False
-        self._events, self._order = [], count()
+        self.read_only = self.is_frozen = self.is_stopped = False
 
     def start(self, host="web1", **options):
         self.live.append(Process(self, host, **options))
@@ -198,6 +182,13 @@ class World:
         started = [self.start(f"web{1 + n % hosts}") for n in range(workers)]
         self.in_turn(started, workers)
         return started
+
+    def job(self, host="jobs", *, fails=False, lingers=0.0, **options):
+        """Make one call in a new process, which ends without warning. Tell whether it ran."""
+        job = self.start(host, **options)
+        ran = bool(job.call(fails))
+        self.at(self.now + lingers, job.kill) if lingers else job.kill()
+        return ran
 
     def in_turn(self, workers, calls, *, gap=0.25, fails=False, seconds=0.0):
         """Have the workers call in turn, and return those whose calls were let through."""
@@ -215,27 +206,16 @@ class World:
         assert self.run(2, until=lambda: self.fleet_said()[-1:] == ["open"])
         self.run(INTERVAL)
 
-    def at(self, moment, action):
-        heapq.heappush(self._events, (moment, next(self._order), action))
-
-    def run(self, seconds, until=None):
-        end = self.now + seconds
-        while self._events and self._events[0][0] <= end:
-            moment, _, action = heapq.heappop(self._events)
-            self.now = max(self.now, moment)
-            action()
-            if until and until():
-                return True
-        self.now = end
-        return False
-
     def flush_store(self):
-        self.store = MemoryStore(Clock(self, 0))
+        self.store = MemoryStore(self.store_clock)
 
     def backup(self):
         """Return a function that restores the store to what it is now."""
         saved = {key: copy.copy(value) for key, value in vars(self.store).items()}
-        return lambda: vars(self.store).update({k: copy.copy(v) for k, v in saved.items()})
+        saved["_clock"] = self.store_clock
+        return lambda: vars(self.store).update(
+            {k: v if k == "_clock" else copy.copy(v) for k, v in saved.items()}
+        )
 
     def fleet_said(self):
         return [event.new for _, event in self.announced if event.fleet]
@@ -249,12 +229,35 @@ class World:
         reader.kill()
         return status
 
+    def new_sync_thread(self, target, args, **_):
+        process = target.__self__._store.process
+        thread = Thread(self, process, target, args)
+        thread.held_until = lambda: process.held_until
+        return thread
+
 
 @contextmanager
 def simulate(seed=0, **policy):
-    luck = random.Random(seed)
+    world, luck = World(seed, policy), random.Random(seed)
+    time = SimpleNamespace(monotonic=lambda: world.now, sleep=world.sleep)
     with (
-        mock.patch("cb_core.worker.Sync", HandSync),
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("tempfile.tempdir", folder),
+        mock.patch.multiple(
+            "cb_core.fleet.sync",
+            time=time,
+            threading=SimpleNamespace(
+                Thread=world.new_sync_thread, current_thread=world.current_thread
+            ),
+            queue=SimpleNamespace(SimpleQueue=lambda: Queue(world), Empty=queue.Empty),
+            futures=SimpleNamespace(wait=world.wait_for_futures),
+        ),
+        mock.patch("cb_core.fleet.rounds.time", time),
+        mock.patch(
+            "cb_core.latch.Latch.wait",
+            lambda latch, seconds: bool(world.wait_for_futures([latch], seconds).done),
+        ),
+        mock.patch("cb_core.fleet.publisher.uuid4", lambda: UUID(bytes=luck.randbytes(16))),
         mock.patch.object(
             announcer.Announcer,
             "put",
@@ -262,4 +265,7 @@ def simulate(seed=0, **policy):
         ),
         mock.patch.multiple(chance, random=luck.random, sample=luck.sample),
     ):
-        yield World(seed, policy)
+        try:
+            yield world
+        finally:
+            world.stop()
