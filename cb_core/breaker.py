@@ -11,6 +11,8 @@ from cb_core import permit as permits
 from cb_core.call import Call
 from cb_core.cell import Cell
 from cb_core.circuit import BYSTANDER
+from cb_core.errors import RejectedError
+from cb_core.fleet.flush import flushed
 from cb_core.guards.admission import seat, seat_async
 from cb_core.guards.fallback import fallback_for
 from cb_core.guards.timeout import Deadline
@@ -132,6 +134,7 @@ class Breaker:
         permit = self._blocks.get(frame)
         if type(permit) is not LanePermit or error is not None or permit._below:
             self._leave(frame).__exit__(kind, error, traceback)
+            flushed.__exit__(kind, error, traceback)
             return
         del self._blocks[frame]
         try:
@@ -158,6 +161,7 @@ class Breaker:
                 await deadline.__aexit__(kind, error, traceback)
         finally:
             permit.__exit__(kind, error, traceback)
+            await flushed.__aexit__(kind, error, traceback)
 
     # Threads, tasks and generators share a handle. The frame that holds the `with` tells whose
     # block is ending; where an ExitStack hides that frame, the context does.
@@ -198,12 +202,16 @@ class Breaker:
         if can_time_out:  # Only now is it known that this handle serves async code.
             worker.cells[self.name].declare(_CAN_TIME_OUT)
         await worker.sync.wait_async(worker.wants_lease(self.name, self._options.probe))
-        return self._admit(worker)
+        try:
+            return self._admit(worker)
+        except RejectedError as refusal:
+            await flushed.__aexit__(None, refusal, None)
+            raise
 
     def _admit(self, worker: Worker) -> Permit:
         gate = self._gate
         cell = worker.cells[gate.name]
-        if cell.declared:
+        if cell.declared.fields:
             _warn_of_idle_guards(cell)
         try:
             return permits.admit(cell, self._options)
@@ -231,7 +239,7 @@ def _warn_of_idle_guards(cell: Cell) -> None:
                 f"The {guard} in the settings of breaker {cell.name!r} does nothing in this "
                 f"process. {why}, so the code must name {guard}= too. A route cannot.",
             )
-    if not cell.policy.max_concurrent and "max_concurrent" not in cell.declared:
+    if not cell.policy.max_concurrent and "max_concurrent" not in cell.declared.fields:
         for field in {"bulkhead", "max_wait"} & {*cell.declaration.fields, *cell.layer.policy}:
             cell.around.warnings.once(
                 (cell.name, "bulkhead"),

@@ -14,6 +14,7 @@ from cb_core import clock
 from cb_core.cell import Cell
 from cb_core.errors import ConfigError, RejectedError
 from cb_core.events import CallRetried
+from cb_core.fleet.flush import flushed
 from cb_core.guards import admission, retry
 from cb_core.guards.fallback import Answering, awaited, fallback_for
 from cb_core.guards.last_good import Entry, Found, LastGood
@@ -69,7 +70,8 @@ class Call:
     def run(self) -> Any:
         entry = self._options.last_good and self._entry(self._options.last_good)
         try:
-            result = self._attempts()
+            with flushed:
+                result = self._attempts()
         except BaseException as error:
             fallback = self._fallback(error)
             if isinstance(fallback, LastGood):
@@ -136,7 +138,8 @@ class Call:
     async def run_async(self) -> Any:
         entry = self._options.last_good and self._entry(self._options.last_good)
         try:
-            result = await self._attempts_async()
+            async with flushed:
+                result = await self._attempts_async()
         except BaseException as error:
             fallback = self._fallback(error)
             if isinstance(fallback, LastGood):

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from cb_core import circuit
+from cb_core import circuit, policy
 from cb_core.circuit import BYSTANDER, Refusal, State, Ticket
 from cb_core.errors import RejectedError
 from cb_core.events import CallFailed, CallRejected
@@ -74,6 +74,8 @@ class Cell(LiveCircuit):
 
     def _set_lane(self, mode: Mode, verdict: Ticket | Refusal, now: float) -> None:
         """Let the next calls have this one's verdict, if nothing but time can change it."""
+        if self.around.sync.has_first_calls(self.name):
+            return
         lane, expiry = self.lane, inf if mode is Mode.AUTO else self._settings.until
         until = min(self.around.sync.trusted_until(now), expiry, now + LANE_SECONDS)
         is_open = mode is Mode.AUTO and circuit.state_at(self._circuit, now) is State.OPEN
@@ -92,6 +94,7 @@ class Cell(LiveCircuit):
         self.around.listeners.emit(CallRejected(self.name, error, shadow))
         if not shadow:
             try:
+                self.around.sync.flush_outcome(self.name)
                 raise error
             finally:
                 del error  # Or this frame and the error's traceback would keep each other alive.
@@ -160,6 +163,8 @@ class Cell(LiveCircuit):
             lane.succeed(took, lane.now())
         else:
             self._settle(ticket, [took], started)
+        if lane.open_until == -inf:  # It is not opened for a process's first calls.
+            self.around.sync.flush_outcome(self.name, is_probe=bool(ticket.probe))
 
     def fail(self, ticket: Ticket, started: float, event: CallFailed, retry_after: float) -> None:
         now = self.around.now()
@@ -175,10 +180,12 @@ class Cell(LiveCircuit):
             self.around.sync.hurry()
         self.around.listeners.emit(event)
         self.announce()
+        self.around.sync.flush_outcome(self.name, is_probe=bool(ticket.probe))
 
     def ignore(self, ticket: Ticket) -> None:
         if ticket.probe:
             self._settle(ticket, [], 0.0)
+            self.around.sync.flush_outcome(self.name, is_probe=True)
 
     # Reports.
 
@@ -195,7 +202,7 @@ class Cell(LiveCircuit):
         with locked():
             self._fold(self.lane)
             now, current, member = self.around.now(), self._circuit, self._member
-            traffic = current.traffic.at(now, self.policy.window)
+            traffic, origins = current.traffic.at(now, self.policy.window), self.declared.origins
             return WorkerReport(
                 name=self.name,
                 at=now,
@@ -208,11 +215,12 @@ class Cell(LiveCircuit):
                 last_error_at=self._last_error_at,
                 counts=traffic.total,
                 reset=self._settings.reset,
-                declared=self.declared if self.made_at_run_time else None,
+                declared=self.declared.fields if self.made_at_run_time else None,
                 tally=member.tally if self._is_in_fleet() else None,
                 era=member.era,
                 slots=self.slots_in_use(),
-                origins=self.origins if self.made_at_run_time else Origins(self.origins.allows),
+                origins=origins if self.made_at_run_time else Origins(origins.allows),
+                options=policy.fields_as_json(self.declared.options),
                 group=self.subject.group or "",
                 began=traffic.buckets[0][0] if traffic.buckets else now,
                 latency=self.meter.recent.all(),

@@ -267,6 +267,11 @@ def closed_since(circuit: Circuit, model: Circuit, policy: Policy) -> Circuit:
     return circuit._replace(since=model.since, hold_until=model.hold_until, ramp_credit=ramp_credit)
 
 
+def without_calls(circuit: Circuit) -> Circuit:
+    """Keep the state and its deadlines, and forget the calls and probes that were made."""
+    return circuit._replace(traffic=Window(), window=Window(), burst=Window(), run=0, leases=())
+
+
 def reset(circuit: Circuit, now: float) -> Step:
     """Close at once and forget every call."""
     fresh = Circuit(generation=circuit.generation + 1, since=now)

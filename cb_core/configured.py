@@ -1,9 +1,8 @@
 """What code and settings say of one breaker."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
 
+from cb_core.fleet.declarations import Declared
 from cb_core.fleet.records import Origins
 from cb_core.history.recorder import Subject
 from cb_core.options import NO_DECLARATION, CallOptions, Declaration, Layer
@@ -13,8 +12,7 @@ from cb_core.surroundings import Surroundings
 
 
 class Configured(ABC):
-    declared: Mapping[str, Any]  # The policy's fields, without the operator's tuning.
-    origins: Origins
+    declared: Declared  # The policy's fields, without the operator's tuning.
 
     def __init__(self, name: str, around: Surroundings, layer: Layer) -> None:
         self.name = name
@@ -49,8 +47,8 @@ class Configured(ABC):
         }
         sources = {key: source for source, fields in layers.items() for key in fields}
         self.declaration = declaration
-        self.origins = Origins(declaration.allows, sources)
-        self.declared = {key: layers[source][key] for key, source in sources.items()}
+        fields = {key: layers[source][key] for key, source in sources.items()}
+        self.declared = Declared(fields, Origins(declaration.allows, sources))
 
     @abstractmethod
     def _redeclared(self) -> None: ...

@@ -9,6 +9,7 @@ from cb_core.circuit import BYSTANDER, Circuit, Outcome, State, Step, Ticket
 from cb_core.configured import Configured
 from cb_core.events import StateChanged
 from cb_core.fleet.announcer import announce
+from cb_core.fleet.declarations import CIRCUIT_FIELDS, NOTHING, Declared
 from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
 from cb_core.fleet.member import Member
 from cb_core.fleet.probes import NO_LEASE
@@ -30,12 +31,13 @@ class LiveCircuit(Configured):
 
     def __init__(self, name: str, around: Surroundings, layer: Layer) -> None:
         super().__init__(name, around, layer)
-        self.policy = Policy(**self.declared)
+        self.policy = Policy(**self.declared.fields)
         self.news = 0
         self.lane = self._new_lane(Ticket(0))
         self.dropped_probes: list[Ticket] = []  # By the garbage collector.
         self.meter = Meter(self)
         self._settings = NO_SETTINGS
+        self._declared_by_fleet = NOTHING
         self._circuit = Circuit()
         self._last_error = ""
         self._last_error_at = -inf
@@ -49,13 +51,27 @@ class LiveCircuit(Configured):
     def _redeclared(self) -> None:
         self.adopt(self._settings, self._fleet)
 
+    @property
+    def untuned(self) -> Declared:
+        """Where this worker gives the circuit no option of its own, it has other services'."""
+        is_shared = self._settings.tuning.get("shared", self.declared.fields.get("shared", True))
+        return self.declared.under(
+            self._declared_by_fleet if is_shared else NOTHING, CIRCUIT_FIELDS
+        )
+
+    def inherit(self, declared_by_fleet: Declared) -> None:
+        with locked():
+            before, self._declared_by_fleet = self.untuned, declared_by_fleet
+            if self.untuned != before:
+                self._redeclared()
+
     def adopt(self, settings: Settings, fleet: FleetCircuit) -> None:
         """Obey an operator's settings. On the sync thread, so announcing is left to a caller."""
         with locked():
             self._fold(self.lane)
             was_reset = settings.reset not in ("", self._settings.reset)
             self._settings = settings
-            self.policy = Policy(**{**self.declared, **settings.tuning})
+            self.policy = Policy(**{**self.untuned.fields, **settings.tuning})
             if was_reset and self.meter.activity:
                 self._last_error, self._last_error_at = "", -inf
                 self.news += 1
@@ -127,7 +143,7 @@ class LiveCircuit(Configured):
     def _fold(self, lane: Lane) -> None:
         if self._pid != os.getpid():
             # The parent's probes are not running here, and the fleet has the parent's evidence.
-            self._pid, self._circuit = os.getpid(), self._circuit._replace(leases=())
+            self._pid, self._circuit = os.getpid(), circuit.without_calls(self._circuit)
             self._member.start_afresh(self._circuit)
             self._member.probes.clear()
         while self.dropped_probes:

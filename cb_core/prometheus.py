@@ -72,9 +72,7 @@ class BreakerCollector(Collector):
         worker = self._breakers._worker()
         with locked():
             own = [name for name, cell in worker.cells.items() if not cell.made_at_run_time]
-            stored_names = [
-                name for name, fields in worker.view.declared.items() if fields is not None
-            ]
+            stored_names = [name for name, said in worker.view.declarations.items() if said]
         named = {*own, *stored_names, *(page.name for page in pages if "*" in page.name)}
         hosts = sorted(
             (read_page(page, lambda fields: stored.number(fields, "first", 0)), page.name)

@@ -7,6 +7,7 @@ from math import inf, isfinite
 from typing import Any, NamedTuple
 
 from cb_core.circuit import State, state_at
+from cb_core.fleet.declarations import disagreement
 from cb_core.fleet.fleet_circuit import FleetCircuit
 from cb_core.fleet.records import Mode, Origins, Settings, WorkerReport
 from cb_core.history import latency
@@ -58,7 +59,7 @@ class Status:
     shadow_rejections: int
     mean_latency: float | None
     workers: tuple[WorkerStatus, ...]
-    problem: str | None  # Set if its stored record is damaged.
+    problem: str | None  # Set if its stored record is damaged, or workers disagree on its policy.
     stale: bool  # The store is not answering, so this is what the process last knew.
     view_age: float | None  # Seconds since the store last answered, if it ever has.
     slots_in_use: int = 0  # Now, in all the workers counted.
@@ -132,8 +133,8 @@ def combine(picture: Picture, now: float, offset: float) -> Status:
         closed = (report.since for report in current if report.state is State.CLOSED)
         since = max(closed, default=-inf)
 
-    recent = [report.counts for report in current if now - report.at <= policy.window]
-    counts = added(recent)
+    recent = [report for report in current if now - report.at <= policy.window]
+    counts = added(report.counts for report in recent)
     durations = latency.merged(report.latency for report in current)
     errors = [(r.last_error_at, r.last_error) for r in reports if r.reset == settings.reset]
     if fleet and not fleet.is_closed and fleet.last_error:
@@ -163,7 +164,7 @@ def combine(picture: Picture, now: float, offset: float) -> Status:
         shadow_rejections=counts.shadowed,
         mean_latency=max(counts.seconds, 0) / counts.calls if counts.calls else None,
         workers=tuple(workers),
-        problem=problem,
+        problem=problem or (disagreement(recent, settings.tuning) if fleet else None),
         stale=stale,
         view_age=now - pulled_at if isfinite(pulled_at) else None,
         slots_in_use=sum(worker.slots_in_use for worker in workers),
@@ -172,12 +173,21 @@ def combine(picture: Picture, now: float, offset: float) -> Status:
         retries=counts.retries,
         fallbacks=counts.fallbacks,
         shed=counts.shed,
-        calls_per_second=sum(worker.calls_per_second for worker in workers),
+        calls_per_second=_calls_per_second(recent, now),
         p50=latency.quantile(durations, 0.5),
         p99=latency.quantile(durations, 0.99),
         sources=dict(origins.sources),
         group=next((report.group for report in reports if report.group), ""),
     )
+
+
+def _calls_per_second(reports: Sequence[WorkerReport], now: float) -> float:
+    """New processes count as one, since they may be jobs that ran one after another."""
+    each = [report for report in reports if not report.is_new]
+    if new := [report for report in reports if report.is_new]:
+        newest, began = max(new, key=lambda report: report.at), min(r.began for r in new)
+        each.append(replace(newest, began=began, counts=added(r.counts for r in new)))
+    return sum(report.rate(now, report.counts.calls + report.counts.refused) for report in each)
 
 
 def _superseded(report: WorkerReport, fleet: FleetCircuit) -> WorkerReport:

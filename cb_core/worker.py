@@ -6,16 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import uuid4
 from weakref import WeakSet
 
 from cb_core.cell import Cell
 from cb_core.clock import Clock
+from cb_core.fleet import declarations
 from cb_core.fleet.announcer import Announcer
+from cb_core.fleet.declarations import Declared
 from cb_core.fleet.fleet_circuit import NO_FLEET
 from cb_core.fleet.judge import ANSWERED, Judge
 from cb_core.fleet.ledger import Ledger
+from cb_core.fleet.local_copy import LocalCopy
 from cb_core.fleet.probes import Probes
 from cb_core.fleet.publisher import Publisher
 from cb_core.fleet.records import (
@@ -46,6 +49,9 @@ from cb_core.status import Picture, Status, combine
 from cb_core.stores import Store
 from cb_core.surroundings import Surroundings
 from cb_core.text import matches
+
+# A process that may be about to end gives its listeners this long to hear of a transition.
+_ANNOUNCING_SECONDS = 0.1
 
 _workers: WeakSet["Worker"] = WeakSet()
 
@@ -96,7 +102,8 @@ class Worker:
         self.now = now = clock.monotonic
         self.listeners = listeners
         self.cells: dict[str, Cell] = {}
-        self.view = view = View(store, clock, sync_interval, self._on_change)
+        self.view = view = View(store, clock, sync_interval, self._on_change, self.cells)
+        self._local_copy = LocalCopy(store, host, clock, view, sync_interval)
         self.sync = sync = Sync(store, now, self, sync_interval, max_store_wait)
         self.runtime_names = RuntimeNames(self.cells, self._new_cell, view, max_breakers)
         self.announcer = Announcer(listeners)
@@ -174,8 +181,12 @@ class Worker:
 
     def _new_cell(self, name: str) -> Cell:
         cell = self.cells[name] = Cell(name, self._around, self._layers.get(name, NO_LAYER))
+        cell.inherit(self._declared_by_fleet(name))
         cell.adopt(self._settings(name), self.view.circuit(name))
         return cell
+
+    def _declared_by_fleet(self, name: str) -> Declared:
+        return declarations.combined(self.view.declarations.get(name, {}))
 
     def _on_change(self, kind: str, name: str) -> None:
         if kind == RULE:
@@ -185,6 +196,8 @@ class Worker:
             ]
             for each_cell in list(self.cells.values()):
                 each_cell.lane.shut()
+        elif kind == BREAKER and (cell := self.cells.get(name)):
+            cell.inherit(self._declared_by_fleet(name))
         elif kind != ORDER and (cell := self.cells.get(name)):
             fleet = self.view.circuit(name)
             if kind == SETTINGS:
@@ -211,12 +224,13 @@ class Worker:
 
     def _fleet_policy(self, name: str) -> Policy:
         """Return the policy of the latest declaration in any worker, as the operator tuned it."""
-        cell, declared = self.cells.get(name), self.view.declared.get(name)
-        if cell and declared in (None, cell.declared):
+        cell, declared = self.cells.get(name), self._declared_by_fleet(name)
+        is_listed = bool(self.view.declarations.get(name))
+        if cell and (not is_listed or declared.fields == cell.declared.fields):
             return cell.policy
         tuning = self.view.settings.get(name, NO_SETTINGS).tuning
         return Policy(
-            **{**(self._around.defaults.policy if declared is None else declared), **tuning}
+            **{**(declared.fields if is_listed else self._around.defaults.policy), **tuning}
         )
 
     # For users' tests.
@@ -250,15 +264,18 @@ class Worker:
 
     # The sync's chores.
 
-    def pull(self) -> None:
-        self.view.pull()
+    def pull(self, *, whole: bool) -> None:
+        self.view.pull(everything=whole and self.view.is_partial)
 
     def serve(self) -> None:
         if self.store.shared:
+            self.view.correct_dates()
             self._probes.serve()
 
     def push(self, stage: Stage) -> None:
         leaving = stage >= Stage.LEAVING
+        if stage is Stage.ROUTINE:
+            self.view.recheck()
         self.view.put_back(self.publisher.worker)
         if leaving:
             self._probes.serve(leaving=True)
@@ -268,7 +285,16 @@ class Worker:
             self.publisher.push(stage, hold=0)
         self.supervisor.publish()
         if stage is not Stage.FLUSH:
-            self.recorder.tend(leaving=leaving)
+            self.recorder.tend(leaving=stage >= Stage.OUTCOMES)
+        self.publisher.tidy(stage)
+        if stage is Stage.OUTCOMES and self.announcer.is_busy:
+            self.announcer.finish(_ANNOUNCING_SECONDS)
+
+    def save_copy(self) -> None:
+        self._local_copy.save()
+
+    def consult_copy(self) -> None:
+        self._local_copy.consult()
 
     def linger(self) -> float:
         return ANSWERED * self.sync.interval if self._judge.is_asking else 0.0
@@ -293,9 +319,11 @@ class Worker:
         view = self.view
         with locked():
             problems = (view.damaged.get((kind, name)) for kind in (SETTINGS, BREAKER, CIRCUIT))
+            declared = self._declared(name, reports, own)
             picture = Picture(
                 name,
-                *self._declared(name, reports),
+                declared.fields,
+                declared.origins,
                 self._settings(name),
                 (NO_FLEET if own else view.circuit(name)) if self.store.shared else None,
                 reports,
@@ -305,15 +333,13 @@ class Worker:
             )
         return combine(picture, self.now(), view.offset)
 
-    def _declared(
-        self, name: str, reports: Sequence[WorkerReport]
-    ) -> tuple[Mapping[str, Any], Origins]:
+    def _declared(self, name: str, reports: Sequence[WorkerReport], own: bool) -> Declared:
         if cell := self.cells.get(name):
-            return cell.declared, cell.origins
-        if (declared := self.view.declared.get(name)) is not None:
-            return declared, self.view.origins[name]
+            return cell.untuned if own else cell.declared.under(self._declared_by_fleet(name))
+        if self.view.declarations.get(name):
+            return self._declared_by_fleet(name)
         newest = max(reports, key=lambda report: report.at, default=None)
         if newest and newest.declared is not None:
-            return newest.declared, newest.origins
+            return Declared(newest.declared, newest.origins)
         defaults = self._around.defaults.policy
-        return defaults, Origins(sources=dict.fromkeys(defaults, "defaults"))
+        return Declared(defaults, Origins(sources=dict.fromkeys(defaults, "defaults")))

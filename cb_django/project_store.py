@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from cb_core import StoreError
-from cb_core.stores.base import JournalEntry, Record, Revision
+from cb_core.stores.base import JournalEntry, Record, RecordRefusedError, Revision
 from cb_django import sqlite_wal
-from cb_django.charsets import is_charset_error
 from cb_django.store import OrmStore
 
 
@@ -16,9 +15,7 @@ class ProjectStore(OrmStore):
         try:
             with sqlite_wal.for_operator():
                 return super().write(records, entries)
-        except Exception as error:
-            if not is_charset_error(error):
-                raise
+        except RecordRefusedError as error:
             raise StoreError(
                 "its character set cannot hold this breaker's name, so nothing was changed. "
                 f"`manage.py check --database {self.alias}` says how to convert it (W009)"

@@ -7,7 +7,7 @@ from typing import Any
 
 from django.apps import apps
 from django.db import DatabaseError, connections, router, transaction
-from django.db.models import FloatField, QuerySet
+from django.db.models import FloatField, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
 from cb_core import StoreError
@@ -18,6 +18,7 @@ from cb_core.stores.base import (
     JournalEntry,
     Page,
     Record,
+    RecordRefusedError,
     Report,
     Revision,
     Store,
@@ -26,6 +27,8 @@ from cb_core.stores.base import (
 )
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.sqlite_file import sqlite_caveat, sqlite_turn
+from cb_core.text import describe
+from cb_django.charsets import is_charset_error
 from cb_django.connection import ALIAS, CLOCKS, Connection, lost_a_race
 from cb_django.parking import OrmParking
 from cb_django.tables import hashed, lacks_table, unmigrated
@@ -55,6 +58,15 @@ class OrmStore(Store):
         database = connections.settings[self.alias]
         return repr([str(database[key]) for key in ("HOST", "PORT", "NAME")])
 
+    @property
+    def address(self) -> str | None:
+        database = connections.settings[self.alias]
+        if "memory" in str(database["NAME"]) and "sqlite" in database["ENGINE"]:
+            return None
+        # On PostgreSQL these may choose the server, or a schema.
+        options = [database["OPTIONS"].get(key) for key in ("service", "options")]
+        return repr([self.identity, database["USER"], options])
+
     def parking(self) -> ParkStore:
         return OrmParking(self.alias, self._check_access)
 
@@ -82,6 +94,8 @@ class OrmStore(Store):
                     raise unmigrated(self.alias) from None
                 if lost_a_race(error):
                     raise StoreBusyError("another transaction was in the way") from error
+                if is_charset_error(error):
+                    raise RecordRefusedError(describe(error)) from error
                 raise
             finally:
                 database.queries_log.clear()
@@ -98,11 +112,7 @@ class OrmStore(Store):
 
     def changes(self, since: Revision) -> Changes:
         with self._using() as connection:
-            head = _heads(connection).first()
-            if head is None:  # A new store, or an emptied one.
-                with connection.exclusive():
-                    head = _create_head(connection)
-            check_format(head.format)
+            head = _head(connection)
             revision = Revision(head.epoch, head.counter)
             if revision == since:
                 return Changes(revision, float(head.now), [])
@@ -110,6 +120,13 @@ class OrmStore(Store):
             after = since.counter if revision.follows(since) else 0
             rows = _rows("Record").filter(version__gt=after).values_list(*Record._fields)
             return Changes(revision, float(head.now), [Record(*row) for row in rows])
+
+    def select(self, kinds: Sequence[str], keys: Sequence[tuple[str, str]]) -> Changes:
+        with self._using() as connection:
+            head, wanted = _head(connection), Q(key__in=[hashed(*key) for key in keys])
+            rows = _rows("Record").filter(wanted | Q(kind__in=kinds)).values_list(*Record._fields)
+            records = [Record(*row) for row in rows]
+            return Changes(Revision(head.epoch, head.counter), float(head.now), records)
 
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
         keyed = {hashed(record.kind, record.name): record for record in records}
@@ -220,6 +237,15 @@ def _heads(connection: Connection) -> "QuerySet[Any]":
     clock = RawSQL(CLOCKS[connection.database.vendor], (), FloatField())
     heads: QuerySet[Any] = _rows("Head").annotate(now=clock)
     return heads
+
+
+def _head(connection: Connection) -> Any:
+    head = _heads(connection).first()
+    if head is None:  # A new store, or an emptied one.
+        with connection.exclusive():
+            head = _create_head(connection)
+    check_format(head.format)
+    return head
 
 
 def _create_head(connection: Connection) -> Any:

@@ -181,7 +181,7 @@ def known_names(worker: Worker, reported: Iterable[str]) -> set[str]:
     view = worker.view
     with locked():
         switched = (name for name, settings in view.settings.items() if not settings.removed)
-        stored = (*view.declared, *switched, *view.tripped_names(), *view.damaged_names())
+        stored = (*view.declarations, *switched, *view.tripped_names(), *view.damaged_names())
         return {*worker.cells, *stored, *reported}
 
 

@@ -23,7 +23,7 @@ from cb_core.control.statuses import (
 )
 from cb_core.errors import ConfigError
 from cb_core.events import SettingsChanged, StateChanged
-from cb_core.fleet import records, stored
+from cb_core.fleet import records, settings_merge, stored
 from cb_core.fleet.records import (
     BREAKER,
     CIRCUIT,
@@ -32,6 +32,7 @@ from cb_core.fleet.records import (
     Mode,
     Settings,
 )
+from cb_core.fleet.settings_merge import MODE_KEYS
 from cb_core.history import spells
 from cb_core.history.account import read_spells
 from cb_core.options import NEED_LEAVE
@@ -44,7 +45,6 @@ log = logging.getLogger("breakerboard")
 # Takes a breaker's stored settings and the store's time. None deletes the breaker.
 Edit = Callable[[Mapping[str, Any], float], Mapping[str, Any] | None]
 
-_MODE_KEYS = ("mode", "since", "until", "actor", "reason", "switched")
 _SWITCH_TO = {
     Mode.AUTO: "release",
     Mode.FORCED_OPEN: "force_open",
@@ -105,10 +105,10 @@ class Switches(Statuses):
         """Put back an earlier mode, with its author and end, and the earlier tuning."""
         now = self._find().view.settings.get(name, NO_SETTINGS)
         if now.stored.get("switched") != old.stored.get("switched"):
-            mode = {key: old.stored[key] for key in _MODE_KEYS if key in old.stored}
+            mode = {key: old.stored[key] for key in MODE_KEYS if key in old.stored}
 
             def edit(current: Mapping[str, Any], _: float) -> Mapping[str, Any]:
-                return {k: v for k, v in current.items() if k not in _MODE_KEYS} | mode
+                return {k: v for k, v in current.items() if k not in MODE_KEYS} | mode
 
             self._change(name, _SWITCH_TO[old.mode], edit, actor, reason)
         if now.tuning != old.tuning:
@@ -132,7 +132,7 @@ class Switches(Statuses):
             until = None if seconds is None else now + seconds
             edition = records.next_edition(stored.number(old, "edition", 0), now)
             said = (mode, now, until, actor, reason, edition)
-            return {**old, **dict(zip(_MODE_KEYS, said, strict=True))}
+            return {**old, **dict(zip(MODE_KEYS, said, strict=True))}
 
         details = {} if seconds is None else {"duration": seconds}
         return self._change(name, action, edit, actor, reason, details)
@@ -167,7 +167,8 @@ class Switches(Statuses):
 
         details = {**given, "untuned": dropped} if dropped else given
         needs = [guard for guard in NEED_LEAVE if given.get(guard)]
-        return self._change(name, action, edit, actor, reason, details, needs)
+        fields = [*policy.FIELDS] if untune is None else [*given, *dropped]
+        return self._change(name, action, edit, actor, reason, details, needs, fields)
 
     def _change(
         self,
@@ -178,11 +179,13 @@ class Switches(Statuses):
         reason: str,
         details: Mapping[str, Any] | None = None,
         needs: Sequence[str] = (),
+        fields: Sequence[str] = (),
     ) -> list[str]:
+        """`needs` are guards that call sites must allow. `fields` are tuned or untuned."""
         worker, patterns = self._find(), read_patterns(name)
         actor, reason = signature(actor, reason)
         audit = {"action": action, "actor": actor, "reason": reason, "details": details or {}}
-        names = worker.sync.run(lambda: _write(worker, patterns, edit, audit, needs))
+        names = worker.sync.run(lambda: _write(worker, patterns, edit, audit, needs, fields))
         for key in names:
             log.info("Breaker %r: %s by %s%s", key, action, actor, f" ({reason})" if reason else "")
             worker.listeners.emit(SettingsChanged(key, action, actor, reason, details or {}))
@@ -197,6 +200,7 @@ def _write(
     edit: Edit,
     audit: Mapping[str, Any],
     needs: Sequence[str],
+    fields: Sequence[str],
 ) -> list[str]:
     """Make a change, on the sync thread, from a view that has just been refreshed."""
     view = worker.view
@@ -218,14 +222,13 @@ def _write(
         settings = edit({k: v for k, v in old.stored.items() if k != "removed"}, now)
         kept = {"removed": True, "reset": old.reset} if settings is None else settings
         kept = {**kept, "past": _past(old, kept, worker.now(), view.offset)}
-        data[SETTINGS, name] = json.dumps(
-            {**kept, "edition": records.next_edition(old.edition, now)}
-        )
+        edition = records.next_edition(old.edition, now)
+        data[SETTINGS, name] = json.dumps(settings_merge.stamped(old.stored, kept, edition, fields))
         if (CIRCUIT, name) in view.damaged:
             data[CIRCUIT, name] = None
         if settings is None:
             data[BREAKER, name] = None
-        elif name not in view.declared or (BREAKER, name) in view.damaged:
+        elif name not in view.declarations or (BREAKER, name) in view.damaged:
             data[BREAKER, name] = "{}"
     entries = [
         records.journal_entry(name, now, worker=worker.publisher.worker, **audit)
@@ -274,8 +277,7 @@ def _require_leave(worker: Worker, names: Sequence[str], guards: Sequence[str]) 
     reports = by_name(worker, stored_reports(worker, names))
     for name in names:
         said = [report.origins.allows for report in reports[name]]
-        if worker.view.declared.get(name) is not None:
-            said.append(worker.view.origins[name].allows)
+        said += [each.origins.allows for each in worker.view.declarations.get(name, {}).values()]
         if cell := worker.cells.get(name):
             said.append(cell.declaration.allows)
         for guard in guards:

@@ -61,14 +61,18 @@ class Announcer:
         except RuntimeError:  # The interpreter is shutting down, so `finish` comes next.
             process.thread = None
 
-    def finish(self) -> None:
-        """Return when the listeners have been told."""
+    def finish(self, seconds: float = FINISH_SECONDS) -> None:
+        """Return when the listeners have been told, or after that long."""
         process = self._process.get()
         if thread := process.thread:
             with suppress(RuntimeError):  # It is this thread, or is only now being started.
-                thread.join(FINISH_SECONDS)
+                thread.join(seconds)
         else:
             self._tell(process)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._process.get().thread is not None
 
     def _tell(self, process: _Process) -> None:
         try:

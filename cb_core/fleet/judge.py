@@ -5,7 +5,8 @@ the number of workers and not with its square. A verdict is reached twice: first
 they are, which may be 5 s old, and again when every worker has had time to send a fresh one.
 
 A turn only spreads the work. A judge that is slow may lose it and still write what it found, or
-an overloaded fleet would fold the same reports for ever.
+an overloaded fleet would fold the same reports for ever. A judge may also end before the answers
+come, as a forked job does. Then whoever has the next turn reads them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +26,7 @@ ANSWERED = 1.25  # every worker that is calling, known or new, has had a round;
 _OVERDUE = 2.0  # those that have not answered are taken for dead;
 _ABANDONED = 3.0  # another worker may take the turn.
 
+_AGAIN_SECONDS = 5.0  # Between turns, for a worker whose own circuit is open.
 _BATCH = 20  # Breakers that one worker folds in a round,
 _BATCH_REPORTS = 1000  # and about how many reports, unless one breaker has more.
 _ATTEMPTS = 3  # At writing one breaker's move, in a round.
@@ -65,7 +67,10 @@ class Judge:
         if report.tally is None or not verdict.could_matter(report, self._ledger.policy(name), now):
             process.noted.pop(name, None)
             return
-        gist = (report.tally.last_bad, report.tally.run, report.tally.window.total, report.gone)
+        tally = report.tally
+        # Such a worker has few new failures, but the workers that outvoted it may have gone quiet.
+        period = 0 if report.state is circuit.State.CLOSED else now // _AGAIN_SECONDS
+        gist = (tally.last_bad, tally.run, tally.window.total, report.gone, period)
         if process.noted.get(name) != gist:  # Or answering an ask would lead to the next.
             process.noted[name], process.news[name] = gist, now
 
@@ -78,12 +83,14 @@ class Judge:
         if not process.news and not process.asking:
             return
         asked = self._asks_to_decide(process, last)
-        turns = [] if last else self._take_turns(process, leaving)
+        turns = {} if last else self._take_turns(process, leaving)
         if asked or turns:
             bases = {name: self._view.circuit(name) for name in [*asked, *turns]}
             reports = self._ledger.reports(list(bases))
             found = {name: self._decide(process, name, reports[name], last) for name in asked}
-            found |= {name: self._consider(process, name, reports[name]) for name in turns}
+            for name, asked_at in turns.items():
+                inherited = self._finish_ask(name, reports[name], asked_at)
+                found[name] = inherited or self._consider(process, name, reports[name])
             for name in self._write(found, bases):
                 if name in turns:
                     del process.news[name]
@@ -114,9 +121,11 @@ class Judge:
                 due.append(name)
         return due
 
-    def _take_turns(self, process: _Process, leaving: bool) -> list[str]:
+    def _take_turns(self, process: _Process, leaving: bool) -> dict[str, float]:
+        """Return the names won, each with the time of an ask that was left undecided."""
         now, worker = self._ledger.now(), self._ledger.worker()
         moves: dict[str, Move] = {}
+        asks: dict[str, float] = {}
         size = 0
         # In random order, so that workers with the same news share the work.
         for name in chance.sample(sorted(process.news), len(process.news)):
@@ -132,11 +141,16 @@ class Judge:
                     break
                 spacing = self._interval * max(0.2, sqrt(fleet.pool) / 10)
                 turn = fleet._replace(judge=worker, judged_at=now, next_turn=now + spacing)
-                moves[name] = Move(turn._replace(asked_at=-inf))
-        return list(moves) if self._ledger.write(moves) else []
+                moves[name], asks[name] = Move(turn._replace(asked_at=-inf)), fleet.asked_at
+        return asks if self._ledger.write(moves) else {}
 
     def _verdict(
-        self, name: str, fleet: FleetCircuit, reports: Sequence[WorkerReport], asked_at: float
+        self,
+        name: str,
+        fleet: FleetCircuit,
+        reports: Sequence[WorkerReport],
+        asked_at: float,
+        run_until: float = inf,
     ) -> verdict.Verdict | None:
         return verdict.judge(
             reports,
@@ -145,8 +159,27 @@ class Judge:
             hold_until=fleet.circuit.hold_until
             - (ANSWERED * self._interval if asked_at == inf else 0),
             asked_at=asked_at,
+            run_until=run_until,
             luck=chance.random(),
         )
+
+    def _finish_ask(
+        self, name: str, reports: Sequence[WorkerReport], asked_at: float
+    ) -> Finding | None:
+        """Open the circuit if the answers to another judge's ask call for it."""
+        age = self._ledger.now() - asked_at
+        if not _OVERDUE * self._interval <= age <= self._ledger.policy(name).window:
+            return None
+        found = self._verdict(name, self._view.circuit(name), reports, asked_at, asked_at + TICK)
+        return found and (lambda fleet: self._opening(name, fleet, found))
+
+    def _opening(self, name: str, fleet: FleetCircuit, found: verdict.Verdict) -> Move:
+        policy = self._ledger.policy(name)
+        opened, transition = circuit.trip(fleet.circuit, found.reason, found.outcome, policy)
+        fleet = fleet._replace(
+            circuit=opened, last_error=found.last_error, unclaimed=0, yielder="", asked_at=-inf
+        )
+        return Move(fleet, [transition])
 
     def _consider(self, process: _Process, name: str, reports: Sequence[WorkerReport]) -> Finding:
         basis = self._view.circuit(name)
@@ -178,14 +211,11 @@ class Judge:
         def finding(fleet: FleetCircuit) -> Move | None:
             if found is None:
                 end()
-                return Move(fleet._replace(next_turn=now)) if fleet.ask == ask.basis.ask else None
+                decided = fleet._replace(next_turn=now, asked_at=-inf)
+                return Move(decided) if fleet.ask == ask.basis.ask else None
             if waits or not _still_closed(fleet, ask.basis):
                 return None
-            opened, transition = circuit.trip(fleet.circuit, found.reason, found.outcome, policy)
-            fleet = fleet._replace(
-                circuit=opened, last_error=found.last_error, unclaimed=0, yielder=""
-            )
-            return Move(fleet, [transition], end)
+            return self._opening(name, fleet, found)._replace(done=end)
 
         return finding
 

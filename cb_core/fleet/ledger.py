@@ -106,12 +106,13 @@ class Ledger:
         edition = records.next_edition(fleet.edition, now + self.view.offset)
         if move.transitions and move.transitions[-1].new is not State.HALF_OPEN:
             fleet = fleet._replace(phase=new_mark(), era=edition if fleet.is_closed else fleet.era)
+        keep = records.keep_for(fleet.circuit.state, self.policy(name))
         fleet = fleet._replace(
             edition=edition,
             writes=(*fleet.writes[1 - _WRITES_KEPT :], new_mark()),
             written=now,
-            expires=max(now, fleet.circuit.retry_at)
-            + records.keep_for(fleet.circuit.state, self.policy(name)),
+            # Never sooner than before, so that a closing outlives every copy of the opening.
+            expires=max(max(now, fleet.circuit.retry_at) + keep, fleet.expires),
         )
         before = self.view.circuit(name)
         return move._replace(

@@ -70,7 +70,10 @@ class Probes:
                 process.spent.setdefault(name, set()).add((fleet.phase, lease))
                 return lease
         is_hopeless = fleet.unclaimed >= _UNCLAIMED and name in process.wanted
-        return NO_LEASE if is_hopeless or self._sync.is_cut_off else None
+        # A new process may end before a late lease comes, and so may every one after it.
+        is_late = name in process.wanted and self._sync.is_new_and_gave_up(name)
+        is_alone = is_hopeless or self._sync.is_cut_off or (is_late and self._is_free(name))
+        return NO_LEASE if is_alone else None
 
     def finish(self, name: str, phase: str, lease: int, outcome: Outcome, error: str) -> None:
         """Keep a probe's outcome for the store. Locked."""
@@ -109,7 +112,9 @@ class Probes:
                 results = {name: list(kept) for name, kept in process.results.items()}
                 wanted = set(process.wanted)
             failed = [
-                name for name, kept in results.items() if any(r.outcome.counts.calls for r in kept)
+                name
+                for name, kept in results.items()
+                if any(r.outcome.counts.failures or r.outcome.counts.slow for r in kept)
             ]
             reports = self._ledger.reports(failed) if failed else {}
             moves = {

@@ -1,26 +1,31 @@
 """Tell the store about this worker: its breakers, their state and their transitions."""
 
 import os
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from math import inf
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 from uuid import uuid4
 
 from cb_core.circuit import State
 from cb_core.events import StateChanged
 from cb_core.fleet import records
+from cb_core.fleet.compaction import compacted
+from cb_core.fleet.declarations import Declared
+from cb_core.fleet.declarer import Declarer
 from cb_core.fleet.judge import Judge
-from cb_core.fleet.records import BREAKER, Origins, WorkerReport
+from cb_core.fleet.records import WorkerReport
 from cb_core.fleet.rounds import Stage
-from cb_core.fleet.view import View
+from cb_core.fleet.view import MOST_KEYS, View
+from cb_core.listeners import Warnings
 from cb_core.policy import Policy
-from cb_core.process import PerProcess, locked
-from cb_core.stores.base import JournalEntry, Store
+from cb_core.process import PerProcess, chance, locked
+from cb_core.stores.base import JournalEntry, RecordRefusedError, Store
 
 HEARTBEAT_SECONDS = 5.0  # Between the reports of a healthy breaker.
 PRUNE_SECONDS = 600.0
+_TIDYING_SHARE = 0.04  # Of new processes tidy the store before their first call returns.
 JOURNAL_SECONDS = 30 * 86400.0  # Transitions are kept for this long,
 JOURNAL_ENTRIES = 10_000  # and up to this many.
 _BACKLOG = 1000  # Transitions that wait for a store that is down. The log has them all.
@@ -30,8 +35,7 @@ class Source(Protocol):
     """What the publisher needs of a live breaker."""
 
     name: str
-    declared: Mapping[str, Any]
-    origins: Origins
+    declared: Declared
     policy: Policy
     news: int  # Grows with each failure, transition and reset, and when a judge asks.
 
@@ -59,6 +63,12 @@ class _Process:
         self.sent: dict[str, tuple[int, int]] = {}  # Each report's news and activity.
         self.present: set[str] = set()  # Reports that do not say that this worker has gone.
         self.resets = 0
+        self.began = inf  # At its first round.
+        self.sent_as_new: set[str] = set()
+        self.refused: dict[
+            str, float
+        ] = {}  # Names that the store cannot hold, and when last tried.
+        self.tidies_early = chance.random() < _TIDYING_SHARE
         self.last_heartbeat = -inf
         self.last_pruned = -inf
 
@@ -82,7 +92,8 @@ class Publisher:
         self._host = host
         self._service = service
         self._process = PerProcess(_Process)
-        self._announced: dict[str, Mapping[str, Any]] = {}
+        self._declarer = Declarer(store, view, now, service)
+        self._warnings = Warnings()
 
     @property
     def worker(self) -> str:
@@ -118,44 +129,70 @@ class Publisher:
 
     def push(self, stage: Stage, hold: float) -> None:
         """Write what is due. What fails is due again. Transitions wait `hold` for the fleet's."""
+        process, now = self._process.get(), self._now()
+        process.began = min(process.began, now)
         with locked():
             sources = dict(self._sources)
-        self._declare(sources)
-        self._publish(sources, stage, self.unsent(hold if self._store.shared else 0))
+        self._withdraw(process, process.sent.keys() - sources.keys())
+        process.refused = {n: at for n, at in process.refused.items() if now - at < PRUNE_SECONDS}
+        for name in process.refused:
+            sources.pop(name, None)
 
-    def _declare(self, sources: Mapping[str, Source]) -> None:
-        # A declaration is announced once. In a rolling deploy the newest wins, and the old
-        # workers do not write theirs back.
-        stored = self._view.declared
-        unannounced = {
-            name: source.declared
-            for name, source in sources.items()
-            if not source.made_at_run_time
-            and (stored.get(name) is None or self._announced.get(name) is not source.declared)
-        }
-        origins = {name: sources[name].origins for name in unannounced}
-        data: dict[tuple[str, str], str | None] = {
-            (BREAKER, name): records.write_declared(declared, origins[name])
-            for name, declared in unannounced.items()
-            if (stored.get(name), self._view.origins.get(name)) != (declared, origins[name])
-        }
-        if not data or self._view.write(data):
-            self._announced.update(unannounced)
+        active = self._publish(
+            process, sources, stage, self.unsent(hold if self._store.shared else 0)
+        )
+        own = {name: each.declared for name, each in sources.items() if not each.made_at_run_time}
+        if stage >= Stage.LEAVING and self._view.is_partial and len(own) > MOST_KEYS:
+            self._view.pull(everything=True)
+        self._declare(own, self._declarer.due(own, active))
+
+    def tidy(self, stage: Stage) -> None:
+        """Now and then, delete and merge what no longer matters in the store."""
+        process, now, offset = self._process.get(), self._now(), self._view.offset
+        if not process.sent or now - process.last_pruned < PRUNE_SECONDS:
+            return
+        if stage is Stage.OUTCOMES and not process.tidies_early:
+            return
+        with locked():
+            called = {name: self._sources[name] for name in process.sent if name in self._sources}
+        own = {name: each.declared for name, each in called.items() if not each.made_at_run_time}
+        self._declare(own, self._declarer.abandoned(own))
+        if process.tidies_early and (names := sorted(process.sent_as_new & called.keys())):
+            rows = defaultdict(list)
+            for row in self._store.reports(now + offset, names):
+                rows[row.name].append(row)
+            for name in names:
+                if changes := compacted(rows[name], called[name].policy, now, offset):
+                    self._store.publish(changes, [])
+        self._store.prune(now + offset, now + offset - JOURNAL_SECONDS, JOURNAL_ENTRIES)
+        process.last_pruned = now
+
+    def _declare(self, own: Mapping[str, Declared], names: Sequence[str]) -> None:
+        self._write_each(names, lambda some: self._declarer.declare({n: own[n] for n in some}))
+
+    def _withdraw(self, process: _Process, names: Collection[str]) -> None:
+        if names:
+            self._store.withdraw(self.worker, list(names))
+        for name in names:
+            del process.sent[name]
+            process.present.discard(name)
+            process.sent_as_new.discard(name)
+            self._judge.forget(name)
 
     def _publish(
-        self, sources: Mapping[str, Source], stage: Stage, entries: Sequence[JournalEntry]
-    ) -> None:
-        process, now, offset = self._process.get(), self._now(), self._view.offset
-        if dropped := list(process.sent.keys() - sources.keys()):
-            self._store.withdraw(self.worker, dropped)
-            for name in dropped:
-                del process.sent[name]
-                process.present.discard(name)
-                self._judge.forget(name)
-
+        self,
+        process: _Process,
+        sources: Mapping[str, Source],
+        stage: Stage,
+        entries: Sequence[JournalEntry],
+    ) -> Collection[str]:
+        """Send the reports that are due, and return their names."""
+        now, offset = self._now(), self._view.offset
         gone, resets = stage >= Stage.LEAVING, self._view.resets
+        is_new = now - process.began < HEARTBEAT_SECONDS
         heartbeat = stage > Stage.ROUTINE or now - process.last_heartbeat >= HEARTBEAT_SECONDS
-        again = process.present if gone or resets != process.resets else ()
+        again = set() if is_new else set(process.sent_as_new)
+        again.update(process.present if gone or resets != process.resets else ())
         due = {}
         for name, source in sources.items():
             news, activity = process.sent.get(name, (0, 0))
@@ -165,21 +202,42 @@ class Publisher:
             if is_due or source.news != news or name in again:
                 due[name] = (source.news, source.activity())
         if not due and not entries:
-            return
-        reports = [replace(self.report(sources[name]), gone=gone) for name in due]
-        self._store.publish([r.write(offset, sources[r.name].policy) for r in reports], entries)
+            return ()
+        reports = {n: replace(self.report(sources[n]), gone=gone, is_new=is_new) for n in due}
+
+        def publish(names: Collection[str]) -> None:
+            rows = [reports[n].write(offset, sources[n].policy) for n in names if n in reports]
+            self._store.publish(rows, [entry for entry in entries if entry.name in names])
+
+        self._write_each(sorted({*due, *(entry.name for entry in entries)}), publish)
         process.sent.update(due)
         process.present = set() if gone else process.present | due.keys()
+        process.sent_as_new = process.sent_as_new | due.keys() if is_new else set()
         process.resets = resets
         if heartbeat:
             process.last_heartbeat = now
-        for report in reports:
-            self._judge.note(report)
+        for name in reports.keys() - process.refused.keys():
+            self._judge.note(reports[name])
         sent = {entry.id for entry in entries}
         with locked():
             while process.backlog and process.backlog[0].entry.id in sent:
                 process.backlog.popleft()
+        return due.keys()
 
-        if now - process.last_pruned >= PRUNE_SECONDS:
-            self._store.prune(now + offset, now + offset - JOURNAL_SECONDS, JOURNAL_ENTRIES)
-            process.last_pruned = now
+    def _write_each(self, names: Sequence[str], write: Callable[[Collection[str]], None]) -> None:
+        """Write for all the names at once. One that the store cannot hold stops no other."""
+        try:
+            if names:
+                write(dict.fromkeys(names))
+        except RecordRefusedError as error:
+            if half := len(names) // 2:
+                self._write_each(names[:half], write)
+                self._write_each(names[half:], write)
+                return
+            self._process.get().refused[names[0]] = self._now()
+            self._warnings.once(
+                names[0],
+                f"Breaker {names[0]!r} cannot be kept in {self._store} ({error}). Each worker "
+                "protects it alone, and it has no history. Rename it, or convert the tables to "
+                "a character set that has its letters, such as utf8mb4.",
+            )

@@ -30,6 +30,7 @@ SETTINGS = "settings"  # The kind that holds what operators set. Workers only pu
 CIRCUIT = "circuit"  # The kind that holds the fleet's circuit.
 RULE = "rule"  # The kind that holds a rule for shedding, under its id.
 ORDER = "order"  # The kind that holds an operator's last order to a component.
+OPERATORS_KINDS = (SETTINGS, RULE, ORDER)
 SHEDDING = "(load shedding)"  # What the journal's entries about rules have as their name.
 
 
@@ -118,16 +119,6 @@ class Origins(NamedTuple):
 NO_ORIGINS = Origins()
 
 
-def read_declared(data: str) -> tuple[dict[str, Any] | None, Origins]:
-    """Return a breaker's declared policy, or None if only an operator has named it."""
-    fields = stored.load(data)
-    return _policy(fields), Origins.read(fields)
-
-
-def write_declared(fields: Mapping[str, Any], origins: Origins) -> str:
-    return json.dumps({"policy": policy.fields_as_json(fields), **origins.write()})
-
-
 @dataclass(frozen=True, slots=True)
 class WorkerReport:
     """One worker's account of one breaker."""
@@ -155,6 +146,9 @@ class WorkerReport:
     group: str = ""  # Its adapter's.
     began: float = -math.inf  # When `counts` did.
     latency: Mapping[int, int] = field(default_factory=dict)
+    is_new: bool = False  # The process had only just begun. One that lives on reports again.
+    # The policy's fields that its code and settings give, as JSON. None from an earlier release.
+    options: Mapping[str, Any] | None = None
 
     _MOMENTS = ("at", "since", "retry_at", "last_success", "last_error_at", "began")
     _TEXTS = ("reason", "last_error", "reset", "host", "service", "group")
@@ -175,13 +169,15 @@ class WorkerReport:
         data = {key: getattr(self, key) for key in ("state", "era", "gone", *self._TEXTS)}
         data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
         data["counts"] = stored.write_counts(self.counts)
-        data.update(self.origins.write(), slots=self.slots, latency=self.latency)
+        data.update(self.origins.write(), slots=self.slots, latency=self.latency, new=self.is_new)
         if self.declared is not None:
             data["policy"] = policy.fields_as_json(self.declared)
         if self.tally is not None:
             data["tally"] = self.tally.write(offset)
         expires = max(self.at, self.retry_at) + keep_for(self.state, rules) + offset
         told = {key: value for key, value in data.items() if value or type(value) is float}
+        if self.options is not None:
+            told["options"] = self.options
         return Report(self.name, self.worker, stored.dump(told), expires)
 
     @classmethod
@@ -194,7 +190,7 @@ class WorkerReport:
             worker=one_line(str(report.worker)),
             state=State(stored.get(fields, "state", str, "")),
             counts=stored.read_counts(fields),
-            declared=_policy(fields),
+            declared=read_policy(fields),
             tally=Tally.read(stored.get(fields, "tally", dict, {}), offset)
             if "tally" in fields
             else None,
@@ -203,6 +199,8 @@ class WorkerReport:
             slots=int(stored.number(fields, "slots", 0)),
             origins=Origins.read(fields),
             latency=latency.read(fields),
+            is_new=stored.get(fields, "new", bool, False),
+            options=stored.get(fields, "options", dict, {}) if "options" in fields else None,
             **plain,
         )
 
@@ -247,7 +245,7 @@ def transition_entry(change: StateChanged, at: float, worker: str) -> JournalEnt
     )
 
 
-def _policy(fields: Mapping[str, Any]) -> dict[str, Any] | None:
+def read_policy(fields: Mapping[str, Any]) -> dict[str, Any] | None:
     if "policy" not in fields:
         return None
     given = stored.get(fields, "policy", dict, {})

@@ -3,14 +3,15 @@
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from enum import IntEnum
 from math import inf
 from typing import Protocol, TypeVar
 
 from cb_core.errors import StoreError
+from cb_core.fleet.flush import FirstCalls
 from cb_core.fleet.health import Health
+from cb_core.latch import Latch
 from cb_core.process import PerProcess, chance, locked
 from cb_core.stores.base import Store, StoreBusyError
 from cb_core.text import describe
@@ -25,19 +26,27 @@ _BUSY_ROUNDS = 20  # A lock that outlasts this many rounds of writing is a fault
 class Stage(IntEnum):
     ROUTINE = 0
     FLUSH = 1  # Publish all that is new.
-    LEAVING = 2  # And say that this worker makes no more calls.
-    LAST = 3  # And wait for nothing.
+    OUTCOMES = 2  # And the history: a caller waits for this, and its process may then end.
+    LEAVING = 3  # And say that this worker makes no more calls.
+    LAST = 4  # And wait for nothing.
 
 
 class Chores(Protocol):
     """The parts of a round, in order."""
 
-    def pull(self) -> None: ...
+    def pull(self, *, whole: bool) -> None:
+        """Read what has changed. Without `whole`, what no call needs may be left for later."""
 
     def serve(self) -> None:
         """Do the writing that calls wait for."""
 
     def push(self, stage: Stage) -> None: ...
+
+    def save_copy(self) -> None:
+        """Keep operators' settings on this host."""
+
+    def consult_copy(self) -> None:
+        """Go by the host's copy of them, since the store has not answered. On a caller's thread."""
 
     def linger(self) -> float:
         """Return the seconds that a leaving worker should stay for, to finish a verdict."""
@@ -51,7 +60,9 @@ class Link:
 
     def __init__(self, store: Store) -> None:
         self.health = Health(store)
-        self.waiting: Future[None] | None = None  # Done when callers should stop waiting.
+        self.waiting: Latch | None = None  # Set when callers should stop waiting for a read,
+        self.flushing: Latch | None = None  # and this one when their outcomes have been written.
+        self.first_calls = FirstCalls()
         self.wake = inf  # When a round is wanted, if sooner than the next.
         self.reading_since = inf  # By the real clock.
         self.busy_rounds = 0
@@ -85,6 +96,11 @@ class Rounds:
         health = self._link.get().health
         return health.trouble == "write" or (health.down and not self.is_fresh)
 
+    def is_new_and_gave_up(self, name: str) -> bool:
+        """Tell whether one of this process's first calls has waited for the store in vain."""
+        link = self._link.get()
+        return link.health.down and link.first_calls.remain(name, self._now())
+
     def trusted_until(self, now: float) -> float:
         """Return the time until which calls may go by the present view without asking again."""
         return now + self.interval if self._link.get().health.down else self._fresh_until
@@ -98,9 +114,20 @@ class Rounds:
     def _round(self, stage: Stage = Stage.ROUTINE) -> bool:
         """Do the chores, and tell whether the store could be read."""
         link = self._link.get()
-        health, began, link.wake = link.health, time.monotonic(), inf
+        with locked():
+            flushing, link.flushing = link.flushing, None
         try:
-            patiently(self._refresh, 2 * self.interval)
+            return self._do_chores(link, max(stage, Stage.OUTCOMES) if flushing else stage)
+        finally:
+            _release(flushing)
+
+    def _do_chores(self, link: Link, stage: Stage) -> bool:
+        health, began, link.wake = link.health, time.monotonic(), inf
+        # A caller is waiting for the writing, which often comes just after a read.
+        has_just_read = self._fresh_until - self._now() > 1.5 * self.interval
+        try:
+            if not (stage is Stage.OUTCOMES and has_just_read):
+                patiently(self._refresh, 2 * self.interval)
         except Exception as error:
             health.fail("read", why(error))
             _release(_waiters(link))
@@ -111,23 +138,28 @@ class Rounds:
         waiters = _waiters(link) if slow or self.is_fresh else None
         served = self._try_writing(self._chores.serve, min(self.interval, 0.15))
         _release(waiters)
+        if link.flushing and stage is Stage.ROUTINE and not slow:
+            return True  # The round that a caller now waits for will do the rest.
         wrote = served and self._push(stage)
         if wrote:
             link.busy_rounds = 0
+        elif stage is Stage.OUTCOMES:
+            link.first_calls.end()
         if slow:
             health.slow(f"it takes over {limit:g} s to answer")
         elif wrote is not None:
             health.succeed(wrote=wrote)
         return True
 
-    def _refresh(self) -> None:
+    def _refresh(self, *, whole: bool = False) -> None:
         link = self._link.get()
         # The view is as old as the question, not the answer.
         asked, link.reading_since = self._now(), time.monotonic()
         try:
-            self._chores.pull()
+            self._chores.pull(whole=whole)
         finally:
             link.reading_since = inf
+        self._chores.save_copy()
         self._fresh_until = asked + 2 * self.interval
         if not link.has_answered:
             link.has_answered = True
@@ -136,7 +168,7 @@ class Rounds:
 
     def _push(self, stage: Stage) -> bool | None:
         # Briefly, unless this is the end: callers may be waiting for the next pull.
-        patience = 1.0 if stage >= Stage.LEAVING else 0.05
+        patience = 1.0 if stage >= Stage.LEAVING else 0.15 if stage is Stage.OUTCOMES else 0.05
         return self._try_writing(lambda: self._chores.push(stage), patience)
 
     def _try_writing(self, write: Callable[[], None], seconds: float) -> bool | None:
@@ -161,15 +193,15 @@ class Rounds:
         return True
 
 
-def _waiters(link: Link) -> Future[None] | None:
+def _waiters(link: Link) -> Latch | None:
     with locked():
         waiting, link.waiting = link.waiting, None
     return waiting
 
 
-def _release(waiters: Future[None] | None) -> None:
+def _release(waiters: Latch | None) -> None:
     if waiters:
-        waiters.set_result(None)
+        waiters.set()
 
 
 def patiently(action: Callable[[], T], seconds: float) -> T:

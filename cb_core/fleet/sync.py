@@ -1,6 +1,5 @@
 """The one thread per process that talks to the store, and how callers wait for it."""
 
-import asyncio
 import os
 import queue
 import threading
@@ -12,9 +11,12 @@ from contextlib import suppress
 from math import inf
 from typing import TypeVar
 
+from cb_core import event_loops
 from cb_core.errors import ConfigError, StoreError
+from cb_core.fleet.flush import Flush
 from cb_core.fleet.rounds import Chores, Rounds, Stage, patiently, why
-from cb_core.process import PerProcess, has_asyncio_loop, locked, uwsgi_will_fork
+from cb_core.latch import Latch
+from cb_core.process import PerProcess, locked, uwsgi_will_fork
 from cb_core.stores.base import Store
 
 T = TypeVar("T")
@@ -54,24 +56,50 @@ class Sync(Rounds):
     ) -> None:
         super().__init__(store, now, chores, interval, max_wait)
         self._process = PerProcess(_Process)
+        self._flushes = bool(max_wait and store.shared and store.blocking)
 
     # For protected calls.
 
     def wait(self, for_lease: bool = False) -> None:
         """Wait, up to `max_store_wait`, for a stale view to be refreshed or a lease to be won."""
-        # Not `result`: its TimeoutError cannot be told from one that the app's alarm raises.
         waiting = self._ask(for_lease)
-        if waiting and not futures.wait([waiting], self._max_wait * _WAKING).done:
-            self._give_up()
+        self._after_waiting(in_vain=bool(waiting and not waiting.wait(self._max_wait * _WAKING)))
 
     async def wait_async(self, for_lease: bool = False) -> None:
-        if (waiting := self._ask(for_lease)) and has_asyncio_loop():
-            try:
-                # Not `wait_for`, which on Python 3.11 can swallow the task's cancellation.
-                async with asyncio.timeout(self._max_wait * _WAKING):
-                    await asyncio.wrap_future(waiting)
-            except TimeoutError:
-                self._give_up()
+        in_vain = False
+        if (waiting := self._ask(for_lease)) and event_loops.running():
+            in_vain = not await event_loops.wait(waiting, self._max_wait * _WAKING)
+        self._after_waiting(in_vain=in_vain)
+
+    def _after_waiting(self, *, in_vain: bool) -> None:
+        if in_vain:
+            self._give_up()
+        if not self.is_fresh:
+            self._chores.consult_copy()
+
+    def has_first_calls(self, name: str) -> bool:
+        """Tell whether the breaker's next outcome is to be flushed."""
+        return self._flushes and self._link.get().first_calls.remain(name, self._now())
+
+    def flush_outcome(self, name: str, *, is_probe: bool = False) -> None:
+        """After a probe or a first call, wait up to `max_store_wait` for the store to have it."""
+        if not self._flushes:
+            return
+        process, link = self._process.get(), self._link.get()
+        is_first = link.first_calls.take(name, self._now())
+        # A store that was only too slow to grant a new process's lease is still told how it went.
+        is_down = self.is_cut_off or (link.health.down and not (is_first and is_probe))
+        if is_down or not (is_first or is_probe) or threading.current_thread() is process.thread:
+            return
+        with locked():
+            done = link.flushing = link.flushing or Latch()
+            self._queue_round(process)
+        if self._keep_running(process):
+            Flush(done, self._max_wait * _WAKING, self._give_up_flushing).wait_or_defer()
+
+    def _give_up_flushing(self) -> None:
+        self._link.get().first_calls.end()
+        self._give_up()
 
     def hurry(self) -> None:
         """Have the next round start now."""
@@ -80,7 +108,7 @@ class Sync(Rounds):
             self._queue_round(process)
         self._keep_running(process)
 
-    def _ask(self, for_lease: bool) -> Future[None] | None:
+    def _ask(self, for_lease: bool) -> Latch | None:
         process, link = self._process.get(), self._link.get()
         waiting = None
         if time.monotonic() - link.reading_since > self._max_wait > 0 and not link.health.down:
@@ -88,11 +116,7 @@ class Sync(Rounds):
         with locked():
             if (for_lease or not self.is_fresh) and not link.health.down:
                 if self._max_wait and self._store.blocking:
-                    if link.waiting is None:
-                        link.waiting = Future()
-                        # Running, so that one cancelled coroutine cannot cancel it for all.
-                        link.waiting.set_running_or_notify_cancel()
-                    waiting = link.waiting
+                    waiting = link.waiting = link.waiting or Latch()
                 self._queue_round(process)
         return waiting if self._keep_running(process) else None
 
@@ -111,9 +135,11 @@ class Sync(Rounds):
         """
 
         def refreshed_job() -> T:
-            self._refresh()
+            self._refresh(whole=True)
             self._push(Stage.FLUSH)
-            return job()
+            result = job()
+            self._chores.save_copy()
+            return result
 
         seconds = CONTROL_SECONDS / (5 if briefly and self.is_cut_off else 1)
         deadline = time.monotonic() + seconds

@@ -3,7 +3,7 @@
 It is kept apart from the worker's own circuit, which forgets its calls when it opens.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
@@ -26,15 +26,22 @@ class Tally(NamedTuple):
     last_success: float = -inf
     last_bad: float = -inf  # A failure or a slow call.
     quiet_until: float = -inf
+    pause: float = 0.0  # About the longest that the worker has lately gone between two calls.
+
+    @property
+    def last_call(self) -> float:
+        return max(self.last_success, self.last_bad)
 
     def add(self, outcome: Outcome, policy: Policy) -> "Tally":
         counts, now = outcome.counts, outcome.ended
         # Few buckets, since every report carries them.
         window = self.window.add(counts, now, policy.window, slices=12)
         burst = self.burst.add(counts, now, trip_rules.burst_span(policy), slices=5)
+        gap = now - self.last_call
+        pause = max(gap, self.pause / 2) if gap <= policy.window else 0.0
         if not counts.failures:
             last_bad = now if counts.slow else self.last_bad
-            return Tally(window, burst, last_success=now, last_bad=last_bad)
+            return Tally(window, burst, last_success=now, last_bad=last_bad, pause=pause)
         continues = self.run and outcome.started - self.recent[-1][1] <= policy.window
         return Tally(
             window,
@@ -45,6 +52,7 @@ class Tally(NamedTuple):
             last_success=self.last_success,
             last_bad=now,
             quiet_until=max(self.quiet_until, now + outcome.retry_after),
+            pause=pause,
         )
 
     def write(self, offset: float) -> dict[str, Any]:
@@ -58,6 +66,7 @@ class Tally(NamedTuple):
             "window": buckets(self.window),
             "burst": buckets(self.burst),
             "run": self.run,
+            "pause": round(self.pause, 1),
             "recent": [(moment(started), moment(ended)) for started, ended in self.recent],
             **{key: moment(getattr(self, key)) for key in _MOMENTS if getattr(self, key) > -inf},
         }
@@ -77,8 +86,34 @@ class Tally(NamedTuple):
             window("burst"),
             run=int(stored.number(data, "run", 0)) if recent else 0,
             recent=recent,
+            pause=stored.number(data, "pause", 0),
             **{key: stored.number(data, key, -inf) - offset for key in _MOMENTS},
         )
 
 
 NO_TALLY = Tally()
+
+
+def pooled(tallies: Sequence[Tally]) -> Tally:
+    """Return one tally for several that cover the same few seconds."""
+
+    def window(windows: Sequence[Window]) -> Window:
+        began = [began for each in windows for began, _ in each.buckets]
+        total = added(each.total for each in windows)
+        return Window(((min(began), total),), total) if began else Window()
+
+    success = max(each.last_success for each in tallies)
+    run = sorted(
+        (times for each in tallies for times in each.recent if times[1] > success),
+        key=lambda times: times[1],
+    )
+    return Tally(
+        window([each.window for each in tallies]),
+        window([each.burst for each in tallies]),
+        run=len(run) + sum(t.run - len(t.recent) for t in tallies if t.run_started > success),
+        run_started=min((started for started, _ in run), default=-inf),
+        recent=tuple(run[-RECENT:]),
+        last_success=success,
+        last_bad=max(each.last_bad for each in tallies),
+        quiet_until=max(each.quiet_until for each in tallies),
+    )

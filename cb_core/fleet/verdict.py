@@ -13,7 +13,8 @@ from cb_core.window import Counts, added
 
 # A worker that is calling reports every 5 s, and a quiet one answers an ask. So one that has been
 # silent for this long, without saying that it was going, is taken for dead.
-_SILENT_SECONDS = 8.0
+SILENT_SECONDS = 8.0
+_MISSED_CALLS = 4  # Workers have stopped calling when this many of their usual pauses have passed.
 
 
 class Verdict(NamedTuple):
@@ -66,16 +67,20 @@ def judge(
     *,
     hold_until: float = -inf,
     asked_at: float = inf,
+    run_until: float = inf,
     luck: float = 0.0,
 ) -> Verdict | None:
     """Open if a rule holds on the pool, and still holds without the worst host or worker.
 
     After a success since `asked_at` there is no run: the answers cannot vouch for a later one.
+    For the same reason, failures after `run_until` are no part of the run.
     """
-    shares = _shares(reports, policy, now, asked_at)
+    shares = _shares(reports, policy, now, asked_at, run_until)
     held = now < hold_until and policy.failure_threshold == "auto"
     reason = _reason(shares, policy, held)
-    if not reason or not all(_reason(rest, policy, held) for rest in _without_worst(shares)):
+    if not reason or not all(
+        _reason(rest, policy, held) for rest in _without_worst(shares, now, policy.window)
+    ):
         return None
 
     tallies = [share.report.tally or NO_TALLY for share in shares]
@@ -95,7 +100,7 @@ def _totals(tally: Tally, policy: Policy, now: float) -> tuple[Counts, Counts]:
 
 
 def _shares(
-    reports: Sequence[WorkerReport], policy: Policy, now: float, asked_at: float
+    reports: Sequence[WorkerReport], policy: Policy, now: float, asked_at: float, run_until: float
 ) -> list[_Share]:
     """Return the share of each worker that is calling, or has a failure in the run."""
     tallies = [report.tally or NO_TALLY for report in reports]
@@ -111,12 +116,12 @@ def _shares(
 
     shares = []
     for report, tally, failures in zip(reports, tallies, runs, strict=True):
-        run = [failure for failure in failures if failure[0] >= first]
+        run = [failure for failure in failures if first <= failure[0] <= run_until]
         window, burst = _totals(tally, policy, now)
         is_recent = now - report.at <= policy.window
         demand = report.counts.calls + report.counts.refused + report.counts.shadowed
         if run or window.calls or (is_recent and demand):
-            present = not report.gone and now - report.at <= _SILENT_SECONDS
+            present = not report.gone and now - report.at <= SILENT_SECONDS
             share = _Share(
                 report,
                 window,
@@ -127,7 +132,7 @@ def _shares(
                 demand=demand if is_recent else 0,
                 present=present,
                 # Without calls a circuit stays half-open, which says nothing any more.
-                tripped=present and now <= report.retry_at + _SILENT_SECONDS,
+                tripped=present and now <= report.retry_at + SILENT_SECONDS,
             )
             shares.append(share)
     return shares
@@ -174,8 +179,8 @@ def _reason(shares: Sequence[_Share], policy: Policy, held: bool) -> str | None:
     return f"{len(tripped)} of {len(voters)} workers opened their own circuits"
 
 
-def _without_worst(shares: Sequence[_Share]) -> list[list[_Share]]:
-    """Return the pool without its worst host, or worker, unless that leaves only the dead.
+def _without_worst(shares: Sequence[_Share], now: float, window: float) -> list[list[_Share]]:
+    """Return the pool without its worst host, or worker, unless that leaves nobody who is calling.
 
     Each rule has its own idea of the worst, so there may be several such pools.
     """
@@ -203,8 +208,26 @@ def _without_worst(shares: Sequence[_Share]) -> list[list[_Share]]:
         lambda group: rate([share.burst for share in group]),
     ]
     scores = [max((measure(group), key) for key, group in groups.items()) for measure in measures]
-    pools = (
-        [share for key, group in groups.items() if key != worst for share in group]
+    pools = {
+        worst: [share for key, group in groups.items() if key != worst for share in group]
         for worst in {key for score, key in scores if score}
+    }
+    return [pool for worst, pool in pools.items() if _is_calling(pool, groups[worst], now, window)]
+
+
+def _is_calling(pool: Sequence[_Share], worst: Sequence[_Share], now: float, window: float) -> bool:
+    """Tell whether these workers could show that the fault lies with the worst one alone."""
+    if not any(share.present or share.report.gone or share.report.is_new for share in pool):
+        return False
+    tallies = [share.report.tally or NO_TALLY for share in pool]
+    began = min(
+        (s.report.tally.run_started for s in worst if s.run and s.report.tally), default=inf
     )
-    return [pool for pool in pools if any(share.present or share.report.gone for share in pool)]
+    if any(share.tripped for share in pool) or any(t.last_success > began for t in tallies):
+        return True
+    last, calls = max(t.last_call for t in tallies), sum(share.window.calls for share in pool)
+    first = min(
+        (b for t in tallies for b, _ in t.window.buckets if now - b <= window), default=last
+    )
+    pause = max((last - first) / (calls - 1) if calls > 1 else 0, *(t.pause for t in tallies))
+    return now - last <= max(SILENT_SECONDS, _MISSED_CALLS * pause)

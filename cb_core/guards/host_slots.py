@@ -1,9 +1,6 @@
 """Slots that a host's workers share: one locked file each, which the system frees on a kill."""
 
-import hashlib
 import os
-import stat
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property
@@ -13,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from weakref import ref
 
+from cb_core.private_folder import private_path
 from cb_core.text import describe
 
 
@@ -46,16 +44,7 @@ class HostSlots:
 
     @cached_property
     def _stem(self) -> str:
-        if not hasattr(os, "getuid"):
-            raise OSError("this system is not Unix")
-        user = os.getuid()
-        folder = Path(tempfile.gettempdir(), f"breakerboard-{user}")
-        folder.mkdir(mode=0o700, exist_ok=True)
-        found = folder.lstat()
-        # Whoever else could open the files could take every slot.
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != user or found.st_mode & 0o077:
-            raise PermissionError(f"{folder} is not a private folder of this user")
-        return str(folder / hashlib.sha256(self._key().encode()).hexdigest()[:24])
+        return str(private_path(self._key()))  # Whoever else could open it could take every slot.
 
     def lock(self, limit: int, files: list[FileIO]) -> bool:
         """Tell whether the call may run. A slot's file is put in `files` before it is locked."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cb_core.fleet import stored
@@ -12,6 +13,7 @@ from cb_core.history.account import (
     HEAD,
     KEEP,
     MIXED,
+    RECEIPTS,
     SPARK_MINUTES,
     SPARKS,
     SPELLS,
@@ -23,7 +25,7 @@ from cb_core.history.account import (
     read_spark,
     read_spells,
 )
-from cb_core.stores.base import Page, Store, new_mark
+from cb_core.stores.base import Page, RecordRefusedError, Store, new_mark
 
 PACE = 5.0  # Seconds between a worker's deltas. It grows while the folding cannot keep up,
 SLOWEST_PACE = 120.0  # up to this.
@@ -39,6 +41,7 @@ class Head(NamedTuple):
     pruned: float = 0.0
     pace: float = PACE
     size: float = _DELTAS  # Deltas to read: about as many as the last turn had use for.
+    behind: float = 0  # 1 if the last turn left deltas.
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Head":
@@ -56,16 +59,25 @@ class Turn(NamedTuple):
 
 
 def take_turn(
-    store: Store, now: float, budget: int, *, unless_within: float = 0.0, insists: bool = False
+    store: Store,
+    now: float,
+    budget: int,
+    *,
+    unless_within: float = 0.0,
+    insists: bool = False,
+    helps: bool = False,
 ) -> Turn:
-    """Fold deltas for about `budget` minutes of breakers, unless another worker is doing it."""
+    """Fold deltas for about `budget` minutes of breakers, unless another worker is doing it.
+
+    With `helps`, it follows a turn that left deltas at once: that worker may have ended.
+    """
     found = next(iter(store.pages([HEAD])), None)
     head, expected = read_page(found, Head.read), found or Page(HEAD, HEAD, None)
-    if abs(now - head.at) < unless_within:
+    if abs(now - head.at) < unless_within and not (helps and head.behind):
         return Turn(head.pace, False)
     if unless_within:
         # Claim the turn first, or all who found it due would each read every delta.
-        claim = head._replace(at=now).page()
+        claim = head._replace(at=now, behind=0).page()
         if not store.write_pages([claim], expected):
             return Turn(head.pace, False)
         expected = claim
@@ -76,6 +88,7 @@ def take_turn(
     has_more = taken < len(deltas) or taken == int(head.size)
 
     after = head._replace(at=now, size=taken + 1 if taken < len(deltas) else 2 * head.size)
+    after = after._replace(behind=int(has_more))
     if not has_more or now - head.at > _LATE:
         after = after._replace(caught_up=now, pace=max(PACE, 0.9 * head.pace))
     elif now - head.caught_up > _LATE:
@@ -87,11 +100,24 @@ def take_turn(
         *_Folder(store, accounts, now).pages(),
         *(Page(DELTAS, delta.name, None) for delta in deltas[:taken]),
     ]
-    if not store.write_pages(pages, expected):
+    if not _write_what_fits(store, pages, expected):
         return Turn(head.pace, insists)
     if prunes:
         store.prune_pages(now, MIXED)
     return Turn(after.pace, has_more)
+
+
+def _write_what_fits(store: Store, pages: Sequence[Page], expected: Page) -> bool:
+    """Leave out the breakers whose names the store cannot hold. Their workers have logged that."""
+    with suppress(RecordRefusedError):
+        return store.write_pages(pages, expected)
+    refused = set()
+    for name in {page.name for page in pages if not page.name.isascii()}:
+        try:
+            store.write_pages([Page(RECEIPTS, name, "")])  # It has expired already.
+        except RecordRefusedError:
+            refused.add(name)
+    return store.write_pages([page for page in pages if page.name not in refused], expected)
 
 
 def _gather(deltas: Sequence[Page], budget: int) -> tuple[dict[str, Account], int]:

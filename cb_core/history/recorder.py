@@ -26,6 +26,7 @@ FAULT_SECONDS = 30.0  # Between tries, after a fault.
 BUDGET = 400
 _CALLERS_BUDGET = 40  # The memory store's rounds are on a caller's thread.
 _PER_PAGE = 100
+_FIRST_BATCHES = 10
 
 
 class Subject(NamedTuple):
@@ -132,7 +133,10 @@ class Recorder:
             if folds:
                 process.fold_at = now + FOLD_SECONDS * chance.uniform(1, 1.2)
                 self.fold(
-                    budget, unless_within=0 if process.is_behind else FOLD_SECONDS, insists=False
+                    budget,
+                    unless_within=0 if process.is_behind else FOLD_SECONDS,
+                    insists=False,
+                    helps=leaving,
                 )
         except StoreBusyError:
             if leaving:
@@ -186,23 +190,31 @@ class Recorder:
         process.batch, process.receipt = [], receipt.data
 
     def fold(
-        self, budget: int = BUDGET, *, unless_within: float = 0.0, insists: bool = True
+        self,
+        budget: int = BUDGET,
+        *,
+        unless_within: float = 0.0,
+        insists: bool = True,
+        helps: bool = False,
     ) -> bool:
         """Take a turn, and tell whether there is more. Only a reader insists on its turn."""
         process, now = self._process.get(), self._now() + self._view.offset
         turn = folding.take_turn(
-            self._store, now, budget, unless_within=unless_within, insists=insists
+            self._store, now, budget, unless_within=unless_within, insists=insists, helps=helps
         )
         process.pace, process.is_behind, process.has_unfolded = *turn, False
         return turn.has_more
 
     def _pages(self, process: _Process, accounts: dict[str, Account]) -> list[Page]:
         now, names = self._now() + self._view.offset, sorted(accounts)
-        pages = [Page(RECEIPTS, process.id, str(process.number), now + DAY)]
+        # There may be a process for each job, and most have ended after their first few batches.
+        keep = DAY if process.number > _FIRST_BATCHES else 3600
+        pages = [Page(RECEIPTS, process.id, str(process.number), now + keep)]
         for start in range(0, len(names), _PER_PAGE):
             told = {name: accounts[name].write() for name in names[start : start + _PER_PAGE]}
             # Named so that the pages of like breakers sort together, and are folded together.
-            name = f"{names[start]}:{process.id}:{process.number}"
+            first = names[start].encode("ascii", "replace").decode()  # Any store can hold that.
+            name = f"{first}:{process.id}:{process.number}"
             pages.append(Page(DELTAS, name, stored.dump(told), now + KEEP))
         return pages
 

@@ -22,6 +22,10 @@ class StoreBusyError(StoreError):
     """Someone else holds a lock. Nothing was done, and trying again soon is safe."""
 
 
+class RecordRefusedError(StoreError):
+    """The store works, but cannot hold something that it was given, such as a name's letters."""
+
+
 class JournalEntry(NamedTuple):
     id: str  # Chosen by the writer, so that a repeated write adds nothing.
     name: str
@@ -90,9 +94,20 @@ class Store(ABC):
         """Text that is equal in the workers of one fleet, and differs from other fleets'."""
         return str(self)
 
+    @property
+    def address(self) -> str | None:
+        """Text that no other store has, without secrets. None if that cannot be promised."""
+        return None
+
     @abstractmethod
     def changes(self, since: Revision) -> Changes:
         """Return the records written after `since`."""
+
+    def select(self, kinds: Sequence[str], keys: Sequence[tuple[str, str]]) -> Changes:
+        """Return the records of these kinds, and those with these kinds and names."""
+        found, wanted = self.changes(Revision()), set(keys)
+        records = [r for r in found.records if r.kind in kinds or (r.kind, r.name) in wanted]
+        return found._replace(records=records)
 
     @abstractmethod
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:

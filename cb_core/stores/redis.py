@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cb_core.errors import ConfigError
 from cb_core.process import PerProcess
@@ -37,7 +37,7 @@ __all__ = ["RedisStore"]
 
 PREFIX = "breakerboard"
 # Scripts that are safe to repeat when their connection is cut.
-_READS = {"changes", "reports", "journal", "pages"}
+_READS = {"changes", "select", "reports", "journal", "pages"}
 
 
 class RedisStore(Store):
@@ -58,11 +58,13 @@ class RedisStore(Store):
                 raise ConfigError("The Redis store's prefix is given twice.")
             prefix, self._where = url.prefix if prefix is None else prefix, f" {url.place}"
             connection = partial(RedisConnection, url.library, url.connect, is_ours=True)
+            self._server = _server_of(url.connect())
         else:
             self._where = ""
             connection = partial(
                 RedisConnection, _library_of(server), lambda: server, is_ours=False
             )
+            self._server = _server_of(server)
         prefix = PREFIX if prefix is None else prefix
         if not isinstance(prefix, str) or not re.fullmatch(r"[\w.:/-]{1,100}", prefix.strip()):
             raise ConfigError(
@@ -88,6 +90,10 @@ class RedisStore(Store):
     def identity(self) -> str:
         return f"{self} {self._tag}"
 
+    @property
+    def address(self) -> str | None:
+        return self._server and f"{self._server} {self._tag}"
+
     def _run(self, script: str, shelves: Sequence[str] = (), /, **given: object) -> list[str]:
         keys = [*self._keys, *(f"{self._tag}:pages:{shelf}" for shelf in shelves)]
         reply = self._scripts.get()[script](keys, [json.dumps(given)])
@@ -104,11 +110,10 @@ class RedisStore(Store):
                 client.close()
 
     def changes(self, since: Revision) -> Changes:
-        epoch, counter, now, *rest = self._run(
-            "changes", epoch=since.epoch, counter=str(since.counter)
-        )
-        records = [_record(field, value) for field, value in _pairs(rest) if "\n" in field]
-        return Changes(Revision(epoch, int(counter)), int(now) / 1000, records)
+        return _changes(self._run("changes", epoch=since.epoch, counter=str(since.counter)))
+
+    def select(self, kinds: Sequence[str], keys: Sequence[tuple[str, str]]) -> Changes:
+        return _changes(self._run("select", kinds=kinds, fields=["\n".join(key) for key in keys]))
 
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
         rows = [
@@ -193,6 +198,23 @@ def _library_of(client: object) -> ModuleType:
         "Invalid store: expected a Redis URL or a client that is not async, "
         f"not {type(client).__module__}.{type(client).__name__}."
     )
+
+
+def _changes(reply: Sequence[str]) -> Changes:
+    epoch, counter, now, *rest = reply
+    records = [_record(field, value) for field, value in _pairs(rest) if "\n" in field]
+    return Changes(Revision(epoch, int(counter)), int(now) / 1000, records)
+
+
+def _server_of(client: Any) -> str | None:
+    """Name a client's server and database, in the same way in every process that uses them."""
+    pool = getattr(client, "connection_pool", None)
+    if pool is None:  # A cluster's nodes come and go.
+        return None
+    place = {key: pool.connection_kwargs.get(key) for key in ("host", "port", "path", "db")}
+    if sentinel := getattr(pool, "sentinel_manager", None):
+        place |= {"master": pool.service_name, "sentinels": [*map(_server_of, sentinel.sentinels)]}
+    return repr(place)
 
 
 def _rows(entries: Sequence[JournalEntry]) -> list[tuple[str, ...]]:

@@ -74,6 +74,17 @@ elseif counter > since then
   put_fields(records, redis.call('ZRANGEBYSCORE', versions, '(' .. given.counter, '+inf'))
 end
 """,
+    "select": r"""
+put(epoch) put(whole(counter)) put(whole(milliseconds()))
+put_fields(records, given.fields)
+if #given.kinds > 0 then
+  local kinds = {}
+  for _, kind in ipairs(given.kinds) do kinds[kind] = true end
+  for _, field in ipairs(redis.call('HKEYS', records)) do
+    if kinds[field:match('^(.-)\n') or ''] then put_fields(records, {field}) end
+  end
+end
+""",
     "write": rf"""
 for _, record in ipairs(given.records) do
   local stored = redis.call('HGET', records, record[1])

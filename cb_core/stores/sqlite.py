@@ -53,6 +53,10 @@ class SQLiteStore(Store):
     def __str__(self) -> str:
         return f"the SQLite store {self._path}"
 
+    @property
+    def address(self) -> str:
+        return str(self._path)
+
     def _exists(self) -> bool:
         return self._path.exists()
 
@@ -93,6 +97,13 @@ class SQLiteStore(Store):
                 "SELECT * FROM breakerboard_record WHERE version > ?",
                 [since.counter if head.follows(since) else 0],
             )
+            return Changes(head, self._clock.time(), [Record(*row) for row in rows])
+
+    def select(self, kinds: Sequence[str], keys: Sequence[tuple[str, str]]) -> Changes:
+        query = "SELECT * FROM breakerboard_record WHERE kind = ?"
+        with self._transaction() as (db, head):
+            rows = [row for kind in kinds for row in db.execute(query, [kind])]
+            rows += [row for key in keys for row in db.execute(f"{query} AND name = ?", key)]
             return Changes(head, self._clock.time(), [Record(*row) for row in rows])
 
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from cb_core import ConfigError, Registry, State, policy, values
 from cb_core.circuit import Circuit
 from cb_core.control import components
-from cb_core.fleet import records, stored
+from cb_core.fleet import declarations, records, stored
 from cb_core.fleet.fleet_circuit import FleetCircuit
 from cb_core.fleet.order import Order
 from cb_core.fleet.shed_rule import TERMS, StoredRule
@@ -114,7 +114,7 @@ def test_any_value_is_refused_by_name_or_can_be_typed_again_as_it_is_shown(field
 def test_deep_nesting_is_no_crash():
     nested = ("[" * depth + "0" + "]" * depth for depth in range(100, 1100, 25))
     texts = [f'{{"policy": {{"failure_statuses": {value}}}}}' for value in nested]
-    assert {attempt(records.read_declared, text) for text in texts} == {REFUSED}
+    assert {attempt(declarations.read, text) for text in texts} == {REFUSED}
 
 
 def fits(pattern, text):
@@ -168,7 +168,7 @@ def read_notes(text):
 
 
 READERS = {
-    "breaker": records.read_declared,
+    "breaker": declarations.read,
     "settings": partial(records.Settings.read, offset=0),
     "circuit": partial(FleetCircuit.read, offset=0, now=math.inf),
     "rule": partial(StoredRule.read, "r1", offset=0),

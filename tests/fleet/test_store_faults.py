@@ -110,7 +110,7 @@ def test_a_lost_reply_neither_loses_nor_repeats_an_announcement(world, workers):
 
 @pytest.mark.parametrize("jump", [-3600, 3600])
 def test_a_jump_of_the_stores_clock_leaves_a_cool_down_its_length(world, tripped, jump):
-    world.store._clock._skew = jump
+    world.store_clock.skew = jump
     assert world.in_turn(tripped, 12) == []
     world.in_turn(tripped, 16)
     assert len(world.in_turn(tripped, 8)) == 8
@@ -146,3 +146,39 @@ def test_a_status_says_when_it_is_stale(world, tripped, monkeypatch):
     monkeypatch.setattr(worker.worker.sync, "run", refuse)
     for status in (worker.control.status("a"), worker.breaker.status()):
         assert (status.stale, status.state, status.view_age) == (True, "open", pytest.approx(3))
+
+
+@pytest.mark.parametrize("minutes", [11, 70])
+def test_a_worker_that_slept_through_the_recovery_does_not_bring_the_outage_back(
+    world, tripped, minutes
+):
+    sleeper, *others = tripped
+    world.in_turn(others[:1], 1, gap=3, fails=True)
+    world.run(61)  # Its sync stops while the circuit is open.
+    world.in_turn(others, 14)
+    assert world.fleet_said()[-1] == "closed"
+    world.run(minutes * 60)
+    world.in_turn([world.start()], 4)  # It prunes.
+    said = world.fleet_said()
+    assert len(world.in_turn([sleeper, *others], 32)) == 32
+    assert world.fleet_said() == said
+
+
+def test_a_sleeper_does_not_put_back_an_outage_after_a_flush(world, tripped):
+    sleeper, *others = tripped
+    world.run(120)
+    world.in_turn(others, 14)
+    for process in others:
+        process.kill()
+    world.flush_store()
+    assert len(world.in_turn([sleeper, world.start()], 8)) == 8
+    assert world.status().state == "closed"
+
+
+def test_jobs_wait_out_one_cool_down_after_the_stores_clock_steps_back(world, tripped):
+    for process in tripped:
+        process.kill()
+    world.store_clock.skew -= 3600
+    assert not world.job()
+    world.run(6)
+    assert world.job()

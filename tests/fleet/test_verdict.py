@@ -118,7 +118,7 @@ def test_it_opens_though_every_judge_is_late(world, workers):
     world.in_turn(workers, 16, fails=True, gap=0)
     while world.now < 20 and not world.fleet_said():
         for worker in workers:
-            if worker.worker._judge.is_asking and worker.held_until < worker.worker.now() - 0.1:
+            if worker.worker._judge.is_asking and worker.held_until < world.now - 0.1:
                 worker.hold(2)
         world.run(0.05)
     assert world.fleet_said() == ["open"]
@@ -181,3 +181,20 @@ def test_a_forked_child_does_not_report_its_parents_failures_again(world, monkey
     world.in_turn([parent], 3, fails=True)
     monkeypatch.setattr("os.getpid", lambda: 1)
     assert parent.worker.cells["a"].report().tally.run == 0
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_worker_that_has_gone_quiet_does_not_keep_it_closed(world, hosts):
+    failing, _quiet = world.start_many(2, hosts)
+    world.in_turn([failing], 75, gap=0.2, fails=True)
+    assert world.fleet_said()[:1] == ["open"]
+
+
+@pytest.mark.parametrize("every", [5, 20, 50])
+def test_a_healthy_worker_that_calls_seldom_still_outvotes_a_sick_one(world, every):
+    sick, healthy = world.start_many(2)
+    world.in_turn([healthy], 3, gap=every)
+    for _ in range(6):
+        assert healthy.call()
+        world.in_turn([sick], every, gap=1, fails=True)
+    assert world.fleet_said() == []

@@ -8,6 +8,7 @@ from django.db.backends.utils import CursorWrapper
 from django.test.utils import CaptureQueriesContext
 
 from cb_core import StoreError
+from cb_core.fleet.flush import FIRST_CALLS
 from cb_django.connection import ALIAS, Connection
 from cb_django.models import CircuitBreaker, Head, Record
 from cb_django.store import OrmStore
@@ -39,7 +40,8 @@ def test_no_call_makes_a_query_on_the_projects_connection(start, alias):
 def test_a_healthy_call_makes_no_query_on_any_connection(start, monkeypatch):
     breakers, queries = start(sync_interval="1h"), []
     call = breakers.protect("a")(lambda: None)
-    call()
+    for _ in range(FIRST_CALLS + 1):
+        call()
     breakers.close()  # It leaves the view fresh, and no round in flight.
     execute = CursorWrapper.execute
     monkeypatch.setattr(
@@ -48,7 +50,7 @@ def test_a_healthy_call_makes_no_query_on_any_connection(start, monkeypatch):
     for _ in range(10_000):
         call()
     assert (queries, breakers._worker().sync.is_running) == ([], False)
-    assert breakers.control.status("a").calls == 10_001
+    assert breakers.control.status("a").calls == FIRST_CALLS + 10_001
     assert queries, "the store's own queries would have been seen"
 
 

@@ -1,0 +1,78 @@
+"""Keep a breaker's reports few, when each job is a process that leaves one behind.
+
+Workers may do this at the same time. Then one may overwrite the other's sum and lose a few jobs,
+good and bad alike.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from cb_core.fleet import tally
+from cb_core.fleet.records import WorkerReport
+from cb_core.fleet.tally import NO_TALLY
+from cb_core.fleet.verdict import SILENT_SECONDS
+from cb_core.history import latency
+from cb_core.policy import Policy
+from cb_core.stores.base import Report
+from cb_core.window import added
+
+_FEW = 50  # So many reports are left as they are.
+_SPAN = 5.0  # The jobs that ended within these seconds become one report.
+
+
+def compacted(rows: Sequence[Report], policy: Policy, now: float, offset: float) -> list[Report]:
+    """Take one breaker's reports, and return what to publish over them."""
+    if len(rows) <= _FEW:
+        return []
+    reports = []
+    for row in rows:
+        with suppress(ValueError):
+            reports.append(WorkerReport.read(row, offset))
+    success = max((each.tally or NO_TALLY).last_success for each in reports) if reports else now
+
+    changes: dict[str, Report] = {}
+    groups: defaultdict[str, list[WorkerReport]] = defaultdict(list)
+    for report in reports:
+        own = report.tally or NO_TALLY
+        is_old = now - max(report.at, report.retry_at) > policy.window
+        # The newest success and the failures since make the run, however old they are.
+        is_in_run = own.last_bad > success or own.last_success == success > NO_TALLY.last_success
+        if is_old and not is_in_run:
+            changes[report.worker] = _expired(report)
+        elif report.is_new and now - report.at > SILENT_SECONDS:
+            groups[_group(report, offset)].append(report)
+    for worker, group in groups.items():
+        if len(group) > 1:
+            changes.update({report.worker: _expired(report) for report in group})
+            changes[worker] = replace(_sum(group), worker=worker).write(offset, policy)
+    return list(changes.values())
+
+
+def _expired(report: WorkerReport) -> Report:
+    return Report(report.name, report.worker, "{}", 0)
+
+
+def _group(report: WorkerReport, offset: float) -> str:
+    span = int((report.at + offset) // _SPAN)
+    alike = (report.service, report.state, report.era, report.reset, report.tally is None, span)
+    return f"{report.host}:jobs-{zlib.crc32(repr(alike).encode()):08x}"
+
+
+def _sum(reports: Sequence[WorkerReport]) -> WorkerReport:
+    newest = max(reports, key=lambda report: report.at)
+    failed = max(reports, key=lambda report: report.last_error_at)
+    return replace(
+        newest,
+        gone=True,
+        slots=0,
+        counts=added(report.counts for report in reports),
+        began=min(report.began for report in reports),
+        latency=latency.merged(report.latency for report in reports),
+        last_success=max(report.last_success for report in reports),
+        last_error=failed.last_error,
+        last_error_at=failed.last_error_at,
+        tally=newest.tally and tally.pooled([report.tally or NO_TALLY for report in reports]),
+    )

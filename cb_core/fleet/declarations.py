@@ -1,0 +1,115 @@
+"""The policies that services declare for one breaker, and the fleet's policy that they add up to.
+
+A field that code or a breaker's own settings give is an *option*. It beats any service's defaults,
+and of two services' options the later one wins. So declaring nothing replaces nothing.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cb_core import policy
+from cb_core.fleet import stored
+from cb_core.fleet.records import NO_ORIGINS, Origins, WorkerReport, read_policy
+
+UNKNOWN_SERVICE = ""  # An earlier release does not say which service it is.
+
+# The fields that move the circuit, on which all workers should agree. The others, such as guards,
+# may differ from one service to the next.
+CIRCUIT_FIELDS = frozenset(
+    {
+        *("failure_threshold", "failure_rate", "failure_budget", "minimum_calls", "window"),
+        *("slow_call", "slow_call_rate", "reset_timeout", "backoff", "max_reset_timeout", "jitter"),
+        *("half_open_max_calls", "success_threshold", "probe_timeout", "ramp_up"),
+    }
+)
+
+
+class Declared(NamedTuple):
+    fields: Mapping[str, Any]
+    origins: Origins = NO_ORIGINS
+    at: float = 0.0  # On the store's clock.
+
+    @property
+    def options(self) -> dict[str, Any]:
+        sources = self.origins.sources
+        return {key: value for key, value in self.fields.items() if sources.get(key) != "defaults"}
+
+    def under(self, other: "Declared", keys: Collection[str] | None = None) -> "Declared":
+        """Add the other's options, or those among `keys`, where this has none of its own."""
+        own = self.options
+        more = {
+            key: value
+            for key, value in other.options.items()
+            if key not in own and (keys is None or key in keys)
+        }
+        sources = {key: other.origins.sources.get(key, "code") for key in more}
+        origins = self.origins._replace(sources={**self.origins.sources, **sources})
+        return Declared({**self.fields, **more}, origins, self.at) if more else self
+
+
+NOTHING = Declared({})
+ByService = Mapping[str, Declared]  # Empty if only an operator has named the breaker.
+
+
+def combined(services: ByService) -> Declared:
+    total, *earlier = sorted(services.values(), key=lambda each: -each.at) or [NOTHING]
+    for each in earlier:
+        total = total.under(each)
+        allows = total.origins.allows | each.origins.allows
+        total = total._replace(origins=total.origins._replace(allows=allows))
+    return total
+
+
+def read(data: str) -> ByService:
+    """Read a `breaker` record, or raise `ValueError`."""
+    fields = stored.load(data)
+    if "policy" not in fields:
+        return {}
+    total, several = _read_one(fields), stored.get(fields, "services", dict, {})
+    each = {service: _read_one(stored.get(several, service, dict, {})) for service in several}
+    return each or {stored.text(fields, "service"): total}
+
+
+def write(services: ByService) -> str:
+    """An earlier release reads only the sum, which stands at the top."""
+    data = _write_one(combined(services))
+    if len(services) == 1:
+        (data["service"],) = services
+    else:
+        data["services"] = {service: _write_one(each) for service, each in services.items()}
+    return json.dumps(data)
+
+
+def _read_one(fields: Mapping[str, Any]) -> Declared:
+    return Declared(read_policy(fields) or {}, Origins.read(fields), stored.number(fields, "at", 0))
+
+
+def _write_one(declared: Declared) -> dict[str, Any]:
+    fields = policy.fields_as_json(declared.fields)
+    return {"policy": fields, **declared.origins.write(), "at": declared.at}
+
+
+def disagreement(reports: Sequence[WorkerReport], tuned: Collection[str]) -> str | None:
+    """Say on which options these workers differ, unless an operator's tuning settles them."""
+    said: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
+    for report in reports:
+        for key, value in (report.options or {}).items():
+            if key in CIRCUIT_FIELDS and key not in tuned:
+                said[key].add((report.service, json.dumps(value)))
+    clashes = [
+        f"{key} is " + " and ".join(f"{_shown(key, text)} in {who}" for who, text in sorted(pairs))
+        for key, pairs in sorted(said.items())
+        if len({text for _, text in pairs}) > 1
+    ]
+    if not clashes:
+        return None
+    return (
+        f"Workers declare different policies: {'; '.join(clashes)}. The fleet goes by the one "
+        "deployed last. Declare the same in each, or tune the field."
+    )
+
+
+def _shown(key: str, text: str) -> str:
+    return policy.show_stored(key, json.loads(text), "unreadable")

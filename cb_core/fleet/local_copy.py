@@ -1,0 +1,112 @@
+"""Keep operators' settings in a private file, for this host's workers that cannot reach the store.
+
+The file's modification time says when a worker last vouched for it. An old file is ignored, since
+a forced opening that has long been released would itself be an outage.
+"""
+
+import logging
+import os
+import tempfile
+from contextlib import suppress
+from math import inf
+from pathlib import Path
+
+from cb_core.clock import Clock
+from cb_core.fleet import stored
+from cb_core.fleet.view import View
+from cb_core.private_folder import private_path
+from cb_core.stores.base import Record, Store
+from cb_core.text import describe
+
+log = logging.getLogger("breakerboard")
+
+TRUSTED_SECONDS = 600.0
+_REFRESH_SECONDS = 30.0
+
+
+class LocalCopy:
+    def __init__(self, store: Store, host: str, clock: Clock, view: View, interval: float) -> None:
+        self._store = store
+        self._host = host
+        self._clock = clock
+        self._view = view
+        self._interval = interval
+        self._saved_changes = -1  # The view's count, when it was last saved.
+        self._vouched_at = self._consulted_at = -inf
+        self._version_read = (0, 0)
+        self._has_warned = False
+
+    def save(self) -> None:
+        """Write what the store has just said. Called on the sync thread."""
+        view, now = self._view, self._clock.monotonic()
+        if view.changes == self._saved_changes and now - self._vouched_at < _REFRESH_SECONDS:
+            return
+        try:
+            if (path := self._path()) and not self._write(path, age=now - view.confirmed_at):
+                return
+        except OSError as error:
+            if not self._has_warned:
+                log.warning(
+                    "Cannot keep a local copy of the switches (%s), so a worker that starts while "
+                    "the store is down will not obey them. Set TMPDIR to a writable local folder.",
+                    describe(error),
+                )
+            self._has_warned = True
+        self._saved_changes, self._vouched_at = view.changes, now
+
+    def consult(self) -> None:
+        """Take in what is newer in the file, when the store has not answered."""
+        now = self._clock.monotonic()
+        if now - self._consulted_at < self._interval:
+            return
+        with suppress(OSError):
+            if path := self._path():
+                self._recall(path)
+                # A worker that heard the switches from the store obeys them for as long as it is
+                # down, so new workers should too. One that only read the file lets it grow old.
+                if now - self._vouched_at < TRUSTED_SECONDS:
+                    os.utime(path, (self._clock.time(),) * 2)
+                    self._vouched_at = now
+        self._consulted_at = now
+
+    def _path(self) -> Path | None:
+        address = self._store.address
+        return None if address is None else private_path(f"switches\n{self._host}\n{address}")
+
+    def _write(self, path: Path, age: float) -> bool:
+        """Return False if another worker has written what it heard more recently."""
+        wall, records = self._clock.time(), self._view.operators_records()
+        with suppress(FileNotFoundError):
+            if 0 <= wall - path.stat().st_mtime < age - 0.001:
+                return False
+        if not records:
+            path.unlink(missing_ok=True)
+            return True
+        skew = self._clock.monotonic() + self._view.offset - wall
+        data = {f"{record.kind}\n{record.name}": record.data for record in records}
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, "draft")
+            draft.write_text(stored.dump({"skew": skew, "records": data}))
+            os.utime(draft, (wall - age,) * 2)
+            draft.replace(path)
+        return True
+
+    def _recall(self, path: Path) -> None:
+        try:
+            found = path.stat()
+            if abs(self._clock.time() - found.st_mtime) > TRUSTED_SECONDS:
+                raise ValueError("it is too old")
+            if self._version_read == (found.st_ino, found.st_mtime_ns):
+                return
+            fields = stored.load(path.read_text())
+            skew = stored.get(fields, "skew", float, 0.0)  # Of the store's clock from the host's.
+            data = stored.get(fields, "records", dict, {})
+            keys = [key.split("\n") for key in data]
+            records = [Record(kind, name, data[f"{kind}\n{name}"]) for kind, name in keys]
+        except (FileNotFoundError, ValueError):
+            self._view.forget_recalled()
+            self._version_read = (0, 0)
+            return
+        offset = self._clock.time() + skew - self._clock.monotonic()
+        self._view.recall(records, offset)
+        self._version_read = (found.st_ino, found.st_mtime_ns)

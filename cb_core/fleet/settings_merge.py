@@ -1,0 +1,94 @@
+"""Merge two copies of a breaker's settings record, after a store has lost one of them.
+
+The record has parts that operators change separately: the mode, the last reset, and each tuned
+field. Under "changed" it keeps the edition at which each part last changed, so the newer of each
+can be kept. An edition is a number that grows with each write of a record.
+"""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from cb_core.fleet import stored
+
+Fields = Mapping[str, Any]  # A record's JSON.
+
+MODE_KEYS = ("mode", "since", "until", "actor", "reason", "switched")
+_KEYS = {"mode": MODE_KEYS, "reset": ("reset",)}
+_TUNED = "tuning."  # With a field's name after it, names that part.
+_REST = "rest"  # Stands for every part that is not listed.
+
+
+def stamped(old: Fields, new: Fields, edition: float, fields: Iterable[str] = ()) -> Fields:
+    """Give an operator's change its edition. The policy `fields` count even if unchanged."""
+    if new.get("removed"):
+        return _with_editions(new, {_REST: edition}, edition)
+    changed = [part for part in _parts(old, new) if _value(old, part) != _value(new, part)]
+    changed += [_TUNED + field for field in fields]
+    return _with_editions(new, _editions(old) | dict.fromkeys(changed, edition), edition)
+
+
+def merged(known: Fields, found: Fields) -> Fields:
+    """Return `found` if it lacks nothing, else `known` if that lacks nothing, else both."""
+    if _listed_editions(found) is None:  # Its writer, an earlier release, replaces every part.
+        return found if _edition(found) >= _edition(known) else known
+    ours, theirs = _editions(known), _editions(found)
+    pairs = {
+        part: (ours.get(part, ours[_REST]), theirs.get(part, theirs[_REST]))
+        for part in {*ours, *theirs, *_parts(known, found)}
+    }
+    if all(our <= their for our, their in pairs.values()):
+        return found
+    if all(our >= their for our, their in pairs.values()) and _edition(known) > _edition(found):
+        return known
+
+    newest = max(found, known, key=_edition)
+    both = {key: value for key, value in newest.items() if key not in (*MODE_KEYS, "reset")}
+    both["tuning"] = {}
+    for part, (our, their) in pairs.items():
+        value = _value(known if our > their else found, part)
+        (both if part in _KEYS else both["tuning"]).update(value)
+    editions = {part: max(pair) for part, pair in pairs.items()}
+    return _with_editions(both, editions, _edition(newest) + 0.001)
+
+
+def moved_in_time(fields: Fields, seconds: float) -> Fields:
+    """Move the start and end of a timed mode or rule, as the store's clock has moved."""
+    # By less than any operator's change, which must win.
+    edition = _edition(fields) + 0.0001
+    times = {key: fields[key] + seconds for key in ("since", "until") if fields.get(key)}
+    if "mode" not in fields:
+        return {**fields, **times, "edition": edition}
+    return stamped(fields, {**fields, **times}, edition)
+
+
+def _parts(*records: Fields) -> set[str]:
+    return {*_KEYS, *(_TUNED + field for each in records for field in each.get("tuning", {}))}
+
+
+def _value(fields: Fields, part: str) -> dict[str, Any]:
+    source = fields if part in _KEYS else fields.get("tuning", {})
+    keys = _KEYS.get(part, [part.removeprefix(_TUNED)])
+    return {key: source[key] for key in keys if key in source}
+
+
+def _edition(fields: Fields) -> float:
+    return stored.number(fields, "edition", 0)
+
+
+def _editions(fields: Fields) -> dict[str, float]:
+    return _listed_editions(fields) or {_REST: _edition(fields)}
+
+
+def _listed_editions(fields: Fields) -> dict[str, float] | None:
+    """An earlier release copies the list without bringing it up to date, which voids it."""
+    with suppress(ValueError):
+        listed = dict(stored.amounts(fields, "changed"))
+        if listed.pop("record", None) == _edition(fields) and _REST in listed:
+            return listed
+    return None
+
+
+def _with_editions(fields: Fields, editions: Mapping[str, float], edition: float) -> Fields:
+    listed = {part: n for part, n in editions.items() if part == _REST or n != editions[_REST]}
+    return {**fields, "edition": edition, "changed": {**listed, "record": edition}}
