@@ -11,7 +11,6 @@ from cb_core import permit as permits
 from cb_core.call import Call
 from cb_core.cell import Cell
 from cb_core.circuit import BYSTANDER
-from cb_core.errors import RejectedError
 from cb_core.fleet.flush import flushed
 from cb_core.guards.admission import seat, seat_async
 from cb_core.guards.fallback import fallback_for
@@ -193,7 +192,8 @@ class Breaker:
             return permit
         worker = self._gate.find()
         worker.sync.wait(worker.wants_lease(self.name, self._options.probe))
-        return self._admit(worker)
+        with flushed:
+            return self._admit(worker)
 
     async def _pass_async(self, *, can_time_out: bool = True) -> Permit:
         if permit := permits.from_lane(self._gate.lane, self._options):
@@ -202,11 +202,8 @@ class Breaker:
         if can_time_out:  # Only now is it known that this handle serves async code.
             worker.cells[self.name].declare(_CAN_TIME_OUT)
         await worker.sync.wait_async(worker.wants_lease(self.name, self._options.probe))
-        try:
+        async with flushed:
             return self._admit(worker)
-        except RejectedError as refusal:
-            await flushed.__aexit__(None, refusal, None)
-            raise
 
     def _admit(self, worker: Worker) -> Permit:
         gate = self._gate

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 from cb_core.breaker import Breaker
 from cb_core.call import Call, unseen
 from cb_core.errors import ConfigError
+from cb_core.fleet.flush import flushed
 from cb_core.guards.admission import seat, seat_async
 from cb_core.guards.fallback import Answering, awaited
 from cb_core.guards.timeout import Deadline
@@ -225,9 +226,10 @@ def _async_generator(breaker: Breaker, fn: Function) -> Function:
             stream = Stream(await seat_async(await breaker._pass_async()))
             resume, value = functools.partial(_begin_unseen, items), None
             while True:
-                with stream:
-                    async with Deadline(stream.permit):
-                        item = await resume(value)
+                async with flushed:
+                    with stream:
+                        async with Deadline(stream.permit):
+                            item = await resume(value)
                 try:
                     resume, value = items.asend, (yield item)
                 except BaseException as thrown:

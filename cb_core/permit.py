@@ -11,6 +11,7 @@ from cb_core.cell import Cell
 from cb_core.circuit import BYSTANDER, Ticket
 from cb_core.errors import CallTimeoutError, CircuitOpenError
 from cb_core.events import CallFailed
+from cb_core.fleet.flush import flushed
 from cb_core.guards.bulkhead import Slot
 from cb_core.lane import Lane
 from cb_core.listeners import log_bug
@@ -113,6 +114,7 @@ class Permit:
         traceback: TracebackType | None,
     ) -> None:
         self.__exit__(kind, error, traceback)
+        await flushed.__aexit__(kind, error, traceback)
 
     # For the rest of the package.
 

@@ -230,3 +230,24 @@ def test_on_latin1_postgresql_they_do_too(run, postgresql):
 def test_on_utf8mb4_tables_any_name_works_whatever_the_projects_connection_uses(run, mariadb):
     database = on_mariadb(mariadb, "modern", "utf8mb4", charset="latin1")
     assert run(database, NAMES) == "[]\n[]\n['café', 'łódź']\n"
+
+
+@pytest.mark.slow
+def test_on_latin1_mariadb_one_name_stops_no_other_breakers_reports(run, mariadb):
+    source = """
+        import logging, sys
+        from cb_core import Registry
+        from cb_django.store import OrmStore
+
+        logging.basicConfig(stream=sys.stdout, format="%(message).41s")
+        migrate()
+        for name in ("łódź", "payments", "zürich"):
+            breakers.get(name).call(int)
+        breakers.close()
+        operator = Registry(OrmStore()).control
+        print([(status.name, status.calls) for status in operator.statuses()])
+        print([(row.name, row.calls) for row in operator.report(period="1h")])
+    """
+    warning, *seen = run(on_mariadb(mariadb, "polish", "latin1"), source).splitlines()
+    assert warning == "Breaker 'łódź' cannot be kept in the data"
+    assert seen == ["[('payments', 1), ('zürich', 1)]"] * 2

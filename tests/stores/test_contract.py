@@ -37,6 +37,15 @@ def test_changes_since_a_revision(store, connect):
     assert list(connect().changes(seen.revision).records) == [Record("k", "a", None, second)]
 
 
+def test_select_gives_whole_kinds_and_single_records(store):
+    keys = [("k", "a"), ("k", "b"), ("kind", "a"), ("kind", "b"), ("other", "a")]
+    revision = store.write([Record(*key, "1") for key in keys], [])
+    found = store.select(["k"], [("kind", "b"), ("kind", "absent")])
+    assert sorted(record[:2] for record in found.records) == [*keys[:2], ("kind", "b")]
+    assert (found.revision, found.now) == (revision, pytest.approx(time.time(), abs=600))
+    assert not store.select([], []).records
+
+
 def test_another_epoch_or_an_older_copy_gets_everything(store):
     store.write([Record("k", "a", "1")], [])
     now = store.changes(Revision()).revision
