@@ -72,6 +72,6 @@ def test_each_obeys_the_others_trip(pair, name):
     one, other = pair
     assert [one("call", name, fails=True) for _ in range(5)] == ["ran"] * 5
     eventually(lambda: other("has_tripped", name))
-    assert "5 failures in a row" in other("call", name)
+    eventually(lambda: "5 failures in a row" in other("call", name))
     other("switch", "reset", name)
     eventually(lambda: one("call", name) == "ran")
