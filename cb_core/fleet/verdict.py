@@ -229,5 +229,7 @@ def _is_calling(pool: Sequence[_Share], worst: Sequence[_Share], now: float, win
     first = min(
         (b for t in tallies for b, _ in t.window.buckets if now - b <= window), default=last
     )
-    pause = max((last - first) / (calls - 1) if calls > 1 else 0, *(t.pause for t in tallies))
-    return now - last <= max(SILENT_SECONDS, _MISSED_CALLS * pause)
+    # Together they may have a rhythm that none has alone, as the runs of a cron job do.
+    rhythms = [(last, (last - first) / (calls - 1) if calls > 1 else 0)]
+    rhythms += [(tally.last_call, tally.pause) for tally in tallies]
+    return any(now - at <= max(SILENT_SECONDS, _MISSED_CALLS * pause) for at, pause in rhythms)

@@ -113,7 +113,10 @@ class Fleet:
         self.release()
         self.traffic(12, "workers", gap=0.1)  # Workers that call seldom are waited for longer.
         self.fails, self.may_be_open = lambda: True, True
-        opened = any(self.traffic(4, callers) and self.is_open() for _ in range(15))
+        # One host's failures may wait up to a window for another host that calls seldom.
+        on_two_hosts = callers != "jobs" and len({worker.host for worker in self.workers}) > 1
+        seconds = 15 if on_two_hosts else 75
+        opened = any(self.traffic(4, callers) and self.is_open() for _ in range(seconds))
         assert opened, f"an outage seen by {callers} did not open it"
         self.fails = lambda: False
 
@@ -304,7 +307,8 @@ def test_the_promises_hold_after_every_step(seed, caplog):
 
         fleet.release()
         fleet.recover("workers")
-        for _ in range(3):
+        # A replay gives up after five failures in a row, and puts those at the back.
+        for _ in range(2 + len(fleet.poison) // 5):
             fleet.replay()
             fleet.traffic(3, "workers", gap=10)
         fleet.check()
