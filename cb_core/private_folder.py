@@ -1,5 +1,6 @@
 """The folder in which the processes of one user on one host keep the files that they share."""
 
+import errno
 import hashlib
 import os
 import stat
@@ -10,11 +11,11 @@ from pathlib import Path
 def private_path(key: str) -> Path:
     """Return the key's own path in that folder. Raise `OSError` if others could write there."""
     if not hasattr(os, "getuid"):
-        raise OSError("this system is not Unix")
+        raise OSError(errno.ENOTSUP, "this system is not Unix")
     user = os.getuid()
     folder = Path(tempfile.gettempdir(), f"breakerboard-{user}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != user or found.st_mode & 0o077:
-        raise PermissionError(f"{folder} is not a private folder of this user")
+        raise PermissionError(errno.EACCES, f"{folder} is not a private folder of this user")
     return folder / hashlib.sha256(key.encode()).hexdigest()[:24]

@@ -17,7 +17,7 @@ from cb_core.errors import StoreError
 from cb_core.fleet.rounds import why
 from cb_core.stores.parking import NO_ID, ParkStore, Pile, Row, UnknownResultError
 from cb_django.connection import CLOCKS, Connection
-from cb_django.park_routing import ParkDatabase
+from cb_django.routing import Database
 from cb_django.tables import hashed, lacks_table, unmigrated
 from cb_django.time_limit import TimeLimit
 
@@ -36,8 +36,8 @@ class _ConnectionLostError(StoreError):
 class OrmParking(ParkStore):
     joins_transactions = True
 
-    def __init__(self, alias: str, check_access: Callable[[str], None]) -> None:
-        self._database = ParkDatabase(alias)
+    def __init__(self, database: Database, check_access: Callable[[str], None]) -> None:
+        self._database = database
         self._check_access = check_access
 
     def __str__(self) -> str:

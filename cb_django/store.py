@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
 from typing import Any
 
 from django.apps import apps
-from django.db import DatabaseError, connections, router, transaction
+from django.core.exceptions import AppRegistryNotReady
+from django.db import DatabaseError, connections, transaction
 from django.db.models import FloatField, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
@@ -31,6 +31,7 @@ from cb_core.text import describe
 from cb_django.charsets import is_charset_error
 from cb_django.connection import ALIAS, CLOCKS, Connection, lost_a_race
 from cb_django.parking import OrmParking
+from cb_django.routing import Database
 from cb_django.tables import hashed, lacks_table, unmigrated
 
 _MOST_KEYS = 5000  # In one statement.
@@ -42,16 +43,16 @@ class OrmStore(Store):
     def __init__(
         self, alias: str | None = None, check_access: Callable[[str], None] = lambda alias: None
     ) -> None:
-        self._given_alias = alias
+        self._database = Database(alias)
         self._check_access = check_access  # It may raise `StoreError`.
         self._connection = PerProcess(lambda: Connection(self.alias))
 
     def __str__(self) -> str:
-        return f"the database {self._given_alias or self.__dict__.get('alias', 'default')!r}"
+        return str(self._database)
 
-    @cached_property
+    @property
     def alias(self) -> str:
-        return self._given_alias or router.db_for_write(apps.get_model("cb_django.CircuitBreaker"))
+        return self._database.alias
 
     @property
     def identity(self) -> str:
@@ -60,7 +61,10 @@ class OrmStore(Store):
 
     @property
     def address(self) -> str | None:
-        database = connections.settings[self.alias]
+        try:
+            database = connections.settings[self.alias]
+        except (AppRegistryNotReady, LookupError, StoreError):  # The sync reports each of these.
+            return None
         if "memory" in str(database["NAME"]) and "sqlite" in database["ENGINE"]:
             return None
         # On PostgreSQL these may choose the server, or a schema.
@@ -68,7 +72,7 @@ class OrmStore(Store):
         return repr([self.identity, database["USER"], options])
 
     def parking(self) -> ParkStore:
-        return OrmParking(self.alias, self._check_access)
+        return OrmParking(self._database, self._check_access)
 
     def caveat(self) -> str | None:
         return sqlite_caveat() if connections[self.alias].vendor == "sqlite" else None

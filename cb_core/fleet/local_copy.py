@@ -59,7 +59,7 @@ class LocalCopy:
         now = self._clock.monotonic()
         if now - self._consulted_at < self._interval:
             return
-        with suppress(OSError):
+        try:
             if path := self._path():
                 self._recall(path)
                 # A worker that heard the switches from the store obeys them for as long as it is
@@ -67,6 +67,9 @@ class LocalCopy:
                 if now - self._vouched_at < TRUSTED_SECONDS:
                     os.utime(path, (self._clock.time(),) * 2)
                     self._vouched_at = now
+        except OSError as error:
+            if error.errno is None:  # Such as the TimeoutError of the app's own alarm.
+                raise
         self._consulted_at = now
 
     def _path(self) -> Path | None:

@@ -338,3 +338,12 @@ def test_a_coroutine_parks_under_trio(connect, make_registry):
 
     breakers.control.force_open("mail")
     assert [trio.run(send, "ann").id] == [call.id for call in breakers.control.parked()]
+
+
+def test_a_switch_does_not_go_to_the_tenant_whose_request_came_first(request, settings):
+    with empty_database(request, "sqlite") as alias:
+        settings.DATABASE_ROUTERS = [ByTenant()]
+        store = OrmStore()
+        with serving(alias):
+            assert store.identity == OrmStore("default").identity
+        assert store.alias == "default"
