@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from inspect import CO_ASYNC_GENERATOR
+from functools import partial
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from math import inf
 from sys import _getframe
 from types import CodeType, FrameType, TracebackType
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from cb_core import permit as permits
 from cb_core.call import Call
@@ -14,6 +16,7 @@ from cb_core.circuit import BYSTANDER
 from cb_core.fleet.flush import flushed
 from cb_core.guards.admission import seat, seat_async
 from cb_core.guards.fallback import fallback_for
+from cb_core.guards.interrupts import WatchedExit, block_being_entered, when_dropped
 from cb_core.guards.timeout import Deadline
 from cb_core.lane import Lane
 from cb_core.options import NEED_LEAVE, NO_DECLARATION, TIMEOUT, CallOptions, Fallback
@@ -26,6 +29,7 @@ T = TypeVar("T")
 
 NO_LANE = Lane(time.monotonic, BYSTANDER)
 _MOST_PLAIN_BLOCKS = 1000  # Code that is compiled at run time must not pile up.
+_CAN_SUSPEND = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _without_init = object.__new__
 _CAN_TIME_OUT = NO_DECLARATION.allowing(TIMEOUT)
 
@@ -61,6 +65,7 @@ class Breaker:
         self._is_plain = options.is_plain and not options.priority
         self._blocks: dict[FrameType, Permit] = {}  # Each frame's innermost.
         self._deadlines: dict[Permit, Deadline] = {}
+        self._watch_blocks(gate.lane.until == -inf)  # Unless it is known to have no bulkhead.
 
     @property
     def name(self) -> str:
@@ -106,10 +111,12 @@ class Breaker:
             if self._blocks.setdefault(frame, permit) is not permit:
                 permit._below, self._blocks[frame] = self._blocks[frame], permit
             return permit
+        block = block_being_entered(self)
         self._options.check_fits("a blocking `with` block")
-        return self._enter(seat(self._pass()), frame)
+        return self._enter(seat(self._watched(self._pass(), block, frame)), frame)
 
     async def __aenter__(self) -> Permit:
+        block = block_being_entered(self)
         self._options.check_fits("an `async with` block", can_time_out=True)
         # A generator may yield inside its block, and then its consumer would be cancelled.
         frame = _getframe(1)
@@ -117,7 +124,8 @@ class Breaker:
             frame = frame.f_back
         in_generator = frame.f_code.co_flags & CO_ASYNC_GENERATOR
         can_time_out = not in_generator or TIMEOUT in self._options.named
-        permit = await seat_async(await self._pass_async(can_time_out=can_time_out))
+        permit = await self._pass_async(can_time_out=can_time_out)
+        await seat_async(self._watched(permit, block, _getframe(1)))
         if can_time_out and permit._cell.policy.timeout:
             deadline = self._deadlines[permit] = Deadline(permit)
             await deadline.__aenter__()
@@ -153,6 +161,7 @@ class Breaker:
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
+        _block: object = None,  # For `WatchedExit`.
     ) -> None:
         permit = self._leave(_getframe(1))
         try:
@@ -179,10 +188,33 @@ class Breaker:
             frames = {permit: began_in for began_in, permit in blocks.copy().items()}
             ours = [permit for permit in permits.entered.get() if permit in frames]
             frame = frames[(ours or list(frames))[-1]]
-        permit = blocks.pop(frame)
+        return self._pop(frame)
+
+    def _pop(self, frame: FrameType) -> Permit:
+        permit = self._blocks[frame]
         if permit._below:
-            blocks[frame] = permit._below
+            self._blocks[frame] = permit._below
+        else:
+            del self._blocks[frame]
         return permit
+
+    # A signal handler that raises can keep `__exit__` from running, and the slot must not be lost.
+
+    def _watched(self, permit: Permit, block: Any, frame: FrameType) -> Permit:
+        self._watch_blocks(bool(permit._cell.policy.max_concurrent))
+        permit._watch = when_dropped(block, partial(self._abandon, permit, frame))
+        return permit
+
+    def _watch_blocks(self, is_needed: bool) -> None:
+        # By its class, so that a block without a bulkhead pays nothing.
+        if is_needed != isinstance(self, _WatchedBreaker):
+            self.__class__ = _WatchedBreaker if is_needed else Breaker
+
+    def _abandon(self, permit: Permit, frame: FrameType) -> None:
+        permit._abandon()
+        # The garbage collector calls this before it closes a generator, whose block then does end.
+        if self._blocks.get(frame) is permit and not frame.f_code.co_flags & _CAN_SUSPEND:
+            self._pop(frame)
 
     def _cell(self) -> Cell:
         return self._gate.find().cells[self._gate.name]
@@ -226,6 +258,12 @@ class Breaker:
         permit = Permit(lane.cell, lane.ticket, self._options, started)
         permit._raised(error)
         return self._fallback(error, permit)
+
+
+class _WatchedBreaker(Breaker):
+    __slots__ = ()
+    __exit__ = WatchedExit(Breaker.__exit__)
+    __aexit__ = WatchedExit(Breaker.__aexit__)
 
 
 def _warn_of_idle_guards(cell: Cell) -> None:

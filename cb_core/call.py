@@ -43,6 +43,7 @@ class Call:
     __slots__ = (
         "_args",
         "_fn",
+        "_held",
         "_job",
         "_kwargs",
         "_options",
@@ -61,6 +62,7 @@ class Call:
         self._args = args
         self._kwargs = kwargs
         self._permit: Permit | None = None  # The last attempt's.
+        self._held: Permit | None = None  # The newest, from before it has a slot.
         self._job: Job | None = None  # The same, if it ran on another thread.
         self._pool: Pool | None = None
         self._retries = 0
@@ -73,6 +75,8 @@ class Call:
             with flushed:
                 result = self._attempts()
         except BaseException as error:
+            if self._held:  # A signal handler may have raised outside its `with`.
+                self._held._abandon()
             fallback = self._fallback(error)
             if isinstance(fallback, LastGood):
                 fallback = self._recall(entry.find() if entry else None)
@@ -113,7 +117,7 @@ class Call:
             return None
 
     def _admit(self) -> Permit:
-        permit = self._site._pass()
+        permit = self._held = self._site._pass()
         policy = permit._cell.policy
         if policy.timeout and TIMEOUT in self._options.named:
             self._pool = pool = permit._cell.guards.get().pool
@@ -141,6 +145,8 @@ class Call:
             async with flushed:
                 result = await self._attempts_async()
         except BaseException as error:
+            if self._held:
+                self._held._abandon()
             fallback = self._fallback(error)
             if isinstance(fallback, LastGood):
                 fallback = self._recall(await entry.find_async() if entry else None)
@@ -182,7 +188,8 @@ class Call:
             return None
 
     async def _admit_async(self) -> Permit:
-        return await admission.seat_async(await self._site._pass_async())
+        self._held = await self._site._pass_async()
+        return await admission.seat_async(self._held)
 
     # Retries.
 

@@ -50,6 +50,7 @@ class Permit:
     _inner_success = False
     _inner_failure = ""
     _slot: Slot | None = None  # Held until it is settled and its block has ended.
+    _watch: object = None  # Abandons it if the end of its block is cut short.
     _below: "Permit | None" = None  # Of the enclosing block with the same handle and frame.
 
     def __init__(self, cell: Cell, ticket: Ticket, options: CallOptions, started: float) -> None:
@@ -129,6 +130,17 @@ class Permit:
     def _release(self) -> None:
         if self._slot:
             self._slot.release()
+        self._watch = None
+
+    def _abandon(self) -> None:
+        """Free all that a call holds, at whichever step it was interrupted. It counts nothing.
+
+        The garbage collector may call this on any thread, so it tells nobody.
+        """
+        self._inside = False
+        if self._claim() and self._ticket.probe:
+            self._cell.dropped_probes.append(self._ticket)
+        self._release()
 
     def _let_go(self) -> None:
         """Count a stream that its reader left early as a success, or only failures would count.

@@ -95,6 +95,16 @@ def block(breakers):
     return work
 
 
+def async_block(breakers):
+    breaker = breakers.get("a")
+
+    async def work():
+        async with breaker:
+            pass
+
+    return lambda: finish(work())
+
+
 def free_slots(breaker):
     permits = []
     with suppress(BulkheadFullError):
@@ -114,14 +124,37 @@ def breaker(request, breakers):
 
 
 CALLS = [decorated, failing, nested, coroutine]
+BLOCKS = [block, async_block]
 
 
-@pytest.mark.parametrize("use", [*CALLS, generator, by_hand])
+@pytest.mark.parametrize("use", [*CALLS, *BLOCKS, generator, by_hand])
 def test_no_slot_is_lost_wherever_the_interrupt_falls(breakers, breaker, elsewhere, use):
     for caught in everywhere(use(breakers)):
         place = str(caught.pop())
         assert elsewhere(lock_is_free), place
         assert elsewhere(lambda: free_slots(breaker)) == 2, place
+
+
+@pytest.mark.parametrize("use", [*CALLS, block])
+def test_nor_while_the_program_keeps_the_exception(breakers, breaker, elsewhere, use):
+    for caught in everywhere(use(breakers), KeyboardInterrupt):
+        assert elsewhere(lambda: free_slots(breaker)) == 2, caught
+
+
+def test_a_collected_generator_ends_its_own_block_and_no_other(breaker):
+    def items(cycle):
+        with breaker:
+            yield
+
+    cycle = []
+    cycle.append(items(cycle))
+    next(cycle[0])
+    del cycle
+    with breaker as permit:
+        gc.collect()
+        permit.failure()
+        assert breaker.status().slots_in_use == 1
+    assert (breaker.status().failures, free_slots(breaker)) == (1, 2)
 
 
 def test_an_interrupted_waiter_leaves_the_queue(breakers, breaker, elsewhere):
@@ -134,10 +167,9 @@ def test_an_interrupted_waiter_leaves_the_queue(breakers, breaker, elsewhere):
 
     held = []
     for caught in everywhere(wait_in_vain):
-        place = str(caught.pop())
         for permit in held:
             permit.ignore()
-        assert elsewhere(lambda: free_slots(breaker)) == 2, place
+        assert elsewhere(lambda: free_slots(breaker)) == 2, caught
 
 
 @pytest.mark.slow
@@ -190,7 +222,7 @@ def test_an_interrupted_delivery_does_not_silence_the_thread(breakers, events):
 
 
 @pytest.mark.parametrize("bulkhead", ["process", "host"])
-@pytest.mark.parametrize("use", ["decorated"])
+@pytest.mark.parametrize("use", ["decorated", "block"])
 def test_real_signals_lose_no_slot_and_are_not_swallowed(bulkhead, use):
     program = """
         import random, signal, sys
