@@ -221,7 +221,8 @@ class Replayer:
         """While the dependency is in doubt, a call that has failed before is a poor test of it."""
         queue, row, notes, function = attempt
         has_failed = notes.attempts and not notes.is_throttled
-        if self.is_by_id or not (has_failed and (queue.is_half_open or queue.backoff.pauses)):
+        is_in_doubt = queue.is_half_open or queue.backoff.failures or queue.backoff.pauses
+        if self.is_by_id or not (has_failed and is_in_doubt):
             return False
         if queue.may_postpone:
             queue.put_last(row)

@@ -308,7 +308,7 @@ def test_the_promises_hold_after_every_step(seed, caplog):
         fleet.release()
         fleet.recover("workers")
         # A replay gives up after five failures in a row, and puts those at the back.
-        for _ in range(2 + len(fleet.poison) // 5):
+        for _ in range(2 + len(fleet.poison | fleet.garbled) // 5):
             fleet.replay()
             fleet.traffic(3, "workers", gap=10)
         fleet.check()

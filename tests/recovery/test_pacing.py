@@ -186,6 +186,21 @@ def test_a_new_call_does_not_wait_behind_poison(mail, breakers, clock):
     assert mail.sent == ["ann"]
 
 
+def test_nor_does_it_when_each_replay_is_a_new_process(make_registry, clock, tmp_path):
+    def start():
+        mail = Mail(make_registry(f"sqlite:///{tmp_path}/b.db"))
+        mail.bad = set(POISON)
+        return mail
+
+    start().park(*POISON)
+    for _ in range(4):
+        start().control.replay()
+    mail = start()
+    mail.park("ann")
+    mail.control.replay()
+    assert mail.sent == ["ann"]
+
+
 def test_poison_leaves_the_probe_to_customers(breakers, clock):
     mail = Mail(breakers, failure_threshold=5)
     mail.bad = set(POISON)
