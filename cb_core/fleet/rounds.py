@@ -63,6 +63,7 @@ class Link:
         self.waiting: Latch | None = None  # Set when callers should stop waiting for a read,
         self.flushing: Latch | None = None  # and this one when their outcomes have been written.
         self.first_calls = FirstCalls()
+        self.fresh_until = -inf  # So a forked child does not trust its parent's view.
         self.wake = inf  # When a round is wanted, if sooner than the next.
         self.reading_since = inf  # By the real clock.
         self.busy_rounds = 0
@@ -83,12 +84,11 @@ class Rounds:
         self._now = now
         self._chores = chores
         self._max_wait = max_wait
-        self._fresh_until = -inf
         self._link = PerProcess(lambda: Link(store))
 
     @property
     def is_fresh(self) -> bool:
-        return self._now() < self._fresh_until
+        return self._now() < self._link.get().fresh_until
 
     @property
     def is_cut_off(self) -> bool:
@@ -103,7 +103,8 @@ class Rounds:
 
     def trusted_until(self, now: float) -> float:
         """Return the time until which calls may go by the present view without asking again."""
-        return now + self.interval if self._link.get().health.down else self._fresh_until
+        link = self._link.get()
+        return now + self.interval if link.health.down else link.fresh_until
 
     def wake_at(self, moment: float) -> None:
         """Have a round start then. Only the soonest wish is kept, and only until the next round."""
@@ -124,7 +125,7 @@ class Rounds:
     def _do_chores(self, link: Link, stage: Stage) -> bool:
         health, began, link.wake = link.health, time.monotonic(), inf
         # A caller is waiting for the writing, which often comes just after a read.
-        has_just_read = self._fresh_until - self._now() > 1.5 * self.interval
+        has_just_read = link.fresh_until - self._now() > 1.5 * self.interval
         try:
             if not (stage is Stage.OUTCOMES and has_just_read):
                 patiently(self._refresh, 2 * self.interval)
@@ -160,7 +161,7 @@ class Rounds:
         finally:
             link.reading_since = inf
         self._chores.save_copy()
-        self._fresh_until = asked + 2 * self.interval
+        link.fresh_until = asked + 2 * self.interval
         if not link.has_answered:
             link.has_answered = True
             if caveat := self._store.caveat():

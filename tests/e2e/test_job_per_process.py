@@ -127,7 +127,7 @@ def test_jobs_close_a_circuit_that_a_web_worker_opened(run, web_worker):
 
 def assert_recovery(run, web_worker):
     eventually(lambda: run(GOOD) == ["ran"], 90)
-    time.sleep(PROMISE)  # A child starts with what its parent knows.
     assert run(*[GOOD] * 10) == ["ran"] * 10
+    time.sleep(PROMISE)
     assert visit(web_worker) == "ran"
     assert web_worker.control.status("payments").state == "closed"
