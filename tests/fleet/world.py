@@ -5,6 +5,7 @@ and the time under them are the scheduler's.
 """
 
 import copy
+import os
 import queue
 import random
 import tempfile
@@ -243,6 +244,7 @@ def simulate(seed=0, **policy):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("tempfile.tempdir", folder),
+        mock.patch("os.getpid", os.getpid().__int__),  # The system call is a fifth of the time.
         mock.patch.multiple(
             "cb_core.fleet.sync",
             time=time,
