@@ -37,7 +37,7 @@ class LiveCircuit(Configured):
         self.dropped_probes: list[Ticket] = []  # By the garbage collector.
         self.meter = Meter(self)
         self._settings = NO_SETTINGS
-        self._declared_by_fleet = NOTHING
+        self._declared_by_others = NOTHING
         self._circuit = Circuit()
         self._last_error = ""
         self._last_error_at = -inf
@@ -56,12 +56,12 @@ class LiveCircuit(Configured):
         """Where this worker gives the circuit no option of its own, it has other services'."""
         is_shared = self._settings.tuning.get("shared", self.declared.fields.get("shared", True))
         return self.declared.under(
-            self._declared_by_fleet if is_shared else NOTHING, CIRCUIT_FIELDS
+            self._declared_by_others if is_shared else NOTHING, CIRCUIT_FIELDS
         )
 
-    def inherit(self, declared_by_fleet: Declared) -> None:
+    def inherit(self, declared_by_others: Declared) -> None:
         with locked():
-            before, self._declared_by_fleet = self.untuned, declared_by_fleet
+            before, self._declared_by_others = self.untuned, declared_by_others
             if self.untuned != before:
                 self._redeclared()
 
@@ -166,7 +166,8 @@ class LiveCircuit(Configured):
         if probes:
             if outcome.counts.slow or (member.tally.run and outcome.counts.calls):
                 self.news += 1
-            member.count(ticket, outcome, self.policy)
+            if self.around.sync.is_fair_evidence(self.name):
+                member.count(ticket, outcome, self.policy)
             if transition and transition.new is State.CLOSED:
                 member.start_afresh(after)
             if held := member.probes.pop(ticket, None):

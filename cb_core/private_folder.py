@@ -18,4 +18,4 @@ def private_path(key: str) -> Path:
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != user or found.st_mode & 0o077:
         raise PermissionError(errno.EACCES, f"{folder} is not a private folder of this user")
-    return folder / hashlib.sha256(key.encode()).hexdigest()[:24]
+    return folder / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]

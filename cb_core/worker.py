@@ -181,9 +181,13 @@ class Worker:
 
     def _new_cell(self, name: str) -> Cell:
         cell = self.cells[name] = Cell(name, self._around, self._layers.get(name, NO_LAYER))
-        cell.inherit(self._declared_by_fleet(name))
+        self._give_others_options(cell)
         cell.adopt(self._settings(name), self.view.circuit(name))
         return cell
+
+    def _give_others_options(self, cell: Cell) -> None:
+        services = self.view.declarations.get(cell.name, {})
+        cell.inherit(declarations.from_others(services, self._service))
 
     def _declared_by_fleet(self, name: str) -> Declared:
         return declarations.combined(self.view.declarations.get(name, {}))
@@ -197,7 +201,7 @@ class Worker:
             for each_cell in list(self.cells.values()):
                 each_cell.lane.shut()
         elif kind == BREAKER and (cell := self.cells.get(name)):
-            cell.inherit(self._declared_by_fleet(name))
+            self._give_others_options(cell)
         elif kind != ORDER and (cell := self.cells.get(name)):
             fleet = self.view.circuit(name)
             if kind == SETTINGS:
@@ -265,7 +269,7 @@ class Worker:
     # The sync's chores.
 
     def pull(self, *, whole: bool) -> None:
-        self.view.pull(everything=whole and self.view.is_partial)
+        self.view.pull(whole=whole)
 
     def serve(self) -> None:
         if self.store.shared:

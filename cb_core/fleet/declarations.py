@@ -29,12 +29,16 @@ CIRCUIT_FIELDS = frozenset(
 class Declared(NamedTuple):
     fields: Mapping[str, Any]
     origins: Origins = NO_ORIGINS
-    at: float = 0.0  # On the store's clock.
+    at: float = 0.0  # When it was declared, on the store's clock.
+    seen: float = 0.0  # When its service was last known to be calling.
 
     @property
     def options(self) -> dict[str, Any]:
         sources = self.origins.sources
         return {key: value for key, value in self.fields.items() if sources.get(key) != "defaults"}
+
+    def says_the_same(self, other: "Declared") -> bool:
+        return (self.fields, self.origins) == (other.fields, other.origins)
 
     def under(self, other: "Declared", keys: Collection[str] | None = None) -> "Declared":
         """Add the other's options, or those among `keys`, where this has none of its own."""
@@ -46,7 +50,7 @@ class Declared(NamedTuple):
         }
         sources = {key: other.origins.sources.get(key, "code") for key in more}
         origins = self.origins._replace(sources={**self.origins.sources, **sources})
-        return Declared({**self.fields, **more}, origins, self.at) if more else self
+        return self._replace(fields={**self.fields, **more}, origins=origins) if more else self
 
 
 NOTHING = Declared({})
@@ -54,12 +58,26 @@ ByService = Mapping[str, Declared]  # Empty if only an operator has named the br
 
 
 def combined(services: ByService) -> Declared:
-    total, *earlier = sorted(services.values(), key=lambda each: -each.at) or [NOTHING]
+    shared = [each for each in services.values() if each.fields.get("shared", True)]
+    total, *earlier = sorted(shared or services.values(), key=lambda each: -each.at) or [NOTHING]
     for each in earlier:
         total = total.under(each)
         allows = total.origins.allows | each.origins.allows
         total = total._replace(origins=total.origins._replace(allows=allows))
     return total
+
+
+def from_others(services: ByService, own: str) -> Declared:
+    """Add up what the other services say of the shared circuit."""
+    others = services.keys() - {own, UNKNOWN_SERVICE}
+    return combined(
+        {k: services[k] for k in sorted(others) if services[k].fields.get("shared", True)}
+    )
+
+
+def weight(options: Collection[str]) -> tuple[bool, bool]:
+    """Within one service, a declaration does not replace one of more weight."""
+    return not CIRCUIT_FIELDS.isdisjoint(options), bool(options)
 
 
 def read(data: str) -> ByService:
@@ -83,12 +101,13 @@ def write(services: ByService) -> str:
 
 
 def _read_one(fields: Mapping[str, Any]) -> Declared:
-    return Declared(read_policy(fields) or {}, Origins.read(fields), stored.number(fields, "at", 0))
+    times = (stored.number(fields, key, 0) for key in ("at", "seen"))
+    return Declared(read_policy(fields) or {}, Origins.read(fields), *times)
 
 
 def _write_one(declared: Declared) -> dict[str, Any]:
     fields = policy.fields_as_json(declared.fields)
-    return {"policy": fields, **declared.origins.write(), "at": declared.at}
+    return {"policy": fields, **declared.origins.write(), "at": declared.at, "seen": declared.seen}
 
 
 def disagreement(reports: Sequence[WorkerReport], tuned: Collection[str]) -> str | None:

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from math import inf
 
 from cb_core.fleet import declarations, records
-from cb_core.fleet.declarations import UNKNOWN_SERVICE, Declared
+from cb_core.fleet.declarations import UNKNOWN_SERVICE, Declared, weight
 from cb_core.fleet.records import BREAKER, WorkerReport
 from cb_core.fleet.view import MOST_KEYS, View
 from cb_core.stores.base import Store
 
 _UNUSED_SECONDS = 600.0  # Options that no worker has had for this long are gone from the code.
+_LOOK_SECONDS = 60.0  # Between two looks at whether they are.
+_RETIRED_SECONDS = 86400.0  # A service that has not called for this long has its entry dropped.
+_SEEN_SECONDS = 3600.0  # How often a service that shares a breaker says that it is still calling.
 
 
 class Declarer:
@@ -21,6 +25,7 @@ class Declarer:
         self._now = now
         self._service = service
         self._announced: dict[str, Declared] = {}
+        self._looked_at = -inf
 
     def due(self, own: Mapping[str, Declared], active: Collection[str]) -> list[str]:
         """Return the names to declare. `active` ones have just been called."""
@@ -34,46 +39,71 @@ class Declarer:
             return []
         due = {name for name in unsure if self._should_replace(name, own[name])}
         self._announced.update({name: own[name] for name in unsure if name not in due})
-        return sorted(due)
+        called = {name: own[name] for name in active if name in own}
+        due.update(name for name, declared in called.items() if self._is_unseen(name, declared))
+        return sorted(due | self._abandoned(called))
 
     def _should_replace(self, name: str, declared: Declared) -> bool:
         entry = self._entry(name)
         if entry is None:
             return True
-        if (entry.fields, entry.origins) == (declared.fields, declared.origins):
+        if entry.says_the_same(declared):
             return False
-        if bool(entry.options) != bool(declared.options):
-            return bool(declared.options)
+        if weight(entry.options) != weight(declared.options):
+            return weight(entry.options) < weight(declared.options)
         # In a rolling deploy the newest wins, and the old workers do not write theirs back.
         return self._announced.get(name) is not declared
 
-    def abandoned(self, own: Mapping[str, Declared]) -> list[str]:
-        """Return the names whose stored options a deploy has dropped, leaving none."""
-        now = self._now() + self._view.offset
-        names = {
-            name
+    def _abandoned(self, own: Mapping[str, Declared]) -> set[str]:
+        """Return the names whose stored options a deploy has dropped."""
+        now, offset = self._now(), self._view.offset
+        weights = {
+            name: weight(entry.options)
             for name, declared in own.items()
             if (entry := self._entry(name))
-            and entry.options
-            and not declared.options
-            and abs(now - entry.at) >= _UNUSED_SECONDS
+            and weight(entry.options) > weight(declared.options)
+            and abs(now + offset - entry.at) >= _UNUSED_SECONDS
         }
-        for row in self._store.reports(now, sorted(names)) if names else ():
+        if not weights or now - self._looked_at < _LOOK_SECONDS:
+            return set()
+        names, self._looked_at = set(weights), now
+        for row in self._store.reports(now + offset, sorted(names)):
             with suppress(ValueError):
-                report = WorkerReport.read(row, self._view.offset)
-                is_ours = self._service in self._view.declarations[row.name]
-                if report.options != {} and (report.service == self._service or not is_ours):
+                report = WorkerReport.read(row, offset)
+                is_named = self._service in self._view.declarations[row.name]
+                is_ours = report.service == self._service or not is_named
+                has_them = report.options is None or weight(report.options) >= weights[row.name]
+                if is_ours and has_them and now - report.at < _UNUSED_SECONDS:
                     names.discard(row.name)
-        return sorted(names)
+        return names
+
+    def _is_unseen(self, name: str, declared: Declared) -> bool:
+        services, now = self._view.declarations.get(name, {}), self._now() + self._view.offset
+        entry = services.get(self._service)
+        if len(services) < 2 or entry is None or not entry.says_the_same(declared):
+            return False
+        return abs(now - entry.seen) >= _SEEN_SECONDS
 
     def declare(self, own: Mapping[str, Declared]) -> None:
         data: dict[tuple[str, str], str | None] = {}
+        now = self._now() + self._view.offset
         for name, declared in own.items():
-            services = dict(self._view.declarations.get(name, {}))
-            latest = max((each.at for each in services.values()), default=0)
-            at = records.next_edition(latest, self._now() + self._view.offset)
-            services.pop(UNKNOWN_SERVICE, None)
-            services[self._service] = declared._replace(at=at)
+            listed = self._view.declarations.get(name, {})
+            services = {
+                # A service that has a breaker to itself does not say when it calls.
+                service: each if len(listed) > 1 else each._replace(seen=now)
+                for service, each in listed.items()
+                if service != UNKNOWN_SERVICE
+                and (len(listed) == 1 or now - each.seen < _RETIRED_SECONDS)
+            }
+            entry = listed.get(self._service)
+            latest = max((each.at for each in listed.values()), default=0)
+            at = (
+                entry.at
+                if entry and entry.says_the_same(declared)
+                else records.next_edition(latest, now)
+            )
+            services[self._service] = declared._replace(at=at, seen=now)
             data[BREAKER, name] = declarations.write(services)
         if self._view.write(data):
             self._announced.update(own)

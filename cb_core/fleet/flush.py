@@ -27,6 +27,9 @@ class FirstCalls:
     def __init__(self) -> None:
         self._made: Counter[str] = Counter()
         self._until = inf
+        # The store was too slow for the first of them, so only those whose process lingers would
+        # be reported. They are then no evidence for the fleet.
+        self.are_late = False
 
     def remain(self, name: str, now: float) -> bool:
         return now < self._until and self._made[name] < FIRST_CALLS
@@ -55,12 +58,16 @@ class Flush(NamedTuple):
             self.give_up()
 
     def wait_or_defer(self) -> None:
+        if under_timeout.get():
+            return
         if event_loops.running():
             _deferred.set(self)
         else:
             self.wait()
 
 
+# Set inside a call that has a timeout, which a wait must not use up once the work is done.
+under_timeout = ContextVar("breakerboard_under_timeout", default=False)
 _deferred: ContextVar[Flush | None] = ContextVar("breakerboard_flush", default=None)
 
 

@@ -10,6 +10,7 @@ import tempfile
 from contextlib import suppress
 from math import inf
 from pathlib import Path
+from typing import Any
 
 from cb_core.clock import Clock
 from cb_core.fleet import stored
@@ -33,7 +34,8 @@ class LocalCopy:
         self._interval = interval
         self._saved_changes = -1  # The view's count, when it was last saved.
         self._vouched_at = self._consulted_at = -inf
-        self._version_read = (0, 0)
+        self._text = ""  # As last read or written,
+        self._data: dict[str, Any] = {}  # and the records in it.
         self._has_warned = False
 
     def save(self) -> None:
@@ -87,29 +89,28 @@ class LocalCopy:
             return True
         skew = self._clock.monotonic() + self._view.offset - wall
         data = {f"{record.kind}\n{record.name}": record.data for record in records}
+        self._text, self._data = stored.dump({"skew": skew, "records": data}), data
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, "draft")
-            draft.write_text(stored.dump({"skew": skew, "records": data}))
+            draft.write_text(self._text)
             os.utime(draft, (wall - age,) * 2)
             draft.replace(path)
         return True
 
     def _recall(self, path: Path) -> None:
         try:
-            found = path.stat()
-            if abs(self._clock.time() - found.st_mtime) > TRUSTED_SECONDS:
+            if abs(self._clock.time() - path.stat().st_mtime) > TRUSTED_SECONDS:
                 raise ValueError("it is too old")
-            if self._version_read == (found.st_ino, found.st_mtime_ns):
+            if (text := path.read_text()) == self._text:
                 return
-            fields = stored.load(path.read_text())
+            fields = stored.load(text)
             skew = stored.get(fields, "skew", float, 0.0)  # Of the store's clock from the host's.
             data = stored.get(fields, "records", dict, {})
-            keys = [key.split("\n") for key in data]
+            keys = [key.split("\n") for key in data if data[key] != self._data.get(key)]
             records = [Record(kind, name, data[f"{kind}\n{name}"]) for kind, name in keys]
         except (FileNotFoundError, ValueError):
             self._view.forget_recalled()
-            self._version_read = (0, 0)
+            self._text, self._data = "", {}
             return
-        offset = self._clock.time() + skew - self._clock.monotonic()
-        self._view.recall(records, offset)
-        self._version_read = (found.st_ino, found.st_mtime_ns)
+        self._view.recall(records, self._clock.time() + skew - self._clock.monotonic())
+        self._text, self._data = text, data

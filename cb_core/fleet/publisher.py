@@ -144,7 +144,8 @@ class Publisher:
         own = {name: each.declared for name, each in sources.items() if not each.made_at_run_time}
         if stage >= Stage.LEAVING and self._view.is_partial and len(own) > MOST_KEYS:
             self._view.pull(everything=True)
-        self._declare(own, self._declarer.due(own, active))
+        due = self._declarer.due(own, active)
+        self._write_each(due, lambda some: self._declarer.declare({n: own[n] for n in some}))
 
     def tidy(self, stage: Stage) -> None:
         """Now and then, delete and merge what no longer matters in the store."""
@@ -155,8 +156,6 @@ class Publisher:
             return
         with locked():
             called = {name: self._sources[name] for name in process.sent if name in self._sources}
-        own = {name: each.declared for name, each in called.items() if not each.made_at_run_time}
-        self._declare(own, self._declarer.abandoned(own))
         if process.tidies_early and (names := sorted(process.sent_as_new & called.keys())):
             rows = defaultdict(list)
             for row in self._store.reports(now + offset, names):
@@ -166,9 +165,6 @@ class Publisher:
                     self._store.publish(changes, [])
         self._store.prune(now + offset, now + offset - JOURNAL_SECONDS, JOURNAL_ENTRIES)
         process.last_pruned = now
-
-    def _declare(self, own: Mapping[str, Declared], names: Sequence[str]) -> None:
-        self._write_each(names, lambda some: self._declarer.declare({n: own[n] for n in some}))
 
     def _withdraw(self, process: _Process, names: Collection[str]) -> None:
         if names:

@@ -57,7 +57,8 @@ class RecordCache:
         self._records: dict[Key, Record] = {}
         self._lost: set[Key] = set()  # The store has an older or a damaged record, or none.
         self._misdated: set[Key] = set()  # Written before the store's clock stepped back.
-        self._recalled: set[Key] = set()  # From the local copy, until the store first answers.
+        self._copied: set[Key] = set()  # From the local copy, since the last read.
+        self._recalled: set[Key] = set()  # Of those, the ones that the store will overrule.
         # Each tells whether it took the record, or knows a newer one.
         self._appliers = {
             BREAKER: self._apply_declarations,
@@ -95,7 +96,7 @@ class RecordCache:
             for key, fields in timed.items():
                 if not fields.get("until"):
                     continue
-                if step < 0 and fields["until"] > store_time:
+                if step < 0 and fields["until"] > store_time and key not in self._copied:
                     fields = settings_merge.moved_in_time(fields, step)
                     self._misdated.add(key)
                 with suppress(ValueError):
@@ -124,6 +125,7 @@ class RecordCache:
                 with suppress(ValueError):
                     self._appliers[kind](name, data)
                 if self._edition(kind, name) != before:
+                    self._copied.add((kind, name))
                     (self._recalled if is_new else self._lost).add((kind, name))
                     self._changed(kind, name)
 

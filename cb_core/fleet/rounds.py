@@ -66,6 +66,7 @@ class Link:
         self.fresh_until = -inf  # So a forked child does not trust its parent's view.
         self.wake = inf  # When a round is wanted, if sooner than the next.
         self.reading_since = inf  # By the real clock.
+        self.read_seconds = 0.0  # That the last read took.
         self.busy_rounds = 0
         self.has_answered = False
 
@@ -158,6 +159,7 @@ class Rounds:
         asked, link.reading_since = self._now(), time.monotonic()
         try:
             self._chores.pull(whole=whole)
+            link.read_seconds = time.monotonic() - link.reading_since
         finally:
             link.reading_since = inf
         self._chores.save_copy()

@@ -26,6 +26,7 @@ CONTROL_SECONDS = 5.0  # How long an operator waits for the store.
 CLOSE_SECONDS = 3.0  # How long `close` waits for the last flush.
 HUNG_SECONDS = 15.0  # A round that takes this long is interrupted.
 START_SECONDS = 1.0  # A thread that has not begun by then is replaced.
+_TRIPS_FOR_A_PROBE = 4  # The rest of the round in progress, a read and a write.
 _WAKING = 0.8  # Of `max_store_wait` is spent waiting. The rest lets a busy machine wake us.
 
 
@@ -72,14 +73,20 @@ class Sync(Rounds):
         self._after_waiting(in_vain=in_vain)
 
     def _after_waiting(self, *, in_vain: bool) -> None:
+        link = self._link.get()
         if in_vain:
             self._give_up()
-        if not self.is_fresh:
+            link.first_calls.are_late |= not link.has_answered
+        if link.health.down and not self.is_fresh:
             self._chores.consult_copy()
 
     def has_first_calls(self, name: str) -> bool:
         """Tell whether the breaker's next outcome is to be flushed."""
         return self._flushes and self._link.get().first_calls.remain(name, self._now())
+
+    def is_fair_evidence(self, name: str) -> bool:
+        """Tell whether the breaker's next outcome is as likely to be reported, good or bad."""
+        return not (self._link.get().first_calls.are_late and self.has_first_calls(name))
 
     def flush_outcome(self, name: str, *, is_probe: bool = False) -> None:
         """After a probe or a first call, wait up to `max_store_wait` for the store to have it."""
@@ -94,8 +101,11 @@ class Sync(Rounds):
         with locked():
             done = link.flushing = link.flushing or Latch()
             self._queue_round(process)
+        seconds = self._max_wait * _WAKING
+        if is_first and is_probe:  # If it is lost, a fleet of jobs may stay open for good.
+            seconds = max(seconds, _TRIPS_FOR_A_PROBE * min(link.read_seconds, self._max_wait))
         if self._keep_running(process):
-            Flush(done, self._max_wait * _WAKING, self._give_up_flushing).wait_or_defer()
+            Flush(done, seconds, self._give_up_flushing).wait_or_defer()
 
     def _give_up_flushing(self) -> None:
         self._link.get().first_calls.end()

@@ -14,7 +14,7 @@ from cb_core.window import Counts, added
 # A worker that is calling reports every 5 s, and a quiet one answers an ask. So one that has been
 # silent for this long, without saying that it was going, is taken for dead.
 SILENT_SECONDS = 8.0
-_MISSED_CALLS = 4  # Workers have stopped calling when this many of their usual pauses have passed.
+_MISSED_CALLS = 10  # Workers have stopped calling when this many of their usual pauses have passed.
 
 
 class Verdict(NamedTuple):
@@ -231,5 +231,7 @@ def _is_calling(pool: Sequence[_Share], worst: Sequence[_Share], now: float, win
     )
     # Together they may have a rhythm that none has alone, as the runs of a cron job do.
     rhythms = [(last, (last - first) / (calls - 1) if calls > 1 else 0)]
-    rhythms += [(tally.last_call, tally.pause) for tally in tallies]
+    rhythms += [
+        (tally.last_call, tally.pause) for tally in tallies if now - tally.last_call <= window
+    ]
     return any(now - at <= max(SILENT_SECONDS, _MISSED_CALLS * pause) for at, pause in rhythms)

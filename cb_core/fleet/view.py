@@ -52,18 +52,20 @@ class View(RecordCache):
 
     # Reading.
 
-    def pull(self, *, everything: bool = False) -> None:
+    def pull(self, *, whole: bool = False, everything: bool = False) -> None:
+        """Read what has changed, or `everything` anew. With `whole`, put none of it off."""
         asked = self._now()
         is_due = asked >= self._reload_at
-        missed_a_closing = asked - self.pulled_at > AWAY_SECONDS and self.tripped_names()
+        may_have_missed_a_closing = asked - self.pulled_at > AWAY_SECONDS and self.tripped_names()
         # A caller may be waiting, and there is no limit to the number of declarations.
         is_urgent = self._store.blocking and asked - self.pulled_at > 2 * self._interval
-        if not everything and (
-            missed_a_closing or (is_due and is_urgent and not self._has_put_off_reload)
-        ):
+        puts_off = may_have_missed_a_closing or (
+            is_due and is_urgent and not self._has_put_off_reload
+        )
+        if puts_off and not (whole or everything):
             return self._pull_what_calls_need(asked)
 
-        everything = everything or is_due
+        everything = everything or is_due or bool(puts_off) or (whole and self.is_partial)
         changes = self._store.changes(Revision() if everything else self._revision)
         is_whole = everything or not changes.revision.follows(self._revision)
         if not (is_whole or changes.revision.follows(self._written)):
@@ -99,6 +101,7 @@ class View(RecordCache):
         self._revision = self._written = changes.revision
         with locked():
             self.forget_recalled()
+            self._copied.clear()
             self.pulled_at = self.confirmed_at = asked
 
     def recheck(self) -> None:

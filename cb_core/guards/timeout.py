@@ -5,6 +5,7 @@ from typing import Any
 from weakref import ref
 
 from cb_core import event_loops
+from cb_core.fleet.flush import under_timeout
 from cb_core.guards.admission import can_wait, working_in
 from cb_core.guards.pool import Job, NoThreadError, Pool
 from cb_core.permit import Permit
@@ -12,6 +13,7 @@ from cb_core.permit import Permit
 
 def on_a_thread(permit: Permit, pool: Pool, job: Job, seconds: float) -> Any:
     """Return the job's result, or raise its error or the timeout's."""
+    job.context.run(under_timeout.set, True)
     if permit._slot:
         job.context.run(working_in.set, (*working_in.get(), (permit._cell, ref(permit._slot))))
     try:
@@ -36,7 +38,7 @@ def on_a_thread(permit: Permit, pool: Pool, job: Job, seconds: float) -> Any:
 class Deadline:
     """Cancels an `async with` block when the policy's timeout has passed."""
 
-    __slots__ = ("_permit", "_seconds", "_timeout")
+    __slots__ = ("_permit", "_seconds", "_timeout", "_was_under_timeout")
 
     def __init__(self, permit: Permit) -> None:
         self._permit = permit
@@ -47,6 +49,8 @@ class Deadline:
     async def __aenter__(self) -> None:
         if self._timeout:
             await self._timeout.__aenter__()
+            self._was_under_timeout = under_timeout.get()
+            under_timeout.set(True)
 
     async def __aexit__(
         self,
@@ -55,6 +59,7 @@ class Deadline:
         traceback: TracebackType | None,
     ) -> None:
         if self._timeout:
+            under_timeout.set(self._was_under_timeout)
             try:
                 await self._timeout.__aexit__(kind, error, traceback)
             except TimeoutError:

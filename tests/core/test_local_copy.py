@@ -5,7 +5,7 @@ import redis
 from redis.sentinel import Sentinel
 
 from cb_core.stores.redis import RedisStore
-from tests.support.calls import rejection, succeed
+from tests.support.calls import eventually, rejection, succeed
 from tests.support.stores import FaultyStore
 
 
@@ -24,9 +24,22 @@ def store(own_tmp, clock, make_registry):
     return store
 
 
-@pytest.mark.parametrize("wait", [0, 30])
-def test_it_binds_a_first_call_whatever_the_wait(make_registry, store, wait):
-    rejection(make_registry(store, max_store_wait=wait).get("a"))
+def test_it_binds_a_first_call(make_registry, store):
+    rejection(make_registry(store).get("a"))
+
+
+def test_without_a_wait_it_is_used_only_once_a_read_has_failed(make_registry, store, clock):
+    store.thawed.clear()
+    breaker = make_registry(store, max_store_wait=0).get("a", fallback=lambda *_: "refused")
+    assert breaker.call(str, "ran") == "ran"
+    store.thawed.set()
+    eventually(lambda: clock.advance(1) or breaker.call(str) == "refused")
+
+
+def test_a_path_that_is_no_text_has_one_too(make_registry, own_tmp):
+    breakers = make_registry(f"sqlite:///{own_tmp}/\udcff.db")
+    breakers.control.force_open("a")
+    assert len(list(own_tmp.glob("*/*"))) == 1
 
 
 @pytest.mark.parametrize(

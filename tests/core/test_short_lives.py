@@ -1,8 +1,13 @@
 """Each way of making a call has the store told of its outcome before `os._exit` can come."""
 
+import asyncio
+
 import pytest
 
+from cb_core.fleet.flush import FIRST_CALLS
+from tests.support.calls import succeed
 from tests.support.projects import script
+from tests.support.stores import FaultyStore
 
 JOB = """
 import asyncio, contextlib, os, sys, trio, cb_core
@@ -96,3 +101,27 @@ def test_a_child_does_not_report_its_parents_calls_again(tmp_path, make_registry
     url = f"sqlite:///{tmp_path}/b.db"
     script(source, url)
     assert make_registry(url, clock=None).control.status("a").calls == 13
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_wait_for_the_store_does_not_use_up_an_outer_timeout(make_registry, is_async):
+    store = FaultyStore()
+    breakers = make_registry(store, max_store_wait=30)
+    succeed(breakers.get("outer"), FIRST_CALLS)
+
+    def charge():
+        store.thawed.clear()
+        return "receipt"
+
+    async def checkout():
+        async with breakers.get("inner"):
+            return charge()
+
+    try:
+        outer = breakers.get("outer", timeout=5)
+        if is_async:
+            assert asyncio.run(outer.call_async(checkout)) == "receipt"
+        else:
+            assert outer.call(breakers.get("inner").call, charge) == "receipt"
+    finally:
+        store.thawed.set()

@@ -113,3 +113,19 @@ def test_a_store_that_freezes_during_a_first_call_delays_one_call(world):
     permit.success()
     assert len(world.in_turn([worker], 20, gap=0.1)) == 20
     assert 0 < world.now - began - 20 * 0.1 <= 0.25
+
+
+@pytest.mark.parametrize("latency", [0.11, 0.15])
+def test_jobs_close_it_on_a_store_that_is_only_just_quick_enough(world, tripped, latency):
+    for process in tripped:
+        process.kill()
+    world.run(COOL_DOWN)
+    world.latency = latency
+    assert jobs(world, 20) == 20
+    assert world.status().state == "closed"
+
+
+def test_jobs_that_cannot_connect_in_time_give_no_biased_evidence(world):
+    world.connecting = 0.26
+    assert jobs(world, 100, fails=lambda n: n % 10 == 0) == 100
+    assert world.fleet_said() == []

@@ -187,7 +187,7 @@ def one_worker_sees_the_outage(fleet, world):
     failing, quiet, _ = fleet.workers
     fleet.call(quiet)
     fleet.fails, fleet.may_be_open, said = lambda: True, True, len(world.fleet_said())
-    for _ in range(17 * 5):
+    for _ in range(15 * 5):
         fleet.call(failing)
         world.run(0.2)
     fleet.fails = lambda: False

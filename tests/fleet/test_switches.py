@@ -1,5 +1,7 @@
 """Old and new workers agree on a switch, whatever has happened to the store or the host."""
 
+from unittest import mock
+
 import pytest
 
 from cb_core import LoadShedError
@@ -189,3 +191,33 @@ def test_a_step_back_of_the_stores_clock_revives_no_rule(world, workers):
     world.run(2)
     assert workers[1].call()
     assert world.job("new host")
+
+
+def test_a_step_back_does_not_end_a_later_switch_that_came_from_the_local_copy(world):
+    idle, busy = world.start_many(2)
+    world.in_turn([busy], 7, gap=10)
+    world.store_clock.skew -= 600
+    world.in_turn([busy], 7, gap=10)
+    busy.control.force_open("a", duration=300)
+    world.latency = 0.3
+    idle.call()
+    world.run(3)
+    assert world.status().mode == "forced_open"
+
+
+def test_a_pattern_from_an_idle_process_covers_breakers_declared_meanwhile(world):
+    admin = world.start("admin").control
+    admin.statuses()
+    world.run(120)
+    worker = world.start()
+    worker.registry.get("another")
+    worker.call()
+    world.run(3600)
+    assert admin.force_open("a*") == ["a", "another"]
+
+
+def test_a_worker_without_the_store_does_not_take_in_an_unchanged_copy_again(world, forced):
+    world.is_stopped = True
+    with mock.patch("cb_core.fleet.records.Settings.read") as read:
+        assert world.in_turn(forced, 8, gap=1) == []
+    read.assert_not_called()

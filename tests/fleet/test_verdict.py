@@ -198,3 +198,14 @@ def test_a_healthy_worker_that_calls_seldom_still_outvotes_a_sick_one(world, eve
         assert healthy.call()
         world.in_turn([sick], every, gap=1, fails=True)
     assert world.fleet_said() == []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_nor_does_one_that_calls_at_random_moments_get_taken_for_quiet(world, seed):
+    sick, healthy = world.start_many(2, hosts=2)
+    world.draw.seed(seed)
+    for n in range(20):
+        assert healthy.call()
+        seconds = round(world.draw.expovariate(1 / 10))
+        world.in_turn([sick], min(seconds, 40), gap=1, fails=n >= 10)
+    assert world.fleet_said() == []
