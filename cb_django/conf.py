@@ -15,7 +15,6 @@ from cb_core.monitoring import read_token
 from cb_core.process import under_pytest
 from cb_core.stores import Store, open_store
 from cb_core.text import nearest, quoted
-from cb_django.project_store import ProjectStore
 from cb_django.store import OrmStore
 
 SETTING = "CIRCUIT_BREAKERS"
@@ -45,7 +44,7 @@ def database(arguments: Mapping[str, Any]) -> str | None:
 def store(arguments: Mapping[str, Any]) -> Store:
     if "store" in arguments:
         return open_store(arguments["store"])
-    return ProjectStore(database(arguments), _refuse_in_tests)
+    return OrmStore(database(arguments), _refuse_in_tests)
 
 
 def store_for_tests(arguments: Mapping[str, Any]) -> Any:

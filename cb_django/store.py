@@ -28,6 +28,7 @@ from cb_core.stores.base import (
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.sqlite_file import sqlite_caveat, sqlite_turn
 from cb_core.text import describe
+from cb_django import sqlite_wal
 from cb_django.charsets import is_charset_error
 from cb_django.connection import ALIAS, CLOCKS, Connection, lost_a_race
 from cb_django.parking import OrmParking
@@ -133,6 +134,18 @@ class OrmStore(Store):
             return Changes(Revision(head.epoch, head.counter), float(head.now), records)
 
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
+        if not any(entry.audit for entry in entries):
+            return self._write(records, entries)
+        try:  # It is an operator's change.
+            with sqlite_wal.for_operator():
+                return self._write(records, entries)
+        except RecordRefusedError as error:
+            raise StoreError(
+                "its character set cannot hold this breaker's name, so nothing was changed. "
+                f"`manage.py check --database {self.alias}` says how to convert it (W009)"
+            ) from error
+
+    def _write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
         keyed = {hashed(record.kind, record.name): record for record in records}
         with self._using() as connection, connection.exclusive():
             head = _heads(connection).select_for_update().first() or _create_head(connection)
