@@ -4,6 +4,9 @@ There, a transaction that has read cannot write once another connection has comm
 again does not help. SQLite lets that other connection commit freely. So each deferred transaction
 of the project holds a shared lock on the WAL file, and the store writes only while it holds that
 lock exclusively. SQLite itself never locks this file, so its own locks are not disturbed.
+
+Transactions that overlap would never leave that lock free. So a write that has to wait closes a
+turnstile, at which new transactions wait until the open ones have ended.
 """
 
 import os
@@ -14,6 +17,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -28,7 +32,8 @@ if sys.platform != "win32":
 Execute = Callable[..., Any]
 
 TRANSACTION_WAIT_SECONDS = 2.0  # For a write of the store's to end. It takes milliseconds.
-OPERATOR_WAIT_SECONDS = 1.0  # For the project's transactions to end.
+WRITE_WAIT_SECONDS = 0.8  # For the project's transactions to end. A fork waits 1 s for a write.
+REST_SECONDS = 3.0  # The turnstile stays open this long after a wait that was in vain.
 
 _is_for_operator = ContextVar("breakerboard_operators_write", default=False)
 
@@ -52,6 +57,15 @@ def _wal_file(db: sqlite3.Connection) -> str | None:
     return f"{db.execute('PRAGMA database_list').fetchall()[0][2]}-wal"
 
 
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.001)
+    return True
+
+
 class _Lock:
     """A lock on a file. It ends with `release`, or when nothing refers to it any more."""
 
@@ -59,16 +73,13 @@ class _Lock:
         self._descriptor = os.open(path, os.O_RDONLY)
         self._close = weakref.finalize(self, _unlock, self._descriptor, os.getpid())
 
-    def acquire(self, *, shared: bool, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while True:
-            with suppress(BlockingIOError):
-                mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-                fcntl.flock(self._descriptor, mode | fcntl.LOCK_NB)
-                return True
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.001)
+    def try_acquire(self, *, shared: bool) -> bool:
+        mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        try:
+            fcntl.flock(self._descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
 
     def release(self) -> None:
         self._close()
@@ -80,6 +91,59 @@ def _unlock(descriptor: int, owner: int) -> None:
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)
+
+
+class _Turnstile:
+    """A file beside the WAL file, made when a write first has to wait.
+
+    It is closed while any write holds a shared lock on it. Its text is the time of the last wait
+    that was in vain, so that all processes rest together while a long transaction is open.
+    """
+
+    def __init__(self, wal_file: str) -> None:
+        self._path = Path(f"{wal_file}-breakers")
+
+    def pass_through(self) -> None:
+        with suppress(OSError):  # Usually, no write has made the file.
+            lock = _Lock(str(self._path))
+            try:
+                self._wait(lambda: lock.try_acquire(shared=False))
+            finally:
+                lock.release()
+
+    def close_until(self, condition: Callable[[], bool]) -> bool:
+        """Hold new transactions back until the condition is met, and tell whether it was."""
+        try:
+            self._path.open("a").close()
+            lock = _Lock(str(self._path))
+        except OSError:  # It belongs to another user.
+            return _wait_until(condition, WRITE_WAIT_SECONDS)
+        try:
+            return self._wait(lambda: lock.try_acquire(shared=True) and condition())
+        finally:
+            lock.release()
+
+    def _wait(self, condition: Callable[[], bool]) -> bool:
+        if not _wait_until(lambda: condition() or self._is_resting(), WRITE_WAIT_SECONDS):
+            with suppress(OSError):
+                self._path.write_text(str(time.time()))
+        return condition()
+
+    def _is_resting(self) -> bool:
+        try:
+            return 0 <= time.time() - float(self._path.read_text()) < REST_SECONDS
+        except (OSError, ValueError):
+            return False
+
+
+def _lock_until_transaction_ends(connection: BaseDatabaseWrapper, path: str) -> None:
+    # A function of its own, so that no traceback of a failed statement refers to the lock.
+    _Turnstile(path).pass_through()
+    with suppress(OSError):
+        lock = _Lock(path)
+        _wait_until(lambda: lock.try_acquire(shared=True), TRANSACTION_WAIT_SECONDS)
+        # A rollback discards the callback, which releases the lock too.
+        connection.on_commit(lock.release)
 
 
 class ProjectTransactions:
@@ -98,11 +162,7 @@ class ProjectTransactions:
                     self._to_lock = _wal_file(connection.connection)
         elif path and connection.in_atomic_block and self._holds_the_store(connection.alias):
             # This is the transaction's first statement. At BEGIN, on_commit would run at once.
-            with suppress(OSError):
-                lock = _Lock(path)
-                lock.acquire(shared=True, seconds=TRANSACTION_WAIT_SECONDS)
-                # A rollback discards the callback, which releases the lock too.
-                connection.on_commit(lock.release)
+            _lock_until_transaction_ends(connection, path)
         return execute(sql, params, many, context)
 
 
@@ -122,9 +182,15 @@ class StoreWrites:
 
     def _acquire(self, path: str) -> None:
         lock = self._lock = _Lock(path)
-        if _is_for_operator.get():
-            lock.acquire(shared=False, seconds=OPERATOR_WAIT_SECONDS)
-        elif not lock.acquire(shared=False, seconds=0):
+        acquire = partial(lock.try_acquire, shared=False)
+        if acquire():
+            return
+        deadline = time.monotonic() + WRITE_WAIT_SECONDS
+        if _Turnstile(path).close_until(acquire):
+            return
+        if _is_for_operator.get():  # It waits its full time, even while the turnstile rests.
+            _wait_until(acquire, deadline - time.monotonic())
+        else:
             raise StoreBusyError("one of the project's transactions is open")
 
     def release(self) -> None:

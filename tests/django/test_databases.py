@@ -74,21 +74,28 @@ def test_the_check_makes_no_file_and_accepts_a_plain_one(run, tmp_path):
     assert run(SQLITE, source) == "[]\n[]\n[]\n"
 
 
-@pytest.mark.parametrize("ending", ["query('INSERT INTO orders VALUES (1)')", "1 / 0"])
-def test_in_wal_mode_a_report_waits_for_the_projects_transaction(run, wal, ending):
-    source = f"""
+PUBLISH = """
+        import threading, time
         from concurrent.futures import ThreadPoolExecutor
-        from contextlib import suppress
         from cb_core.stores.base import Report, StoreBusyError
+        from cb_django import sqlite_wal
 
         def publish():
             try:
-                breakers._worker().store.publish([Report("a", "worker", "{{}}", 9e9)], [])
+                breakers._worker().store.publish([Report("a", "worker", "{}", 9e9)], [])
             except StoreBusyError:
                 return "put off"
             return "written"
 
         migrate()
+"""
+
+
+@pytest.mark.parametrize("ending", ["query('INSERT INTO orders VALUES (1)')", "1 / 0"])
+def test_in_wal_mode_a_report_waits_for_the_projects_transaction(run, wal, ending):
+    source = f"""
+        from contextlib import suppress
+
         with ThreadPoolExecutor() as pool:
             with suppress(ZeroDivisionError), transaction.atomic():
                 with suppress(KeyError), transaction.atomic():
@@ -98,7 +105,7 @@ def test_in_wal_mode_a_report_waits_for_the_projects_transaction(run, wal, endin
                 {ending}
             print(pool.submit(publish).result(), len(query("SELECT * FROM orders")))
     """
-    assert run(SQLITE, source) == f"put off\nwritten {int('INSERT' in ending)}\n"
+    assert run(SQLITE, PUBLISH + source) == f"put off\nwritten {int('INSERT' in ending)}\n"
 
 
 def test_in_wal_mode_a_long_transaction_cannot_keep_the_operator_out(run, wal):
@@ -141,6 +148,64 @@ def test_in_wal_mode_a_circuit_recovers_though_every_call_is_in_a_transaction(ru
         print("closed")
     """
     assert run(SQLITE, source, MAX_STORE_WAIT=0.25) == "closed\n"
+
+
+def test_in_wal_mode_overlapping_transactions_do_not_starve_a_report(run, wal):
+    source = """
+        sqlite_wal.WRITE_WAIT_SECONDS = 30  # However slow the machine is.
+        overlapping, done, begun = threading.Event(), threading.Event(), []
+
+        def requests():
+            while not done.is_set():
+                with transaction.atomic():
+                    query("SELECT * FROM orders")
+                    begun.append(mine := object())
+                    if len(begun) > 4:
+                        overlapping.set()
+                    # Stay open until another has begun, unless none is let in.
+                    deadline = time.monotonic() + 0.5
+                    while begun[-1] is mine and time.monotonic() < deadline:
+                        time.sleep(0.01)
+
+        with ThreadPoolExecutor() as pool:
+            threads = [pool.submit(requests) for _ in range(4)]
+            overlapping.wait()
+            print(publish())
+            done.set()
+            print([thread.result() for thread in threads])
+    """
+    assert run(SQLITE, PUBLISH + source) == f"written\n{[None] * 4}\n"
+
+
+def test_in_wal_mode_a_long_transaction_is_not_waited_for_again_at_once(run, wal):
+    source = """
+        sqlite_wal.REST_SECONDS = 9e9
+
+        def request():
+            with transaction.atomic():
+                return query("SELECT * FROM orders")
+
+        with ThreadPoolExecutor() as pool, transaction.atomic():
+            query("SELECT * FROM orders")
+            print(pool.submit(publish).result())
+            sqlite_wal.WRITE_WAIT_SECONDS = 9e9  # Any further wait would be for ever.
+            print(pool.submit(publish).result(20), pool.submit(request).result(20))
+            query("INSERT INTO orders VALUES (1)")
+        print(publish())
+    """
+    assert run(SQLITE, PUBLISH + source) == "put off\nput off []\nwritten\n"
+
+
+def test_in_wal_mode_a_kept_exception_does_not_keep_reports_out(run, wal):
+    source = """
+        try:
+            with transaction.atomic():
+                query("SELECT * FROM missing")
+        except django.db.OperationalError as error:
+            kept = error
+        print(publish())
+    """
+    assert run(SQLITE, PUBLISH + source) == "written\n"
 
 
 @pytest.fixture(scope="module")
