@@ -6,7 +6,6 @@ No method of the app is replaced, because Flask changes their signatures between
 import logging
 from collections.abc import Callable
 from functools import partial, wraps
-from traceback import walk_tb
 from typing import Any
 
 from flask import (
@@ -17,6 +16,7 @@ from flask import (
     got_request_exception,
     has_request_context,
     request,
+    request_started,
 )
 from flask.typing import ResponseReturnValue
 from jinja2 import TemplateNotFound
@@ -28,6 +28,9 @@ from cb_flask import routes
 Handler = Callable[[Any], Any]
 
 _INSTALLED = "breakerboard.errors"  # A key in the app's extensions.
+# Keys in a request's environ.
+_HANDLER_RAN = "breakerboard.handler_ran"
+_ANSWERED = "breakerboard.answered"  # It has a response, and after_request functions have begun.
 
 
 def install(app: Flask) -> None:
@@ -38,6 +41,7 @@ def install(app: Flask) -> None:
     # Handlers go by class, and an SDK may wrap a rejection in an exception of any class.
     if Exception not in registered:
         app.register_error_handler(Exception, _leave_unhandled)
+    request_started.connect(_watch_for_answer, app)
     got_request_exception.connect(_on_unhandled, app)
     app.extensions[_INSTALLED] = True
 
@@ -58,15 +62,33 @@ def watch_handlers(app: Flask) -> None:
 def _watched(handler: Handler, *, takes_everything: bool) -> Handler:
     @wraps(handler, updated=())
     def watched(error: Exception) -> Any:
+        run = current_app.ensure_sync(handler)
+        if _is_flasks_own_500(error):
+            return run(error)
+        request.environ[_HANDLER_RAN] = True
         try:
             if takes_everything and (rejection := unavailable.rejection_behind(error)):
-                return _handle(rejection)
-            return current_app.ensure_sync(handler)(error)
+                return _run_catch_all(run, error, rejection)
+            return run(error)
         finally:
-            if not _is_flasks_own_500(error):
-                routes.note(error)
+            routes.note(error)
 
     return watched
+
+
+def _run_catch_all(handler: Handler, error: Exception, rejection: RejectedError) -> Any:
+    """Keep its answer, unless that is a 500 or it raises the error again."""
+    try:
+        response = current_app.make_response(handler(error))
+    except Exception as raised:
+        if raised is not error:
+            raise
+    else:
+        if response.status_code != 500:
+            return response
+        return _handle(rejection)
+    # A handler that passed on an SDK's error may still want the rejection inside it.
+    return _handle(rejection, ask_catch_all=rejection is not error)
 
 
 def _is_flasks_own_500(error: Exception) -> bool:
@@ -83,12 +105,12 @@ def _leave_unhandled(error: Exception) -> HTTPException:
     raise error
 
 
-def _handle(rejection: RejectedError) -> ResponseReturnValue:
-    """Call the handler that Flask would choose if none were registered for `Exception`."""
+def _handle(rejection: RejectedError, *, ask_catch_all: bool = False) -> ResponseReturnValue:
+    """Call the handler that Flask would choose, by default leaving out those for `Exception`."""
     for scope in (*request.blueprints, None):
         handlers = current_app.error_handler_spec[scope][None]
         for kind in type(rejection).__mro__:
-            if kind is not Exception and kind in handlers:
+            if kind in handlers and (ask_catch_all or kind is not Exception):
                 answer: ResponseReturnValue = current_app.ensure_sync(handlers[kind])(rejection)
                 return answer
     return _respond(rejection)
@@ -98,12 +120,22 @@ def _handle(rejection: RejectedError) -> ResponseReturnValue:
 # log the exception and answer 500. For a rejection, that answer is replaced and the log is spared.
 
 
+def _watch_for_answer(app: Flask, **extra: Any) -> None:
+    after_this_request(_mark_answered)  # It runs before every after_request function.
+
+
+def _mark_answered(response: Response) -> Response:
+    request.environ[_ANSWERED] = True
+    return response
+
+
 def _on_unhandled(app: Flask, exception: BaseException, **extra: Any) -> None:
     _replace_500(exception)
 
 
 def _should_log(record: logging.LogRecord) -> bool:
     # With a handler of its own for `Exception`, Flask-RESTX sends no signal, and only logs.
+    # Only Flask's `log_exception` counts: a rejection that the app logs itself stays in the log.
     error = record.exc_info[1] if record.exc_info else None
     if error is None or record.funcName != "log_exception" or not has_request_context():
         return True
@@ -114,11 +146,13 @@ def _replace_500(error: BaseException) -> bool:
     """If the error is a rejection, have the request answered as one, and return true."""
     if not has_request_context():
         return False
-    if any(frame.f_code.co_name == "finalize_request" for frame, _ in walk_tb(error.__traceback__)):
+    if _ANSWERED in request.environ:
         # An after_request function raised it. The view has run, so no 503 may invite a retry.
         routes.end(error)
         return False
     routes.note(error)
+    if _HANDLER_RAN in request.environ:  # The handler raised it, or left it unhandled.
+        return False
     rejection = unavailable.rejection_behind(error)
     if rejection is not None:
         after_this_request(partial(_instead_of_500, rejection))
@@ -126,9 +160,13 @@ def _replace_500(error: BaseException) -> bool:
 
 
 def _instead_of_500(rejection: RejectedError, response: Response) -> Response:
-    if response.status_code != 500:
+    if response.status_code != 500 or _HANDLER_RAN in request.environ:
         return response
-    return current_app.make_response(_handle(rejection))
+    try:
+        return current_app.make_response(_handle(rejection))
+    except Exception:  # Raising here would skip the app's after_request functions.
+        current_app.logger.exception("The error handler for a rejected call failed.")
+        return response
 
 
 def _respond(rejection: RejectedError) -> Response:

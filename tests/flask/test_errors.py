@@ -121,7 +121,8 @@ def test_a_handler_that_names_the_error_is_obeyed(app, breakers, view):
     for name, kind in [("all", Exception), ("sdk", RuntimeError), ("own", RejectedError)]:
         blueprint = flask.Blueprint(name, __name__, url_prefix=f"/{name}")
         blueprint.get("/<how>")(view)
-        blueprint.register_error_handler(kind, lambda error, name=name: name)
+        answer = name, 500 if kind is Exception else 200
+        blueprint.register_error_handler(kind, lambda error, answer=answer: answer)
         app.register_blueprint(blueprint)
     paths = ["/all/refused", "/all/wrapped", "/sdk/wrapped", "/own/refused", "/own/wrapped"]
     answers = [app.test_client().get(path).text for path in paths]
@@ -212,3 +213,87 @@ def test_an_app_without_the_extension_is_left_alone(make_app, app, breakers, vie
     add_api(flask_restx, other := make_app(), view)
     assert other.test_client().get("/orders/refused").status_code == 500
     assert "refused the call" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("owner", "how", "kind"),
+    [
+        ("app", "wrapped", RuntimeError),
+        ("blueprint", "wrapped", RuntimeError),
+        ("blueprint", "refused", RejectedError),
+    ],
+)
+@pytest.mark.parametrize("answer", [202, 500, "raise"])
+def test_a_handler_for_every_exception_runs_and_only_its_500_is_replaced(
+    app, breakers, view, owner, how, kind, answer
+):
+    seen = []
+
+    def handler(error):
+        seen.append(error)
+        if answer == "raise":
+            raise error
+        return "its own", answer
+
+    breakers.init_app(app)
+    blueprint = flask.Blueprint("api", __name__)
+    blueprint.get("/<how>")(view)
+    (app if owner == "app" else blueprint).register_error_handler(Exception, handler)
+    app.register_blueprint(blueprint)
+    response = app.test_client().get(f"/{how}")
+    assert [isinstance(error, kind) for error in seen].count(True) == 1
+    assert response.status_code == 202 if answer == 202 else is_our_503(response)
+
+
+def test_a_blueprint_that_passes_on_an_sdks_error_is_offered_the_rejection(app, breakers, view):
+    def handler(error):
+        if not isinstance(error, RejectedError):
+            raise error
+        return "queued", 202
+
+    breakers.init_app(app)
+    blueprint = flask.Blueprint("api", __name__)
+    blueprint.get("/<how>")(view)
+    blueprint.register_error_handler(Exception, handler)
+    app.register_blueprint(blueprint)
+    assert app.test_client().get("/wrapped").status_code == 202
+
+
+@pytest.mark.parametrize("how", ["refused", "wrapped"])
+@pytest.mark.parametrize("raises", ["the same", "another"])
+@pytest.mark.parametrize("library", [None, flask_restx, flask_restful])
+def test_a_rejection_handler_that_raises_runs_once_and_the_500_keeps_its_headers(
+    app, breakers, view, caplog, library, raises, how
+):
+    seen = []
+
+    @app.errorhandler(RejectedError)
+    def handler(error):
+        seen.append(error)
+        if raises == "another":
+            view("refused")
+        raise error
+
+    breakers.init_app(app)
+    if library:
+        add_api(library, app, view)
+    else:
+        app.get("/orders/<how>")(view)
+    app.after_request(lambda response: response.headers.add("Seen", "yes") or response)
+    response = app.test_client().get(f"/orders/{how}")
+    assert (response.status_code, response.headers.get("Seen"), len(seen)) == (500, "yes", 1)
+    assert len([record for record in caplog.records if record.exc_info]) == 1
+
+
+def test_a_rejection_that_the_app_logs_itself_stays_in_the_log(app, breakers, view, caplog):
+    @app.get("/")
+    def careful():
+        try:
+            view("refused")
+        except RejectedError:
+            app.logger.exception("no payment")
+        return "its own", 500
+
+    breakers.init_app(app)
+    assert app.test_client().get("/").text == "its own"
+    assert "no payment" in caplog.text
