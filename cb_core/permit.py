@@ -63,13 +63,13 @@ class Permit:
     def success(self) -> None:
         if not self._claim() or self._counted:
             return
+        self._succeeded = True  # The call did, whatever it shows of the dependency.
         if self._outer:
-            self._succeeded = self._outer._inner_success = True
+            self._outer._inner_success = True
         elif self._inner_failure and not self._inner_success:
             # The probe's function hid its failures, and nothing in it showed a recovery.
             self._count_failure(None, self._inner_failure)
         else:
-            self._succeeded = True
             self._cell.succeed(self._ticket, self._started, self._duration())
 
     def failure(self, error: BaseException | str | None = None) -> None:

@@ -29,21 +29,19 @@ class Backoff:
 
     # After requests to slow down: a wait, and then a gap between calls.
     throttles: int = 0  # In a row.
+    has_slowed: bool = False  # Since the last delivery.
     gap: float = 0.0
     ready_at: float = -inf
 
     def started(self, now: float) -> None:
         self.ready_at = now + self.gap
 
-    def wait(self, now: float, seconds: float) -> float:
-        """Obey a Retry-After, and return how much of it."""
-        seconds = min(seconds, _LONGEST_RETRY_AFTER)
-        self.ready_at = now + seconds
-        return seconds
+    def wait(self, now: float, seconds: float) -> None:
+        self.ready_at = now + min(seconds, _LONGEST_RETRY_AFTER)
 
     def delivered(self) -> None:
         self.forget_failures()
-        self.throttles = 0
+        self.throttles, self.has_slowed = 0, False
         self.gap = self.gap * _SPEED_UP if self.gap > _LEAST_GAP / 2 else 0.0
 
     def forget_failures(self) -> None:
@@ -60,11 +58,13 @@ class Backoff:
         self.reason = f"{what}, so replays pause for {seconds:g} s"
         self.failures, self.pauses, self.paused_until = 0, self.pauses + 1, now + seconds
 
-    def throttled(self, now: float, retry_after: float, rate: float | None) -> float:
-        """Take in a request to slow down, and return the seconds to wait."""
-        if not self.throttles:  # A repeated request says nothing more about the rate.
-            slower = 2 * max(self.gap, 1 / rate if rate else 0, _LEAST_GAP)
-            self.gap = min(slower, _LONGEST_GAP)
+    def throttled(self, retry_after: float) -> float:
+        """Take in a request to wait, and return the seconds that it stands for."""
         guess = min(2.0 ** min(self.throttles, 20), _LONGEST_GUESS)
         self.throttles += 1
-        return self.wait(now, retry_after or guess)
+        return min(retry_after or guess, _LONGEST_RETRY_AFTER)
+
+    def slow_down(self, rate: float | None) -> None:
+        if not self.has_slowed:  # A repeated request says nothing more about the rate.
+            slower = 2 * max(self.gap, 1 / rate if rate else 0, _LEAST_GAP)
+            self.gap, self.has_slowed = min(slower, _LONGEST_GAP), True

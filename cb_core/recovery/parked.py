@@ -58,7 +58,9 @@ class Notes(NamedTuple):
     is_claimed: bool = False
     due: float = 0.0  # When its lease ends, or else its rest after a failure.
     problem: str = ""  # Why it is flagged, or is dead without having failed.
-    is_throttled: bool = False  # The dependency asked that no call be made until `due`.
+    is_throttled: bool = False  # The dependency asked it to wait until `due`,
+    holds_others: bool = False  # and the breaker's other calls wait with it.
+    own_waits: int = 0  # Its earlier waits in a row during which another call succeeded.
 
     def with_error(self, at: float, text: str) -> "Notes":
         errors = [*self.errors, (at, text)]
@@ -85,6 +87,8 @@ class Notes(NamedTuple):
                 due=stored.number(fields, "due", 0),
                 problem=stored.text(fields, "problem"),
                 is_throttled=stored.get(fields, "is_throttled", bool, False),
+                holds_others=stored.get(fields, "holds_others", bool, False),
+                own_waits=int(stored.number(fields, "own_waits", 0)),
             )
         return cls()
 

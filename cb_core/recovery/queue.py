@@ -19,26 +19,26 @@ class ReplayQueue:
         self.inner_refusals = 0  # In a row, by another breaker that its functions use.
         self._rows = iter(rows)
         self._fetch = fetch
-        self._head: Row | None = None
+        self._front: deque[Row] = deque()
         self._postponed: deque[str] = deque()  # Ids, since calls can be large.
         self._is_at_end = False
 
     def peek(self) -> Row | None:
-        self._head = self._head or next(self._rows, None)
-        while self._head is None and self._postponed:
+        if not self._front and (row := next(self._rows, None)):
+            self._front.append(row)
+        while not self._front and self._postponed:
             self._is_at_end = True
-            self._head = self._fetch(self._postponed.popleft())
-        return self._head
+            if row := self._fetch(self._postponed.popleft()):
+                self._front.append(row)
+        return self._front[0] if self._front else None
 
     def pop(self) -> Row:
-        row, self._head = self.peek(), None
-        if row is None:
-            raise IndexError("the queue is empty")
-        return row
+        self.peek()
+        return self._front.popleft()
 
     def put_first(self, row: Row) -> None:
-        """Give the row that was just popped once more."""
-        self._head = row
+        """Give a row that was popped once more."""
+        self._front.appendleft(row)
 
     def put_last(self, row: Row) -> None:
         self._postponed.append(row.id)

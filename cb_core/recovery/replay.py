@@ -3,14 +3,14 @@
 import asyncio
 import logging
 import sys
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from cb_core import clock, event_loops
 from cb_core.call import Call
@@ -25,6 +25,7 @@ from cb_core.errors import (
 from cb_core.fleet.records import Mode
 from cb_core.outcomes import is_abort
 from cb_core.recovery import answers
+from cb_core.recovery.attempts import Attempt, AttemptLog
 from cb_core.recovery.backoff import MOST_IN_A_ROW
 from cb_core.recovery.catalog import Catalog
 from cb_core.recovery.lot import PAGE
@@ -32,18 +33,16 @@ from cb_core.recovery.park import current_id, is_replaying
 from cb_core.recovery.parkable import Parkable
 from cb_core.recovery.parked import DEAD, FLAGGED, WAITING, Notes, Payload, revised
 from cb_core.recovery.queue import ReplayQueue
+from cb_core.recovery.throttling import LONGEST_WAIT, Throttling
 from cb_core.stores.parking import Row
 from cb_core.text import describe
 from cb_core.worker import Worker
 
 log = logging.getLogger("breakerboard")
 
-LONGEST_REST = 300.0  # Between two attempts at one call, for a replayer that keeps running.
-LONGEST_WAIT = 60.0  # If a dependency asks for more, its calls are left for a later pass.
 _SLOW_DOWN = "the dependency asked for a pause"
 _REFUSALS = 20  # In a row, by what a function uses, end its breaker's turn.
 _LOOK_UP = 0.25  # How often a pause asks whether the replay is over.
-_REMEMBERED = 1000  # Failures that a later success in the same pass is held against.
 
 
 @dataclass(slots=True)
@@ -63,15 +62,6 @@ class Pace:
     """It outlasts a pass, so that a replayer that keeps running keeps to its rate."""
 
     next_start: float = -inf
-
-
-class _Attempt(NamedTuple):
-    """A parked call that is about to be made, or has just been."""
-
-    queue: ReplayQueue
-    row: Row
-    notes: Notes
-    function: Parkable
 
 
 @dataclass(kw_only=True)
@@ -95,9 +85,8 @@ class Replayer:
     def __post_init__(self) -> None:
         self.tried: Counter[str] = Counter()
         self._lot, self._clock = self.worker.lot, self.worker.clock
-        self._offset = 0.0
-        self._succeeded: dict[str, float] = {}
-        self._failed: deque[Row] = deque(maxlen=_REMEMBERED)
+        self._attempts = AttemptLog(self.worker, self.last_success, self.back)
+        self._throttling = Throttling(self.worker, self._attempts, self.rate)
         self._flags: list[Row] = []
         self._held_up: dict[tuple[str, Parkable], str] = {}  # By a component, and why.
 
@@ -106,7 +95,7 @@ class Replayer:
 
     def run(self, rows: Mapping[str, Iterable[Row]]) -> None:
         """Take each breaker's rows, in their order."""
-        self._offset = self._lot.ask(lambda store: store.now()) - self.worker.now()
+        self._attempts.read_store_clock()
         queues = [
             ReplayQueue(name, own, self._lot.backoffs[name], partial(self._fetch, name))
             for name, own in rows.items()
@@ -117,7 +106,10 @@ class Replayer:
         while chosen := self._next_queue(queues):
             self._consider(chosen, chosen.pop())
         self._write_flags()
-        self._note_the_outrun()
+        self._attempts.note_the_outrun()
+        self.result.failed, self.result.dead = self._attempts.failed, self._attempts.dead
+        for name in filter(self._throttling.is_in_doubt, rows):
+            self.result.refused.setdefault(name, _SLOW_DOWN)
         for (name, _), why in self._held_up.items():
             self.result.refused.setdefault(name, why)
 
@@ -143,31 +135,23 @@ class Replayer:
 
     def _consider(self, queue: ReplayQueue, row: Row) -> None:
         notes = Notes.read(row.notes)
-        rest = notes.due - self._store_time()
+        is_resting = notes.due > self._attempts.store_time()
         if notes.is_throttled and not notes.is_claimed:
-            # The row tells every replayer of the Retry-After. The margin is for their clocks.
-            if rest > 0.05 and self.is_wanted(row.name) and not self.is_by_id:
-                queue.backoff.wait(self.worker.now(), rest)
-                queue.put_first(row)
+            obeys = self.is_wanted(row.name) and not self.is_by_id
+            if obeys and self._throttling.must_wait(queue, row, notes):
                 return
-        elif rest > 0 and (notes.is_claimed or self.lets_calls_rest):
+        elif is_resting and (notes.is_claimed or self.lets_calls_rest):
             return
         found = self._function_for(row, notes)
         if not found:
             return
-        attempt = _Attempt(queue, row, notes, found[0])
+        attempt = Attempt(queue, row, notes, found[0])
         if not self._may_pass(attempt):
             return
         if notes.is_claimed:
             self._take_over(attempt)
         elif not self._gives_way(attempt) and self._wait_for_turn():
             self._deliver(attempt, found[1])
-
-    def _store_time(self) -> float:
-        return self.worker.now() + self._offset
-
-    def _write(self, *rows: Row) -> int:
-        return self._lot.ask(lambda store: store.replace(rows)) if rows else 0
 
     # Calls that cannot be made.
 
@@ -186,14 +170,14 @@ class Replayer:
 
     def _write_flags(self) -> None:
         rows, self._flags = self._flags, []
-        if written := self._write(*rows):
+        if written := self._attempts.write(*rows):
             self.result.flagged += written
             problem = Notes.read(rows[0].notes).problem
             log.warning("Flagged %d parked call(s), such as %s. %s", written, rows[0].id, problem)
 
     # One delivery.
 
-    def _may_pass(self, attempt: _Attempt) -> bool:
+    def _may_pass(self, attempt: Attempt) -> bool:
         queue, function = attempt.queue, attempt.function
         if self.is_wanted(queue.name) and queue.is_half_open is None:
             self._read_status(queue, function.breaker.name)
@@ -217,7 +201,7 @@ class Replayer:
         elif self.worker.now() < backoff.paused_until:
             self.result.refused[queue.name] = backoff.reason
 
-    def _gives_way(self, attempt: _Attempt) -> bool:
+    def _gives_way(self, attempt: Attempt) -> bool:
         """While the dependency is in doubt, a call that has failed before is a poor test of it."""
         queue, row, notes, function = attempt
         has_failed = notes.attempts and not notes.is_throttled
@@ -232,15 +216,17 @@ class Replayer:
             return True
         return False
 
-    def _take_over(self, attempt: _Attempt) -> None:
+    def _take_over(self, attempt: Attempt) -> None:
         """Try it after all the others: it may be what killed its replayer."""
         queue, row, _, function = attempt
-        notes = self._after_failure(attempt, "The replay outlasted its lease, or was killed.")
+        notes = self._attempts.after_failure(
+            attempt, "The replay outlasted its lease, or was killed."
+        )
         if notes.strikes >= function.park.max_attempts:
-            self._put_back(row, notes, function)
+            self._attempts.put_back(row, notes, function)
             return
         row = revised(row, notes._replace(due=0), WAITING, self._lot.back(row.id, self.back))
-        if self._write(row):
+        if self._attempts.write(row):
             queue.put_last(row)
 
     def _wait_for_turn(self) -> bool:
@@ -250,12 +236,12 @@ class Replayer:
                 return False
         return True
 
-    def _deliver(self, attempt: _Attempt, payload: Payload) -> None:
+    def _deliver(self, attempt: Attempt, payload: Payload) -> None:
         queue, row, notes, function = attempt
         notes = notes._replace(problem="")
-        lease = self._store_time() + self._lease(function)
+        lease = self._attempts.store_time() + self._lease(function)
         claim = revised(row, notes._replace(is_claimed=True, due=lease), WAITING)
-        if not self._write(claim):
+        if not self._attempts.write(claim):
             return None
         attempt = attempt._replace(row=claim, notes=notes)
         self.pace.next_start = self.worker.now() + (1 / self.rate if self.rate else 0)
@@ -270,19 +256,26 @@ class Replayer:
                 return self._raised(attempt, call, error)
             with suppress(StoreError):  # Then the lease ends by itself.
                 if isinstance(error, KeyboardInterrupt):
-                    self._write(revised(claim, notes, WAITING))
+                    self._attempts.write(revised(claim, notes, WAITING))
                 else:  # Such as a task's time limit, which this call may hit every time.
-                    self._put_back(claim, self._after_failure(attempt, describe(error)), function)
+                    self._attempts.put_back(
+                        claim, self._attempts.after_failure(attempt, describe(error)), function
+                    )
             raise
         self.tried[row.name] += 1
         queue.inner_refusals = 0
-        if why := answers.why_undelivered(call._permit, result):
+        if failure := answers.undelivered(call._permit, result):
+            if failure.is_final:
+                queue.is_half_open, notes = None, self._attempts.after_failure(attempt, failure.why)
+                self._attempts.put_back(claim, notes, function, is_final=True)
+                return None
             is_mistake = 400 <= (answers.response_status(result) or 0) < 500
-            return self._undelivered(attempt, result, why, may_be_outage=not is_mistake)
-        self._succeeded[row.name], queue.is_half_open = self._lot.now(), False
+            return self._undelivered(attempt, result, failure.why, may_be_outage=not is_mistake)
+        self._attempts.succeeded[row.name], queue.is_half_open = self._lot.now(), False
         queue.backoff.delivered()
         self.result.delivered += 1
         self._lot.ask(lambda store: store.delete([row.id]))
+        self._throttling.delivered(row.name)
         return None
 
     def _lease(self, function: Parkable) -> float:
@@ -306,17 +299,17 @@ class Replayer:
 
     # A call that was not delivered.
 
-    def _raised(self, attempt: _Attempt, call: Call, error: BaseException) -> None:
+    def _raised(self, attempt: Attempt, call: Call, error: BaseException) -> None:
         queue, claim, notes, function = attempt
         if call._permit is None and isinstance(error, RejectedError):  # Nothing ran.
             self.result.refused[queue.name] = error.reason
-            self._write(revised(claim, notes, WAITING))
+            self._attempts.write(revised(claim, notes, WAITING))
             return
         inner = as_rejection(error)
         if isinstance(inner, ComponentUnavailableError):  # The queue keeps its order meanwhile.
             why = f"component {inner.name!r} refuses its calls: {inner.reason}"
             self._held_up[queue.name, function] = why
-            self._write(revised(claim, notes, WAITING))
+            self._attempts.write(revised(claim, notes, WAITING))
             return
         self.tried[queue.name] += 1
         queue.inner_refusals = queue.inner_refusals + 1 if inner else 0
@@ -329,7 +322,7 @@ class Replayer:
 
     def _undelivered(
         self,
-        attempt: _Attempt,
+        attempt: Attempt,
         outcome: object,
         why: str,
         *,
@@ -339,10 +332,14 @@ class Replayer:
         queue, claim, _, function = attempt
         was_probe, queue.is_half_open = bool(queue.is_half_open), None
         if (asked := answers.asked_wait(outcome)) is not None:
-            self._throttled(attempt, why, asked)
+            self._throttling.refused(attempt, why, asked)
+            # While it is in doubt whose wait this is, one more call is tried.
+            is_enough = queue.backoff.throttles >= MOST_IN_A_ROW
+            if is_enough and not self._throttling.is_in_doubt(queue.name):
+                self.result.refused[queue.name] = _SLOW_DOWN
         else:
-            notes = self._after_failure(attempt, why, may_count=may_count)
-            self._put_back(claim, notes, function)
+            notes = self._attempts.after_failure(attempt, why, may_count=may_count)
+            self._attempts.put_back(claim, notes, function)
         if was_probe or (may_be_outage and asked is None):
             self._back_off(queue, function.breaker.name, was_probe=was_probe)
 
@@ -354,54 +351,3 @@ class Replayer:
         backoff.failed(now, self.worker.cells[breaker].policy, was_probe=was_probe)
         if now < backoff.paused_until:
             self.result.refused.setdefault(queue.name, backoff.reason)
-
-    def _throttled(self, attempt: _Attempt, why: str, asked: float) -> None:
-        """It is not the call's fault, so the call keeps its place, unless this happens again."""
-        queue, claim, before, function = attempt
-        wait = queue.backoff.throttled(self.worker.now(), asked, self.rate)
-        if queue.backoff.throttles >= MOST_IN_A_ROW:
-            self.result.refused[queue.name] = _SLOW_DOWN
-        notes = self._after_failure(attempt, why, may_count=False)
-        notes = notes._replace(is_throttled=True, due=self._store_time() + wait)
-        if before.is_throttled:
-            self._put_back(claim, notes, function)
-        elif self._write(row := revised(claim, notes, WAITING)):
-            queue.put_first(row)
-
-    def _after_failure(self, attempt: _Attempt, text: str, *, may_count: bool = True) -> Notes:
-        """A failure is the call's own fault only if another has succeeded since its last one."""
-        _, row, notes, function = attempt
-        last = notes.errors[-1][0] if notes.errors else row.parked_at
-        counts = may_count and (
-            notes.is_outrun
-            or self._succeeded.get(row.name, -inf) > last
-            or self.last_success(function.breaker.name) > last
-        )
-        attempts = notes.attempts + 1
-        due = self._store_time() + min(2.0 ** min(attempts - 1, 20), LONGEST_REST)
-        after = Notes(notes.errors, attempts, notes.strikes + counts, due=due)
-        return after.with_error(self._lot.now(), text)
-
-    def _put_back(self, row: Row, notes: Notes, function: Parkable) -> None:
-        is_dead = notes.strikes >= function.park.max_attempts
-        row = revised(row, notes, DEAD if is_dead else WAITING, self._lot.back(row.id, self.back))
-        self.result.failed += 1
-        if not self._write(row):
-            return
-        if is_dead:
-            self.result.dead += 1
-            message = "Breaker %r: the parked call %s is dead after %d attempts. Last error: %s"
-            log.error(message, row.name, row.id, notes.attempts, notes.errors[-1][1])
-        else:
-            self._failed.append(row._replace(call=""))
-
-    def _note_the_outrun(self) -> None:
-        """Keep what this pass's successes say of its failures: the next replayer may not know."""
-        noted = [(row, Notes.read(row.notes)) for row in self._failed]
-        self._write(
-            *(
-                revised(row, notes._replace(is_outrun=True), WAITING)
-                for row, notes in noted
-                if self._succeeded.get(row.name, -inf) > notes.errors[-1][0]
-            )
-        )

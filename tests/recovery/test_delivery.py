@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ import trio
 from cb_core import ConfigError, Replayed, idempotency_key, park
 from cb_core.stores import MemoryStore
 from cb_core.testing import override
+from tests.support.calls import Down, boom, fail, state
 from tests.support.mail import Mail
 from tests.support.projects import python
 
@@ -45,14 +47,15 @@ def test_a_result_that_is_failure_cannot_judge_is_no_delivery(breakers, is_async
     assert breakers.control.replay() == Replayed(delivered=1)
 
 
-@pytest.mark.parametrize("options", [{}, {"is_failure": lambda _: False}])
 @pytest.mark.parametrize(
-    ("result", "why"),
+    ("result", "why", "options"),
     [
-        (response(502), "status 502"),
-        (response(401), "status 401"),
-        (SimpleNamespace(status=500, headers={}), "status 500"),
-        ((part for part in "abc"), "generator"),
+        (response(502), "status 502", {}),
+        (response(408), "status 408", {}),
+        (response(409), "status 409", {"failure_statuses": [409]}),
+        (SimpleNamespace(status=500, headers={}), "status 500", {}),
+        ((part for part in "abc"), "generator", {}),
+        ((part for part in "abc"), "generator", {"is_failure": lambda _: False}),
     ],
 )
 def test_an_error_response_or_work_not_begun_is_no_delivery(breakers, result, why, options):
@@ -67,6 +70,47 @@ def test_an_error_response_or_work_not_begun_is_no_delivery(breakers, result, wh
 def test_any_other_result_is_a_delivery(breakers, result):
     park_one(breakers, lambda: result)
     assert breakers.control.replay() == Replayed(delivered=1)
+
+
+@pytest.mark.parametrize("status", [402, 502])
+def test_a_response_that_is_failure_accepts_is_a_delivery(breakers, status):
+    park_one(breakers, lambda: response(status), is_failure=lambda _: False)
+    assert breakers.control.replay() == Replayed(delivered=1)
+
+
+def test_a_429_is_no_delivery_even_if_is_failure_accepts_it(breakers):
+    answers = [response(200), response(429)]
+    park_one(breakers, answers.pop, is_failure=lambda answer: answer.status_code >= 500)
+    assert (breakers.control.replay().delivered, answers) == (1, [])
+
+
+@pytest.mark.parametrize("status", [401, 402])
+def test_a_refused_request_is_kept_and_not_made_again_unasked(breakers, caplog, status):
+    answers = [response(200), response(status)]
+    park_one(breakers, answers.pop)
+    assert breakers.control.replay() == Replayed(failed=1, dead=1)
+    assert (breakers.control.replay(), len(answers)) == (Replayed(), 1)
+    assert f"status {status}" in breakers.control.parked(state="dead")[0].errors[-1][1]
+    assert f"status {status}" in caplog.text
+    breakers.control.requeue("mail")
+    assert breakers.control.replay() == Replayed(delivered=1)
+
+
+@pytest.mark.parametrize("options", [{}, {"is_failure": lambda result: result != "charged"}])
+def test_a_probe_that_hides_a_failure_and_returns_is_a_delivery(breakers, clock, options):
+    breaker = breakers.get("mail", failure_threshold=5)
+
+    def charge():
+        with suppress(Down):
+            breaker.call(boom)
+        return "charged"
+
+    park_one(breakers, charge, **options)
+    fail(breaker, 5)
+    clock.advance(5)
+    assert state(breaker) == "half_open"
+    assert breakers.control.replay() == Replayed(delivered=1)
+    assert state(breaker) != "closed"
 
 
 def release(breakers, function_name, sent, *name, **park_options):

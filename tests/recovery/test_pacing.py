@@ -47,9 +47,13 @@ class Api:
                 return how(response)
             return self.sent.append(number)
 
-        with override(breakers, "api", "open"):
-            for number in range(count):
-                send(number)
+        self.breakers, self.send = breakers, send
+        self.park(*range(count))
+
+    def park(self, *numbers):
+        with override(self.breakers, "api", "open"):
+            for number in numbers:
+                self.send(number)
 
 
 def keep_replaying(breakers, clock, seconds):
@@ -92,7 +96,7 @@ def test_a_long_retry_after_binds_the_next_replayer_too(make_registry, clock, tm
     first, second = (make_registry(park_store=f"sqlite:///{tmp_path}/p.db") for _ in range(2))
     Api(first, clock, 3, answer)
     assert "asked for a pause" in first.control.replay().refused["api"]
-    assert clock.monotonic() == 0
+    assert clock.monotonic() <= 0.1, "one other call was tried, and nothing was waited out"
     api = Api(second, clock, 0, answer)
     assert (second.control.replay().left, api.attempts) == (3, [])
     clock.advance(600)
@@ -112,6 +116,68 @@ def test_a_call_that_always_gets_a_429_blocks_no_other(breakers, clock):
     api = Api(breakers, clock, 4, lambda number: refusal(429, 1) if number == 0 else None)
     result = breakers.control.replay()
     assert (api.sent, result.dead, result.left) == ([1, 2, 3], 0, 1)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("is_alone_at_first", [False, True])
+def test_one_calls_long_wait_holds_up_no_other(
+    make_registry, clock, tmp_path, status, is_alone_at_first
+):
+    def run(count):
+        breakers = make_registry(park_store=f"sqlite:///{tmp_path}/p.db")
+        api = Api(breakers, clock, 0, lambda n: refusal(status, 3600) if n == "bad" else None)
+        api.park(*count)
+        breakers.control.replay()
+        return len(api.sent), len(api.refusals)
+
+    healthy = [] if is_alone_at_first else range(20)
+    assert run(["bad", *healthy]) == (len(healthy), 1)
+    assert run(range(20)) == run(range(20)) == (20, 0)
+    assert clock.monotonic() < 5
+    clock.advance(3600)
+    assert run(range(20)) == (20, 1)
+
+
+@pytest.mark.parametrize("seconds", [1, 3600])
+@pytest.mark.parametrize(("status", "end"), [(503, "dead"), (429, "waiting")])
+def test_a_call_whose_wait_is_its_own_dies_unless_that_is_a_quota(
+    breakers, clock, seconds, status, end
+):
+    api = Api(breakers, clock, 1, lambda n: None if n else refusal(status, seconds), max_attempts=2)
+    for number in range(1, 7):
+        api.park(number)
+        breakers.control.replay()
+        assert api.sent[-1:] == [number]
+        clock.advance(seconds)
+    assert [call.state for call in breakers.control.parked()] == [end]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("seconds", [30, 3600])
+def test_a_quota_with_long_waits_kills_nothing_and_keeps_the_order(
+    breakers, clock, status, seconds
+):
+    windows = {}
+
+    def ten_in_a_window(number):
+        window = clock.monotonic() // seconds
+        windows[window] = windows.get(window, 0) + 1
+        return refusal(status, seconds) if windows[window] > 10 else None
+
+    api = Api(breakers, clock, 50, ten_in_a_window)
+    for _ in range(20):
+        breakers.control.replay()
+        clock.advance(seconds / 4)
+    assert api.sent == list(range(50))
+    assert max(windows.values()) == 12, "one refusal, and one other call to confirm it"
+
+
+def test_a_long_outage_with_retry_after_kills_nothing(breakers, clock):
+    api = Api(breakers, clock, 3, lambda _: refusal(503, 600) if clock.monotonic() < 9000 else None)
+    for _ in range(20):
+        breakers.control.replay()
+        clock.advance(601)
+    assert sorted(api.sent) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
