@@ -23,7 +23,7 @@ from cb_django.time_limit import TimeLimit
 
 T = TypeVar("T")
 
-CALLER_SECONDS = 3.0  # How long a caller waits for the server, for a call of the usual size.
+CALLER_SECONDS = 3.0  # A caller's wait, for a call of the usual size, before the server is checked.
 _BYTES_A_SECOND = 1_000_000  # A larger call gets more time.
 _LARGE = 400_000  # Even if escaping doubles it, a smaller call fits a MySQL packet of 1 MB.
 _COLUMNS = ("key", *Row._fields[1:-1], "payload")  # MySQL keeps the word "call" for itself.
@@ -59,7 +59,7 @@ class OrmParking(ParkStore):
         """Do work that may be repeated. Only using a connection shows that its server restarted."""
         self._check_access(self._database.alias)
         connection = connections[self._database.alias]
-        limit = TimeLimit(connection, seconds) if seconds else None
+        limit = TimeLimit(connection, self._database.alias, seconds) if seconds else None
         # Each connection in a pool may be as old as this one.
         spare = 1 + getattr(getattr(connection, "pool", None), "max_size", 0)
         try:
@@ -157,7 +157,7 @@ class OrmParking(ParkStore):
         # A lock on SQLite may be the next caller's own, and is no reason to turn it away.
         if connections[alias].vendor != "sqlite":
             own = Connection(alias)  # Not from the project's pool.
-            with closing(own), TimeLimit(own.database, 2 * CALLER_SECONDS).running():
+            with closing(own), TimeLimit(own.database, alias, CALLER_SECONDS).running():
                 _delete(own.open(), [NO_ID])
 
     def is_in_transaction(self) -> bool:
@@ -185,7 +185,7 @@ def _once(
     *,
     several_writes: bool,
 ) -> T:
-    in_transaction = _is_in_transaction(connection)
+    in_transaction, was_doomed = _is_in_transaction(connection), connection.needs_rollback
     try:
         connection.validate_no_broken_transaction()
         # In the caller's transaction, a savepoint keeps a failure here from breaking it.
@@ -197,9 +197,27 @@ def _once(
             with suppress(Error):
                 connection.close()
             raise _ConnectionLostError(why(error)) from None
+        if in_transaction and connection.needs_rollback and not was_doomed:
+            _make_the_commit_fail(connection)
+            raise StoreError(f"{why(error)}; the open transaction is lost") from None
         if isinstance(error, DatabaseError) and lacks_table(connection, "ParkedCall"):
             raise unmigrated(connection.alias) from None
         raise
+
+
+def _make_the_commit_fail(connection: BaseDatabaseWrapper) -> None:
+    """The savepoint did not save the caller's transaction, and the caller may catch our error.
+
+    Django would then leave `atomic()` by a silent rollback. With the driver's connection closed
+    and no rollback pending, each later statement raises, and so does the commit.
+    """
+    with suppress(Exception):  # It may have ended already.
+        if connection.vendor == "mysql":  # PyMySQL would raise when Django closes it again.
+            connection.connection.cursor().execute("KILL CONNECTION_ID()")
+        else:
+            connection.connection.close()
+    if connection.in_atomic_block:
+        connection.set_rollback(False)
 
 
 def _has_broken(connection: BaseDatabaseWrapper, error: Error) -> bool:

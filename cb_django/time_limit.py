@@ -17,34 +17,41 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from cb_core.errors import StoreError
 from cb_core.process import uwsgi_will_fork
+from cb_django.connection import Connection
+
+CHECK_SECONDS = 3.0  # A server that is silent to a new connection for this long is down.
 
 
 class TimeLimit:
-    """When the time is up, a wait for a connection is given up, and a connection in use is cut.
+    """Ends a wait for a server that is down, and never one for a lock or for a busy pool.
+
+    Each time that `seconds` pass, it opens a separate connection. Only if that gets no answer
+    either is a wait for a connection given up, or a connection in use cut.
 
     Cutting needs the driver's `fileno()`, which psycopg and mysqlclient have. PyMySQL has none, so
     it waits for a statement's answer until its own `read_timeout`.
     """
 
-    def __init__(self, connection: BaseDatabaseWrapper, seconds: float) -> None:
+    def __init__(self, connection: BaseDatabaseWrapper, alias: str, seconds: float) -> None:
+        self._alias = alias
         self._connection = connection
         self._seconds = seconds
         self._expired: Future[None] = Future()
         self._lock = threading.Lock()
-        self._has_ended = False
+        self._ended = threading.Event()
 
     @property
     def has_expired(self) -> bool:
         return self._expired.done()
 
     def error(self) -> StoreError:
-        return StoreError(f"it gave no answer in {self._seconds:g} s")
+        return StoreError(f"it gave no answer in {self._seconds + CHECK_SECONDS:g} s")
 
     @contextmanager
     def running(self) -> Iterator[None]:
         connection = self._connection
-        timer = threading.Timer(self._seconds, self._expire)
-        if connection.vendor == "sqlite" or not _start(timer):  # SQLite has its own limit.
+        watcher = threading.Thread(target=self._watch)
+        if connection.vendor == "sqlite" or not _start(watcher):  # SQLite has its own limit.
             yield
             return
         # The wrapper is this thread's own, so no other thread meets the stand-in.
@@ -55,8 +62,7 @@ class TimeLimit:
             yield
         finally:
             with self._lock:
-                self._has_ended = True
-            timer.cancel()
+                self._ended.set()
             del own[name]
             if patched:
                 own[name] = patched
@@ -65,9 +71,18 @@ class TimeLimit:
                 with suppress(Error):
                     connection.close()
 
+    def _watch(self) -> None:
+        while not self._ended.wait(self._seconds):
+            check = threading.Thread(target=_try_to_connect, args=[self._alias])
+            if _start(check):
+                check.join(CHECK_SECONDS)
+                if check.is_alive():
+                    self._expire()
+                    return
+
     def _expire(self) -> None:
         with self._lock:
-            if self._has_ended:
+            if self._ended.is_set():
                 return
             self._expired.set_result(None)
             with suppress(Exception):  # It is not connected, or the driver hides its socket.
@@ -95,6 +110,16 @@ class TimeLimit:
             made.add_done_callback(partial(_give_back, getattr(self._connection, "pool", None)))
             raise
         return made.result()
+
+
+def _try_to_connect(alias: str) -> None:
+    """Return once the server answers. A refusal, such as "too many clients", is an answer too.
+
+    It sends no statement, which a busy PgBouncer would make wait.
+    """
+    with suppress(Exception):
+        database = Connection(alias).database  # Not from the project's pool.
+        database.get_new_connection(database.get_connection_params()).close()
 
 
 def _give_back(pool: Any, made: "Future[Any]") -> None:

@@ -2,6 +2,8 @@
 
 import pickle
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
@@ -11,6 +13,7 @@ from django.core.management import call_command
 from django.db import Error, OperationalError, connections, transaction
 
 from cb_core import Parked, ParkError, Replayed, park
+from cb_django import parking
 from cb_django.store import OrmStore
 from tests.stores.conftest import alias_for, empty_database
 from tests.support import servers
@@ -139,6 +142,83 @@ def test_a_freeze_in_a_transaction_stores_nothing(own_postgresql, database, make
             with frozen(own_postgresql):
                 mail.send("frozen")
         assert caught.value.id is None
+        eventually(lambda: parks(mail, "after"))
+        assert mail.queue() == ["before", "after"]
+
+
+@contextmanager
+def held_by_another_thread(alias, statement):
+    """A transaction runs the statement, and stays open for several of a caller's time limits."""
+    is_held = threading.Event()
+
+    def hold():
+        try:
+            with transaction.atomic(alias):
+                execute(alias, statement)
+                is_held.set()
+                time.sleep(5 * parking.CALLER_SECONDS)
+        finally:
+            connections[alias].close()
+
+    with ThreadPoolExecutor(1) as threads:
+        holder = threads.submit(hold)
+        assert is_held.wait(30), holder.result()
+        yield
+        holder.result()
+
+
+@pytest.mark.slow
+def test_a_locked_table_costs_the_caller_neither_its_transaction_nor_its_call(
+    own_postgresql, database, make_registry, monkeypatch
+):
+    with database(own_postgresql) as alias:
+        mail = refused_mail(make_registry, OrmStore(alias))
+        monkeypatch.setattr(parking, "CALLER_SECONDS", 0.2)
+        with transaction.atomic(alias):
+            execute(alias, "CREATE TEMPORARY TABLE orders AS SELECT 1")
+            with held_by_another_thread(alias, "LOCK TABLE cb_django_parkedcall"):
+                parks(mail, "ann")
+        execute(alias, "SELECT * FROM orders")
+        assert mail.queue() == ["before", "ann"]
+
+
+@pytest.mark.slow
+def test_a_busy_pool_is_waited_for(own_postgresql, database, make_registry, monkeypatch):
+    with database(own_postgresql, OPTIONS={"pool": {"min_size": 1, "max_size": 1}}) as alias:
+        mail = refused_mail(make_registry, OrmStore(alias))
+        monkeypatch.setattr(parking, "CALLER_SECONDS", 0.2)
+        connections[alias].close()
+        with held_by_another_thread(alias, "SELECT 1"):
+            assert isinstance(mail.send("ann"), Parked)
+        assert mail.queue() == ["before", "ann"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "loss"),
+    [
+        ("postgresql", "SELECT pg_terminate_backend(pg_backend_pid())"),
+        ("mariadb", "KILL CONNECTION_ID()"),
+        ("mariadb", "ROLLBACK"),  # As after a deadlock: the connection lives on.
+    ],
+)
+def test_a_transaction_that_is_lost_while_parking_does_not_end_silently(
+    request, database, make_registry, name, loss
+):
+    def lose_the_transaction(execute, sql, params, many, context):
+        if sql.startswith("INSERT"):
+            execute(loss, None, many, context)
+            raise OperationalError("the transaction was lost")
+        return execute(sql, params, many, context)
+
+    with database(request.getfixturevalue(f"own_{name}")) as alias:
+        mail, errors = refused_mail(make_registry, OrmStore(alias)), []
+        with pytest.raises(Error), transaction.atomic(alias):
+            mail.send("lost with its transaction")
+            with connections[alias].execute_wrapper(lose_the_transaction):
+                errors.append(park_error(mail, "ann"))
+        assert [error.id for error in errors] == [None]
+        connections[alias].close_if_unusable_or_obsolete()  # As the end of a request does.
         eventually(lambda: parks(mail, "after"))
         assert mail.queue() == ["before", "after"]
 
