@@ -106,7 +106,9 @@ def _watch(breakers: Home, given: dict[str, Any], as_lines: bool, out: Write, er
                 write(said := line)
                 sys.stdout.flush()
             # A long backlog of calls that cannot be made must not keep the store busy.
-            rest = 0 if is_busy else min(max(POLL_SECONDS, 5 * (time.monotonic() - began)), 30)
+            took = time.monotonic() - began
+            poll = min(POLL_SECONDS, breakers.control._shortest_pause(since=took))
+            rest = 0 if is_busy else min(max(poll, 5 * took), 30)
             wake = time.monotonic() + rest
             while goes_on() and time.monotonic() < wake:
                 time.sleep(0.1)

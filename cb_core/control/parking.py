@@ -273,6 +273,12 @@ class Parking(Statuses):
         result.left = sum(pile.size for pile in piles)
         return result
 
+    def _shortest_pause(self, since: float) -> float:
+        """Return the time left of the shortest pause that was on in the last `since` seconds."""
+        worker = self._find()
+        left = [each.paused_until - worker.now() for each in list(worker.lot.backoffs.values())]
+        return min((max(seconds, 0) for seconds in left if seconds > -since), default=inf)
+
     def _has_callers(self, name: str) -> bool:
         with suppress(StoreError):
             status = self.status(name)

@@ -243,6 +243,17 @@ def test_a_customers_success_or_an_operator_ends_the_pause(mail, breakers, clock
         assert breakers.control.replay(**asked).delivered == 1
 
 
+def test_a_watcher_is_told_when_a_pause_ends(breakers, clock):
+    mail = Mail(breakers, reset_timeout=0.25)
+    mail.park(*range(6))
+    mail.is_down = True
+    breakers.control.replay()
+    assert breakers.control._shortest_pause(since=0) == pytest.approx(0.25)
+    clock.advance(1)
+    assert breakers.control._shortest_pause(since=1) == 0
+    assert breakers.control._shortest_pause(since=0.5) == float("inf")
+
+
 def test_a_new_call_does_not_wait_behind_poison(mail, breakers, clock):
     mail.bad = set(POISON)
     mail.park(*POISON)
