@@ -17,6 +17,7 @@ RELEASED_MIGRATIONS = {
     "0001_initial": "99c2c76adc4068978561520d5e7741c5699efb1211ee45fb1b3d78acba664455",
     "0002_page": "528f5f43383f4b46f1a08aece8802339aacebdd998b890d7509977726877037c",
     "0003_parkedcall": "323d910188bd1e60a2694afe65ee49cdfaeb3033cd0cd24c04e76a855584d63e",
+    "0004_parkedcall_collation": "a601443c9056584c2a6abc0bb3a8ec7c9dad2d5d4fa6b9efa0c33f4da48a2aa5",
 }
 AGE = 600  # Of a sample when it is opened. Making it took a part of that.
 DRILL = 'Zoë\'s "drill" \\ 100% 🔥'
