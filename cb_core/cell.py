@@ -2,7 +2,7 @@
 
 from math import inf
 
-from cb_core import circuit, policy
+from cb_core import circuit
 from cb_core.circuit import BYSTANDER, Refusal, State, Ticket
 from cb_core.errors import RejectedError
 from cb_core.events import CallFailed, CallRejected
@@ -220,7 +220,7 @@ class Cell(LiveCircuit):
                 era=member.era,
                 slots=self.slots_in_use(),
                 origins=origins if self.made_at_run_time else Origins(origins.allows),
-                options=policy.fields_as_json(self.declared.options),
+                options=self.declared.options,
                 group=self.subject.group or "",
                 began=traffic.buckets[0][0] if traffic.buckets else now,
                 latency=self.meter.recent.all(),

@@ -116,9 +116,9 @@ def disagreement(reports: Sequence[WorkerReport], tuned: Collection[str]) -> str
     for report in reports:
         for key, value in (report.options or {}).items():
             if key in CIRCUIT_FIELDS and key not in tuned:
-                said[key].add((report.service, json.dumps(value)))
+                said[key].add((report.service, policy.show_field(key, value)))
     clashes = [
-        f"{key} is " + " and ".join(f"{_shown(key, text)} in {who}" for who, text in sorted(pairs))
+        f"{key} is " + " and ".join(f"{text} in {who}" for who, text in sorted(pairs))
         for key, pairs in sorted(said.items())
         if len({text for _, text in pairs}) > 1
     ]
@@ -128,7 +128,3 @@ def disagreement(reports: Sequence[WorkerReport], tuned: Collection[str]) -> str
         f"Workers declare different policies: {'; '.join(clashes)}. The fleet goes by the one "
         "deployed last. Declare the same in each, or tune the field."
     )
-
-
-def _shown(key: str, text: str) -> str:
-    return policy.show_stored(key, json.loads(text), "unreadable")

@@ -147,7 +147,7 @@ class WorkerReport:
     began: float = -math.inf  # When `counts` did.
     latency: Mapping[int, int] = field(default_factory=dict)
     is_new: bool = False  # The process had only just begun. One that lives on reports again.
-    # The policy's fields that its code and settings give, as JSON. None from an earlier release.
+    # The policy's fields that its code and settings give. None from an earlier release.
     options: Mapping[str, Any] | None = None
 
     _MOMENTS = ("at", "since", "retry_at", "last_success", "last_error_at", "began")
@@ -177,7 +177,7 @@ class WorkerReport:
         expires = max(self.at, self.retry_at) + keep_for(self.state, rules) + offset
         told = {key: value for key, value in data.items() if value or type(value) is float}
         if self.options is not None:
-            told["options"] = self.options
+            told["options"] = policy.fields_as_json(self.options)
         return Report(self.name, self.worker, stored.dump(told), expires)
 
     @classmethod
@@ -200,7 +200,7 @@ class WorkerReport:
             origins=Origins.read(fields),
             latency=latency.read(fields),
             is_new=stored.get(fields, "new", bool, False),
-            options=stored.get(fields, "options", dict, {}) if "options" in fields else None,
+            options=read_policy(fields, "options"),
             **plain,
         )
 
@@ -245,8 +245,8 @@ def transition_entry(change: StateChanged, at: float, worker: str) -> JournalEnt
     )
 
 
-def read_policy(fields: Mapping[str, Any]) -> dict[str, Any] | None:
-    if "policy" not in fields:
+def read_policy(fields: Mapping[str, Any], key: str = "policy") -> dict[str, Any] | None:
+    if key not in fields:
         return None
-    given = stored.get(fields, "policy", dict, {})
+    given = stored.get(fields, key, dict, {})
     return policy.read_fields({k: v for k, v in given.items() if k in policy.FIELDS})

@@ -246,7 +246,7 @@ def says(value):
 REAL = list(real_data())
 # Only a crash counts in values as people type them, which are tested above; in "details", which
 # is passed on; in "pace" and "size", which are clamped; and in a call's arguments, of any type.
-LENIENT = {"policy", "tuning", *TERMS, "details", "pace", "size", "args", "kwargs"}
+LENIENT = {"policy", "options", "tuning", *TERMS, "details", "pace", "size", "args", "kwargs"}
 PLACES = {kind: [(d, *p) for k, d in REAL if k == kind for p in places(d)] for kind in READERS}
 
 
