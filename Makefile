@@ -20,8 +20,8 @@ test-all: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
 
 # The tests of all that touches a dependency, on the oldest versions that pyproject.toml allows.
-USES_DEPENDENCIES = tests/django tests/flask tests/stores/test_redis*.py \
-	$(patsubst %,tests/core/test_%*.py,bulkheads cli lanes last_good prometheus requests)
+USES_DEPENDENCIES = $(addprefix tests/,django flask requests cli monitoring stores/test_redis*.py \
+	calls/test_fast_path.py guards/test_bulkheads.py guards/test_last_good.py)
 
 test-oldest: oldest
 	$(MAKE) test-all VENV=$(VENV)/oldest ARGS="$(USES_DEPENDENCIES) $(ARGS)"

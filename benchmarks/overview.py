@@ -21,9 +21,10 @@ from django.test import Client
 from django.urls import path
 
 from cb_core import Registry
-from cb_core.history import account, latency
+from cb_core.circuit import latency
+from cb_core.circuit.window import Counts
+from cb_core.history import account
 from cb_core.stores.base import Page
-from cb_core.window import Counts
 from cb_django import breakers
 from cb_django.connection import ALIAS
 from cb_django.store import OrmStore

@@ -1,7 +1,9 @@
 """Circuit breakers that an operator can see and switch in every worker."""
 
-from cb_core.breaker import Breaker
-from cb_core.circuit import State
+from cb_core.calls.breaker import Breaker
+from cb_core.circuit.machine import State
+from cb_core.circuit.policy import Policy
+from cb_core.config.priorities import priority
 from cb_core.control import Control
 from cb_core.control.accounts import FailureGroup
 from cb_core.control.components import ComponentStatus, ComponentWorker
@@ -30,16 +32,14 @@ from cb_core.fleet.records import HistoryEntry, Mode
 from cb_core.fleet.shed_rule import Rule
 from cb_core.guards.last_good import last_good
 from cb_core.history.availability import Availability
-from cb_core.permit import Permit
-from cb_core.policy import Policy
-from cb_core.priorities import priority
-from cb_core.recovery.component import Component
-from cb_core.recovery.park import Parked, idempotency_key, park
-from cb_core.recovery.parked import Backlog, ParkedCall
-from cb_core.recovery.plan import ESCALATE, RESTART, RESUME, STOP
-from cb_core.recovery.replay import Replayed
+from cb_core.parking.park import Parked, idempotency_key, park
+from cb_core.parking.parked import Backlog, ParkedCall
 from cb_core.registry import Registry
-from cb_core.status import Status, WorkerStatus
+from cb_core.replay.replayer import Replayed
+from cb_core.runtime.permit import Permit
+from cb_core.runtime.status import Status, WorkerStatus
+from cb_core.supervision.component import Component
+from cb_core.supervision.plan import ESCALATE, RESTART, RESUME, STOP
 
 __all__ = [
     "ESCALATE",

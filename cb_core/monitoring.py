@@ -3,10 +3,10 @@
 import hmac
 from collections.abc import Callable
 
+from cb_core.control.exports import File, as_json
 from cb_core.control.shedding import known_rules
 from cb_core.errors import ConfigError, StoreError
-from cb_core.exports import File, as_json
-from cb_core.home import Home
+from cb_core.registry.base import Home
 
 SHORTEST_TOKEN = 16
 

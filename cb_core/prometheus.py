@@ -11,19 +11,20 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from cb_core.circuit import State
+from cb_core.circuit import latency
+from cb_core.circuit.machine import State
 from cb_core.control.shedding import known_rules
 from cb_core.errors import StoreError
-from cb_core.fleet import stored
 from cb_core.fleet.records import Mode
-from cb_core.history import account, latency
+from cb_core.history import account
 from cb_core.history.account import Totals, read_page
 from cb_core.history.recorder import pooled
-from cb_core.home import Home
-from cb_core.process import locked
-from cb_core.recovery.parked import STATES, Backlog
-from cb_core.status import Status
+from cb_core.parking.parked import STATES, Backlog
+from cb_core.registry.base import Home
+from cb_core.runtime.status import Status
+from cb_core.stores import json_fields
 from cb_core.stores.base import Page
+from cb_core.util.process import locked
 
 __all__ = ["BreakerCollector"]
 
@@ -75,7 +76,7 @@ class BreakerCollector(Collector):
             stored_names = [name for name, said in worker.view.declarations.items() if said]
         named = {*own, *stored_names, *(page.name for page in pages if "*" in page.name)}
         hosts = sorted(
-            (read_page(page, lambda fields: stored.number(fields, "first", 0)), page.name)
+            (read_page(page, lambda fields: json_fields.number(fields, "first", 0)), page.name)
             for page in pages
             if page.name not in named
         )

@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from cb_core import unavailable
-from cb_core.breaker import Breaker
+from cb_core.calls.breaker import Breaker
 from cb_core.errors import ConfigError, RejectedError, newest_rejection
-from cb_core.home import Home
-from cb_core.routes import PathTest, Routes, Visit, operator_page_finders
-from cb_core.wsgi_stack import apps_within
+from cb_core.http import unavailable
+from cb_core.http.routes import PathTest, Routes, Visit, operator_page_finders
+from cb_core.http.wsgi_stack import apps_within
+from cb_core.registry.base import Home
 
 __all__ = ["BreakerMiddleware"]
 

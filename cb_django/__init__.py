@@ -1,5 +1,5 @@
 """Circuit breakers for Django. `breakers` is safe to use at import time."""
 
-from cb_django.home import breakers
+from cb_django.registry import breakers
 
 __all__ = ["breakers"]

@@ -3,7 +3,7 @@ from django.core.checks import Tags, register
 from django.db import connections
 from django.db.backends.signals import connection_created
 
-from cb_core.routes import operator_page_finders
+from cb_core.http.routes import operator_page_finders
 
 
 class BreakerboardConfig(AppConfig):

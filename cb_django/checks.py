@@ -14,14 +14,14 @@ from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, Registry
+from cb_core.http.routes import Routes
 from cb_core.monitoring import read_token
-from cb_core.routes import Routes
 from cb_core.stores import Store, open_store
 from cb_django import conf
 from cb_django.charsets import narrow_charset
 from cb_django.connection import CLOCKS
-from cb_django.home import breakers
 from cb_django.middleware import CircuitBreakerMiddleware
+from cb_django.registry import breakers
 from cb_django.routes import view_names
 from cb_django.sqlite_wal import is_in_wal_mode
 from cb_django.store import OrmStore

@@ -10,11 +10,11 @@ from django.db import connections
 from django.db.backends.base.creation import TEST_DATABASE_PREFIX
 
 from cb_core import ConfigError, StoreError
-from cb_core.deferred import read_settings
 from cb_core.monitoring import read_token
-from cb_core.process import under_pytest
+from cb_core.registry.deferred import read_settings
 from cb_core.stores import Store, open_store
-from cb_core.text import nearest, quoted
+from cb_core.util.process import under_pytest
+from cb_core.util.text import nearest, quoted
 from cb_django.store import OrmStore
 
 SETTING = "CIRCUIT_BREAKERS"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from cb_core.process import under_pytest
+from cb_core.util.process import under_pytest
 from cb_django import conf
 
 

@@ -10,9 +10,10 @@ from django.template import Context, Engine, TemplateDoesNotExist, loader
 from django.utils.deprecation import MiddlewareMixin
 from django.utils.log import log_response
 
-from cb_core import Breaker, RejectedError, unavailable
-from cb_core.routes import AsyncBody, Body, Visit, in_lane
-from cb_django.home import breakers
+from cb_core import Breaker, RejectedError
+from cb_core.http import unavailable
+from cb_core.http.routes import AsyncBody, Body, Visit, in_lane
+from cb_django.registry import breakers
 from cb_django.routes import is_operators
 
 _VISIT = "_breakerboard_visit"  # The request's attribute.

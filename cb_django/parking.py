@@ -12,10 +12,10 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
 from django.db.models import Count, Max, Min, QuerySet
 
-from cb_core import event_loops
 from cb_core.errors import StoreError
 from cb_core.fleet.rounds import why
 from cb_core.stores.parking import NO_ID, ParkStore, Pile, Row, UnknownResultError
+from cb_core.util import event_loops
 from cb_django.connection import CLOCKS, Connection
 from cb_django.routing import Database
 from cb_django.tables import hashed, lacks_table, unmigrated

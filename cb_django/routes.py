@@ -18,7 +18,7 @@ from django.urls import (
 )
 from django.utils import translation
 
-from cb_core.routes import PathTest
+from cb_core.http.routes import PathTest
 
 _OPERATORS_APPS = frozenset({"admin", "breakerboard"})
 

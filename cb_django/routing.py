@@ -8,7 +8,7 @@ from django.apps import apps
 from django.db import router
 
 from cb_core.errors import StoreError
-from cb_core.text import describe
+from cb_core.util.text import describe
 
 _ADVICE = (
     "Set CIRCUIT_BREAKERS['DATABASE'] to one alias, and pass the tenant in the call's arguments"

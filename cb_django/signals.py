@@ -4,7 +4,7 @@ from typing import Any
 
 from django.dispatch import Signal
 
-from cb_core.listeners import hear_rejections
+from cb_core.events.listeners import hear_rejections
 
 __all__ = [
     "call_failed",

@@ -14,7 +14,7 @@ from django.db import OperationalError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from cb_django.connection import ALIAS
-from cb_django.home import breakers
+from cb_django.registry import breakers
 from cb_django.sqlite_wal import ProjectTransactions
 from cb_django.store import OrmStore
 

@@ -11,7 +11,6 @@ from django.db.models import FloatField, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
 from cb_core import StoreError
-from cb_core.process import PerProcess
 from cb_core.stores.base import (
     FORMAT,
     Changes,
@@ -27,7 +26,8 @@ from cb_core.stores.base import (
 )
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.sqlite_file import sqlite_caveat, sqlite_turn
-from cb_core.text import describe
+from cb_core.util.process import PerProcess
+from cb_core.util.text import describe
 from cb_django import sqlite_wal
 from cb_django.charsets import is_charset_error
 from cb_django.connection import ALIAS, CLOCKS, Connection, lost_a_race

@@ -16,7 +16,7 @@ from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from cb_core.errors import StoreError
-from cb_core.process import uwsgi_will_fork
+from cb_core.util.process import uwsgi_will_fork
 from cb_django.connection import Connection
 
 CHECK_SECONDS = 3.0  # A server that is silent to a new connection for this long is down.

@@ -8,7 +8,7 @@ from django.urls import URLPattern, URLResolver, get_resolver
 from django.urls.resolvers import RegexPattern
 from django.utils import translation
 
-from cb_core.url_shapes import Shape, Wildcard
+from cb_core.http.url_shapes import Shape, Wildcard
 
 _PARAMETER = re.compile(r"<(?:([^>:]+):)?[^>]+>")  # Its group is the converter's name.
 _SEGMENT_CONVERTERS = (None, "int", "slug", "str", "uuid")

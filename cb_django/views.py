@@ -10,10 +10,10 @@ from django.utils.log import log_response
 from django.views.decorators.http import require_safe
 
 from cb_core import monitoring
-from cb_core.exports import File
-from cb_core.home import Home
+from cb_core.control.exports import File
+from cb_core.registry.base import Home
 from cb_django import conf
-from cb_django.home import breakers
+from cb_django.registry import breakers
 
 View = TypeVar("View", bound=Callable[..., Any])
 

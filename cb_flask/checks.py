@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from flask import Flask
 
-from cb_core import Registry, decorator
-from cb_core.routes import Routes
-from cb_core.url_shapes import Shape, Wildcard
+from cb_core import Registry
+from cb_core.calls import decorator
+from cb_core.http.routes import Routes
+from cb_core.http.url_shapes import Shape, Wildcard
 
 log = logging.getLogger("breakerboard")
 

@@ -21,11 +21,11 @@ from flask.typing import ResponseReturnValue
 from werkzeug import Response as BaseResponse
 from werkzeug.exceptions import HTTPException
 
-from cb_core import ConfigError, monitoring, room
-from cb_core.exports import File
-from cb_core.home import Home
-from cb_core.room.desk import LIVE_HEADER, Desk, templates
-from cb_core.routes import operator_page_finders
+from cb_core import ConfigError, dashboard, monitoring
+from cb_core.control.exports import File
+from cb_core.dashboard.request import LIVE_HEADER, Desk, templates
+from cb_core.http.routes import operator_page_finders
+from cb_core.registry.base import Home
 from cb_flask.routes import OPERATORS, operators_paths
 
 Authorize = Callable[[str], object]
@@ -47,17 +47,17 @@ def blueprint(breakers: Home, authorize: Authorize | None) -> Blueprint:
             "The dashboard needs authorize=, a function that is given 'view', 'change' or "
             "'arguments', and returns the operator's name if they may."
         )
-    dashboard = Blueprint("breakerboard", __name__, url_prefix="/breakers")
-    for page, route in room.PATHS.items():
+    pages = Blueprint("breakerboard", __name__, url_prefix="/breakers")
+    for page, route in dashboard.PATHS.items():
         view = _marked(partial(_page, breakers, authorize, page))
-        dashboard.add_url_rule(f"/{route}", page, view, methods=["GET", "POST"])
+        pages.add_url_rule(f"/{route}", page, view, methods=["GET", "POST"])
     for name, (route, answer) in monitoring.VIEWS.items():
-        dashboard.add_url_rule(
+        pages.add_url_rule(
             f"/{route}", name, _marked(partial(_monitor, breakers, authorize, answer))
         )
-    dashboard.record(_check_app)
-    dashboard.after_request(_harden)
-    return dashboard
+    pages.record(_check_app)
+    pages.after_request(_harden)
+    return pages
 
 
 def _marked(view: Any) -> Any:
@@ -115,12 +115,12 @@ def _page(breakers: Home, authorize: Authorize, page: str, **arguments: Any) -> 
     if desk.is_post and not (expected and hmac.compare_digest(expected.encode(), sent.encode())):
         abort(403, "The form has expired, so nothing was changed. Go back, reload, and try again.")
     try:
-        reply = room.serve(page, desk, **arguments)
-    except room.Forbidden:
+        reply = dashboard.serve(page, desk, **arguments)
+    except dashboard.Forbidden:
         abort(403)
-    if isinstance(reply, room.Redirect):
+    if isinstance(reply, dashboard.Redirect):
         return redirect(reply.url)
-    if not isinstance(reply, room.Html):
+    if not isinstance(reply, dashboard.Html):
         return _respond(reply)
     if desk.is_live:
         return reply.body

@@ -22,7 +22,8 @@ from flask.typing import ResponseReturnValue
 from jinja2 import TemplateNotFound
 from werkzeug.exceptions import HTTPException, InternalServerError
 
-from cb_core import RejectedError, unavailable
+from cb_core import RejectedError
+from cb_core.http import unavailable
 from cb_flask import routes
 
 Handler = Callable[[Any], Any]

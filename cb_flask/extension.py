@@ -10,13 +10,13 @@ from typing import Any
 from flask import Blueprint, Flask, current_app, has_app_context, request_started
 
 from cb_core import ConfigError, Event, Registry
-from cb_core.deferred import DeferredHome, read_settings
-from cb_core.listeners import SIGNAL_NAMES, Listener, tell_receiver
+from cb_core.events.listeners import SIGNAL_NAMES, Listener, tell_receiver
+from cb_core.http.routes import Routes
 from cb_core.monitoring import read_token
-from cb_core.process import locked, under_pytest
-from cb_core.routes import Routes
+from cb_core.registry.deferred import DeferredHome, read_settings
+from cb_core.runtime.worker import Worker
 from cb_core.stores import SQLiteStore
-from cb_core.worker import Worker
+from cb_core.util.process import locked, under_pytest
 from cb_flask import checks, cli, dashboard, errors, routes, signals
 from cb_flask.dashboard import Authorize
 

@@ -8,7 +8,7 @@ from flask import Flask, Request, Response, g, request, request_finished
 from werkzeug.exceptions import HTTPException
 from werkzeug.routing import RequestRedirect
 
-from cb_core.routes import Body, PathTest, Routes, Visit, in_lane
+from cb_core.http.routes import Body, PathTest, Routes, Visit, in_lane
 
 _request: Callable[[], Request] = cast(Any, request)._get_current_object
 _globals: Callable[[], object] = cast(Any, g)._get_current_object

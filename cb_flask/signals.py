@@ -2,7 +2,7 @@
 
 from blinker import Namespace
 
-from cb_core.listeners import hear_rejections
+from cb_core.events.listeners import hear_rejections
 
 __all__ = [
     "call_failed",

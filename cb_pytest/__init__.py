@@ -11,7 +11,7 @@ import pytest
 
 if TYPE_CHECKING:
     from cb_core import Registry
-    from cb_core.home import Home
+    from cb_core.registry.base import Home
     from cb_core.testing import FakeClock
 
 _is_loaded = False  # By pytest. Versions before 8.2 leave no other sign that they are running.

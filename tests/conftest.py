@@ -5,10 +5,14 @@ from uuid import uuid4
 import hypothesis
 import pymysql
 import pytest
+import requests
 
 from cb_core import Registry
 from cb_core.testing import FakeClock
 from tests.support import servers, slow
+from tests.support.calls import Blocked
+from tests.support.http import serve
+from tests.support.mail import Mail
 
 pymysql.install_as_MySQLdb()
 
@@ -55,6 +59,42 @@ def events(breakers):
     seen = []
     breakers.subscribe(seen.append)
     return seen
+
+
+@pytest.fixture
+def mount(breakers):
+    sessions = []
+
+    def mount(*args, on=breakers, **options):
+        session = requests.Session()
+        session.trust_env = False
+        adapter = on.adapter(*args, **options)
+        session.mount("http://", adapter)
+        session.mount("https://", adapter)
+        sessions.append(session)
+        return session
+
+    yield mount
+    for session in sessions:
+        session.close()
+
+
+@pytest.fixture
+def blocked():
+    work = Blocked()
+    yield work
+    work.gate.set()
+
+
+@pytest.fixture
+def server():
+    with serve() as server:
+        yield server
+
+
+@pytest.fixture
+def mail(breakers):
+    return Mail(breakers)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,8 @@ from importlib import import_module
 
 import pytest
 
-from cb_core import Policy, cli, policy
+from cb_core import Policy, cli
+from cb_core.circuit import policy
 from tests.support.mail import Mail
 from tests.support.projects import ROOT, python, script
 

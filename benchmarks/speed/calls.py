@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.speed.peers import Peer, peers, trip
 from benchmarks.speed.turns import FLOOR, OURS, Batch, Rounds, race
-from cb_core.home import Home
+from cb_core.registry.base import Home
 
 ROUNDS, THREAD_ROUNDS, THREADS = 41, 21, 16
 CALLS = 48_000  # In a round. Those who are several times slower make a tenth of them.

@@ -12,7 +12,7 @@ import purgatory
 import pybreaker
 
 from benchmarks.speed.turns import FLOOR, OURS
-from cb_core.home import Home
+from cb_core.registry.base import Home
 
 HOUR = 3600
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from cb_core.cli.commands import run
 from cb_core.cli.parser import DESCRIPTION, add_commands
 from cb_core.errors import ConfigError, StoreError
-from cb_core.home import Home
 from cb_core.registry import Registry
+from cb_core.registry.base import Home
 from cb_core.stores import SQLiteStore, Store, open_store
-from cb_core.text import describe, quoted
+from cb_core.util.text import describe, quoted
 
 __all__ = ["DESCRIPTION", "add_commands", "main", "run"]
 

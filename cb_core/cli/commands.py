@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from cb_core import policy, values, wording
+from cb_core.circuit import policy
 from cb_core.cli import recovery
 from cb_core.cli.common import Write, actor, require_matches, warn_if_private
-from cb_core.control import Control
+from cb_core.control import Control, wording
+from cb_core.control.exports import as_csv, as_json
 from cb_core.control.shedding import DEFAULT_TERMS, known_rules
 from cb_core.errors import ConfigError, StoreError
-from cb_core.exports import as_csv, as_json
 from cb_core.fleet.records import HistoryEntry
 from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
-from cb_core.home import Home
-from cb_core.text import clean_name, hint, matches, quoted
+from cb_core.registry.base import Home
+from cb_core.util import values
+from cb_core.util.text import clean_name, hint, matches, quoted
 
 if TYPE_CHECKING:
     from cb_core.cli.tables import Tables

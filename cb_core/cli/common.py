@@ -6,8 +6,8 @@ from typing import Protocol
 
 from cb_core.control import Control
 from cb_core.errors import ConfigError
-from cb_core.home import Home
-from cb_core.text import clean_name, hint, matches
+from cb_core.registry.base import Home
+from cb_core.util.text import clean_name, hint, matches
 
 Write = Callable[[str], object]
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from collections.abc import Callable
 
-from cb_core import wording
+from cb_core.control import wording
 
 DESCRIPTION = "See and switch circuit breakers. A change reaches every worker within a second."
 _NAME_HELP = "a breaker's name, or a pattern with * such as 'webhooks/*'"

@@ -11,15 +11,15 @@ from dataclasses import fields
 from math import inf
 from typing import Any
 
-from cb_core import recovery_wording as words
-from cb_core import values
 from cb_core.cli.common import Write, actor, require_matches, warn_if_private
+from cb_core.control import recovery_wording as words
+from cb_core.control.exports import as_json
 from cb_core.errors import ConfigError, StoreError
-from cb_core.exports import as_json
-from cb_core.home import Home
-from cb_core.recovery import arguments as codec
-from cb_core.recovery.parked import ParkedCall
-from cb_core.recovery.replay import Pace
+from cb_core.parking import arguments as codec
+from cb_core.parking.parked import ParkedCall
+from cb_core.registry.base import Home
+from cb_core.replay.replayer import Pace
+from cb_core.util import values
 
 POLL_SECONDS = 1.0
 PASS_SECONDS = 10.0  # Then a watcher looks again at the breakers that refused it.

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from cb_core import recovery_wording as words
-from cb_core import wording
 from cb_core.cli.tables import Row, Tables, moment
+from cb_core.control import recovery_wording as words
+from cb_core.control import wording
 from cb_core.control.components import ComponentStatus
-from cb_core.recovery.parked import Backlog, ParkedCall
+from cb_core.parking.parked import Backlog, ParkedCall
 
 
 class RecoveryTables(Tables):

@@ -14,14 +14,16 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from cb_core import policy, values, wording
-from cb_core.circuit import State
+from cb_core.circuit import policy
+from cb_core.circuit.machine import State
+from cb_core.control import wording
 from cb_core.control.accounts import FailureGroup
 from cb_core.control.shedding import Preview
 from cb_core.fleet.records import HistoryEntry
 from cb_core.fleet.shed_rule import Rule
 from cb_core.history.availability import Availability
-from cb_core.status import Status
+from cb_core.runtime.status import Status
+from cb_core.util import values
 
 Row = Sequence[str | Text]
 

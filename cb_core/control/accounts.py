@@ -6,22 +6,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 
-from cb_core import values
-from cb_core.circuit import State
+from cb_core.circuit.machine import State
+from cb_core.circuit.window import Counts, added
 from cb_core.control.statuses import Duration, Names, Statuses, matching, read_patterns
 from cb_core.control.switches import mode_spell
 from cb_core.errors import StoreError
-from cb_core.fleet import stored
 from cb_core.fleet.records import NO_SETTINGS, Mode
-from cb_core.history import account, register, spells
+from cb_core.history import account, failure_groups, intervals
 from cb_core.history.account import Spark, Spells, Totals, read_page
 from cb_core.history.availability import Availability, Period, assess
-from cb_core.options import NO_DECLARATION
-from cb_core.process import locked
-from cb_core.status import Status
+from cb_core.runtime.options import NO_DECLARATION
+from cb_core.runtime.status import Status
+from cb_core.stores import json_fields
 from cb_core.stores.base import Page
-from cb_core.text import one_line
-from cb_core.window import Counts, added
+from cb_core.util import values
+from cb_core.util.process import locked
+from cb_core.util.text import one_line
 
 _TURNS = 30  # At sending and at folding, for one reader.
 
@@ -53,7 +53,7 @@ class Accounts(Statuses):
         span = Period.ending(end, seconds, now)
         counts: defaultdict[str, list[Counts]] = defaultdict(list)
         for page in self._pages(span.shelves, patterns):
-            counts[page.name].append(read_page(page, stored.read_counts))
+            counts[page.name].append(read_page(page, json_fields.read_counts))
         past = {page.name: page for page in self._pages([account.SPELLS], patterns)}
 
         rows, default = [], worker.policy_of(NO_DECLARATION)
@@ -74,12 +74,12 @@ class Accounts(Statuses):
                 one_line(page.name),
                 *key,
                 seen.times,
-                stored.utc(seen.first),
-                stored.utc(seen.last),
+                json_fields.utc(seen.first),
+                json_fields.utc(seen.last),
                 seen.sample,
             )
             for page in self._pages([account.FAILURES], patterns)
-            for key, seen in read_page(page, register.read).items()
+            for key, seen in read_page(page, failure_groups.read).items()
         ]
         return sorted(groups, key=lambda group: (group.last_seen, group.count), reverse=True)
 
@@ -122,14 +122,14 @@ class Accounts(Statuses):
             times[spell[0]].append((spell[1] + view.offset, spell[2] + view.offset))
         with suppress(ValueError):
             for kind, ended in account.read_spells(
-                stored.get(settings.stored, "past", dict, {})
+                json_fields.get(settings.stored, "past", dict, {})
             ).items():
                 times[kind] += ended
         if self._find().store.shared and status.policy.shared:
             if not fleet.is_closed:
-                times[spells.OPEN].append((fleet.circuit.since + view.offset, now))
+                times[intervals.OPEN].append((fleet.circuit.since + view.offset, now))
         elif status.mode is Mode.AUTO and status.state is not State.CLOSED and status.since:
-            times[spells.OPEN].append((status.since.timestamp(), now))
+            times[intervals.OPEN].append((status.since.timestamp(), now))
 
 
 def _period(given: object) -> float:

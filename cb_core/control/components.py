@@ -13,14 +13,15 @@ from cb_core.control.accounts import Accounts
 from cb_core.control.statuses import Names, matching, read_patterns, signature
 from cb_core.errors import ConfigError, StoreError
 from cb_core.events import SettingsChanged
-from cb_core.fleet import records, stored
+from cb_core.fleet import records
 from cb_core.fleet.order import NO_ORDER, Order
 from cb_core.fleet.records import ORDER
 from cb_core.history.account import COMPONENTS, read_page
-from cb_core.process import locked
-from cb_core.recovery.run import IDLE, RESTARTING, RUNNING, STOPPED
+from cb_core.stores import json_fields
 from cb_core.stores.base import StoreBusyError
-from cb_core.text import clean_name, hint, one_line
+from cb_core.supervision.run import IDLE, RESTARTING, RUNNING, STOPPED
+from cb_core.util.process import locked
+from cb_core.util.text import clean_name, hint, one_line
 
 log = logging.getLogger("breakerboard")
 
@@ -135,23 +136,23 @@ def _read(
     worker: str, orders: Mapping[str, Order], now: float, page: Mapping[str, Any]
 ) -> list[tuple[str, str, ComponentWorker]]:
     found = []
-    accounts = stored.get(page, "components", dict, {})
+    accounts = json_fields.get(page, "components", dict, {})
     for name in accounts:
-        own = stored.get(accounts, name, dict, {})
-        state, wait = stored.text(own, "state"), stored.number(own, "retry_at", 0) - now
+        own = json_fields.get(accounts, name, dict, {})
+        state, wait = json_fields.text(own, "state"), json_fields.number(own, "retry_at", 0) - now
         seen = ComponentWorker(
             worker=one_line(worker),
-            service=stored.text(page, "service"),
+            service=json_fields.text(page, "service"),
             state=state,
-            since=stored.utc(stored.number(own, "since", 0)),
+            since=json_fields.utc(json_fields.number(own, "since", 0)),
             retry_after=max(0.0, wait) if state == RESTARTING else None,
-            restarts=int(stored.number(own, "restarts", 0)),
-            reason=stored.text(own, "reason"),
-            last_error=stored.text(own, "last_error") or None,
-            is_behind=stored.number(own, "order", 0) < orders.get(name, NO_ORDER).edition,
-            age=max(0.0, now - stored.number(page, "at", 0)),
+            restarts=int(json_fields.number(own, "restarts", 0)),
+            reason=json_fields.text(own, "reason"),
+            last_error=json_fields.text(own, "last_error") or None,
+            is_behind=json_fields.number(own, "order", 0) < orders.get(name, NO_ORDER).edition,
+            age=max(0.0, now - json_fields.number(page, "at", 0)),
         )
-        found.append((clean_name(name), stored.text(own, "parent"), seen))
+        found.append((clean_name(name), json_fields.text(own, "parent"), seen))
     return found
 
 

@@ -10,7 +10,6 @@ from itertools import groupby, islice
 from math import inf
 from typing import Any, TypeVar
 
-from cb_core import values
 from cb_core.control.statuses import (
     Duration,
     Names,
@@ -24,8 +23,8 @@ from cb_core.control.statuses import (
 from cb_core.errors import ConfigError, StoreError
 from cb_core.events import SettingsChanged
 from cb_core.fleet import records
-from cb_core.recovery.lot import PAGE
-from cb_core.recovery.parked import (
+from cb_core.parking.park_queue import PAGE
+from cb_core.parking.parked import (
     DEAD,
     FLAGGED,
     STATES,
@@ -35,9 +34,10 @@ from cb_core.recovery.parked import (
     ParkedCall,
     revised,
 )
-from cb_core.recovery.replay import Pace, Replayed, Replayer
+from cb_core.replay.replayer import Pace, Replayed, Replayer
 from cb_core.stores.parking import ParkStore, Pile, Row
-from cb_core.text import quoted
+from cb_core.util import values
+from cb_core.util.text import quoted
 
 log = logging.getLogger("breakerboard")
 

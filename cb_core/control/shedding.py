@@ -9,18 +9,19 @@ from dataclasses import dataclass, replace
 from math import isfinite
 from typing import Any
 
-from cb_core import values, wording
+from cb_core.config.priorities import Priority
+from cb_core.control import wording
 from cb_core.control.statuses import Duration, Names, Statuses, signature
 from cb_core.errors import ConfigError, StoreError
 from cb_core.events import SettingsChanged
 from cb_core.fleet import records
 from cb_core.fleet.records import RULE, SHEDDING, Mode
 from cb_core.fleet.shed_rule import TERMS, Rule, StoredRule, read_terms
-from cb_core.priorities import Priority
-from cb_core.process import locked
+from cb_core.runtime.worker import Worker
 from cb_core.stores.base import StoreBusyError
-from cb_core.text import matches, nearest, quoted
-from cb_core.worker import Worker
+from cb_core.util import values
+from cb_core.util.process import locked
+from cb_core.util.text import matches, nearest, quoted
 
 log = logging.getLogger("breakerboard")
 

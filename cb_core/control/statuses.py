@@ -7,15 +7,15 @@ from datetime import timedelta
 from math import inf
 from typing import NamedTuple, TypeVar
 
-from cb_core import values
+from cb_core.calls.catalog import Catalog
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.records import SHEDDING, HistoryEntry, Mode, WorkerReport
-from cb_core.process import locked
-from cb_core.recovery.catalog import Catalog
-from cb_core.status import Status, worst_first
+from cb_core.runtime.status import Status, worst_first
+from cb_core.runtime.worker import Worker
 from cb_core.stores.base import JournalEntry, Report
-from cb_core.text import clean_name, clean_note, matches, quoted, scrub
-from cb_core.worker import Worker
+from cb_core.util import values
+from cb_core.util.process import locked
+from cb_core.util.text import clean_name, clean_note, matches, quoted, scrub
 
 log = logging.getLogger("breakerboard")
 

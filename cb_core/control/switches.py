@@ -8,8 +8,8 @@ from math import inf
 from typing import Any
 from uuid import uuid4
 
-from cb_core import policy, values
-from cb_core.circuit import State
+from cb_core.circuit import policy
+from cb_core.circuit.machine import State
 from cb_core.control.statuses import (
     Duration,
     Names,
@@ -23,7 +23,7 @@ from cb_core.control.statuses import (
 )
 from cb_core.errors import ConfigError
 from cb_core.events import SettingsChanged, StateChanged
-from cb_core.fleet import records, settings_merge, stored
+from cb_core.fleet import records, settings_merge
 from cb_core.fleet.records import (
     BREAKER,
     CIRCUIT,
@@ -33,12 +33,14 @@ from cb_core.fleet.records import (
     Settings,
 )
 from cb_core.fleet.settings_merge import MODE_KEYS
-from cb_core.history import spells
+from cb_core.history import intervals
 from cb_core.history.account import read_spells
-from cb_core.options import NEED_LEAVE
+from cb_core.runtime.options import NEED_LEAVE
+from cb_core.runtime.worker import Worker
+from cb_core.stores import json_fields
 from cb_core.stores.base import StoreBusyError
-from cb_core.text import clean_name
-from cb_core.worker import Worker
+from cb_core.util import values
+from cb_core.util.text import clean_name
 
 log = logging.getLogger("breakerboard")
 
@@ -130,7 +132,7 @@ class Switches(Statuses):
         def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
             self._require_seen(old)
             until = None if seconds is None else now + seconds
-            edition = records.next_edition(stored.number(old, "edition", 0), now)
+            edition = records.next_edition(json_fields.number(old, "edition", 0), now)
             said = (mode, now, until, actor, reason, edition)
             return {**old, **dict(zip(MODE_KEYS, said, strict=True))}
 
@@ -242,7 +244,7 @@ def _write(
         if spell := modes[name]:
             worker.note_spell(name, *spell)
         if not fleet.is_closed and view.circuit(name).is_closed:
-            worker.note_spell(name, spells.OPEN, fleet.circuit.since, worker.now())
+            worker.note_spell(name, intervals.OPEN, fleet.circuit.since, worker.now())
             shadow = view.settings[name].mode_at(worker.now()) is Mode.SHADOW
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
@@ -257,7 +259,7 @@ def mode_spell(settings: Settings, now: float) -> tuple[str, float, float] | Non
     """Return the time so far of a mode that overrides the circuit."""
     if settings.mode is Mode.AUTO:
         return None
-    kind = spells.FORCED if settings.mode is Mode.FORCED_OPEN else spells.PASSING
+    kind = intervals.FORCED if settings.mode is Mode.FORCED_OPEN else intervals.PASSING
     return kind, settings.since, min(settings.until, now)
 
 
@@ -265,7 +267,7 @@ def _past(old: Settings, new: Mapping[str, Any], now: float, offset: float) -> d
     """Keep the last overrides in the record, since this process may die before it sends history."""
     past: dict[str, Any] = {}
     with suppress(ValueError):
-        past = read_spells(stored.get(old.stored, "past", dict, {}))
+        past = read_spells(json_fields.get(old.stored, "past", dict, {}))
     spell = mode_spell(old, now)
     if spell and spell[1] > -inf and new.get("since") != old.stored.get("since"):
         past.setdefault(spell[0], []).append((spell[1] + offset, spell[2] + offset))

@@ -5,10 +5,10 @@ import threading
 from collections import deque
 from contextlib import suppress
 
-from cb_core.circuit import State
+from cb_core.circuit.machine import State
 from cb_core.events import StateChanged
-from cb_core.listeners import Listeners
-from cb_core.process import PerProcess, locked
+from cb_core.events.listeners import Listeners
+from cb_core.util.process import PerProcess, locked
 
 log = logging.getLogger("breakerboard")
 

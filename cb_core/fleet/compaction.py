@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from cb_core.circuit import latency
+from cb_core.circuit.policy import Policy
+from cb_core.circuit.window import added
 from cb_core.fleet import tally
 from cb_core.fleet.records import WorkerReport
 from cb_core.fleet.tally import NO_TALLY
 from cb_core.fleet.verdict import SILENT_SECONDS
-from cb_core.history import latency
-from cb_core.policy import Policy
 from cb_core.stores.base import Report
-from cb_core.window import added
 
 _FEW = 50  # So many reports are left as they are.
 _SPAN = 5.0  # The jobs that ended within these seconds become one report.

@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cb_core import policy
-from cb_core.fleet import stored
+from cb_core.circuit import policy
 from cb_core.fleet.records import NO_ORIGINS, Origins, WorkerReport, read_policy
+from cb_core.stores import json_fields
 
 UNKNOWN_SERVICE = ""  # An earlier release does not say which service it is.
 
@@ -82,12 +82,12 @@ def weight(options: Collection[str]) -> tuple[bool, bool]:
 
 def read(data: str) -> ByService:
     """Read a `breaker` record, or raise `ValueError`."""
-    fields = stored.load(data)
+    fields = json_fields.load(data)
     if "policy" not in fields:
         return {}
-    total, several = _read_one(fields), stored.get(fields, "services", dict, {})
-    each = {service: _read_one(stored.get(several, service, dict, {})) for service in several}
-    return each or {stored.text(fields, "service"): total}
+    total, several = _read_one(fields), json_fields.get(fields, "services", dict, {})
+    each = {service: _read_one(json_fields.get(several, service, dict, {})) for service in several}
+    return each or {json_fields.text(fields, "service"): total}
 
 
 def write(services: ByService) -> str:
@@ -101,7 +101,7 @@ def write(services: ByService) -> str:
 
 
 def _read_one(fields: Mapping[str, Any]) -> Declared:
-    times = (stored.number(fields, key, 0) for key in ("at", "seen"))
+    times = (json_fields.number(fields, key, 0) for key in ("at", "seen"))
     return Declared(read_policy(fields) or {}, Origins.read(fields), *times)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any, NamedTuple
 
-from cb_core.circuit import Circuit, State
-from cb_core.fleet import stored
+from cb_core.circuit.machine import Circuit, State
+from cb_core.stores import json_fields
 
 EVERYONE = "*"
 TICK = 0.01  # Times that have been through the store are not exact.
@@ -48,7 +48,7 @@ class FleetCircuit(NamedTuple):
 
     def write(self, offset: float) -> str:
         circuit = self.circuit
-        return stored.dump(
+        return json_fields.dump(
             {
                 **{key: getattr(circuit, key) for key in ("state", "reason", *_CIRCUIT_COUNTS)},
                 **{key: getattr(circuit, key) + offset for key in _CIRCUIT_MOMENTS},
@@ -65,24 +65,25 @@ class FleetCircuit(NamedTuple):
 
     @classmethod
     def read(cls, text: str, offset: float, now: float) -> "FleetCircuit":
-        data = stored.load(text)
+        data = json_fields.load(text)
         # If the store's clock has jumped back, a cool-down must not grow by the jump.
-        offset = max(offset, stored.number(data, "written", -inf) - now)
+        offset = max(offset, json_fields.number(data, "written", -inf) - now)
 
         def moments(keys: tuple[str, ...]) -> dict[str, Any]:
-            return {key: stored.number(data, key, -inf) - offset for key in keys}
+            return {key: json_fields.number(data, key, -inf) - offset for key in keys}
 
         def counts(*keys: str) -> dict[str, Any]:
-            return {key: int(stored.number(data, key, 0)) for key in keys}
+            return {key: int(json_fields.number(data, key, 0)) for key in keys}
 
         leases = [
-            (int(n), end - offset, at - offset) for n, end, at in stored.rows(data, "leases", 3)
+            (int(n), end - offset, at - offset)
+            for n, end, at in json_fields.rows(data, "leases", 3)
         ]
-        workers = stored.get(data, "holders", dict, {})
-        texts: dict[str, Any] = {key: stored.text(data, key) for key in _TEXTS}
+        workers = json_fields.get(data, "holders", dict, {})
+        texts: dict[str, Any] = {key: json_fields.text(data, key) for key in _TEXTS}
         circuit = Circuit(
-            state=State(stored.text(data, "state")),
-            reason=stored.text(data, "reason"),
+            state=State(json_fields.text(data, "state")),
+            reason=json_fields.text(data, "reason"),
             leases=tuple((n, end) for n, end, _ in leases),
             **counts(*_CIRCUIT_COUNTS),
             **moments(_CIRCUIT_MOMENTS),
@@ -91,10 +92,10 @@ class FleetCircuit(NamedTuple):
             raise ValueError("it is not closed and has no phase")
         return cls(
             circuit,
-            era=stored.number(data, "era", 0),
-            edition=stored.number(data, "edition", 0),
-            writes=tuple(stored.texts(data, "writes")),
-            holders={n: (stored.text(workers, str(n)), at) for n, _, at in leases},
+            era=json_fields.number(data, "era", 0),
+            edition=json_fields.number(data, "edition", 0),
+            writes=tuple(json_fields.texts(data, "writes")),
+            holders={n: (json_fields.text(workers, str(n)), at) for n, _, at in leases},
             **counts("pool", "unclaimed"),
             **moments(_MOMENTS),
             **texts,

@@ -13,8 +13,8 @@ from contextvars import ContextVar
 from math import inf
 from typing import NamedTuple
 
-from cb_core import event_loops
-from cb_core.latch import Latch
+from cb_core.util import event_loops
+from cb_core.util.latch import Latch
 
 FIRST_CALLS = 3  # Of each breaker,
 _FIRST_CALLS_IN_ALL = 30  # up to this many in all,

@@ -2,8 +2,8 @@
 
 import logging
 
-from cb_core.process import locked
 from cb_core.stores.base import Store
+from cb_core.util.process import locked
 
 log = logging.getLogger("breakerboard")
 

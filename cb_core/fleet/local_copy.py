@@ -12,12 +12,12 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from cb_core.clock import Clock
-from cb_core.fleet import stored
 from cb_core.fleet.view import View
-from cb_core.private_folder import private_path
+from cb_core.stores import json_fields
 from cb_core.stores.base import Record, Store
-from cb_core.text import describe
+from cb_core.util.clock import Clock
+from cb_core.util.private_folder import private_path
+from cb_core.util.text import describe
 
 log = logging.getLogger("breakerboard")
 
@@ -89,7 +89,7 @@ class LocalCopy:
             return True
         skew = self._clock.monotonic() + self._view.offset - wall
         data = {f"{record.kind}\n{record.name}": record.data for record in records}
-        self._text, self._data = stored.dump({"skew": skew, "records": data}), data
+        self._text, self._data = json_fields.dump({"skew": skew, "records": data}), data
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, "draft")
             draft.write_text(self._text)
@@ -103,9 +103,11 @@ class LocalCopy:
                 raise ValueError("it is too old")
             if (text := path.read_text()) == self._text:
                 return
-            fields = stored.load(text)
-            skew = stored.get(fields, "skew", float, 0.0)  # Of the store's clock from the host's.
-            data = stored.get(fields, "records", dict, {})
+            fields = json_fields.load(text)
+            skew = json_fields.get(
+                fields, "skew", float, 0.0
+            )  # Of the store's clock from the host's.
+            data = json_fields.get(fields, "records", dict, {})
             keys = [key.split("\n") for key in data if data[key] != self._data.get(key)]
             records = [Record(kind, name, data[f"{kind}\n{name}"]) for kind, name in keys]
         except (FileNotFoundError, ValueError):

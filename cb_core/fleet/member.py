@@ -6,11 +6,11 @@ only, and a worker that loses the store already holds the state that it must car
 
 from math import inf
 
-from cb_core import circuit
-from cb_core.circuit import Circuit, Outcome, State, Ticket
+from cb_core.circuit import machine
+from cb_core.circuit.machine import Circuit, Outcome, State, Ticket
+from cb_core.circuit.policy import Policy
 from cb_core.fleet.fleet_circuit import NO_FLEET, TICK, FleetCircuit
 from cb_core.fleet.tally import NO_TALLY
-from cb_core.policy import Policy
 
 
 class Member:
@@ -53,11 +53,11 @@ class Member:
         if was_following or self._began < fleet.circuit.since - TICK:
             return self._copy(own, policy)
         if own.state is State.CLOSED and own.since < fleet.circuit.since - TICK:
-            return circuit.closed_since(own, fleet.circuit, policy)  # Running calls still count.
+            return machine.closed_since(own, fleet.circuit, policy)  # Running calls still count.
         return own
 
     def _copy(self, own: Circuit, policy: Policy) -> Circuit:
-        copy = circuit.copy_of(own, self.fleet.circuit, policy)
+        copy = machine.copy_of(own, self.fleet.circuit, policy)
         self.probes.clear()
         self.start_afresh(copy)
         return copy

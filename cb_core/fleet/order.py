@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cb_core.fleet import stored
+from cb_core.stores import json_fields
 
 
 class Order(NamedTuple):
@@ -12,14 +12,14 @@ class Order(NamedTuple):
     reason: str = ""
 
     def write(self) -> str:
-        return stored.dump(self._asdict())
+        return json_fields.dump(self._asdict())
 
     @classmethod
     def read(cls, data: str) -> "Order":
-        fields = stored.load(data)
-        texts = (stored.text(fields, key) for key in ("actor", "reason"))
-        edition = stored.number(fields, "edition", 0)
-        return cls(edition, stored.get(fields, "stopped", bool, False), *texts)
+        fields = json_fields.load(data)
+        texts = (json_fields.text(fields, key) for key in ("actor", "reason"))
+        edition = json_fields.number(fields, "edition", 0)
+        return cls(edition, json_fields.get(fields, "stopped", bool, False), *texts)
 
 
 NO_ORDER = Order()

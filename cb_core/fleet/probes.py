@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from cb_core import circuit
-from cb_core.circuit import Outcome, State, Ticket, Transition
+from cb_core.circuit import machine
+from cb_core.circuit.machine import Outcome, State, Ticket, Transition
+from cb_core.circuit.window import Counts
+from cb_core.fleet.circuit_writer import Ledger, Move
 from cb_core.fleet.fleet_circuit import EVERYONE, FleetCircuit
-from cb_core.fleet.ledger import Ledger, Move
 from cb_core.fleet.records import WorkerReport
 from cb_core.fleet.rounds import Rounds
-from cb_core.process import PerProcess, locked
-from cb_core.window import Counts
+from cb_core.util.process import PerProcess, locked
 
 NO_LEASE = (
     -1
@@ -92,12 +92,12 @@ class Probes:
     def _is_free(self, name: str) -> bool:
         """Tell whether this worker could take a lease, and has use for it."""
         fleet, now = self._view.circuit(name), self._ledger.now()
-        if circuit.state_at(fleet.circuit, now) is not State.HALF_OPEN:
+        if machine.state_at(fleet.circuit, now) is not State.HALF_OPEN:
             return False
         yields = fleet.yielder in (EVERYONE, self._host, self._ledger.worker())
         if (yields and now < fleet.yield_until) or self._unspent(name, fleet):
             return False
-        *_, answer = circuit.admit(fleet.circuit, self._ledger.policy(name), now)
+        *_, answer = machine.admit(fleet.circuit, self._ledger.policy(name), now)
         return isinstance(answer, Ticket) and self._would_probe(name)
 
     # On the sync thread.
@@ -147,7 +147,7 @@ class Probes:
 
     def _lease(self, name: str) -> Move:
         fleet, now = self._view.circuit(name), self._ledger.now()
-        after, transition, _ = circuit.admit(fleet.circuit, self._ledger.policy(name), now)
+        after, transition, _ = machine.admit(fleet.circuit, self._ledger.policy(name), now)
         holders = {**fleet.holders, after.probes_issued: (self._ledger.worker(), now)}
         fleet = fleet._replace(circuit=after, holders=holders)
         return Move(fleet, [transition] if transition else [])
@@ -167,7 +167,7 @@ class Probes:
             if transition or fleet.is_closed or phase != fleet.phase:
                 continue
             ticket, policy = Ticket(fleet.circuit.generation, lease), self._ledger.policy(name)
-            after, transition = circuit.settle(fleet.circuit, ticket, outcome, policy)
+            after, transition = machine.settle(fleet.circuit, ticket, outcome, policy)
             unclaimed = fleet.unclaimed + 1 if outcome is _UNUSED else 0
             fleet = fleet._replace(circuit=after, unclaimed=unclaimed)
             if transition and transition.new is State.OPEN:

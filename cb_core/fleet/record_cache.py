@@ -7,8 +7,7 @@ from contextlib import suppress
 from math import inf
 from typing import Any
 
-from cb_core.clock import Clock
-from cb_core.fleet import declarations, settings_merge, stored
+from cb_core.fleet import declarations, settings_merge
 from cb_core.fleet.declarations import ByService
 from cb_core.fleet.fleet_circuit import EVERYONE, NO_FLEET, FleetCircuit
 from cb_core.fleet.order import NO_ORDER, Order
@@ -23,9 +22,11 @@ from cb_core.fleet.records import (
     Settings,
 )
 from cb_core.fleet.shed_rule import StoredRule
-from cb_core.process import locked
+from cb_core.stores import json_fields
 from cb_core.stores.base import Record
-from cb_core.text import clean_name, quoted, scrub
+from cb_core.util.clock import Clock
+from cb_core.util.process import locked
+from cb_core.util.text import clean_name, quoted, scrub
 
 log = logging.getLogger("breakerboard")
 
@@ -281,7 +282,10 @@ class RecordCache:
         self._circuits[name] = fleet
         if data is None:
             del self._circuits[name]
-        elif stored.number(stored.load(data), "written", 0) > now + self.offset + CLOCK_STEP:
+        elif (
+            json_fields.number(json_fields.load(data), "written", 0)
+            > now + self.offset + CLOCK_STEP
+        ):
             self._misdated.add((CIRCUIT, name))  # Or each new worker would restart its cool-down.
         return True
 

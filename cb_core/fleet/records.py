@@ -15,15 +15,14 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from cb_core import policy
-from cb_core.circuit import State
+from cb_core.circuit import latency, policy
+from cb_core.circuit.machine import State
+from cb_core.circuit.window import Counts
 from cb_core.events import StateChanged
-from cb_core.fleet import stored
 from cb_core.fleet.tally import Tally
-from cb_core.history import latency
+from cb_core.stores import json_fields
 from cb_core.stores.base import JournalEntry, Report
-from cb_core.text import clean_name, one_line
-from cb_core.window import Counts
+from cb_core.util.text import clean_name, one_line
 
 BREAKER = "breaker"  # The kind of record that lists a breaker, with the policy its code declares.
 SETTINGS = "settings"  # The kind that holds what operators set. Workers only put it back.
@@ -73,25 +72,27 @@ class Settings:
 
     @classmethod
     def read(cls, data: str, offset: float) -> "Settings":
-        fields = stored.load(data)
+        fields = json_fields.load(data)
         given = {
-            k: v for k, v in stored.get(fields, "tuning", dict, {}).items() if k in policy.FIELDS
+            k: v
+            for k, v in json_fields.get(fields, "tuning", dict, {}).items()
+            if k in policy.FIELDS
         }
         tuning: dict[str, Any] = {}
         for key, value in given.items():
             with suppress(ValueError):
                 tuning |= policy.read_fields({key: value})
         return cls(
-            mode=Mode(stored.get(fields, "mode", str, "auto")),
-            since=stored.number(fields, "since", -math.inf) - offset,
-            until=stored.number(fields, "until", math.inf) - offset,
-            actor=stored.text(fields, "actor"),
-            reason=stored.text(fields, "reason"),
+            mode=Mode(json_fields.get(fields, "mode", str, "auto")),
+            since=json_fields.number(fields, "since", -math.inf) - offset,
+            until=json_fields.number(fields, "until", math.inf) - offset,
+            actor=json_fields.text(fields, "actor"),
+            reason=json_fields.text(fields, "reason"),
             tuning=tuning,
             unreadable=tuple(key for key in given if key not in tuning),
-            reset=stored.text(fields, "reset"),
-            edition=stored.number(fields, "edition", 0),
-            removed=stored.get(fields, "removed", bool, False),
+            reset=json_fields.text(fields, "reset"),
+            edition=json_fields.number(fields, "edition", 0),
+            removed=json_fields.get(fields, "removed", bool, False),
             stored=fields,
         )
 
@@ -111,9 +112,9 @@ class Origins(NamedTuple):
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Origins":
-        sources = stored.get(fields, "sources", dict, {})
-        allows = frozenset(stored.texts(fields, "allows"))
-        return cls(allows, {key: stored.text(sources, key) for key in sources})
+        sources = json_fields.get(fields, "sources", dict, {})
+        allows = frozenset(json_fields.texts(fields, "allows"))
+        return cls(allows, {key: json_fields.text(sources, key) for key in sources})
 
 
 NO_ORIGINS = Origins()
@@ -168,7 +169,7 @@ class WorkerReport:
     def write(self, offset: float, rules: policy.Policy) -> Report:
         data = {key: getattr(self, key) for key in ("state", "era", "gone", *self._TEXTS)}
         data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
-        data["counts"] = stored.write_counts(self.counts)
+        data["counts"] = json_fields.write_counts(self.counts)
         data.update(self.origins.write(), slots=self.slots, latency=self.latency, new=self.is_new)
         if self.declared is not None:
             data["policy"] = policy.fields_as_json(self.declared)
@@ -178,28 +179,30 @@ class WorkerReport:
         told = {key: value for key, value in data.items() if value or type(value) is float}
         if self.options is not None:
             told["options"] = policy.fields_as_json(self.options)
-        return Report(self.name, self.worker, stored.dump(told), expires)
+        return Report(self.name, self.worker, json_fields.dump(told), expires)
 
     @classmethod
     def read(cls, report: Report, offset: float) -> "WorkerReport":
-        fields = stored.load(report.data)
-        plain: dict[str, Any] = {key: stored.text(fields, key) for key in cls._TEXTS}
-        plain.update({key: stored.number(fields, key, -math.inf) - offset for key in cls._MOMENTS})
+        fields = json_fields.load(report.data)
+        plain: dict[str, Any] = {key: json_fields.text(fields, key) for key in cls._TEXTS}
+        plain.update(
+            {key: json_fields.number(fields, key, -math.inf) - offset for key in cls._MOMENTS}
+        )
         return cls(
             name=clean_name(report.name),
             worker=one_line(str(report.worker)),
-            state=State(stored.get(fields, "state", str, "")),
-            counts=stored.read_counts(fields),
+            state=State(json_fields.get(fields, "state", str, "")),
+            counts=json_fields.read_counts(fields),
             declared=read_policy(fields),
-            tally=Tally.read(stored.get(fields, "tally", dict, {}), offset)
+            tally=Tally.read(json_fields.get(fields, "tally", dict, {}), offset)
             if "tally" in fields
             else None,
-            era=stored.number(fields, "era", 0),
-            gone=stored.get(fields, "gone", bool, False),
-            slots=int(stored.number(fields, "slots", 0)),
+            era=json_fields.number(fields, "era", 0),
+            gone=json_fields.get(fields, "gone", bool, False),
+            slots=int(json_fields.number(fields, "slots", 0)),
             origins=Origins.read(fields),
             latency=latency.read(fields),
-            is_new=stored.get(fields, "new", bool, False),
+            is_new=json_fields.get(fields, "new", bool, False),
             options=read_policy(fields, "options"),
             **plain,
         )
@@ -224,12 +227,15 @@ class HistoryEntry:
 
     @classmethod
     def read(cls, entry: JournalEntry) -> "HistoryEntry":
-        fields = stored.load(entry.data)
+        fields = json_fields.load(entry.data)
         return cls(
             name=clean_name(entry.name),
-            at=datetime.fromtimestamp(stored.number({"at": entry.at}, "at", 0), UTC),
-            details=stored.get(fields, "details", dict, {}),
-            **{key: stored.text(fields, key) for key in ("action", "actor", "reason", "worker")},
+            at=datetime.fromtimestamp(json_fields.number({"at": entry.at}, "at", 0), UTC),
+            details=json_fields.get(fields, "details", dict, {}),
+            **{
+                key: json_fields.text(fields, key)
+                for key in ("action", "actor", "reason", "worker")
+            },
         )
 
 
@@ -248,5 +254,5 @@ def transition_entry(change: StateChanged, at: float, worker: str) -> JournalEnt
 def read_policy(fields: Mapping[str, Any], key: str = "policy") -> dict[str, Any] | None:
     if key not in fields:
         return None
-    given = stored.get(fields, key, dict, {})
+    given = json_fields.get(fields, key, dict, {})
     return policy.read_fields({k: v for k, v in given.items() if k in policy.FIELDS})

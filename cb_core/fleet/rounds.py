@@ -11,10 +11,10 @@ from typing import Protocol, TypeVar
 from cb_core.errors import StoreError
 from cb_core.fleet.flush import FirstCalls
 from cb_core.fleet.health import Health
-from cb_core.latch import Latch
-from cb_core.process import PerProcess, chance, locked
 from cb_core.stores.base import Store, StoreBusyError
-from cb_core.text import describe
+from cb_core.util.latch import Latch
+from cb_core.util.process import PerProcess, chance, locked
+from cb_core.util.text import describe
 
 log = logging.getLogger("breakerboard")
 

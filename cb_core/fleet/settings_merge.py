@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from cb_core.fleet import stored
+from cb_core.stores import json_fields
 
 Fields = Mapping[str, Any]  # A record's JSON.
 
@@ -73,7 +73,7 @@ def _value(fields: Fields, part: str) -> dict[str, Any]:
 
 
 def _edition(fields: Fields) -> float:
-    return stored.number(fields, "edition", 0)
+    return json_fields.number(fields, "edition", 0)
 
 
 def _editions(fields: Fields) -> dict[str, float]:
@@ -83,7 +83,7 @@ def _editions(fields: Fields) -> dict[str, float]:
 def _listed_editions(fields: Fields) -> dict[str, float] | None:
     """An earlier release copies the list without bringing it up to date, which voids it."""
     with suppress(ValueError):
-        listed = dict(stored.amounts(fields, "changed"))
+        listed = dict(json_fields.amounts(fields, "changed"))
         if listed.pop("record", None) == _edition(fields) and _REST in listed:
             return listed
     return None

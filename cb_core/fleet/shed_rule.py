@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from math import inf
 from typing import Any
 
-from cb_core import values
+from cb_core.config.priorities import Priority, read_priority
 from cb_core.errors import ConfigError
-from cb_core.fleet import stored
-from cb_core.priorities import Priority, read_priority
-from cb_core.text import MAX_NAME, clean_name, matches, quoted
+from cb_core.stores import json_fields
+from cb_core.util import values
+from cb_core.util.text import MAX_NAME, clean_name, matches, quoted
 
 MOST_PATTERNS = 50
 _REMEMBERED = 7 * 86400.0  # An ended rule's record stays, so that no worker puts back an older one.
@@ -52,18 +52,18 @@ class StoredRule:
 
     @classmethod
     def read(cls, id: str, data: str, offset: float) -> "StoredRule":
-        fields = stored.load(data)
-        edition = stored.number(fields, "edition", 0)
+        fields = json_fields.load(data)
+        edition = json_fields.number(fields, "edition", 0)
         rule = Rule(
             id=id,
             **read_terms({key: fields.get(key) for key in TERMS}),
-            actor=stored.text(fields, "actor"),
-            reason=stored.text(fields, "reason"),
+            actor=json_fields.text(fields, "actor"),
+            reason=json_fields.text(fields, "reason"),
             since=datetime.fromtimestamp(edition, UTC),
             ends_in=None,
         )
-        slow = frozenset(stored.texts(fields, "slow"))
-        return cls(rule, stored.number(fields, "until", inf) - offset, edition, slow, fields)
+        slow = frozenset(json_fields.texts(fields, "slow"))
+        return cls(rule, json_fields.number(fields, "until", inf) - offset, edition, slow, fields)
 
 
 def _items(term: str, given: object) -> list[object]:

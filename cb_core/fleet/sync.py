@@ -11,13 +11,13 @@ from contextlib import suppress
 from math import inf
 from typing import TypeVar
 
-from cb_core import event_loops
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.flush import Flush
 from cb_core.fleet.rounds import Chores, Rounds, Stage, patiently, why
-from cb_core.latch import Latch
-from cb_core.process import PerProcess, locked, uwsgi_will_fork
 from cb_core.stores.base import Store
+from cb_core.util import event_loops
+from cb_core.util.latch import Latch
+from cb_core.util.process import PerProcess, locked, uwsgi_will_fork
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
-from cb_core import trip_rules
-from cb_core.circuit import Outcome
-from cb_core.fleet import stored
-from cb_core.policy import Policy
-from cb_core.window import Counts, Window, added
+from cb_core.circuit import trip_rules
+from cb_core.circuit.machine import Outcome
+from cb_core.circuit.policy import Policy
+from cb_core.circuit.window import Counts, Window, added
+from cb_core.stores import json_fields
 
 RECENT = 20  # Failures of the present run whose times are kept.
 _MOMENTS = ("run_started", "last_success", "last_bad", "quiet_until")
@@ -76,18 +76,18 @@ class Tally(NamedTuple):
         def window(key: str) -> Window:
             buckets = tuple(
                 (began - offset, Counts(int(calls), int(failures), int(slow)))
-                for began, calls, failures, slow in stored.rows(data, key, 4)
+                for began, calls, failures, slow in json_fields.rows(data, key, 4)
             )
             return Window(buckets, added(counts for _, counts in buckets))
 
-        recent = tuple((a - offset, b - offset) for a, b in stored.rows(data, "recent", 2))
+        recent = tuple((a - offset, b - offset) for a, b in json_fields.rows(data, "recent", 2))
         return cls(
             window("window"),
             window("burst"),
-            run=int(stored.number(data, "run", 0)) if recent else 0,
+            run=int(json_fields.number(data, "run", 0)) if recent else 0,
             recent=recent,
-            pause=stored.number(data, "pause", 0),
-            **{key: stored.number(data, key, -inf) - offset for key in _MOMENTS},
+            pause=json_fields.number(data, "pause", 0),
+            **{key: json_fields.number(data, key, -inf) - offset for key in _MOMENTS},
         )
 
 

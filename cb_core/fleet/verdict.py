@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import NamedTuple
 
-from cb_core import trip_rules
-from cb_core.circuit import Outcome, State
+from cb_core.circuit import trip_rules
+from cb_core.circuit.machine import Outcome, State
+from cb_core.circuit.policy import Policy
+from cb_core.circuit.window import Counts, added
 from cb_core.fleet.records import WorkerReport
 from cb_core.fleet.tally import NO_TALLY, Tally
-from cb_core.policy import Policy
-from cb_core.window import Counts, added
 
 # A worker that is calling reports every 5 s, and a quiet one answers an ask. So one that has been
 # silent for this long, without saying that it was going, is taken for dead.

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from math import inf
 
-from cb_core.clock import Clock
 from cb_core.fleet import records
 from cb_core.fleet.record_cache import AWAY_SECONDS, CLOCK_STEP, Content, Key, RecordCache
 from cb_core.fleet.records import (
@@ -16,8 +15,9 @@ from cb_core.fleet.records import (
     SETTINGS,
     Mode,
 )
-from cb_core.process import chance, locked
 from cb_core.stores.base import Changes, JournalEntry, Record, Revision, Store
+from cb_core.util.clock import Clock
+from cb_core.util.process import chance, locked
 
 log = logging.getLogger("breakerboard")
 

@@ -12,10 +12,10 @@ from io import FileIO
 from math import inf
 from weakref import ref
 
+from cb_core.circuit.policy import Policy
 from cb_core.guards.host_slots import HostSlots
-from cb_core.latch import Latch
-from cb_core.policy import Policy
-from cb_core.process import locked
+from cb_core.util.latch import Latch
+from cb_core.util.process import locked
 
 
 class Slot:

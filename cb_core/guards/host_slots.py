@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from weakref import ref
 
-from cb_core.private_folder import private_path
-from cb_core.text import describe
+from cb_core.util.private_folder import private_path
+from cb_core.util.text import describe
 
 
 class _SlotFile(FileIO):

@@ -8,14 +8,14 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol
 
-from cb_core import event_loops, values
-from cb_core.clock import Clock
+from cb_core.circuit.outcomes import is_abort
 from cb_core.errors import ConfigError
+from cb_core.events.listeners import Warnings
 from cb_core.guards.keys import Keys
-from cb_core.listeners import Warnings
-from cb_core.outcomes import is_abort
-from cb_core.process import locked
-from cb_core.text import quoted
+from cb_core.util import event_loops, values
+from cb_core.util.clock import Clock
+from cb_core.util.process import locked
+from cb_core.util.text import quoted
 
 Found = tuple[Any] | None  # A result may itself be None.
 

@@ -10,10 +10,10 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, TypeVar
 
+from cb_core.circuit.policy import Policy
+from cb_core.events.listeners import log_bug
 from cb_core.guards.bulkhead import Slot
-from cb_core.listeners import log_bug
-from cb_core.policy import Policy
-from cb_core.process import locked, uwsgi_will_fork
+from cb_core.util.process import locked, uwsgi_will_fork
 
 T = TypeVar("T")
 

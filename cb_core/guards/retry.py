@@ -6,10 +6,10 @@ from email.utils import parsedate_to_datetime
 from math import inf
 from typing import Any
 
-from cb_core import values
-from cb_core.outcomes import peek
-from cb_core.policy import Policy
-from cb_core.process import chance, locked
+from cb_core.circuit.outcomes import peek
+from cb_core.circuit.policy import Policy
+from cb_core.util import values
+from cb_core.util.process import chance, locked
 
 LONGEST_PAUSE = 10.0  # Or `retry_delay`, if that is more. A worker is held meanwhile.
 FLOOR = 10  # Retries that the budget allows however few the calls, or `retries` if that is more.

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from cb_core.circuit import Refusal
+from cb_core.circuit import latency
+from cb_core.circuit.machine import Refusal
+from cb_core.config.priorities import Priority
 from cb_core.fleet.shed_rule import StoredRule
-from cb_core.history import latency
-from cb_core.priorities import Priority
-from cb_core.process import chance
-from cb_core.values import show_share
+from cb_core.util.process import chance
+from cb_core.util.values import show_share
 
 ENOUGH_CALLS = 5  # With fewer, a worker goes by what the fleet had measured.
 RETRY_AFTER = 5.0  # What a refused caller is told, unless the rule ends sooner.

@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from cb_core.fleet import stored
-from cb_core.history import latency, register, spells
+from cb_core.circuit import latency
+from cb_core.circuit.window import Counts
+from cb_core.history import failure_groups, intervals
+from cb_core.stores import json_fields
 from cb_core.stores.base import Page
-from cb_core.text import quoted, scrub
-from cb_core.window import Counts
+from cb_core.util.text import quoted, scrub
 
 log = logging.getLogger("breakerboard")
 
@@ -65,25 +66,27 @@ class Totals:
         latency.add(self.latency, durations)
 
     def write(self) -> dict[str, Any]:
-        return {"counts": stored.write_counts(self.counts), "latency": self.latency}
+        return {"counts": json_fields.write_counts(self.counts), "latency": self.latency}
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Totals":
         totals = cls()
-        totals.counts, totals.latency = stored.read_counts(fields), latency.read(fields)
+        totals.counts, totals.latency = json_fields.read_counts(fields), latency.read(fields)
         return totals
 
 
-Spells = dict[str, list[spells.Spell]]
+Spells = dict[str, list[intervals.Spell]]
 Spark = dict[int, tuple[int, int]]  # Each minute's good and bad calls.
 
 
 def read_spells(fields: Mapping[str, Any]) -> Spells:
-    return {kind: [(a, b) for a, b in stored.rows(fields, kind, 2)] for kind in spells.KINDS}
+    return {
+        kind: [(a, b) for a, b in json_fields.rows(fields, kind, 2)] for kind in intervals.KINDS
+    }
 
 
 def read_spark(fields: Mapping[str, Any]) -> Spark:
-    rows = stored.get(fields, "minutes", list, [])
+    rows = json_fields.get(fields, "minutes", list, [])
     try:
         if any(type(n) not in (int, float) for row in rows for n in row):
             raise TypeError
@@ -103,27 +106,29 @@ class Account:
     def __init__(self, label: str) -> None:
         self.label = label  # For metrics: its name, or its group's.
         self.minutes: defaultdict[int, Totals] = defaultdict(Totals)
-        self.failures: register.Register = {}
+        self.failures: failure_groups.Register = {}
         self.spells: Spells = {}
 
-    def add_spells(self, kind: str, more: list[spells.Spell]) -> None:
+    def add_spells(self, kind: str, more: list[intervals.Spell]) -> None:
         if more:
-            self.spells[kind] = spells.joined([*self.spells.get(kind, ()), *more])[-spells.MOST :]
+            self.spells[kind] = intervals.joined([*self.spells.get(kind, ()), *more])[
+                -intervals.MOST :
+            ]
 
     def write(self) -> dict[str, Any]:
         minutes = {minute: totals.write() for minute, totals in self.minutes.items()}
-        failures = {"failures": register.write(self.failures)} if self.failures else {}
+        failures = {"failures": failure_groups.write(self.failures)} if self.failures else {}
         return {"label": self.label, "minutes": minutes, **failures, **self.spells}
 
     def take_in(self, fields: Mapping[str, Any]) -> None:
-        minutes = stored.get(fields, "minutes", dict, {})
+        minutes = json_fields.get(fields, "minutes", dict, {})
         for minute in minutes:
-            more = Totals.read(stored.get(minutes, minute, dict, {}))
-            self.minutes[stored.index(minute, "minute")].add(more.counts, more.latency)
+            more = Totals.read(json_fields.get(minutes, minute, dict, {}))
+            self.minutes[json_fields.index(minute, "minute")].add(more.counts, more.latency)
         if "failures" in fields:
-            for key, seen in register.read(fields).items():
-                register.add(self.failures, key, seen)
-        if not fields.keys().isdisjoint(spells.KINDS):
+            for key, seen in failure_groups.read(fields).items():
+                failure_groups.add(self.failures, key, seen)
+        if not fields.keys().isdisjoint(intervals.KINDS):
             for kind, told in read_spells(fields).items():
                 self.add_spells(kind, told)
 
@@ -132,7 +137,7 @@ def read_page(page: Page | None, read: Callable[[Mapping[str, Any]], T]) -> T:
     """Read a page. One that is missing or damaged reads as an empty one."""
     if page is not None:
         try:
-            return read(stored.load(page.data))
+            return read(json_fields.load(page.data))
         except ValueError as error:
             log.error(
                 "The history's page %s of %s is damaged: %s. It is skipped.",

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from cb_core.circuit.window import Counts
 from cb_core.errors import ConfigError
-from cb_core.history import spells
+from cb_core.history import intervals
 from cb_core.history.account import DAYS, TIERS, Spells, Tier
-from cb_core.window import Counts
 
 
 class Period(NamedTuple):
@@ -69,15 +69,17 @@ def assess(
 ) -> Availability:
     """`times` must include the spells that are still going on, as ending at `now`."""
     since, until = period.since, period.until
-    passing, forced = (spells.joined(times[kind]) for kind in (spells.PASSING, spells.FORCED))
+    passing, forced = (
+        intervals.joined(times[kind]) for kind in (intervals.PASSING, intervals.FORCED)
+    )
     outages = [
         (spell, parts)
-        for spell in spells.joined(times[spells.OPEN])
-        if spells.seconds(parts := spells.without(spell, passing), since, until)
+        for spell in intervals.joined(times[intervals.OPEN])
+        if intervals.seconds(parts := intervals.without(spell, passing), since, until)
     ]
     refusing = [*forced, *(part for _, parts in outages for part in parts)]
     recoveries = [
-        spells.seconds(parts, -math.inf, math.inf)
+        intervals.seconds(parts, -math.inf, math.inf)
         for (_, end), parts in outages
         if end <= until and end < now
     ]
@@ -94,12 +96,12 @@ def assess(
         availability_with_fallbacks=answered / calls if calls else None,
         objective=objective,
         budget_left=round(1 - counts.bad / calls / (1 - objective), 9) if calls else None,
-        minutes_open=spells.seconds(refusing, since, until) / 60,
-        minutes_forced_open=spells.seconds(forced, since, until) / 60,
+        minutes_open=intervals.seconds(refusing, since, until) / 60,
+        minutes_forced_open=intervals.seconds(forced, since, until) / 60,
         minutes_allowed=round((1 - objective) * (until - since) / 60, 9),
         incidents=len(outages),
         mean_time_to_recover=sum(recoveries) / len(recoveries) if recoveries else None,
         is_complete=not any(
-            len(each) >= spells.MOST and min(each)[0] > since for each in times.values()
+            len(each) >= intervals.MOST and min(each)[0] > since for each in times.values()
         ),
     )

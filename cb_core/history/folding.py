@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from cb_core.fleet import stored
-from cb_core.history import register, spells
+from cb_core.history import failure_groups, intervals
 from cb_core.history.account import (
     DELTAS,
     FAILURES,
@@ -25,6 +24,7 @@ from cb_core.history.account import (
     read_spark,
     read_spells,
 )
+from cb_core.stores import json_fields
 from cb_core.stores.base import Page, RecordRefusedError, Store, new_mark
 
 PACE = 5.0  # Seconds between a worker's deltas. It grows while the folding cannot keep up,
@@ -45,12 +45,14 @@ class Head(NamedTuple):
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Head":
-        head = cls._make(stored.number(fields, key, 0) for key in cls._fields)
+        head = cls._make(json_fields.number(fields, key, 0) for key in cls._fields)
         pace = min(max(head.pace, PACE), SLOWEST_PACE)
         return head._replace(pace=pace, size=min(max(head.size or _DELTAS, 2), _DELTAS))
 
     def page(self) -> Page:
-        return Page(HEAD, HEAD, stored.dump({**self._asdict(), "mark": new_mark()}), self.at + KEEP)
+        return Page(
+            HEAD, HEAD, json_fields.dump({**self._asdict(), "mark": new_mark()}), self.at + KEEP
+        )
 
 
 class Turn(NamedTuple):
@@ -126,11 +128,11 @@ def _gather(deltas: Sequence[Page], budget: int) -> tuple[dict[str, Account], in
     def take_in(fields: Mapping[str, Any]) -> int:
         count = 0
         for name in fields:
-            told = stored.get(fields, name, dict, {})
+            told = json_fields.get(fields, name, dict, {})
             account = accounts.setdefault(name, Account(name))
             account.take_in(told)
             if told.get("minutes"):  # An operator's process may not know the breaker's group.
-                account.label = stored.text(told, "label") or name
+                account.label = json_fields.text(told, "label") or name
             count += len(told.get("minutes", ())) or 1
         return count
 
@@ -172,7 +174,7 @@ class _Folder:
                 yield self._page(TOTALS, label, self._totals(old.get((TOTALS, label)), more))
 
     def _page(self, shelf: str, name: str, fields: Mapping[str, Any]) -> Page:
-        return Page(shelf, name, stored.dump(fields), self._now + KEEP)
+        return Page(shelf, name, json_fields.dump(fields), self._now + KEEP)
 
     def _steps(self) -> Iterator[Page]:
         additions: defaultdict[tuple[str, str, float], list[Totals]] = defaultdict(list)
@@ -185,10 +187,10 @@ class _Folder:
         shelves, names = [*{key[0] for key in additions}], [*{key[1] for key in additions}]
         old = {page[:2]: page for page in self._store.pages(shelves, names)} if additions else {}
         for (shelf, name, expires), more in additions.items():
-            yield Page(shelf, name, stored.dump(_sum(old.get((shelf, name)), more)), expires)
+            yield Page(shelf, name, json_fields.dump(_sum(old.get((shelf, name)), more)), expires)
 
     def _totals(self, old: Page | None, more: Sequence[Totals]) -> dict[str, Any]:
-        first = read_page(old, lambda fields: stored.number(fields, "first", self._now))
+        first = read_page(old, lambda fields: json_fields.number(fields, "first", self._now))
         return {**_sum(old, more), "first": first}
 
     def _spark(self, old: Page | None, account: Account) -> dict[str, Any]:
@@ -204,18 +206,18 @@ class _Folder:
         return {"minutes": [(minute, *calls) for minute, calls in spark.items() if minute > oldest]}
 
     def _register(self, old: Page | None, account: Account) -> dict[str, Any]:
-        known = read_page(old, register.read)
+        known = read_page(old, failure_groups.read)
         kept = {key: seen for key, seen in known.items() if seen.last > self._now - KEEP}
         for key, seen in account.failures.items():
-            register.add(kept, key, seen)
-        return {"failures": register.write(kept)}
+            failure_groups.add(kept, key, seen)
+        return {"failures": failure_groups.write(kept)}
 
     def _spells(self, old: Page | None, account: Account) -> dict[str, Any]:
         for kind, known in read_page(old, read_spells).items():
             account.add_spells(kind, [spell for spell in known if spell[1] > self._now - KEEP])
         return {
             kind: [(round(start, 3), round(end, 3)) for start, end in account.spells.get(kind, ())]
-            for kind in spells.KINDS
+            for kind in intervals.KINDS
         }
 
 

@@ -9,14 +9,15 @@ from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
 
-from cb_core.fleet import stored
+from cb_core.circuit import latency
+from cb_core.circuit.window import Counts
 from cb_core.fleet.rounds import why
 from cb_core.fleet.view import View
-from cb_core.history import folding, latency, register
+from cb_core.history import failure_groups, folding
 from cb_core.history.account import DAY, DELTAS, KEEP, MINUTES, RECEIPTS, Account, Totals
-from cb_core.process import PerProcess, chance, locked
+from cb_core.stores import json_fields
 from cb_core.stores.base import Page, Store, StoreBusyError, new_mark
-from cb_core.window import Counts
+from cb_core.util.process import PerProcess, chance, locked
 
 log = logging.getLogger("breakerboard")
 
@@ -84,7 +85,9 @@ class Recorder:
 
     def fail(self, subject: Subject, at: float, group: tuple[str, str], sample: str) -> None:
         at += self._view.offset
-        register.add(self._account(subject, at).failures, group, register.Seen(1, at, at, sample))
+        failure_groups.add(
+            self._account(subject, at).failures, group, failure_groups.Seen(1, at, at, sample)
+        )
 
     def spell(self, subject: Subject, kind: str, start: float, end: float) -> None:
         offset = self._view.offset
@@ -215,7 +218,7 @@ class Recorder:
             # Named so that the pages of like breakers sort together, and are folded together.
             first = names[start].encode("ascii", "replace").decode()  # Any store can hold that.
             name = f"{first}:{process.id}:{process.number}"
-            pages.append(Page(DELTAS, name, stored.dump(told), now + KEEP))
+            pages.append(Page(DELTAS, name, json_fields.dump(told), now + KEEP))
         return pages
 
 

@@ -11,20 +11,21 @@ import urllib3
 from requests import PreparedRequest, Response
 from requests.adapters import BaseAdapter, HTTPAdapter
 
-from cb_core import policy, values
-from cb_core.cell import Cell
+from cb_core.circuit import policy
 from cb_core.errors import ConfigError
-from cb_core.lane import Lane
-from cb_core.options import CALL_SITE_OPTIONS, NEED_LEAVE, RETRIES, read_options
-from cb_core.permit import Permit
 from cb_core.requests import errors
 from cb_core.requests.deadline import Deadline
 from cb_core.requests.exchange import Exchange, Site
-from cb_core.text import MAX_NAME, clean_name, quoted
-from cb_core.worker import Worker
+from cb_core.runtime.cell import Cell
+from cb_core.runtime.lane import Lane
+from cb_core.runtime.options import CALL_SITE_OPTIONS, NEED_LEAVE, RETRIES, read_options
+from cb_core.runtime.permit import Permit
+from cb_core.runtime.worker import Worker
+from cb_core.util import values
+from cb_core.util.text import MAX_NAME, clean_name, quoted
 
 if TYPE_CHECKING:
-    from cb_core.home import Home
+    from cb_core.registry.base import Home
 
 DEFAULT_TIMEOUT = (3.0, 15.0)  # To connect, and between reads.
 _HTTP_ADAPTER_ARGUMENTS = ("pool_connections", "pool_maxsize", "max_retries", "pool_block")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import requests
 import urllib3
 
-from cb_core.permit import Stream
 from cb_core.requests.deadline import Deadline
+from cb_core.runtime.permit import Stream
 
 
 def watch(raw: object, stream: Stream, deadline: Deadline | None) -> bool:

@@ -3,7 +3,7 @@
 import requests
 
 from cb_core.errors import BulkheadFullError, CallTimeoutError, CircuitOpenError, LoadShedError
-from cb_core.options import Errors
+from cb_core.runtime.options import Errors
 
 
 class RequestRejectedError(CircuitOpenError, requests.ConnectionError):

@@ -9,18 +9,18 @@ import requests
 from requests import PreparedRequest, Response
 from requests.structures import CaseInsensitiveDict
 
-from cb_core import permit as permits
-from cb_core.call import Call
-from cb_core.cell import Cell
+from cb_core.calls import admission
+from cb_core.calls.call import Call
 from cb_core.errors import ConfigError, RejectedError
-from cb_core.guards import admission
 from cb_core.guards.last_good import Entry, Found, LastGood
 from cb_core.guards.retry import retry_after
-from cb_core.options import Answer, CallOptions
-from cb_core.permit import Permit, Stream
 from cb_core.requests import body
 from cb_core.requests.deadline import Deadline
-from cb_core.worker import Worker
+from cb_core.runtime import permit as permits
+from cb_core.runtime.cell import Cell
+from cb_core.runtime.options import Answer, CallOptions
+from cb_core.runtime.permit import Permit, Stream
+from cb_core.runtime.worker import Worker
 
 READS = ("GET", "HEAD", "OPTIONS")
 IDEMPOTENT = (*READS, "PUT", "DELETE", "TRACE")

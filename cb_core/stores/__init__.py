@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from cb_core.clock import Clock
 from cb_core.errors import ConfigError
 from cb_core.stores.base import Store
 from cb_core.stores.memory import MemoryStore
 from cb_core.stores.redis_url import SCHEMES
 from cb_core.stores.sqlite import SQLiteStore
+from cb_core.util.clock import Clock
 
 __all__ = ["MemoryStore", "SQLiteStore", "Store", "open_store"]
 

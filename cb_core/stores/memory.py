@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from cb_core.clock import Clock, SystemClock
-from cb_core.process import locked
 from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Revision, Store
 from cb_core.stores.memory_parking import MemoryParking
 from cb_core.stores.parking import ParkStore
+from cb_core.util.clock import Clock, SystemClock
+from cb_core.util.process import locked
 
 
 class MemoryStore(Store):

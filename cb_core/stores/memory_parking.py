@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
 
-from cb_core.clock import Clock
-from cb_core.process import locked
 from cb_core.stores.parking import ParkStore, Pile, Row
+from cb_core.util.clock import Clock
+from cb_core.util.process import locked
 
 _PLACE = attrgetter("place")
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from cb_core.errors import StoreError
-from cb_core.event_loops import in_thread
+from cb_core.util.event_loops import in_thread
 
 T = TypeVar("T")
 

@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from cb_core.errors import ConfigError
-from cb_core.process import PerProcess
 from cb_core.stores.base import (
     Changes,
     JournalEntry,
@@ -27,7 +26,8 @@ from cb_core.stores.redis_connection import RedisConnection
 from cb_core.stores.redis_parking import RedisParking, as_text
 from cb_core.stores.redis_scripts import KEYS, SCRIPTS
 from cb_core.stores.redis_url import RedisUrl
-from cb_core.text import quoted
+from cb_core.util.process import PerProcess
+from cb_core.util.text import quoted
 
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster

@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from cb_core.errors import StoreError
-from cb_core.process import locked
-from cb_core.text import describe
+from cb_core.util.process import locked
+from cb_core.util.text import describe
 
 # Seconds. An old primary that was never demoted gives no sign of it, so no connection is kept long.
 MAX_AGE = 30.0

@@ -5,9 +5,9 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cb_core.process import PerProcess
 from cb_core.stores.parking import ParkStore, Pile, Row, UnknownResultError
-from cb_core.text import describe
+from cb_core.util.process import PerProcess
+from cb_core.util.text import describe
 
 KEYS = (
     "parked",  # A hash: id to "name\nstate\nplace\nparked_at\nversion\nnotes".

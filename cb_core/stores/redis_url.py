@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlencode, urlsplit
 
 from cb_core.errors import ConfigError
-from cb_core.text import nearest
+from cb_core.util.text import nearest
 
 # Each scheme, and the one that both client libraries know it by.
 SCHEMES = {

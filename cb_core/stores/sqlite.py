@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from cb_core.clock import Clock, SystemClock
 from cb_core.stores.base import (
     FORMAT,
     Changes,
@@ -22,6 +21,7 @@ from cb_core.stores.base import (
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.sqlite_file import has_table, sqlite_caveat, transaction
 from cb_core.stores.sqlite_parking import SQLiteParking
+from cb_core.util.clock import Clock, SystemClock
 
 _SCHEMA = [
     """CREATE TABLE IF NOT EXISTS breakerboard_record (

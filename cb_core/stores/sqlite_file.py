@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from cb_core.process import PerProcess, new_lock
 from cb_core.stores.base import StoreBusyError
+from cb_core.util.process import PerProcess, new_lock
 
 # SQLite keeps its file locks' state in the process's memory. A child forked in the middle of a
 # transaction would see those locks as held for ever, so a fork waits for the transaction to end.

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cb_core.clock import Clock
 from cb_core.stores.parking import ParkStore, Pile, Row
 from cb_core.stores.sqlite_file import has_table, transaction
+from cb_core.util.clock import Clock
 
 _SCHEMA = [
     """CREATE TABLE breakerboard_parked (

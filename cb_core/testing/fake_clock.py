@@ -3,7 +3,7 @@
 import time
 from datetime import timedelta
 
-from cb_core import values
+from cb_core.util import values
 
 
 class FakeClock:

@@ -8,12 +8,12 @@ from math import inf
 from weakref import WeakKeyDictionary
 
 from cb_core import registry as registries
-from cb_core.clock import Clock
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.records import ORDER, RULE, SETTINGS, HistoryEntry, Settings
-from cb_core.recovery import lot
+from cb_core.parking import park_queue
 from cb_core.registry import Registry, all_registries
 from cb_core.stores.base import Record, Revision
+from cb_core.util.clock import Clock
 
 log = logging.getLogger("breakerboard")
 
@@ -44,7 +44,7 @@ class Isolation:
         # The registries that were there before, and what had been overwritten in them by then.
         self._known: WeakKeyDictionary[Registry, dict[str, Settings]] = WeakKeyDictionary()
         self._earlier: list[HistoryEntry] = []
-        self._parked: list[tuple[lot.Lot, str]] = []
+        self._parked: list[tuple[park_queue.Lot, str]] = []
         self._clock: Clock | None = None
 
     def begin(self, clock: Clock | None = None) -> None:
@@ -58,7 +58,7 @@ class Isolation:
             elif _is_in_use(registry):
                 with suppress(StoreError):
                     self._earlier += _own_actions(registry)
-        lot.watchers[self] = self._parked
+        park_queue.watchers[self] = self._parked
         if clock:
             self._clock = clock
             registries.stand_in_clocks.append(clock)
@@ -66,7 +66,7 @@ class Isolation:
                 registry._renew(records)
 
     def end(self) -> None:
-        lot.watchers.pop(self, None)
+        park_queue.watchers.pop(self, None)
         if self._clock:
             registries.stand_in_clocks.remove(self._clock)
         for registry in all_registries():
@@ -97,12 +97,12 @@ class Isolation:
         for name, settings in list(worker.overwritten.items()):
             registry.control._restore(name, settings, **_SIGNED)
 
-    def _discard_parked(self, parking: lot.Lot) -> None:
+    def _discard_parked(self, parking: park_queue.Lot) -> None:
         ids = [id for owner, id in self._parked if owner is parking]
         try:
             while ids:
-                parking.ask(lambda store: store.delete(ids[: lot.PAGE]))
-                del ids[: lot.PAGE]
+                parking.ask(lambda store: store.delete(ids[: park_queue.PAGE]))
+                del ids[: park_queue.PAGE]
         except StoreError:
             # The framework bars its database after a test, once it has undone that test's writes.
             if not parking.store.joins_transactions:

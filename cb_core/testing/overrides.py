@@ -7,15 +7,15 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
 from warnings import warn
 
-from cb_core import values
 from cb_core.control.statuses import Names, matching, read_patterns
 from cb_core.errors import ConfigError
 from cb_core.fleet.records import Mode
-from cb_core.home import Home
-from cb_core.process import locked
 from cb_core.registry import all_registries
-from cb_core.text import nearest, quoted
-from cb_core.worker import Override
+from cb_core.registry.base import Home
+from cb_core.runtime.worker import Override
+from cb_core.util import values
+from cb_core.util.process import locked
+from cb_core.util.text import nearest, quoted
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,8 +7,8 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 
-from cb_core import room
-from cb_django.admin.desk import AdminDesk
+from cb_core import dashboard
+from cb_django.admin.request import AdminDesk
 from cb_django.models import CircuitBreaker
 from cb_django.views import outside_transactions
 
@@ -23,7 +23,7 @@ class CircuitBreakerAdmin(ModelAdmin):
     def get_urls(self) -> list[URLPattern]:
         return [
             path(route, self._view(page), name=f"cb_django_circuitbreaker_{page}")
-            for page, route in room.PATHS.items()
+            for page, route in dashboard.PATHS.items()
         ]
 
     def _view(self, page: str) -> Callable[..., HttpResponse]:

@@ -159,7 +159,9 @@ def names(checkout):
 
 def accepted(function, *arguments, **options):
     """Return the keys that a call checks its options against."""
-    from cb_core import values
+    import cb_core
+
+    values = sys.modules[cb_core.Policy.__module__].values  # Its path differs between releases.
 
     with mock.patch.object(values, "known_keys", wraps=values.known_keys) as check:
         function(*arguments, **options)

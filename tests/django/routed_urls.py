@@ -5,7 +5,7 @@ from django.contrib import admin
 from django.http import Http404, HttpResponse, StreamingHttpResponse
 from django.urls import include, path, re_path
 
-from cb_core import priorities
+from cb_core.config import priorities
 from tests.django.urls import pay
 from tests.support.calls import boom
 

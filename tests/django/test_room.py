@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from cb_core import Control, room
+from cb_core import Control, dashboard
 from tests.django.conftest import TOKEN
 from tests.support import pages
 from tests.support.calls import Down, fail, succeed
@@ -14,7 +14,7 @@ from tests.support.pages import HOSTILE, hidden, words
 
 pytestmark = pytest.mark.django_db
 
-ROUTES = [path.replace("<path:object_id>", "payments") for path in room.PATHS.values()]
+ROUTES = [path.replace("<path:object_id>", "payments") for path in dashboard.PATHS.values()]
 # Whatever page it is sent to, this would change something.
 EVERYTHING = {"row": "force_open:payments", "action": "force_open", "name": "new", "share": "1"}
 EVERYTHING |= {"priorities": "low", "save": ""}

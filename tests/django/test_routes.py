@@ -6,7 +6,7 @@ from asgiref.sync import async_to_sync
 from django.core import checks
 from django.core.handlers.wsgi import WSGIHandler
 
-from cb_core import priorities
+from cb_core.config import priorities
 from cb_core.wsgi import BreakerMiddleware
 from cb_django.middleware import CircuitBreakerMiddleware
 from tests.django.routed_urls import ran

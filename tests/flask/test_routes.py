@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 from flask import abort, copy_current_request_context, stream_with_context
 
-from cb_core import ConfigError, priorities
+from cb_core import ConfigError
+from cb_core.config import priorities
 from cb_core.wsgi import BreakerMiddleware
 from cb_flask import CircuitBreakers
 from tests.support.calls import Down, boom

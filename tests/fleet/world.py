@@ -18,8 +18,8 @@ from uuid import UUID
 
 from cb_core import Registry, RejectedError, StateChanged
 from cb_core.fleet import announcer
-from cb_core.process import chance
 from cb_core.stores import MemoryStore, Store
+from cb_core.util.process import chance
 from tests.fleet.scheduler import Owner, Queue, Scheduler, Thread
 
 INTERVAL = 0.5
@@ -256,7 +256,7 @@ def simulate(seed=0, **policy):
         ),
         mock.patch("cb_core.fleet.rounds.time", time),
         mock.patch(
-            "cb_core.latch.Latch.wait",
+            "cb_core.util.latch.Latch.wait",
             lambda latch, seconds: bool(world.wait_for_futures([latch], seconds).done),
         ),
         mock.patch("cb_core.fleet.publisher.uuid4", lambda: UUID(bytes=luck.randbytes(16))),

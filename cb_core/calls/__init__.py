@@ -1,0 +1,1 @@
+"""Call sites, and the way of one call through the guards."""

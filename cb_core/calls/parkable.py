@@ -1,0 +1,209 @@
+"""A function whose calls can be parked, and one call of it."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+from uuid import uuid4
+
+from cb_core.calls.breaker import Breaker
+from cb_core.calls.call import Call
+from cb_core.errors import (
+    ComponentUnavailableError,
+    ConfigError,
+    ParkError,
+    RejectedError,
+    StoreError,
+    as_rejection,
+)
+from cb_core.parking import arguments
+from cb_core.parking.park import Park, Parked, current_id
+from cb_core.parking.parked import Payload
+from cb_core.runtime.options import Answer, CallOptions
+from cb_core.stores.parking import UnknownResultError
+from cb_core.util import event_loops
+from cb_core.util.text import scrub
+
+Function = Callable[..., Any]
+
+_NAME_THEM = 'Give each its own park(name="...")'
+
+
+class Parkable:
+    def __init__(self, breaker: Breaker, fn: Function, park: Park, *, is_async: bool) -> None:
+        self.breaker = breaker
+        self.fn = fn
+        self.park = park
+        self.is_async = is_async
+        self.is_replaced = False  # A replay would run a function that is bound to other objects.
+        self.name = park.name or _stored_name(fn)
+        self.names_breaker = breaker.name == _breaker_name_of(fn)  # As under a bare `protect`.
+        # A replay has every guard but the fallbacks.
+        options = replace(breaker._options, fallback=None, last_good=None, park=None)
+        self.for_replay = Breaker(breaker._gate, options)
+        signature = inspect.signature(fn)
+        self._positional = lru_cache(32)(partial(_positional, signature))
+        if next(iter(signature.parameters), None) in ("self", "cls"):
+            raise ConfigError(
+                f"park cannot apply to the method {self.name}, since its object cannot be stored. "
+                "Protect a function that takes the object's id."
+            )
+
+    def wrapper(self) -> Function:
+        def protected(*args: Any, **kwargs: Any) -> Any:
+            with _ParkableCall(self, args, kwargs) as call:
+                return call.run()
+
+        async def protected_async(*args: Any, **kwargs: Any) -> Any:
+            with _ParkableCall(self, args, kwargs) as call:
+                return await call.run_async()
+
+        return protected_async if self.is_async else protected
+
+    def positional(self, args: Any, kwargs: Mapping[str, Any]) -> list[str]:
+        """Return the parameters that take `args`, or raise `TypeError` if the call does not fit."""
+        return self._positional(len(args), *kwargs)
+
+    def take_over(self, old: "Parkable") -> None:
+        """Succeed a function of the same name, as in an app factory, or raise `ConfigError`."""
+        (plain, objects), (old_plain, old_objects) = _identity(self.fn), _identity(old.fn)
+        if plain != old_plain:
+            raise ConfigError(
+                f"Breaker {self.breaker.name!r} parks two functions as {self.name}, and a replay "
+                f"could not tell them apart. {_NAME_THEM}."
+            )
+        old.is_replaced = objects != old_objects
+
+
+class _ParkableCall(Call):
+    __slots__ = ("_encoded", "_id", "_of", "_token")
+
+    def __init__(self, of: Parkable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        super().__init__(of.breaker, of.fn, args, kwargs)
+        self._of = of
+        self._id = uuid4().hex
+        self._encoded: list[Any] | str  # The arguments, or why they cannot be stored.
+        try:  # Before the call, which may change them and then fail.
+            self._encoded = [arguments.encode(list(args)), arguments.encode(kwargs)]
+        except (ValueError, RuntimeError) as error:
+            self._encoded = f"In its arguments, {error}"
+        if of.is_replaced:
+            self._encoded = f"A later function has its name, and would get the call. {_NAME_THEM}"
+        if isinstance(why := self._encoded, str):
+            of.breaker._cell().around.warnings.once(
+                (of.name, Park), f"In an outage, a call of {of.name} could not be parked. {why}."
+            )
+
+    def __enter__(self) -> "_ParkableCall":
+        self._token = current_id.set(self._id)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(ValueError):  # The collector closes a dropped coroutine in another context.
+            current_id.reset(self._token)
+
+    def _fallback(self, error: BaseException) -> Answer | None:
+        answer = super()._fallback(error) or self._for_inner_rejection(error)
+        if not isinstance(answer, Park):
+            return answer
+        lot = self._of.breaker._gate.find().lot
+        on_trio = self._of.is_async and event_loops.running() == "trio"
+        store = partial(self._store, lot.add, _why_parked(error, self._options), on_trio)
+        return lambda *_, **__: lot.store.off_the_loop(store) if self._of.is_async else store()
+
+    def _for_inner_rejection(self, error: BaseException) -> Park | None:
+        """The function has begun by then, so plain `park` answers only a component's."""
+        inner, options = as_rejection(error), self._options
+        if inner is None:
+            return None
+        if isinstance(inner, ComponentUnavailableError) or isinstance(options.fallback, Mapping):
+            answer = options.fallback_for(inner, rejected=True)
+            return answer if isinstance(answer, Park) else None
+        return None
+
+    def _store(
+        self, add: Callable[[str, str, str, str, int], None], error: str, on_trio: bool
+    ) -> Parked:
+        of = self._of
+        try:
+            add(self._id, of.breaker.name, self._payload(on_trio), error, of.park.max_backlog)
+        except UnknownResultError as cause:
+            unknown = ParkError(
+                f"Cannot tell whether a call of {of.name} was parked. {cause} It may have been "
+                f"stored with the id {self._id}, and would then be delivered."
+            )
+            unknown.id = self._id
+            raise unknown from None
+        except (ValueError, StoreError) as cause:
+            raise ParkError(f"Cannot park a call of {of.name}. {cause}") from None
+        return Parked(self._id, of.breaker.name)
+
+    def _payload(self, on_trio: bool) -> str:
+        of = self._of
+        if isinstance(self._encoded, str):
+            raise ValueError(f"{self._encoded}.")
+        try:
+            positional = of.positional(self._args, self._kwargs)
+        except TypeError as error:
+            if not hasattr(of.fn, "__wrapped__"):  # A decorator may supply some arguments.
+                raise ValueError(f"The arguments do not fit it: {error}.") from None
+            positional = None
+        args, kwargs = self._encoded
+        text = Payload(of.name, args, kwargs, positional, of.names_breaker, on_trio).write()
+        if len(text) > of.park.max_bytes:
+            raise ValueError(
+                f"It takes {len(text):,} bytes, and max_bytes is {of.park.max_bytes:,}."
+            )
+        return text
+
+
+def _positional(signature: inspect.Signature, count: int, /, *keywords: str) -> list[str]:
+    signature.bind(*range(count), **dict.fromkeys(keywords))
+    return list(signature.bind_partial(*range(count)).arguments)
+
+
+def _why_parked(error: BaseException, options: CallOptions) -> str:
+    if isinstance(error, RejectedError):
+        return _refusal(type(error).__name__, error.reason, error.last_error)
+    return options.describe(error)
+
+
+@lru_cache(32)  # An outage repeats one refusal, and scrubbing is slow.
+def _refusal(kind: str, reason: str, last_error: str | None) -> str:
+    last = f" Last error: {last_error}" if last_error else ""
+    return scrub(f"{kind}: {reason or 'it was refused'}.{last}")
+
+
+def _stored_name(fn: Any) -> str:
+    if getattr(fn, "__name__", "<lambda>") == "<lambda>":
+        raise ConfigError('A function without a name needs one to be parked: park(name="...").')
+    module = fn.__module__
+    if module == "__main__":  # A replayer imports the script under its own name.
+        main = sys.modules[module]
+        module = getattr(main.__spec__, "name", Path(getattr(main, "__file__", module)).stem)
+    return f"{module}.{fn.__qualname__}"
+
+
+def _breaker_name_of(fn: Any) -> str:
+    return f"{getattr(fn, '__module__', '')}.{getattr(fn, '__qualname__', '')}".casefold()
+
+
+def _identity(fn: Any) -> tuple[list[object], list[int]]:
+    """Return its name with the plain values that it is bound to, and the other objects' ids."""
+    fn = inspect.unwrap(fn)
+    if not isinstance(fn, FunctionType):
+        return [fn], []
+    bound = [fn.__module__, fn.__qualname__, *(fn.__defaults__ or ())]
+    bound += (fn.__kwdefaults__ or {}).values()
+    for cell in fn.__closure__ or ():
+        with suppress(ValueError):  # The cell is empty.
+            bound.append(cell.cell_contents)
+    plain = (str, bytes, int, float)
+    return [v for v in bound if isinstance(v, plain)], [
+        id(v) for v in bound if not isinstance(v, plain)
+    ]

@@ -1,0 +1,280 @@
+"""The state machine. Every function takes a circuit and returns the next one.
+
+There is no I/O, lock, clock or randomness here: the time and the luck of the draw are arguments.
+"""
+
+from enum import StrEnum
+from math import inf
+from typing import NamedTuple
+
+from cb_core.circuit import trip_rules
+from cb_core.circuit.policy import Policy
+from cb_core.circuit.window import Counts, Window
+
+RAMP_FLOOR = 0.1  # The share of calls admitted as a ramp-up begins.
+
+
+class State(StrEnum):
+    CLOSED = "closed"
+    OPEN = "open"
+    HALF_OPEN = "half_open"
+
+
+class Ticket(NamedTuple):
+    """Proof of admission. Its outcome moves the circuit only in the generation that issued it."""
+
+    generation: int
+    probe: int = 0  # The lease's number, if the call is a probe.
+
+
+BYSTANDER = Ticket(-1)  # For a call that is counted as traffic and is no evidence.
+
+
+class Refusal(NamedTuple):
+    reason: str
+    retry_after: float
+
+
+class Outcome(NamedTuple):
+    """One failure, one or more successes, or, with empty counts, an ignored call."""
+
+    counts: Counts
+    started: float
+    ended: float
+    retry_after: float = 0.0  # How long the dependency asked to be left alone.
+    luck: float = 0.0  # A draw from [0, 1), for the cool-down's jitter.
+
+
+class Transition(NamedTuple):
+    old: State
+    new: State
+    reason: str
+
+
+class Circuit(NamedTuple):
+    state: State = State.CLOSED  # As of the last transition; `state_at` adds the passing of time.
+    generation: int = 0  # Grows on opening and on closing.
+    since: float = -inf  # When it last closed, or left closed.
+    traffic: Window = Window()  # Every call and refusal, whatever the state.
+    last_success: float = -inf
+    last_failure: float = -inf
+
+    # While closed.
+    window: Window = Window()
+    burst: Window = Window()
+    run: int = 0
+    run_started: float = 0.0
+    quiet_until: float = -inf  # From a failing dependency's Retry-After.
+    hold_until: float = -inf
+    ramp_credit: float | None = None  # None: there is no ramp to climb.
+
+    # While open or half-open.
+    reason: str = ""
+    retry_at: float = 0.0
+    failed_probes: int = 0
+    good_probes: int = 0
+    probes_issued: int = 0
+    leases: tuple[tuple[int, float], ...] = ()  # Each running probe's number and expiry.
+
+
+Step = tuple[Circuit, Transition | None]
+
+
+def state_at(circuit: Circuit, now: float) -> State:
+    if circuit.state is State.OPEN and now >= circuit.retry_at:
+        return State.HALF_OPEN
+    return circuit.state
+
+
+def admits_all(circuit: Circuit, policy: Policy, now: float) -> bool:
+    ramping = circuit.ramp_credit is not None and now < circuit.since + policy.ramp_up
+    return circuit.state is State.CLOSED and not ramping
+
+
+def success_may_open(circuit: Circuit, policy: Policy) -> bool:
+    """Tell whether a quick success could open it, by being the call that fills the window."""
+    total = circuit.window.total
+    return total.calls < policy.minimum_calls and bool(total.failures or total.slow)
+
+
+def is_probing(circuit: Circuit, ticket: Ticket, now: float) -> bool:
+    """Tell whether the ticket holds a live lease."""
+    expiry = dict(circuit.leases).get(ticket.probe, -inf)
+    return ticket.generation == circuit.generation and now < expiry
+
+
+def observe(circuit: Circuit, counts: Counts, policy: Policy, now: float) -> Circuit:
+    """Count traffic without judging it."""
+    return circuit._replace(traffic=circuit.traffic.add(counts, now, policy.window))
+
+
+def admit(
+    circuit: Circuit, policy: Policy, now: float, *, may_probe: bool = True
+) -> tuple[Circuit, Transition | None, Ticket | Refusal]:
+    """Decide whether a call may start."""
+    if admits_all(circuit, policy, now):
+        return circuit, None, Ticket(circuit.generation)
+    if circuit.state is State.CLOSED:
+        return _admit_on_ramp(circuit, policy, now)
+    if state_at(circuit, now) is State.OPEN:
+        return circuit, None, Refusal(f"it is open ({circuit.reason})", circuit.retry_at - now)
+
+    transition = None
+    if circuit.state is State.OPEN:
+        transition = Transition(State.OPEN, State.HALF_OPEN, "the cool-down ended")
+        circuit = circuit._replace(state=State.HALF_OPEN)
+    leases = tuple(lease for lease in circuit.leases if now < lease[1])
+    if not may_probe or len(leases) >= policy.half_open_max_calls:
+        wait = min([policy.reset_timeout, *(expiry - now for _, expiry in leases)])
+        return circuit, transition, Refusal(f"it is waiting for a probe ({circuit.reason})", wait)
+    number = circuit.probes_issued + 1
+    leases = (*leases, (number, now + policy.lease))
+    circuit = circuit._replace(probes_issued=number, leases=leases)
+    return circuit, transition, Ticket(circuit.generation, number)
+
+
+def _admit_on_ramp(
+    circuit: Circuit, policy: Policy, now: float
+) -> tuple[Circuit, None, Ticket | Refusal]:
+    # Each call earns the share now allowed, and a whole credit admits one.
+    elapsed = now - circuit.since
+    credit = (circuit.ramp_credit or 0.0) + max(RAMP_FLOOR, elapsed / policy.ramp_up)
+    if credit >= 1:
+        return circuit._replace(ramp_credit=credit - 1), None, Ticket(circuit.generation)
+    refusal = Refusal("it is ramping up after an outage", min(1.0, policy.ramp_up - elapsed))
+    return circuit._replace(ramp_credit=credit), None, refusal
+
+
+def settle(circuit: Circuit, ticket: Ticket, outcome: Outcome, policy: Policy) -> Step:
+    """Take in how an admitted call ended."""
+    if outcome.counts.calls:
+        circuit = observe(circuit, outcome.counts, policy, outcome.ended)
+    if ticket.generation != circuit.generation:
+        return circuit, None
+    if ticket.probe:
+        return _settle_probe(circuit, ticket, outcome, policy)
+    if not outcome.counts.calls:
+        return circuit, None
+    return _settle_call(circuit, outcome, policy)
+
+
+def _settle_call(circuit: Circuit, outcome: Outcome, policy: Policy) -> Step:
+    counts, now = outcome.counts, outcome.ended
+    window = circuit.window.add(counts, now, policy.window)
+    burst = circuit.burst.add(counts, now, trip_rules.burst_span(policy), slices=10)
+    if counts.failures:
+        continues = circuit.run and outcome.started - circuit.last_failure <= policy.window
+        circuit = circuit._replace(
+            window=window,
+            burst=burst,
+            run=circuit.run + 1 if continues else 1,
+            run_started=(
+                circuit.run_started if continues else max(circuit.last_success, outcome.started)
+            ),
+            last_failure=now,
+            quiet_until=max(circuit.quiet_until, now + outcome.retry_after),
+        )
+    else:
+        circuit = circuit._replace(
+            window=window, burst=burst, run=0, last_success=now, quiet_until=-inf
+        )
+        # Old successes that leave the window raise the share of failures, which is no reason to
+        # open on a quick success.
+        fills = window.total.calls - counts.calls < policy.minimum_calls <= window.total.calls
+        if not (fills or counts.slow):
+            return circuit, None
+
+    traffic = circuit.traffic.total
+    busy = traffic.calls + traffic.refused - circuit.run >= trip_rules.BUSY_CALLS
+    if busy and policy.failure_threshold == "auto" and now < circuit.hold_until:
+        return circuit, None
+    evidence = trip_rules.Evidence(
+        circuit.run, now - circuit.run_started, busy, window.total, burst.total
+    )
+    reason = trip_rules.reason_to_open(evidence, policy)
+    return trip(circuit, reason, outcome, policy) if reason else (circuit, None)
+
+
+def _settle_probe(circuit: Circuit, ticket: Ticket, outcome: Outcome, policy: Policy) -> Step:
+    counts, now = outcome.counts, outcome.ended
+    leases = tuple(lease for lease in circuit.leases if lease[0] != ticket.probe)
+    replaced = leases == circuit.leases
+    circuit = circuit._replace(leases=leases)
+    if counts.failures or (counts.slow and policy.slow_call_rate):
+        if replaced:  # The probe that took over its lease decides.
+            return circuit, None
+        reason = "the probe failed" if counts.failures else "the probe was slow"
+        return trip(circuit, reason, outcome, policy)
+    if not counts.calls:
+        return circuit, None
+    circuit = circuit._replace(good_probes=circuit.good_probes + 1, last_success=now)
+    if circuit.good_probes < policy.success_threshold:
+        return circuit, None
+    closed = _next_generation(circuit)._replace(
+        since=now,
+        # Just after closing, fast failures come back before slow successes do.
+        hold_until=now + max(trip_rules.AUTO_SECONDS, 2 * (now - outcome.started)),
+        ramp_credit=1.0 if policy.ramp_up else None,
+    )
+    return closed, Transition(State.HALF_OPEN, State.CLOSED, "the probe succeeded")
+
+
+def trip(
+    circuit: Circuit, reason: str, outcome: Outcome, policy: Policy
+) -> tuple[Circuit, Transition]:
+    """Open, for a cool-down that starts when `outcome` ended."""
+    now, was_closed = outcome.ended, circuit.state is State.CLOSED
+    failed_probes = 0 if was_closed else circuit.failed_probes + 1
+    # The exponent is capped so that a long outage cannot overflow a float.
+    grown = policy.reset_timeout * policy.backoff ** min(failed_probes, 100)
+    cool_down = min(grown, policy.longest_cool_down) * (1 + outcome.luck * policy.jitter)
+    asked = min(max(outcome.retry_after, circuit.quiet_until - now), policy.longest_cool_down)
+    opened = _next_generation(circuit)._replace(
+        state=State.OPEN,
+        since=now if was_closed else circuit.since,
+        reason=reason,
+        retry_at=now + max(cool_down, asked),
+        failed_probes=failed_probes,
+    )
+    return opened, Transition(circuit.state, State.OPEN, reason)
+
+
+def _next_generation(circuit: Circuit) -> Circuit:
+    return Circuit(
+        generation=circuit.generation + 1,
+        traffic=circuit.traffic,
+        last_success=circuit.last_success,
+    )
+
+
+def copy_of(circuit: Circuit, model: Circuit, policy: Policy) -> Circuit:
+    """Take on another circuit's state and deadline, but none of its probes."""
+    if model.state is State.CLOSED:
+        return closed_since(_next_generation(circuit), model, policy)
+    return _next_generation(circuit)._replace(
+        state=State.OPEN,
+        since=model.since,
+        reason=model.reason,
+        retry_at=model.retry_at,
+        failed_probes=model.failed_probes,
+        good_probes=model.good_probes,
+    )
+
+
+def closed_since(circuit: Circuit, model: Circuit, policy: Policy) -> Circuit:
+    """Join the hold and the ramp-up that began when another circuit closed."""
+    ramp_credit = 1.0 if policy.ramp_up else None
+    return circuit._replace(since=model.since, hold_until=model.hold_until, ramp_credit=ramp_credit)
+
+
+def without_calls(circuit: Circuit) -> Circuit:
+    """Keep the state and its deadlines, and forget the calls and probes that were made."""
+    return circuit._replace(traffic=Window(), window=Window(), burst=Window(), run=0, leases=())
+
+
+def reset(circuit: Circuit, now: float) -> Step:
+    """Close at once and forget every call."""
+    fresh = Circuit(generation=circuit.generation + 1, since=now)
+    if circuit.state is State.CLOSED:
+        return fresh, None
+    return fresh, Transition(circuit.state, State.CLOSED, "an operator reset it")

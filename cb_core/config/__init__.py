@@ -1,0 +1,1 @@
+"""Reads what code and settings say about a breaker."""

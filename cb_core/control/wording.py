@@ -1,0 +1,293 @@
+"""Statuses and switches in plain words, for the admin and the command line."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from cb_core.circuit import policy
+from cb_core.circuit.machine import State
+from cb_core.fleet.records import HistoryEntry, Mode
+from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
+from cb_core.runtime.status import Status
+from cb_core.util import values
+from cb_core.util.text import one_line
+
+NOTHING = "\N{EN DASH}"
+STATES = {State.OPEN: "Open", State.HALF_OPEN: "Half-open", State.CLOSED: "Closed"}
+MODES = {
+    Mode.AUTO: "Automatic",
+    Mode.FORCED_OPEN: "Forced open",
+    Mode.FORCED_CLOSED: "Forced closed",
+    Mode.SHADOW: "Shadow",
+}
+
+
+class Switch(NamedTuple):
+    action: str  # The method of `Control`.
+    label: str
+    effect: str
+    done: str
+    timed: bool = False  # Does it take a duration?
+
+
+SWITCHES = {
+    switch.action: switch
+    for switch in [
+        Switch("force_open", "Force open", "Refuse every call.", "Forced open", timed=True),
+        Switch(
+            "force_close",
+            "Force closed",
+            "Let every call through, however many fail.",
+            "Forced closed",
+            timed=True,
+        ),
+        Switch(
+            "shadow",
+            "Shadow",
+            "Count what would be refused, but refuse nothing.",
+            "Put in shadow mode",
+            timed=True,
+        ),
+        Switch("release", "Release", "Go back to automatic mode.", "Released"),
+        Switch(
+            "reset",
+            "Reset",
+            "Close the circuit now and forget its failures. The mode stays.",
+            "Reset",
+        ),
+    ]
+}
+ACTIONS = {
+    **{action: switch.done for action, switch in SWITCHES.items()},
+    "tune": "Tuned",
+    "untune": "Untuned",
+    "add": "Added",
+    "remove": "Removed",
+    "shed": "Began shedding",
+    "reshed": "Changed a rule",
+    "unshed": "Ended a rule",
+    "replay": "Replayed",
+    "requeue": "Requeued",
+    "discard": "Discarded",
+    "restart": "Restarted",
+    "stop": "Stopped",
+    "restore": "Settings put back",
+    State.OPEN: "Opened",
+    State.HALF_OPEN: "Began probing",
+    State.CLOSED: "Closed",
+}
+
+
+def span(seconds: float) -> str:
+    """Round a length of time for reading."""
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{round(seconds / size)} {unit}"
+    return f"{math.ceil(seconds)} s"
+
+
+def took(seconds: float | None) -> str:
+    """Write a latency to the two digits that its buckets are good for."""
+    if seconds is None:
+        return NOTHING
+    if seconds < 0.0001:
+        return "<0.1 ms"
+    amount, unit = (seconds, "s") if seconds >= 0.995 else (seconds * 1000, "ms")
+    return f"{float(f'{amount:.2g}'):g} {unit}"
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 10 else f"{per_second:.2g}"
+
+
+def percent(share: float | None, places: int = 1) -> str:
+    """Round a share, but never to all or to none."""
+    if share is None:
+        return NOTHING
+    least = 10**-places
+    amount = min(max(share * 100, least), 100 - least) if 0 < share < 1 else share * 100
+    return f"{amount:,.{places}f}".rstrip("0").rstrip(".") + "%" if places else f"{amount:,.0f}%"
+
+
+def length(seconds: float | None) -> str:
+    """Write a length of time closely enough for a report."""
+    if seconds is None:
+        return NOTHING
+    for unit, size in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{round(seconds / size, 1):g} {unit}"
+    return f"{round(seconds, 1 if seconds < 10 else None):g} s"
+
+
+def budget(left: float | None) -> str:
+    if left is None or left >= 0:
+        return percent(left, 0)
+    return f"none; {float(f'{1 - left:.3g}'):,g} times spent"
+
+
+def rule(rule: Rule) -> str:
+    """Say what a rule refuses."""
+    return _terms(*(getattr(rule, term) for term in TERMS))
+
+
+def _terms(
+    share: float,
+    breakers: Sequence[str],
+    services: Sequence[str],
+    priorities: Sequence[str],
+    slower_than: float | None,
+) -> str:
+    to = "every breaker" if "*" in breakers else ", ".join(breakers)
+    slow = f" slower than {values.show_duration(slower_than)}" if slower_than else ""
+    source = "" if "*" in services else f", from {', '.join(services)}"
+    return f"{values.show_share(share)} of {' and '.join(priorities)} calls to {to}{slow}{source}"
+
+
+def rule_author(rule: Rule) -> str:
+    return _signed(rule.actor, rule.ends_in, "until ended", rule.reason)
+
+
+def _signed(actor: str | None, ends_in: float | None, if_endless: str, reason: str | None) -> str:
+    until = if_endless if ends_in is None else f"for another {span(ends_in)}"
+    return f"by {actor}, {until}" + (f": {reason}" if reason else "")
+
+
+def rule_changed(action: str, changed: Rule) -> str:
+    done = {"shed": "Shedding", "reshed": "Now shedding", "unshed": "No longer shedding"}[action]
+    lasts = "until it is ended" if changed.ends_in is None else f"for {span(changed.ends_in)}"
+    return (
+        f"{done} {rule(changed)} (rule {changed.id}){'' if action == 'unshed' else f', {lasts}'}."
+    )
+
+
+def source(status: Status, field: str) -> str:
+    """Say where a field's value comes from, apart from any tuning."""
+    return status.sources.get(field, "built in")
+
+
+def summary(status: Status) -> str:
+    """Say what happens to calls now, and why."""
+    if status.mode is Mode.FORCED_OPEN:
+        return "Every call is refused."
+    if status.mode is Mode.FORCED_CLOSED:
+        return "Every call goes through, however many fail."
+    if status.state is State.CLOSED:
+        but = f", but it is {dissent(status)}" if dissent(status) else ""
+        return f"Calls go through{but}.{' Some were shed lately.' if status.shed else ''}"
+    why = f"{workers(status)}: {status.reason}".lstrip(": ")
+    if status.mode is Mode.SHADOW:
+        return f"Calls go through, but would be refused ({why})."
+    if status.state is State.OPEN:
+        return f"Calls are refused ({why})."
+    return f"A probe decides whether calls go through again ({why})."
+
+
+def workers(status: Status) -> str:
+    """Say in how many workers a circuit that is not closed has tripped, if there are several."""
+    tripped = sum(worker.state is not State.CLOSED for worker in status.workers)
+    forced = status.mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED)
+    if forced or not tripped or len(status.workers) == 1 or status.state is State.CLOSED:
+        return ""
+    return f"in {tripped} of {len(status.workers)} workers"
+
+
+def dissent(status: Status) -> str:
+    """Say which hosts have workers that disagree with the fleet."""
+    hosts = [worker.host for worker in status.workers if worker.disagrees]
+    if not hosts:
+        return ""
+    state = "open" if status.state is State.CLOSED else "closed"
+    count = f"{len(hosts)} of {len(status.workers)} workers"
+    return f"{state} in {count}, on {_some(sorted(set(hosts)), 3)}"
+
+
+def staleness(statuses: Sequence[Status]) -> str:
+    """Warn that the store is not answering."""
+    if not statuses or not statuses[0].stale:
+        return ""
+    return (
+        "This view is stale: the store is not answering. It shows the settings and fleet circuits "
+        f"of {span(statuses[0].view_age or 0)} ago, and the calls of this process only. "
+        "Calls are still protected."
+    )
+
+
+def author(entry: HistoryEntry) -> str:
+    return entry.actor or ("the fleet" if entry.fleet else f"worker {entry.worker}")
+
+
+def mode_author(status: Status) -> str:
+    """Say who set the mode, until when and why."""
+    if status.mode is Mode.AUTO:
+        return ""
+    return _signed(status.mode_actor, status.mode_ends_in, "until released", status.mode_reason)
+
+
+def next_probe(status: Status) -> str:
+    if status.mode is Mode.FORCED_OPEN or status.retry_after is None:
+        return ""
+    return f"in {span(status.retry_after)}" if status.retry_after else "next call"
+
+
+def traffic(status: Status) -> str:
+    """Sum up the calls in the window."""
+    counts = {
+        "failed": status.failures,
+        "timed out": status.timeouts,
+        "slow": status.slow_calls,
+        "retried": status.retries,
+        "refused": status.rejections - status.bulkhead_rejections - status.shed,
+        "shed": status.shed,
+        "found no slot": status.bulkhead_rejections,
+        "answered by a fallback": status.fallbacks,
+        "would have been refused": status.shadow_rejections,
+    }
+    parts = [f"{count} {word}" for word, count in counts.items() if count]
+    return ", ".join([f"{status.calls} made", *parts]) if status.calls or parts else "none"
+
+
+def slots(status: Status) -> str:
+    """Say how full the bulkhead is, if there is one."""
+    limit = status.policy.max_concurrent
+    return f"{status.slots_in_use} in use; {limit} per {status.policy.bulkhead}" if limit else ""
+
+
+def details(entry: HistoryEntry) -> str:
+    """Sum up what a history entry holds besides its action and reason."""
+    parts = []
+    with suppress(KeyError, ValueError):
+        terms = read_terms({key: entry.details[key] for key in TERMS})
+        parts.append(f"rule {entry.details['rule']}: {_terms(**terms)}")
+    for key, value in entry.details.items():
+        if key == "duration" and isinstance(value, int | float) and 0 < value <= values.YEAR:
+            parts.append(f"for {values.show_duration(value)}")
+        elif key == "duration" and value is None:
+            parts.append("until ended")
+        elif key == "untuned" and isinstance(value, list):
+            parts += [f"{field} back to its declared value" for field in value]
+        elif key == "last_error" and value and entry.action == State.OPEN:
+            parts.append(f"last error: {value}")
+        elif key == "calls" and isinstance(value, int):
+            parts.append(parked_calls(value))
+        elif key == "ids" and isinstance(value, list):
+            parts += map(str, value)
+        elif key == "shadow" and value:
+            parts.append("in shadow mode")
+        elif key in policy.FIELDS:
+            parts.append(f"{key}={policy.show_stored(key, value, str(value))}")
+    return one_line(", ".join(parts))
+
+
+def parked_calls(count: int) -> str:
+    return f"{count:,} parked call{'' if count == 1 else 's'}"
+
+
+def changed(action: str, names: list[str]) -> str:
+    """Confirm a change."""
+    caveat = " A breaker that is forced open stays so until released." if action == "reset" else ""
+    return f"{ACTIONS[action]}: {_some(names, 10)}.{caveat}"
+
+
+def _some(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,191 @@
+"""One request to the control room, as its pages see it in any framework."""
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
+from functools import cache, cached_property
+from importlib.resources import files
+from math import inf
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from urllib.parse import quote, urlencode
+
+from cb_core.circuit import policy
+from cb_core.control import Control, recovery_wording, wording
+from cb_core.control.exports import File
+from cb_core.errors import ConfigError, StoreError
+from cb_core.registry.base import Home
+from cb_core.util import values
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+T = TypeVar("T")
+
+# Each page's name and its path under the room's own.
+PATHS = {
+    "changelist": "",
+    "add": "add/",
+    "shedding": "shedding/",
+    "parked": "parked/",
+    "components": "components/",
+    "failures": "failures/",
+    "report": "report/",
+    "styles": "assets/room.css",
+    "script": "assets/room.js",
+    "history": "<path:object_id>/history/",
+    "delete": "<path:object_id>/delete/",
+    "change": "<path:object_id>/change/",
+}
+LIVE_HEADER = "Breakerboard-Live"  # The script asks with it, and gets the page without its frame.
+
+# A name in a URL is escaped as Django's admin does it, whose own log links to these pages.
+_ESCAPES = {ord(sign): f"_{ord(sign):02X}" for sign in '":/_#?;@&=+$,[]<>%\\'}
+_ESCAPED = re.compile("|".join(_ESCAPES.values()))
+
+
+class Forbidden(Exception):
+    pass
+
+
+class Html(NamedTuple):
+    title: str
+    body: str
+    parent: tuple[str, str] | None  # A name and a URL, for the breadcrumbs.
+
+
+class Redirect(NamedTuple):
+    url: str
+
+
+Reply = Html | Redirect | File
+
+
+class Fields(Protocol):
+    def get(self, key: str, default: str, /) -> str: ...
+
+    def getlist(self, key: str, /) -> list[str]: ...
+
+    def __contains__(self, key: object, /) -> bool: ...
+
+
+class Desk(ABC):
+    breakers: Home
+    base: str  # The overview's URL.
+    is_post: bool
+    is_live: bool
+    query: Mapping[str, str]
+    form: Fields
+    actor: str
+    may: Mapping[str, bool]  # view, change, add and delete.
+    zone: tzinfo = UTC
+    command: str  # How its operators reach the command line.
+
+    @abstractmethod
+    def csrf(self) -> Mapping[str, str]:
+        """Return the hidden fields that a form must send back."""
+
+    @abstractmethod
+    def say(self, level: str, text: str) -> None:
+        """Show a success, warning or error on the next page that is drawn."""
+
+    @abstractmethod
+    def may_see_arguments(self) -> bool:
+        """Those of parked calls, which may hold customers' data."""
+
+    def confirm(self, action: str, names: Sequence[str], reason: str) -> None:
+        """Tell the operator of a change that the store took."""
+        self.say("success", wording.changed(action, list(names)))
+
+    def require(self, permission: str) -> None:
+        if not self.may[permission]:
+            raise Forbidden
+
+    @cached_property
+    def control(self) -> Control:
+        """It refuses to overwrite what others have changed since the form was drawn."""
+        seen = inf
+        with suppress(ValueError):
+            seen = values.number(self.posted("seen"))
+        return Control(self.breakers._worker, self.breakers._catalog, seen)
+
+    def seen(self) -> str:
+        """Return what a form sends back to say how new the page was."""
+        return repr(self.control._first_read or 0.0)
+
+    def posted(self, key: str) -> str:
+        return self.form.get(key, "").strip()
+
+    def asked(self, key: str) -> str:
+        return self.query.get(key, "").strip()
+
+    def attempt(self, change: Callable[[], T]) -> T | None:
+        """Make a change, or say why it was not made and return None."""
+        try:
+            return change()
+        except ConfigError as error:
+            self.say("error", f"{error} Nothing was changed.")
+        except StoreError as error:
+            self.say("error", f"The change was not confirmed. {error}")
+        return None
+
+    def url(self, page: str, name: str = "", **query: str) -> str:
+        if name in (".", ".."):  # A browser would resolve these. Names are trimmed when read.
+            name += " "
+        path = PATHS[page].replace("<path:object_id>", quote(name.translate(_ESCAPES)))
+        if page in ("styles", "script"):
+            query = {"v": asset(path.removeprefix("assets/")).headers["ETag"].strip('"')}
+        wanted = {key: value for key, value in query.items() if value}
+        return self.base + path + (f"?{urlencode(wanted)}" if wanted else "")
+
+    def here(self, **changes: object) -> str:
+        """Link to this page with another query."""
+        query = {**{key: self.query[key] for key in self.query}, **changes}
+        return "?" + urlencode({key: value for key, value in query.items() if value})
+
+    def when(self, moment: datetime, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+        return moment.astimezone(self.zone).strftime(form)
+
+    def render(
+        self, page: str, title: str, parent: tuple[str, str] | None = None, **context: Any
+    ) -> Html:
+        store = self.breakers._worker().store
+        body = (
+            templates()
+            .get_template(f"{page}.html")
+            .render({"stale": "", **context}, desk=self, may=self.may, page=page, store=store)
+        )
+        return Html(title, body, parent)
+
+
+def name_in(object_id: str) -> str:
+    return _ESCAPED.sub(lambda escape: chr(int(escape[0][1:], 16)), object_id)
+
+
+@cache
+def asset(name: str) -> File:
+    content = (files("cb_core.dashboard") / "assets" / name).read_bytes()
+    kind = "text/css" if name.endswith(".css") else "text/javascript"
+    tag = hashlib.sha256(content).hexdigest()[:12]
+    headers = {"ETag": f'"{tag}"', "Cache-Control": "private, max-age=86400"}
+    return File(content, f"{kind}; charset=utf-8", headers=headers)
+
+
+@cache
+def templates() -> "Environment":
+    import jinja2  # Only a worker that draws a page pays for the import.
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("cb_core.dashboard"),
+        autoescape=True,
+        auto_reload=False,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        words=wording, recovery=recovery_wording, values=values, policy=policy
+    )
+    return environment

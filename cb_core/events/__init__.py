@@ -1,0 +1,69 @@
+"""What a listener is told. A success sends nothing, so listening costs a healthy call nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cb_core.circuit.machine import State
+from cb_core.errors import RejectedError
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    name: str  # The breaker's.
+
+
+@dataclass(frozen=True, slots=True)
+class StateChanged(Event):
+    """A circuit opened, began to probe, or closed."""
+
+    old: State
+    new: State
+    reason: str
+    retry_after: float | None  # The cool-down, if it opened.
+    last_error: str | None
+    shadow: bool
+    fleet: bool = False  # The fleet's circuit, which one worker announces; otherwise its own.
+
+
+@dataclass(frozen=True, slots=True)
+class CallFailed(Event):
+    """A call counted as a failure. `error` is None if a result was the failure."""
+
+    error: BaseException | None
+    description: str
+    duration: float
+
+
+@dataclass(frozen=True, slots=True)
+class CallRejected(Event):
+    """A call was refused, or in shadow mode would have been."""
+
+    error: RejectedError
+    shadow: bool
+
+
+@dataclass(frozen=True, slots=True)
+class CallRetried(Event):
+    """A retry is about to start. `error` is None if the last attempt's result was the failure."""
+
+    error: BaseException | None
+    retry: int  # 1 for the first.
+    delay: float  # The pause before it.
+
+
+@dataclass(frozen=True, slots=True)
+class FallbackUsed(Event):
+    """A fallback is about to answer. `error` is None if `last_good` answers a failed result."""
+
+    error: BaseException | None
+
+
+@dataclass(frozen=True, slots=True)
+class SettingsChanged(Event):
+    """An operator changed a breaker. Only the process that made the change is told."""
+
+    action: str
+    actor: str
+    reason: str
+    details: Mapping[str, Any]

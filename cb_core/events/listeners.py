@@ -1,0 +1,160 @@
+"""Deliver events to listeners, on the caller's thread, without letting them hurt the call."""
+
+import inspect
+import logging
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from cb_core.errors import ConfigError
+from cb_core.events import (
+    CallFailed,
+    CallRejected,
+    CallRetried,
+    Event,
+    FallbackUsed,
+    SettingsChanged,
+    StateChanged,
+)
+from cb_core.util.event_loops import in_background
+from cb_core.util.process import has_asyncio_loop, locked
+from cb_core.util.text import describe, quoted
+
+log = logging.getLogger("breakerboard")
+
+Listener = Callable[[Event], object]
+Receiver = Callable[..., Any]
+
+# The name of each event's signal, in Django and in Flask.
+SIGNAL_NAMES: dict[type[Event], str] = {
+    StateChanged: "state_changed",
+    CallFailed: "call_failed",
+    CallRejected: "call_rejected",
+    CallRetried: "call_retried",
+    FallbackUsed: "fallback_used",
+    SettingsChanged: "settings_changed",
+}
+
+# Until some code in this process listens, an open circuit makes no event for each refusal.
+rejections_are_heard = False
+
+# A listener may start a task, whose event starts another, and so on. It hears this many rounds.
+_MOST_ROUNDS = 2
+
+
+class _Delivery(NamedTuple):
+    """A listener's run. A task or thread that it starts inherits this, and keeps it for life."""
+
+    thread: int
+    running: "threading.Lock"  # Held meanwhile. No signal handler can keep `with` from freeing it.
+    causes: tuple[Listener, ...]  # This listener, and those whose tasks led to its event.
+
+
+_delivery: ContextVar[_Delivery | None] = ContextVar("breakerboard_delivery", default=None)
+
+
+def hear_rejections(*_: object, **__: object) -> None:
+    global rejections_are_heard
+    rejections_are_heard = True
+
+
+class Listeners:
+    def __init__(self) -> None:
+        self._all: tuple[Listener, ...] = ()
+        self._warnings = Warnings()
+
+    def add(self, listener: Listener) -> None:
+        if not callable(listener) or inspect.iscoroutinefunction(listener):
+            raise ConfigError(f"A listener must be a plain function, not {quoted(listener)}.")
+        with locked():
+            if listener not in self._all:
+                self._all = (*self._all, listener)
+
+    def remove(self, listener: Listener) -> None:
+        with locked():
+            self._all = tuple(other for other in self._all if other != listener)
+
+    def emit(self, event: Event) -> None:
+        if not self._all:
+            return
+        # A listener that reports each refusal through a refused call would never end.
+        outer = _delivery.get()
+        is_nested = outer and outer.running.locked() and outer.thread == threading.get_ident()
+        if not is_nested or isinstance(event, StateChanged | SettingsChanged):
+            self.forward(event)
+
+    def forward(self, event: Event) -> None:
+        """Deliver an event that another set of listeners is emitting."""
+        outer = _delivery.get()
+        is_of_a_call = not isinstance(event, StateChanged | SettingsChanged)
+        causes = outer.causes if outer and is_of_a_call else ()
+        for listener in self._all:
+            if causes.count(listener) >= _MOST_ROUNDS:
+                self._warnings.once(
+                    _MOST_ROUNDS,
+                    f"A listener is not told of the calls of breaker {event.name!r} in a task that "
+                    "it started in answer to its own task's call, since that would never end. "
+                    "Have it skip the events of the breakers that it calls.",
+                )
+                continue
+            delivery = _Delivery(threading.get_ident(), threading.Lock(), (*causes, listener))
+            with delivery.running:
+                try:
+                    _delivery.set(delivery)
+                    listener(event)
+                except Exception as error:
+                    log_bug(f"A listener of breaker {event.name!r}", error)
+                finally:
+                    _delivery.set(outer)
+
+
+class Warnings:
+    """Logs each kind of trouble once."""
+
+    def __init__(self) -> None:
+        self._given: set[object] = set()
+
+    def once(self, kind: object, message: str) -> None:
+        with locked():
+            if kind in self._given:
+                return
+            self._given.add(kind)
+        log.warning("%s", message)
+
+
+def tell_receiver(
+    receiver: Receiver, to_sync: Callable[[Receiver], Receiver], *args: Any, **kwargs: Any
+) -> None:
+    """Call one receiver of a framework's signal. Its bug neither silences the rest nor escapes."""
+    culprit = f"A receiver of breaker {kwargs['event'].name!r}"
+
+    async def as_a_task() -> None:
+        try:
+            await receiver(*args, **kwargs)
+        except Exception as error:
+            log_bug(culprit, error)
+
+    if inspect.iscoroutinefunction(receiver):
+        if has_asyncio_loop():
+            in_background(as_a_task())
+            return
+        receiver = to_sync(receiver)
+    try:
+        receiver(*args, **kwargs)
+    except Exception as error:
+        log_bug(culprit, error)
+
+
+def log_bug(culprit: str, error: BaseException) -> None:
+    """Log an error in a user's callback.
+
+    There is no traceback: it would print the dependency's own exception, secrets and all, as the
+    context of this one.
+    """
+    place = ""
+    trace = error.__traceback__
+    while trace:
+        place = f" at {trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
+        trace = trace.tb_next
+    log.error("%s raised %s%s", culprit, describe(error), place)

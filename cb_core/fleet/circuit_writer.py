@@ -1,0 +1,136 @@
+"""Write the fleet's circuits. Only the worker whose write wins journals and announces it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import inf
+from typing import NamedTuple
+
+from cb_core.circuit.machine import State, Transition
+from cb_core.circuit.policy import Policy
+from cb_core.events import StateChanged
+from cb_core.fleet import records
+from cb_core.fleet.fleet_circuit import FleetCircuit
+from cb_core.fleet.records import CIRCUIT, NO_SETTINGS, Mode, WorkerReport
+from cb_core.fleet.view import View
+from cb_core.stores.base import Store, new_mark
+from cb_core.util.process import PerProcess
+
+_WRITES_KEPT = 8
+_CLOCK_SLACK = 5.0  # A report from further in the future was written before a clock jumped back.
+
+
+class Move(NamedTuple):
+    """A breaker's next fleet circuit."""
+
+    fleet: FleetCircuit
+    transitions: Sequence[Transition] = ()
+    done: Callable[[], object] = bool  # Called once the write is known to have landed.
+    open_since: float = inf  # If the circuit was not closed before it.
+
+
+class Ledger:
+    def __init__(
+        self,
+        store: Store,
+        view: View,
+        now: Callable[[], float],
+        worker: Callable[[], str],
+        policy: Callable[[str], Policy],
+        announce: Callable[[StateChanged], None],
+        note_open: Callable[[str, float, float], None],
+    ) -> None:
+        self.view = view
+        self.now = now
+        self.worker = worker
+        self.policy = policy
+        self._store = store
+        self._announce = announce
+        self._note_open = note_open
+        # Writes whose reply never came, and the edition that they would replace.
+        self._doubts: PerProcess[dict[str, tuple[float, list[Move]]]] = PerProcess(dict)
+
+    def reports(self, names: Sequence[str]) -> dict[str, list[WorkerReport]]:
+        """Return the reports that bear on each breaker's present fleet circuit."""
+        now, offset = self.now(), self.view.offset
+        found: dict[str, list[WorkerReport]] = {name: [] for name in names}
+        for row in self._store.reports(now + offset, names):
+            try:
+                report = WorkerReport.read(row, offset)
+            except ValueError:
+                continue  # Any status names it; here it would be logged at every turn.
+            fleet = self.view.circuit(report.name)
+            is_current = report.reset == fleet.reset and report.era >= fleet.era
+            if is_current and report.tally is not None and report.at <= now + _CLOCK_SLACK:
+                found.get(report.name, []).append(report)
+        return found
+
+    def write(self, moves: Mapping[str, Move]) -> bool:
+        """Make all the moves, or none if another worker got to one of the circuits first."""
+        if not moves:
+            return True
+        self.clear_doubts()
+        stamped = {name: self._stamped(name, move) for name, move in moves.items()}
+        at, worker = self.now() + self.view.offset, self.worker()
+        entries = [
+            records.transition_entry(change, at, worker)
+            for name, move in stamped.items()
+            for change in self._changes(name, move)
+        ]
+        doubts = self._doubts.get()
+        for name, move in stamped.items():
+            _, earlier = doubts.get(name, (0, []))
+            doubts[name] = (self.view.circuit(name).edition, [*earlier[-_WRITES_KEPT:], move])
+        self.view.write({(CIRCUIT, name): move.fleet for name, move in stamped.items()}, entries)
+        self.clear_doubts()
+        return all(self._has_landed(name, move) for name, move in stamped.items())
+
+    def clear_doubts(self) -> None:
+        """Learn from the view which writes landed. One may still land until the record changes."""
+        doubts = self._doubts.get()
+        for name, (edition, moves) in list(doubts.items()):
+            if self.view.circuit(name).edition == edition:
+                continue
+            del doubts[name]
+            for move in moves:
+                if self._has_landed(name, move):
+                    move.done()
+                    if move.transitions:
+                        self._note_open(name, move.open_since, move.fleet.written)
+                    for change in self._changes(name, move):
+                        self._announce(change)
+
+    def _has_landed(self, name: str, move: Move) -> bool:
+        return move.fleet.writes[-1] in self.view.circuit(name).writes
+
+    def _stamped(self, name: str, move: Move) -> Move:
+        fleet, now = move.fleet, self.now()
+        edition = records.next_edition(fleet.edition, now + self.view.offset)
+        if move.transitions and move.transitions[-1].new is not State.HALF_OPEN:
+            fleet = fleet._replace(phase=new_mark(), era=edition if fleet.is_closed else fleet.era)
+        keep = records.keep_for(fleet.circuit.state, self.policy(name))
+        fleet = fleet._replace(
+            edition=edition,
+            writes=(*fleet.writes[1 - _WRITES_KEPT :], new_mark()),
+            written=now,
+            # Never sooner than before, so that a closing outlives every copy of the opening.
+            expires=max(max(now, fleet.circuit.retry_at) + keep, fleet.expires),
+        )
+        before = self.view.circuit(name)
+        return move._replace(
+            fleet=fleet, open_since=inf if before.is_closed else before.circuit.since
+        )
+
+    def _changes(self, name: str, move: Move) -> list[StateChanged]:
+        now, fleet = self.now(), move.fleet
+        shadow = self.view.settings.get(name, NO_SETTINGS).mode_at(now) is Mode.SHADOW
+        wait = max(0.0, fleet.circuit.retry_at - now)
+        return [
+            StateChanged(
+                name,
+                *transition,
+                wait if transition.new is State.OPEN else None,
+                fleet.last_error or None,
+                shadow,
+                fleet=True,
+            )
+            for transition in move.transitions
+        ]

@@ -1,0 +1,1 @@
+"""Protected routes and the 503 for a rejection, for every web framework."""

@@ -1,0 +1,75 @@
+"""The 503 that Django, Flask and the WSGI middleware give for a rejection.
+
+Anyone may read it, so by default it names neither the breaker nor its last error.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from email.message import Message
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from cb_core.circuit.outcomes import own_status
+from cb_core.errors import RejectedError, as_rejection
+
+# The same file is a valid template in Django and in Jinja. A project overrides it under this name.
+TEMPLATE = "breakerboard/503.html"
+DEFAULT_TEMPLATE = (files("cb_core") / "templates" / TEMPLATE).read_text(encoding="utf-8")
+
+OFFERS = ["text/html", "application/problem+json", "application/json"]
+
+
+class Unavailable(NamedTuple):
+    body: str
+    headers: dict[str, str]
+
+
+def rejection_behind(error: BaseException) -> RejectedError | None:
+    """Return the rejection to answer with a 503, unless the view chose a status of its own."""
+    return as_rejection(error) if own_status(error) is None else None
+
+
+def preferred(accept: str) -> str | None:
+    """Choose among `OFFERS`, for an app whose framework we cannot ask."""
+    message = Message()
+
+    def weight(offer: str) -> float:
+        for item in accept[:1000].split(","):
+            del message["Content-Type"]
+            message["Content-Type"] = item
+            if message.get_content_type() == offer:
+                with suppress(ValueError):
+                    return float(str(message.get_param("q", "1")))
+        return 0.0
+
+    return max(OFFERS, key=weight)
+
+
+def plain_page(context: dict[str, Any]) -> str:
+    """Fill in the default template without a template engine."""
+    return DEFAULT_TEMPLATE.replace("{{ wait }}", context["wait"])
+
+
+def answer(
+    rejection: RejectedError, preferred: str | None, render: Callable[[dict[str, Any]], str]
+) -> Unavailable:
+    """Build the answer. `preferred` is the client's choice among `OFFERS`."""
+    seconds = math.ceil(rejection.retry_after)
+    if preferred in OFFERS[1:]:
+        kind = "application/problem+json"
+        problem = {
+            "type": "about:blank",
+            "title": "Service Unavailable",
+            "status": 503,
+            "detail": "A service that this request depends on is unavailable.",
+            "retry_after": seconds,
+        }
+        body = json.dumps(problem)
+    else:
+        kind = "text/html; charset=utf-8"
+        wait = "1 second" if seconds == 1 else f"{seconds} seconds"
+        body = render({"retry_after": seconds, "wait": wait, "rejection": rejection})
+    headers = {"Retry-After": str(seconds), "Cache-Control": "no-store", "Vary": "Accept"}
+    return Unavailable(body, {"Content-Type": kind, **headers})

@@ -1,0 +1,1 @@
+"""Stores the calls that could not be made, to be replayed later."""

@@ -1,0 +1,117 @@
+"""One worker's way to its parked calls."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter, methodcaller
+from typing import TypeVar
+
+from cb_core.circuit.outcomes import is_abort
+from cb_core.errors import StoreError
+from cb_core.events.listeners import Warnings
+from cb_core.fleet.rounds import patiently, why
+from cb_core.parking.backoff import Backoff
+from cb_core.parking.parked import WAITING, Notes
+from cb_core.parking.store_health import StoreHealth
+from cb_core.stores.base import Store
+from cb_core.stores.parking import ParkStore, Pile, Row, UnknownResultError
+from cb_core.util.process import PerProcess, locked
+
+T = TypeVar("T")
+
+PAGE = 100  # Rows that are read or changed at once.
+BUSY_SECONDS = 5.0  # How long a locked SQLite file is tried.
+_TIME_DIGITS = 14
+
+# Each running test's list of the calls that it has parked.
+watchers: dict[object, list[tuple["Lot", str]]] = {}
+
+
+class Lot:
+    def __init__(self, store: Store, now: Callable[[], float]) -> None:
+        self.origin = store
+        self.now = now  # By the breakers' store.
+        # A framework's way to give each replayed call what a request would have.
+        self.around_replay: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.backoffs: defaultdict[str, Backoff] = defaultdict(Backoff)  # They outlast a replay.
+        self._store: ParkStore | None = None
+        self._allowed: dict[tuple[str, int], int] = {}  # Calls until a backlog is counted again.
+        self._last_place = 0
+        self._warnings = Warnings()
+        self._health = PerProcess(lambda: StoreHealth(lambda: self.ask(methodcaller("ping"))))
+
+    @property
+    def store(self) -> ParkStore:
+        self._store = self._store or self.origin.parking()
+        return self._store
+
+    @property
+    def is_open(self) -> bool:
+        return self._store is not None
+
+    def ask(self, question: Callable[[ParkStore], T]) -> T:
+        """Return the store's answer, or raise `StoreError`."""
+        try:
+            return patiently(lambda: question(self.store), BUSY_SECONDS)
+        except Exception as error:
+            if is_abort(error):
+                raise
+            kind = UnknownResultError if isinstance(error, UnknownResultError) else StoreError
+            raise kind(f"Cannot use {self._store or self.origin}: {why(error)}.") from None
+
+    def _ask_for_a_caller(self, question: Callable[[ParkStore], T]) -> T:
+        with self._health.get().unless_down():
+            return self.ask(question)
+
+    def add(self, id: str, name: str, call: str, error: str, most: int) -> None:
+        """Store a call, or raise `StoreError`."""
+        self.ask(lambda store: store.check_caller())
+        self._take_room(name, most)
+        now = self.now()
+        notes = Notes().with_error(now, error).write()
+        row = Row(id, name, WAITING, self.back(id), now, 1, notes, call)
+        self._ask_for_a_caller(lambda store: store.add(row))
+        for parked in list(watchers.values()):
+            parked.append((self, id))
+        if not self.store.durable:
+            self._warnings.once(
+                name,
+                f"Breaker {name!r} parked a call in memory, which is not durable: it is lost when "
+                "this process ends, and no other can replay it. Give the registry a park_store.",
+            )
+
+    def _take_room(self, name: str, most: int) -> None:
+        # Counting a long backlog is slow, and a stored count would be one row that every
+        # transaction waits for. So each count buys this process a hundredth of the room left.
+        with locked():
+            allowed = self._allowed[name, most] = self._allowed.get((name, most), 0) - 1
+        if allowed < 0:
+            held = self._ask_for_a_caller(lambda store: store.count(name))
+            if held >= most:
+                raise StoreError(f"Its backlog has {held:,} calls, and max_backlog is {most:,}.")
+            self._allowed[name, most] = (most - held - 1) // 100
+
+    def back(self, id: str, behind: str = "") -> str:
+        """Return a place at the back of the queue, whatever the clocks say of `behind`."""
+        with locked():
+            last = max(self._last_place, int(behind[:_TIME_DIGITS] or "0", 16))
+            self._last_place = micros = max(last + 1, int(self.now() * 1e6))
+        return f"{micros:0{_TIME_DIGITS}x}{id[:16]}"
+
+    def walk(
+        self, piles: Iterable[Pile], is_wanted: Callable[[str], bool] = bool, page: int = PAGE
+    ) -> Iterator[Row]:
+        """Give the rows that the piles held, in order, for as long as their breaker is wanted."""
+
+        def rows(pile: Pile) -> Iterator[Row]:
+            after = ""
+            while after < pile.last_place and is_wanted(pile.name):
+                found = self._page(pile, after, page)
+                yield from (row for row in found if row.place <= pile.last_place)
+                after = found[-1].place if found else pile.last_place
+
+        return heapq.merge(*map(rows, piles), key=attrgetter("place"))
+
+    def _page(self, pile: Pile, after: str, size: int) -> list[Row]:
+        return list(self.ask(lambda store: store.rows(pile.name, pile.state, after, size)))

@@ -1,1 +1,0 @@
-"""Parked calls and supervised components."""

@@ -1,0 +1,160 @@
+"""Breakers for plain Python."""
+
+import re
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from cb_core.config.mistyped import mistyped_settings
+from cb_core.events.listeners import Warnings
+from cb_core.registry.base import Home, all_homes
+from cb_core.runtime.options import Declaration, read_layer, read_layers
+from cb_core.runtime.worker import Worker
+from cb_core.stores import Store, open_store
+from cb_core.stores.base import Record
+from cb_core.util import values
+from cb_core.util.clock import Clock, SystemClock
+from cb_core.util.process import locked
+from cb_core.util.text import clean_name, clean_note
+
+if TYPE_CHECKING:
+    from redis import Redis, RedisCluster
+
+
+# While a test has put one here, registries in memory that have no clock of their own get the last.
+stand_in_clocks: list[Clock] = []
+
+
+class Registry(Home):
+    """Owns a set of breakers and their link to a store. Making one does no I/O."""
+
+    # For users' tests. Of several apps, a call outside any context means the most recent.
+    _recency = inf
+    _was_closed = False
+
+    def __init__(
+        self,
+        store: "str | Store | Redis | RedisCluster" = "memory://",
+        *,
+        service: str = "default",
+        host: str | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        breakers: Mapping[str, Mapping[str, Any]] | None = None,
+        park_store: "str | Store | Redis | RedisCluster | None" = None,
+        clock: Clock | None = None,
+        sync_interval: float | str = 0.5,
+        max_store_wait: float | str = 0.25,
+        max_breakers: int | str = 1000,
+    ) -> None:
+        super().__init__()
+        self._arguments: dict[str, Any] = {
+            "store": store,
+            "service": service,
+            "host": host,
+            "defaults": defaults,
+            "breakers": breakers,
+            "park_store": park_store,
+            "clock": clock,
+            "sync_interval": sync_interval,
+            "max_store_wait": max_store_wait,
+            "max_breakers": max_breakers,
+        }
+        self._own = self._new_worker(store, park_store)
+        self._own.add_overrides(self._overrides)
+        self._names_in_settings = dict.fromkeys(map(clean_name, breakers or ()))
+        self._names_in_code: set[str] = set()
+        self._warnings = Warnings()
+
+    def close(self) -> None:
+        self._was_closed = True
+        self._own.supervisor.close()
+        if self._own.cells or self._own.sync.is_running:
+            self._own.close()
+
+    @property
+    def _is_private(self) -> bool:
+        """Tell whether its store is in memory and of its own making."""
+        return not self._own.store.blocking and isinstance(self._arguments["store"], str)
+
+    def _new_worker(self, wanted: object, parking: object) -> Worker:
+        given = self._arguments
+        clock = given["clock"] or SystemClock()
+        store = open_store(wanted, clock)
+        if stand_in_clocks and isinstance(wanted, str) and not (given["clock"] or store.blocking):
+            clock = stand_in_clocks[-1]
+            store = open_store(wanted, clock)
+        return Worker(
+            store,
+            store if parking is None else open_store(parking, clock, "park_store"),
+            clock,
+            self._listeners,
+            service=clean_note("service", given["service"]) or "default",
+            host=clean_note("host", given["host"] or "") or socket.gethostname(),
+            defaults=read_layer(given["defaults"], "the defaults"),
+            layers=read_layers(given["breakers"]),
+            sync_interval=values.read("sync_interval", given["sync_interval"], values.duration),
+            max_store_wait=values.read(
+                "max_store_wait", given["max_store_wait"], partial(values.duration, zero=True)
+            ),
+            max_breakers=values.read("max_breakers", given["max_breakers"], values.count),
+        )
+
+    def _renew(self, switches: Sequence[Record] = ()) -> None:
+        """Begin again as a new process would, with the same code, and `switches` in the store."""
+        old, given = self._own, self._arguments
+        # Only a store in memory is made again. A file's path may be relative to another folder now.
+        new = self._new_worker(
+            old.store if old.store.blocking else given["store"],
+            old.lot.origin if old.lot.origin.blocking else given["park_store"],
+        )
+        if switches:
+            new.store.write(switches, [])
+        old.retire()
+        with locked():
+            new.inherit(old)
+            self._own = new
+            for home in all_homes():
+                home._empty_gates()
+
+    def _worker(self) -> Worker:
+        return self._own
+
+    def _is_fixed(self, worker: Worker) -> bool:
+        return worker is self._own
+
+    def _declare(self, name: str, declaration: Declaration) -> None:
+        self._own.declare(name, declaration)
+        self._names_in_code.add(name)
+
+    def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
+        for warning in self._mistyped_settings(name):
+            self._warnings.once(warning, warning)
+
+    def _mistyped_settings(self, name: str | None = None) -> list[str]:
+        with locked():
+            suspects = sorted(self._names_in_code) if name is None else [name]
+            unused = [
+                given
+                for given in self._names_in_settings
+                if given not in self._names_in_code
+                # An adapter declares none of the names that it calls.
+                and not ((cell := self._own.cells.get(given)) and cell.activity())
+            ]
+        return mistyped_settings(
+            unused, [each for each in suspects if each not in self._names_in_settings]
+        )
+
+    def _recipe(self) -> Callable[[], Home] | None:
+        stores = (self._arguments["store"], self._arguments["park_store"] or "")
+        # A pickle must not carry a store's password.
+        by_url = all(
+            isinstance(store, str) and not re.search(r"(?i)^\s*redis.*(@|pass)", store)
+            for store in stores
+        )
+        return partial(Registry, **self._arguments) if by_url else None
+
+
+def all_registries() -> list[Registry]:
+    return [home for home in all_homes() if isinstance(home, Registry) and hasattr(home, "_own")]

@@ -1,0 +1,208 @@
+"""The API that a `Registry`, Django's `breakers` and the Flask extension all offer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from uuid import uuid4
+from weakref import WeakValueDictionary
+
+from cb_core.calls import decorator
+from cb_core.calls.breaker import NO_LANE, Breaker, Gate
+from cb_core.calls.catalog import Catalog
+from cb_core.control import Control
+from cb_core.errors import ConfigError
+from cb_core.events.listeners import Listener, Listeners, hear_rejections
+from cb_core.runtime.options import TIMEOUT, CallOptions, Declaration, read_options
+from cb_core.runtime.worker import Override, Worker
+from cb_core.supervision.component import Component
+from cb_core.supervision.plan import read_plan
+from cb_core.util.process import locked
+from cb_core.util.text import clean_name, quoted
+
+if TYPE_CHECKING:
+    from requests import PreparedRequest
+    from requests.adapters import BaseAdapter
+
+    from cb_core.requests import BreakerAdapter
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+L = TypeVar("L", bound=Listener)
+
+_homes: WeakValueDictionary[str, "Home"] = WeakValueDictionary()
+
+
+class Home(ABC):
+    def __init__(self) -> None:
+        self._catalog = Catalog()
+        self.control = Control(self._worker, self._catalog)
+        self._listeners = Listeners()
+        self._gates: dict[str, Gate] = {}
+        self._handles: dict[str, Breaker] = {}  # Those without options.
+        self._overrides: list[Override] = []
+        self._token = uuid4().hex
+        _homes[self._token] = self
+
+    @overload
+    def protect(self, name: F, /) -> F: ...
+
+    @overload
+    def protect(self, name: str | None = None, **options: Any) -> Callable[[F], F]: ...
+
+    def protect(self, name: Any = None, **options: Any) -> Any:
+        """Decorate a function, method, coroutine or generator. By default it names the breaker."""
+        call_options, declaration = read_options(options, may_park=True)
+        bare = callable(name) or isinstance(name, classmethod)
+        key = None if bare or name is None else clean_name(name)
+
+        def decorate(fn: Any) -> Any:
+            own = key or clean_name(decorator.default_name(fn))
+            said = declaration.allowing(TIMEOUT) if decorator.can_be_cancelled(fn) else declaration
+            breaker = self._breaker(own, call_options, said)
+            return decorator.wrap(breaker, fn, self._catalog.add_function)
+
+        return decorate(name) if bare else decorate
+
+    def get(self, name: str, **options: Any) -> Breaker:
+        """Return a handle that holds these call-site options over the name's shared state."""
+        if not options and type(name) is str and (known := self._handles.get(name)):
+            return known
+        breaker = self._breaker(clean_name(name), *read_options(options))
+        if not options and name == breaker.name:
+            self._handles[name] = breaker
+        return breaker
+
+    def adapter(
+        self,
+        name: "str | Callable[[PreparedRequest], str | None] | None" = None,
+        *,
+        group: str | None = None,
+        inner: "BaseAdapter | None" = None,
+        **options: Any,
+    ) -> "BreakerAdapter":
+        """Return an adapter for a `requests.Session`. By default each host has a breaker."""
+        try:
+            from cb_core.requests import BreakerAdapter
+        except ModuleNotFoundError as error:
+            raise ConfigError(
+                f"The adapter needs {error.name}: install breakerboard with its requests extra."
+            ) from error
+        return BreakerAdapter(self, name, group=group, inner=inner, **options)
+
+    @overload
+    def supervise(
+        self,
+        name: str,
+        *,
+        start: Callable[..., Coroutine[Any, Any, T]],
+        stop: Callable[[T], object] | None = None,
+        on: Mapping[Any, str],
+        parent: Component[object] | None = None,
+        **options: Any,
+    ) -> Component[T]: ...
+
+    @overload
+    def supervise(
+        self,
+        name: str,
+        *,
+        start: Callable[..., T],
+        stop: Callable[[T], object] | None = None,
+        on: Mapping[Any, str],
+        parent: Component[object] | None = None,
+        **options: Any,
+    ) -> Component[T]: ...
+
+    def supervise(
+        self,
+        name: str,
+        *,
+        start: Any,
+        stop: Any = None,
+        on: Any,
+        parent: Any = None,
+        **options: Any,
+    ) -> Component[Any]:
+        """Own a resource, and let `on` say by an exception's type what becomes of it."""
+        if not isinstance(parent, Component | None):
+            raise ConfigError(f"Invalid parent={quoted(parent)}: expected what supervise returned.")
+        above = parent._plan if parent else None
+        plan = read_plan(clean_name(name), start, stop, on, above, options)
+        component: Component[Any] = Component(plan, self._worker)
+        self._catalog.add_component(component)
+        return component
+
+    def subscribe(self, listener: L) -> L:
+        """Call `listener` with every event. It returns the listener, so it works as a decorator."""
+        self._listeners.add(listener)
+        hear_rejections()
+        return listener
+
+    def unsubscribe(self, listener: Listener) -> None:
+        self._listeners.remove(listener)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop this worker's components and its thread, and flush its state to the store."""
+
+    @abstractmethod
+    def _worker(self) -> Worker:
+        """Return the worker that the caller means."""
+
+    @abstractmethod
+    def _is_fixed(self, worker: Worker) -> bool:
+        """Tell whether every caller means this worker."""
+
+    @abstractmethod
+    def _declare(self, name: str, declaration: Declaration) -> None: ...
+
+    @abstractmethod
+    def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
+        """Log each name in the settings that looks like a mistyping of this one, or of any."""
+
+    def _breaker(self, name: str, options: CallOptions, declaration: Declaration) -> Breaker:
+        if any(declaration) or name not in self._gates:
+            first_use = partial(self._worker_at_first_use, name)
+            with locked():
+                self._declare(name, declaration)
+                self._gates.setdefault(name, Gate(name, first_use, self._is_fixed))
+        return Breaker(self._gates[name], options)
+
+    def _worker_at_first_use(self, name: str) -> Worker:
+        """Names are compared only now, when the modules that declare them have been imported."""
+        worker = self._worker()
+        self._gates[name].find = self._worker
+        self._warn_of_mistyped_settings(name)
+        return worker
+
+    def _empty_gates(self) -> None:
+        for gate in self._gates.values():
+            gate.lane = NO_LANE
+
+    # A copied or pickled session keeps its adapter, which must go on using the same breakers.
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (self._token, self._recipe())
+
+    def _recipe(self) -> "Callable[[], Home] | None":
+        """Return a picklable way to make this home's equal in another process."""
+        return None
+
+
+def all_homes() -> list[Home]:
+    return [home for reference in _homes.valuerefs() if (home := reference())]
+
+
+def _revive(token: str, recipe: Callable[[], Home] | None) -> Home:
+    home = _homes.get(token)
+    if home is None:
+        if recipe is None:
+            raise ConfigError(
+                "These breakers belong to another process. Mount the adapter in this one."
+            )
+        home = _homes[token] = recipe()
+    return home

@@ -1,0 +1,1 @@
+"""Delivers parked calls through their breakers."""

@@ -1,0 +1,91 @@
+"""Record the attempts at parked calls, and decide which failures count toward a call's limit."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from math import inf
+from typing import NamedTuple
+
+from cb_core.calls.parkable import Parkable
+from cb_core.parking.parked import DEAD, WAITING, Notes, revised
+from cb_core.replay.queue import ReplayQueue
+from cb_core.runtime.worker import Worker
+from cb_core.stores.parking import Row
+
+log = logging.getLogger("breakerboard")
+
+LONGEST_REST = 300.0  # Between two attempts at one call, for a replayer that keeps running.
+_REMEMBERED = 1000  # Failures that a later success in the same pass is held against.
+
+
+class Attempt(NamedTuple):
+    """A parked call that is about to be made, or has just been."""
+
+    queue: ReplayQueue
+    row: Row
+    notes: Notes
+    function: Parkable
+
+
+class AttemptLog:
+    """What one pass of a replayer writes to the store. `back` is the last place in the queue."""
+
+    def __init__(self, worker: Worker, last_success: Callable[[str], float], back: str) -> None:
+        self.last_success = last_success
+        self.succeeded: dict[str, float] = {}  # Each breaker's last delivery.
+        self.failed = self.dead = 0
+        self._worker, self._lot, self._back = worker, worker.lot, back
+        self._offset = 0.0
+        self._recent: deque[Row] = deque(maxlen=_REMEMBERED)
+
+    def read_store_clock(self) -> None:
+        self._offset = self._lot.ask(lambda store: store.now()) - self._worker.now()
+
+    def store_time(self) -> float:
+        return self._worker.now() + self._offset
+
+    def write(self, *rows: Row) -> int:
+        return self._lot.ask(lambda store: store.replace(rows)) if rows else 0
+
+    def after_failure(self, attempt: Attempt, text: str, *, may_count: bool = True) -> Notes:
+        """A failure is the call's own fault only if another has succeeded since its last one."""
+        _, row, notes, function = attempt
+        last = notes.errors[-1][0] if notes.errors else row.parked_at
+        counts = may_count and (
+            notes.is_outrun
+            or self.succeeded.get(row.name, -inf) > last
+            or self.last_success(function.breaker.name) > last
+        )
+        attempts = notes.attempts + 1
+        due = self.store_time() + min(2.0 ** min(attempts - 1, 20), LONGEST_REST)
+        after = Notes(notes.errors, attempts, notes.strikes + counts, due=due)
+        return after.with_error(self._lot.now(), text)
+
+    def put_back(
+        self, row: Row, notes: Notes, function: Parkable, *, is_final: bool = False
+    ) -> Row | None:
+        """Move a failed call to the back, and return its row if it is still waiting."""
+        is_dead = is_final or notes.strikes >= function.park.max_attempts
+        row = revised(row, notes, DEAD if is_dead else WAITING, self._lot.back(row.id, self._back))
+        self.failed += 1
+        if not self.write(row):
+            return None
+        if is_dead:
+            self.dead += 1
+            message = "Breaker %r: the parked call %s is dead after %d attempts. Last error: %s"
+            log.error(message, row.name, row.id, notes.attempts, notes.errors[-1][1])
+            return None
+        if not notes.is_throttled:
+            self._recent.append(row._replace(call=""))
+        return row
+
+    def note_the_outrun(self) -> None:
+        """Keep what this pass's successes say of its failures: the next replayer may not know."""
+        noted = [(row, Notes.read(row.notes)) for row in self._recent]
+        self.write(
+            *(
+                revised(row, notes._replace(is_outrun=True), WAITING)
+                for row, notes in noted
+                if self.succeeded.get(row.name, -inf) > notes.errors[-1][0]
+            )
+        )

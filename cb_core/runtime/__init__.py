@@ -1,0 +1,1 @@
+"""The breakers' state in one process, and its link to the fleet."""

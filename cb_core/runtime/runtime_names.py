@@ -1,0 +1,91 @@
+"""Keep the breakers that adapters name at run time, such as one per host, within a limit."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from cb_core.errors import ConfigError
+from cb_core.events.listeners import Warnings
+from cb_core.fleet.view import View
+from cb_core.history.recorder import Subject
+from cb_core.runtime.cell import Cell
+from cb_core.runtime.options import Declaration
+from cb_core.util.process import locked
+
+
+class RuntimeNames:
+    def __init__(
+        self, cells: dict[str, Cell], new_cell: Callable[[str], Cell], view: View, limit: int
+    ) -> None:
+        self._cells = cells
+        self._new_cell = new_cell
+        self._view = view
+        self._limit = limit
+        # Each group's cells, the least recently used first.
+        self._groups: defaultdict[str, OrderedDict[str, Cell]] = defaultdict(OrderedDict)
+        self._warnings = Warnings()
+
+    @contextmanager
+    def use(self, name: str, group: str, declaration: Declaration) -> Iterator[Cell | None]:
+        """Give the name's cell, safe from being dropped meanwhile, or None if there is no room."""
+        with locked():
+            cell = self._find(name, group)
+            if cell:
+                cell.holders.append(None)
+        try:
+            if cell is None:
+                self._warnings.once(
+                    group,
+                    f"All {self._limit} breakers{f' of group {group!r}' if group else ''} are in "
+                    f"use, so requests for new names such as {name!r} pass unprotected. "
+                    "Raise max_breakers.",
+                )
+            else:
+                self._declare(cell, declaration)
+            yield cell
+        finally:
+            if cell:
+                cell.holders.pop()
+
+    def hold(self, cell: Cell) -> None:
+        """The same without the lock, for a cell that exists. The caller pops its `holders`."""
+        cell.holders.append(None)
+        if (group := cell.subject.group) is not None:
+            with suppress(KeyError):  # It was dropped just now.
+                self._groups[group].move_to_end(cell.name)
+
+    def _find(self, name: str, group: str) -> Cell | None:
+        members = self._groups[group]
+        if name in members:
+            members.move_to_end(name)
+        if name in self._cells:
+            return self._cells[name]
+        # An operator's switch must hold even when there is no room.
+        settings = self._view.settings.get(name)
+        if not self._make_room(members) and (settings is None or settings.removed):
+            return None
+        cell = members[name] = self._new_cell(name)
+        cell.subject = Subject(name, group)
+        return cell
+
+    def _make_room(self, members: OrderedDict[str, Cell]) -> bool:
+        for _ in range(len(members)):
+            if len(members) < self._limit:
+                break
+            name, cell = members.popitem(last=False)
+            if not cell.made_at_run_time:
+                continue  # Code has since declared it, so it is outside the limit.
+            if cell.holders or not cell.is_idle(cell.around.now()):
+                members[name] = cell
+            else:
+                cell.drain()
+                del self._cells[name]
+        return len(members) < self._limit
+
+    def _declare(self, cell: Cell, declaration: Declaration) -> None:
+        try:
+            cell.declare(declaration)
+        except ConfigError as error:
+            # The clash shows only now that a request has met it, and must not fail that request.
+            places = frozenset(place for _, place in declaration.fields.values())
+            self._warnings.once(places, f"{error} The first stands.")

@@ -1,0 +1,248 @@
+"""What a breaker is doing, put together from its settings and its workers' reports."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from math import inf, isfinite
+from typing import Any, NamedTuple
+
+from cb_core.circuit import latency
+from cb_core.circuit.machine import State, state_at
+from cb_core.circuit.policy import Policy
+from cb_core.circuit.window import Counts, added
+from cb_core.fleet.declarations import disagreement
+from cb_core.fleet.fleet_circuit import FleetCircuit
+from cb_core.fleet.records import Mode, Origins, Settings, WorkerReport
+
+_CATCHING_UP = 2.0  # Seconds that a worker is given to hear of the fleet's state.
+_SLOTS_TRUSTED = 12.0  # A live worker that holds a slot reports twice in this many seconds.
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    """One worker's own circuit, as it last reported."""
+
+    worker: str
+    host: str
+    service: str
+    state: State
+    retry_after: float | None
+    last_error: str | None
+    age: float  # Seconds since the report.
+    disagrees: bool  # It refuses calls while the fleet's circuit is closed, or the reverse.
+    slots_in_use: int = 0
+    calls_per_second: float = 0.0
+    error_share: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    name: str
+    state: State  # A forced mode's, or the fleet's; with no fleet, the worst among the workers.
+    mode: Mode
+    reason: str  # Why it is not closed, or the operator's reason for a forced mode.
+    since: datetime | None
+    retry_after: float | None  # Seconds until the next probe, or until a forced opening ends.
+    last_error: str | None
+    policy: Policy
+    declared: Policy  # The policy without the operator's tuning.
+    tuned: tuple[str, ...]  # The fields that an operator set.
+    # Who set the mode, why, and the seconds until it ends. Empty in automatic mode.
+    mode_actor: str
+    mode_reason: str
+    mode_ends_in: float | None
+    # Over the policy's window.
+    calls: int
+    failures: int
+    slow_calls: int
+    rejections: int
+    shadow_rejections: int
+    mean_latency: float | None
+    workers: tuple[WorkerStatus, ...]
+    problem: str | None  # Set if its stored record is damaged, or workers disagree on its policy.
+    stale: bool  # The store is not answering, so this is what the process last knew.
+    view_age: float | None  # Seconds since the store last answered, if it ever has.
+    slots_in_use: int = 0  # Now, in all the workers counted.
+    # Over the policy's window.
+    bulkhead_rejections: int = 0  # They are in `rejections` too.
+    timeouts: int = 0
+    retries: int = 0
+    fallbacks: int = 0
+    shed: int = 0  # They are in `rejections` too.
+    calls_per_second: float = 0.0  # Refused ones included.
+    # Seconds, over about the last window in which there were calls.
+    p50: float | None = None
+    p99: float | None = None
+    sources: Mapping[str, str] = field(default_factory=dict)  # Of the fields in `declared`.
+    group: str = ""  # Its adapter's.
+
+    @property
+    def error_share(self) -> float | None:
+        return self.failures / self.calls if self.calls else None
+
+
+class Picture(NamedTuple):
+    """What a worker knows of a breaker."""
+
+    name: str
+    declared: Mapping[str, Any]
+    origins: Origins
+    settings: Settings
+    fleet: FleetCircuit | None  # None: the store is not shared.
+    reports: Sequence[WorkerReport]
+    problem: str | None
+    stale: bool
+    pulled_at: float
+
+
+def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
+    """A sort key."""
+    rank = [State.OPEN, State.HALF_OPEN, State.CLOSED].index(status.state)
+    failing = status.failures / (status.calls or 1)
+    is_well = not status.problem and not any(worker.disagrees for worker in status.workers)
+    return rank, is_well, status.mode is Mode.AUTO, -failing, status.name
+
+
+def combine(picture: Picture, now: float, offset: float) -> Status:
+    name, declared, origins, settings, fleet, reports, problem, stale, pulled_at = picture
+    policy = Policy(**{**declared, **settings.tuning})
+    mode = settings.mode_at(now)
+    overridden = mode is not Mode.AUTO
+    ends_in = settings.until - now if overridden and isfinite(settings.until) else None
+    fleet = fleet if policy.shared else None
+    current = _current(reports, settings, policy, now)
+    if fleet:
+        current = _current([_superseded(r, fleet) for r in current], settings, policy, now)
+
+    tripped = [report for report in current if report.state is not State.CLOSED]
+    if mode is Mode.FORCED_OPEN:
+        state, reason, since, retry_after = State.OPEN, settings.reason, settings.since, ends_in
+    elif mode is Mode.FORCED_CLOSED:
+        state, reason, since, retry_after = State.CLOSED, settings.reason, settings.since, None
+    elif fleet and not fleet.is_closed:
+        shared = fleet.circuit
+        state, reason, since = state_at(shared, now), shared.reason, shared.since
+        retry_after = max(0.0, shared.retry_at - now)
+    elif tripped and (not fleet or len(tripped) == len(current)):
+        still_open = [report for report in tripped if _state(report, now) is State.OPEN]
+        first = min(still_open or tripped, key=lambda report: report.retry_at)
+        state, reason, retry_after = _state(first, now), first.reason, _wait(first, now)
+        since = min(report.since for report in tripped)
+    else:
+        state, reason, retry_after = State.CLOSED, "", None
+        closed = (report.since for report in current if report.state is State.CLOSED)
+        since = max(closed, default=-inf)
+
+    recent = [report for report in current if now - report.at <= policy.window]
+    counts = added(report.counts for report in recent)
+    durations = latency.merged(report.latency for report in current)
+    errors = [(r.last_error_at, r.last_error) for r in reports if r.reset == settings.reset]
+    if fleet and not fleet.is_closed and fleet.last_error:
+        errors.append((inf, fleet.last_error))
+    compared = None if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED) or not fleet else state
+    workers = [
+        _worker(report, compared, now, policy) for report in sorted(current, key=lambda r: r.worker)
+    ]
+    return Status(
+        name=name,
+        state=state,
+        mode=mode,
+        reason=reason,
+        since=datetime.fromtimestamp(since + offset, UTC) if isfinite(since) else None,
+        retry_after=retry_after,
+        last_error=max(errors, default=(0, ""))[1] or None,
+        policy=policy,
+        declared=Policy(**declared),
+        tuned=tuple(sorted(settings.tuning)),
+        mode_actor=settings.actor if overridden else "",
+        mode_reason=settings.reason if overridden else "",
+        mode_ends_in=ends_in,
+        calls=counts.calls,
+        failures=counts.failures,
+        slow_calls=counts.slow,
+        rejections=counts.refused,
+        shadow_rejections=counts.shadowed,
+        mean_latency=max(counts.seconds, 0) / counts.calls if counts.calls else None,
+        workers=tuple(workers),
+        problem=problem or (disagreement(recent, settings.tuning) if fleet else None),
+        stale=stale,
+        view_age=now - pulled_at if isfinite(pulled_at) else None,
+        slots_in_use=sum(worker.slots_in_use for worker in workers),
+        bulkhead_rejections=counts.full,
+        timeouts=counts.timeouts,
+        retries=counts.retries,
+        fallbacks=counts.fallbacks,
+        shed=counts.shed,
+        calls_per_second=_calls_per_second(recent, now),
+        p50=latency.quantile(durations, 0.5),
+        p99=latency.quantile(durations, 0.99),
+        sources=dict(origins.sources),
+        group=next((report.group for report in reports if report.group), ""),
+    )
+
+
+def _calls_per_second(reports: Sequence[WorkerReport], now: float) -> float:
+    """New processes count as one, since they may be jobs that ran one after another."""
+    each = [report for report in reports if not report.is_new]
+    if new := [report for report in reports if report.is_new]:
+        newest, began = max(new, key=lambda report: report.at), min(r.began for r in new)
+        each.append(replace(newest, began=began, counts=added(r.counts for r in new)))
+    return sum(report.rate(now, report.counts.calls + report.counts.refused) for report in each)
+
+
+def _superseded(report: WorkerReport, fleet: FleetCircuit) -> WorkerReport:
+    """Give a report the fleet's state, if its worker will take that on before its next call."""
+    shared = fleet.circuit
+    if report.tally is None:
+        return report
+    if fleet.is_closed:
+        is_behind = report.era < fleet.era
+    else:
+        is_behind = report.state is not State.CLOSED or report.at < fleet.written + _CATCHING_UP
+    if not is_behind:
+        return report
+    retry_at = -inf if fleet.is_closed else shared.retry_at
+    return replace(report, state=shared.state, since=shared.since, retry_at=retry_at)
+
+
+def _current(
+    reports: Sequence[WorkerReport], settings: Settings, policy: Policy, now: float
+) -> list[WorkerReport]:
+    """Leave out what idle and dead workers said, where it no longer tells anything."""
+    # A worker obeys a reset before its next call, even if it has not heard of it yet.
+    reports = [report for report in reports if settings.reset in ("", report.reset)]
+    recovered = max((r.last_success for r in reports if r.state is State.CLOSED), default=-inf)
+
+    def matters(report: WorkerReport) -> bool:
+        if report.state is State.CLOSED:
+            return now - report.at <= policy.window
+        # Without calls a worker stays half-open, however long others have been succeeding.
+        return now < report.retry_at or recovered < max(report.retry_at, report.at)
+
+    return list(filter(matters, reports))
+
+
+def _state(report: WorkerReport, now: float) -> State:
+    ended = report.state is State.OPEN and now >= report.retry_at
+    return State.HALF_OPEN if ended else report.state
+
+
+def _wait(report: WorkerReport, now: float) -> float | None:
+    return None if report.state is State.CLOSED else max(0.0, report.retry_at - now)
+
+
+def _worker(report: WorkerReport, fleet: State | None, now: float, policy: Policy) -> WorkerStatus:
+    counts = report.counts if now - report.at <= policy.window else Counts()
+    return WorkerStatus(
+        worker=report.worker,
+        host=report.host,
+        service=report.service,
+        state=_state(report, now),
+        retry_after=_wait(report, now),
+        last_error=report.last_error or None,
+        age=max(0.0, now - report.at),
+        disagrees=fleet is not None and (report.state is State.CLOSED) != (fleet is State.CLOSED),
+        slots_in_use=report.slots if now - report.at <= _SLOTS_TRUSTED else 0,
+        calls_per_second=report.rate(now, counts.calls + counts.refused),
+        error_share=counts.failures / counts.calls if counts.calls else None,
+    )

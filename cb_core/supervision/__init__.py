@@ -1,0 +1,1 @@
+"""Supervised components: resources that are restarted when they fail."""

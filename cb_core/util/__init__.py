@@ -1,0 +1,1 @@
+"""Small helpers that know nothing of breakers: text, values, time, threads and processes."""

@@ -1,0 +1,152 @@
+"""Sleep, wait and use threads in a coroutine, whether asyncio or Trio runs it.
+
+Trio is never imported: a program that runs on it has loaded it already.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, suppress
+from contextvars import copy_context
+from math import inf
+from types import TracebackType
+from typing import Any, Protocol, TypeVar
+
+from cb_core.errors import ConfigError
+from cb_core.util.latch import Latch
+
+T = TypeVar("T")
+
+_tasks: "set[asyncio.Task[None]]" = set()  # asyncio holds its tasks only weakly.
+
+
+class Pending(Protocol):
+    """A `concurrent.futures.Future` or a `Latch`."""
+
+    def done(self) -> bool: ...
+
+    def add_done_callback(self, callback: Callable[[Any], object], /) -> None: ...
+
+
+def running() -> str | None:
+    """Return "asyncio" or "trio", or None under any other event loop and outside one."""
+    try:
+        if asyncio.current_task():
+            return "asyncio"
+        found = "asyncio"  # Unless Trio is running as this loop's guest.
+    except RuntimeError:
+        found = None
+    if trio := sys.modules.get("trio"):
+        with suppress(RuntimeError, AttributeError):  # Not running, or still being imported.
+            trio.lowlevel.current_task()
+            return "trio"
+    return found
+
+
+def _trio() -> Any:
+    """Return Trio's module, or None on asyncio. Raise on any other event loop."""
+    loop = running()
+    if loop is None:
+        raise ConfigError(
+            "Breakerboard can wait in a coroutine only on asyncio or Trio, and neither is running. "
+            "Use one of them for a call that has retries or waits for a component."
+        )
+    return sys.modules["trio"] if loop == "trio" else None
+
+
+async def sleep(seconds: float) -> None:
+    await (_trio() or asyncio).sleep(seconds)
+
+
+async def wait(pending: Pending, seconds: float = inf) -> bool:
+    """Wait that long at most, and tell whether it is done. A cancellation does not reach it."""
+    if trio := _trio():
+        event = trio.Event()
+        _when_done(pending, trio.lowlevel.current_trio_token().run_sync_soon, event.set)
+        with trio.move_on_after(max(seconds, 0)):
+            await event.wait()
+    else:
+        loop = asyncio.get_running_loop()
+        woken = loop.create_future()
+        _when_done(pending, loop.call_soon_threadsafe, lambda: woken.set_result(None))
+        await asyncio.wait([woken], timeout=seconds if seconds < inf else None)
+    return pending.done()
+
+
+def _when_done(
+    pending: Pending, call_soon: Callable[..., object], wake: Callable[[], None]
+) -> None:
+    def tell_the_loop(_: object) -> None:
+        with suppress(RuntimeError):  # The loop has ended.
+            call_soon(wake)
+
+    pending.add_done_callback(tell_the_loop)
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Do blocking work on another thread. Under an unknown event loop, do it on this one."""
+    if not running():
+        return work()
+    if trio := _trio():
+        result: T = await trio.to_thread.run_sync(work, abandon_on_cancel=True)
+        return result
+    return await asyncio.to_thread(work)
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> Latch:
+    """Run `work`, which handles its own errors, in a task that its caller cannot cancel."""
+    ended = Latch()
+    if trio := _trio():
+
+        async def run() -> None:
+            try:
+                await work
+            finally:
+                ended.set()
+
+        trio.lowlevel.spawn_system_task(run, context=copy_context())
+    else:
+        task = asyncio.get_running_loop().create_task(work)
+        _tasks.add(task)
+        task.add_done_callback(_tasks.discard)
+        task.add_done_callback(lambda _: ended.set())
+    return ended
+
+
+def run_briefly(work: Coroutine[Any, Any, None], seconds: float, loop: str | None) -> None:
+    """From blocking code, give `work` that long on a new event loop of the named kind."""
+
+    async def limited() -> None:
+        with suppress(TimeoutError):
+            async with timeout(seconds):
+                await work
+
+    if loop == "trio":
+        sys.modules["trio"].run(limited)
+        return
+    # With a factory, the runner leaves the thread's own loop alone.
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(limited())
+
+
+def timeout(seconds: float) -> AbstractAsyncContextManager[object]:
+    """Like `asyncio.timeout`: cancel the block after that long, and raise `TimeoutError`."""
+    trio = _trio()
+    return _TrioTimeout(trio.move_on_after(seconds)) if trio else asyncio.timeout(seconds)
+
+
+class _TrioTimeout:
+    def __init__(self, cancel_scope: Any) -> None:
+        self._scope = cancel_scope
+
+    async def __aenter__(self) -> None:
+        self._scope.__enter__()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._scope.__exit__(kind, error, traceback):
+            raise TimeoutError

@@ -1,0 +1,104 @@
+"""Translate between the admin and the control room's pages."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import django
+from django.contrib import admin, messages
+from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.middleware.csrf import get_token
+from django.template.response import TemplateResponse
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.safestring import mark_safe
+
+from cb_core import dashboard
+from cb_core.control import wording
+from cb_core.dashboard.request import LIVE_HEADER, Desk
+from cb_core.util.text import MAX_NOTE, describe, one_line
+from cb_django import breakers
+from cb_django.views import respond
+
+log = logging.getLogger("breakerboard")
+
+
+class AdminDesk(Desk):
+    breakers = breakers
+    command = "manage.py breakers"
+
+    def __init__(self, model_admin: "admin.ModelAdmin[Any]", request: HttpRequest) -> None:
+        self.request = request
+        self._admin = model_admin
+        site = request.current_app = model_admin.admin_site.name
+        self.base = reverse("admin:cb_django_circuitbreaker_changelist", current_app=site)
+        self.is_post = request.method == "POST"
+        self.is_live = LIVE_HEADER in request.headers
+        self.query = {key: request.GET.get(key, "") for key in request.GET}
+        self.form = request.POST
+        self.actor = _name_of(request.user)
+        self.zone = timezone.get_current_timezone()
+        self.may = {
+            "view": model_admin.has_view_or_change_permission(request),
+            "change": model_admin.has_change_permission(request),
+            "add": model_admin.has_add_permission(request),
+            "delete": model_admin.has_delete_permission(request),
+        }
+
+    def serve(self, page: str, **arguments: Any) -> HttpResponse:
+        try:
+            reply = dashboard.serve(page, self, **arguments)
+        except dashboard.Forbidden:
+            raise PermissionDenied from None
+        if isinstance(reply, dashboard.Redirect):
+            return HttpResponseRedirect(reply.url)
+        if not isinstance(reply, dashboard.Html):
+            return respond(self.request, reply)
+        if self.is_live:
+            return HttpResponse(reply.body)
+        context = {
+            **self._admin.admin_site.each_context(self.request),
+            **reply._replace(body=mark_safe(reply.body))._asdict(),
+            "opts": self._admin.opts,
+            "styles": self.url("styles"),
+            "script": self.url("script"),
+            "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
+        }
+        return TemplateResponse(
+            self.request, "admin/cb_django/circuitbreaker/dashboard.html", context
+        )
+
+    def csrf(self) -> Mapping[str, str]:
+        return {"csrfmiddlewaretoken": get_token(self.request)}
+
+    def may_see_arguments(self) -> bool:
+        user: Any = self.request.user
+        return bool(user.has_perm("cb_django.view_parked_arguments"))
+
+    def say(self, level: str, text: str) -> None:
+        if not self.is_live:
+            getattr(messages, level)(self.request, text)
+
+    def confirm(self, action: str, names: Sequence[str], reason: str) -> None:
+        """Also add the change to the admin's own log."""
+        super().confirm(action, names, reason)
+        user: Any = self.request.user
+        try:
+            LogEntry.objects.log_actions(
+                user_id=user.pk,
+                # The log takes each one's key and name. They are never saved.
+                queryset=[self._admin.model(key=name, name=name) for name in names],
+                action_flag={"add": ADDITION, "remove": DELETION}.get(action, CHANGE),
+                change_message=f"{wording.ACTIONS[action]}. {reason}".strip(),
+            )
+        except Exception as error:
+            # The change is made and is in the breaker's history. An error page would deny it.
+            log.warning("Cannot add to the admin's log: %s", describe(error))
+
+
+def _name_of(user: Any) -> str:
+    """A username may be any field's value, such as a number or a phone number, or be empty."""
+    username = user.get_username()
+    return one_line("" if username is None else str(username))[:MAX_NOTE] or f"user {user.pk}"

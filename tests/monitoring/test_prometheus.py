@@ -1,0 +1,93 @@
+import subprocess
+
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from cb_core import prometheus
+from cb_core.prometheus import BreakerCollector
+from tests.support.calls import fail, rejection, succeed
+from tests.support.http import Canned
+from tests.support.pages import HOSTILE
+from tests.support.projects import ROOT
+from tests.support.servers import program
+from tests.support.stores import FaultyStore
+
+
+def scrape(breakers):
+    registry = CollectorRegistry(auto_describe=True)
+    registry.register(BreakerCollector(breakers))
+    return generate_latest(registry).decode()
+
+
+def samples(breakers):
+    families = text_string_to_metric_families(scrape(breakers))
+    return {
+        (sample.name.removeprefix("breakerboard_"), *sample.labels.values()): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def promtool(*words, text=None):
+    done = subprocess.run([program("promtool"), *words], input=text, text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def observer(make_registry, clock, tmp_path):
+    """A process that has made no call, beside two that have."""
+    store = f"sqlite:///{tmp_path}/b.db"
+    for worker in (make_registry(store), make_registry(store)):
+        worker.get(HOSTILE).call(clock.advance, 0.2)
+        fail(worker.get(HOSTILE))
+        worker.control.force_open("b")
+        rejection(worker.get("b"))
+        worker.close()
+    return make_registry(store)
+
+
+def test_any_process_serves_the_fleets_figures(observer):
+    expected = {
+        ("store_up",): 1,
+        ("calls_total", HOSTILE, "success"): 2,
+        ("calls_total", HOSTILE, "failure"): 2,
+        ("calls_total", "b", "circuit_open"): 2,
+        ("state", "b", "open"): 1,
+        ("mode", "b", "forced_open"): 1,
+        ("mode", HOSTILE, "forced_open"): 0,
+        ("call_duration_seconds_bucket", HOSTILE, "0.1"): 2,
+        ("call_duration_seconds_bucket", HOSTILE, "0.316"): 4,
+        ("call_duration_seconds_sum", HOSTILE): pytest.approx(0.4),
+    }
+    found = samples(observer)
+    assert {key: found.get(key) for key in expected} == expected
+
+
+def test_promtool_accepts_the_metrics_and_the_alerts_fire(observer):
+    promtool("check", "metrics", text=scrape(observer))
+    promtool("check", "rules", ROOT / "docs/alerts.yml")
+    promtool("test", "rules", ROOT / "tests/monitoring/alerts_test.yml")
+
+
+def test_labels_are_bounded_and_counters_never_fall(breakers, mount, clock, monkeypatch):
+    monkeypatch.setattr(prometheus, "MOST_HOSTS", 2)
+    succeed(breakers.get("declared"))
+    sessions = [mount(inner=Canned()), mount(inner=Canned(), group="hooks")]
+    before = {}
+    for host in "zyxwv":
+        for session in sessions:
+            session.get(f"http://{host}/")
+        clock.advance(1)
+        found = {key: n for key, n in samples(breakers).items() if key[0] == "calls_total"}
+        assert all(found[key] >= count for key, count in before.items())
+        before = found
+    successes = {key[1]: count for key, count in found.items() if key[2] == "success"}
+    assert successes == {"declared": 1, "z:80": 1, "y:80": 1, "*": 3, "hooks/*": 5}
+
+
+def test_a_store_that_is_down_is_one_metric_and_no_stale_figures(make_registry):
+    breakers = make_registry(store := FaultyStore())
+    succeed(breakers.get("a"))
+    store.read_error = OSError("refused")
+    assert samples(breakers) == {("store_up",): 0}
