@@ -6,7 +6,7 @@ from collections.abc import Callable
 from cb_core.control.exports import File, as_json
 from cb_core.control.shedding import known_rules
 from cb_core.errors import ConfigError, StoreError
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 
 SHORTEST_TOKEN = 16
 
@@ -22,8 +22,8 @@ def read_token(given: object) -> str | None:
 
 
 def serve(
-    view: Callable[[Home], File],
-    breakers: Home,
+    view: Callable[[BaseRegistry], File],
+    breakers: BaseRegistry,
     token: str | None,
     authorization: str,
     may_view: Callable[[], bool],
@@ -40,7 +40,7 @@ def serve(
     return File("Forbidden. Log in, or send MONITOR_TOKEN as a bearer token.\n", "text/plain", 403)
 
 
-def status(breakers: Home) -> File:
+def status(breakers: BaseRegistry) -> File:
     try:
         statuses = breakers.control.statuses()
     except StoreError as error:
@@ -52,7 +52,7 @@ def status(breakers: Home) -> File:
     )
 
 
-def metrics(breakers: Home) -> File:
+def metrics(breakers: BaseRegistry) -> File:
     try:
         from prometheus_client import generate_latest
 

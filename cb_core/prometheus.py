@@ -20,7 +20,7 @@ from cb_core.history import account
 from cb_core.history.account import Totals, read_page
 from cb_core.history.recorder import pooled
 from cb_core.parking.parked import STATES, Backlog
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 from cb_core.runtime.status import Status
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page
@@ -33,7 +33,7 @@ _BUCKETS = range(latency.PER_DECADE, 6 * latency.PER_DECADE + 1, latency.PER_DEC
 
 
 class BreakerCollector(Collector):
-    def __init__(self, breakers: Home) -> None:
+    def __init__(self, breakers: BaseRegistry) -> None:
         self._breakers = breakers
 
     def describe(self) -> list[Metric]:
@@ -72,7 +72,7 @@ class BreakerCollector(Collector):
         """Choose the labels: every declared name and group, and the hosts that were seen first."""
         worker = self._breakers._worker()
         with locked():
-            own = [name for name, cell in worker.cells.items() if not cell.made_at_run_time]
+            own = [name for name, cell in worker.states.items() if not cell.made_at_run_time]
             stored_names = [name for name, said in worker.view.declarations.items() if said]
         named = {*own, *stored_names, *(page.name for page in pages if "*" in page.name)}
         hosts = sorted(

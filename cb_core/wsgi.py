@@ -9,9 +9,10 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from cb_core.calls.breaker import Breaker
 from cb_core.errors import ConfigError, RejectedError, newest_rejection
 from cb_core.http import unavailable
-from cb_core.http.routes import PathTest, Routes, Visit, operator_page_finders
+from cb_core.http.route_call import RouteCall
+from cb_core.http.routes import PathTest, Routes, operator_page_finders
 from cb_core.http.wsgi_stack import apps_within
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 
 __all__ = ["BreakerMiddleware"]
 
@@ -25,12 +26,12 @@ class BreakerMiddleware:
     def __init__(
         self,
         app: WSGIApplication,
-        breakers: Home | None = None,
+        breakers: BaseRegistry | None = None,
         routes: Mapping[str, Any] | None = None,
     ) -> None:
-        if isinstance(app, Home) or not callable(app):
+        if isinstance(app, BaseRegistry) or not callable(app):
             raise ConfigError(f"The first argument is the WSGI app, not {type(app).__name__}.")
-        if not isinstance(breakers, Home) and (breakers is not None or routes):
+        if not isinstance(breakers, BaseRegistry) and (breakers is not None or routes):
             raise ConfigError("Routes need breakers: BreakerMiddleware(app, breakers, routes).")
         self._app = app
         self._routes = Routes(breakers, routes) if breakers and routes else None
@@ -70,7 +71,7 @@ class _Request:
         self._head: tuple[str, Headers] | None = None
         self._has_begun = False  # The server has the head,
         self._server_write: Callable[[bytes], object] = bytes  # and has given us this.
-        self._visit: Visit | None = None
+        self._visit: RouteCall | None = None
         self._rejections: list[RejectedError] = []
         self._body: Iterable[bytes] = ()
         self._pieces: Iterator[bytes] | None = None
@@ -78,7 +79,7 @@ class _Request:
     def run(self, app: WSGIApplication, breaker: Breaker | None) -> Iterable[bytes]:
         try:
             if breaker:
-                self._visit = Visit.begin(breaker)
+                self._visit = RouteCall.begin(breaker)
             self._call(app)
             if replacement := self._head and self._judge():
                 self.close()

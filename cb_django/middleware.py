@@ -12,7 +12,7 @@ from django.utils.log import log_response
 
 from cb_core import Breaker, RejectedError
 from cb_core.http import unavailable
-from cb_core.http.routes import AsyncBody, Body, Visit, in_lane
+from cb_core.http.route_call import AsyncBody, Body, RouteCall, begin_fast
 from cb_django.registry import breakers
 from cb_django.routes import is_operators
 
@@ -41,7 +41,7 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
     def _admit(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
             if breaker := _breaker_for(request):
-                setattr(request, _VISIT, in_lane(breaker) or Visit.begin(breaker).enter())
+                setattr(request, _VISIT, begin_fast(breaker) or RouteCall.begin(breaker).enter())
         except RejectedError as rejection:
             return _unavailable(request, rejection)
         return None
@@ -49,7 +49,7 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
     async def _admit_async(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
             if breaker := _breaker_for(request):
-                visit = in_lane(breaker) or (await Visit.begin_async(breaker)).enter()
+                visit = begin_fast(breaker) or (await RouteCall.begin_async(breaker)).enter()
                 setattr(request, _VISIT, visit)
         except RejectedError as rejection:
             # A project's template may use the ORM.

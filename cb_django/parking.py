@@ -13,7 +13,7 @@ from django.db.backends.utils import CursorWrapper
 from django.db.models import Count, Max, Min, QuerySet
 
 from cb_core.errors import StoreError
-from cb_core.fleet.rounds import why
+from cb_core.stores.busy import describe_store_error
 from cb_core.stores.parking import NO_ID, ParkStore, Pile, Row, UnknownResultError
 from cb_core.util import event_loops
 from cb_django.connection import CLOCKS, Connection
@@ -100,7 +100,7 @@ class OrmParking(ParkStore):
             self._run(insert, seconds=CALLER_SECONDS + len(row.call) // _BYTES_A_SECOND)
         except (Error, StoreError) as error:
             if may_be_stored:
-                raise UnknownResultError(why(error)) from None
+                raise UnknownResultError(describe_store_error(error)) from None
             raise
 
     def count(self, name: str) -> int:
@@ -196,10 +196,12 @@ def _once(
         if not in_transaction and _has_broken(connection, error):
             with suppress(Error):
                 connection.close()
-            raise _ConnectionLostError(why(error)) from None
+            raise _ConnectionLostError(describe_store_error(error)) from None
         if in_transaction and connection.needs_rollback and not was_doomed:
             _make_the_commit_fail(connection)
-            raise StoreError(f"{why(error)}; the open transaction is lost") from None
+            raise StoreError(
+                f"{describe_store_error(error)}; the open transaction is lost"
+            ) from None
         if isinstance(error, DatabaseError) and lacks_table(connection, "ParkedCall"):
             raise unmigrated(connection.alias) from None
         raise

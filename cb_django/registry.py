@@ -14,8 +14,8 @@ from cb_core import Event, Registry
 from cb_core.events.listeners import SIGNAL_NAMES, tell_receiver
 from cb_core.fleet import announcer
 from cb_core.http.routes import Routes
-from cb_core.registry.base import Home
-from cb_core.registry.deferred import DeferredHome
+from cb_core.registry.base import BaseRegistry
+from cb_core.registry.deferred import DeferredRegistry
 from cb_core.runtime.worker import Worker
 from cb_core.util.process import locked
 from cb_django import conf, isolation, parking, signals, threads
@@ -23,7 +23,7 @@ from cb_django import conf, isolation, parking, signals, threads
 log = logging.getLogger("breakerboard")
 
 
-class ProjectBreakers(DeferredHome):
+class ProjectBreakers(DeferredRegistry):
     def __init__(self) -> None:
         super().__init__()
         self._registry: Registry | None = None
@@ -37,7 +37,7 @@ class ProjectBreakers(DeferredHome):
         if registry is None:
             # Outside the lock, since reading the settings may import the project's modules.
             made = Registry(**conf.registry_arguments(testing=self._testing))
-            made._worker().lot.around_replay = parking.like_a_request
+            made._worker().park_queue.around_replay = parking.like_a_request
             routes = Routes(made, conf.read().get("routes"))
             with locked():
                 if self._registry is None:
@@ -78,14 +78,14 @@ class ProjectBreakers(DeferredHome):
         if registry := self._take_registry():
             registry._worker().retire()
 
-    def _recipe(self) -> Callable[[], Home]:
+    def _recipe(self) -> Callable[[], BaseRegistry]:
         return _project_breakers
 
 
 breakers = ProjectBreakers()
 
 
-def _project_breakers() -> Home:
+def _project_breakers() -> BaseRegistry:
     return breakers
 
 

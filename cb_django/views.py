@@ -11,14 +11,14 @@ from django.views.decorators.http import require_safe
 
 from cb_core import monitoring
 from cb_core.control.exports import File
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 from cb_django import conf
 from cb_django.registry import breakers
 
 View = TypeVar("View", bound=Callable[..., Any])
 
 
-def monitor(answer: Callable[[Home], File]) -> Callable[[HttpRequest], HttpResponse]:
+def monitor(answer: Callable[[BaseRegistry], File]) -> Callable[[HttpRequest], HttpResponse]:
     @require_safe
     def view(request: HttpRequest) -> HttpResponse:
         def may_view() -> bool:

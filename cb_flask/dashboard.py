@@ -25,7 +25,7 @@ from cb_core import ConfigError, dashboard, monitoring
 from cb_core.control.exports import File
 from cb_core.dashboard.request import LIVE_HEADER, Desk, templates
 from cb_core.http.routes import operator_page_finders
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 from cb_flask.routes import OPERATORS, operators_paths
 
 Authorize = Callable[[str], object]
@@ -41,7 +41,7 @@ _HEADERS = {
 }
 
 
-def blueprint(breakers: Home, authorize: Authorize | None) -> Blueprint:
+def blueprint(breakers: BaseRegistry, authorize: Authorize | None) -> Blueprint:
     if not callable(authorize):
         raise ConfigError(
             "The dashboard needs authorize=, a function that is given 'view', 'change' or "
@@ -98,7 +98,9 @@ def _may(authorize: Authorize, permission: str) -> str:
         return ""
 
 
-def _monitor(breakers: Home, authorize: Authorize, answer: Callable[[Home], File]) -> Response:
+def _monitor(
+    breakers: BaseRegistry, authorize: Authorize, answer: Callable[[BaseRegistry], File]
+) -> Response:
     token, offered = current_app.extensions.get(TOKEN_KEY), request.headers.get("Authorization", "")
     file = monitoring.serve(answer, breakers, token, offered, lambda: bool(_may(authorize, "view")))
     return _respond(file)
@@ -108,7 +110,9 @@ def _respond(file: File) -> Response:
     return Response(file.content, file.status, file.headers, content_type=file.kind)
 
 
-def _page(breakers: Home, authorize: Authorize, page: str, **arguments: Any) -> ResponseReturnValue:
+def _page(
+    breakers: BaseRegistry, authorize: Authorize, page: str, **arguments: Any
+) -> ResponseReturnValue:
     viewer = _operator(authorize, "view") or abort(403)
     desk = FlaskDesk(breakers, viewer, authorize)
     expected, sent = session.get(_CSRF, ""), desk.posted(_CSRF)
@@ -131,7 +135,7 @@ def _page(breakers: Home, authorize: Authorize, page: str, **arguments: Any) -> 
 class FlaskDesk(Desk):
     command = "flask breakers"
 
-    def __init__(self, breakers: Home, viewer: str, authorize: Authorize) -> None:
+    def __init__(self, breakers: BaseRegistry, viewer: str, authorize: Authorize) -> None:
         switcher = _may(authorize, "change")
         self._authorize = authorize
         self.breakers = breakers

@@ -13,7 +13,7 @@ from cb_core import ConfigError, Event, Registry
 from cb_core.events.listeners import SIGNAL_NAMES, Listener, tell_receiver
 from cb_core.http.routes import Routes
 from cb_core.monitoring import read_token
-from cb_core.registry.deferred import DeferredHome, read_settings
+from cb_core.registry.deferred import DeferredRegistry, read_settings
 from cb_core.runtime.worker import Worker
 from cb_core.stores import SQLiteStore
 from cb_core.util.process import locked, under_pytest
@@ -29,7 +29,7 @@ class NoAppError(ConfigError, RuntimeError):
     """It is a `RuntimeError` too, as Flask's own error outside an app context is."""
 
 
-class CircuitBreakers(DeferredHome):
+class CircuitBreakers(DeferredRegistry):
     def __init__(self, app: Flask | None = None) -> None:
         super().__init__()
         if app is not None:
@@ -47,7 +47,7 @@ class CircuitBreakers(DeferredHome):
             if protected.all:
                 routes.install(app, protected)
             registry._listeners.add(_signal_sender(app))
-            registry._worker().lot.around_replay = _context_maker(app)
+            registry._worker().park_queue.around_replay = _context_maker(app)
             errors.install(app)
             app.extensions[_UNFINISHED] = protected, threading.Lock()
             request_started.connect(_finish_setting_up, app)

@@ -8,7 +8,8 @@ from flask import Flask, Request, Response, g, request, request_finished
 from werkzeug.exceptions import HTTPException
 from werkzeug.routing import RequestRedirect
 
-from cb_core.http.routes import Body, PathTest, Routes, Visit, in_lane
+from cb_core.http.route_call import Body, RouteCall, begin_fast
+from cb_core.http.routes import PathTest, Routes
 
 _request: Callable[[], Request] = cast(Any, request)._get_current_object
 _globals: Callable[[], object] = cast(Any, g)._get_current_object
@@ -26,7 +27,7 @@ def install(app: Flask, routes: Routes) -> None:
         breaker = routes.find(own.path, endpoint)
         if breaker and endpoint and not is_operators(app, endpoint):
             own.environ[_OWNER] = id(_globals())
-            own.environ[_VISIT] = in_lane(breaker) or Visit.begin(breaker).enter()
+            own.environ[_VISIT] = begin_fast(breaker) or RouteCall.begin(breaker).enter()
 
     # The signal comes after every after_request function, any of which may change the status.
     request_finished.connect(_count, app)

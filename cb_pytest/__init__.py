@@ -11,7 +11,7 @@ import pytest
 
 if TYPE_CHECKING:
     from cb_core import Registry
-    from cb_core.registry.base import Home
+    from cb_core.registry.base import BaseRegistry
     from cb_core.testing import FakeClock
 
 _is_loaded = False  # By pytest. Versions before 8.2 leave no other sign that they are running.
@@ -63,13 +63,13 @@ def breaker_registry(breaker_clock: FakeClock) -> Iterator[Registry]:
 
 
 @pytest.fixture
-def breaker_override() -> Iterator[Callable[[Home, str, str], None]]:
+def breaker_override() -> Iterator[Callable[[BaseRegistry, str, str], None]]:
     """Call it like `cb_core.testing.override`. The mode holds until the test ends."""
     from cb_core.testing import override
 
     with ExitStack() as stack:
 
-        def hold(breakers: Home, name: str, mode: str) -> None:
+        def hold(breakers: BaseRegistry, name: str, mode: str) -> None:
             stack.enter_context(override(breakers, name, mode))
 
         yield hold

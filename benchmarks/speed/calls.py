@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.speed.peers import Peer, peers, trip
 from benchmarks.speed.turns import FLOOR, OURS, Batch, Rounds, race
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 
 ROUNDS, THREAD_ROUNDS, THREADS = 41, 21, 16
 CALLS = 48_000  # In a round. Those who are several times slower make a tenth of them.
@@ -82,7 +82,7 @@ def refused(peer: Peer) -> Batch | None:
     return batch
 
 
-def run(breakers: Home, scene: Callable[[Peer], Batch | None]) -> Rounds:
+def run(breakers: BaseRegistry, scene: Callable[[Peer], Batch | None]) -> Rounds:
     name, scale = scene.__name__, 8 if scene is threads else 1
     batches = {key: batch for key, peer in peers(breakers, name).items() if (batch := scene(peer))}
     before = _counted(breakers, name)
@@ -93,6 +93,6 @@ def run(breakers: Home, scene: Callable[[Peer], Batch | None]) -> Rounds:
     return times
 
 
-def _counted(breakers: Home, name: str) -> int:
+def _counted(breakers: BaseRegistry, name: str) -> int:
     status = breakers.get(name).status()
     return status.calls + status.rejections

@@ -12,7 +12,7 @@ import purgatory
 import pybreaker
 
 from benchmarks.speed.turns import FLOOR, OURS
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 
 HOUR = 3600
 
@@ -38,7 +38,7 @@ def _bare(fn: Any) -> Any:
     return wrapper_async if asyncio.iscoroutinefunction(fn) else wrapper
 
 
-def peers(breakers: Home, name: str) -> dict[str, Peer]:
+def peers(breakers: BaseRegistry, name: str) -> dict[str, Peer]:
     """Return new, closed breakers."""
     simple = circuitbreaker.CircuitBreaker(recovery_timeout=HOUR)
     oldest = pybreaker.CircuitBreaker(reset_timeout=HOUR)

@@ -15,7 +15,7 @@ import requests
 from benchmarks.speed.peers import peers
 from benchmarks.speed.turns import FLOOR, OURS, Rounds, race
 from cb_core import Registry
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 from cb_core.requests.adapter import DEFAULT_TIMEOUT
 
 ROUNDS, REQUESTS = 750, 10  # With fewer rounds, the noise is as large as the limit.
@@ -47,7 +47,7 @@ def _race(requesters: dict[str, Callable[[], int]]) -> Rounds:
     return race(batches, ROUNDS, lambda _: REQUESTS)
 
 
-def adapter(breakers: Home, port: int) -> Rounds:
+def adapter(breakers: BaseRegistry, port: int) -> Rounds:
     """A peer has a decorator around the same `get`. Nobody looks for a proxy, which is slow."""
 
     def get(session: requests.Session) -> int:

@@ -15,26 +15,27 @@ from cb_core.calls.fallback import fallback_for
 from cb_core.calls.interrupts import WatchedExit, block_being_entered, when_dropped
 from cb_core.calls.timeout import Deadline
 from cb_core.circuit.machine import BYSTANDER
+from cb_core.config.declaration import NO_DECLARATION, REQUIRES_OPT_IN, TIMEOUT
 from cb_core.fleet.flush import flushed
 from cb_core.runtime import permit as permits
-from cb_core.runtime.cell import Cell
-from cb_core.runtime.lane import Lane
-from cb_core.runtime.options import NEED_LEAVE, NO_DECLARATION, TIMEOUT, CallOptions, Fallback
+from cb_core.runtime.fast_path import FastPath
+from cb_core.runtime.options import CallOptions, Fallback
 from cb_core.runtime.permit import LanePermit, Permit
+from cb_core.runtime.state import BreakerState
 from cb_core.runtime.status import Status
 from cb_core.runtime.worker import Worker
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-NO_LANE = Lane(time.monotonic, BYSTANDER)
+NO_LANE = FastPath(time.monotonic, BYSTANDER)
 _MOST_PLAIN_BLOCKS = 1000  # Code that is compiled at run time must not pile up.
 _CAN_SUSPEND = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _without_init = object.__new__
 _CAN_TIME_OUT = NO_DECLARATION.allowing(TIMEOUT)
 
 
-class Gate:
+class BreakerRef:
     """Where the call sites of one name find its lane.
 
     In Django and Flask a call site exists before its breaker does, and which breaker it means can
@@ -59,7 +60,7 @@ class Breaker:
 
     __slots__ = ("_blocks", "_deadlines", "_gate", "_is_plain", "_options")
 
-    def __init__(self, gate: Gate, options: CallOptions) -> None:
+    def __init__(self, gate: BreakerRef, options: CallOptions) -> None:
         self._gate = gate
         self._options = options
         self._is_plain = options.is_plain and not options.priority
@@ -77,7 +78,7 @@ class Breaker:
     def status(self) -> Status:
         """Return this worker's view. `control.status` gives the view across all workers."""
         worker = self._gate.find()
-        return worker.own_status(worker.cells[self.name])
+        return worker.own_status(worker.states[self.name])
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         result: T = Call(self, fn, args, kwargs).run()
@@ -216,8 +217,8 @@ class Breaker:
         if self._blocks.get(frame) is permit and not frame.f_code.co_flags & _CAN_SUSPEND:
             self._pop(frame)
 
-    def _cell(self) -> Cell:
-        return self._gate.find().cells[self._gate.name]
+    def _cell(self) -> BreakerState:
+        return self._gate.find().states[self._gate.name]
 
     def _pass(self) -> Permit:
         if permit := permits.from_lane(self._gate.lane, self._options):
@@ -232,14 +233,14 @@ class Breaker:
             return permit
         worker = self._gate.find()
         if can_time_out:  # Only now is it known that this handle serves async code.
-            worker.cells[self.name].declare(_CAN_TIME_OUT)
+            worker.states[self.name].declare(_CAN_TIME_OUT)
         await worker.sync.wait_async(worker.wants_lease(self.name, self._options.probe))
         async with flushed:
             return self._admit(worker)
 
     def _admit(self, worker: Worker) -> Permit:
         gate = self._gate
-        cell = worker.cells[gate.name]
+        cell = worker.states[gate.name]
         if cell.declared.fields:
             _warn_of_idle_guards(cell)
         try:
@@ -254,7 +255,9 @@ class Breaker:
         # The wrappers that ask this are never made for a call site with `last_good`.
         return cast(Fallback | None, fallback_for(self._options, error, permit))
 
-    def _raised_in_lane(self, error: BaseException, lane: Lane, started: float) -> Fallback | None:
+    def _raised_in_lane(
+        self, error: BaseException, lane: FastPath, started: float
+    ) -> Fallback | None:
         permit = Permit(lane.cell, lane.ticket, self._options, started)
         permit._raised(error)
         return self._fallback(error, permit)
@@ -266,8 +269,8 @@ class _WatchedBreaker(Breaker):
     __aexit__ = WatchedExit(Breaker.__aexit__)
 
 
-def _warn_of_idle_guards(cell: Cell) -> None:
-    for guard, why in NEED_LEAVE.items():
+def _warn_of_idle_guards(cell: BreakerState) -> None:
+    for guard, why in REQUIRES_OPT_IN.items():
         if cell.layer.policy.get(guard) and guard not in cell.declaration.allows:
             cell.around.warnings.once(
                 (cell.name, guard),

@@ -15,15 +15,16 @@ from cb_core.calls.fallback import Answering, awaited, fallback_for
 from cb_core.calls.timeout import Deadline, on_a_thread
 from cb_core.circuit.outcomes import is_abort
 from cb_core.circuit.window import Counts
+from cb_core.config.declaration import RETRIES, TIMEOUT
 from cb_core.errors import ConfigError, RejectedError
 from cb_core.events import CallRetried
 from cb_core.fleet.flush import flushed
 from cb_core.guards import retry
 from cb_core.guards.last_good import Entry, Found, LastGood
 from cb_core.guards.pool import Job, Pool
-from cb_core.runtime.cell import Cell
-from cb_core.runtime.options import RETRIES, TIMEOUT, Answer, CallOptions, Fallback
+from cb_core.runtime.options import Answer, CallOptions, Fallback
 from cb_core.runtime.permit import Permit
+from cb_core.runtime.state import BreakerState
 from cb_core.util import clock
 
 
@@ -32,7 +33,7 @@ class Site(Protocol):
 
     _options: CallOptions
 
-    def _cell(self) -> Cell: ...
+    def _cell(self) -> BreakerState: ...
 
     def _pass(self) -> Permit:
         """Pass the circuit, or raise the rejection."""

@@ -1,6 +1,6 @@
 """Wrap a function of any kind in a breaker. The hot path is here.
 
-The two healthy paths repeat `Lane.succeed` on purpose: a call to it would cost as much as
+The two healthy paths repeat `FastPath.succeed` on purpose: a call to it would cost as much as
 everything else that they do.
 """
 
@@ -19,9 +19,9 @@ from cb_core.calls.call import Call, unseen
 from cb_core.calls.fallback import Answering, awaited
 from cb_core.calls.parkable import Parkable
 from cb_core.calls.timeout import Deadline
+from cb_core.config.declaration import TIMEOUT
 from cb_core.errors import ConfigError
 from cb_core.fleet.flush import flushed
-from cb_core.runtime.options import TIMEOUT
 from cb_core.runtime.permit import Stream
 from cb_core.util.text import quoted
 

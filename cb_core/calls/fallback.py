@@ -6,9 +6,9 @@ from typing import Any
 from cb_core.circuit.window import Counts
 from cb_core.errors import RejectedError
 from cb_core.events import FallbackUsed
-from cb_core.runtime.cell import Cell
 from cb_core.runtime.options import Answer, CallOptions
 from cb_core.runtime.permit import Permit
+from cb_core.runtime.state import BreakerState
 
 
 def fallback_for(
@@ -28,7 +28,7 @@ class Answering:
 
     __slots__ = ("_cell", "_original")
 
-    def __init__(self, cell: Cell, original: BaseException | None) -> None:
+    def __init__(self, cell: BreakerState, original: BaseException | None) -> None:
         self._cell = cell
         self._original = original
 

@@ -111,7 +111,7 @@ class _ParkableCall(Call):
         answer = super()._fallback(error) or self._for_inner_rejection(error)
         if not isinstance(answer, Park):
             return answer
-        lot = self._of.breaker._gate.find().lot
+        lot = self._of.breaker._gate.find().park_queue
         on_trio = self._of.is_async and event_loops.running() == "trio"
         store = partial(self._store, lot.add, _why_parked(error, self._options), on_trio)
         return lambda *_, **__: lot.store.off_the_loop(store) if self._of.is_async else store()

@@ -5,9 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from math import inf
-from typing import Any
-
-from cb_core.stores import json_fields
 
 Histogram = Mapping[int, int]  # A bucket's number, and the calls in it.
 
@@ -49,14 +46,6 @@ def quantile(counts: Histogram, share: float) -> float | None:
         if left <= 0:
             return float(10 ** ((bucket - 0.5) / PER_DECADE - 4))
     return None
-
-
-def read(fields: Mapping[str, Any]) -> dict[int, int]:
-    told = json_fields.amounts(fields, "latency")
-    counts = {json_fields.index(key, "latency"): count for key, count in told.items()}
-    if counts and max(counts) > len(EDGES):
-        raise ValueError("its latency is out of range")
-    return counts
 
 
 class Recent:

@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
     started: float
     ended: float
     retry_after: float = 0.0  # How long the dependency asked to be left alone.
-    luck: float = 0.0  # A draw from [0, 1), for the cool-down's jitter.
+    jitter_draw: float = 0.0  # A draw from [0, 1), for the cool-down's jitter.
 
 
 class Transition(NamedTuple):
@@ -227,7 +227,7 @@ def trip(
     failed_probes = 0 if was_closed else circuit.failed_probes + 1
     # The exponent is capped so that a long outage cannot overflow a float.
     grown = policy.reset_timeout * policy.backoff ** min(failed_probes, 100)
-    cool_down = min(grown, policy.longest_cool_down) * (1 + outcome.luck * policy.jitter)
+    cool_down = min(grown, policy.longest_cool_down) * (1 + outcome.jitter_draw * policy.jitter)
     asked = min(max(outcome.retry_after, circuit.quiet_until - now), policy.longest_cool_down)
     opened = _next_generation(circuit)._replace(
         state=State.OPEN,

@@ -9,7 +9,7 @@ from cb_core.cli.commands import run
 from cb_core.cli.parser import DESCRIPTION, add_commands
 from cb_core.errors import ConfigError, StoreError
 from cb_core.registry import Registry
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 from cb_core.stores import SQLiteStore, Store, open_store
 from cb_core.util.text import describe, quoted
 
@@ -23,7 +23,9 @@ _WHERE = {
 
 
 def main(
-    argv: Sequence[str] | None = None, breakers: Home | None = None, prog: str = "breakerboard"
+    argv: Sequence[str] | None = None,
+    breakers: BaseRegistry | None = None,
+    prog: str = "breakerboard",
 ) -> int:
     """Run a command line, on `breakers` or else on what `--store` or `--app` names."""
     parser = ArgumentParser(prog=prog, description=DESCRIPTION)
@@ -48,7 +50,7 @@ def main(
     return 0
 
 
-def _named(given: Mapping[str, str], parser: ArgumentParser) -> Home:
+def _named(given: Mapping[str, str], parser: ArgumentParser) -> BaseRegistry:
     if "app" in given:
         if given.keys() & {"store", "park_store"}:
             parser.error("--app has its own stores")
@@ -59,13 +61,13 @@ def _named(given: Mapping[str, str], parser: ArgumentParser) -> Home:
     return Registry(store, park_store=given.get("park_store") and _existing(given["park_store"]))
 
 
-def _imported(path: str) -> Home:
+def _imported(path: str) -> BaseRegistry:
     sys.path.insert(0, "")
     try:
         found = pkgutil.resolve_name(path.strip() + ("" if ":" in path else ":breakers"))
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"Cannot import {quoted(path)}: {describe(error)}") from None
-    if not isinstance(found, Home):
+    if not isinstance(found, BaseRegistry):
         raise ConfigError(f"Invalid --app: {quoted(path)} is not a Registry.")
     return found
 

@@ -16,7 +16,7 @@ from cb_core.control.shedding import DEFAULT_TERMS, known_rules
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.records import HistoryEntry
 from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 from cb_core.util import values
 from cb_core.util.text import clean_name, hint, matches, quoted
 
@@ -28,7 +28,9 @@ WATCH_SECONDS = 2.0
 _PATTERN_HISTORY = 20_000  # Entries searched when the history is asked for by pattern.
 
 
-def run(breakers: Home, arguments: Namespace, out: Write, err: Write, is_terminal: bool) -> None:
+def run(
+    breakers: BaseRegistry, arguments: Namespace, out: Write, err: Write, is_terminal: bool
+) -> None:
     """Carry out a command. It raises `ConfigError` or `StoreError` with a message for the user."""
     command = arguments.command
     if command in recovery.COMMANDS:
@@ -43,7 +45,9 @@ def run(breakers: Home, arguments: Namespace, out: Write, err: Write, is_termina
     (_shed if command.endswith("shed") else _change)(breakers.control, arguments, out, err)
 
 
-def _show(breakers: Home, arguments: Namespace, out: Write, err: Write, tables: "Tables") -> None:
+def _show(
+    breakers: BaseRegistry, arguments: Namespace, out: Write, err: Write, tables: "Tables"
+) -> None:
     control, command = breakers.control, arguments.command
     if getattr(arguments, "watch", False):
         _watch(breakers, arguments, out, tables)
@@ -67,7 +71,7 @@ def _show(breakers: Home, arguments: Namespace, out: Write, err: Write, tables: 
         out(as_json(preview) if arguments.json else tables.preview(preview))
 
 
-def _statuses(breakers: Home, arguments: Namespace, err: Write, tables: "Tables") -> str:
+def _statuses(breakers: BaseRegistry, arguments: Namespace, err: Write, tables: "Tables") -> str:
     statuses = breakers.control.statuses(arguments.names or "*")
     require_matches(breakers.control, arguments.names, statuses)
     if warning := wording.staleness(statuses):
@@ -83,7 +87,7 @@ def _statuses(breakers: Home, arguments: Namespace, err: Write, tables: "Tables"
     return f"{listed}\n\n{tables.rules(rules)}" if rules else listed
 
 
-def _watch(breakers: Home, arguments: Namespace, out: Write, tables: "Tables") -> None:
+def _watch(breakers: BaseRegistry, arguments: Namespace, out: Write, tables: "Tables") -> None:
     with suppress(KeyboardInterrupt), tables.screen(out) as show:
         while True:
             warnings: list[str] = []

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from cb_core.control import Control
 from cb_core.errors import ConfigError
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 from cb_core.util.text import clean_name, hint, matches
 
 Write = Callable[[str], object]
@@ -26,7 +26,7 @@ def require_matches(control: Control, names: Sequence[str], found: Sequence[Name
                 raise ConfigError(f"No breaker matches {pattern!r}.{hint(pattern, known)}")
 
 
-def warn_if_private(breakers: Home, err: Write) -> None:
+def warn_if_private(breakers: BaseRegistry, err: Write) -> None:
     if not (store := breakers._worker().store).shared:
         err(f"Warning: {store} reaches no other process.")
 

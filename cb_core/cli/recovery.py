@@ -17,7 +17,7 @@ from cb_core.control.exports import as_json
 from cb_core.errors import ConfigError, StoreError
 from cb_core.parking import arguments as codec
 from cb_core.parking.parked import ParkedCall
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 from cb_core.replay.replayer import Pace
 from cb_core.util import values
 
@@ -25,7 +25,7 @@ POLL_SECONDS = 1.0
 PASS_SECONDS = 10.0  # Then a watcher looks again at the breakers that refused it.
 
 
-def _chosen(breakers: Home, arguments: Namespace) -> dict[str, Any]:
+def _chosen(breakers: BaseRegistry, arguments: Namespace) -> dict[str, Any]:
     control, names = breakers.control, arguments.names
     if names:
         declared = [function.breaker for function in breakers._catalog.functions.values()]
@@ -34,7 +34,7 @@ def _chosen(breakers: Home, arguments: Namespace) -> dict[str, Any]:
 
 
 def _parked(
-    breakers: Home, arguments: Namespace, out: Write, err: Write, is_terminal: bool
+    breakers: BaseRegistry, arguments: Namespace, out: Write, err: Write, is_terminal: bool
 ) -> None:
     from cb_core.cli.recovery_tables import RecoveryTables
 
@@ -62,10 +62,10 @@ def _as_dict(call: ParkedCall, with_arguments: bool) -> dict[str, Any]:
     return shown
 
 
-def _replay(breakers: Home, arguments: Namespace, out: Write, err: Write, _: bool) -> None:
+def _replay(breakers: BaseRegistry, arguments: Namespace, out: Write, err: Write, _: bool) -> None:
     given = {key: getattr(arguments, key) for key in ("rate", "limit", "duration", "reason")}
     given |= {**_chosen(breakers, arguments), "actor": actor()}
-    if not breakers._worker().lot.store.durable:
+    if not breakers._worker().park_queue.store.durable:
         err("Warning: calls that other processes parked in memory cannot be seen from here.")
     if arguments.watch:
         _watch(breakers, given, arguments.json, out, err)
@@ -74,7 +74,9 @@ def _replay(breakers: Home, arguments: Namespace, out: Write, err: Write, _: boo
         out(as_json(result) if arguments.json else words.replayed(result))
 
 
-def _watch(breakers: Home, given: dict[str, Any], as_lines: bool, out: Write, err: Write) -> None:
+def _watch(
+    breakers: BaseRegistry, given: dict[str, Any], as_lines: bool, out: Write, err: Write
+) -> None:
     if given["ids"] or given["limit"]:
         raise ConfigError("--watch takes no --id and no --limit.")
     seconds = values.read("duration", given["duration"], values.duration_or_off)
@@ -114,7 +116,7 @@ def _watch(breakers: Home, given: dict[str, Any], as_lines: bool, out: Write, er
                 time.sleep(0.1)
 
 
-def _move(breakers: Home, arguments: Namespace, out: Write, err: Write, _: bool) -> None:
+def _move(breakers: BaseRegistry, arguments: Namespace, out: Write, err: Write, _: bool) -> None:
     action, given = arguments.command, _chosen(breakers, arguments)
     if not (arguments.names or arguments.ids):
         raise ConfigError("Name a breaker, give '*' for all of them, or give --id.")
@@ -126,7 +128,7 @@ def _move(breakers: Home, arguments: Namespace, out: Write, err: Write, _: bool)
 
 
 def _components(
-    breakers: Home, arguments: Namespace, out: Write, err: Write, is_terminal: bool
+    breakers: BaseRegistry, arguments: Namespace, out: Write, err: Write, is_terminal: bool
 ) -> None:
     from cb_core.cli.recovery_tables import RecoveryTables
 
@@ -134,7 +136,7 @@ def _components(
     out(as_json(found) if arguments.json else RecoveryTables(is_terminal).components(found))
 
 
-def _order(breakers: Home, arguments: Namespace, out: Write, err: Write, _: bool) -> None:
+def _order(breakers: BaseRegistry, arguments: Namespace, out: Write, err: Write, _: bool) -> None:
     action = arguments.command
     warn_if_private(breakers, err)
     names = getattr(breakers.control, action)(

@@ -8,6 +8,7 @@ from datetime import UTC, date, datetime, time
 
 from cb_core.circuit.machine import State
 from cb_core.circuit.window import Counts, added
+from cb_core.config.declaration import NO_DECLARATION
 from cb_core.control.statuses import Duration, Names, Statuses, matching, read_patterns
 from cb_core.control.switches import mode_spell
 from cb_core.errors import StoreError
@@ -15,7 +16,6 @@ from cb_core.fleet.records import NO_SETTINGS, Mode
 from cb_core.history import account, failure_groups, intervals
 from cb_core.history.account import Spark, Spells, Totals, read_page
 from cb_core.history.availability import Availability, Period, assess
-from cb_core.runtime.options import NO_DECLARATION
 from cb_core.runtime.status import Status
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page

@@ -16,9 +16,9 @@ from cb_core.events import SettingsChanged
 from cb_core.fleet import records
 from cb_core.fleet.order import NO_ORDER, Order
 from cb_core.fleet.records import ORDER
-from cb_core.history.account import COMPONENTS, read_page
+from cb_core.history.account import read_page
 from cb_core.stores import json_fields
-from cb_core.stores.base import StoreBusyError
+from cb_core.stores.base import COMPONENTS, StoreBusyError
 from cb_core.supervision.run import IDLE, RESTARTING, RUNNING, STOPPED
 from cb_core.util.process import locked
 from cb_core.util.text import clean_name, hint, one_line

@@ -86,7 +86,7 @@ class Parking(Statuses):
         self, name: Names | None = None, *, ids: Ids = None, actor: str = "", reason: str = ""
     ) -> int:
         """Give dead and flagged calls a fresh start, and return how many."""
-        lot = self._find().lot
+        lot = self._find().park_queue
 
         def requeue(rows: Sequence[Row], store: ParkStore) -> int:
             notes = [Notes(old.errors, old.attempts) for old in (Notes.read(r.notes) for r in rows)]
@@ -122,14 +122,14 @@ class Parking(Statuses):
     def _piles(self, name: Names | None, states: Sequence[str] = STATES) -> list[Pile]:
         patterns, worker = read_patterns("*" if name is None else name), self._find()
         worker.sync.wait()  # For the store's time.
-        piles = worker.lot.ask(lambda store: store.piles())
+        piles = worker.park_queue.ask(lambda store: store.piles())
         return [pile for pile in piles if pile.state in states and matching(patterns, [pile.name])]
 
     def _chosen(
         self, name: Names | None, ids: Ids, states: Sequence[str], *, is_strict: bool = True
     ) -> Iterator[Row]:
         """With `is_strict`, an id that does not fit is an error."""
-        lot = self._find().lot
+        lot = self._find().park_queue
         if ids is None:
             return lot.walk(self._piles(name, states))
         patterns, rows = read_patterns("*" if name is None else name), []
@@ -157,7 +157,7 @@ class Parking(Statuses):
         reason: str,
     ) -> int:
         """The audit comes first, so that no call goes without a trace."""
-        lot, signed = self._find().lot, signature(actor, reason)
+        lot, signed = self._find().park_queue, signature(actor, reason)
         details: dict[str, dict[str, Any]] = {}
         if ids is None:
             piles = self._piles(name, states)
@@ -219,7 +219,7 @@ class Parking(Statuses):
         per_second = values.read("rate", rate, _rate)
         most = inf if limit is None else values.read("limit", limit, values.count)
         until = worker.now() + (values.read("duration", duration, values.duration_or_off) or inf)
-        if worker.lot.ask(lambda store: store.is_in_transaction()):
+        if worker.park_queue.ask(lambda store: store.is_in_transaction()):
             raise ConfigError(
                 "Replay cannot run inside a transaction on the parked calls' database: a rollback "
                 "would bring back calls that were delivered. Call it outside atomic()."
@@ -248,14 +248,14 @@ class Parking(Statuses):
         rows: dict[str, Iterable[Row]]
         if ids is None:
             rows = {
-                key: worker.lot.walk(own, replayer.is_wanted)
+                key: worker.park_queue.walk(own, replayer.is_wanted)
                 for key, own in _by_breaker(piles).items()
             }
         else:
             rows = dict(_by_breaker(self._chosen(name, ids, (WAITING, FLAGGED))))
         if ids is not None or (actor and not watching):  # A person may have mended the cause.
             for key in rows:
-                worker.lot.backoffs[key].forget_failures()
+                worker.park_queue.backoffs[key].forget_failures()
 
         try:
             if piles:
@@ -276,7 +276,9 @@ class Parking(Statuses):
     def _shortest_pause(self, since: float) -> float:
         """Return the time left of the shortest pause that was on in the last `since` seconds."""
         worker = self._find()
-        left = [each.paused_until - worker.now() for each in list(worker.lot.backoffs.values())]
+        left = [
+            each.paused_until - worker.now() for each in list(worker.park_queue.backoffs.values())
+        ]
         return min((max(seconds, 0) for seconds in left if seconds > -since), default=inf)
 
     def _has_callers(self, name: str) -> bool:

@@ -97,7 +97,7 @@ class Statuses:
                     for name, each in view.settings.items()
                     if each.mode_at(now) is not Mode.AUTO
                 ),
-                *(name for name, cell in worker.cells.items() if cell.news),
+                *(name for name, cell in worker.states.items() if cell.news),
                 *view.tripped_names(),
                 *view.damaged_names(),
             }
@@ -167,8 +167,8 @@ def by_name(
     reports = _readable(others, lambda report: WorkerReport.read(report, offset), "report")
     with locked():
         cells = [
-            worker.cells[n]
-            for n in worker.cells.keys() & (worker.cells if names is None else names)
+            worker.states[n]
+            for n in worker.states.keys() & (worker.states if names is None else names)
         ]
     reports += [publisher.report(cell) for cell in cells if cell.activity()]
     grouped = defaultdict(list)
@@ -182,7 +182,7 @@ def known_names(worker: Worker, reported: Iterable[str]) -> set[str]:
     with locked():
         switched = (name for name, settings in view.settings.items() if not settings.removed)
         stored = (*view.declarations, *switched, *view.tripped_names(), *view.damaged_names())
-        return {*worker.cells, *stored, *reported}
+        return {*worker.states, *stored, *reported}
 
 
 def _readable(rows: Sequence[Row], read: Callable[[Row], T], kind: str) -> list[T]:

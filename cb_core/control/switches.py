@@ -10,6 +10,7 @@ from uuid import uuid4
 
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
+from cb_core.config.declaration import REQUIRES_OPT_IN
 from cb_core.control.statuses import (
     Duration,
     Names,
@@ -35,7 +36,6 @@ from cb_core.fleet.records import (
 from cb_core.fleet.settings_merge import MODE_KEYS
 from cb_core.history import intervals
 from cb_core.history.account import read_spells
-from cb_core.runtime.options import NEED_LEAVE
 from cb_core.runtime.worker import Worker
 from cb_core.stores import json_fields
 from cb_core.stores.base import StoreBusyError
@@ -168,7 +168,7 @@ class Switches(Statuses):
             return {**old, "tuning": {**kept, **given}}
 
         details = {**given, "untuned": dropped} if dropped else given
-        needs = [guard for guard in NEED_LEAVE if given.get(guard)]
+        needs = [guard for guard in REQUIRES_OPT_IN if given.get(guard)]
         fields = [*policy.FIELDS] if untune is None else [*given, *dropped]
         return self._change(name, action, edit, actor, reason, details, needs, fields)
 
@@ -191,7 +191,7 @@ class Switches(Statuses):
         for key in names:
             log.info("Breaker %r: %s by %s%s", key, action, actor, f" ({reason})" if reason else "")
             worker.listeners.emit(SettingsChanged(key, action, actor, reason, details or {}))
-            if cell := worker.cells.get(key):
+            if cell := worker.states.get(key):
                 cell.announce()
         return names
 
@@ -242,9 +242,9 @@ def _write(
         raise StoreBusyError("others kept changing the same breakers")
     for name, fleet in before.items():
         if spell := modes[name]:
-            worker.note_spell(name, *spell)
+            worker.note_interval(name, *spell)
         if not fleet.is_closed and view.circuit(name).is_closed:
-            worker.note_spell(name, intervals.OPEN, fleet.circuit.since, worker.now())
+            worker.note_interval(name, intervals.OPEN, fleet.circuit.since, worker.now())
             shadow = view.settings[name].mode_at(worker.now()) is Mode.SHADOW
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
@@ -280,11 +280,11 @@ def _require_leave(worker: Worker, names: Sequence[str], guards: Sequence[str]) 
     for name in names:
         said = [report.origins.allows for report in reports[name]]
         said += [each.origins.allows for each in worker.view.declarations.get(name, {}).values()]
-        if cell := worker.cells.get(name):
+        if cell := worker.states.get(name):
             said.append(cell.declaration.allows)
         for guard in guards:
             if said and not any(guard in allows for allows in said):
                 raise ConfigError(
                     f"Cannot tune {guard} on breaker {name!r}: none of its call sites allows it. "
-                    f"{NEED_LEAVE[guard]}, so the code must name {guard}= first. A route cannot."
+                    f"{REQUIRES_OPT_IN[guard]}, so the code must name {guard}= first. A route cannot."
                 )

@@ -42,7 +42,7 @@ def parked(desk: Desk) -> Reply:
         states=STATES,
         actions=ACTIONS,
         selected=set(desk.form.getlist("_selected_action")),
-        is_durable=desk.breakers._worker().lot.store.durable,
+        is_durable=desk.breakers._worker().park_queue.store.durable,
         entries=recent(desk, *ACTIONS),
     )
 

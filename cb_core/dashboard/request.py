@@ -16,7 +16,7 @@ from cb_core.circuit import policy
 from cb_core.control import Control, recovery_wording, wording
 from cb_core.control.exports import File
 from cb_core.errors import ConfigError, StoreError
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 from cb_core.util import values
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Fields(Protocol):
 
 
 class Desk(ABC):
-    breakers: Home
+    breakers: BaseRegistry
     base: str  # The overview's URL.
     is_post: bool
     is_live: bool

@@ -1,7 +1,6 @@
 """Deliver events to listeners, on the caller's thread, without letting them hurt the call."""
 
 import inspect
-import logging
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -18,10 +17,9 @@ from cb_core.events import (
     StateChanged,
 )
 from cb_core.util.event_loops import in_background
+from cb_core.util.logs import Warnings, log_bug
 from cb_core.util.process import has_asyncio_loop, locked
-from cb_core.util.text import describe, quoted
-
-log = logging.getLogger("breakerboard")
+from cb_core.util.text import quoted
 
 Listener = Callable[[Event], object]
 Receiver = Callable[..., Any]
@@ -109,20 +107,6 @@ class Listeners:
                     _delivery.set(outer)
 
 
-class Warnings:
-    """Logs each kind of trouble once."""
-
-    def __init__(self) -> None:
-        self._given: set[object] = set()
-
-    def once(self, kind: object, message: str) -> None:
-        with locked():
-            if kind in self._given:
-                return
-            self._given.add(kind)
-        log.warning("%s", message)
-
-
 def tell_receiver(
     receiver: Receiver, to_sync: Callable[[Receiver], Receiver], *args: Any, **kwargs: Any
 ) -> None:
@@ -144,17 +128,3 @@ def tell_receiver(
         receiver(*args, **kwargs)
     except Exception as error:
         log_bug(culprit, error)
-
-
-def log_bug(culprit: str, error: BaseException) -> None:
-    """Log an error in a user's callback.
-
-    There is no traceback: it would print the dependency's own exception, secrets and all, as the
-    context of this one.
-    """
-    place = ""
-    trace = error.__traceback__
-    while trace:
-        place = f" at {trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
-        trace = trace.tb_next
-    log.error("%s raised %s%s", culprit, describe(error), place)

@@ -27,7 +27,7 @@ class Move(NamedTuple):
     open_since: float = inf  # If the circuit was not closed before it.
 
 
-class Ledger:
+class CircuitWriter:
     def __init__(
         self,
         store: Store,

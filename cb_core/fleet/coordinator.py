@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from cb_core.circuit import machine
 from cb_core.fleet import verdict
-from cb_core.fleet.circuit_writer import Ledger, Move
+from cb_core.fleet.circuit_writer import CircuitWriter, Move
 from cb_core.fleet.fleet_circuit import TICK, FleetCircuit
 from cb_core.fleet.records import WorkerReport
 from cb_core.stores.base import new_mark
@@ -47,10 +47,12 @@ class _Process:
         self.asking: dict[str, _Ask] = {}
 
 
-class Judge:
+class Coordinator:
     """Runs on the sync thread."""
 
-    def __init__(self, ledger: Ledger, interval: float, wake_at: Callable[[float], None]) -> None:
+    def __init__(
+        self, ledger: CircuitWriter, interval: float, wake_at: Callable[[float], None]
+    ) -> None:
         self._ledger = ledger
         self._view = ledger.view
         self._interval = interval
@@ -77,7 +79,7 @@ class Judge:
     def forget(self, name: str) -> None:
         self._process.get().noted.pop(name, None)
 
-    def sit(self, *, leaving: bool, last: bool) -> None:
+    def run(self, *, leaving: bool, last: bool) -> None:
         """A worker that is leaving does not wait for its turn, and at `last` not for answers."""
         process = self._process.get()
         if not process.news and not process.asking:
@@ -160,7 +162,7 @@ class Judge:
             - (ANSWERED * self._interval if asked_at == inf else 0),
             asked_at=asked_at,
             run_until=run_until,
-            luck=chance.random(),
+            jitter_draw=chance.random(),
         )
 
     def _finish_ask(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cb_core.circuit import machine
 from cb_core.circuit.machine import Outcome, State, Ticket, Transition
 from cb_core.circuit.window import Counts
-from cb_core.fleet.circuit_writer import Ledger, Move
+from cb_core.fleet.circuit_writer import CircuitWriter, Move
 from cb_core.fleet.fleet_circuit import EVERYONE, FleetCircuit
 from cb_core.fleet.records import WorkerReport
 from cb_core.fleet.rounds import Rounds
@@ -39,7 +39,7 @@ class _Process:
 
 class Probes:
     def __init__(
-        self, ledger: Ledger, sync: Rounds, host: str, would_probe: Callable[[str], bool]
+        self, ledger: CircuitWriter, sync: Rounds, host: str, would_probe: Callable[[str], bool]
     ) -> None:
         self._ledger = ledger
         self._view = ledger.view

@@ -11,16 +11,16 @@ from uuid import uuid4
 from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
 from cb_core.events import StateChanged
-from cb_core.events.listeners import Warnings
 from cb_core.fleet import records
 from cb_core.fleet.compaction import compacted
-from cb_core.fleet.coordinator import Judge
+from cb_core.fleet.coordinator import Coordinator
 from cb_core.fleet.declarations import Declared
 from cb_core.fleet.declarer import Declarer
 from cb_core.fleet.records import WorkerReport
 from cb_core.fleet.rounds import Stage
 from cb_core.fleet.view import MOST_KEYS, View
 from cb_core.stores.base import JournalEntry, RecordRefusedError, Store
+from cb_core.util.logs import Warnings
 from cb_core.util.process import PerProcess, chance, locked
 
 HEARTBEAT_SECONDS = 5.0  # Between the reports of a healthy breaker.
@@ -80,7 +80,7 @@ class Publisher:
         view: View,
         now: Callable[[], float],
         sources: Mapping[str, Source],
-        judge: Judge,
+        judge: Coordinator,
         host: str,
         service: str,
     ) -> None:

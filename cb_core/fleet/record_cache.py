@@ -25,7 +25,7 @@ from cb_core.fleet.shed_rule import StoredRule
 from cb_core.stores import json_fields
 from cb_core.stores.base import Record
 from cb_core.util.clock import Clock
-from cb_core.util.process import locked
+from cb_core.util.process import Locked
 from cb_core.util.text import clean_name, quoted, scrub
 
 log = logging.getLogger("breakerboard")
@@ -41,8 +41,9 @@ class RecordCache:
     """It does no I/O. Other threads than the sync's use it under the lock."""
 
     def __init__(
-        self, clock: Clock, interval: float, on_change: Callable[[str, str], None]
+        self, clock: Clock, locked: Locked, interval: float, on_change: Callable[[str, str], None]
     ) -> None:
+        self.locked = locked  # Gives the registry's lock.
         self.settings: dict[str, Settings] = {}
         self.declarations: dict[str, ByService] = {}
         self.rules: dict[str, StoredRule] = {}
@@ -89,7 +90,7 @@ class RecordCache:
     def _follow_clock_step(self, step: float) -> None:
         """Let a timed switch end when new workers think it does, and never later than was meant."""
         store_time = self._now() + self.offset
-        with locked():
+        with self.locked():
             timed = {
                 **{(SETTINGS, name): each.stored for name, each in self.settings.items()},
                 **{(RULE, id): each.stored for id, each in self.rules.items()},
@@ -109,13 +110,13 @@ class RecordCache:
     # The host's local copy.
 
     def operators_records(self) -> list[Record]:
-        with locked():
+        with self.locked():
             keys = [(kind, name) for kind in OPERATORS_KINDS for name in self._of_kind(kind)]
             return [self._replacement(Record(*key, None), self._known(*key)) for key in keys]
 
     def recall(self, copied: Iterable[Record], offset: float) -> None:
         """Take in the records that are newer than this view's."""
-        with locked():
+        with self.locked():
             is_new = self.pulled_at == -inf
             if is_new and not self._records:
                 self.offset = offset
@@ -132,7 +133,7 @@ class RecordCache:
 
     def forget_recalled(self) -> None:
         """Go by the store alone, where nothing but the local copy vouches for a record."""
-        with locked():
+        with self.locked():
             for key in list(self._recalled):
                 with suppress(ValueError):
                     self._apply(self._records.get(key, Record(*key, None)))
@@ -177,7 +178,7 @@ class RecordCache:
         if self._records.get(key) == record:
             return
         try:
-            with locked():
+            with self.locked():
                 self._apply(record)
                 self.damaged.pop(key, None)
                 fields = self.settings.get(record.name, NO_SETTINGS).unreadable
@@ -186,7 +187,7 @@ class RecordCache:
         except ValueError as error:
             why = scrub(str(error)).rstrip(".")
             self._report(key, f"{why}. It is skipped; any switch writes it afresh.")
-            with locked():
+            with self.locked():
                 if record.kind in OPERATORS_KINDS and self._edition(*key) is not None:
                     self._lost.add(key)
         # Last, so that a child forked before this point takes the record again.
@@ -196,7 +197,7 @@ class RecordCache:
 
     def _report(self, key: Key, why: str) -> None:
         problem = f"The stored {key[0]} record is damaged: {why}"
-        with locked():
+        with self.locked():
             self.damaged[key] = problem
         log.error("Breaker %s: %s", quoted(key[1]), problem)
 

@@ -15,7 +15,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from cb_core.circuit import latency, policy
+from cb_core.circuit import policy
 from cb_core.circuit.machine import State
 from cb_core.circuit.window import Counts
 from cb_core.events import StateChanged
@@ -201,7 +201,7 @@ class WorkerReport:
             gone=json_fields.get(fields, "gone", bool, False),
             slots=int(json_fields.number(fields, "slots", 0)),
             origins=Origins.read(fields),
-            latency=latency.read(fields),
+            latency=json_fields.read_latency(fields),
             is_new=json_fields.get(fields, "new", bool, False),
             options=read_policy(fields, "options"),
             **plain,

@@ -6,19 +6,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
 from math import inf
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-from cb_core.errors import StoreError
 from cb_core.fleet.flush import FirstCalls
 from cb_core.fleet.health import Health
 from cb_core.stores.base import Store, StoreBusyError
+from cb_core.stores.busy import describe_store_error, retry_while_busy
 from cb_core.util.latch import Latch
-from cb_core.util.process import PerProcess, chance, locked
-from cb_core.util.text import describe
+from cb_core.util.process import Locked, PerProcess
 
 log = logging.getLogger("breakerboard")
 
-T = TypeVar("T")
 
 _BUSY_ROUNDS = 20  # A lock that outlasts this many rounds of writing is a fault.
 
@@ -76,11 +74,13 @@ class Rounds:
         self,
         store: Store,
         now: Callable[[], float],
+        locked: Locked,
         chores: Chores,
         interval: float,
         max_wait: float,
     ) -> None:
         self.interval = interval
+        self.locked = locked  # Gives the registry's lock.
         self._store = store
         self._now = now
         self._chores = chores
@@ -116,7 +116,7 @@ class Rounds:
     def _round(self, stage: Stage = Stage.ROUTINE) -> bool:
         """Do the chores, and tell whether the store could be read."""
         link = self._link.get()
-        with locked():
+        with self.locked():
             flushing, link.flushing = link.flushing, None
         try:
             return self._do_chores(link, max(stage, Stage.OUTCOMES) if flushing else stage)
@@ -129,15 +129,15 @@ class Rounds:
         has_just_read = link.fresh_until - self._now() > 1.5 * self.interval
         try:
             if not (stage is Stage.OUTCOMES and has_just_read):
-                patiently(self._refresh, 2 * self.interval)
+                retry_while_busy(self._refresh, 2 * self.interval)
         except Exception as error:
-            health.fail("read", why(error))
-            _release(_waiters(link))
+            health.fail("read", describe_store_error(error))
+            _release(self._waiters(link))
             return False
         limit = self._max_wait or self.interval
         slow = time.monotonic() - began > limit
         # A read from before the caller came may be stale already. Then it waits for the next.
-        waiters = _waiters(link) if slow or self.is_fresh else None
+        waiters = self._waiters(link) if slow or self.is_fresh else None
         served = self._try_writing(self._chores.serve, min(self.interval, 0.15))
         _release(waiters)
         if link.flushing and stage is Stage.ROUTINE and not slow:
@@ -178,46 +178,29 @@ class Rounds:
         """Tell whether it worked, or return None if the store cannot be read either."""
         link = self._link.get()
         try:
-            patiently(write, seconds)
+            retry_while_busy(write, seconds)
         except StoreBusyError as error:
             link.busy_rounds += 1
             if link.busy_rounds >= _BUSY_ROUNDS:
-                link.health.fail("write", why(error))
+                link.health.fail("write", describe_store_error(error))
             return False
         except Exception as error:
             try:
                 with suppress(StoreBusyError):
                     self._refresh()
             except Exception as worse:
-                link.health.fail("read", why(worse))
+                link.health.fail("read", describe_store_error(worse))
                 return None
-            link.health.fail("write", why(error))
+            link.health.fail("write", describe_store_error(error))
             return False
         return True
 
-
-def _waiters(link: Link) -> Latch | None:
-    with locked():
-        waiting, link.waiting = link.waiting, None
-    return waiting
+    def _waiters(self, link: Link) -> Latch | None:
+        with self.locked():
+            waiting, link.waiting = link.waiting, None
+        return waiting
 
 
 def _release(waiters: Latch | None) -> None:
     if waiters:
         waiters.set()
-
-
-def patiently(action: Callable[[], T], seconds: float) -> T:
-    """Run `action`, and again while the store is busy, for up to `seconds`."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return action()
-        except StoreBusyError:
-            if time.monotonic() >= deadline:
-                raise
-            time.sleep(chance.uniform(0.001, 0.01))
-
-
-def why(error: Exception) -> str:
-    return str(error) if isinstance(error, StoreError) else describe(error).rstrip(".")

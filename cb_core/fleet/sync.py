@@ -13,11 +13,12 @@ from typing import TypeVar
 
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.flush import Flush
-from cb_core.fleet.rounds import Chores, Rounds, Stage, patiently, why
+from cb_core.fleet.rounds import Chores, Rounds, Stage
 from cb_core.stores.base import Store
+from cb_core.stores.busy import describe_store_error, retry_while_busy
 from cb_core.util import event_loops
 from cb_core.util.latch import Latch
-from cb_core.util.process import PerProcess, locked, uwsgi_will_fork
+from cb_core.util.process import Locked, PerProcess, uwsgi_will_fork
 
 T = TypeVar("T")
 
@@ -51,11 +52,12 @@ class Sync(Rounds):
         self,
         store: Store,
         now: Callable[[], float],
+        locked: Locked,
         chores: Chores,
         interval: float,
         max_wait: float,
     ) -> None:
-        super().__init__(store, now, chores, interval, max_wait)
+        super().__init__(store, now, locked, chores, interval, max_wait)
         self._process = PerProcess(_Process)
         self._flushes = bool(max_wait and store.shared and store.blocking)
 
@@ -98,7 +100,7 @@ class Sync(Rounds):
         is_down = self.is_cut_off or (link.health.down and not (is_first and is_probe))
         if is_down or not (is_first or is_probe) or threading.current_thread() is process.thread:
             return
-        with locked():
+        with self.locked():
             done = link.flushing = link.flushing or Latch()
             self._queue_round(process)
         seconds = self._max_wait * _WAKING
@@ -114,7 +116,7 @@ class Sync(Rounds):
     def hurry(self) -> None:
         """Have the next round start now."""
         process = self._process.get()
-        with locked():
+        with self.locked():
             self._queue_round(process)
         self._keep_running(process)
 
@@ -123,7 +125,7 @@ class Sync(Rounds):
         waiting = None
         if time.monotonic() - link.reading_since > self._max_wait > 0 and not link.health.down:
             self._give_up()
-        with locked():
+        with self.locked():
             if (for_lease or not self.is_fresh) and not link.health.down:
                 if self._max_wait and self._store.blocking:
                     waiting = link.waiting = link.waiting or Latch()
@@ -154,15 +156,15 @@ class Sync(Rounds):
         seconds = CONTROL_SECONDS / (5 if briefly and self.is_cut_off else 1)
         deadline = time.monotonic() + seconds
         try:
-            return patiently(lambda: self._submit(refreshed_job, deadline), 0.8 * seconds)
+            return retry_while_busy(lambda: self._submit(refreshed_job, deadline), 0.8 * seconds)
         except ConfigError:
             raise
         except Exception as error:
-            raise StoreError(f"Cannot use {self._store}: {why(error)}.") from None
+            raise StoreError(f"Cannot use {self._store}: {describe_store_error(error)}.") from None
 
     def _submit(self, job: Callable[[], T], deadline: float) -> T:
         if not self._store.blocking:
-            with locked():
+            with self.locked():
                 return job()
         future: Future[T] = Future()
 
@@ -191,7 +193,7 @@ class Sync(Rounds):
         """Flush and end the thread. A later call starts it again."""
         process = self._process.get()
         self.hurry()
-        with locked():
+        with self.locked():
             process.last_used = -inf
             thread = process.thread
             if thread:
@@ -215,7 +217,7 @@ class Sync(Rounds):
         if time.monotonic() - process.working_since > HUNG_SECONDS:
             process.working_since = time.monotonic()
             self._store.interrupt()
-        with locked():
+        with self.locked():
             process.last_used = self._now()
             # A signal handler that raises, as Celery's time limit does, can cut a start short.
             if process.thread and time.monotonic() - process.starting_since < START_SECONDS:
@@ -229,10 +231,10 @@ class Sync(Rounds):
         try:
             thread.start()
         except RuntimeError as error:  # Out of threads, or the interpreter is shutting down.
-            with locked():
+            with self.locked():
                 if process.thread is thread:
                     process.thread = None
-            self._link.get().health.fail("read", why(error))
+            self._link.get().health.fail("read", describe_store_error(error))
             return False
         if uwsgi_will_fork():
             self._see_out(process, thread)
@@ -240,7 +242,7 @@ class Sync(Rounds):
 
     def _see_out(self, process: _Process, thread: threading.Thread) -> None:
         """Let the thread do what is queued, and leave none running."""
-        with locked():
+        with self.locked():
             process.last_used = -inf
             self._queue_round(process)
         thread.join(HUNG_SECONDS)
@@ -250,7 +252,7 @@ class Sync(Rounds):
         self._chores.finish()
 
     def _loop(self, process: _Process) -> None:
-        with locked():
+        with self.locked():
             if process.thread is not threading.current_thread():
                 return
             process.starting_since = inf
@@ -278,7 +280,7 @@ class Sync(Rounds):
                 elif self._leave(process):
                     return
         finally:
-            with locked():
+            with self.locked():
                 if process.thread is threading.current_thread():
                     process.thread, process.working_since = None, inf
 
@@ -296,7 +298,7 @@ class Sync(Rounds):
             self._round(Stage.LAST)
         with suppress(Exception):  # A connection that cannot be closed is already gone.
             self._store.close()
-        with locked():
+        with self.locked():
             if not self._is_idle(process) or not process.jobs.empty():
                 return False
             # Nobody watches the store from here on, so the next call should wait for it again.

@@ -68,7 +68,7 @@ def judge(
     hold_until: float = -inf,
     asked_at: float = inf,
     run_until: float = inf,
-    luck: float = 0.0,
+    jitter_draw: float = 0.0,
 ) -> Verdict | None:
     """Open if a rule holds on the pool, and still holds without the worst host or worker.
 
@@ -89,9 +89,9 @@ def judge(
     wait = max(tally.quiet_until for tally in tallies) - ended
     # Where own circuits opened first, the deadline that their callers were told stands.
     if own := [share.report.retry_at - ended for share in shares if share.tripped]:
-        wait, luck = max(wait, min(max(own), policy.reset_timeout * (1 + policy.jitter))), 0.0
+        wait, jitter_draw = max(wait, min(max(own), policy.reset_timeout * (1 + policy.jitter))), 0.0
     newest = max((share.report for share in shares), key=lambda report: report.last_error_at)
-    return Verdict(reason, newest.last_error, Outcome(Counts(), ended, ended, wait, luck))
+    return Verdict(reason, newest.last_error, Outcome(Counts(), ended, ended, wait, jitter_draw))
 
 
 def _totals(tally: Tally, policy: Policy, now: float) -> tuple[Counts, Counts]:

@@ -17,7 +17,7 @@ from cb_core.fleet.records import (
 )
 from cb_core.stores.base import Changes, JournalEntry, Record, Revision, Store
 from cb_core.util.clock import Clock
-from cb_core.util.process import chance, locked
+from cb_core.util.process import Locked, chance
 
 log = logging.getLogger("breakerboard")
 
@@ -34,11 +34,12 @@ class View(RecordCache):
         self,
         store: Store,
         clock: Clock,
+        locked: Locked,
         interval: float,
         on_change: Callable[[str, str], None],
         own_names: Collection[str],
     ) -> None:
-        super().__init__(clock, interval, on_change)
+        super().__init__(clock, locked, interval, on_change)
         self.confirmed_at = -inf  # When it last pulled or wrote.
         self.is_partial = True  # Other workers' declarations are still to be read.
         self.resets = 0  # Times that the store may have lost data.
@@ -77,7 +78,7 @@ class View(RecordCache):
         return None
 
     def _pull_what_calls_need(self, asked: float) -> None:
-        with locked():
+        with self.locked():
             is_few = len(self._own_names) <= MOST_KEYS
             keys = [(BREAKER, name) for name in self._own_names] if is_few else []
         changes = self._store.select(_URGENT_KINDS, keys)
@@ -99,7 +100,7 @@ class View(RecordCache):
         self._take_all(changes.records, expected)
         self.resets += not all(map(changes.revision.follows, (self._revision, self._written)))
         self._revision = self._written = changes.revision
-        with locked():
+        with self.locked():
             self.forget_recalled()
             self._copied.clear()
             self.pulled_at = self.confirmed_at = asked
@@ -109,7 +110,7 @@ class View(RecordCache):
         now = self._now()
         if now < self._recheck_at or not self._store.shared:
             return
-        with locked():
+        with self.locked():
             keys = [
                 *(
                     (SETTINGS, n)
@@ -144,14 +145,14 @@ class View(RecordCache):
 
     def correct_dates(self) -> None:
         """Rewrite the records that a step of the store's clock has left in the future."""
-        with locked():
+        with self.locked():
             data = {key: self._known(*key) for key in self._misdated}
         if data and self.write(data):
             self._misdated -= data.keys()
 
     def put_back(self, worker: str) -> None:
         """Write what this worker knows and the store has lost. The newest of all workers' wins."""
-        with locked():
+        with self.locked():
             data = {key: self._known(*key) for key in self._lost}
         audit = {"actor": "breakerboard", "reason": "the store had lost these settings"}
         now = self._now() + self.offset

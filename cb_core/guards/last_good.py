@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 from cb_core.circuit.outcomes import is_abort
 from cb_core.errors import ConfigError
-from cb_core.events.listeners import Warnings
 from cb_core.guards.keys import Keys
 from cb_core.util import event_loops, values
 from cb_core.util.clock import Clock
+from cb_core.util.logs import Warnings
 from cb_core.util.process import locked
 from cb_core.util.text import quoted
 

@@ -11,8 +11,8 @@ from contextvars import copy_context
 from typing import Any, TypeVar
 
 from cb_core.circuit.policy import Policy
-from cb_core.events.listeners import log_bug
 from cb_core.guards.bulkhead import Slot
+from cb_core.util.logs import log_bug
 from cb_core.util.process import locked, uwsgi_will_fork
 
 T = TypeVar("T")

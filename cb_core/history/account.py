@@ -12,7 +12,7 @@ from cb_core.circuit import latency
 from cb_core.circuit.window import Counts
 from cb_core.history import failure_groups, intervals
 from cb_core.stores import json_fields
-from cb_core.stores.base import Page
+from cb_core.stores.base import COMPONENTS, Page
 from cb_core.util.text import quoted, scrub
 
 log = logging.getLogger("breakerboard")
@@ -30,7 +30,6 @@ SPARKS = "sparks"  # A breaker's last minutes, in brief.
 FAILURES = "failures"
 SPELLS = "spells"
 TOTALS = "totals"  # All time, by metrics label.
-COMPONENTS = "components"  # A page for each worker that has any.
 MIXED = (HEAD, DELTAS, RECEIPTS, SPARKS, FAILURES, SPELLS, TOTALS, COMPONENTS)
 
 
@@ -71,7 +70,10 @@ class Totals:
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Totals":
         totals = cls()
-        totals.counts, totals.latency = json_fields.read_counts(fields), latency.read(fields)
+        totals.counts, totals.latency = (
+            json_fields.read_counts(fields),
+            json_fields.read_latency(fields),
+        )
         return totals
 
 

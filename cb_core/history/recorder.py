@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from cb_core.circuit import latency
 from cb_core.circuit.window import Counts
-from cb_core.fleet.rounds import why
 from cb_core.fleet.view import View
 from cb_core.history import failure_groups, folding
 from cb_core.history.account import DAY, DELTAS, KEEP, MINUTES, RECEIPTS, Account, Totals
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page, Store, StoreBusyError, new_mark
+from cb_core.stores.busy import describe_store_error
 from cb_core.util.process import PerProcess, chance, locked
 
 log = logging.getLogger("breakerboard")
@@ -89,7 +89,7 @@ class Recorder:
             self._account(subject, at).failures, group, failure_groups.Seen(1, at, at, sample)
         )
 
-    def spell(self, subject: Subject, kind: str, start: float, end: float) -> None:
+    def interval(self, subject: Subject, kind: str, start: float, end: float) -> None:
         offset = self._view.offset
         if end > start > -inf:
             with locked():
@@ -147,7 +147,9 @@ class Recorder:
         except Exception as error:
             process.rest_until = now + FAULT_SECONDS
             if not process.is_failing:
-                log.warning("Cannot record history in %s: %s.", self._store, why(error))
+                log.warning(
+                    "Cannot record history in %s: %s.", self._store, describe_store_error(error)
+                )
             process.is_failing = True
         else:
             if process.is_failing:

@@ -9,13 +9,13 @@ from typing import TypeVar
 
 from cb_core.circuit.outcomes import is_abort
 from cb_core.errors import StoreError
-from cb_core.events.listeners import Warnings
-from cb_core.fleet.rounds import patiently, why
 from cb_core.parking.backoff import Backoff
 from cb_core.parking.parked import WAITING, Notes
 from cb_core.parking.store_health import StoreHealth
 from cb_core.stores.base import Store
+from cb_core.stores.busy import describe_store_error, retry_while_busy
 from cb_core.stores.parking import ParkStore, Pile, Row, UnknownResultError
+from cb_core.util.logs import Warnings
 from cb_core.util.process import PerProcess, locked
 
 T = TypeVar("T")
@@ -25,10 +25,10 @@ BUSY_SECONDS = 5.0  # How long a locked SQLite file is tried.
 _TIME_DIGITS = 14
 
 # Each running test's list of the calls that it has parked.
-watchers: dict[object, list[tuple["Lot", str]]] = {}
+watchers: dict[object, list[tuple["ParkQueue", str]]] = {}
 
 
-class Lot:
+class ParkQueue:
     def __init__(self, store: Store, now: Callable[[], float]) -> None:
         self.origin = store
         self.now = now  # By the breakers' store.
@@ -53,12 +53,14 @@ class Lot:
     def ask(self, question: Callable[[ParkStore], T]) -> T:
         """Return the store's answer, or raise `StoreError`."""
         try:
-            return patiently(lambda: question(self.store), BUSY_SECONDS)
+            return retry_while_busy(lambda: question(self.store), BUSY_SECONDS)
         except Exception as error:
             if is_abort(error):
                 raise
             kind = UnknownResultError if isinstance(error, UnknownResultError) else StoreError
-            raise kind(f"Cannot use {self._store or self.origin}: {why(error)}.") from None
+            raise kind(
+                f"Cannot use {self._store or self.origin}: {describe_store_error(error)}."
+            ) from None
 
     def _ask_for_a_caller(self, question: Callable[[ParkStore], T]) -> T:
         with self._health.get().unless_down():

@@ -7,15 +7,15 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from cb_core.config.declaration import Declaration, read_layer, read_layers
 from cb_core.config.mistyped import mistyped_settings
-from cb_core.events.listeners import Warnings
-from cb_core.registry.base import Home, all_homes
-from cb_core.runtime.options import Declaration, read_layer, read_layers
+from cb_core.registry.base import BaseRegistry, all_base_registries
 from cb_core.runtime.worker import Worker
 from cb_core.stores import Store, open_store
 from cb_core.stores.base import Record
 from cb_core.util import values
 from cb_core.util.clock import Clock, SystemClock
+from cb_core.util.logs import Warnings
 from cb_core.util.process import locked
 from cb_core.util.text import clean_name, clean_note
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 stand_in_clocks: list[Clock] = []
 
 
-class Registry(Home):
+class Registry(BaseRegistry):
     """Owns a set of breakers and their link to a store. Making one does no I/O."""
 
     # For users' tests. Of several apps, a call outside any context means the most recent.
@@ -70,7 +70,7 @@ class Registry(Home):
     def close(self) -> None:
         self._was_closed = True
         self._own.supervisor.close()
-        if self._own.cells or self._own.sync.is_running:
+        if self._own.states or self._own.sync.is_running:
             self._own.close()
 
     @property
@@ -107,7 +107,7 @@ class Registry(Home):
         # Only a store in memory is made again. A file's path may be relative to another folder now.
         new = self._new_worker(
             old.store if old.store.blocking else given["store"],
-            old.lot.origin if old.lot.origin.blocking else given["park_store"],
+            old.park_queue.origin if old.park_queue.origin.blocking else given["park_store"],
         )
         if switches:
             new.store.write(switches, [])
@@ -115,7 +115,7 @@ class Registry(Home):
         with locked():
             new.inherit(old)
             self._own = new
-            for home in all_homes():
+            for home in all_base_registries():
                 home._empty_gates()
 
     def _worker(self) -> Worker:
@@ -140,13 +140,13 @@ class Registry(Home):
                 for given in self._names_in_settings
                 if given not in self._names_in_code
                 # An adapter declares none of the names that it calls.
-                and not ((cell := self._own.cells.get(given)) and cell.activity())
+                and not ((cell := self._own.states.get(given)) and cell.activity())
             ]
         return mistyped_settings(
             unused, [each for each in suspects if each not in self._names_in_settings]
         )
 
-    def _recipe(self) -> Callable[[], Home] | None:
+    def _recipe(self) -> Callable[[], BaseRegistry] | None:
         stores = (self._arguments["store"], self._arguments["park_store"] or "")
         # A pickle must not carry a store's password.
         by_url = all(
@@ -157,4 +157,8 @@ class Registry(Home):
 
 
 def all_registries() -> list[Registry]:
-    return [home for home in all_homes() if isinstance(home, Registry) and hasattr(home, "_own")]
+    return [
+        home
+        for home in all_base_registries()
+        if isinstance(home, Registry) and hasattr(home, "_own")
+    ]

@@ -8,12 +8,13 @@ from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from cb_core.calls import decorator
-from cb_core.calls.breaker import NO_LANE, Breaker, Gate
+from cb_core.calls.breaker import NO_LANE, Breaker, BreakerRef
 from cb_core.calls.catalog import Catalog
+from cb_core.config.declaration import TIMEOUT, Declaration
 from cb_core.control import Control
 from cb_core.errors import ConfigError
 from cb_core.events.listeners import Listener, Listeners, hear_rejections
-from cb_core.runtime.options import TIMEOUT, CallOptions, Declaration, read_options
+from cb_core.runtime.options import CallOptions, read_options
 from cb_core.runtime.worker import Override, Worker
 from cb_core.supervision.component import Component
 from cb_core.supervision.plan import read_plan
@@ -30,15 +31,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 L = TypeVar("L", bound=Listener)
 
-_homes: WeakValueDictionary[str, "Home"] = WeakValueDictionary()
+_homes: WeakValueDictionary[str, "BaseRegistry"] = WeakValueDictionary()
 
 
-class Home(ABC):
+class BaseRegistry(ABC):
     def __init__(self) -> None:
         self._catalog = Catalog()
         self.control = Control(self._worker, self._catalog)
         self._listeners = Listeners()
-        self._gates: dict[str, Gate] = {}
+        self._gates: dict[str, BreakerRef] = {}
         self._handles: dict[str, Breaker] = {}  # Those without options.
         self._overrides: list[Override] = []
         self._token = uuid4().hex
@@ -166,7 +167,7 @@ class Home(ABC):
             first_use = partial(self._worker_at_first_use, name)
             with locked():
                 self._declare(name, declaration)
-                self._gates.setdefault(name, Gate(name, first_use, self._is_fixed))
+                self._gates.setdefault(name, BreakerRef(name, first_use, self._is_fixed))
         return Breaker(self._gates[name], options)
 
     def _worker_at_first_use(self, name: str) -> Worker:
@@ -188,16 +189,16 @@ class Home(ABC):
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (self._token, self._recipe())
 
-    def _recipe(self) -> "Callable[[], Home] | None":
+    def _recipe(self) -> "Callable[[], BaseRegistry] | None":
         """Return a picklable way to make this home's equal in another process."""
         return None
 
 
-def all_homes() -> list[Home]:
+def all_base_registries() -> list[BaseRegistry]:
     return [home for reference in _homes.valuerefs() if (home := reference())]
 
 
-def _revive(token: str, recipe: Callable[[], Home] | None) -> Home:
+def _revive(token: str, recipe: Callable[[], BaseRegistry] | None) -> BaseRegistry:
     home = _homes.get(token)
     if home is None:
         if recipe is None:

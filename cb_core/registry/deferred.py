@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakSet
 
+from cb_core.config.declaration import NO_DECLARATION, Declaration
 from cb_core.registry import Registry
-from cb_core.registry.base import Home
-from cb_core.runtime.options import NO_DECLARATION, Declaration
+from cb_core.registry.base import BaseRegistry
 from cb_core.runtime.worker import Worker
 from cb_core.util import values
 from cb_core.util.process import locked
@@ -37,7 +37,7 @@ def read_settings(
     }
 
 
-class DeferredHome(Home):
+class DeferredRegistry(BaseRegistry):
     """Remembers declarations and listeners, and gives them to each registry attached to it."""
 
     def __init__(self) -> None:

@@ -34,7 +34,7 @@ class AttemptLog:
         self.last_success = last_success
         self.succeeded: dict[str, float] = {}  # Each breaker's last delivery.
         self.failed = self.dead = 0
-        self._worker, self._lot, self._back = worker, worker.lot, back
+        self._worker, self._lot, self._back = worker, worker.park_queue, back
         self._offset = 0.0
         self._recent: deque[Row] = deque(maxlen=_REMEMBERED)
 

@@ -84,7 +84,7 @@ class Replayer:
 
     def __post_init__(self) -> None:
         self.tried: Counter[str] = Counter()
-        self._lot, self._clock = self.worker.lot, self.worker.clock
+        self._lot, self._clock = self.worker.park_queue, self.worker.clock
         self._attempts = AttemptLog(self.worker, self.last_success, self.back)
         self._throttling = Throttling(self.worker, self._attempts, self.rate)
         self._flags: list[Row] = []
@@ -279,7 +279,7 @@ class Replayer:
         return None
 
     def _lease(self, function: Parkable) -> float:
-        policy = self.worker.cells[function.breaker.name].policy
+        policy = self.worker.states[function.breaker.name].policy
         longest = ((policy.timeout or 0) + policy.max_wait) * (policy.retries + 1)
         return max(function.park.lease, 2 * longest)
 
@@ -348,6 +348,6 @@ class Replayer:
         if backoff.failures and self.last_success(breaker) > backoff.failed_at:
             backoff.forget_failures()
         backoff.failed_at = self._lot.now()
-        backoff.failed(now, self.worker.cells[breaker].policy, was_probe=was_probe)
+        backoff.failed(now, self.worker.states[breaker].policy, was_probe=was_probe)
         if now < backoff.paused_until:
             self.result.refused.setdefault(queue.name, backoff.reason)

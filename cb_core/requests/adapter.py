@@ -12,20 +12,21 @@ from requests import PreparedRequest, Response
 from requests.adapters import BaseAdapter, HTTPAdapter
 
 from cb_core.circuit import policy
+from cb_core.config.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, RETRIES
 from cb_core.errors import ConfigError
 from cb_core.requests import errors
 from cb_core.requests.deadline import Deadline
 from cb_core.requests.exchange import Exchange, Site
-from cb_core.runtime.cell import Cell
-from cb_core.runtime.lane import Lane
-from cb_core.runtime.options import CALL_SITE_OPTIONS, NEED_LEAVE, RETRIES, read_options
+from cb_core.runtime.fast_path import FastPath
+from cb_core.runtime.options import read_options
 from cb_core.runtime.permit import Permit
+from cb_core.runtime.state import BreakerState
 from cb_core.runtime.worker import Worker
 from cb_core.util import values
 from cb_core.util.text import MAX_NAME, clean_name, quoted
 
 if TYPE_CHECKING:
-    from cb_core.registry.base import Home
+    from cb_core.registry.base import BaseRegistry
 
 DEFAULT_TIMEOUT = (3.0, 15.0)  # To connect, and between reads.
 _HTTP_ADAPTER_ARGUMENTS = ("pool_connections", "pool_maxsize", "max_retries", "pool_block")
@@ -35,7 +36,7 @@ _MAX_GROUP = 100
 class BreakerAdapter(HTTPAdapter):
     def __init__(
         self,
-        breakers: "Home",
+        breakers: "BaseRegistry",
         name: str | Callable[[PreparedRequest], str | None] | None = None,
         *,
         group: str | None = None,
@@ -55,7 +56,7 @@ class BreakerAdapter(HTTPAdapter):
             "default_timeout", options.pop("default_timeout", DEFAULT_TIMEOUT), _timeout
         )
         given, declaration = read_options(options)
-        self._declaration = declaration.allowing(*NEED_LEAVE)
+        self._declaration = declaration.allowing(*REQUIRES_OPT_IN)
         if RETRIES in given.wanted and pooling.get("max_retries"):
             raise ConfigError(
                 "Give retries or max_retries, not both: each of our attempts would be several."
@@ -98,7 +99,7 @@ class BreakerAdapter(HTTPAdapter):
     ) -> Response:
         route = {"verify": verify, "cert": cert, "proxies": proxies}
         worker, name = self._breakers._worker(), self._name_for(request)
-        cell = worker.cells.get(name)
+        cell = worker.states.get(name)
         if cell and not stream and self._options.fallback is None and self._options.is_plain:
             lane = cell.lane
             started = lane.now()
@@ -117,7 +118,7 @@ class BreakerAdapter(HTTPAdapter):
     def _send_in_lane(
         self,
         worker: Worker,
-        lane: Lane,
+        lane: FastPath,
         started: float,
         request: PreparedRequest,
         timeout: Any,
@@ -183,10 +184,10 @@ class BreakerAdapter(HTTPAdapter):
             return _host_name(self._prefix, url)
         return _cached_host_name(self._prefix, origin)
 
-    def _cell(self, worker: Worker, name: str) -> AbstractContextManager[Cell | None]:
+    def _cell(self, worker: Worker, name: str) -> AbstractContextManager[BreakerState | None]:
         if isinstance(self._name, str):
             return nullcontext(worker.declare(name, self._declaration))
-        if name not in worker.cells:
+        if name not in worker.states:
             # A name that an operator has switched gets a breaker even when there is no room.
             worker.sync.wait(worker.wants_lease(name, self._options.probe))
         return worker.runtime_names.use(name, self._prefix[:-1], self._declaration)

@@ -17,9 +17,9 @@ from cb_core.guards.retry import retry_after
 from cb_core.requests import body
 from cb_core.requests.deadline import Deadline
 from cb_core.runtime import permit as permits
-from cb_core.runtime.cell import Cell
 from cb_core.runtime.options import Answer, CallOptions
 from cb_core.runtime.permit import Permit, Stream
+from cb_core.runtime.state import BreakerState
 from cb_core.runtime.worker import Worker
 
 READS = ("GET", "HEAD", "OPTIONS")
@@ -29,10 +29,10 @@ IDEMPOTENT = (*READS, "PUT", "DELETE", "TRACE")
 @dataclass(slots=True)
 class Site:
     _worker: Worker
-    _own: Cell
+    _own: BreakerState
     _options: CallOptions
 
-    def _cell(self) -> Cell:
+    def _cell(self) -> BreakerState:
         return self._own
 
     def _pass(self) -> Permit:

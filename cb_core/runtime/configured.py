@@ -3,18 +3,19 @@
 from abc import ABC, abstractmethod
 
 from cb_core.circuit.outcomes import Matcher
+from cb_core.config.declaration import NO_DECLARATION, Declaration, Layer
 from cb_core.fleet.declarations import Declared
 from cb_core.fleet.records import Origins
 from cb_core.history.recorder import Subject
-from cb_core.runtime.options import NO_DECLARATION, CallOptions, Declaration, Layer
-from cb_core.runtime.surroundings import Surroundings
+from cb_core.runtime.context import WorkerContext
+from cb_core.runtime.options import CallOptions
 from cb_core.util.process import locked
 
 
 class Configured(ABC):
     declared: Declared  # The policy's fields, without the operator's tuning.
 
-    def __init__(self, name: str, around: Surroundings, layer: Layer) -> None:
+    def __init__(self, name: str, around: WorkerContext, layer: Layer) -> None:
         self.name = name
         self.subject = Subject(name)
         self.around = around

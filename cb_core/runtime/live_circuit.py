@@ -8,6 +8,7 @@ from cb_core.circuit import machine
 from cb_core.circuit.machine import BYSTANDER, Circuit, Outcome, State, Step, Ticket
 from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts
+from cb_core.config.declaration import Layer
 from cb_core.events import StateChanged
 from cb_core.fleet.announcer import announce
 from cb_core.fleet.declarations import CIRCUIT_FIELDS, NOTHING, Declared
@@ -17,10 +18,9 @@ from cb_core.fleet.probes import NO_LEASE
 from cb_core.fleet.records import NO_SETTINGS, Mode, Settings
 from cb_core.history import intervals
 from cb_core.runtime.configured import Configured
-from cb_core.runtime.lane import BUFFER, Lane, drain
+from cb_core.runtime.context import WorkerContext
+from cb_core.runtime.fast_path import BUFFER, FastPath, drain
 from cb_core.runtime.meter import Meter
-from cb_core.runtime.options import Layer
-from cb_core.runtime.surroundings import Surroundings
 from cb_core.util.process import chance, locked
 
 JUDGED = (Mode.AUTO, Mode.SHADOW)  # The modes in which the circuit runs.
@@ -29,7 +29,7 @@ JUDGED = (Mode.AUTO, Mode.SHADOW)  # The modes in which the circuit runs.
 class LiveCircuit(Configured):
     """Runs the state machine under the lock, and announces what it did after letting go."""
 
-    def __init__(self, name: str, around: Surroundings, layer: Layer) -> None:
+    def __init__(self, name: str, around: WorkerContext, layer: Layer) -> None:
         super().__init__(name, around, layer)
         self.policy = Policy(**self.declared.fields)
         self.news = 0
@@ -98,7 +98,7 @@ class LiveCircuit(Configured):
 
     # Folding and announcing.
 
-    def fold(self, lane: Lane) -> None:
+    def fold(self, lane: FastPath) -> None:
         with locked():
             self._fold(lane)
         self.announce()
@@ -140,7 +140,7 @@ class LiveCircuit(Configured):
         counts = self.meter.calls(took, now, self.policy, failures) if took else Counts()
         self._step(ticket, Outcome(counts, started, now, wait, chance.random()))
 
-    def _fold(self, lane: Lane) -> None:
+    def _fold(self, lane: FastPath) -> None:
         if self._pid != os.getpid():
             # The parent's probes are not running here, and the fleet has the parent's evidence.
             self._pid, self._circuit = os.getpid(), machine.without_calls(self._circuit)
@@ -151,9 +151,11 @@ class LiveCircuit(Configured):
         self._fold_refused(lane)
         if lane.durations:
             counts = self.meter.calls(drain(lane.durations), lane.ended, self.policy)
-            self._step(lane.ticket, Outcome(counts, lane.ended, lane.ended, luck=chance.random()))
+            self._step(
+                lane.ticket, Outcome(counts, lane.ended, lane.ended, jitter_draw=chance.random())
+            )
 
-    def _fold_refused(self, lane: Lane) -> None:
+    def _fold_refused(self, lane: FastPath) -> None:
         if lane.refused:
             times = drain(lane.refused)
             self._note(Counts(refused=len(times)), times[-1])
@@ -188,7 +190,7 @@ class LiveCircuit(Configured):
             self._unannounced.append(change)
             self.around.journal(change)
             if before.state is not State.CLOSED and not self._is_in_fleet():
-                self.around.recorder.spell(self.subject, intervals.OPEN, before.since, now)
+                self.around.recorder.interval(self.subject, intervals.OPEN, before.since, now)
             self.news += 1
 
         judged = self._circuit.state is State.CLOSED and mode in JUDGED
@@ -212,7 +214,7 @@ class LiveCircuit(Configured):
             self._circuit = machine.observe(self._circuit, late, self.policy, now)
 
     @abstractmethod
-    def _new_lane(self, ticket: Ticket) -> Lane: ...
+    def _new_lane(self, ticket: Ticket) -> FastPath: ...
 
     def _is_in_fleet(self) -> bool:
         return self.policy.shared and self.around.probes is not None

@@ -5,7 +5,7 @@ from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts
 from cb_core.config.priorities import Priority
 from cb_core.runtime.configured import Configured
-from cb_core.runtime.lane import count
+from cb_core.runtime.fast_path import count
 
 
 class Meter:

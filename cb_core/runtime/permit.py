@@ -12,12 +12,12 @@ from cb_core.circuit.window import Counts
 from cb_core.config.priorities import NORMAL, ambient
 from cb_core.errors import CallTimeoutError, CircuitOpenError
 from cb_core.events import CallFailed
-from cb_core.events.listeners import log_bug
 from cb_core.fleet.flush import flushed
 from cb_core.guards.bulkhead import Slot
-from cb_core.runtime.cell import Cell
-from cb_core.runtime.lane import Lane
+from cb_core.runtime.fast_path import FastPath
 from cb_core.runtime.options import CallOptions
+from cb_core.runtime.state import BreakerState
+from cb_core.util.logs import log_bug
 from cb_core.util.text import scrub
 
 T = TypeVar("T")
@@ -53,7 +53,9 @@ class Permit:
     _watch: object = None  # Abandons it if the end of its block is cut short.
     _below: "Permit | None" = None  # Of the enclosing block with the same handle and frame.
 
-    def __init__(self, cell: Cell, ticket: Ticket, options: CallOptions, started: float) -> None:
+    def __init__(
+        self, cell: BreakerState, ticket: Ticket, options: CallOptions, started: float
+    ) -> None:
         self._cell = cell
         self._ticket = ticket
         self._options = options
@@ -238,8 +240,8 @@ class LanePermit(Permit):
 
     __slots__ = ("_options", "_started", "_unsettled", "lane")
 
-    lane: Lane
-    _cell = cast(Cell, property(attrgetter("lane.cell")))
+    lane: FastPath
+    _cell = cast(BreakerState, property(attrgetter("lane.cell")))
     _ticket = cast(Ticket, property(attrgetter("lane.ticket")))
     _waiting_since = cast(float, property(attrgetter("_started")))
 
@@ -248,7 +250,7 @@ def _still_inside(blocks: tuple[ref[Permit], ...]) -> tuple[ref[Permit], ...]:
     return tuple([each for each in blocks if (permit := each()) and permit._inside])
 
 
-def admit(cell: Cell, options: CallOptions) -> Permit:
+def admit(cell: BreakerState, options: CallOptions) -> Permit:
     """Return a permit or raise the rejection. A call inside a probe is part of that probe."""
     is_nested = False  # Then it has been through the shedding once.
     for outer in entered.get():
@@ -264,7 +266,7 @@ def admit(cell: Cell, options: CallOptions) -> Permit:
     return Permit(cell, cell.admit(options, may_shed=not is_nested), options, cell.around.now())
 
 
-def from_lane(lane: Lane, options: CallOptions) -> Permit | None:
+def from_lane(lane: FastPath, options: CallOptions) -> Permit | None:
     """Return a permit or raise the rejection, if the lane can tell which."""
     now = lane.now()
     if now < lane.open_until:

@@ -4,29 +4,33 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from cb_core.config.declaration import Declaration
 from cb_core.errors import ConfigError
-from cb_core.events.listeners import Warnings
 from cb_core.fleet.view import View
 from cb_core.history.recorder import Subject
-from cb_core.runtime.cell import Cell
-from cb_core.runtime.options import Declaration
+from cb_core.runtime.state import BreakerState
+from cb_core.util.logs import Warnings
 from cb_core.util.process import locked
 
 
 class RuntimeNames:
     def __init__(
-        self, cells: dict[str, Cell], new_cell: Callable[[str], Cell], view: View, limit: int
+        self,
+        cells: dict[str, BreakerState],
+        new_cell: Callable[[str], BreakerState],
+        view: View,
+        limit: int,
     ) -> None:
         self._cells = cells
         self._new_cell = new_cell
         self._view = view
         self._limit = limit
         # Each group's cells, the least recently used first.
-        self._groups: defaultdict[str, OrderedDict[str, Cell]] = defaultdict(OrderedDict)
+        self._groups: defaultdict[str, OrderedDict[str, BreakerState]] = defaultdict(OrderedDict)
         self._warnings = Warnings()
 
     @contextmanager
-    def use(self, name: str, group: str, declaration: Declaration) -> Iterator[Cell | None]:
+    def use(self, name: str, group: str, declaration: Declaration) -> Iterator[BreakerState | None]:
         """Give the name's cell, safe from being dropped meanwhile, or None if there is no room."""
         with locked():
             cell = self._find(name, group)
@@ -47,14 +51,14 @@ class RuntimeNames:
             if cell:
                 cell.holders.pop()
 
-    def hold(self, cell: Cell) -> None:
+    def hold(self, cell: BreakerState) -> None:
         """The same without the lock, for a cell that exists. The caller pops its `holders`."""
         cell.holders.append(None)
         if (group := cell.subject.group) is not None:
             with suppress(KeyError):  # It was dropped just now.
                 self._groups[group].move_to_end(cell.name)
 
-    def _find(self, name: str, group: str) -> Cell | None:
+    def _find(self, name: str, group: str) -> BreakerState | None:
         members = self._groups[group]
         if name in members:
             members.move_to_end(name)
@@ -68,7 +72,7 @@ class RuntimeNames:
         cell.subject = Subject(name, group)
         return cell
 
-    def _make_room(self, members: OrderedDict[str, Cell]) -> bool:
+    def _make_room(self, members: OrderedDict[str, BreakerState]) -> bool:
         for _ in range(len(members)):
             if len(members) < self._limit:
                 break
@@ -82,7 +86,7 @@ class RuntimeNames:
                 del self._cells[name]
         return len(members) < self._limit
 
-    def _declare(self, cell: Cell, declaration: Declaration) -> None:
+    def _declare(self, cell: BreakerState, declaration: Declaration) -> None:
         try:
             cell.declare(declaration)
         except ConfigError as error:

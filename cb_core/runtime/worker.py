@@ -11,11 +11,12 @@ from uuid import uuid4
 from weakref import WeakSet
 
 from cb_core.circuit.policy import Policy
-from cb_core.events.listeners import Listeners, Warnings
+from cb_core.config.declaration import NO_DECLARATION, NO_LAYER, Declaration, Layer
+from cb_core.events.listeners import Listeners
 from cb_core.fleet import declarations
 from cb_core.fleet.announcer import Announcer
-from cb_core.fleet.circuit_writer import Ledger
-from cb_core.fleet.coordinator import ANSWERED, Judge
+from cb_core.fleet.circuit_writer import CircuitWriter
+from cb_core.fleet.coordinator import ANSWERED, Coordinator
 from cb_core.fleet.declarations import Declared
 from cb_core.fleet.fleet_circuit import NO_FLEET
 from cb_core.fleet.local_copy import LocalCopy
@@ -38,15 +39,15 @@ from cb_core.fleet.sync import Sync
 from cb_core.fleet.view import View
 from cb_core.history import intervals
 from cb_core.history.recorder import Recorder, Subject
-from cb_core.parking.park_queue import Lot
-from cb_core.runtime.cell import Cell
-from cb_core.runtime.options import NO_DECLARATION, NO_LAYER, Declaration, Layer
+from cb_core.parking.park_queue import ParkQueue
+from cb_core.runtime.context import WorkerContext
 from cb_core.runtime.runtime_names import RuntimeNames
+from cb_core.runtime.state import BreakerState
 from cb_core.runtime.status import Picture, Status, combine
-from cb_core.runtime.surroundings import Surroundings
 from cb_core.stores import Store
 from cb_core.supervision.supervisor import Supervisor
 from cb_core.util.clock import Clock
+from cb_core.util.logs import Warnings
 from cb_core.util.process import locked
 from cb_core.util.text import matches
 
@@ -64,7 +65,7 @@ def _flush_at_exit() -> None:
 
 def _forget_the_parents_calls() -> None:
     for worker in list(_workers):
-        for cell in worker.cells.values():
+        for cell in worker.states.values():
             cell.lane.durations.clear()
             cell.lane.refused.clear()
             cell.lane.shut()  # So that its first call starts its own sync.
@@ -99,33 +100,34 @@ class Worker:
     ) -> None:
         self.store = store
         self.clock = clock
+        self.locked = locked
         self.now = now = clock.monotonic
         self.listeners = listeners
-        self.cells: dict[str, Cell] = {}
-        self.view = view = View(store, clock, sync_interval, self._on_change, self.cells)
+        self.states: dict[str, BreakerState] = {}
+        self.view = view = View(store, clock, locked, sync_interval, self._on_change, self.states)
         self._local_copy = LocalCopy(store, host, clock, view, sync_interval)
-        self.sync = sync = Sync(store, now, self, sync_interval, max_store_wait)
-        self.runtime_names = RuntimeNames(self.cells, self._new_cell, view, max_breakers)
+        self.sync = sync = Sync(store, now, locked, self, sync_interval, max_store_wait)
+        self.runtime_names = RuntimeNames(self.states, self._new_cell, view, max_breakers)
         self.announcer = Announcer(listeners)
         self.recorder = Recorder(store, view, now, max_breakers, self._drain)
-        self.lot = Lot(park_store, self.store_time)
+        self.park_queue = ParkQueue(park_store, self.store_time)
         self.supervisor = Supervisor(store, view, clock, lambda: self.publisher.worker, service)
         self._service = service
-        ledger = Ledger(
+        ledger = CircuitWriter(
             store,
             view,
             now,
             lambda: self.publisher.worker,
             self._fleet_policy,
             self.announcer.put,
-            lambda name, start, end: self.note_spell(name, intervals.OPEN, start, end),
+            lambda name, start, end: self.note_interval(name, intervals.OPEN, start, end),
         )
-        self._judge = Judge(ledger, sync_interval, sync.wake_at)
+        self._judge = Coordinator(ledger, sync_interval, sync.wake_at)
         self._probes = Probes(ledger, sync, host, self._would_probe)
         self.publisher: Publisher = Publisher(
-            store, view, now, self.cells, self._judge, host, service
+            store, view, now, self.states, self._judge, host, service
         )
-        self._around = Surroundings(
+        self._around = WorkerContext(
             now,
             defaults,
             sync,
@@ -149,10 +151,10 @@ class Worker:
     def store_time(self) -> float:
         return self.now() + self.view.offset
 
-    def declare(self, name: str, declaration: Declaration = NO_DECLARATION) -> Cell:
+    def declare(self, name: str, declaration: Declaration = NO_DECLARATION) -> BreakerState:
         """Return the name's cell, which from now on is never dropped."""
         with locked():
-            cell = self.cells.get(name) or self._new_cell(name)
+            cell = self.states.get(name) or self._new_cell(name)
             cell.declare(declaration)
             if cell.made_at_run_time:
                 cell.subject = Subject(name)
@@ -175,17 +177,19 @@ class Worker:
 
     def close(self) -> None:
         self.sync.close()
-        if self.lot.origin is not self.store:
-            self.lot.origin.close()
+        if self.park_queue.origin is not self.store:
+            self.park_queue.origin.close()
         self.finish()
 
-    def _new_cell(self, name: str) -> Cell:
-        cell = self.cells[name] = Cell(name, self._around, self._layers.get(name, NO_LAYER))
+    def _new_cell(self, name: str) -> BreakerState:
+        cell = self.states[name] = BreakerState(
+            name, self._around, self._layers.get(name, NO_LAYER)
+        )
         self._give_others_options(cell)
         cell.adopt(self._settings(name), self.view.circuit(name))
         return cell
 
-    def _give_others_options(self, cell: Cell) -> None:
+    def _give_others_options(self, cell: BreakerState) -> None:
         services = self.view.declarations.get(cell.name, {})
         cell.inherit(declarations.from_others(services, self._service))
 
@@ -198,11 +202,11 @@ class Worker:
             self._around.rules[:] = [
                 each for each in rules if self.now() < each.until and each.rule.binds(self._service)
             ]
-            for each_cell in list(self.cells.values()):
+            for each_cell in list(self.states.values()):
                 each_cell.lane.shut()
-        elif kind == BREAKER and (cell := self.cells.get(name)):
+        elif kind == BREAKER and (cell := self.states.get(name)):
             self._give_others_options(cell)
-        elif kind != ORDER and (cell := self.cells.get(name)):
+        elif kind != ORDER and (cell := self.states.get(name)):
             fleet = self.view.circuit(name)
             if kind == SETTINGS:
                 cell.adopt(self._settings(name), fleet)
@@ -212,23 +216,23 @@ class Worker:
                 # Look again just after the verdict that may be coming.
                 self.sync.wake_at(fleet.asked_at + (ANSWERED + 0.2) * self.sync.interval)
 
-    def note_spell(self, name: str, kind: str, start: float, end: float) -> None:
-        cell = self.cells.get(name)
-        self.recorder.spell(cell.subject if cell else Subject(name), kind, start, end)
+    def note_interval(self, name: str, kind: str, start: float, end: float) -> None:
+        cell = self.states.get(name)
+        self.recorder.interval(cell.subject if cell else Subject(name), kind, start, end)
 
     def _drain(self) -> None:
         with locked():
-            cells = [c for c in self.cells.values() if c.lane.durations or c.lane.refused]
+            cells = [c for c in self.states.values() if c.lane.durations or c.lane.refused]
         for cell in cells:
             cell.drain()
 
     def _would_probe(self, name: str) -> bool:
-        cell = self.cells.get(name)
+        cell = self.states.get(name)
         return cell is None or cell.would_probe()
 
     def _fleet_policy(self, name: str) -> Policy:
         """Return the policy of the latest declaration in any worker, as the operator tuned it."""
-        cell, declared = self.cells.get(name), self._declared_by_fleet(name)
+        cell, declared = self.states.get(name), self._declared_by_fleet(name)
         is_listed = bool(self.view.declarations.get(name))
         if cell and (not is_listed or declared.fields == cell.declared.fields):
             return cell.policy
@@ -246,13 +250,16 @@ class Worker:
 
     def adopt_settings(self) -> None:
         with locked():
-            for name, cell in self.cells.items():
+            for name, cell in self.states.items():
                 cell.adopt(self._settings(name), self.view.circuit(name))
 
     def inherit(self, old: "Worker") -> None:
         """Take over what code has said to another worker, and none of its state."""
-        self.lot.around_replay, self._overrides = old.lot.around_replay, old._overrides
-        for name, cell in old.cells.items():
+        self.park_queue.around_replay, self._overrides = (
+            old.park_queue.around_replay,
+            old._overrides,
+        )
+        for name, cell in old.states.items():
             if not cell.made_at_run_time:
                 self.declare(name, cell.declaration)
         self.adopt_settings()
@@ -284,7 +291,7 @@ class Worker:
         if leaving:
             self._probes.serve(leaving=True)
         self.publisher.push(stage, hold=4 * self.sync.interval)
-        self._judge.sit(leaving=leaving, last=stage is Stage.LAST)
+        self._judge.run(leaving=leaving, last=stage is Stage.LAST)
         if leaving and not self._judge.is_asking:
             self.publisher.push(stage, hold=0)
         self.supervisor.publish()
@@ -308,7 +315,7 @@ class Worker:
 
     # Statuses.
 
-    def own_status(self, cell: Cell) -> Status:
+    def own_status(self, cell: BreakerState) -> Status:
         """Return what a call in this process would meet."""
         self.sync.wait()
         with locked():
@@ -338,7 +345,7 @@ class Worker:
         return combine(picture, self.now(), view.offset)
 
     def _declared(self, name: str, reports: Sequence[WorkerReport], own: bool) -> Declared:
-        if cell := self.cells.get(name):
+        if cell := self.states.get(name):
             return cell.untuned if own else cell.declared.under(self._declared_by_fleet(name))
         if self.view.declarations.get(name):
             return self._declared_by_fleet(name)

@@ -76,6 +76,9 @@ class Report(NamedTuple):
     expires: float  # On the store's clock.
 
 
+COMPONENTS = "components"  # The partition with a page for each worker that supervises any.
+
+
 class Page(NamedTuple):
     shelf: str  # Up to 32 ASCII letters, digits and colons.
     name: str

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
+from cb_core.circuit.latency import EDGES
 from cb_core.circuit.window import Counts
 from cb_core.util.text import one_line
 
@@ -96,3 +97,11 @@ def write_counts(counts: Counts) -> dict[str, float]:
 
 def utc(moment: float) -> datetime:
     return datetime.fromtimestamp(moment, UTC)
+
+
+def read_latency(fields: Mapping[str, Any]) -> dict[int, int]:
+    told = amounts(fields, "latency")
+    counts = {index(key, "latency"): count for key, count in told.items()}
+    if counts and max(counts) > len(EDGES):
+        raise ValueError("its latency is out of range")
+    return counts

@@ -11,12 +11,12 @@ from typing import Any, TypeVar, cast
 
 from cb_core.circuit.outcomes import is_abort
 from cb_core.errors import ComponentUnavailableError, ConfigError, RejectedError
-from cb_core.events.listeners import log_bug
 from cb_core.supervision.plan import RESTART, RESUME
 from cb_core.supervision.run import Build, Life, Run
 from cb_core.util import clock, event_loops
 from cb_core.util.clock import Clock
 from cb_core.util.latch import Latch
+from cb_core.util.logs import log_bug
 from cb_core.util.process import locked
 from cb_core.util.text import describe
 

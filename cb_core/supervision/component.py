@@ -4,19 +4,29 @@ import logging
 import os
 from collections.abc import Callable
 from types import TracebackType
-from typing import Generic, TypeVar, cast
+from typing import Generic, Protocol, TypeVar, cast
 
 from cb_core.errors import ConfigError
-from cb_core.runtime.worker import Worker
+from cb_core.fleet.sync import Sync
 from cb_core.supervision.checkout import Visit, finish
 from cb_core.supervision.plan import Plan
 from cb_core.supervision.run import Life
+from cb_core.supervision.supervisor import Supervisor
+from cb_core.util.clock import Clock
 from cb_core.util.process import locked
 from cb_core.util.text import describe
 
 log = logging.getLogger("breakerboard")
 
 T = TypeVar("T", covariant=True)
+
+
+class Worker(Protocol):
+    """What a component needs from the registry that serves it."""
+
+    clock: Clock
+    sync: Sync
+    supervisor: Supervisor
 
 
 class Component(Generic[T]):

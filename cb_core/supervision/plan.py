@@ -9,8 +9,9 @@ from typing import Any
 
 from cb_core.circuit import policy
 from cb_core.circuit.policy import Policy
+from cb_core.config.declaration import calling_place
+from cb_core.config.matchers import by_exception_type
 from cb_core.errors import ConfigError
-from cb_core.runtime.options import by_exception_type, calling_place
 from cb_core.util import values
 from cb_core.util.text import quoted
 

@@ -182,7 +182,7 @@ class Run:
         """Return the time until the next start, or None if there is to be none."""
         plan, now = self.plan, self.now()
         was_healthy = self.life and now - self.since >= plan.healthy_after
-        failure = Outcome(Counts(), now, now, luck=chance.random())
+        failure = Outcome(Counts(), now, now, jitter_draw=chance.random())
         before = Circuit() if was_healthy else self.circuit
         self.circuit, _ = machine.trip(before, "", failure, plan.cool_down)
         if plan.max_restarts is not None and self.circuit.failed_probes >= plan.max_restarts:

@@ -6,9 +6,8 @@ from math import inf
 from typing import Any
 
 from cb_core.fleet.view import View
-from cb_core.history.account import COMPONENTS
 from cb_core.stores import json_fields
-from cb_core.stores.base import Page, Store, StoreBusyError
+from cb_core.stores.base import COMPONENTS, Page, Store, StoreBusyError
 from cb_core.supervision.checkout import Visit, finish
 from cb_core.supervision.plan import Plan
 from cb_core.supervision.run import Run

@@ -44,7 +44,7 @@ class Isolation:
         # The registries that were there before, and what had been overwritten in them by then.
         self._known: WeakKeyDictionary[Registry, dict[str, Settings]] = WeakKeyDictionary()
         self._earlier: list[HistoryEntry] = []
-        self._parked: list[tuple[park_queue.Lot, str]] = []
+        self._parked: list[tuple[park_queue.ParkQueue, str]] = []
         self._clock: Clock | None = None
 
     def begin(self, clock: Clock | None = None) -> None:
@@ -85,10 +85,10 @@ class Isolation:
     def _undo(self, registry: Registry) -> None:
         """Take back what this process did to stores that outlive it."""
         worker = registry._worker()
-        self._discard_parked(worker.lot)
+        self._discard_parked(worker.park_queue)
         if registry._is_private:
             return
-        reports = [cell.report() for cell in list(worker.cells.values())]
+        reports = [cell.report() for cell in list(worker.states.values())]
         if failed := [r.name for r in reports if r.last_error_at > -inf or r.counts.slow]:
             registry.control.reset(failed, **_SIGNED)
         for entry in _own_actions(registry):
@@ -97,7 +97,7 @@ class Isolation:
         for name, settings in list(worker.overwritten.items()):
             registry.control._restore(name, settings, **_SIGNED)
 
-    def _discard_parked(self, parking: park_queue.Lot) -> None:
+    def _discard_parked(self, parking: park_queue.ParkQueue) -> None:
         ids = [id for owner, id in self._parked if owner is parking]
         try:
             while ids:
@@ -115,7 +115,7 @@ def _is_in_use(registry: Registry) -> bool:
     if worker.store.blocking:
         is_idle = worker.view.pulled_at > -inf and not registry._was_closed
         return worker.sync.is_running or is_idle
-    return worker.view.pulled_at > -inf or worker.lot.is_open
+    return worker.view.pulled_at > -inf or worker.park_queue.is_open
 
 
 def _switches(registry: Registry) -> list[Record]:

@@ -11,7 +11,7 @@ from cb_core.control.statuses import Names, matching, read_patterns
 from cb_core.errors import ConfigError
 from cb_core.fleet.records import Mode
 from cb_core.registry import all_registries
-from cb_core.registry.base import Home
+from cb_core.registry.base import BaseRegistry
 from cb_core.runtime.worker import Override
 from cb_core.util import values
 from cb_core.util.process import locked
@@ -32,8 +32,8 @@ class override:
     A context manager, or a decorator for a test or a class of tests. `name` may be a pattern.
     """
 
-    def __init__(self, breakers: Home, name: Names, mode: Mode | str) -> None:
-        if not isinstance(breakers, Home):
+    def __init__(self, breakers: BaseRegistry, name: Names, mode: Mode | str) -> None:
+        if not isinstance(breakers, BaseRegistry):
             raise ConfigError(
                 f"override takes your breakers first, then a name; not {quoted(breakers)}."
             )
@@ -51,7 +51,7 @@ class override:
             places = [n for n, each in enumerate(self._overrides) if each is self._own]
             del self._overrides[places[-1]]
             _obey()
-            known = {name for registry in all_registries() for name in registry._worker().cells}
+            known = {name for registry in all_registries() for name in registry._worker().states}
         for pattern in self._own.patterns:
             if not matching([pattern], known) and (close := nearest(pattern, known, cutoff=0.8)):
                 warn(

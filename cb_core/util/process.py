@@ -69,6 +69,14 @@ def new_lock() -> "threading.RLock":
     return threading.RLock()
 
 
+Locked = Callable[[], "threading.RLock"]
+
+
+def per_process_lock() -> Locked:
+    """Return a function that gives a lock, and a new one after a fork: `with locked():`."""
+    return PerProcess(new_lock).get
+
+
 # One lock guards all breaker state in a process, so there is no lock order to get wrong. A healthy
 # call does not take it, and it is never held during I/O or user code. It is reentrant because the
 # garbage collector may close a protected generator or stream on a thread that holds it.

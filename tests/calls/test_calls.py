@@ -12,7 +12,7 @@ import pytest
 from asgiref.sync import sync_to_async
 
 from cb_core import CallFailed, CallRejected, ConfigError, RejectedError
-from cb_core.runtime.lane import BUFFER
+from cb_core.runtime.fast_path import BUFFER
 from tests.support.calls import Down, boom, fail, rejection, state, succeed
 
 
@@ -188,7 +188,7 @@ def test_the_buffer_is_bounded(breakers):
     call = breakers.protect("a")(lambda: None)
     for _ in range(5 * BUFFER):
         call()
-    assert len(breakers._worker().cells["a"].lane.durations) <= BUFFER
+    assert len(breakers._worker().states["a"].lane.durations) <= BUFFER
 
 
 def test_functions_of_one_name_in_two_modules_get_two_breakers(breakers):

@@ -9,8 +9,8 @@ import pytest
 import requests
 
 from cb_core import CallRejected, CircuitOpenError
-from cb_core.http.routes import LaneVisit, Visit, in_lane
-from cb_core.runtime.lane import BUFFER
+from cb_core.http.route_call import FastRouteCall, RouteCall, begin_fast
+from cb_core.runtime.fast_path import BUFFER
 from cb_core.runtime.permit import LanePermit
 from tests.support.calls import Down, boom, fail, state, succeed
 from tests.support.http import Canned
@@ -164,14 +164,14 @@ def test_a_visit_in_the_lane_is_judged_like_any_other(breakers, status, error, i
     def outcome(name, begin):
         succeed(breaker := breakers.get(name))
         visit = begin(breaker)
-        assert isinstance(visit, LaneVisit) == (name == "lane")
+        assert isinstance(visit, FastRouteCall) == (name == "lane")
         visit.error = error
         visit.leave()
         if carried := visit.settle(status, is_streamed):
             carried.end()
         return counts(breaker), bool(carried)
 
-    assert outcome("lane", in_lane) == outcome("general", lambda b: Visit.begin(b).enter())
+    assert outcome("lane", begin_fast) == outcome("general", lambda b: RouteCall.begin(b).enter())
 
 
 def test_a_refusal_survives_a_change_of_its_args(refused):

@@ -180,7 +180,7 @@ def test_a_forked_child_does_not_report_its_parents_failures_again(world, monkey
     parent = world.start()
     world.in_turn([parent], 3, fails=True)
     monkeypatch.setattr("os.getpid", lambda: 1)
-    assert parent.worker.cells["a"].report().tally.run == 0
+    assert parent.worker.states["a"].report().tally.run == 0
 
 
 @pytest.mark.parametrize("hosts", [1, 2])

@@ -24,8 +24,8 @@ def test_ten_thousand_hosts_stay_bounded_and_what_matters_is_kept(make_registry,
         clock.advance(0.01)
         get(f"host{number}")
     worker = breakers._worker()
-    assert {"down:80", "forced:80", "tuned:80"} <= set(worker.cells)
-    assert len(worker.cells) == len(names(breakers)) == 50
+    assert {"down:80", "forced:80", "tuned:80"} <= set(worker.states)
+    assert len(worker.states) == len(names(breakers)) == 50
     assert len(worker.store.reports(0)) <= 50
 
 

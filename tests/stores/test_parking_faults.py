@@ -264,7 +264,7 @@ def test_a_stopped_redis_stores_nothing_and_the_first_call_after_it_is_parked(ma
 def test_redis_ignores_a_row_that_its_client_sends_again(redis_url, make_registry):
     breakers = make_registry(park_store=redis_url)
     (receipt,) = Mail(breakers).park("ann")
-    store = breakers._worker().lot.store
+    store = breakers._worker().park_queue.store
     row = store.get(receipt.id)
     moved = row._replace(state="dead", version=2)
     store.replace([moved])

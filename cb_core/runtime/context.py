@@ -4,19 +4,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from cb_core.config.declaration import Layer
 from cb_core.events import StateChanged
-from cb_core.events.listeners import Listeners, Warnings
+from cb_core.events.listeners import Listeners
 from cb_core.fleet.probes import Probes
 from cb_core.fleet.shed_rule import StoredRule
 from cb_core.fleet.sync import Sync
 from cb_core.guards.host_slots import HostSlots
 from cb_core.guards.state import Guards
 from cb_core.history.recorder import Recorder
-from cb_core.runtime.options import Layer
 from cb_core.util.clock import Clock
+from cb_core.util.logs import Warnings
 
 
-class Surroundings(NamedTuple):
+class WorkerContext(NamedTuple):
     now: Callable[[], float]
     defaults: Layer
     sync: Sync

@@ -10,18 +10,18 @@ from cb_core.errors import CircuitOpenError, newest_rejection
 from cb_core.events import CallRejected, listeners
 
 if TYPE_CHECKING:
-    from cb_core.runtime.cell import Cell
+    from cb_core.runtime.state import BreakerState
 
 BUFFER = 1024  # Calls that may wait to be folded into the circuit.
 
 _without_init = BaseException.__new__
 
 
-class Lane:
+class FastPath:
     """A call that starts before `open_until` is admitted on `ticket`, and a success only leaves
     its duration here. Before `until` it has no guard to pass either. One that starts before
     `barred_until` is refused, and only leaves its time. Anything unusual shuts the lane, which
-    sends calls to `Cell.admit`.
+    sends calls to `BreakerState.admit`.
     """
 
     __slots__ = (
@@ -39,7 +39,7 @@ class Lane:
         "until",
     )
 
-    cell: "Cell"  # Unset on a lane that admits nothing.
+    cell: "BreakerState"  # Unset on a lane that admits nothing.
     bar: tuple[str, float, float, str | None, str]  # Name, end, longest wait, last error, reason.
 
     def __init__(self, now: Callable[[], float], ticket: Ticket) -> None:

@@ -5,6 +5,7 @@ from math import inf
 from cb_core.circuit import machine
 from cb_core.circuit.machine import BYSTANDER, Refusal, State, Ticket
 from cb_core.circuit.window import Counts
+from cb_core.config.declaration import Layer
 from cb_core.config.priorities import Priority, ambient
 from cb_core.errors import RejectedError
 from cb_core.events import CallFailed, CallRejected
@@ -12,10 +13,10 @@ from cb_core.fleet.publisher import HEARTBEAT_SECONDS
 from cb_core.fleet.records import Mode, Origins, WorkerReport
 from cb_core.guards.shedding import Shedder
 from cb_core.history import failure_groups
-from cb_core.runtime.lane import Lane
+from cb_core.runtime.context import WorkerContext
+from cb_core.runtime.fast_path import FastPath
 from cb_core.runtime.live_circuit import JUDGED, LiveCircuit
-from cb_core.runtime.options import CallOptions, Layer
-from cb_core.runtime.surroundings import Surroundings
+from cb_core.runtime.options import CallOptions
 from cb_core.util.process import PerProcess, locked
 from cb_core.util.values import YEAR
 
@@ -24,17 +25,17 @@ ABANDONED_SECONDS = 3600.0  # A circuit that nobody has probed for this long may
 _REFUSED, _SHADOWED = Counts(refused=1), Counts(shadowed=1)
 
 
-class Cell(LiveCircuit):
+class BreakerState(LiveCircuit):
     """Admits calls, takes their outcomes, and reports on them."""
 
-    def __init__(self, name: str, around: Surroundings, layer: Layer) -> None:
+    def __init__(self, name: str, around: WorkerContext, layer: Layer) -> None:
         super().__init__(name, around, layer)
         self.guards = PerProcess(lambda: around.new_guards(name, self.made_at_run_time))
         self.holders: list[None] = []  # One for each request that it must not be dropped under.
         self._shedder = Shedder(name, self.meter.recent)
 
-    def _new_lane(self, ticket: Ticket) -> Lane:
-        lane = Lane(self.around.now, ticket)
+    def _new_lane(self, ticket: Ticket) -> FastPath:
+        lane = FastPath(self.around.now, ticket)
         lane.cell = self
         return lane
 

@@ -1,0 +1,103 @@
+"""What code and settings say of a breaker. Settings win over code, and code over the defaults."""
+
+import inspect
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cb_core.circuit import policy
+from cb_core.circuit.outcomes import Matcher
+from cb_core.config.matchers import read_matcher
+from cb_core.errors import ConfigError
+from cb_core.util import values
+from cb_core.util.text import clean_name, quoted
+
+_MATCHERS = ("failures", "ignore")
+CALL_SITE_OPTIONS = (*_MATCHERS, "is_failure", "probe", "fallback", "priority")
+
+# These change how or how often the work runs, so they act only where the call site allows them.
+TIMEOUT, RETRIES = "timeout", "retries"
+REQUIRES_OPT_IN = {
+    TIMEOUT: "A timeout moves a blocking function to another thread, out of its transaction",
+    RETRIES: "A retry can run the work twice",
+}
+
+
+class Declaration(NamedTuple):
+    """What code says of a breaker."""
+
+    fields: Mapping[str, tuple[Any, str]] = {}  # Each field's value, and the place that gave it.
+    allows: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that some call site can obey.
+
+    def merged(self, other: "Declaration", name: str) -> "Declaration":
+        for key in self.fields.keys() & other.fields.keys():
+            if self.fields[key][0] != other.fields[key][0]:
+                first, second = (
+                    f"{key}={policy.show_field(key, value)} at {place}"
+                    for value, place in (self.fields[key], other.fields[key])
+                )
+                raise ConfigError(f"Breaker {name!r} is given {first} and {second}.")
+        if other.is_in(self):
+            return self
+        return Declaration({**other.fields, **self.fields}, self.allows | other.allows)
+
+    def is_in(self, other: "Declaration") -> bool:
+        """Tell whether the other says all that this one does, with the same values."""
+        for key, (value, _) in self.fields.items():
+            if key not in other.fields or other.fields[key][0] != value:
+                return False
+        return self.allows <= other.allows
+
+    def allowing(self, *guards: str) -> "Declaration":
+        return self._replace(allows=self.allows.union(guards))
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """`defaults`, or one breaker's entry in the settings."""
+
+    policy: Mapping[str, Any] = field(default_factory=dict)
+    matchers: Mapping[str, Matcher | None] = field(default_factory=dict)
+
+
+NO_DECLARATION = Declaration()
+NO_LAYER = Layer()
+
+
+def read_layer(given: object, where: str) -> Layer:
+    if given is None:
+        return NO_LAYER
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{where} must be a dict of options, not {quoted(given)}.")
+    for option in {*CALL_SITE_OPTIONS} & given.keys() - {*_MATCHERS}:
+        raise ConfigError(f"The option {option} belongs in code, at the call site (in {where}).")
+    try:
+        named = values.known_keys(given, [*policy.FIELDS, *_MATCHERS], "option")
+        matchers = {key: read_matcher(key, named.pop(key)) for key in _MATCHERS if key in named}
+        return Layer(policy.read_fields(named), matchers)
+    except ConfigError as error:
+        raise ConfigError(f"{error} (in {where})") from None
+
+
+def read_layers(given: object) -> dict[str, Layer]:
+    """Read the settings of each named breaker."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"breakers must be a dict of names and options, not {quoted(given)}.")
+    layers = {}
+    for raw, options in given.items():
+        name = clean_name(raw)
+        if name in layers:
+            raise ConfigError(f"The settings of breaker {name!r} are given twice.")
+        layers[name] = read_layer(options, f"the settings of breaker {name!r}")
+    return layers
+
+
+def calling_place() -> str:
+    """Return the file and line of the user's code that is calling, for an error message."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if not frame.f_globals.get("__name__", "").startswith("cb_core."):
+            return f"{frame.f_code.co_filename}:{line}"
+    return "an unknown place"
