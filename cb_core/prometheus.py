@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from cb_core.circuit import latency
 from cb_core.circuit.machine import State
+from cb_core.control import HasControl
 from cb_core.control.shedding import known_rules
 from cb_core.errors import StoreError
 from cb_core.fleet.records import Mode
@@ -20,11 +21,9 @@ from cb_core.history import account
 from cb_core.history.account import Totals, read_page
 from cb_core.history.recorder import pooled
 from cb_core.parking.parked import STATES, Backlog
-from cb_core.registry.base import BaseRegistry
 from cb_core.runtime.status import Status
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page
-from cb_core.util.process import locked
 
 __all__ = ["BreakerCollector"]
 
@@ -33,7 +32,7 @@ _BUCKETS = range(latency.PER_DECADE, 6 * latency.PER_DECADE + 1, latency.PER_DEC
 
 
 class BreakerCollector(Collector):
-    def __init__(self, breakers: BaseRegistry) -> None:
+    def __init__(self, breakers: HasControl) -> None:
         self._breakers = breakers
 
     def describe(self) -> list[Metric]:
@@ -63,15 +62,15 @@ class BreakerCollector(Collector):
         yield from _gauges(by_label)
         yield from _counters(totals)
         yield from _parked(control._own_backlog())
-        rules = len(known_rules(self._breakers._worker()))
+        rules = len(known_rules(self._breakers.control._find()))
         yield GaugeMetricFamily(
             "breakerboard_shedding_rules", "Rules that are shedding load.", rules
         )
 
     def _labelled(self, pages: Sequence[Page]) -> set[str]:
         """Choose the labels: every declared name and group, and the hosts that were seen first."""
-        worker = self._breakers._worker()
-        with locked():
+        worker = self._breakers.control._find()
+        with worker.locked():
             own = [name for name, cell in worker.states.items() if not cell.made_at_run_time]
             stored_names = [name for name, said in worker.view.declarations.items() if said]
         named = {*own, *stored_names, *(page.name for page in pages if "*" in page.name)}

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from cb_core.calls.breaker import Breaker
+from cb_core.calls.site import CallSite
 from cb_core.errors import ConfigError, RejectedError, newest_rejection
 from cb_core.http import unavailable
 from cb_core.http.route_call import RouteCall
@@ -45,7 +45,7 @@ class BreakerMiddleware:
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         return _Request(environ, start_response).run(self._app, self._breaker_for(environ))
 
-    def _breaker_for(self, environ: WSGIEnvironment) -> Breaker | None:
+    def _breaker_for(self, environ: WSGIEnvironment) -> CallSite | None:
         if self._routes is None:
             return None
         # PEP 3333 gives the path's bytes as Latin-1.
@@ -76,7 +76,7 @@ class _Request:
         self._body: Iterable[bytes] = ()
         self._pieces: Iterator[bytes] | None = None
 
-    def run(self, app: WSGIApplication, breaker: Breaker | None) -> Iterable[bytes]:
+    def run(self, app: WSGIApplication, breaker: CallSite | None) -> Iterable[bytes]:
         try:
             if breaker:
                 self._visit = RouteCall.begin(breaker)

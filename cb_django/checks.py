@@ -14,8 +14,8 @@ from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, Registry
+from cb_core.dashboard.monitoring import read_token
 from cb_core.http.routes import Routes
-from cb_core.monitoring import read_token
 from cb_core.stores import Store, open_store
 from cb_django import conf
 from cb_django.charsets import narrow_charset

@@ -10,7 +10,7 @@ from django.db import connections
 from django.db.backends.base.creation import TEST_DATABASE_PREFIX
 
 from cb_core import ConfigError, StoreError
-from cb_core.monitoring import read_token
+from cb_core.dashboard.monitoring import read_token
 from cb_core.registry.deferred import read_settings
 from cb_core.stores import Store, open_store
 from cb_core.util.process import under_pytest

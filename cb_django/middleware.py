@@ -10,7 +10,8 @@ from django.template import Context, Engine, TemplateDoesNotExist, loader
 from django.utils.deprecation import MiddlewareMixin
 from django.utils.log import log_response
 
-from cb_core import Breaker, RejectedError
+from cb_core import RejectedError
+from cb_core.calls.site import CallSite
 from cb_core.http import unavailable
 from cb_core.http.route_call import AsyncBody, Body, RouteCall, begin_fast
 from cb_django.registry import breakers
@@ -77,7 +78,7 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
             raise
 
 
-def _breaker_for(request: HttpRequest) -> Breaker | None:
+def _breaker_for(request: HttpRequest) -> CallSite | None:
     path, match = request.path_info, request.resolver_match
     breaker = breakers._bound_routes().find(path, match.view_name if match else None)
     return None if breaker is None or is_operators(path, match) else breaker

@@ -14,10 +14,9 @@ from cb_core import Event, Registry
 from cb_core.events.listeners import SIGNAL_NAMES, tell_receiver
 from cb_core.fleet import announcer
 from cb_core.http.routes import Routes
-from cb_core.registry.base import BaseRegistry
+from cb_core.registry.base import BaseRegistry, configuring
 from cb_core.registry.deferred import DeferredRegistry
 from cb_core.runtime.worker import Worker
-from cb_core.util.process import locked
 from cb_django import conf, isolation, parking, signals, threads
 
 log = logging.getLogger("breakerboard")
@@ -37,9 +36,11 @@ class ProjectBreakers(DeferredRegistry):
         if registry is None:
             # Outside the lock, since reading the settings may import the project's modules.
             made = Registry(**conf.registry_arguments(testing=self._testing))
-            made._worker().park_queue.around_replay = parking.like_a_request
+            worker, testing = made._worker(), self._testing
+            worker.park_queue.around_replay = parking.like_a_request
+            worker.table.is_current = lambda: conf.under_test() == testing
             routes = Routes(made, conf.read().get("routes"))
-            with locked():
+            with configuring():
                 if self._registry is None:
                     self._attach(made)
                     self._registry, self._routes = made, routes
@@ -48,7 +49,7 @@ class ProjectBreakers(DeferredRegistry):
 
     def _change_stores(self) -> None:
         """Go from the real store to the tests' store, or back."""
-        with locked():
+        with configuring():
             if conf.under_test() == self._testing:
                 return  # Another thread has just done it.
             self._testing = testing = not self._testing
@@ -68,7 +69,7 @@ class ProjectBreakers(DeferredRegistry):
         return self._routes
 
     def _take_registry(self) -> Registry | None:
-        with locked():
+        with configuring():
             registry, self._registry = self._registry, None
             if registry:
                 self._detach(registry)

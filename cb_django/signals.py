@@ -4,7 +4,7 @@ from typing import Any
 
 from django.dispatch import Signal
 
-from cb_core.events.listeners import hear_rejections
+from cb_core.events.listeners import note_a_listener
 
 __all__ = [
     "call_failed",
@@ -16,15 +16,17 @@ __all__ = [
 ]
 
 
-class _Rejections(Signal):
+class _OnDemand(Signal):
+    """Its events are frequent, so they are made only once something has connected."""
+
     def connect(self, *args: Any, **kwargs: Any) -> None:
-        hear_rejections()
+        note_a_listener()
         super().connect(*args, **kwargs)
 
 
 state_changed = Signal()
-call_failed = Signal()
-call_rejected: Signal = _Rejections()
+call_failed: Signal = _OnDemand()
+call_rejected: Signal = _OnDemand()
 call_retried = Signal()
 fallback_used = Signal()
 settings_changed = Signal()

@@ -21,8 +21,9 @@ from flask.typing import ResponseReturnValue
 from werkzeug import Response as BaseResponse
 from werkzeug.exceptions import HTTPException
 
-from cb_core import ConfigError, dashboard, monitoring
+from cb_core import ConfigError, dashboard
 from cb_core.control.exports import File
+from cb_core.dashboard import monitoring
 from cb_core.dashboard.request import LIVE_HEADER, Desk, templates
 from cb_core.http.routes import operator_page_finders
 from cb_core.registry.base import BaseRegistry

@@ -10,13 +10,13 @@ from typing import Any
 from flask import Blueprint, Flask, current_app, has_app_context, request_started
 
 from cb_core import ConfigError, Event, Registry
+from cb_core.dashboard.monitoring import read_token
 from cb_core.events.listeners import SIGNAL_NAMES, Listener, tell_receiver
 from cb_core.http.routes import Routes
-from cb_core.monitoring import read_token
 from cb_core.registry.deferred import DeferredRegistry, read_settings
 from cb_core.runtime.worker import Worker
 from cb_core.stores import SQLiteStore
-from cb_core.util.process import locked, under_pytest
+from cb_core.util.process import under_pytest
 from cb_flask import checks, cli, dashboard, errors, routes, signals
 from cb_flask.dashboard import Authorize
 
@@ -67,8 +67,7 @@ class CircuitBreakers(DeferredRegistry):
         registry = current_app.extensions.get(KEY) if has_app_context() else None
         if isinstance(registry, Registry) and registry in self._registries:
             return registry._worker()
-        with locked():
-            registries = list(self._registries)
+        registries = self._registries
         latest = max((each._recency for each in registries), default=None)
         registries = [each for each in registries if each._recency == latest]
         if len(registries) == 1:

@@ -2,7 +2,7 @@
 
 from blinker import Namespace
 
-from cb_core.events.listeners import hear_rejections
+from cb_core.events.listeners import note_a_listener
 
 __all__ = [
     "call_failed",
@@ -22,4 +22,5 @@ call_retried = _signals.signal("call_retried")
 fallback_used = _signals.signal("fallback_used")
 settings_changed = _signals.signal("settings_changed")
 
-call_rejected.receiver_connected.connect(hear_rejections)
+call_failed.receiver_connected.connect(note_a_listener)
+call_rejected.receiver_connected.connect(note_a_listener)

@@ -18,9 +18,9 @@ class Catalog:
         self.components.maps.append(other.components)
 
     def add_function(self, new: Parkable) -> None:
-        if old := self.functions.get((new.breaker.name, new.name)):
+        if old := self.functions.get((new.breaker_name, new.name)):
             new.take_over(old)
-        self.functions[new.breaker.name, new.name] = new
+        self.functions[new.breaker_name, new.name] = new
 
     def function_for(self, breaker: str, call: Payload) -> Parkable:
         """Return the function that takes a parked call, or raise `ValueError` with the reason."""

@@ -1,8 +1,4 @@
-"""Wrap a function of any kind in a breaker. The hot path is here.
-
-The two healthy paths repeat `FastPath.succeed` on purpose: a call to it would cost as much as
-everything else that they do.
-"""
+"""Wrap a function of any kind in a breaker."""
 
 import asyncio
 import functools
@@ -10,19 +6,20 @@ import inspect
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator, Mapping
 from types import CoroutineType, FunctionType
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-from cb_core.calls.admission import seat, seat_async
-from cb_core.calls.breaker import Breaker
-from cb_core.calls.call import Call, unseen
-from cb_core.calls.fallback import Answering, awaited
+from cb_core.calls.call import Call, coroutine_error
+from cb_core.calls.fallback import RunningFallback, awaited, fallback_for
 from cb_core.calls.parkable import Parkable
-from cb_core.calls.timeout import Deadline
+from cb_core.calls.site import CallSite
+from cb_core.calls.timeout import AsyncTimeout
 from cb_core.config.declaration import TIMEOUT
 from cb_core.errors import ConfigError
 from cb_core.fleet.flush import flushed
-from cb_core.runtime.permit import Stream
+from cb_core.runtime.attempt import Attempt
+from cb_core.runtime.state import Path
+from cb_core.runtime.stream import Stream
 from cb_core.util.text import quoted
 
 Function = Callable[..., Any]
@@ -76,14 +73,14 @@ def can_be_cancelled(fn: Any) -> bool:
     return _is_a(fn, _is_async) or _is_a(fn, inspect.isasyncgenfunction)
 
 
-def wrap(breaker: Breaker, fn: Any, register: Callable[[Parkable], None]) -> Any:
+def wrap(site: CallSite, fn: Any, register: Callable[[Parkable], None]) -> Any:
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(wrap(breaker, fn.__func__, register))
+        return type(fn)(wrap(site, fn.__func__, register))
     if isinstance(fn, type) or not callable(fn):
         raise ConfigError(f"protect goes on a function or a method, not on {quoted(fn)}.")
 
-    _wrapped.update(dict.fromkeys(_layers(fn), breaker.name))
-    options = breaker._options
+    _wrapped.update(dict.fromkeys(_layers(fn), site.ref.name))
+    options = site.options
     if TIMEOUT in options.wanted and type(fn).__name__ == "SyncToAsync":
         raise ConfigError(
             "A timeout cannot cancel sync_to_async's thread. "
@@ -99,95 +96,105 @@ def wrap(breaker: Breaker, fn: Any, register: Callable[[Parkable], None]) -> Any
     if wrapper in (_generator, _async_generator):
         options.check_fits("a generator", can_time_out=wrapper is _async_generator)
         if options.is_failure:
-            raise ConfigError("is_failure judges a result, and a generator has none.")
+            raise ConfigError(
+                "is_failure judges a result, and a generator has none. Raise an exception instead."
+            )
     if options.park:
-        parkable = Parkable(breaker, fn, options.park, is_async=wrapper is _coroutine)
+        parkable = Parkable(site, fn, options.park, is_async=wrapper is _coroutine)
         register(parkable)
         return functools.wraps(fn)(parkable.wrapper())
-    return functools.wraps(fn)(wrapper(breaker, fn))
+    return functools.wraps(fn)(wrapper(site, fn))
 
 
-def _function(breaker: Breaker, fn: Function) -> Function:
-    gate, has_no_fallback = breaker._gate, breaker._options.fallback is None
+def _fallback(site: CallSite, error: BaseException, attempt: Attempt | None) -> Function | None:
+    # The wrappers that ask this are never made for a call site with `last_good`.
+    return cast(Function | None, fallback_for(site.options, error, attempt))
 
-    def judged(*args: Any, **kwargs: Any) -> Any:
-        return Call(breaker, fn, args, kwargs).run()
+
+def _after_fast_error(
+    site: CallSite, error: BaseException, path: Path, started: float
+) -> Function | None:
+    """Count what a call on the fast path raised, and return its fallback, if any."""
+    attempt = Attempt(path.state, path.ticket, site.options, started)
+    attempt.raised(error)
+    return _fallback(site, error, attempt)
+
+
+def _function(site: CallSite, fn: Function) -> Function:
+    ref, has_no_fallback = site.ref, site.options.fallback is None
+
+    def general(*args: Any, **kwargs: Any) -> Any:
+        return Call(site, fn, args, kwargs).run()
 
     def protected(*args: Any, **kwargs: Any) -> Any:
-        lane = gate.lane
-        now = lane.now
+        path = ref.fast_path
+        now = path.now
         started = now()
-        if started >= lane.until:
-            if started < lane.barred_until and has_no_fallback:
-                raise lane.rejection(started)
-            return Call(breaker, fn, args, kwargs).run()
+        if started >= path.until:
+            if started < path.refuses_until and has_no_fallback:
+                raise path.rejection(started)
+            return Call(site, fn, args, kwargs).run()
         try:
             result = fn(*args, **kwargs)
         except BaseException as error:
-            fallback = breaker._raised_in_lane(error, lane, started)
+            fallback = _after_fast_error(site, error, path, started)
             if fallback is None:
                 raise
-            with Answering(lane.cell, error):
+            with RunningFallback(path.state, error):
                 return fallback(error, *args, **kwargs)
         if type(result) is CoroutineType:
-            raise unseen(gate.name, result)
-        lane.ended = ended = now()
-        took = ended - started
-        lane.durations.append(took)
-        if took > lane.slow or len(lane.durations) > lane.limit:
-            lane.cell.fold(lane)
+            raise coroutine_error(ref.name, result)
+        ended = now()
+        path.succeed(ended - started, ended)
         return result
 
-    return protected if breaker._options.is_plain else judged
+    return protected if site.options.is_plain else general
 
 
-def _coroutine(breaker: Breaker, fn: Function) -> Function:
-    gate, has_no_fallback = breaker._gate, breaker._options.fallback is None
+def _coroutine(site: CallSite, fn: Function) -> Function:
+    ref, has_no_fallback = site.ref, site.options.fallback is None
 
-    async def judged(*args: Any, **kwargs: Any) -> Any:
-        return await Call(breaker, fn, args, kwargs).run_async()
+    async def general(*args: Any, **kwargs: Any) -> Any:
+        return await Call(site, fn, args, kwargs).run_async()
 
     async def protected(*args: Any, **kwargs: Any) -> Any:
-        lane = gate.lane
-        now = lane.now
+        path = ref.fast_path
+        now = path.now
         started = now()
-        if started >= lane.until:
-            if started < lane.barred_until and has_no_fallback:
-                raise lane.rejection(started)
-            return await Call(breaker, fn, args, kwargs).run_async()
+        if started >= path.until:
+            if started < path.refuses_until and has_no_fallback:
+                raise path.rejection(started)
+            return await Call(site, fn, args, kwargs).run_async()
         try:
             result = await fn(*args, **kwargs)
         except BaseException as error:
-            fallback = breaker._raised_in_lane(error, lane, started)
+            fallback = _after_fast_error(site, error, path, started)
             if fallback is None:
                 raise
-            with Answering(lane.cell, error):
+            with RunningFallback(path.state, error):
                 return await awaited(fallback(error, *args, **kwargs))
-        lane.ended = ended = now()
-        took = ended - started
-        lane.durations.append(took)
-        if took > lane.slow or len(lane.durations) > lane.limit:
-            lane.cell.fold(lane)
+        ended = now()
+        path.succeed(ended - started, ended)
         return result
 
-    return protected if breaker._options.is_plain else judged
+    return protected if site.options.is_plain else general
 
 
 def _stream_fallback(
-    breaker: Breaker, error: BaseException, stream: Stream | None
+    site: CallSite, error: BaseException, stream: Stream | None
 ) -> Function | None:
     # After the first item a fallback's items would be mixed with the real ones.
     if stream is None:
-        return breaker._fallback(error, None)
-    return None if stream.has_begun else breaker._fallback(error, stream.permit)
+        return _fallback(site, error, None)
+    return None if stream.has_begun else _fallback(site, error, stream.attempt)
 
 
-def _generator(breaker: Breaker, fn: Function) -> Function:
+def _generator(site: CallSite, fn: Function) -> Function:
     def protected(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         items = fn(*args, **kwargs)  # Its body does not run yet.
         stream = None
         try:
-            stream = Stream(seat(breaker._pass()))
+            stream = Stream(site.admit())
             resume, value = items.send, None
             while True:
                 with stream:
@@ -199,16 +206,16 @@ def _generator(breaker: Breaker, fn: Function) -> Function:
         except StopIteration as end:
             return end.value
         except BaseException as error:
-            fallback = _stream_fallback(breaker, error, stream)
+            fallback = _stream_fallback(site, error, stream)
             if fallback is None:
                 raise
-            with Answering(breaker._cell(), error):
+            with RunningFallback(site.state(), error):
                 return (yield from fallback(error, *args, **kwargs))
 
     return protected
 
 
-def _begin_unseen(items: AsyncGenerator[Any, Any], value: None) -> Any:
+def _start_untracked(items: AsyncGenerator[Any, Any], value: None) -> Any:
     """Start a generator that only its wrapper closes. A loop that shuts down would close both."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
@@ -218,17 +225,17 @@ def _begin_unseen(items: AsyncGenerator[Any, Any], value: None) -> Any:
         sys.set_asyncgen_hooks(*hooks)
 
 
-def _async_generator(breaker: Breaker, fn: Function) -> Function:
+def _async_generator(site: CallSite, fn: Function) -> Function:
     async def protected(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         items = fn(*args, **kwargs)
         stream = None
         try:
-            stream = Stream(await seat_async(await breaker._pass_async()))
-            resume, value = functools.partial(_begin_unseen, items), None
+            stream = Stream(await site.admit_async(can_time_out=True))
+            resume, value = functools.partial(_start_untracked, items), None
             while True:
                 async with flushed:
                     with stream:
-                        async with Deadline(stream.permit):
+                        async with AsyncTimeout(stream.attempt):
                             item = await resume(value)
                 try:
                     resume, value = items.asend, (yield item)
@@ -237,10 +244,10 @@ def _async_generator(breaker: Breaker, fn: Function) -> Function:
         except StopAsyncIteration:
             return
         except BaseException as error:
-            fallback = _stream_fallback(breaker, error, stream)
+            fallback = _stream_fallback(site, error, stream)
             if fallback is None:
                 raise
-            with Answering(breaker._cell(), error):
+            with RunningFallback(site.state(), error):
                 answer = await awaited(fallback(error, *args, **kwargs))
                 if isinstance(answer, AsyncIterable):
                     async for item in answer:

@@ -6,38 +6,38 @@ from typing import Any
 from cb_core.circuit.window import Counts
 from cb_core.errors import RejectedError
 from cb_core.events import FallbackUsed
+from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import Answer, CallOptions
-from cb_core.runtime.permit import Permit
 from cb_core.runtime.state import BreakerState
 
 
 def fallback_for(
-    options: CallOptions, error: BaseException, permit: Permit | None
+    options: CallOptions, error: BaseException, attempt: Attempt | None
 ) -> Answer | None:
-    """Return the answer to this breaker's own rejection (no permit), or to a counted failure."""
+    """Return the answer to this breaker's own rejection (no attempt), or to a counted failure."""
     if options.fallback is None:
         return None
-    rejected = permit is None and isinstance(error, RejectedError)
+    rejected = attempt is None and isinstance(error, RejectedError)
     # A cancellation or an abort may count as a failure, but must go on its way.
-    failed = permit is not None and permit._failed and isinstance(error, Exception)
+    failed = attempt is not None and attempt.failed and isinstance(error, Exception)
     return options.fallback_for(error, rejected=rejected) if rejected or failed else None
 
 
-class Answering:
+class RunningFallback:
     """The block in which a fallback runs. An error of its own gets the original as its cause."""
 
-    __slots__ = ("_cell", "_original")
+    __slots__ = ("_original", "_state")
 
-    def __init__(self, cell: BreakerState, original: BaseException | None) -> None:
-        self._cell = cell
+    def __init__(self, state: BreakerState, original: BaseException | None) -> None:
+        self._state = state
         self._original = original
 
     def __enter__(self) -> None:
-        self._cell.around.listeners.emit(FallbackUsed(self._cell.name, self._original))
+        self._state.context.listeners.emit(FallbackUsed(self._state.name, self._original))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception):
-            self._cell.note(Counts(fallbacks=1))
+            self._state.note(Counts(fallbacks=1))
         elif error is not self._original and error.__cause__ is None:
             # Past a frozen class's own __setattr__.
             BaseException.__setattr__(error, "__cause__", self._original)

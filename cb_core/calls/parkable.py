@@ -11,8 +11,8 @@ from types import FunctionType
 from typing import Any
 from uuid import uuid4
 
-from cb_core.calls.breaker import Breaker
 from cb_core.calls.call import Call
+from cb_core.calls.site import CallSite
 from cb_core.errors import (
     ComponentUnavailableError,
     ConfigError,
@@ -35,17 +35,18 @@ _NAME_THEM = 'Give each its own park(name="...")'
 
 
 class Parkable:
-    def __init__(self, breaker: Breaker, fn: Function, park: Park, *, is_async: bool) -> None:
-        self.breaker = breaker
+    def __init__(self, site: CallSite, fn: Function, park: Park, *, is_async: bool) -> None:
+        self.site = site
+        self.breaker_name = site.ref.name
         self.fn = fn
         self.park = park
         self.is_async = is_async
         self.is_replaced = False  # A replay would run a function that is bound to other objects.
         self.name = park.name or _stored_name(fn)
-        self.names_breaker = breaker.name == _breaker_name_of(fn)  # As under a bare `protect`.
+        self.names_breaker = site.ref.name == _breaker_name_of(fn)  # As under a bare `protect`.
         # A replay has every guard but the fallbacks.
-        options = replace(breaker._options, fallback=None, last_good=None, park=None)
-        self.for_replay = Breaker(breaker._gate, options)
+        options = replace(site.options, fallback=None, last_good=None, park=None)
+        self.for_replay = CallSite(site.ref, options)
         signature = inspect.signature(fn)
         self._positional = lru_cache(32)(partial(_positional, signature))
         if next(iter(signature.parameters), None) in ("self", "cls"):
@@ -74,29 +75,32 @@ class Parkable:
         (plain, objects), (old_plain, old_objects) = _identity(self.fn), _identity(old.fn)
         if plain != old_plain:
             raise ConfigError(
-                f"Breaker {self.breaker.name!r} parks two functions as {self.name}, and a replay "
+                f"Breaker {self.breaker_name!r} parks two functions as {self.name}, and a replay "
                 f"could not tell them apart. {_NAME_THEM}."
             )
         old.is_replaced = objects != old_objects
 
 
 class _ParkableCall(Call):
-    __slots__ = ("_encoded", "_id", "_of", "_token")
+    __slots__ = ("_encoded", "_function", "_id", "_token")
 
-    def __init__(self, of: Parkable, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        super().__init__(of.breaker, of.fn, args, kwargs)
-        self._of = of
+    def __init__(
+        self, function: Parkable, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
+        super().__init__(function.site, function.fn, args, kwargs)
+        self._function = function
         self._id = uuid4().hex
         self._encoded: list[Any] | str  # The arguments, or why they cannot be stored.
         try:  # Before the call, which may change them and then fail.
             self._encoded = [arguments.encode(list(args)), arguments.encode(kwargs)]
         except (ValueError, RuntimeError) as error:
             self._encoded = f"In its arguments, {error}"
-        if of.is_replaced:
+        if function.is_replaced:
             self._encoded = f"A later function has its name, and would get the call. {_NAME_THEM}"
         if isinstance(why := self._encoded, str):
-            of.breaker._cell().around.warnings.once(
-                (of.name, Park), f"In an outage, a call of {of.name} could not be parked. {why}."
+            function.site.state().context.warnings.once(
+                (function.name, Park),
+                f"In an outage, a call of {function.name} could not be parked. {why}.",
             )
 
     def __enter__(self) -> "_ParkableCall":
@@ -107,18 +111,20 @@ class _ParkableCall(Call):
         with suppress(ValueError):  # The collector closes a dropped coroutine in another context.
             current_id.reset(self._token)
 
-    def _fallback(self, error: BaseException) -> Answer | None:
-        answer = super()._fallback(error) or self._for_inner_rejection(error)
+    def choose_fallback(self, error: BaseException) -> Answer | None:
+        answer = super().choose_fallback(error) or self._for_inner_rejection(error)
         if not isinstance(answer, Park):
             return answer
-        lot = self._of.breaker._gate.find().park_queue
-        on_trio = self._of.is_async and event_loops.running() == "trio"
-        store = partial(self._store, lot.add, _why_parked(error, self._options), on_trio)
-        return lambda *_, **__: lot.store.off_the_loop(store) if self._of.is_async else store()
+        queue = self.site.ref.find_worker().park_queue
+        on_trio = self._function.is_async and event_loops.running() == "trio"
+        store = partial(self._store, queue.add, _why_parked(error, self.options), on_trio)
+        return lambda *_, **__: (
+            queue.store.off_the_loop(store) if self._function.is_async else store()
+        )
 
     def _for_inner_rejection(self, error: BaseException) -> Park | None:
         """The function has begun by then, so plain `park` answers only a component's."""
-        inner, options = as_rejection(error), self._options
+        inner, options = as_rejection(error), self.options
         if inner is None:
             return None
         if isinstance(inner, ComponentUnavailableError) or isinstance(options.fallback, Mapping):
@@ -129,35 +135,43 @@ class _ParkableCall(Call):
     def _store(
         self, add: Callable[[str, str, str, str, int], None], error: str, on_trio: bool
     ) -> Parked:
-        of = self._of
+        function = self._function
         try:
-            add(self._id, of.breaker.name, self._payload(on_trio), error, of.park.max_backlog)
+            add(
+                self._id,
+                function.breaker_name,
+                self._payload(on_trio),
+                error,
+                function.park.max_backlog,
+            )
         except UnknownResultError as cause:
             unknown = ParkError(
-                f"Cannot tell whether a call of {of.name} was parked. {cause} It may have been "
-                f"stored with the id {self._id}, and would then be delivered."
+                f"Cannot tell whether a call of {function.name} was parked. {cause} It may have "
+                f"been stored with the id {self._id}, and would then be delivered."
             )
             unknown.id = self._id
             raise unknown from None
         except (ValueError, StoreError) as cause:
-            raise ParkError(f"Cannot park a call of {of.name}. {cause}") from None
-        return Parked(self._id, of.breaker.name)
+            raise ParkError(f"Cannot park a call of {function.name}. {cause}") from None
+        return Parked(self._id, function.breaker_name)
 
     def _payload(self, on_trio: bool) -> str:
-        of = self._of
+        function = self._function
         if isinstance(self._encoded, str):
             raise ValueError(f"{self._encoded}.")
         try:
-            positional = of.positional(self._args, self._kwargs)
+            positional = function.positional(self.args, self.kwargs)
         except TypeError as error:
-            if not hasattr(of.fn, "__wrapped__"):  # A decorator may supply some arguments.
+            if not hasattr(function.fn, "__wrapped__"):  # A decorator may supply some arguments.
                 raise ValueError(f"The arguments do not fit it: {error}.") from None
             positional = None
         args, kwargs = self._encoded
-        text = Payload(of.name, args, kwargs, positional, of.names_breaker, on_trio).write()
-        if len(text) > of.park.max_bytes:
+        text = Payload(
+            function.name, args, kwargs, positional, function.names_breaker, on_trio
+        ).write()
+        if len(text) > function.park.max_bytes:
             raise ValueError(
-                f"It takes {len(text):,} bytes, and max_bytes is {of.park.max_bytes:,}."
+                f"It takes {len(text):,} bytes, and max_bytes is {function.park.max_bytes:,}."
             )
         return text
 

@@ -1,6 +1,6 @@
 """The state machine. Every function takes a circuit and returns the next one.
 
-There is no I/O, lock, clock or randomness here: the time and the luck of the draw are arguments.
+There is no I/O, lock, clock or randomness here: the time and random draws are arguments.
 """
 
 from enum import StrEnum
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from cb_core.circuit import trip_rules
 from cb_core.circuit.policy import Policy
+from cb_core.circuit.tally import NO_TALLY, Outcome, Tally
 from cb_core.circuit.window import Counts, Window
 
 RAMP_FLOOR = 0.1  # The share of calls admitted as a ramp-up begins.
@@ -27,22 +28,12 @@ class Ticket(NamedTuple):
     probe: int = 0  # The lease's number, if the call is a probe.
 
 
-BYSTANDER = Ticket(-1)  # For a call that is counted as traffic and is no evidence.
+NO_EVIDENCE = Ticket(-1)  # For a call that counts as traffic, but cannot move the circuit.
 
 
 class Refusal(NamedTuple):
     reason: str
     retry_after: float
-
-
-class Outcome(NamedTuple):
-    """One failure, one or more successes, or, with empty counts, an ignored call."""
-
-    counts: Counts
-    started: float
-    ended: float
-    retry_after: float = 0.0  # How long the dependency asked to be left alone.
-    jitter_draw: float = 0.0  # A draw from [0, 1), for the cool-down's jitter.
 
 
 class Transition(NamedTuple):
@@ -57,15 +48,10 @@ class Circuit(NamedTuple):
     since: float = -inf  # When it last closed, or left closed.
     traffic: Window = Window()  # Every call and refusal, whatever the state.
     last_success: float = -inf
-    last_failure: float = -inf
 
     # While closed.
-    window: Window = Window()
-    burst: Window = Window()
-    run: int = 0
-    run_started: float = 0.0
-    quiet_until: float = -inf  # From a failing dependency's Retry-After.
-    hold_until: float = -inf
+    tally: Tally = NO_TALLY
+    hold_until: float = -inf  # Just after closing, a busy breaker does not open until then.
     ramp_credit: float | None = None  # None: there is no ramp to climb.
 
     # While open or half-open.
@@ -93,8 +79,23 @@ def admits_all(circuit: Circuit, policy: Policy, now: float) -> bool:
 
 def success_may_open(circuit: Circuit, policy: Policy) -> bool:
     """Tell whether a quick success could open it, by being the call that fills the window."""
-    total = circuit.window.total
+    total = circuit.tally.window.total
     return total.calls < policy.minimum_calls and bool(total.failures or total.slow)
+
+
+def can_absorb(circuit: Circuit, failures: int, policy: Policy, until: float) -> bool:
+    """Tell whether it stays closed until then through that many failures, each after a success."""
+    tally, spans = circuit.tally, (policy.window, trip_rules.burst_span(policy))
+
+    def at_worst(window: Window, span: float) -> Counts:
+        """Good calls leave the window meanwhile, and bad ones stay."""
+        total = window.total
+        return Counts(window.at(until, span).total.calls, total.failures + failures, total.slow)
+
+    window, burst = map(at_worst, (tally.window, tally.burst), spans)
+    evidence = trip_rules.Evidence(1, inf, True, window, burst)
+    judges_shares = burst.calls >= trip_rules.BURST_FACTOR * policy.minimum_calls
+    return judges_shares and trip_rules.reason_to_open(evidence, policy) is None
 
 
 def is_probing(circuit: Circuit, ticket: Ticket, now: float) -> bool:
@@ -160,36 +161,23 @@ def settle(circuit: Circuit, ticket: Ticket, outcome: Outcome, policy: Policy) -
 
 def _settle_call(circuit: Circuit, outcome: Outcome, policy: Policy) -> Step:
     counts, now = outcome.counts, outcome.ended
-    window = circuit.window.add(counts, now, policy.window)
-    burst = circuit.burst.add(counts, now, trip_rules.burst_span(policy), slices=10)
-    if counts.failures:
-        continues = circuit.run and outcome.started - circuit.last_failure <= policy.window
-        circuit = circuit._replace(
-            window=window,
-            burst=burst,
-            run=circuit.run + 1 if continues else 1,
-            run_started=(
-                circuit.run_started if continues else max(circuit.last_success, outcome.started)
-            ),
-            last_failure=now,
-            quiet_until=max(circuit.quiet_until, now + outcome.retry_after),
-        )
-    else:
-        circuit = circuit._replace(
-            window=window, burst=burst, run=0, last_success=now, quiet_until=-inf
-        )
-        # Old successes that leave the window raise the share of failures, which is no reason to
-        # open on a quick success.
-        fills = window.total.calls - counts.calls < policy.minimum_calls <= window.total.calls
-        if not (fills or counts.slow):
-            return circuit, None
+    tally = circuit.tally.add(outcome, policy)
+    last_success = circuit.last_success if outcome.is_failure else now
+    circuit = circuit._replace(tally=tally, last_success=last_success)
+    # Old successes that leave the window raise the share of failures, which is no reason to open
+    # on a quick success.
+    calls = tally.window.total.calls
+    fills_the_window = calls - counts.calls < policy.minimum_calls <= calls
+    if not (outcome.is_failure or fills_the_window or counts.slow):
+        return circuit, None
 
     traffic = circuit.traffic.total
-    busy = traffic.calls + traffic.refused - circuit.run >= trip_rules.BUSY_CALLS
+    busy = traffic.calls + traffic.refused - tally.run >= trip_rules.BUSY_CALLS
     if busy and policy.failure_threshold == "auto" and now < circuit.hold_until:
         return circuit, None
+    run_seconds = now - max(tally.run_started, last_success)
     evidence = trip_rules.Evidence(
-        circuit.run, now - circuit.run_started, busy, window.total, burst.total
+        tally.run, run_seconds, busy, tally.window.total, tally.burst.total
     )
     reason = trip_rules.reason_to_open(evidence, policy)
     return trip(circuit, reason, outcome, policy) if reason else (circuit, None)
@@ -228,7 +216,7 @@ def trip(
     # The exponent is capped so that a long outage cannot overflow a float.
     grown = policy.reset_timeout * policy.backoff ** min(failed_probes, 100)
     cool_down = min(grown, policy.longest_cool_down) * (1 + outcome.jitter_draw * policy.jitter)
-    asked = min(max(outcome.retry_after, circuit.quiet_until - now), policy.longest_cool_down)
+    asked = min(max(outcome.retry_after, circuit.tally.quiet_until - now), policy.longest_cool_down)
     opened = _next_generation(circuit)._replace(
         state=State.OPEN,
         since=now if was_closed else circuit.since,
@@ -269,7 +257,7 @@ def closed_since(circuit: Circuit, model: Circuit, policy: Policy) -> Circuit:
 
 def without_calls(circuit: Circuit) -> Circuit:
     """Keep the state and its deadlines, and forget the calls and probes that were made."""
-    return circuit._replace(traffic=Window(), window=Window(), burst=Window(), run=0, leases=())
+    return circuit._replace(traffic=Window(), tally=NO_TALLY, leases=())
 
 
 def reset(circuit: Circuit, now: float) -> Step:

@@ -62,9 +62,9 @@ class Window(NamedTuple):
             return self
         return Window(buckets, total) if buckets else Window()
 
-    def add(self, counts: Counts, now: float, span: float, slices: int = 60) -> "Window":
+    def add(self, counts: Counts, now: float, span: float, most_buckets: int = 60) -> "Window":
         buckets, total = self.at(now, span)
-        if buckets and now - buckets[-1][0] < span / slices:
+        if buckets and now - buckets[-1][0] < span / most_buckets:
             began, held = buckets[-1]
             buckets = (*buckets[:-1], (began, held.plus(counts)))
         else:

@@ -28,7 +28,7 @@ PASS_SECONDS = 10.0  # Then a watcher looks again at the breakers that refused i
 def _chosen(breakers: BaseRegistry, arguments: Namespace) -> dict[str, Any]:
     control, names = breakers.control, arguments.names
     if names:
-        declared = [function.breaker for function in breakers._catalog.functions.values()]
+        declared = [function.site.ref for function in breakers._catalog.functions.values()]
         require_matches(control, names, [*declared, *control.backlog()])
     return {"name": names or None, "ids": arguments.ids and ",".join(arguments.ids)}
 

@@ -30,6 +30,10 @@ class Declaration(NamedTuple):
     fields: Mapping[str, tuple[Any, str]] = {}  # Each field's value, and the place that gave it.
     allows: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that some call site can obey.
 
+    @property
+    def values(self) -> dict[str, Any]:
+        return {key: value for key, (value, _) in self.fields.items()}
+
     def merged(self, other: "Declaration", name: str) -> "Declaration":
         for key in self.fields.keys() & other.fields.keys():
             if self.fields[key][0] != other.fields[key][0]:
@@ -37,7 +41,9 @@ class Declaration(NamedTuple):
                     f"{key}={policy.show_field(key, value)} at {place}"
                     for value, place in (self.fields[key], other.fields[key])
                 )
-                raise ConfigError(f"Breaker {name!r} is given {first} and {second}.")
+                raise ConfigError(
+                    f"Breaker {name!r} is given {first} and {second}. Keep only one of the values."
+                )
         if other.is_in(self):
             return self
         return Declaration({**other.fields, **self.fields}, self.allows | other.allows)

@@ -17,6 +17,7 @@ NORMAL = Priority.NORMAL  # Quicker to reach than an enum's member.
 
 # Those of the blocks and the route that this thread or task is inside, outermost first.
 _ambient: ContextVar[tuple[Priority, ...]] = ContextVar("breakerboard_priority", default=())
+blocks_are_used = False  # Whether any of them, in this process, was other than normal.
 
 
 def read_priority(given: object) -> Priority:
@@ -36,6 +37,8 @@ class priority:
         self._level = level if isinstance(level, Priority) else read_priority(level)
 
     def __enter__(self) -> None:
+        global blocks_are_used
+        blocks_are_used = blocks_are_used or self._level is not NORMAL
         _ambient.set((*_ambient.get(), self._level))
 
     def __exit__(self, *exception: object) -> None:

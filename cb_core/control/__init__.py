@@ -1,5 +1,7 @@
 """The one way to see and change breakers from outside. Every change is audited."""
 
+from typing import Protocol
+
 from cb_core.control.components import Components
 from cb_core.control.parking import Parking
 from cb_core.control.shedding import Shedding
@@ -8,3 +10,9 @@ from cb_core.control.switches import Switches
 
 class Control(Switches, Shedding, Parking, Components):
     """Each method waits for the store, and raises `StoreError` if it does not answer."""
+
+
+class HasControl(Protocol):
+    """A `Registry`, Django's `breakers` or the Flask extension."""
+
+    control: Control

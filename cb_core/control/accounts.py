@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 
 from cb_core.circuit.machine import State
+from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts, added
-from cb_core.config.declaration import NO_DECLARATION
 from cb_core.control.statuses import Duration, Names, Statuses, matching, read_patterns
 from cb_core.control.switches import mode_spell
 from cb_core.errors import StoreError
@@ -20,7 +20,6 @@ from cb_core.runtime.status import Status
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page
 from cb_core.util import values
-from cb_core.util.process import locked
 from cb_core.util.text import one_line
 
 _TURNS = 30  # At sending and at folding, for one reader.
@@ -56,7 +55,7 @@ class Accounts(Statuses):
             counts[page.name].append(read_page(page, json_fields.read_counts))
         past = {page.name: page for page in self._pages([account.SPELLS], patterns)}
 
-        rows, default = [], worker.policy_of(NO_DECLARATION)
+        rows, default = [], Policy(**worker.context.defaults.policy)
         for key in {*statuses, *counts}:
             status, times = statuses.get(key), read_page(past.get(key), account.read_spells)
             if status:
@@ -116,7 +115,7 @@ class Accounts(Statuses):
 
     def _add_present(self, status: Status, times: Spells, now: float) -> None:
         view = self._find().view
-        with locked():
+        with view.locked():
             fleet, settings = view.circuit(status.name), view.settings.get(status.name, NO_SETTINGS)
         if spell := mode_spell(settings, now - view.offset):
             times[spell[0]].append((spell[1] + view.offset, spell[2] + view.offset))

@@ -20,7 +20,6 @@ from cb_core.history.account import read_page
 from cb_core.stores import json_fields
 from cb_core.stores.base import COMPONENTS, StoreBusyError
 from cb_core.supervision.run import IDLE, RESTARTING, RUNNING, STOPPED
-from cb_core.util.process import locked
 from cb_core.util.text import clean_name, hint, one_line
 
 log = logging.getLogger("breakerboard")
@@ -60,7 +59,7 @@ class Components(Accounts):
         patterns, view = read_patterns(name), self._find().view
         pages, now = self._pages([COMPONENTS], ["*"]), self._store_time()
         self._note_reading()
-        with locked():
+        with view.locked():
             orders = dict(view.orders)
         parents: dict[str, str] = {key: "" for key, order in orders.items() if order.stopped}
         workers = defaultdict(list)

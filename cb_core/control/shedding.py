@@ -20,7 +20,6 @@ from cb_core.fleet.shed_rule import TERMS, Rule, StoredRule, read_terms
 from cb_core.runtime.worker import Worker
 from cb_core.stores.base import StoreBusyError
 from cb_core.util import values
-from cb_core.util.process import locked
 from cb_core.util.text import matches, nearest, quoted
 
 log = logging.getLogger("breakerboard")
@@ -191,7 +190,7 @@ class Shedding(Statuses):
 def known_rules(worker: Worker) -> list[Rule]:
     """Return the rules in force, as the worker last read them."""
     now = worker.now()
-    with locked():
+    with worker.locked():
         live = [_as_of(each, now) for each in worker.view.rules.values() if now < each.until]
     return sorted(live, key=lambda rule: (-rule.share, rule.id))
 

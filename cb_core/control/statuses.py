@@ -14,7 +14,6 @@ from cb_core.runtime.status import Status, worst_first
 from cb_core.runtime.worker import Worker
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.util import values
-from cb_core.util.process import locked
 from cb_core.util.text import clean_name, clean_note, matches, quoted, scrub
 
 log = logging.getLogger("breakerboard")
@@ -52,7 +51,7 @@ class Statuses:
         stored, stale = self._fetch(None if any("*" in p for p in patterns) else patterns)
         reports = by_name(worker, stored)
         found = matching(patterns, known_names(worker, reports))
-        statuses = (worker.status(key, reports[key], stale=stale) for key in found)
+        statuses = (worker.statuses.of(key, reports[key], stale=stale) for key in found)
         return sorted(statuses, key=worst_first), reports
 
     def _fetch(self, names: Sequence[str] | None) -> tuple[Sequence[Report], bool]:
@@ -70,7 +69,7 @@ class Statuses:
     def _note_reading(self) -> None:
         view = self._find().view
         if self._first_read is None:
-            with locked():
+            with view.locked():
                 settings = [each.edition for each in view.settings.values()]
                 others = [each.edition for each in view.rules.values()]
                 others += [each.edition for each in view.orders.values()]
@@ -87,10 +86,10 @@ class Statuses:
         def read(names: Collection[str]) -> list[Status]:
             reports = by_name(worker, [row for name in names for row in rows[name]], names)
             known = known_names(worker, reports)
-            return [worker.status(n, reports[n], stale=stale) for n in names if n in known]
+            return [worker.statuses.of(n, reports[n], stale=stale) for n in names if n in known]
 
         view, now = worker.view, worker.now()
-        with locked():
+        with worker.locked():
             notable = {
                 *(
                     name
@@ -165,7 +164,7 @@ def by_name(
     own = publisher.worker
     others = [report for report in stored if report.worker != own]
     reports = _readable(others, lambda report: WorkerReport.read(report, offset), "report")
-    with locked():
+    with worker.locked():
         cells = [
             worker.states[n]
             for n in worker.states.keys() & (worker.states if names is None else names)
@@ -179,7 +178,7 @@ def by_name(
 
 def known_names(worker: Worker, reported: Iterable[str]) -> set[str]:
     view = worker.view
-    with locked():
+    with worker.locked():
         switched = (name for name, settings in view.settings.items() if not settings.removed)
         stored = (*view.declarations, *switched, *view.tripped_names(), *view.damaged_names())
         return {*worker.states, *stored, *reported}

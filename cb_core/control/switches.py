@@ -242,9 +242,9 @@ def _write(
         raise StoreBusyError("others kept changing the same breakers")
     for name, fleet in before.items():
         if spell := modes[name]:
-            worker.note_interval(name, *spell)
+            worker.table.note_interval(name, *spell)
         if not fleet.is_closed and view.circuit(name).is_closed:
-            worker.note_interval(name, intervals.OPEN, fleet.circuit.since, worker.now())
+            worker.table.note_interval(name, intervals.OPEN, fleet.circuit.since, worker.now())
             shadow = view.settings[name].mode_at(worker.now()) is Mode.SHADOW
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))

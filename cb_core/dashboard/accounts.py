@@ -1,8 +1,8 @@
 """The register of failures and the availability report."""
 
-from cb_core import monitoring
 from cb_core.control import exports
 from cb_core.control.exports import File
+from cb_core.dashboard import monitoring
 from cb_core.dashboard.request import Desk, Reply
 from cb_core.errors import ConfigError, StoreError
 

@@ -18,7 +18,7 @@ from cb_core.events import (
 )
 from cb_core.util.event_loops import in_background
 from cb_core.util.logs import Warnings, log_bug
-from cb_core.util.process import has_asyncio_loop, locked
+from cb_core.util.process import has_asyncio_loop, per_process_lock
 from cb_core.util.text import quoted
 
 Listener = Callable[[Event], object]
@@ -34,8 +34,8 @@ SIGNAL_NAMES: dict[type[Event], str] = {
     SettingsChanged: "settings_changed",
 }
 
-# Until some code in this process listens, an open circuit makes no event for each refusal.
-rejections_are_heard = False
+# Until some code in this process listens, no event is made for each refusal and failure.
+anyone_listens = False
 
 # A listener may start a task, whose event starts another, and so on. It hears this many rounds.
 _MOST_ROUNDS = 2
@@ -52,25 +52,26 @@ class _Delivery(NamedTuple):
 _delivery: ContextVar[_Delivery | None] = ContextVar("breakerboard_delivery", default=None)
 
 
-def hear_rejections(*_: object, **__: object) -> None:
-    global rejections_are_heard
-    rejections_are_heard = True
+def note_a_listener(*_: object, **__: object) -> None:
+    global anyone_listens
+    anyone_listens = True
 
 
 class Listeners:
     def __init__(self) -> None:
         self._all: tuple[Listener, ...] = ()
+        self._locked = per_process_lock()
         self._warnings = Warnings()
 
     def add(self, listener: Listener) -> None:
         if not callable(listener) or inspect.iscoroutinefunction(listener):
             raise ConfigError(f"A listener must be a plain function, not {quoted(listener)}.")
-        with locked():
+        with self._locked():
             if listener not in self._all:
                 self._all = (*self._all, listener)
 
     def remove(self, listener: Listener) -> None:
-        with locked():
+        with self._locked():
             self._all = tuple(other for other in self._all if other != listener)
 
     def emit(self, event: Event) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from cb_core.circuit.machine import State
 from cb_core.events import StateChanged
 from cb_core.events.listeners import Listeners
-from cb_core.util.process import PerProcess, locked
+from cb_core.util.process import Locked, PerProcess
 
 log = logging.getLogger("breakerboard")
 
@@ -43,13 +43,14 @@ class Announcer:
     Nor can an alert wait for the worker's next call. So a thread runs while there is news to tell.
     """
 
-    def __init__(self, listeners: Listeners) -> None:
+    def __init__(self, listeners: Listeners, locked: Locked) -> None:
+        self._locked = locked
         self._listeners = listeners
         self._process = PerProcess(_Process)
 
     def put(self, change: StateChanged) -> None:
         process = self._process.get()
-        with locked():
+        with self._locked():
             process.changes.append(change)
             if process.thread:
                 return
@@ -82,9 +83,8 @@ class Announcer:
             process.thread = None
             raise
 
-    @staticmethod
-    def _next(process: _Process) -> StateChanged | None:
-        with locked():
+    def _next(self, process: _Process) -> StateChanged | None:
+        with self._locked():
             if process.changes:
                 return process.changes.popleft()
             if process.thread is threading.current_thread():

@@ -12,10 +12,10 @@ from dataclasses import replace
 
 from cb_core.circuit import latency
 from cb_core.circuit.policy import Policy
+from cb_core.circuit.tally import NO_TALLY
 from cb_core.circuit.window import added
 from cb_core.fleet import tally
 from cb_core.fleet.records import WorkerReport
-from cb_core.fleet.tally import NO_TALLY
 from cb_core.fleet.verdict import SILENT_SECONDS
 from cb_core.stores.base import Report
 

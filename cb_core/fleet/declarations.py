@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cb_core.circuit import policy
+from cb_core.config.declaration import Declaration, Layer
 from cb_core.fleet.records import NO_ORIGINS, Origins, WorkerReport, read_policy
 from cb_core.stores import json_fields
 
@@ -128,3 +129,11 @@ def disagreement(reports: Sequence[WorkerReport], tuned: Collection[str]) -> str
         f"Workers declare different policies: {'; '.join(clashes)}. The fleet goes by the one "
         "deployed last. Declare the same in each, or tune the field."
     )
+
+
+def layered(defaults: Layer, code: Declaration, settings: Layer) -> Declared:
+    """Combine what one process says of a breaker, and note where each field's value comes from."""
+    layers = {"defaults": defaults.policy, "code": code.values, "settings": settings.policy}
+    sources = {key: source for source, fields in layers.items() for key in fields}
+    fields = {key: layers[source][key] for key, source in sources.items()}
+    return Declared(fields, Origins(code.allows, sources))

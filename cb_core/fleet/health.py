@@ -3,7 +3,7 @@
 import logging
 
 from cb_core.stores.base import Store
-from cb_core.util.process import locked
+from cb_core.util.process import Locked
 
 log = logging.getLogger("breakerboard")
 
@@ -15,7 +15,8 @@ _MESSAGES = {
 
 
 class Health:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, locked: Locked) -> None:
+        self._locked = locked
         self.down = False  # Not worth a call's waiting.
         self.trouble: str | None = None  # What was logged and has not ended: "read" or "write".
         self._store = store
@@ -24,7 +25,7 @@ class Health:
 
     def fail(self, trouble: str, why: str) -> None:
         self.down = self.down or trouble == "read"
-        with locked():
+        with self._locked():
             known, self.trouble = self.trouble, trouble
         if known != trouble:
             log.warning(_MESSAGES[trouble], self._store, why)

@@ -7,10 +7,11 @@ only, and a worker that loses the store already holds the state that it must car
 from math import inf
 
 from cb_core.circuit import machine
-from cb_core.circuit.machine import Circuit, Outcome, State, Ticket
+from cb_core.circuit.machine import Circuit, State, Ticket
 from cb_core.circuit.policy import Policy
+from cb_core.circuit.tally import NO_TALLY, Outcome
 from cb_core.fleet.fleet_circuit import NO_FLEET, TICK, FleetCircuit
-from cb_core.fleet.tally import NO_TALLY
+from cb_core.fleet.tally import BUCKETS
 
 
 class Member:
@@ -27,7 +28,7 @@ class Member:
 
     def count(self, ticket: Ticket, outcome: Outcome, policy: Policy) -> None:
         if outcome.counts.calls and ticket.generation >= self._floor and not self.following:
-            self.tally = self.tally.add(outcome, policy)
+            self.tally = self.tally.add(outcome, policy, BUCKETS)
             self._began = min(self._began, outcome.ended)
 
     def start_afresh(self, own: Circuit) -> None:

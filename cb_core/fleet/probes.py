@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cb_core.circuit import machine
-from cb_core.circuit.machine import Outcome, State, Ticket, Transition
+from cb_core.circuit.machine import State, Ticket, Transition
+from cb_core.circuit.tally import Outcome
 from cb_core.circuit.window import Counts
 from cb_core.fleet.circuit_writer import CircuitWriter, Move
 from cb_core.fleet.fleet_circuit import EVERYONE, FleetCircuit
 from cb_core.fleet.records import WorkerReport
 from cb_core.fleet.rounds import Rounds
-from cb_core.util.process import PerProcess, locked
+from cb_core.util.process import PerProcess
 
 NO_LEASE = (
     -1
@@ -56,7 +57,7 @@ class Probes:
         is_fresh = self._sync.is_fresh
         if is_fresh and self._view.circuit(name).is_closed:
             return False
-        with locked():
+        with self._view.locked():
             if self._sync.is_cut_off or (is_fresh and not self._is_free(name)):
                 return False
             self._process.get().wanted.add(name)
@@ -107,7 +108,7 @@ class Probes:
         process = self._process.get()
         self._ledger.clear_doubts()
         for _ in range(_ATTEMPTS):
-            with locked():
+            with self._view.locked():
                 self._hand_back(process, leaving)
                 results = {name: list(kept) for name, kept in process.results.items()}
                 wanted = set(process.wanted)
@@ -123,10 +124,10 @@ class Probes:
             }
             if not self._ledger.write({name: move for name, move in moves.items() if move}):
                 continue
-            with locked():
+            with self._view.locked():
                 leases = {name: self._lease(name) for name in wanted if self._is_free(name)}
             if self._ledger.write(leases):
-                with locked():
+                with self._view.locked():
                     process.wanted -= wanted
                 if not (leases and leaving):
                     return
@@ -156,7 +157,7 @@ class Probes:
         self, process: _Process, name: str, results: list[_Result], reports: Sequence[WorkerReport]
     ) -> Move | None:
         def done() -> None:
-            with locked():
+            with self._view.locked():
                 del process.results[name][: len(results)]
                 if not process.results[name]:
                     del process.results[name]

@@ -21,7 +21,7 @@ from cb_core.fleet.rounds import Stage
 from cb_core.fleet.view import MOST_KEYS, View
 from cb_core.stores.base import JournalEntry, RecordRefusedError, Store
 from cb_core.util.logs import Warnings
-from cb_core.util.process import PerProcess, chance, locked
+from cb_core.util.process import PerProcess, chance
 
 HEARTBEAT_SECONDS = 5.0  # Between the reports of a healthy breaker.
 PRUNE_SECONDS = 600.0
@@ -113,7 +113,7 @@ class Publisher:
         An own circuit's opening is dropped if the fleet's follows: one outage makes one entry.
         """
         backlog, now = self._process.get().backlog, self._now()
-        with locked():
+        with self._view.locked():
             for note in [note for note in backlog if self._is_superseded(note)]:
                 backlog.remove(note)
             entries = [note.entry for note in backlog if now - note.entry.at >= older_than]
@@ -131,7 +131,7 @@ class Publisher:
         """Write what is due. What fails is due again. Transitions wait `hold` for the fleet's."""
         process, now = self._process.get(), self._now()
         process.began = min(process.began, now)
-        with locked():
+        with self._view.locked():
             sources = dict(self._sources)
         self._withdraw(process, process.sent.keys() - sources.keys())
         process.refused = {n: at for n, at in process.refused.items() if now - at < PRUNE_SECONDS}
@@ -154,7 +154,7 @@ class Publisher:
             return
         if stage is Stage.OUTCOMES and not process.tidies_early:
             return
-        with locked():
+        with self._view.locked():
             called = {name: self._sources[name] for name in process.sent if name in self._sources}
         if process.tidies_early and (names := sorted(process.sent_as_new & called.keys())):
             rows = defaultdict(list)
@@ -215,7 +215,7 @@ class Publisher:
         for name in reports.keys() - process.refused.keys():
             self._judge.note(reports[name])
         sent = {entry.id for entry in entries}
-        with locked():
+        with self._view.locked():
             while process.backlog and process.backlog[0].entry.id in sent:
                 process.backlog.popleft()
         return due.keys()

@@ -17,9 +17,10 @@ from uuid import uuid4
 
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
+from cb_core.circuit.tally import Tally
 from cb_core.circuit.window import Counts
 from cb_core.events import StateChanged
-from cb_core.fleet.tally import Tally
+from cb_core.fleet.tally import read_tally, write_tally
 from cb_core.stores import json_fields
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.util.text import clean_name, one_line
@@ -174,7 +175,7 @@ class WorkerReport:
         if self.declared is not None:
             data["policy"] = policy.fields_as_json(self.declared)
         if self.tally is not None:
-            data["tally"] = self.tally.write(offset)
+            data["tally"] = write_tally(self.tally, offset)
         expires = max(self.at, self.retry_at) + keep_for(self.state, rules) + offset
         told = {key: value for key, value in data.items() if value or type(value) is float}
         if self.options is not None:
@@ -194,7 +195,7 @@ class WorkerReport:
             state=State(json_fields.get(fields, "state", str, "")),
             counts=json_fields.read_counts(fields),
             declared=read_policy(fields),
-            tally=Tally.read(json_fields.get(fields, "tally", dict, {}), offset)
+            tally=read_tally(json_fields.get(fields, "tally", dict, {}), offset)
             if "tally" in fields
             else None,
             era=json_fields.number(fields, "era", 0),

@@ -29,11 +29,14 @@ class Stage(IntEnum):
     LAST = 4  # And wait for nothing.
 
 
-class Chores(Protocol):
+class Tasks(Protocol):
     """The parts of a round, in order."""
 
     def pull(self, *, whole: bool) -> None:
         """Read what has changed. Without `whole`, what no call needs may be left for later."""
+
+    def renew(self) -> bool:
+        """Let calls go on trusting the view, and tell whether any were made since the last time."""
 
     def serve(self) -> None:
         """Do the writing that calls wait for."""
@@ -56,8 +59,8 @@ class Chores(Protocol):
 class Link:
     """One process's standing with the store."""
 
-    def __init__(self, store: Store) -> None:
-        self.health = Health(store)
+    def __init__(self, store: Store, locked: Locked) -> None:
+        self.health = Health(store, locked)
         self.waiting: Latch | None = None  # Set when callers should stop waiting for a read,
         self.flushing: Latch | None = None  # and this one when their outcomes have been written.
         self.first_calls = FirstCalls()
@@ -70,12 +73,13 @@ class Link:
 
 
 class Rounds:
+    tasks: Tasks  # Set by the worker, once it has made the parts that do them.
+
     def __init__(
         self,
         store: Store,
         now: Callable[[], float],
         locked: Locked,
-        chores: Chores,
         interval: float,
         max_wait: float,
     ) -> None:
@@ -83,9 +87,8 @@ class Rounds:
         self.locked = locked  # Gives the registry's lock.
         self._store = store
         self._now = now
-        self._chores = chores
         self._max_wait = max_wait
-        self._link = PerProcess(lambda: Link(store))
+        self._link = PerProcess(lambda: Link(store, locked))
 
     @property
     def is_fresh(self) -> bool:
@@ -138,7 +141,7 @@ class Rounds:
         slow = time.monotonic() - began > limit
         # A read from before the caller came may be stale already. Then it waits for the next.
         waiters = self._waiters(link) if slow or self.is_fresh else None
-        served = self._try_writing(self._chores.serve, min(self.interval, 0.15))
+        served = self._try_writing(self.tasks.serve, min(self.interval, 0.15))
         _release(waiters)
         if link.flushing and stage is Stage.ROUTINE and not slow:
             return True  # The round that a caller now waits for will do the rest.
@@ -158,11 +161,11 @@ class Rounds:
         # The view is as old as the question, not the answer.
         asked, link.reading_since = self._now(), time.monotonic()
         try:
-            self._chores.pull(whole=whole)
+            self.tasks.pull(whole=whole)
             link.read_seconds = time.monotonic() - link.reading_since
         finally:
             link.reading_since = inf
-        self._chores.save_copy()
+        self.tasks.save_copy()
         link.fresh_until = asked + 2 * self.interval
         if not link.has_answered:
             link.has_answered = True
@@ -172,7 +175,7 @@ class Rounds:
     def _push(self, stage: Stage) -> bool | None:
         # Briefly, unless this is the end: callers may be waiting for the next pull.
         patience = 1.0 if stage >= Stage.LEAVING else 0.15 if stage is Stage.OUTCOMES else 0.05
-        return self._try_writing(lambda: self._chores.push(stage), patience)
+        return self._try_writing(lambda: self.tasks.push(stage), patience)
 
     def _try_writing(self, write: Callable[[], None], seconds: float) -> bool | None:
         """Tell whether it worked, or return None if the store cannot be read either."""

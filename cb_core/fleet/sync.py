@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.flush import Flush
-from cb_core.fleet.rounds import Chores, Rounds, Stage
+from cb_core.fleet.rounds import Rounds, Stage
 from cb_core.stores.base import Store
 from cb_core.stores.busy import describe_store_error, retry_while_busy
 from cb_core.util import event_loops
@@ -53,11 +53,10 @@ class Sync(Rounds):
         store: Store,
         now: Callable[[], float],
         locked: Locked,
-        chores: Chores,
         interval: float,
         max_wait: float,
     ) -> None:
-        super().__init__(store, now, locked, chores, interval, max_wait)
+        super().__init__(store, now, locked, interval, max_wait)
         self._process = PerProcess(_Process)
         self._flushes = bool(max_wait and store.shared and store.blocking)
 
@@ -80,7 +79,7 @@ class Sync(Rounds):
             self._give_up()
             link.first_calls.are_late |= not link.has_answered
         if link.health.down and not self.is_fresh:
-            self._chores.consult_copy()
+            self.tasks.consult_copy()
 
     def has_first_calls(self, name: str) -> bool:
         """Tell whether the breaker's next outcome is to be flushed."""
@@ -150,7 +149,7 @@ class Sync(Rounds):
             self._refresh(whole=True)
             self._push(Stage.FLUSH)
             result = job()
-            self._chores.save_copy()
+            self.tasks.save_copy()
             return result
 
         seconds = CONTROL_SECONDS / (5 if briefly and self.is_cut_off else 1)
@@ -249,7 +248,7 @@ class Sync(Rounds):
         if thread.is_alive():
             self._store.interrupt()
             thread.join(HUNG_SECONDS)
-        self._chores.finish()
+        self.tasks.finish()
 
     def _loop(self, process: _Process) -> None:
         with self.locked():
@@ -277,6 +276,7 @@ class Sync(Rounds):
                 process.round_queued = False
                 if not self._is_idle(process):
                     self._round()
+                    self._renew(process)
                 elif self._leave(process):
                     return
         finally:
@@ -284,12 +284,19 @@ class Sync(Rounds):
                 if process.thread is threading.current_thread():
                     process.thread, process.working_since = None, inf
 
+    def _renew(self, process: _Process) -> None:
+        """Keep fast paths open. Their calls keep this thread alive, as other calls do."""
+        if self.is_fresh and self.tasks.renew():
+            with self.locked():
+                if process.last_used > -inf:  # Unless it has been told to end.
+                    process.last_used = self._now()
+
     def _is_idle(self, process: _Process) -> bool:
         return self._now() - process.last_used >= IDLE_SECONDS
 
     def _leave(self, process: _Process) -> bool:
         """Say the last word and let go of the store, unless a call comes meanwhile."""
-        if self._round(Stage.LEAVING) and (seconds := self._chores.linger()):
+        if self._round(Stage.LEAVING) and (seconds := self.tasks.linger()):
             until = time.monotonic() + min(seconds, CLOSE_SECONDS / 2)
             while self._is_idle(process) and time.monotonic() < until:
                 time.sleep(0.01)

@@ -5,11 +5,11 @@ from math import inf
 from typing import NamedTuple
 
 from cb_core.circuit import trip_rules
-from cb_core.circuit.machine import Outcome, State
+from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
+from cb_core.circuit.tally import NO_TALLY, Outcome, Tally
 from cb_core.circuit.window import Counts, added
 from cb_core.fleet.records import WorkerReport
-from cb_core.fleet.tally import NO_TALLY, Tally
 
 # A worker that is calling reports every 5 s, and a quiet one answers an ask. So one that has been
 # silent for this long, without saying that it was going, is taken for dead.
@@ -89,7 +89,10 @@ def judge(
     wait = max(tally.quiet_until for tally in tallies) - ended
     # Where own circuits opened first, the deadline that their callers were told stands.
     if own := [share.report.retry_at - ended for share in shares if share.tripped]:
-        wait, jitter_draw = max(wait, min(max(own), policy.reset_timeout * (1 + policy.jitter))), 0.0
+        wait, jitter_draw = (
+            max(wait, min(max(own), policy.reset_timeout * (1 + policy.jitter))),
+            0.0,
+        )
     newest = max((share.report for share in shares), key=lambda report: report.last_error_at)
     return Verdict(reason, newest.last_error, Outcome(Counts(), ended, ended, wait, jitter_draw))
 

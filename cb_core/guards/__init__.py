@@ -1,1 +1,1 @@
-"""What contains a hanging dependency. `cb_core.call` puts the guards in their order."""
+"""The guards around a call. `base` has their interface, and `cb_core.calls.call` their order."""

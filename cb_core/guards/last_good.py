@@ -14,7 +14,7 @@ from cb_core.guards.keys import Keys
 from cb_core.util import event_loops, values
 from cb_core.util.clock import Clock
 from cb_core.util.logs import Warnings
-from cb_core.util.process import locked
+from cb_core.util.process import per_process_lock
 from cb_core.util.text import quoted
 
 Found = tuple[Any] | None  # A result may itself be None.
@@ -61,6 +61,7 @@ class LastGood:
         self.keys = Keys(_OBJECTS_PER_ENTRY * most)
         self.warnings = Warnings()
         # Pickles, so that what one caller does to its result reaches no other. The oldest first.
+        self.locked = per_process_lock()
         self.kept: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,7 +118,7 @@ class Entry:
         data = None
         with self:
             data = pickle.dumps(_whole(result), pickle.HIGHEST_PROTOCOL)
-        with locked():
+        with owner.locked():
             owner.kept.pop(self._key, None)
             if data is not None:
                 owner.kept[self._key] = (self._clock.monotonic(), data)

@@ -10,10 +10,10 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, TypeVar
 
-from cb_core.circuit.policy import Policy
-from cb_core.guards.bulkhead import Slot
+from cb_core.guards.base import Guard, Guarded, Rejection
+from cb_core.guards.slots import Slot
 from cb_core.util.logs import log_bug
-from cb_core.util.process import locked, uwsgi_will_fork
+from cb_core.util.process import Locked, uwsgi_will_fork
 
 T = TypeVar("T")
 
@@ -64,10 +64,11 @@ class Job:
             self.error = None  # Or the job and the error's traceback would keep each other alive.
 
 
-class Pool:
-    """A thread whose caller still waits needs no limit here: the server limits the callers."""
+class Pool(Guard):
+    """As a guard, it limits the threads whose callers gave up. The server limits the others."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, locked: Locked) -> None:
+        self._locked = locked
         self._abandoned: set[Job] = set()
         self._name = name
         self._idle: list[queue.SimpleQueue[Job]] = []
@@ -77,8 +78,12 @@ class Pool:
         """How many jobs are still running after their callers gave up."""
         return len(self._abandoned)
 
-    def is_full(self, policy: Policy) -> bool:
-        return self.abandoned >= MAX_ABANDONED and self.abandoned >= (policy.max_concurrent or 0)
+    def admit(self, attempt: Guarded) -> Rejection | None:
+        limit = max(MAX_ABANDONED, attempt.policy.max_concurrent or 0)
+        if not attempt.needs_thread or self.abandoned < limit:
+            return None
+        reason = f"{self.abandoned} calls that timed out are still running"
+        return Rejection("full", reason, in_shadow_mode_too=True)
 
     def run(self, job: Job, seconds: float) -> None:
         """Start the job, and wait that long at most for it to end."""
@@ -101,7 +106,7 @@ class Pool:
 
     def give_up(self, job: Job, slot: Slot | None) -> bool:
         """Stop waiting for a job. If it is running, it keeps the slot, and the answer is true."""
-        with locked():
+        with self._locked():
             if not _pop(job.work) and _pop(job.awaited):
                 job.is_given_up, job.slot = True, slot
                 self._abandoned.add(job)
@@ -116,7 +121,7 @@ class Pool:
             if stays:
                 self._idle.append(inbox)
             if work and not _pop(job.awaited):
-                with locked():
+                with self._locked():
                     self._abandoned.discard(job)
                 if job.slot:
                     job.slot.release()
@@ -147,18 +152,18 @@ def _pop(items: list[T]) -> T | None:
 
 def _perform(job: Job, work: Callable[[], Any]) -> None:
     if preparations:
-        _do(preparations)
+        _run_hooks(preparations)
     try:
         job.result = work()
     except BaseException as error:
         job.error = error
     if cleanups:
-        _do(cleanups)
+        _run_hooks(cleanups)
 
 
-def _do(chores: list[Callable[[], object]]) -> None:
-    for chore in chores:
+def _run_hooks(hooks: list[Callable[[], object]]) -> None:
+    for hook in hooks:
         try:
-            chore()
+            hook()
         except Exception as error:
-            log_bug("Looking after a timeout's thread", error)
+            log_bug("Preparing or cleaning up a timeout's thread", error)

@@ -9,28 +9,29 @@ from typing import Any
 from cb_core.circuit.outcomes import peek
 from cb_core.circuit.policy import Policy
 from cb_core.util import values
-from cb_core.util.process import chance, locked
+from cb_core.util.process import Locked, chance
 
 LONGEST_PAUSE = 10.0  # Or `retry_delay`, if that is more. A worker is held meanwhile.
 FLOOR = 10  # Retries that the budget allows however few the calls, or `retries` if that is more.
 PERIOD = 5.0  # The budget counts this period and the one before.
 
 
-class Budget:
+class RetryBudget:
     """Keeps retries to a share of the recent calls, so that they cannot multiply an outage."""
 
-    def __init__(self) -> None:
+    def __init__(self, locked: Locked) -> None:
+        self._locked = locked
         self._ends = -inf
         self._calls = self._calls_before = self._retries = self._retries_before = 0
 
-    def earn(self, now: float) -> None:
+    def count_call(self, now: float) -> None:
         """Count a call. Without the lock, since a lost count only makes the budget stricter."""
         if now >= self._ends:
             self._roll(now)
         self._calls += 1
 
     def spend(self, policy: Policy, now: float) -> bool:
-        with locked():
+        with self._locked():
             self._roll(now)
             share = inf if policy.retry_budget is None else policy.retry_budget
             allowed = share * max(1, self._calls + self._calls_before)
@@ -40,7 +41,7 @@ class Budget:
             return True
 
     def _roll(self, now: float) -> None:
-        with locked():
+        with self._locked():
             if now < self._ends:
                 return
             follows = now < self._ends + PERIOD

@@ -1,12 +1,12 @@
-"""Decide which of one breaker's calls the operator's rules refuse. Used under the lock."""
+"""Decide which of one breaker's calls the operator's rules refuse."""
 
 from collections.abc import Sequence
 
 from cb_core.circuit import latency
-from cb_core.circuit.machine import Refusal
 from cb_core.config.priorities import Priority
 from cb_core.fleet.shed_rule import StoredRule
-from cb_core.util.process import chance
+from cb_core.guards.base import Guard, Guarded, Rejection
+from cb_core.util.process import Locked, chance
 from cb_core.util.values import show_share
 
 ENOUGH_CALLS = 5  # With fewer, a worker goes by what the fleet had measured.
@@ -14,33 +14,39 @@ RETRY_AFTER = 5.0  # What a refused caller is told, unless the rule ends sooner.
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-class Shedder:
-    __slots__ = ("_dials", "_name", "_recent")
-
-    def __init__(self, name: str, recent: latency.Recent) -> None:
+class Shedder(Guard):
+    def __init__(
+        self, name: str, rules: Sequence[StoredRule], recent: latency.Recent, locked: Locked
+    ) -> None:
         self._name = name
+        self._rules = rules  # Those for this service. The sync keeps the list up to date.
         self._recent = recent
+        self._locked = locked
         self._dials: dict[Priority, float] = {}
 
-    def in_force(self, rules: Sequence[StoredRule], now: float) -> list[StoredRule]:
-        """Choose the rules for this breaker, from those for this service."""
-        live = [each for each in rules if now < each.until and each.rule.covers(self._name)]
+    def admit(self, attempt: Guarded) -> Rejection | None:
+        with self._locked():
+            return self._refusal(self.in_force(attempt.started), attempt.priority, attempt.started)
+
+    def in_force(self, now: float) -> list[StoredRule]:
+        """Return the rules that apply to this breaker. Call it under the lock."""
+        live = [each for each in self._rules if now < each.until and each.rule.covers(self._name)]
         return [each for each in live if self._is_slow_enough(each)]
 
-    def refusal(self, rules: Sequence[StoredRule], level: Priority, now: float) -> Refusal | None:
+    def _refusal(self, rules: list[StoredRule], level: Priority, now: float) -> Rejection | None:
         named = [each for each in rules if level in each.rule.priorities]
         if not named:
             return None
         strongest = max(named, key=lambda each: each.rule.share)
-        # Steps of the golden ratio hit the share within a few calls, as a die would not, and have
-        # no period that a page's own pattern of calls could fall in with.
+        # Unlike random draws, steps of the golden ratio hit the share within a few calls. They have
+        # no period, so they cannot line up with a page's own pattern of calls.
         dial = self._dials[level] = ((self._dials.get(level) or chance.random()) + _GOLDEN) % 1
         rule = strongest.rule
         if dial >= rule.share:
             return None
         why = f" ({rule.reason})" if rule.reason else ""
         reason = f"an operator is shedding {show_share(rule.share)} of {level} calls{why}"
-        return Refusal(reason, min(RETRY_AFTER, strongest.until - now))
+        return Rejection("shed", reason, min(RETRY_AFTER, strongest.until - now))
 
     def _is_slow_enough(self, each: StoredRule) -> bool:
         if each.rule.slower_than is None:

@@ -17,7 +17,7 @@ from cb_core.history.account import DAY, DELTAS, KEEP, MINUTES, RECEIPTS, Accoun
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page, Store, StoreBusyError, new_mark
 from cb_core.stores.busy import describe_store_error
-from cb_core.util.process import PerProcess, chance, locked
+from cb_core.util.process import PerProcess, chance
 
 log = logging.getLogger("breakerboard")
 
@@ -65,13 +65,15 @@ class Recorder:
         view: View,
         now: Callable[[], float],
         most: int,
-        drain: Callable[[], None],
+        drain: Callable[[], object],
     ) -> None:
         self._store = store
         self._view = view
         self._now = now
         self._most = most
-        self._drain = drain  # Has the breakers count the successes in their lanes.
+        self._drain = (
+            drain  # Has the breakers count the successes that their fast paths have buffered.
+        )
         self._process = PerProcess(_Process)
 
     # For the breakers, under the lock. Times are this process's.
@@ -92,7 +94,7 @@ class Recorder:
     def interval(self, subject: Subject, kind: str, start: float, end: float) -> None:
         offset = self._view.offset
         if end > start > -inf:
-            with locked():
+            with self._view.locked():
                 account = self._account(subject, end + offset)
                 account.add_spells(kind, [(start + offset, end + offset)])
 
@@ -164,7 +166,7 @@ class Recorder:
         self._deliver(process)
         self._drain()
         taken: dict[str, Account] = {}
-        with locked():
+        with self._view.locked():
             # Busy breakers keep making accounts, so a cycle ends with those that it began with.
             due = process.left or len(process.accounts)
             for name in list(process.accounts):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from cb_core.calls.breaker import Breaker
+from cb_core.calls.site import CallSite
 from cb_core.circuit.policy import FIELDS
 from cb_core.config.priorities import read_priority
 from cb_core.errors import ConfigError
@@ -25,7 +26,7 @@ class Breakers(Protocol):
 
 class Route(NamedTuple):
     pattern: str
-    breaker: Breaker | None  # None: what it matches is left unprotected.
+    site: CallSite | None  # None: what it matches is left unprotected.
 
     @property
     def is_path(self) -> bool:
@@ -43,24 +44,26 @@ class Routes:
         self.all: list[Route] = []
         for pattern, target in (given or {}).items():
             try:
-                self._add(Route(_pattern(pattern), _breaker(breakers, target)))
+                self._add(Route(_pattern(pattern), _site_for(breakers, target)))
             except ConfigError as error:
                 raise ConfigError(f"{error} (in the route {_shown(pattern)})") from None
-        self._searched = [(route.pattern, route.is_path, route.breaker) for route in self.all]
+        self._searched = [(route.pattern, route.is_path, route.site) for route in self.all]
 
     def _add(self, route: Route) -> None:
         for earlier in self.all:
             is_alike = earlier.is_path == route.is_path and matches(earlier.pattern, route.pattern)
             if is_alike or earlier.pattern in ("*", "/*"):
-                raise ConfigError(f"It can never match, since {earlier.pattern!r} comes before it.")
+                raise ConfigError(
+                    f"It can never match, since {earlier.pattern!r} comes before it. Put it first."
+                )
         self.all.append(route)
 
-    def find(self, path: str, name: str | None = None) -> Breaker | None:
-        """Return the breaker of the first pattern that fits the path or the view's name."""
-        for pattern, is_path, breaker in self._searched:
+    def find(self, path: str, name: str | None = None) -> CallSite | None:
+        """Return the call site of the first pattern that fits the path or the view's name."""
+        for pattern, is_path, site in self._searched:
             subject = path if is_path else name
             if subject == pattern or (subject is not None and matches(pattern, subject)):
-                return breaker
+                return site
         return None
 
     def unknown(self, names: Iterable[str]) -> list[str]:
@@ -94,17 +97,17 @@ def _pattern(given: object) -> str:
     return pattern
 
 
-def _breaker(breakers: Breakers, target: object) -> Breaker | None:
+def _site_for(breakers: Breakers, target: object) -> CallSite | None:
     if target is None:
         return None
     if isinstance(target, tuple | list) and len(target) == 2:
         target = dict(zip(("breaker", "priority"), target, strict=True))
     if not isinstance(target, Mapping):
-        return breakers.get(clean_name(target))
+        return breakers.get(clean_name(target))._site
     for field in FIELDS.keys() & target.keys():
         raise ConfigError(f"{field} belongs in the breaker's own settings.")
     named = values.known_keys(target, ("breaker", "priority"), "key")
     if "breaker" not in named:
-        raise ConfigError("The key breaker is missing.")
+        raise ConfigError('The key breaker is missing. Write {"breaker": "a name"}.')
     level = named.get("priority")
-    return breakers.get(named["breaker"], priority=level and read_priority(level))
+    return breakers.get(named["breaker"], priority=level and read_priority(level))._site

@@ -16,7 +16,7 @@ from cb_core.stores.base import Store
 from cb_core.stores.busy import describe_store_error, retry_while_busy
 from cb_core.stores.parking import ParkStore, Pile, Row, UnknownResultError
 from cb_core.util.logs import Warnings
-from cb_core.util.process import PerProcess, locked
+from cb_core.util.process import Locked, PerProcess
 
 T = TypeVar("T")
 
@@ -29,7 +29,8 @@ watchers: dict[object, list[tuple["ParkQueue", str]]] = {}
 
 
 class ParkQueue:
-    def __init__(self, store: Store, now: Callable[[], float]) -> None:
+    def __init__(self, store: Store, now: Callable[[], float], locked: Locked) -> None:
+        self._locked = locked
         self.origin = store
         self.now = now  # By the breakers' store.
         # A framework's way to give each replayed call what a request would have.
@@ -39,7 +40,9 @@ class ParkQueue:
         self._allowed: dict[tuple[str, int], int] = {}  # Calls until a backlog is counted again.
         self._last_place = 0
         self._warnings = Warnings()
-        self._health = PerProcess(lambda: StoreHealth(lambda: self.ask(methodcaller("ping"))))
+        self._health = PerProcess(
+            lambda: StoreHealth(lambda: self.ask(methodcaller("ping")), locked)
+        )
 
     @property
     def store(self) -> ParkStore:
@@ -86,7 +89,7 @@ class ParkQueue:
     def _take_room(self, name: str, most: int) -> None:
         # Counting a long backlog is slow, and a stored count would be one row that every
         # transaction waits for. So each count buys this process a hundredth of the room left.
-        with locked():
+        with self._locked():
             allowed = self._allowed[name, most] = self._allowed.get((name, most), 0) - 1
         if allowed < 0:
             held = self._ask_for_a_caller(lambda store: store.count(name))
@@ -96,7 +99,7 @@ class ParkQueue:
 
     def back(self, id: str, behind: str = "") -> str:
         """Return a place at the back of the queue, whatever the clocks say of `behind`."""
-        with locked():
+        with self._locked():
             last = max(self._last_place, int(behind[:_TIME_DIGITS] or "0", 16))
             self._last_place = micros = max(last + 1, int(self.now() * 1e6))
         return f"{micros:0{_TIME_DIGITS}x}{id[:16]}"

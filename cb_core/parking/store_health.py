@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from math import inf
 
 from cb_core.errors import StoreError
-from cb_core.util.process import locked, uwsgi_will_fork
+from cb_core.util.process import Locked, uwsgi_will_fork
 
 SLOW_SECONDS = 0.25  # A store that fails faster costs a caller nothing, so each may try it.
 _TRUSTED_SECONDS = 15.0  # A check that has hung for this long says nothing about the present.
@@ -21,7 +21,8 @@ class StoreHealth:
     ends that at once, and an old failure never turns a call away.
     """
 
-    def __init__(self, ping: Callable[[], object]) -> None:
+    def __init__(self, ping: Callable[[], object], locked: Locked) -> None:
+        self._locked = locked
         self._ping = ping
         self._down_until = -inf
         self._last_call = -inf
@@ -41,7 +42,7 @@ class StoreHealth:
             raise
 
     def _start_checking(self, why: str) -> None:
-        with locked():
+        with self._locked():
             now = time.monotonic()
             if now < self._down_until:
                 return

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from cb_core.config.declaration import Declaration, read_layer, read_layers
 from cb_core.config.mistyped import mistyped_settings
-from cb_core.registry.base import BaseRegistry, all_base_registries
+from cb_core.registry.base import BaseRegistry, all_base_registries, configuring
 from cb_core.runtime.worker import Worker
 from cb_core.stores import Store, open_store
 from cb_core.stores.base import Record
 from cb_core.util import values
 from cb_core.util.clock import Clock, SystemClock
 from cb_core.util.logs import Warnings
-from cb_core.util.process import locked
 from cb_core.util.text import clean_name, clean_note
 
 if TYPE_CHECKING:
@@ -62,7 +61,7 @@ class Registry(BaseRegistry):
             "max_breakers": max_breakers,
         }
         self._own = self._new_worker(store, park_store)
-        self._own.add_overrides(self._overrides)
+        self._own.table.overrides.append(self._overrides)
         self._names_in_settings = dict.fromkeys(map(clean_name, breakers or ()))
         self._names_in_code: set[str] = set()
         self._warnings = Warnings()
@@ -112,11 +111,11 @@ class Registry(BaseRegistry):
         if switches:
             new.store.write(switches, [])
         old.retire()
-        with locked():
+        with configuring():
             new.inherit(old)
             self._own = new
-            for home in all_base_registries():
-                home._empty_gates()
+            for registry in all_base_registries():
+                registry._forget_fast_paths()
 
     def _worker(self) -> Worker:
         return self._own
@@ -125,7 +124,7 @@ class Registry(BaseRegistry):
         return worker is self._own
 
     def _declare(self, name: str, declaration: Declaration) -> None:
-        self._own.declare(name, declaration)
+        self._own.table.declare(name, declaration)
         self._names_in_code.add(name)
 
     def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
@@ -133,15 +132,14 @@ class Registry(BaseRegistry):
             self._warnings.once(warning, warning)
 
     def _mistyped_settings(self, name: str | None = None) -> list[str]:
-        with locked():
-            suspects = sorted(self._names_in_code) if name is None else [name]
-            unused = [
-                given
-                for given in self._names_in_settings
-                if given not in self._names_in_code
-                # An adapter declares none of the names that it calls.
-                and not ((cell := self._own.states.get(given)) and cell.activity())
-            ]
+        suspects = sorted(self._names_in_code.copy()) if name is None else [name]
+        unused = [
+            given
+            for given in self._names_in_settings
+            if given not in self._names_in_code
+            # An adapter declares none of the names that it calls.
+            and not ((state := self._own.states.get(given)) and state.activity())
+        ]
         return mistyped_settings(
             unused, [each for each in suspects if each not in self._names_in_settings]
         )
@@ -158,7 +156,7 @@ class Registry(BaseRegistry):
 
 def all_registries() -> list[Registry]:
     return [
-        home
-        for home in all_base_registries()
-        if isinstance(home, Registry) and hasattr(home, "_own")
+        registry
+        for registry in all_base_registries()
+        if isinstance(registry, Registry) and hasattr(registry, "_own")
     ]

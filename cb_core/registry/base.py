@@ -8,17 +8,19 @@ from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from cb_core.calls import decorator
-from cb_core.calls.breaker import NO_LANE, Breaker, BreakerRef
+from cb_core.calls.breaker import Breaker
 from cb_core.calls.catalog import Catalog
-from cb_core.config.declaration import TIMEOUT, Declaration
+from cb_core.calls.site import SHUT, BreakerRef, CallSite
+from cb_core.config.declaration import NO_DECLARATION, TIMEOUT, Declaration
 from cb_core.control import Control
 from cb_core.errors import ConfigError
-from cb_core.events.listeners import Listener, Listeners, hear_rejections
+from cb_core.events.listeners import Listener, Listeners, note_a_listener
 from cb_core.runtime.options import CallOptions, read_options
-from cb_core.runtime.worker import Override, Worker
+from cb_core.runtime.state_table import Override
+from cb_core.runtime.worker import Worker
 from cb_core.supervision.component import Component
 from cb_core.supervision.plan import read_plan
-from cb_core.util.process import locked
+from cb_core.util.process import per_process_lock
 from cb_core.util.text import clean_name, quoted
 
 if TYPE_CHECKING:
@@ -31,7 +33,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 L = TypeVar("L", bound=Listener)
 
-_homes: WeakValueDictionary[str, "BaseRegistry"] = WeakValueDictionary()
+# Held while breakers are declared or registries are swapped, which may span several registries. It
+# is taken before a registry's own lock, and no call takes it.
+configuring = per_process_lock()
+
+_by_token: WeakValueDictionary[str, "BaseRegistry"] = WeakValueDictionary()
 
 
 class BaseRegistry(ABC):
@@ -39,11 +45,12 @@ class BaseRegistry(ABC):
         self._catalog = Catalog()
         self.control = Control(self._worker, self._catalog)
         self._listeners = Listeners()
-        self._gates: dict[str, BreakerRef] = {}
+        self._refs: dict[str, BreakerRef] = {}
+        self._declarations: dict[str, Declaration] = {}
         self._handles: dict[str, Breaker] = {}  # Those without options.
         self._overrides: list[Override] = []
         self._token = uuid4().hex
-        _homes[self._token] = self
+        _by_token[self._token] = self
 
     @overload
     def protect(self, name: F, /) -> F: ...
@@ -60,8 +67,9 @@ class BaseRegistry(ABC):
         def decorate(fn: Any) -> Any:
             own = key or clean_name(decorator.default_name(fn))
             said = declaration.allowing(TIMEOUT) if decorator.can_be_cancelled(fn) else declaration
-            breaker = self._breaker(own, call_options, said)
-            return decorator.wrap(breaker, fn, self._catalog.add_function)
+            return decorator.wrap(
+                self._site(own, call_options, said), fn, self._catalog.add_function
+            )
 
         return decorate(name) if bare else decorate
 
@@ -69,7 +77,7 @@ class BaseRegistry(ABC):
         """Return a handle that holds these call-site options over the name's shared state."""
         if not options and type(name) is str and (known := self._handles.get(name)):
             return known
-        breaker = self._breaker(clean_name(name), *read_options(options))
+        breaker = Breaker(self._site(clean_name(name), *read_options(options)))
         if not options and name == breaker.name:
             self._handles[name] = breaker
         return breaker
@@ -137,7 +145,7 @@ class BaseRegistry(ABC):
     def subscribe(self, listener: L) -> L:
         """Call `listener` with every event. It returns the listener, so it works as a decorator."""
         self._listeners.add(listener)
-        hear_rejections()
+        note_a_listener()
         return listener
 
     def unsubscribe(self, listener: Listener) -> None:
@@ -162,24 +170,27 @@ class BaseRegistry(ABC):
     def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
         """Log each name in the settings that looks like a mistyping of this one, or of any."""
 
-    def _breaker(self, name: str, options: CallOptions, declaration: Declaration) -> Breaker:
-        if any(declaration) or name not in self._gates:
+    def _site(self, name: str, options: CallOptions, declaration: Declaration) -> CallSite:
+        known = self._declarations.get(name)
+        if known is None or not declaration.is_in(known):
             first_use = partial(self._worker_at_first_use, name)
-            with locked():
+            with configuring():
                 self._declare(name, declaration)
-                self._gates.setdefault(name, BreakerRef(name, first_use, self._is_fixed))
-        return Breaker(self._gates[name], options)
+                self._refs.setdefault(name, BreakerRef(name, first_use, self._is_fixed))
+                known = self._declarations.get(name, NO_DECLARATION)
+                self._declarations[name] = known.merged(declaration, name)
+        return CallSite(self._refs[name], options)
 
     def _worker_at_first_use(self, name: str) -> Worker:
         """Names are compared only now, when the modules that declare them have been imported."""
         worker = self._worker()
-        self._gates[name].find = self._worker
+        self._refs[name].find_worker = self._worker
         self._warn_of_mistyped_settings(name)
         return worker
 
-    def _empty_gates(self) -> None:
-        for gate in self._gates.values():
-            gate.lane = NO_LANE
+    def _forget_fast_paths(self) -> None:
+        for ref in self._refs.values():
+            ref.fast_path = SHUT
 
     # A copied or pickled session keeps its adapter, which must go on using the same breakers.
 
@@ -190,20 +201,20 @@ class BaseRegistry(ABC):
         return _revive, (self._token, self._recipe())
 
     def _recipe(self) -> "Callable[[], BaseRegistry] | None":
-        """Return a picklable way to make this home's equal in another process."""
+        """Return a picklable way to make this registry's equal in another process."""
         return None
 
 
 def all_base_registries() -> list[BaseRegistry]:
-    return [home for reference in _homes.valuerefs() if (home := reference())]
+    return [registry for reference in _by_token.valuerefs() if (registry := reference())]
 
 
 def _revive(token: str, recipe: Callable[[], BaseRegistry] | None) -> BaseRegistry:
-    home = _homes.get(token)
-    if home is None:
+    registry = _by_token.get(token)
+    if registry is None:
         if recipe is None:
             raise ConfigError(
                 "These breakers belong to another process. Mount the adapter in this one."
             )
-        home = _homes[token] = recipe()
-    return home
+        registry = _by_token[token] = recipe()
+    return registry

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 from cb_core.config.declaration import NO_DECLARATION, Declaration
 from cb_core.registry import Registry
-from cb_core.registry.base import BaseRegistry
+from cb_core.registry.base import BaseRegistry, configuring
 from cb_core.runtime.worker import Worker
 from cb_core.util import values
-from cb_core.util.process import locked
 
 # Each is the argument of `Registry` with the same name in lower case.
 SETTINGS = (
@@ -42,40 +41,42 @@ class DeferredRegistry(BaseRegistry):
 
     def __init__(self) -> None:
         super().__init__()
-        self._declarations: dict[str, Declaration] = {}
-        self._registries: WeakSet[Registry] = WeakSet()
+        self._attached: tuple[ref[Registry], ...] = ()  # Replaced whole, so calls need no lock.
+
+    @property
+    def _registries(self) -> list[Registry]:
+        return [registry for each in self._attached if (registry := each())]
 
     def close(self) -> None:
-        for registry in list(self._registries):
+        for registry in self._registries:
             registry.close()
 
     def _attach(self, registry: Registry) -> None:
-        with locked():
+        with configuring():
             for name, declaration in self._declarations.items():
                 registry._declare(name, declaration)
             registry._catalog.include(self._catalog)
-            registry._worker().add_overrides(self._overrides)
+            table = registry._worker().table
+            table.overrides.append(self._overrides)
+            if self._overrides:
+                table.adopt_settings()
             registry._listeners.add(self._listeners.forward)
-            self._registries.add(registry)
-            self._empty_gates()
+            self._attached = tuple(map(ref, {*self._registries, registry}))
+            self._forget_fast_paths()
 
     def _detach(self, registry: Registry) -> None:
-        with locked():
-            self._registries.discard(registry)
-            self._empty_gates()
+        with configuring():
+            self._attached = tuple(map(ref, {*self._registries} - {registry}))
+            self._forget_fast_paths()
 
     def _is_fixed(self, worker: Worker) -> bool:
-        with locked():
-            return [registry._worker() for registry in self._registries] == [worker]
+        return [registry._worker() for registry in self._registries] == [worker]
 
     def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
-        with locked():
-            registries = list(self._registries)
-        for registry in registries:
+        for registry in self._registries:
             registry._warn_of_mistyped_settings(name)
 
     def _declare(self, name: str, declaration: Declaration) -> None:
-        merged = self._declarations.get(name, NO_DECLARATION).merged(declaration, name)
+        self._declarations.get(name, NO_DECLARATION).merged(declaration, name)  # It may raise.
         for registry in self._registries:
             registry._declare(name, declaration)
-        self._declarations[name] = merged

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cb_core.circuit.outcomes import error_status, peek
 from cb_core.guards.retry import retry_after
-from cb_core.runtime.permit import Permit
+from cb_core.runtime.attempt import Attempt
 
 _DEEPEST_CAUSE = 5
 
@@ -16,18 +16,18 @@ class Undelivered(NamedTuple):
     is_final: bool = False  # The dependency refused the request itself, and would do so again.
 
 
-def undelivered(permit: Permit | None, result: object) -> Undelivered | None:
+def undelivered(attempt: Attempt | None, result: object) -> Undelivered | None:
     """Return None only if the call is known to have succeeded."""
-    if permit and permit._failed:
+    if attempt and attempt.failed:
         return Undelivered("is_failure refused the result")
-    if not (permit and permit._succeeded):
+    if not (attempt and attempt.succeeded):
         return Undelivered("Its outcome is not known: is_failure raised")
     status = response_status(result) or 0
     why = f"It returned a response with the status {status}"
     if status == 429:  # The request was not carried out, so it is safe to make it again.
         return Undelivered(why)
-    if status >= 400 and permit._options.is_failure is None:
-        return Undelivered(why, is_final=status not in permit._cell.policy.failure_statuses)
+    if status >= 400 and attempt.options.is_failure is None:
+        return Undelivered(why, is_final=status not in attempt.policy.failure_statuses)
     if isgenerator(result) or isasyncgen(result):
         return Undelivered("It returned a generator, whose work has not been done")
     return None

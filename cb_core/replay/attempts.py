@@ -54,7 +54,7 @@ class AttemptLog:
         counts = may_count and (
             notes.is_outrun
             or self.succeeded.get(row.name, -inf) > last
-            or self.last_success(function.breaker.name) > last
+            or self.last_success(function.breaker_name) > last
         )
         attempts = notes.attempts + 1
         due = self.store_time() + min(2.0 ** min(attempts - 1, 20), LONGEST_REST)

@@ -180,7 +180,7 @@ class Replayer:
     def _may_pass(self, attempt: Attempt) -> bool:
         queue, function = attempt.queue, attempt.function
         if self.is_wanted(queue.name) and queue.is_half_open is None:
-            self._read_status(queue, function.breaker.name)
+            self._read_status(queue, function.breaker_name)
         if function.is_async and event_loops.running():
             raise ConfigError(
                 f"Replay blocks, so it cannot run {function.name} from a coroutine. "
@@ -190,7 +190,10 @@ class Replayer:
 
     def _read_status(self, queue: ReplayQueue, breaker: str) -> None:
         """Look before a claim, or each pass of an outage would count as a refused call."""
-        status, backoff = self.worker.own_status(self.worker.declare(breaker)), queue.backoff
+        status, backoff = (
+            self.worker.statuses.own(self.worker.table.declare(breaker)),
+            queue.backoff,
+        )
         queue.is_half_open = status.mode is Mode.AUTO and status.state is State.HALF_OPEN
         if backoff.pauses and self.last_success(breaker) > backoff.failed_at:
             backoff.forget_failures()
@@ -211,7 +214,7 @@ class Replayer:
         if queue.may_postpone:
             queue.put_last(row)
             return True
-        if queue.is_half_open and self.has_callers(function.breaker.name):
+        if queue.is_half_open and self.has_callers(function.breaker_name):
             self.result.refused[queue.name] = "the probe is left to a call that has not failed"
             return True
         return False
@@ -264,7 +267,7 @@ class Replayer:
             raise
         self.tried[row.name] += 1
         queue.inner_refusals = 0
-        if failure := answers.undelivered(call._permit, result):
+        if failure := answers.undelivered(call.attempt, result):
             if failure.is_final:
                 queue.is_half_open, notes = None, self._attempts.after_failure(attempt, failure.why)
                 self._attempts.put_back(claim, notes, function, is_final=True)
@@ -279,7 +282,7 @@ class Replayer:
         return None
 
     def _lease(self, function: Parkable) -> float:
-        policy = self.worker.states[function.breaker.name].policy
+        policy = self.worker.states[function.breaker_name].policy
         longest = ((policy.timeout or 0) + policy.max_wait) * (policy.retries + 1)
         return max(function.park.lease, 2 * longest)
 
@@ -301,7 +304,7 @@ class Replayer:
 
     def _raised(self, attempt: Attempt, call: Call, error: BaseException) -> None:
         queue, claim, notes, function = attempt
-        if call._permit is None and isinstance(error, RejectedError):  # Nothing ran.
+        if call.attempt is None and isinstance(error, RejectedError):  # Nothing ran.
             self.result.refused[queue.name] = error.reason
             self._attempts.write(revised(claim, notes, WAITING))
             return
@@ -315,7 +318,7 @@ class Replayer:
         queue.inner_refusals = queue.inner_refusals + 1 if inner else 0
         if inner and queue.inner_refusals >= _REFUSALS:
             self.result.refused[queue.name] = f"{inner.name!r} refuses its calls: {inner.reason}"
-        is_counted = bool(call._permit and call._permit._failed)
+        is_counted = bool(call.attempt and call.attempt.failed)
         self._undelivered(
             attempt, error, describe(error), may_be_outage=is_counted, may_count=not inner
         )
@@ -341,7 +344,7 @@ class Replayer:
             notes = self._attempts.after_failure(attempt, why, may_count=may_count)
             self._attempts.put_back(claim, notes, function)
         if was_probe or (may_be_outage and asked is None):
-            self._back_off(queue, function.breaker.name, was_probe=was_probe)
+            self._back_off(queue, function.breaker_name, was_probe=was_probe)
 
     def _back_off(self, queue: ReplayQueue, breaker: str, *, was_probe: bool) -> None:
         backoff, now = queue.backoff, self.worker.now()

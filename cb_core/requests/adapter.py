@@ -5,38 +5,43 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import urllib3
 from requests import PreparedRequest, Response
 from requests.adapters import BaseAdapter, HTTPAdapter
 
+from cb_core.calls.site import BreakerRef, CallSite
 from cb_core.circuit import policy
-from cb_core.config.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, RETRIES
+from cb_core.config.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, RETRIES, Declaration
 from cb_core.errors import ConfigError
 from cb_core.requests import errors
 from cb_core.requests.deadline import Deadline
-from cb_core.requests.exchange import Exchange, Site
-from cb_core.runtime.fast_path import FastPath
-from cb_core.runtime.options import read_options
-from cb_core.runtime.permit import Permit
-from cb_core.runtime.state import BreakerState
+from cb_core.requests.exchange import Exchange
+from cb_core.runtime.attempt import Attempt
+from cb_core.runtime.options import CallOptions, read_options
+from cb_core.runtime.state import BreakerState, Path
 from cb_core.runtime.worker import Worker
 from cb_core.util import values
 from cb_core.util.text import MAX_NAME, clean_name, quoted
-
-if TYPE_CHECKING:
-    from cb_core.registry.base import BaseRegistry
 
 DEFAULT_TIMEOUT = (3.0, 15.0)  # To connect, and between reads.
 _HTTP_ADAPTER_ARGUMENTS = ("pool_connections", "pool_maxsize", "max_retries", "pool_block")
 _MAX_GROUP = 100
 
 
+class Breakers(Protocol):
+    """What the adapter needs from a registry."""
+
+    def _worker(self) -> Worker: ...
+
+    def _site(self, name: str, options: CallOptions, declaration: Declaration) -> CallSite: ...
+
+
 class BreakerAdapter(HTTPAdapter):
     def __init__(
         self,
-        breakers: "BaseRegistry",
+        breakers: Breakers,
         name: str | Callable[[PreparedRequest], str | None] | None = None,
         *,
         group: str | None = None,
@@ -78,7 +83,7 @@ class BreakerAdapter(HTTPAdapter):
         self._name = name
         if not (name is None or callable(name)):
             self._name = clean_name(self._prefix + clean_name(name))
-            breakers._breaker(self._name, self._options, self._declaration)
+            breakers._site(self._name, self._options, self._declaration)
         super().__init__(**pooling)
 
     # What a pickle or a deep copy keeps.
@@ -99,53 +104,53 @@ class BreakerAdapter(HTTPAdapter):
     ) -> Response:
         route = {"verify": verify, "cert": cert, "proxies": proxies}
         worker, name = self._breakers._worker(), self._name_for(request)
-        cell = worker.states.get(name)
-        if cell and not stream and self._options.fallback is None and self._options.is_plain:
-            lane = cell.lane
-            started = lane.now()
-            if started < lane.until and self._declaration.is_in(cell.declaration):
-                return self._send_in_lane(worker, lane, started, request, timeout, route)
+        state = worker.states.get(name)
+        if state and not stream and self._options.fallback is None and self._options.is_plain:
+            path = state.fast_path
+            started = path.now()
+            if started < path.until and self._declaration.is_in(state.declaration):
+                return self._send_fast(worker, path, started, request, timeout, route)
 
         transmit = partial(self._transmit, request, stream, timeout, route)
-        with self._cell(worker, name) as cell:
-            if cell is None:
-                seconds = worker.policy_of(self._declaration).timeout
+        with self._state(worker, name) as state:
+            if state is None:
+                seconds = {**worker.context.defaults.policy, **self._declaration.values}.get(
+                    "timeout"
+                )
                 return transmit(Deadline(seconds) if seconds else None)
             credentials = (self._inner, repr(cert), repr(proxies or None))
-            site = Site(worker, cell, self._options)
+            site = self._site(worker, state)
             return Exchange(site, transmit, request, stream, credentials).send()
 
-    def _send_in_lane(
+    def _send_fast(
         self,
         worker: Worker,
-        lane: FastPath,
+        path: Path,
         started: float,
         request: PreparedRequest,
         timeout: Any,
         route: dict[str, Any],
     ) -> Response:
         """Send a request that has no guard. Any answer but a 2xx is left to an `Exchange`."""
-        cell = lane.cell
-        worker.runtime_names.hold(cell)
+        state = path.state
+        worker.runtime_names.hold(state)
         try:
             response = self._transmit(request, False, timeout, route, None)
             status = response.status_code
-            if is_good := status < 300 and status not in cell.policy.failure_statuses:
+            if is_good := status < 300 and status not in state.policy.failure_statuses:
                 _ = response.content  # A cut body must raise before a success is counted.
         except BaseException as error:
-            Permit(cell, lane.ticket, self._options, started)._raised(error)
+            Attempt(state, path.ticket, self._options, started).raised(error)
             raise
         else:
             if is_good:
-                ended = lane.now()
-                lane.succeed(ended - started, ended)
+                ended = path.now()
+                path.succeed(ended - started, ended)
                 return response
-            exchange = Exchange(
-                Site(worker, cell, self._options), lambda _: response, request, False, None
-            )
-            return exchange._attempt(Permit(cell, lane.ticket, self._options, started))
+            exchange = Exchange(self._site(worker, state), lambda _: response, request, False, None)
+            return exchange.run_attempt(Attempt(state, path.ticket, self._options, started))
         finally:
-            cell.holders.pop()
+            state.holders.pop()
 
     def _transmit(
         self,
@@ -184,9 +189,12 @@ class BreakerAdapter(HTTPAdapter):
             return _host_name(self._prefix, url)
         return _cached_host_name(self._prefix, origin)
 
-    def _cell(self, worker: Worker, name: str) -> AbstractContextManager[BreakerState | None]:
+    def _site(self, worker: Worker, state: BreakerState) -> CallSite:
+        return CallSite(BreakerRef.to(worker, state), self._options)
+
+    def _state(self, worker: Worker, name: str) -> AbstractContextManager[BreakerState | None]:
         if isinstance(self._name, str):
-            return nullcontext(worker.declare(name, self._declaration))
+            return nullcontext(worker.table.declare(name, self._declaration))
         if name not in worker.states:
             # A name that an operator has switched gets a breaker even when there is no room.
             worker.sync.wait(worker.wants_lease(name, self._options.probe))

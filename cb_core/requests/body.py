@@ -8,11 +8,11 @@ import requests
 import urllib3
 
 from cb_core.requests.deadline import Deadline
-from cb_core.runtime.permit import Stream
+from cb_core.runtime.stream import Stream
 
 
 def watch(raw: object, stream: Stream, deadline: Deadline | None) -> bool:
-    """Have the body settle the stream's permit, and tell whether it will."""
+    """Have the body settle the stream's attempt, and tell whether it will."""
     if type(raw) is not urllib3.HTTPResponse or raw.isclosed() or raw.length_remaining == 0:
         return False
     # Not a proxy: callers hand `raw` to code that wants the real thing.
@@ -61,10 +61,10 @@ class _WatchedBody(urllib3.HTTPResponse):
     def close(self) -> None:
         super().close()
         if not self._breakerboard.reading:
-            self._breakerboard.stream.permit.success()
+            self._breakerboard.stream.attempt.success()
 
     def __del__(self) -> None:
-        self._breakerboard.stream.permit._let_go()
+        self._breakerboard.stream.attempt.reader_left()
         super().__del__()
 
     @contextmanager
@@ -77,12 +77,12 @@ class _WatchedBody(urllib3.HTTPResponse):
                     yield
                 except urllib3.exceptions.HTTPError as error:
                     if deadline and deadline.has_passed():
-                        raise stream.permit._timed_out(deadline.seconds) from error
+                        raise stream.attempt.timed_out(deadline.seconds) from error
                     for theirs, ours in _TRANSLATIONS.items():
                         if isinstance(error, theirs):
-                            stream.permit._raised(ours(error))
+                            stream.attempt.raised(ours(error))
                     raise
         finally:
             reading.pop()
         if self.isclosed():
-            stream.permit.success()
+            stream.attempt.success()

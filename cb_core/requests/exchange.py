@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,46 +10,25 @@ import requests
 from requests import PreparedRequest, Response
 from requests.structures import CaseInsensitiveDict
 
-from cb_core.calls import admission
 from cb_core.calls.call import Call
+from cb_core.calls.site import CallSite
 from cb_core.errors import ConfigError, RejectedError
-from cb_core.guards.last_good import Entry, Found, LastGood
+from cb_core.guards.last_good import Found, LastGood
 from cb_core.guards.retry import retry_after
 from cb_core.requests import body
 from cb_core.requests.deadline import Deadline
-from cb_core.runtime import permit as permits
-from cb_core.runtime.options import Answer, CallOptions
-from cb_core.runtime.permit import Permit, Stream
-from cb_core.runtime.state import BreakerState
-from cb_core.runtime.worker import Worker
+from cb_core.runtime.attempt import Attempt
+from cb_core.runtime.options import Answer
+from cb_core.runtime.stream import Stream
 
 READS = ("GET", "HEAD", "OPTIONS")
 IDEMPOTENT = (*READS, "PUT", "DELETE", "TRACE")
 
 
-@dataclass(slots=True)
-class Site:
-    _worker: Worker
-    _own: BreakerState
-    _options: CallOptions
-
-    def _cell(self) -> BreakerState:
-        return self._own
-
-    def _pass(self) -> Permit:
-        if permit := permits.from_lane(self._own.lane, self._options):
-            return permit
-        self._worker.sync.wait(self._worker.wants_lease(self._own.name, self._options.probe))
-        return permits.admit(self._own, self._options)
-
-    async def _pass_async(self) -> Permit:
-        return self._pass()
-
-
 class Exchange(Call):
     def __init__(
         self,
-        site: Site,
+        site: CallSite,
         transmit: Callable[[Deadline | None], Response],
         request: PreparedRequest,
         stream: bool,
@@ -58,6 +38,7 @@ class Exchange(Call):
         self._request = request
         self._stream = stream
         self._credentials = credentials  # What says who is asking, besides the request.
+        self._body_start = _position(request.body)
         self._response: Response | None = None  # The last attempt's.
 
     def send(self) -> Response:
@@ -70,93 +51,91 @@ class Exchange(Call):
             is_real = response is self._response
             return response if is_real else _completed(response, self._request)
         # Not a rejection, and not chained to one: that would say that nothing ran.
-        name = self._site._cell().name
+        name = self.site.state().name
         raise requests.ConnectionError(
             f"The request was sent, but breaker {name!r} refused its redirect."
         )
 
-    def _admit(self) -> Permit:
-        return admission.seat(self._site._pass())
+    def times_out_on_a_thread(self) -> bool:
+        return False  # Each wait on the socket is limited instead.
 
-    def _attempt(self, permit: Permit) -> Response:
-        seconds = permit._cell.policy.timeout
-        deadline, stream = Deadline(seconds) if seconds else None, Stream(permit)
+    def run_attempt(self, attempt: Attempt) -> Response:
+        seconds = attempt.policy.timeout
+        deadline, stream = Deadline(seconds) if seconds else None, Stream(attempt)
         with stream:
             try:
-                response = self._exchange(permit, deadline)
+                response = self._exchange(attempt, deadline)
             except Exception as error:
                 if deadline and deadline.has_passed():
-                    raise permit._timed_out(deadline.seconds) from error
+                    raise attempt.timed_out(deadline.seconds) from error
                 raise
-        is_watched = stream.permit._unsettled or deadline
+        is_watched = stream.attempt.unsettled or deadline
         if not (is_watched and body.watch(response.raw, stream, deadline)):
-            stream.permit.success()
+            stream.attempt.success()
         return response
 
-    def _exchange(self, permit: Permit, deadline: Deadline | None) -> Response:
-        if self._retries:
+    def _exchange(self, attempt: Attempt, deadline: Deadline | None) -> Response:
+        if self.retries:
             self._prepare_again()
-        response: Response = self._fn(deadline)
+        response: Response = self.fn(deadline)
         self._response = response
         is_write = self._request.method not in READS
         if is_write and response.is_redirect and not _redirects(self._request):
             self._request.register_hook("response", _Redirected(id(self._request)))
 
-        failed = response.status_code in permit._cell.policy.failure_statuses
+        failed = response.status_code in attempt.policy.failure_statuses
         if failed:
-            permit._fail(None, f"HTTP {response.status_code}", retry_after(response))
+            attempt.fail(None, f"HTTP {response.status_code}", retry_after(response))
         # A session forgives a redirect's broken body, so that is not ours to raise.
-        if not (self._stream or response.is_redirect) and (permit._slot or not failed):
+        if not (self._stream or response.is_redirect) and (attempt.slot or not failed):
             _ = response.content  # Otherwise a cut body would raise after we had counted a success.
-        return response if failed else permit._returned(response)
+        return response if failed else attempt.returned(response)
 
     # Retries.
 
-    def _may_repeat(self) -> bool:
+    def may_repeat(self) -> bool:
         request = self._request
         is_whole = isinstance(request.body, bytes | str | None)
-        can_rewind = isinstance(request._body_position, int) and hasattr(request.body, "seek")
-        return request.method in IDEMPOTENT and (is_whole or can_rewind)
+        return request.method in IDEMPOTENT and (is_whole or self._body_start is not None)
 
-    def _is_bad(self, permit: Permit, outcome: object) -> bool:
+    def deserves_retry(self, attempt: Attempt, outcome: object) -> bool:
         # No outage, but the server has said when to come back.
         is_throttled = isinstance(outcome, Response) and outcome.status_code == 429
-        return permit._failed or (is_throttled and retry_after(outcome) > 0)
+        return attempt.failed or (is_throttled and retry_after(outcome) > 0)
 
     def _prepare_again(self) -> None:
         if self._response is not None:
             self._response.close()
-        if not isinstance(self._request.body, bytes | str | None):
+        if self._body_start is not None:
             requests.utils.rewind_body(self._request)
 
     # Fallbacks.
 
     def _is_refused_redirect(self, error: BaseException) -> bool:
-        is_ours = self._permit is None and isinstance(error, RejectedError)
+        is_ours = self.attempt is None and isinstance(error, RejectedError)
         return is_ours and _redirects(self._request) not in ([], [id(self._request)])
 
-    def _fallback(self, error: BaseException) -> Answer | None:
-        return None if self._is_refused_redirect(error) else super()._fallback(error)
+    def choose_fallback(self, error: BaseException) -> Answer | None:
+        return None if self._is_refused_redirect(error) else super().choose_fallback(error)
 
-    def _entry(self, last_good: LastGood) -> Entry | None:
+    def cache_key(self, last_good: LastGood) -> tuple[object, tuple[Any, ...]] | None:
         request = self._request
         if self._stream or request.method not in READS:
             return None
         source = (request.method, self._credentials)
         if last_good.key:
-            return self._entry_for(last_good, source, (request,))
-        headers = frozenset(request.headers.lower_items())
-        return self._entry_for(last_good, source, (request.url, headers, request.body))
+            return source, (request,)
+        return source, (request.url, frozenset(request.headers.lower_items()), request.body)
 
-    def _to_keep(self, result: Response) -> Found:
-        if not (super()._to_keep(result) and 200 <= result.status_code < 300):
+    def to_cache(self, result: Response) -> Found:
+        if not (super().to_cache(result) and 200 <= result.status_code < 300):
             return None
         # Not the response itself, which holds the request and so its credentials.
         headers = {k: v for k, v in result.headers.items() if k.lower() != "set-cookie"}
         fields = (result.status_code, result.reason, headers, result.encoding, result.content)
         return ((*fields, self._time()),)
 
-    def _from_kept(self, kept: Any) -> Response:
+    def from_cache(self, kept: Any) -> Response:
         if self._response is not None:
             self._response.close()
         response = Response()
@@ -166,7 +145,7 @@ class Exchange(Call):
         return response
 
     def _time(self) -> float:
-        return self._site._cell().around.clock.time()
+        return self.site.state().context.clock.time()
 
 
 @dataclass(frozen=True)
@@ -177,6 +156,14 @@ class _Redirected:
 
     def __call__(self, response: Response, **kwargs: Any) -> None:
         return None
+
+
+def _position(body: Any) -> int | None:
+    """Return where a body that is a file stands, if `requests` can rewind it."""
+    if hasattr(body, "seek") and hasattr(body, "__iter__"):
+        with suppress(OSError, AttributeError):
+            return int(body.tell())
+    return None
 
 
 def _redirects(request: PreparedRequest) -> list[int]:

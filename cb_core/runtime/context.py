@@ -1,24 +1,31 @@
-"""What a cell needs from its worker."""
+"""The parts of a worker that each of its breakers uses."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from cb_core.circuit import latency
 from cb_core.config.declaration import Layer
 from cb_core.events import StateChanged
 from cb_core.events.listeners import Listeners
 from cb_core.fleet.probes import Probes
 from cb_core.fleet.shed_rule import StoredRule
 from cb_core.fleet.sync import Sync
+from cb_core.guards.bulkhead import Bulkhead
+from cb_core.guards.chain import Guards
 from cb_core.guards.host_slots import HostSlots
-from cb_core.guards.state import Guards
+from cb_core.guards.pool import Pool
+from cb_core.guards.retry import RetryBudget
+from cb_core.guards.shedding import Shedder
 from cb_core.history.recorder import Recorder
 from cb_core.util.clock import Clock
 from cb_core.util.logs import Warnings
+from cb_core.util.process import Locked
 
 
 class WorkerContext(NamedTuple):
     now: Callable[[], float]
+    locked: Locked
     defaults: Layer
     sync: Sync
     listeners: Listeners
@@ -26,11 +33,17 @@ class WorkerContext(NamedTuple):
     probes: Probes | None  # None: the store is not shared, so there is no fleet.
     clock: Clock
     warnings: Warnings
-    scope: str  # Unlike any other worker's in this process.
+    cache_scope: str  # Keeps `last_good` results apart from other registries'.
     host_key: Callable[[], str]  # Equal in the workers that share a host's slots.
     recorder: Recorder
-    rules: list[StoredRule]  # Those that bind this worker's service.
+    rules: list[StoredRule]  # The shedding rules that apply to this worker's service.
 
-    def new_guards(self, name: str, made_at_run_time: bool) -> Guards:
+    def new_guards(self, name: str, recent: latency.Recent, made_at_run_time: bool) -> Guards:
         warn = partial(self.warnings.once, HostSlots)
-        return Guards(name, HostSlots(lambda: self.host_key() + name, made_at_run_time, warn))
+        host_slots = HostSlots(lambda: self.host_key() + name, made_at_run_time, warn)
+        return Guards(
+            Shedder(name, self.rules, recent, self.locked),
+            Pool(name, self.locked),
+            Bulkhead(host_slots, self.locked),
+            RetryBudget(self.locked),
+        )

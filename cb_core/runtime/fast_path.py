@@ -1,69 +1,85 @@
-"""All that a healthy call, or a refused one, touches. It takes no lock."""
+"""All that a healthy call, or a refused one, touches. It takes no lock.
 
-from collections.abc import Callable, Iterable
+The breaker's state decides ahead of time what calls will be told, and until when. A call compares
+the clock with that deadline, and leaves its result in a buffer that the state counts later.
+"""
+
+from collections.abc import Callable
 from math import inf
-from typing import TYPE_CHECKING
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from cb_core.circuit.machine import Ticket
-from cb_core.circuit.window import Counts
-from cb_core.errors import CircuitOpenError, newest_rejection
-from cb_core.events import CallRejected, listeners
+from cb_core.errors import CircuitOpenError, RejectedError, newest_rejection
+from cb_core.events import listeners
 
-if TYPE_CHECKING:
-    from cb_core.runtime.state import BreakerState
-
-BUFFER = 1024  # Calls that may wait to be folded into the circuit.
+BUFFER = 1024  # Calls that may wait to be counted.
 
 _without_init = BaseException.__new__
 
 
-class FastPath:
-    """A call that starts before `open_until` is admitted on `ticket`, and a success only leaves
-    its duration here. Before `until` it has no guard to pass either. One that starts before
-    `barred_until` is refused, and only leaves its time. Anything unusual shuts the lane, which
-    sends calls to `BreakerState.admit`.
-    """
+class Owner(Protocol):
+    def count_buffered(self, path: Any) -> None: ...
+
+    def announce_rejection(self, error: RejectedError, *, shadow: bool) -> None: ...
+
+
+S = TypeVar("S", bound=Owner)
+
+
+class Failure(NamedTuple):
+    started: float
+    duration: float
+    ended: float
+    successes_before: int  # In the buffer.
+
+
+class FastPath(Generic[S]):
+    """Each ticket has its own. Anything unusual shuts it, which sends calls to the general path."""
 
     __slots__ = (
-        "bar",
-        "barred_until",
-        "cell",
+        "admits_until",
         "durations",
         "ended",
+        "failures",
         "limit",
         "now",
-        "open_until",
+        "refusal",
         "refused",
+        "refuses_until",
         "slow",
+        "state",
         "ticket",
         "until",
     )
 
-    cell: "BreakerState"  # Unset on a lane that admits nothing.
-    bar: tuple[str, float, float, str | None, str]  # Name, end, longest wait, last error, reason.
+    state: S  # Unset on a path that belongs to no breaker, and so is always shut.
+    refusal: tuple[str, float, float, str | None, str]  # Name, end, longest wait, error, reason.
 
     def __init__(self, now: Callable[[], float], ticket: Ticket) -> None:
         self.now = now
         self.ticket = ticket
-        self.until = self.open_until = self.barred_until = -inf
-        self.durations: list[float] = []
-        self.refused: list[float] = []
+        self.admits_until = -inf  # The circuit admits a call that starts earlier, on `ticket`.
+        self.until = -inf  # The same, and the call has no guard to pass either.
+        self.refuses_until = -inf
+        self.durations: list[float] = []  # Of successes.
         self.ended = -inf  # When the newest success did.
-        self.slow = inf  # A success that took longer,
-        self.limit = 0  # or that makes the buffer longer, must call `cell.fold` at once.
+        self.failures: list[Failure] = []  # That cannot open the circuit. Used under the lock.
+        self.refused: list[float] = []  # Their times.
+        self.slow = inf  # A success that took longer is counted at once,
+        self.limit = 0  # and so is one that makes the buffer longer than this.
 
     def shut(self) -> None:
-        self.until = self.open_until = self.barred_until = -inf
+        self.until = self.admits_until = self.refuses_until = -inf
 
     def succeed(self, took: float, ended: float) -> None:
         self.ended = ended
         self.durations.append(took)
         if took > self.slow or len(self.durations) > self.limit:
-            self.cell.fold(self)
+            self.state.count_buffered(self)
 
     def rejection(self, now: float) -> CircuitOpenError:
-        """Count and announce a call that starts before `barred_until`, and return its error."""
-        name, end, longest, last_error, reason = self.bar
+        """Count and announce a call that starts before `refuses_until`, and return its error."""
+        name, end, longest, last_error, reason = self.refusal
         wait = end - now if end < inf else longest
         # Not through `__init__`, which would double a refusal's cost.
         error = _without_init(CircuitOpenError, name, wait, last_error, reason)
@@ -76,10 +92,10 @@ class FastPath:
         if (noted := newest_rejection.get()) is not None:
             noted[:] = [error]
         self.refused.append(now)
-        if len(self.refused) > BUFFER or self.cell.lane is not self:
-            self.cell.fold(self)
-        if listeners.rejections_are_heard:
-            self.cell.around.listeners.emit(CallRejected(name, error, False))
+        if len(self.refused) > BUFFER or self.refuses_until == -inf:
+            self.state.count_buffered(self)
+        if listeners.anyone_listens:
+            self.state.announce_rejection(error, shadow=False)
         return error
 
 
@@ -88,8 +104,3 @@ def drain(buffer: list[float]) -> list[float]:
     taken = buffer[:]
     del buffer[: len(taken)]
     return taken
-
-
-def count(durations: list[float], slow_call: float | None) -> Counts:
-    slow: Iterable[bool] = () if slow_call is None else (took > slow_call for took in durations)
-    return Counts(calls=len(durations), slow=sum(slow), seconds=sum(durations))

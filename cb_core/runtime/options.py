@@ -27,7 +27,7 @@ from cb_core.errors import (
     RejectedError,
 )
 from cb_core.guards.last_good import LastGood, last_good
-from cb_core.parking.park import Park, is_replaying
+from cb_core.parking.park import Park
 from cb_core.util import values
 from cb_core.util.text import describe
 
@@ -61,18 +61,10 @@ class CallOptions:
     priority: Priority | None = None
     named: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that its code names,
     wanted: frozenset[str] = frozenset()  # and those that it also turns on.
-    is_plain: bool = True  # It asks for nothing that a lane would leave out.
+    is_plain: bool = True  # It asks for nothing that the fast path leaves out.
     # The requests adapter has its own errors, and keeps URLs out of descriptions.
     errors: Errors = _PLAIN_ERRORS
     describe: Callable[[BaseException], str] = describe
-
-    @property
-    def failure_is_evidence(self) -> bool:
-        """Tell whether a failure may move the circuit. If not, it is only counted and reported.
-
-        A replay's payload may be at fault, also in the calls that it makes through other breakers.
-        """
-        return not is_replaying.get()
 
     def fallback_for(self, error: BaseException, *, rejected: bool) -> Answer | None:
         if isinstance(self.fallback, Mapping):
@@ -84,7 +76,8 @@ class CallOptions:
         for fallback in _answers(self.fallback):
             if inspect.iscoroutinefunction(fallback) or inspect.isasyncgenfunction(fallback):
                 raise ConfigError(
-                    f"Invalid fallback={fallback.__name__}: it is async and the call is not."
+                    f"Invalid fallback={fallback.__name__}: it is async and the call is not. "
+                    "Give a plain function."
                 )
 
     def check_fits(self, what: str, *, can_time_out: bool = False) -> None:
@@ -104,7 +97,9 @@ class CallOptions:
                 "Protect a function."
             )
         if self.park:
-            raise ConfigError(f"park cannot apply to {what}, which cannot be replayed.")
+            raise ConfigError(
+                f"park cannot apply to {what}, which cannot be replayed. Protect a function."
+            )
 
 
 NO_OPTIONS = CallOptions()

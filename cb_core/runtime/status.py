@@ -81,7 +81,7 @@ class Status:
         return self.failures / self.calls if self.calls else None
 
 
-class Picture(NamedTuple):
+class StatusInputs(NamedTuple):
     """What a worker knows of a breaker."""
 
     name: str
@@ -103,8 +103,8 @@ def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
     return rank, is_well, status.mode is Mode.AUTO, -failing, status.name
 
 
-def combine(picture: Picture, now: float, offset: float) -> Status:
-    name, declared, origins, settings, fleet, reports, problem, stale, pulled_at = picture
+def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
+    name, declared, origins, settings, fleet, reports, problem, stale, pulled_at = inputs
     policy = Policy(**{**declared, **settings.tuning})
     mode = settings.mode_at(now)
     overridden = mode is not Mode.AUTO

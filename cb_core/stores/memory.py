@@ -6,7 +6,7 @@ from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Rev
 from cb_core.stores.memory_parking import MemoryParking
 from cb_core.stores.parking import ParkStore
 from cb_core.util.clock import Clock, SystemClock
-from cb_core.util.process import locked
+from cb_core.util.process import per_process_lock
 
 
 class MemoryStore(Store):
@@ -19,7 +19,8 @@ class MemoryStore(Store):
         self._reports: dict[tuple[str, str], Report] = {}
         self._journal: dict[str, JournalEntry] = {}
         self._shelves: dict[str, dict[str, Page]] = {}
-        self._parking = MemoryParking(self._clock)
+        self.locked = per_process_lock()
+        self._parking = MemoryParking(self._clock, self.locked)
 
     def __str__(self) -> str:
         return "the memory store"
@@ -28,14 +29,14 @@ class MemoryStore(Store):
         return self._parking
 
     def changes(self, since: Revision) -> Changes:
-        with locked():
+        with self.locked():
             after = since.counter if self._revision.follows(since) else 0
             stored = self._records.values() if after < self._revision.counter else ()
             records = [record for record in stored if record.version > after]
             return Changes(self._revision, self._clock.time(), records)
 
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
-        with locked():
+        with self.locked():
             for record in records:
                 stored = self._records.get((record.kind, record.name))
                 if record.version != (stored.version if stored else 0):
@@ -47,7 +48,7 @@ class MemoryStore(Store):
             return self._revision
 
     def publish(self, reports: Sequence[Report], entries: Sequence[JournalEntry]) -> None:
-        with locked():
+        with self.locked():
             self._reports.update({(report.name, report.worker): report for report in reports})
             self._append(entries)
 
@@ -56,12 +57,12 @@ class MemoryStore(Store):
             self._journal.setdefault(entry.id, entry)
 
     def withdraw(self, worker: str, names: Sequence[str]) -> None:
-        with locked():
+        with self.locked():
             for name in names:
                 self._reports.pop((name, worker), None)
 
     def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
-        with locked():
+        with self.locked():
             return [
                 report
                 for report in self._reports.values()
@@ -69,7 +70,7 @@ class MemoryStore(Store):
             ]
 
     def journal(self, name: str | None, limit: int, audit_only: bool) -> Sequence[JournalEntry]:
-        with locked():
+        with self.locked():
             return [
                 entry
                 for entry in reversed(self._journal.values())
@@ -77,7 +78,7 @@ class MemoryStore(Store):
             ][:limit]
 
     def prune(self, now: float, before: float, keep: int) -> None:
-        with locked():
+        with self.locked():
             self._records = {
                 key: record
                 for key, record in self._records.items()
@@ -92,13 +93,13 @@ class MemoryStore(Store):
     def pages(
         self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
     ) -> Sequence[Page]:
-        with locked():
+        with self.locked():
             held = [self._shelves.get(shelf, {}) for shelf in shelves]
             wanted = (shelf.get(n) for shelf in held for n in (shelf if names is None else names))
             return list(filter(None, wanted))[:limit]
 
     def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
-        with locked():
+        with self.locked():
             if expected:
                 found = self._shelves.get(expected.shelf, {}).get(expected.name)
                 if expected.data != (found.data if found else None):
@@ -111,7 +112,7 @@ class MemoryStore(Store):
             return True
 
     def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
-        with locked():
+        with self.locked():
             self._shelves = {
                 key: kept
                 for key, shelf in self._shelves.items()

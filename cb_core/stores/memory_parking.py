@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from cb_core.stores.parking import ParkStore, Pile, Row
 from cb_core.util.clock import Clock
-from cb_core.util.process import locked
+from cb_core.util.process import Locked
 
 _PLACE = attrgetter("place")
 
@@ -15,7 +15,8 @@ _PLACE = attrgetter("place")
 class MemoryParking(ParkStore):
     durable = False
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, locked: Locked) -> None:
+        self.locked = locked
         self._clock = clock
         self._rows: dict[str, Row] = {}
         self._piles: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
@@ -24,16 +25,16 @@ class MemoryParking(ParkStore):
         return "the memory store"
 
     def add(self, row: Row) -> None:
-        with locked():
+        with self.locked():
             self._rows[row.id] = row
             insort(self._piles[row.name, row.state], row, key=_PLACE)
 
     def count(self, name: str) -> int:
-        with locked():
+        with self.locked():
             return sum(len(rows) for key, rows in self._piles.items() if key[0] == name)
 
     def piles(self) -> Sequence[Pile]:
-        with locked():
+        with self.locked():
             piles = {key: rows[:] for key, rows in self._piles.items() if rows}
         return [
             Pile(*key, len(rows), min(row.parked_at for row in rows), rows[-1].place)
@@ -41,7 +42,7 @@ class MemoryParking(ParkStore):
         ]
 
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
-        with locked():
+        with self.locked():
             rows = self._piles.get((name, state), [])
             first = bisect_right(rows, after, key=_PLACE)
             return rows[first : first + limit]
@@ -50,7 +51,7 @@ class MemoryParking(ParkStore):
         return self._rows.get(id)
 
     def replace(self, rows: Sequence[Row]) -> int:
-        with locked():
+        with self.locked():
             next_ones = [
                 old._replace(state=row.state, place=row.place, notes=row.notes, version=row.version)
                 for row in rows
@@ -62,7 +63,7 @@ class MemoryParking(ParkStore):
             return len(next_ones)
 
     def delete(self, ids: Sequence[str]) -> int:
-        with locked():
+        with self.locked():
             found = [self._rows.pop(id) for id in ids if id in self._rows]
             for row in found:
                 pile = self._piles[row.name, row.state]

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from cb_core.errors import StoreError
-from cb_core.util.process import locked
+from cb_core.util.process import per_process_lock
 from cb_core.util.text import describe
 
 # Seconds. An old primary that was never demoted gives no sign of it, so no connection is kept long.
@@ -52,6 +52,7 @@ class RedisConnection:
     ) -> None:
         self._library, self._connect, self._key_prefix = library, connect, key_prefix
         self._is_ours, self._replace_when_idle = is_ours, replace_when_idle
+        self._locked = per_process_lock()
         self._client: Any = None
         self._made_at = self._used_at = -inf
 
@@ -126,13 +127,13 @@ class RedisConnection:
             return client
         # A new client, so that no connection that another thread is using comes back to its pool.
         client = self._connect()
-        with locked():
+        with self._locked():
             if self._client is None:
                 self._client, self._made_at = client, now
             return self._client
 
     def _discard(self, client: Any) -> None:
-        with locked():
+        with self._locked():
             if self._client is client:
                 self._client = None
         _close_idle_connections(client)

@@ -7,11 +7,11 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from cb_core.stores.base import StoreBusyError
-from cb_core.util.process import PerProcess, new_lock
+from cb_core.util.process import per_process_lock
 
 # SQLite keeps its file locks' state in the process's memory. A child forked in the middle of a
 # transaction would see those locks as held for ever, so a fork waits for the transaction to end.
-_in_sqlite = PerProcess(new_lock).get
+_in_sqlite = per_process_lock()
 
 
 def _after_fork() -> None:

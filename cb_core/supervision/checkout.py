@@ -17,7 +17,6 @@ from cb_core.util import clock, event_loops
 from cb_core.util.clock import Clock
 from cb_core.util.latch import Latch
 from cb_core.util.logs import log_bug
-from cb_core.util.process import locked
 from cb_core.util.text import describe
 
 log = logging.getLogger("breakerboard")
@@ -46,10 +45,10 @@ class Visit:
     async def take(self, run: Run, max_wait: float) -> Life:
         cause = None
         while True:
-            with locked():
+            with run.locked():
                 run.obey()
             await self.stop_the_retired(run)
-            with locked():
+            with run.locked():
                 if life := run.life:
                     life.users += 1
                     return life
@@ -92,14 +91,14 @@ class Visit:
                 raise ConfigError(
                     f"Component {plan.name!r} starts with a coroutine: use `async with`."
                 )
-            with locked():
+            with run.locked():
                 life, parent = Life(run, instance, parent, event_loops.running()), None
                 if run.adopt(life, build):
                     return life
                 life.release()
                 return None
         finally:
-            with locked():
+            with run.locked():
                 if parent:
                     parent.release()
                 if run.build is build:
@@ -111,7 +110,7 @@ class Visit:
         postponed = []
         try:
             while run.to_stop:
-                with locked():
+                with run.locked():
                     life = run.to_stop.popleft() if run.to_stop else None
                 if life and not await self._stop(life):
                     postponed.append(life)
@@ -156,7 +155,7 @@ def _stopping(life: Life) -> Iterator[None]:
             raise
         log_bug(f"The stop of component {life.run.plan.name!r}", error)
     finally:
-        with locked():
+        with life.run.locked():
             if life.parent and life.stopping is None:
                 life.parent.release()
 
@@ -169,7 +168,7 @@ async def _finish_stopping(life: Life) -> None:
 
 def _start_failed(run: Run, build: Build, error: Exception) -> None:
     description, said = describe(error), []
-    with locked():
+    with run.locked():
         for directive in (run.plan.directive(error) or RESUME, RESTART):
             # There is no instance to resume, so what changes nothing is followed by a restart.
             if build.era == run.era and not run.life:

@@ -13,7 +13,6 @@ from cb_core.supervision.plan import Plan
 from cb_core.supervision.run import Life
 from cb_core.supervision.supervisor import Supervisor
 from cb_core.util.clock import Clock
-from cb_core.util.process import locked
 from cb_core.util.text import describe
 
 log = logging.getLogger("breakerboard")
@@ -85,7 +84,7 @@ class Use(Generic[T]):
         worker, plan = self._worker, self._plan
         visit = Visit(worker.clock, can_await=can_await)
         self._life = await visit.take(worker.supervisor.run(plan), plan.max_wait)
-        with locked():
+        with self._life.run.locked():
             self._life.run.blocks += 1
         return cast(T, self._life.instance)
 
@@ -97,18 +96,18 @@ class Use(Generic[T]):
             if error is not None:
                 self._judge(life, error)
         finally:
-            with locked():
+            with life.run.locked():
                 life.run.end_block()
                 life.release()
             await Visit(self._worker.clock, can_await=can_await).stop_the_retired(life.run)
 
     def _judge(self, life: Life, error: BaseException) -> None:
-        with locked():
+        with life.run.locked():
             verdict = life.run.judge(error)
         if verdict is None:
             return
         description = describe(verdict.error)
-        with locked():
+        with life.run.locked():
             said = life.answers_for(verdict.directive) and life.run.fail(*verdict, description)
         if said:
             log.warning("%s", said)

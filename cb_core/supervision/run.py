@@ -7,13 +7,14 @@ from math import inf
 from typing import Any, NamedTuple
 
 from cb_core.circuit import machine
-from cb_core.circuit.machine import Circuit, Outcome, State
+from cb_core.circuit.machine import Circuit, State
+from cb_core.circuit.tally import Outcome
 from cb_core.circuit.window import Counts
 from cb_core.errors import as_rejection
 from cb_core.fleet.order import NO_ORDER, Order
 from cb_core.supervision.plan import ESCALATE, RESTART, STOP, Directive, Plan
 from cb_core.util.latch import Latch
-from cb_core.util.process import chance
+from cb_core.util.process import Locked, chance
 
 IDLE, RUNNING, RESTARTING, STOPPED = "idle", "running", "restarting", "stopped"
 _REMEMBERED = 256
@@ -60,7 +61,9 @@ class Run:
         parent: "Run | None",
         now: Callable[[], float],
         orders: Mapping[str, Order],
+        locked: Locked,
     ) -> None:
+        self.locked = locked
         self.plan = plan
         self.parent = parent
         self.now = now

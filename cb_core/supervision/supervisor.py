@@ -13,7 +13,6 @@ from cb_core.supervision.plan import Plan
 from cb_core.supervision.run import Run
 from cb_core.util import event_loops
 from cb_core.util.clock import Clock
-from cb_core.util.process import locked
 
 HEARTBEAT_SECONDS = 30.0
 STOP_SECONDS = 3.0  # How long `close` waits for async stops, outside a loop.
@@ -39,16 +38,18 @@ class Supervisor:
         return self._runs.setdefault(os.getpid(), {})
 
     def run(self, plan: Plan) -> Run:
-        with locked():
+        with self._view.locked():
             runs = self.runs
             if plan not in runs:
                 parent = self.run(plan.parent) if plan.parent else None
-                runs[plan] = Run(plan, parent, self._clock.monotonic, self._view.orders)
+                runs[plan] = Run(
+                    plan, parent, self._clock.monotonic, self._view.orders, self._view.locked
+                )
             return runs[plan]
 
     def close(self) -> None:
         """Stop every instance, now or when its last user leaves. A later use builds a new one."""
-        with locked():
+        with self._view.locked():
             roots = [run for run in self.runs.values() if not run.parent]
             for run in roots:
                 run.retire()
@@ -62,7 +63,7 @@ class Supervisor:
                     event_loops.run_briefly(stops, STOP_SECONDS, left[0].loop)
 
     def publish(self) -> None:
-        with locked():
+        with self._view.locked():
             accounts = {plan.name: _account(run) for plan, run in self.runs.items()}
         now, offset = self._clock.monotonic(), self._view.offset
         told = (self._worker(), self._view.resets, accounts)

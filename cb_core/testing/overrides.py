@@ -11,10 +11,9 @@ from cb_core.control.statuses import Names, matching, read_patterns
 from cb_core.errors import ConfigError
 from cb_core.fleet.records import Mode
 from cb_core.registry import all_registries
-from cb_core.registry.base import BaseRegistry
-from cb_core.runtime.worker import Override
+from cb_core.registry.base import BaseRegistry, configuring
+from cb_core.runtime.state_table import Override
 from cb_core.util import values
-from cb_core.util.process import locked
 from cb_core.util.text import nearest, quoted
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,13 +40,13 @@ class override:
         self._own = Override(read_patterns(name), values.read("mode", mode, _mode))
 
     def __enter__(self) -> Self:
-        with locked():
+        with configuring():
             self._overrides.append(self._own)
             _obey()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with locked():
+        with configuring():
             places = [n for n, each in enumerate(self._overrides) if each is self._own]
             del self._overrides[places[-1]]
             _obey()
@@ -87,4 +86,4 @@ def _mode(given: object) -> Mode:
 
 def _obey() -> None:
     for registry in all_registries():
-        registry._worker().adopt_settings()
+        registry._worker().table.adopt_settings()

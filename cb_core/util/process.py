@@ -64,23 +64,17 @@ def has_asyncio_loop() -> bool:
     return True
 
 
-def new_lock() -> "threading.RLock":
-    # Looked up at each call, so that a worker that gevent patched after import gets gevent's.
-    return threading.RLock()
-
-
 Locked = Callable[[], "threading.RLock"]
 
 
 def per_process_lock() -> Locked:
-    """Return a function that gives a lock, and a new one after a fork: `with locked():`."""
-    return PerProcess(new_lock).get
+    """Return a function that gives a lock, and a new one after a fork: `with locked():`.
 
+    It is reentrant, because the garbage collector may close a protected generator on a thread that
+    holds it. `RLock` is looked up late, so that a worker that gevent patches gets gevent's.
+    """
+    return PerProcess(lambda: threading.RLock()).get
 
-# One lock guards all breaker state in a process, so there is no lock order to get wrong. A healthy
-# call does not take it, and it is never held during I/O or user code. It is reentrant because the
-# garbage collector may close a protected generator or stream on a thread that holds it.
-locked = PerProcess(new_lock).get
 
 # Not the random module's own generator, which a child inherits and the user may have seeded.
 chance = SystemRandom()

@@ -188,7 +188,7 @@ def test_the_buffer_is_bounded(breakers):
     call = breakers.protect("a")(lambda: None)
     for _ in range(5 * BUFFER):
         call()
-    assert len(breakers._worker().states["a"].lane.durations) <= BUFFER
+    assert len(breakers._worker().states["a"].fast_path.durations) <= BUFFER
 
 
 def test_functions_of_one_name_in_two_modules_get_two_breakers(breakers):

@@ -1,4 +1,4 @@
-"""A call that takes a lane must end just as one that takes the general path."""
+"""A call that takes the fast path must end just as one that takes the general path."""
 
 import asyncio
 import pickle
@@ -11,7 +11,6 @@ import requests
 from cb_core import CallRejected, CircuitOpenError
 from cb_core.http.route_call import FastRouteCall, RouteCall, begin_fast
 from cb_core.runtime.fast_path import BUFFER
-from cb_core.runtime.permit import LanePermit
 from tests.support.calls import Down, boom, fail, state, succeed
 from tests.support.http import Canned
 
@@ -42,7 +41,7 @@ def refused(request, breakers):
 def test_every_refusal_says_the_same_but_for_the_time_left(refused, clock, breakers):
     first = refusal(refused)
     clock.advance(0.25)
-    assert breakers.get("a")._gate.lane.barred_until > clock.monotonic()
+    assert breakers.get("a")._site.ref.fast_path.refuses_until > clock.monotonic()
     second = refusal(refused)
     for error in (second, pickle.loads(pickle.dumps(second))):
         assert (error.name, error.reason, error.last_error) == ("a", first.reason, first.last_error)
@@ -61,7 +60,7 @@ def test_refusals_do_not_pile_up(breakers):
     call = breakers.protect("a")(lambda: "")
     for _ in range(3 * BUFFER):
         refusal(call)
-    assert len(breakers.get("a")._gate.lane.refused) <= BUFFER
+    assert len(breakers.get("a")._site.ref.fast_path.refused) <= BUFFER
     assert breakers.get("a").status().rejections == 3 * BUFFER
 
 
@@ -105,12 +104,12 @@ def counts(breaker):
         (boom, (2, 1)),
     ],
 )
-def test_a_block_in_the_lane_is_counted_once(breakers, inside, expected):
+def test_a_block_on_the_fast_path_is_counted_once(breakers, inside, expected):
     breaker = breakers.get("a")
     for step in (lambda permit: None, inside):
         with suppress(Down), breaker as permit:
             step(permit)
-    assert type(permit) is LanePermit
+    assert permit.fast_path
     assert counts(breaker) == expected
 
 
@@ -121,12 +120,12 @@ def test_nested_blocks_and_exit_stacks_settle_their_own_permits(breakers):
             with suppress(Down), breaker:
                 boom()
             stack.enter_context(breaker).ignore()
-            assert outer._unsettled
+            assert outer.unsettled
     assert counts(breaker) == (6, 3)
-    assert not breaker._blocks
+    assert not breaker._entered_by_hand
 
 
-def test_a_slow_block_in_the_lane_counts_as_slow_and_opens_the_circuit_at_once(
+def test_a_slow_block_on_the_fast_path_counts_as_slow_and_opens_the_circuit_at_once(
     breakers, clock, events
 ):
     breaker = breakers.get("a", slow_call=0.01, slow_call_rate=0.5, minimum_calls=2)
@@ -135,9 +134,9 @@ def test_a_slow_block_in_the_lane_counts_as_slow_and_opens_the_circuit_at_once(
         assert not events
         with breaker as permit:
             clock.advance(seconds)
-        permits.append(type(permit))
-    assert permits[1:] == [LanePermit] * 5
-    # Before the status is read, since that would count what the lane had left uncounted.
+        permits.append(bool(permit.fast_path))
+    assert permits[1:] == [True] * 5
+    # Before the status is read, since that would count what the fast path had left uncounted.
     assert [event.new for event in events] == ["open"]
     assert breaker.status().slow_calls == 3
 
@@ -145,33 +144,35 @@ def test_a_slow_block_in_the_lane_counts_as_slow_and_opens_the_circuit_at_once(
 @pytest.mark.parametrize(
     ("path", "expected"), [("200", (2, 0)), ("404", (2, 0)), ("503", (2, 1)), ("cut", (2, 1))]
 )
-def test_a_request_in_the_lane_is_judged_like_the_first(mount, server, breakers, path, expected):
+def test_a_request_on_the_fast_path_is_judged_like_the_first(
+    mount, server, breakers, path, expected
+):
     session = mount("a")
     adapter = session.get_adapter(server.url)
-    with mock.patch.object(adapter, "_send_in_lane", wraps=adapter._send_in_lane) as in_the_lane:
+    with mock.patch.object(adapter, "_send_fast", wraps=adapter._send_fast) as on_the_fast_path:
         session.get(f"{server.url}/200")
-        assert in_the_lane.call_count == 0
+        assert on_the_fast_path.call_count == 0
         with suppress(requests.RequestException):
             session.get(f"{server.url}/{path}")
-        assert in_the_lane.call_count == 1
+        assert on_the_fast_path.call_count == 1
     assert counts(breakers.get("a")) == expected
 
 
 @pytest.mark.parametrize("status", [200, 302, 404, 500, 503])
 @pytest.mark.parametrize("error", [None, Down(), KeyboardInterrupt()])
 @pytest.mark.parametrize("is_streamed", [False, True])
-def test_a_visit_in_the_lane_is_judged_like_any_other(breakers, status, error, is_streamed):
+def test_a_visit_on_the_fast_path_is_judged_like_any_other(breakers, status, error, is_streamed):
     def outcome(name, begin):
         succeed(breaker := breakers.get(name))
-        visit = begin(breaker)
-        assert isinstance(visit, FastRouteCall) == (name == "lane")
+        visit = begin(breaker._site)
+        assert isinstance(visit, FastRouteCall) == (name == "fast")
         visit.error = error
         visit.leave()
         if carried := visit.settle(status, is_streamed):
             carried.end()
         return counts(breaker), bool(carried)
 
-    assert outcome("lane", begin_fast) == outcome("general", lambda b: RouteCall.begin(b).enter())
+    assert outcome("fast", begin_fast) == outcome("general", lambda b: RouteCall.begin(b).enter())
 
 
 def test_a_refusal_survives_a_change_of_its_args(refused):
@@ -198,6 +199,6 @@ def test_a_block_that_is_entered_by_hand_keeps_to_the_general_path(breakers):
 
     breaker = breakers.get("a")
     begin(and_end=True)
-    assert type(begin(and_end=False)) is not LanePermit
+    assert begin(and_end=False).fast_path is None
     breaker.__exit__(None, None, None)
     assert counts(breaker) == (2, 0)

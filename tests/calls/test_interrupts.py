@@ -10,7 +10,6 @@ import pytest
 
 from cb_core import BulkheadFullError, CallFailed, CallTimeoutError, RejectedError
 from cb_core.supervision.checkout import finish
-from cb_core.util.process import locked
 from tests.support.calls import Blocked, Down, boom, eventually, fail, state, succeed
 from tests.support.interrupts import Interrupt, interrupt_at
 from tests.support.projects import script
@@ -36,7 +35,8 @@ def elsewhere():
         yield lambda work: threads.submit(work).result(60)
 
 
-def lock_is_free():
+def lock_is_free(breakers):
+    locked = breakers._worker().locked
     if is_free := locked().acquire(timeout=30):
         locked().release()
     return is_free
@@ -131,7 +131,7 @@ BLOCKS = [block, async_block]
 def test_no_slot_is_lost_wherever_the_interrupt_falls(breakers, breaker, elsewhere, use):
     for caught in everywhere(use(breakers)):
         place = str(caught.pop())
-        assert elsewhere(lock_is_free), place
+        assert elsewhere(lambda: lock_is_free(breakers)), place
         assert elsewhere(lambda: free_slots(breaker)) == 2, place
 
 
@@ -174,7 +174,7 @@ def test_an_interrupted_waiter_leaves_the_queue(breakers, breaker, elsewhere):
 
 @pytest.mark.slow
 def test_a_timeouts_thread_gives_back_its_slot_and_its_place(breakers, breaker, elsewhere):
-    timed, pool = breakers.get("a", timeout="1ms"), breaker._cell().guards.get().pool
+    timed, pool = breakers.get("a", timeout="1ms"), breaker._site.state().guards.get().pool
     hangs = []
 
     def time_out():

@@ -209,7 +209,6 @@ def test_a_normal_exit_flushes(tmp_path, make_registry):
 def test_a_child_forked_while_the_lock_is_held_works_and_obeys(tmp_path):
     source = """
         import os, signal, sys, threading, cb_core
-        from cb_core.process import locked
         from cb_core.testing import FakeClock
 
         clock = FakeClock()
@@ -219,7 +218,7 @@ def test_a_child_forked_while_the_lock_is_held_works_and_obeys(tmp_path):
         held, done = threading.Event(), threading.Event()
 
         def hold():
-            with locked():
+            with breakers._worker().locked():
                 held.set()
                 done.wait()
 

@@ -106,7 +106,7 @@ def test_a_judge_that_dies_is_replaced(world, workers):
     world.in_turn(workers, 16, fails=True, gap=0)
 
     def asking():
-        return [w for w in workers if w.worker._judge.is_asking]
+        return [w for w in workers if w.worker.sync.tasks.coordinator.is_asking]
 
     assert world.run(1, until=asking)
     asking()[0].kill()
@@ -118,7 +118,10 @@ def test_it_opens_though_every_judge_is_late(world, workers):
     world.in_turn(workers, 16, fails=True, gap=0)
     while world.now < 20 and not world.fleet_said():
         for worker in workers:
-            if worker.worker._judge.is_asking and worker.held_until < world.now - 0.1:
+            if (
+                worker.worker.sync.tasks.coordinator.is_asking
+                and worker.held_until < world.now - 0.1
+            ):
                 worker.hold(2)
         world.run(0.05)
     assert world.fleet_said() == ["open"]

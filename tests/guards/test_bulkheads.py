@@ -27,7 +27,7 @@ def get(request, breakers):
 
 
 def waiting(breaker):
-    return len(breaker._cell().guards.get().bulkhead._queue)
+    return len(breaker._site.state().guards.get().bulkhead._queue)
 
 
 def test_a_full_bulkhead_refuses_and_that_is_no_evidence(get, events):
@@ -308,7 +308,6 @@ def test_a_signal_handler_that_raises_loses_no_slot(bulkhead):
         from cb_core import Registry
         breaker = Registry().get("a", max_concurrent=1, bulkhead=sys.argv[1])
         breaker.call(int)
-        bulkhead = breaker._cell().guards.get().bulkhead
         def abort(*_):
             raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, abort)
@@ -317,7 +316,7 @@ def test_a_signal_handler_that_raises_loses_no_slot(bulkhead):
             try:
                 signal.setitimer(signal.ITIMER_REAL, 1e-4 + number * 1e-7)
                 for _ in range(500):
-                    bulkhead.take(breaker._cell().policy).release()
+                    breaker.acquire().ignore()
                 signal.setitimer(signal.ITIMER_REAL, 0)
             except KeyboardInterrupt:
                 pass
@@ -330,7 +329,7 @@ def test_a_signal_handler_that_raises_loses_no_slot(bulkhead):
 def test_a_copy_of_the_descriptor_does_not_keep_a_freed_slot(breakers):
     breaker = breakers.get("a", max_concurrent=1, bulkhead="host")
     with breaker as permit:
-        copy = os.dup(permit._slot.files[0].fileno())  # As a fork on another thread makes.
+        copy = os.dup(permit.slot.files[0].fileno())  # As a fork on another thread makes.
     succeed(breaker)
     os.close(copy)
 

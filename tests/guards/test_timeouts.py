@@ -26,7 +26,7 @@ async def hang():
 def abandon(breaker, blocked):
     """Time a call out while it runs. On a busy machine the deadline may come before its start."""
     count = len(blocked.entered)
-    abandoned = breaker._cell().guards.get().pool
+    abandoned = breaker._site.state().guards.get().pool
     before = abandoned.abandoned
     while abandoned.abandoned == before:
         with pytest.raises(CallTimeoutError) as caught:
@@ -97,7 +97,7 @@ def test_hung_threads_are_bounded_and_starve_no_other_breaker(breakers, blocked)
     assert breakers.get("b", timeout=NEVER).call(str, 1) == "1"
     blocked.gate.set()
     breakers.control.tune("a", timeout=NEVER)
-    eventually(lambda: not breaker._cell().guards.get().pool.abandoned)
+    eventually(lambda: not breaker._site.state().guards.get().pool.abandoned)
     assert breaker.call(str, 1) == "1"
 
 
@@ -310,7 +310,7 @@ def test_ten_thousand_timeouts_leave_nothing_behind(breakers, own_tmp, bulkhead)
     breaker = breakers.get("a", timeout=1e-6, **options)
     breakers.control.force_close("a")
     release, process = threading.Semaphore(0), psutil.Process()
-    abandoned = breaker._cell().guards.get().pool
+    abandoned = breaker._site.state().guards.get().pool
 
     def run_until(timeouts):
         for _ in range(timeouts):
@@ -379,7 +379,7 @@ def test_a_wrappers_blocks_each_end_their_own_permit(breakers):
         async with Wrapper() as permit:
             for _ in range(steps):
                 await asyncio.sleep(0)
-        return not permit._unsettled
+        return not permit.unsettled
 
     async def main():
         return await asyncio.gather(*(block(number * 7 % 11) for number in range(200)))

@@ -1,0 +1,192 @@
+"""`with breaker:` blocks, and how to tell which of them is ending.
+
+Threads, tasks and generators share one `Breaker`, and `__exit__` is told nothing of the block that
+it ends. A stack for each thread would be wrong for generators and `ExitStack`s, whose blocks end
+in any order. But a `with` statement loads `__exit__` just before it calls `__enter__`, and holds it
+until the block ends, and so does `ExitStack`. So each lookup makes an `__exit__` for one block.
+
+That also shows when a signal handler has kept `__exit__` from running: it is dropped uncalled.
+
+A block whose `__enter__` is called by hand has no such pairing. If it cannot be told from another,
+its outcome is counted but does not move the circuit.
+"""
+
+import inspect
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import Any
+from weakref import ref
+
+from cb_core.calls import admission
+from cb_core.calls.site import CallSite
+from cb_core.calls.timeout import AsyncTimeout
+from cb_core.config.declaration import TIMEOUT
+from cb_core.fleet.flush import flushed
+from cb_core.runtime.attempt import Attempt, entered
+from cb_core.runtime.permit import Permit
+
+_PRESUMED_LOST = 300.0  # Seconds after which a block entered by hand is not expected to end.
+
+
+class _Block:
+    attempt: Attempt | None = None
+    timeout: AsyncTimeout | None = None
+
+
+class _Lookup(threading.local):
+    """This thread's newest `__exit__`, until an `__enter__` claims it."""
+
+    exit: "ref[partial[Any]] | None" = None
+
+
+_lookup = _Lookup()
+
+
+class _PerBlock:
+    """Makes a method that takes a `_Block` first, and gives it a new one at each lookup."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.__func__ = method
+
+    def __get__(self, manager: object, owner: type | None = None) -> Callable[..., Any]:
+        if manager is None:
+            bound = partial(self.__func__, _Block())
+        else:
+            bound = partial(self.__func__, _Block(), manager)
+        _lookup.exit = ref(bound)
+        return bound
+
+
+def _exit(
+    block: _Block,
+    manager: "Blocks",
+    kind: type[BaseException] | None,
+    error: BaseException | None,
+    traceback: TracebackType | None,
+) -> None:
+    attempt = block.attempt or manager._pop_entered_by_hand().attempt
+    if attempt is None:
+        return
+    if (path := attempt.fast_path) and error is None:
+        if attempt.unsettled:  # Unless it was settled by hand.
+            attempt.unsettled.clear()
+            ended = path.now()
+            path.succeed(ended - attempt.started, ended)
+    else:
+        attempt.__exit__(kind, error, traceback)
+        flushed.__exit__(kind, error, traceback)
+
+
+async def _exit_async(
+    block: _Block,
+    manager: "Blocks",
+    kind: type[BaseException] | None,
+    error: BaseException | None,
+    traceback: TracebackType | None,
+) -> None:
+    if block.attempt is None:
+        block = manager._pop_entered_by_hand()
+    try:
+        if block.timeout:
+            await block.timeout.__aexit__(kind, error, traceback)
+    finally:
+        if block.attempt:
+            await block.attempt.__aexit__(kind, error, traceback)
+
+
+class Blocks:
+    """Makes a call site a context manager, blocking and async."""
+
+    __slots__ = ("_entered_by_hand", "_site")
+
+    def __init__(self, site: CallSite) -> None:
+        self._site = site
+        self._entered_by_hand: list[_Block] = []
+
+    def __enter__(self) -> Permit:
+        lifetime, _lookup.exit = _lookup.exit, None
+        block, site = self._paired(lifetime), self._site
+        path = site.ref.fast_path
+        started = path.now()
+        if block and started < path.until and site.is_plain:
+            attempt = block.attempt = Attempt(path.state, path.ticket, site.options, started)
+            attempt.fast_path = path
+            return attempt
+        site.options.check_fits("a blocking `with` block")
+        attempt = site.pass_circuit()
+        _watch(attempt, lifetime if block else None)
+        return self._begin(block, admission.pass_guards(attempt), None)
+
+    async def __aenter__(self) -> Permit:
+        lookup, _lookup.exit = _lookup.exit, None
+        block, site = self._paired(lookup), self._site
+        site.options.check_fits("an `async with` block", can_time_out=True)
+        can_time_out = TIMEOUT in site.options.named or not _is_in_async_generator()
+        attempt = await site.pass_circuit_async(can_time_out=can_time_out)
+        _watch(
+            attempt, ref(block) if block else None
+        )  # The exit's coroutine outlives its function.
+        await admission.pass_guards_async(attempt)
+        timeout = AsyncTimeout(attempt) if can_time_out and attempt.policy.timeout else None
+        if timeout:
+            await timeout.__aenter__()
+        return self._begin(block, attempt, timeout)
+
+    __exit__ = _PerBlock(_exit)
+    __aexit__ = _PerBlock(_exit_async)
+
+    def _paired(self, lookup: "ref[partial[Any]] | None") -> _Block | None:
+        bound = lookup and lookup()
+        if not bound or bound.args[1:] not in ((), (self,)):
+            return None
+        # Inside a block entered by hand, the lookup may be for that one, as in `ExitStack.push`.
+        if (outers := entered()) and any(outer.is_entered_by_hand for outer in outers):
+            return None
+        block: _Block = bound.args[0]
+        return block
+
+    def _begin(
+        self, block: _Block | None, attempt: Attempt, timeout: AsyncTimeout | None
+    ) -> Permit:
+        if block is None:
+            block, attempt.is_entered_by_hand = _Block(), True
+            block.attempt = attempt
+            self._entered_by_hand.append(block)
+        block.attempt, block.timeout = attempt, timeout
+        return attempt.__enter__()
+
+    def _pop_entered_by_hand(self) -> _Block:
+        """Take this context's innermost such block, or else the newest."""
+        blocks = {each.attempt: each for each in self._entered_by_hand[:] if each.attempt}
+        if not blocks:
+            return _Block()
+        chosen = ([each for each in entered() if each in blocks] or list(blocks))[-1]
+        try:
+            self._entered_by_hand.remove(blocks[chosen])
+        except ValueError:  # Another thread has just taken it.
+            return self._pop_entered_by_hand()
+        rivals = [each for each in blocks if each is chosen or each.duration() < _PRESUMED_LOST]
+        if len({(each.probe or each).ticket for each in rivals}) > 1:
+            for each in rivals:
+                each.void()
+        return blocks[chosen]
+
+
+def _watch(attempt: Attempt, lifetime: "ref[Any] | None") -> None:
+    """Abandon the attempt if what stands for its block is dropped before the attempt ends."""
+    if lifetime and (alive := lifetime()):
+        attempt.watcher = ref(alive, lambda _: attempt.abandon())
+
+
+def _is_in_async_generator() -> bool:
+    """A generator may yield inside its block, and a timeout would then cancel its consumer.
+
+    Only the frame that holds the `async with` can tell.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") not in (__name__, "contextlib"):
+            return bool(frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR)
+    return False

@@ -1,0 +1,141 @@
+"""A worker's breakers by name, kept in step with what the store says of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from math import inf
+from typing import NamedTuple
+
+from cb_core.circuit.policy import Policy
+from cb_core.config import priorities
+from cb_core.config.declaration import NO_DECLARATION, NO_LAYER, Declaration, Layer
+from cb_core.fleet import declarations
+from cb_core.fleet.coordinator import ANSWERED
+from cb_core.fleet.records import BREAKER, NO_SETTINGS, ORDER, RULE, SETTINGS, Mode, Settings
+from cb_core.fleet.view import View
+from cb_core.history.recorder import Subject
+from cb_core.runtime.context import WorkerContext
+from cb_core.runtime.state import FAST_PATH_SECONDS, BreakerState
+from cb_core.util.text import matches
+
+
+class Override(NamedTuple):
+    """A mode that a test has set, in this process alone."""
+
+    patterns: Sequence[str]
+    mode: Mode
+
+
+class StateTable:
+    def __init__(
+        self,
+        states: dict[str, BreakerState],
+        context: WorkerContext,
+        view: View,
+        layers: Mapping[str, Layer],
+        service: str,
+    ) -> None:
+        self.overrides: list[list[Override]] = []  # One list for each registry that it serves.
+        # Tells whether new calls still belong here. Django moves them when tests begin.
+        self.is_current: Callable[[], bool] = lambda: True
+        self._states = states
+        self._context = context
+        self._view = view
+        self._layers = layers
+        self._service = service
+
+    def declare(self, name: str, declaration: Declaration = NO_DECLARATION) -> BreakerState:
+        """Return the name's state, which from now on is never dropped."""
+        with self._context.locked():
+            state = self._states.get(name) or self.add(name)
+            state.declare(declaration)
+            if state.made_at_run_time:
+                state.meter.subject = Subject(name)
+            return state
+
+    def add(self, name: str) -> BreakerState:
+        state = BreakerState(name, self._context, self._layers.get(name, NO_LAYER))
+        self._states[name] = state
+        self._inherit_options(state)
+        state.adopt(self.settings(name), self._view.circuit(name))
+        return state
+
+    def settings(self, name: str) -> Settings:
+        """Return what the operator has set, with any test's override on top."""
+        settings = self._view.settings.get(name, NO_SETTINGS)
+        for patterns, mode in chain(*self.overrides):
+            if any(matches(pattern, name) for pattern in patterns):
+                settings = replace(
+                    settings, mode=mode, until=inf, actor="tests", reason="in a test"
+                )
+        return settings
+
+    def adopt_settings(self) -> None:
+        with self._context.locked():
+            for name, state in self._states.items():
+                state.adopt(self.settings(name), self._view.circuit(name))
+
+    def on_change(self, kind: str, name: str) -> None:
+        """Pass on a record that has changed in the store."""
+        context = self._context
+        if kind == RULE:
+            context.rules[:] = [
+                each
+                for each in self._view.rules.values()
+                if context.now() < each.until and each.rule.binds(self._service)
+            ]
+            for each_state in list(self._states.values()):
+                each_state.fast_path.shut()
+        elif kind == BREAKER and (state := self._states.get(name)):
+            self._inherit_options(state)
+        elif kind != ORDER and (state := self._states.get(name)):
+            fleet = self._view.circuit(name)
+            if kind == SETTINGS:
+                state.adopt(self.settings(name), fleet)
+            else:
+                state.follow(fleet)
+            if fleet.is_closed and state.activity():
+                # Look again just after the verdict that may be coming.
+                context.sync.wake_at(fleet.asked_at + (ANSWERED + 0.2) * context.sync.interval)
+
+    def drain(self) -> bool:
+        """Count the calls in every fast path's buffers, and tell whether there were any."""
+        states = list(self._states.values())
+        used = [each for each in states if each.fast_path.durations or each.fast_path.refused]
+        for state in used:
+            state.drain()
+        return bool(used)
+
+    def renew_fast_paths(self) -> bool:
+        """Spare a quiet breaker's next call the general path. Tell whether any calls were made."""
+        context, were_used = self._context, self.drain()
+        # Only the general path notices a rule that begins to apply, or a priority block.
+        if not (context.rules or priorities.blocks_are_used) and self.is_current():
+            with context.locked():
+                now = context.now()
+                until = min(context.sync.trusted_until(now), now + FAST_PATH_SECONDS)
+                for state in self._states.values():
+                    state.renew_fast_path(until)
+        return were_used
+
+    def note_interval(self, name: str, kind: str, start: float, end: float) -> None:
+        state = self._states.get(name)
+        subject = state.meter.subject if state else Subject(name)
+        self._context.recorder.interval(subject, kind, start, end)
+
+    def would_probe(self, name: str) -> bool:
+        state = self._states.get(name)
+        return state is None or state.would_probe()
+
+    def fleet_policy(self, name: str) -> Policy:
+        """Return the policy of the latest declaration in any worker, as the operator tuned it."""
+        state, services = self._states.get(name), self._view.declarations.get(name, {})
+        fields = declarations.combined(services).fields
+        if state and (not services or fields == state.declared.fields):
+            return state.policy
+        tuning = self._view.settings.get(name, NO_SETTINGS).tuning
+        return Policy(**{**(fields if services else self._context.defaults.policy), **tuning})
+
+    def _inherit_options(self, state: BreakerState) -> None:
+        services = self._view.declarations.get(state.name, {})
+        state.inherit(declarations.from_others(services, self._service))

@@ -1,0 +1,52 @@
+"""Count a call that gives items one by one: a generator, or a streamed body."""
+
+from types import TracebackType
+
+from cb_core.runtime.attempt import Attempt
+
+
+class Stream:
+    """Enter it around each wait for an item.
+
+    The call's duration is the time to its first item, and that item settles a probe: a long
+    stream must not keep every other call waiting.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self.has_begun = False
+
+    def __enter__(self) -> None:
+        self.attempt.waiting_since = self.attempt.state.context.now()
+        self.attempt.__enter__()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.attempt.leave()
+        if isinstance(error, StopIteration | StopAsyncIteration):
+            self.attempt.success()
+        elif isinstance(error, GeneratorExit) and self.has_begun:
+            self.attempt.reader_left()
+        elif error is not None:
+            self.attempt.raised(error)
+        elif not self.has_begun:
+            self._begin()
+
+    def _begin(self) -> None:
+        self.has_begun = True
+        first = self.attempt
+        first.first_item_took = first.duration()
+        if first.ticket.probe and first.unsettled:
+            slot, guards, first.slot, first.guards = first.slot, first.guards, None, ()
+            first.success()
+            # A later break counts as the failure of an ordinary call.
+            state = first.state
+            rest = self.attempt = Attempt(
+                state, state.fast_path.ticket, first.options, state.context.now()
+            )
+            rest.first_item_took, rest.is_success_counted = 0.0, True
+            rest.slot, rest.guards = slot, guards

@@ -1,0 +1,73 @@
+"""What a worker does in each round of the sync: read the store, serve probes, then report."""
+
+from dataclasses import dataclass
+
+from cb_core.fleet.announcer import Announcer
+from cb_core.fleet.coordinator import ANSWERED, Coordinator
+from cb_core.fleet.local_copy import LocalCopy
+from cb_core.fleet.probes import Probes
+from cb_core.fleet.publisher import Publisher
+from cb_core.fleet.rounds import Stage
+from cb_core.fleet.view import View
+from cb_core.history.recorder import Recorder
+from cb_core.runtime.state_table import StateTable
+from cb_core.supervision.supervisor import Supervisor
+
+# A process that may be about to end gives its listeners this long to hear of a transition.
+_ANNOUNCING_SECONDS = 0.1
+
+
+@dataclass
+class SyncTasks:
+    is_shared: bool
+    interval: float
+    view: View
+    local_copy: LocalCopy
+    table: StateTable
+    probes: Probes
+    publisher: Publisher
+    coordinator: Coordinator
+    supervisor: Supervisor
+    recorder: Recorder
+    announcer: Announcer
+
+    def pull(self, *, whole: bool) -> None:
+        self.view.pull(whole=whole)
+
+    def renew(self) -> bool:
+        return self.table.renew_fast_paths()
+
+    def serve(self) -> None:
+        if self.is_shared:
+            self.view.correct_dates()
+            self.probes.serve()
+
+    def push(self, stage: Stage) -> None:
+        leaving = stage >= Stage.LEAVING
+        if stage is Stage.ROUTINE:
+            self.view.recheck()
+        self.view.put_back(self.publisher.worker)
+        if leaving:
+            self.probes.serve(leaving=True)
+        self.publisher.push(stage, hold=4 * self.interval)
+        self.coordinator.run(leaving=leaving, last=stage is Stage.LAST)
+        if leaving and not self.coordinator.is_asking:
+            self.publisher.push(stage, hold=0)
+        self.supervisor.publish()
+        if stage is not Stage.FLUSH:
+            self.recorder.tend(leaving=stage >= Stage.OUTCOMES)
+        self.publisher.tidy(stage)
+        if stage is Stage.OUTCOMES and self.announcer.is_busy:
+            self.announcer.finish(_ANNOUNCING_SECONDS)
+
+    def save_copy(self) -> None:
+        self.local_copy.save()
+
+    def consult_copy(self) -> None:
+        self.local_copy.consult()
+
+    def linger(self) -> float:
+        return ANSWERED * self.interval if self.coordinator.is_asking else 0.0
+
+    def finish(self) -> None:
+        self.announcer.finish()
