@@ -144,8 +144,12 @@ def _function(site: CallSite, fn: Function) -> Function:
                 return fallback(error, *args, **kwargs)
         if type(result) is CoroutineType:
             raise coroutine_error(ref.name, result)
-        ended = now()
-        path.succeed(ended - started, ended)
+        # This is `path.succeed`, whose call would make the commonest case a sixth slower.
+        path.ended = ended = now()
+        took = ended - started
+        path.durations.append(took)
+        if took > path.slow or len(path.durations) > path.limit:
+            path.state.count_buffered(path)
         return result
 
     return protected if site.options.is_plain else general

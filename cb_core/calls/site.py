@@ -109,5 +109,5 @@ def _warn_of_idle_guards(state: BreakerState) -> None:
         for field in {"bulkhead", "max_wait"} & {*state.declaration.fields, *state.layer.policy}:
             warn_once(
                 (name, "bulkhead"),
-                f"The {field} of breaker {name!r} does nothing unless max_concurrent is set.",
+                f"The {field} of breaker {name!r} does nothing without max_concurrent.",
             )
