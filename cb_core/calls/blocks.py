@@ -15,8 +15,7 @@ import inspect
 import threading
 import traceback
 from collections.abc import Callable
-from functools import partial
-from types import TracebackType
+from types import MethodType
 from typing import Any
 from weakref import ref
 
@@ -32,83 +31,70 @@ _PRESUMED_LOST = 300.0  # Seconds after which a block entered by hand is not exp
 
 
 class _Block:
+    manager: object = None
     attempt: Attempt | None = None
     timeout: AsyncTimeout | None = None
+
+    def exit(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        attempt = self.attempt or _pop_entered_by_hand(self.manager).attempt
+        if attempt is None:
+            return
+        if (path := attempt.fast_path) is None or error is not None:
+            attempt.__exit__(kind, error, traceback)
+            flushed.__exit__(kind, error, traceback)
+        elif attempt.unsettled:  # Unless it was settled by hand.
+            attempt.unsettled.clear()
+            ended = path.now()
+            path.succeed(ended - attempt.started, ended)
+
+    async def exit_async(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        block = self if self.attempt else _pop_entered_by_hand(self.manager)
+        try:
+            if block.timeout:
+                await block.timeout.__aexit__(kind, error, traceback)
+        finally:
+            if block.attempt:
+                await block.attempt.__aexit__(kind, error, traceback)
 
 
 class _Lookup(threading.local):
     """This thread's newest `__exit__`, until an `__enter__` claims it."""
 
-    exit: "ref[partial[Any]] | None" = None
+    exit: ref[MethodType] | None = None
 
 
 _lookup = _Lookup()
+_entered_by_hand: list[_Block] = []  # And not yet ended.
 
 
 class _PerBlock:
-    """Makes a method that takes a `_Block` first, and gives it a new one at each lookup."""
+    """Stands for a method of `_Block`, and binds it to a new block at each lookup."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
         self.__func__ = method
 
     def __get__(self, manager: object, owner: type | None = None) -> Callable[..., Any]:
-        if manager is None:
-            bound = partial(self.__func__, _Block())
-        else:
-            bound = partial(self.__func__, _Block(), manager)
+        block = _Block()
+        block.manager = manager
+        bound = MethodType(self._call_unbound if manager is None else self.__func__, block)
         _lookup.exit = ref(bound)
         return bound
 
-
-def _exit(
-    block: _Block,
-    manager: "Blocks",
-    kind: type[BaseException] | None,
-    error: BaseException | None,
-    traceback: TracebackType | None,
-) -> None:
-    attempt = block.attempt or manager._pop_entered_by_hand().attempt
-    if attempt is None:
-        return
-    if (path := attempt.fast_path) and error is None:
-        if attempt.unsettled:  # Unless it was settled by hand.
-            attempt.unsettled.clear()
-            ended = path.now()
-            path.succeed(ended - attempt.started, ended)
-    else:
-        attempt.__exit__(kind, error, traceback)
-        flushed.__exit__(kind, error, traceback)
-
-
-async def _exit_async(
-    block: _Block,
-    manager: "Blocks",
-    kind: type[BaseException] | None,
-    error: BaseException | None,
-    traceback: TracebackType | None,
-) -> None:
-    if block.attempt is None:
-        block = manager._pop_entered_by_hand()
-    try:
-        if block.timeout:
-            await block.timeout.__aexit__(kind, error, traceback)
-    finally:
-        if block.attempt:
-            await block.attempt.__aexit__(kind, error, traceback)
+    def _call_unbound(self, block: _Block, manager: object, *exception: object) -> Any:
+        block.manager = manager
+        return self.__func__(block, *exception)
 
 
 class Blocks:
     """Makes a call site a context manager, blocking and async."""
 
-    __slots__ = ("_entered_by_hand", "_site")
+    __slots__ = ("_site",)
 
     def __init__(self, site: CallSite) -> None:
         self._site = site
-        self._entered_by_hand: list[_Block] = []
 
     def __enter__(self) -> Permit:
-        lifetime, _lookup.exit = _lookup.exit, None
-        block, site = self._paired(lifetime), self._site
+        (block, lookup), site = _claim_lookup(self), self._site
         path = site.ref.fast_path
         started = path.now()
         if block and started < path.until and site.is_plain:
@@ -117,62 +103,61 @@ class Blocks:
             return attempt
         site.options.check_fits("a blocking `with` block")
         attempt = site.pass_circuit()
-        _watch(attempt, lifetime if block else None)
+        _watch(attempt, lookup)
         return self._begin(block, admission.pass_guards(attempt), None)
 
     async def __aenter__(self) -> Permit:
-        lookup, _lookup.exit = _lookup.exit, None
-        block, site = self._paired(lookup), self._site
+        (block, _), site = _claim_lookup(self), self._site
         site.options.check_fits("an `async with` block", can_time_out=True)
         can_time_out = TIMEOUT in site.options.named or not _is_in_async_generator()
         attempt = await site.pass_circuit_async(can_time_out=can_time_out)
-        _watch(
-            attempt, ref(block) if block else None
-        )  # The exit's coroutine outlives its function.
+        _watch(attempt, ref(block) if block else None)  # The exit's coroutine outlives its method.
         await admission.pass_guards_async(attempt)
         timeout = AsyncTimeout(attempt) if can_time_out and attempt.policy.timeout else None
         if timeout:
             await timeout.__aenter__()
         return self._begin(block, attempt, timeout)
 
-    __exit__ = _PerBlock(_exit)
-    __aexit__ = _PerBlock(_exit_async)
-
-    def _paired(self, lookup: "ref[partial[Any]] | None") -> _Block | None:
-        bound = lookup and lookup()
-        if not bound or bound.args[1:] not in ((), (self,)):
-            return None
-        # Inside a block entered by hand, the lookup may be for that one, as in `ExitStack.push`.
-        if (outers := entered()) and any(outer.is_entered_by_hand for outer in outers):
-            return None
-        block: _Block = bound.args[0]
-        return block
+    __exit__ = _PerBlock(_Block.exit)
+    __aexit__ = _PerBlock(_Block.exit_async)
 
     def _begin(
         self, block: _Block | None, attempt: Attempt, timeout: AsyncTimeout | None
     ) -> Permit:
         if block is None:
-            block, attempt.is_entered_by_hand = _Block(), True
-            block.attempt = attempt
-            self._entered_by_hand.append(block)
-        block.attempt, block.timeout = attempt, timeout
+            _entered_by_hand.append(block := _Block())
+        block.manager, block.attempt, block.timeout = self, attempt, timeout
         return attempt.__enter__()
 
-    def _pop_entered_by_hand(self) -> _Block:
-        """Take this context's innermost such block, or else the newest."""
-        blocks = {each.attempt: each for each in self._entered_by_hand[:] if each.attempt}
-        if not blocks:
-            return _Block()
-        chosen = ([each for each in entered() if each in blocks] or list(blocks))[-1]
-        try:
-            self._entered_by_hand.remove(blocks[chosen])
-        except ValueError:  # Another thread has just taken it.
-            return self._pop_entered_by_hand()
-        rivals = [each for each in blocks if each is chosen or each.duration() < _PRESUMED_LOST]
-        if len({(each.probe or each).ticket for each in rivals}) > 1:
-            for each in rivals:
-                each.void()
-        return blocks[chosen]
+
+def _claim_lookup(manager: Blocks) -> tuple[Any, ref[MethodType] | None]:
+    """Return the block that is being entered and its `__exit__`, unless that is done by hand."""
+    lookup, _lookup.exit = _lookup.exit, None
+    if lookup is None or (bound := lookup()) is None:
+        return None, None
+    block: Any = bound.__self__
+    if _entered_by_hand:  # The lookup may be for one of those, as in `ExitStack.push`.
+        open_by_hand = {each.attempt for each in _entered_by_hand[:]}
+        if block.manager not in (None, manager) or not open_by_hand.isdisjoint(entered()):
+            return None, None
+    return block, lookup
+
+
+def _pop_entered_by_hand(manager: object) -> _Block:
+    """Take this context's innermost such block, or else the newest."""
+    blocks = {b.attempt: b for b in _entered_by_hand[:] if b.manager is manager and b.attempt}
+    if not blocks:
+        return _Block()
+    chosen = ([each for each in entered() if each in blocks] or list(blocks))[-1]
+    try:
+        _entered_by_hand.remove(blocks[chosen])
+    except ValueError:  # Another thread has just taken it.
+        return _pop_entered_by_hand(manager)
+    rivals = [each for each in blocks if each is chosen or each.duration() < _PRESUMED_LOST]
+    if len({(each.probe or each).ticket for each in rivals}) > 1:
+        for each in rivals:
+            each.void()
+    return blocks[chosen]
 
 
 def _watch(attempt: Attempt, lifetime: "ref[Any] | None") -> None:

@@ -59,7 +59,6 @@ class Attempt(Permit):
     inner_failure = ""
     # For a `with breaker` block.
     watcher: object = None  # Abandons it if the end of its block is cut short.
-    is_entered_by_hand = False
     fast_path: Path | None = None  # That admitted it, if it has no guard.
 
     def __init__(

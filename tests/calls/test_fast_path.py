@@ -9,6 +9,7 @@ import pytest
 import requests
 
 from cb_core import CallRejected, CircuitOpenError
+from cb_core.calls import blocks
 from cb_core.http.route_call import FastRouteCall, RouteCall, begin_fast
 from cb_core.runtime.fast_path import BUFFER
 from tests.support.calls import Down, boom, fail, state, succeed
@@ -122,7 +123,7 @@ def test_nested_blocks_and_exit_stacks_settle_their_own_permits(breakers):
             stack.enter_context(breaker).ignore()
             assert outer.unsettled
     assert counts(breaker) == (6, 3)
-    assert not breaker._entered_by_hand
+    assert not blocks._entered_by_hand
 
 
 def test_a_slow_block_on_the_fast_path_counts_as_slow_and_opens_the_circuit_at_once(
