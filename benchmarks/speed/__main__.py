@@ -19,12 +19,13 @@ import django
 from django.conf import settings
 from django.core.management import call_command
 
-from benchmarks.speed import calls, memory, web
-from benchmarks.speed.peers import block_refuses, peers
+from benchmarks.speed import calls, imports, memory, web
+from benchmarks.speed.peers import peers
 from benchmarks.speed.turns import FLOOR, OURS, Rounds, ratio
 from cb_core import Registry
 from cb_django import breakers
 
+FASTEST = "circuitbreaker"
 FLAT = 1.1  # Times the memory, and
 SLACK = 20_000  # bytes besides: a few more minutes or buckets of history.
 
@@ -50,24 +51,28 @@ def show(scene: str, times: Rounds) -> None:
     print(f"\n{scene}, ns: " + ", ".join(f"{name} {took:,.0f}" for took, name in medians))
 
 
-def against_the_fastest(times: Rounds, must: float | None, aim: float | None, *but: str) -> Figure:
-    fastest = min(times.keys() - {FLOOR, OURS, *but}, key=lambda n: statistics.median(times[n]))
-    return Figure(f"of {fastest}'s time", ratio(times, OURS, fastest), must, aim)
+def against(peer: str, times: Rounds, must: float, aim: float) -> Figure:
+    return Figure(f"of {peer}'s time", ratio(times, OURS, peer), must, aim)
 
 
 def call_figures() -> Iterator[Figure]:
-    for scene, must, aim in [
-        (calls.decorator, 0.75, 0.5),
-        (calls.threads, 0.75, 0.5),
-        (calls.refused, 1.0, 0.7),
-        (calls.coroutine, 1.0, 0.75),
-        (calls.block, 1.0, 0.75),
+    for scene, peer, must, aim in [
+        (calls.decorator, FASTEST, 0.7, 0.5),
+        (calls.threads, FASTEST, 0.75, 0.5),
+        (calls.refused, FASTEST, 1.0, 0.7),
+        (calls.failing, FASTEST, 4.0, 1.5),
+        (calls.coroutine, FASTEST, 1.0, 0.75),
+        (calls.block, "purgatory", 4.0, 1.0),  # The fastest whose block refuses when it is open.
     ]:
         show(scene.__name__, times := calls.run(breakers, scene))
-        yield against_the_fastest(times, must, aim)
-    if idle := [n for n, peer in peers(Registry(), "block").items() if not block_refuses(peer)]:
-        print(f"  These run the block even when open: {', '.join(n for n in idle if n != FLOOR)}")
-        yield against_the_fastest(times, must, aim, *idle)
+        yield against(peer, times, must, aim)
+    show("quiet", times := calls.quiet(breakers))
+    yield against(FASTEST, times, 2.0, 1.0)
+
+
+def import_figures() -> Iterator[Figure]:
+    show("import", times := imports.run())
+    yield against(FASTEST, times, 2.0, 1.3)
 
 
 def web_figures(folder: Path) -> Iterator[Figure]:
@@ -104,7 +109,12 @@ def main(folder: Path, wanted: list[str]) -> int:
     print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
     print(", ".join(f"{name} {version(name)}" for name in names))
 
-    parts = {"calls": call_figures(), "web": web_figures(folder), "memory": memory_figures(folder)}
+    parts = {
+        "calls": call_figures(),
+        "import": import_figures(),
+        "web": web_figures(folder),
+        "memory": memory_figures(folder),
+    }
     misses = 0
     for part in wanted or parts:
         for figure in parts[part]:

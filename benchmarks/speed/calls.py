@@ -1,17 +1,19 @@
 """The scenes in which the protected function does nothing, so that the breaker is all there is."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from benchmarks.speed.peers import Peer, peers, trip
+from benchmarks.speed.peers import Down, Peer, peers, trip
 from benchmarks.speed.turns import FLOOR, OURS, Batch, Rounds, race
 from cb_core.registry.base import BaseRegistry
 
 ROUNDS, THREAD_ROUNDS, THREADS = 41, 21, 16
 CALLS = 48_000  # In a round. Those who are several times slower make a tenth of them.
+QUIET_ROUNDS, QUIET_SECONDS = 31, 1.2
 _QUICK = (FLOOR, OURS, "circuitbreaker", "purgatory")
 
 
@@ -80,6 +82,40 @@ def refused(peer: Peer) -> Batch | None:
     trip(peer)
     fn = peer.decorate(refuse if peer.is_floor else work)
     return batch
+
+
+def failing(peer: Peer) -> Batch:
+    """A tenth of the calls fail, which opens no contender's circuit."""
+
+    def batch(calls: int) -> None:
+        for amount in range(calls):
+            try:
+                fn(amount)
+            except Down:
+                continue
+
+    def flaky(amount: int) -> None:
+        if amount % 10 == 9:
+            raise Down("the dependency did not answer")
+
+    fn = peer.decorate(flaky)
+    return batch
+
+
+def quiet(breakers: BaseRegistry) -> Rounds:
+    """Each contender makes one call every 1.2 s, so it finds the processor's caches cold."""
+    chosen = {key: peer for key, peer in peers(breakers, "quiet").items() if key in _QUICK}
+    batches = {key: decorator(peer) for key, peer in chosen.items()}
+    for batch in batches.values():
+        batch(10)  # A process's first calls wait for the store.
+    times: Rounds = {key: [] for key in batches}
+    for _ in range(QUIET_ROUNDS):
+        for key, batch in batches.items():
+            time.sleep(QUIET_SECONDS / len(batches))
+            began = time.perf_counter_ns()
+            batch(1)
+            times[key].append(time.perf_counter_ns() - began)
+    return times
 
 
 def run(breakers: BaseRegistry, scene: Callable[[Peer], Batch | None]) -> Rounds:

@@ -73,11 +73,3 @@ def trip(peer: Peer) -> None:
     for _ in range(200):
         with suppress(Exception):
             broken()
-
-
-def block_refuses(peer: Peer) -> bool:
-    """Tell whether its `with` block is a breaker at all. It leaves the peer open."""
-    trip(peer)
-    with suppress(Exception), peer.block():
-        return False
-    return True

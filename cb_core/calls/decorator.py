@@ -1,6 +1,5 @@
 """Wrap a function of any kind in a breaker."""
 
-import asyncio
 import functools
 import inspect
 import sys
@@ -23,12 +22,6 @@ from cb_core.runtime.stream import Stream
 from cb_core.util.text import quoted
 
 Function = Callable[..., Any]
-
-if sys.version_info >= (3, 12):
-    _is_async = inspect.iscoroutinefunction
-else:  # Only asyncio's version knows the mark on Django's async views and on sync_to_async.
-    _is_async = asyncio.iscoroutinefunction
-
 
 # Each function that `protect` was given, or that lies inside one, with the breaker's name.
 _wrapped: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
@@ -62,6 +55,12 @@ def default_name(fn: Any) -> str:
         fn = fn.func
     named = fn if hasattr(fn, "__qualname__") else type(fn)
     return f"{named.__module__}.{named.__qualname__}"
+
+
+def _is_async(fn: Any) -> bool:
+    # Before Python 3.12, only asyncio knows the mark on Django's async views and sync_to_async.
+    module = inspect if sys.version_info >= (3, 12) else sys.modules.get("asyncio", inspect)
+    return bool(getattr(module, "iscoroutinefunction", inspect.iscoroutinefunction)(fn))
 
 
 def _is_a(fn: Any, kind: Callable[[Any], bool]) -> bool:

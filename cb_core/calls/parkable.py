@@ -182,15 +182,10 @@ def _positional(signature: inspect.Signature, count: int, /, *keywords: str) -> 
 
 
 def _why_parked(error: BaseException, options: CallOptions) -> str:
-    if isinstance(error, RejectedError):
-        return _refusal(type(error).__name__, error.reason, error.last_error)
-    return options.describe(error)
-
-
-@lru_cache(32)  # An outage repeats one refusal, and scrubbing is slow.
-def _refusal(kind: str, reason: str, last_error: str | None) -> str:
-    last = f" Last error: {last_error}" if last_error else ""
-    return scrub(f"{kind}: {reason or 'it was refused'}.{last}")
+    if not isinstance(error, RejectedError):
+        return options.describe(error)
+    last = f" Last error: {error.last_error}" if error.last_error else ""
+    return scrub(f"{type(error).__name__}: {error.reason or 'it was refused'}.{last}")
 
 
 def _stored_name(fn: Any) -> str:

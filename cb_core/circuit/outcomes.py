@@ -1,6 +1,7 @@
 """Decide whether an exception is evidence against the dependency."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from cb_core.circuit.policy import Policy
@@ -69,7 +70,10 @@ def own_status(error: BaseException) -> int | None:
             return _DJANGO_STATUSES[name]
         if name in _STATUS_ATTRIBUTES:
             attributes.append(_STATUS_ATTRIBUTES[name])
-    return next(filter(None, (_status(peek(error, name)) for name in attributes)), None)
+    for name in attributes:
+        if status := _status(peek(error, name)):
+            return status
+    return None
 
 
 def error_status(error: BaseException) -> int | None:
@@ -78,14 +82,20 @@ def error_status(error: BaseException) -> int | None:
 
 
 def _response_status(error: BaseException) -> int | None:
-    response = peek(error, "response")
+    if (response := peek(error, "response")) is None:
+        return None
     if isinstance(response, Mapping):  # botocore
         return _status(peek(peek(response, "ResponseMetadata"), "HTTPStatusCode"))
     return _status(peek(response, "status_code"))
 
 
-def _lineage(error: BaseException) -> list[str]:
-    return [f"{kind.__module__}.{kind.__name__}" for kind in type(error).__mro__]
+def _lineage(error: BaseException) -> tuple[str, ...]:
+    return _class_names(type(error).__mro__)
+
+
+@lru_cache(256)
+def _class_names(classes: tuple[type, ...]) -> tuple[str, ...]:
+    return tuple(f"{each.__module__}.{each.__name__}" for each in classes)
 
 
 def _status(value: object) -> int | None:
@@ -94,6 +104,8 @@ def _status(value: object) -> int | None:
 
 def peek(holder: object, name: str) -> object:
     try:
-        return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+        if isinstance(holder, BaseException) or not isinstance(holder, Mapping):
+            return getattr(holder, name, None)
+        return holder.get(name)
     except Exception:
         return None  # Some clients' properties raise when there was no response.

@@ -16,9 +16,9 @@ from cb_core.events import (
     SettingsChanged,
     StateChanged,
 )
-from cb_core.util.event_loops import in_background
+from cb_core.util.event_loops import has_asyncio_loop, in_background
 from cb_core.util.logs import Warnings, log_bug
-from cb_core.util.process import has_asyncio_loop, per_process_lock
+from cb_core.util.process import per_process_lock
 from cb_core.util.text import quoted
 
 Listener = Callable[[Event], object]

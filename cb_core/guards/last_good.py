@@ -60,8 +60,8 @@ class LastGood:
         self.key = key
         self.keys = Keys(_OBJECTS_PER_ENTRY * most)
         self.warnings = Warnings()
-        # Pickles, so that what one caller does to its result reaches no other. The oldest first.
         self.locked = per_process_lock()
+        # Pickles, so that what one caller does to its result reaches no other. The oldest first.
         self.kept: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from math import inf
 from typing import Any
 
@@ -74,6 +73,8 @@ def _asked(headers: Any) -> float:
     header = named.get("retry-after", "").strip()
     with suppress(ValueError):
         return max(0.0, values.number(header))
+    from email.utils import parsedate_to_datetime  # It is slow to import, and dates are rare.
+
     # Against the server's own date, so that this host's clock decides nothing.
     now = parsedate_to_datetime(named["date"]) if named.get("date") else datetime.now(UTC)
     return max(0.0, (parsedate_to_datetime(header) - now).total_seconds())

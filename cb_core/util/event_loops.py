@@ -1,9 +1,8 @@
 """Sleep, wait and use threads in a coroutine, whether asyncio or Trio runs it.
 
-Trio is never imported: a program that runs on it has loaded it already.
+Neither is imported here, since that is slow: a program that runs on one has loaded it already.
 """
 
-import asyncio
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
@@ -17,7 +16,7 @@ from cb_core.util.latch import Latch
 
 T = TypeVar("T")
 
-_tasks: "set[asyncio.Task[None]]" = set()  # asyncio holds its tasks only weakly.
+_tasks: set[object] = set()  # asyncio holds its tasks only weakly.
 
 
 class Pending(Protocol):
@@ -30,12 +29,11 @@ class Pending(Protocol):
 
 def running() -> str | None:
     """Return "asyncio" or "trio", or None under any other event loop and outside one."""
-    try:
-        if asyncio.current_task():
+    found = None
+    if has_asyncio_loop():
+        if sys.modules["asyncio"].current_task():
             return "asyncio"
         found = "asyncio"  # Unless Trio is running as this loop's guest.
-    except RuntimeError:
-        found = None
     if trio := sys.modules.get("trio"):
         with suppress(RuntimeError, AttributeError):  # Not running, or still being imported.
             trio.lowlevel.current_task()
@@ -43,24 +41,35 @@ def running() -> str | None:
     return found
 
 
-def _trio() -> Any:
-    """Return Trio's module, or None on asyncio. Raise on any other event loop."""
+def has_asyncio_loop() -> bool:
+    """Tell whether this thread is running an asyncio event loop."""
+    try:
+        sys.modules["asyncio"].get_running_loop()
+    except (KeyError, AttributeError, RuntimeError):  # Not imported, not yet whole, or no loop.
+        return False
+    return True
+
+
+def _library() -> tuple[Any, Any]:
+    """Return the asyncio and Trio modules, with None for the one that is not running."""
     loop = running()
     if loop is None:
         raise ConfigError(
             "Breakerboard can wait in a coroutine only on asyncio or Trio, and neither is running. "
             "Use one of them for a call that has retries or waits for a component."
         )
-    return sys.modules["trio"] if loop == "trio" else None
+    return (None, sys.modules[loop]) if loop == "trio" else (sys.modules[loop], None)
 
 
 async def sleep(seconds: float) -> None:
-    await (_trio() or asyncio).sleep(seconds)
+    asyncio, trio = _library()
+    await (trio or asyncio).sleep(seconds)
 
 
 async def wait(pending: Pending, seconds: float = inf) -> bool:
     """Wait that long at most, and tell whether it is done. A cancellation does not reach it."""
-    if trio := _trio():
+    asyncio, trio = _library()
+    if trio:
         event = trio.Event()
         _when_done(pending, trio.lowlevel.current_trio_token().run_sync_soon, event.set)
         with trio.move_on_after(max(seconds, 0)):
@@ -87,16 +96,19 @@ async def in_thread(work: Callable[[], T]) -> T:
     """Do blocking work on another thread. Under an unknown event loop, do it on this one."""
     if not running():
         return work()
-    if trio := _trio():
-        result: T = await trio.to_thread.run_sync(work, abandon_on_cancel=True)
-        return result
-    return await asyncio.to_thread(work)
+    asyncio, trio = _library()
+    thread = (
+        trio.to_thread.run_sync(work, abandon_on_cancel=True) if trio else asyncio.to_thread(work)
+    )
+    result: T = await thread
+    return result
 
 
 def in_background(work: Coroutine[Any, Any, None]) -> Latch:
     """Run `work`, which handles its own errors, in a task that its caller cannot cancel."""
     ended = Latch()
-    if trio := _trio():
+    asyncio, trio = _library()
+    if trio:
 
         async def run() -> None:
             try:
@@ -124,6 +136,8 @@ def run_briefly(work: Coroutine[Any, Any, None], seconds: float, loop: str | Non
     if loop == "trio":
         sys.modules["trio"].run(limited)
         return
+    import asyncio
+
     # With a factory, the runner leaves the thread's own loop alone.
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         runner.run(limited())
@@ -131,7 +145,7 @@ def run_briefly(work: Coroutine[Any, Any, None], seconds: float, loop: str | Non
 
 def timeout(seconds: float) -> AbstractAsyncContextManager[object]:
     """Like `asyncio.timeout`: cancel the block after that long, and raise `TimeoutError`."""
-    trio = _trio()
+    asyncio, trio = _library()
     return _TrioTimeout(trio.move_on_after(seconds)) if trio else asyncio.timeout(seconds)
 
 

@@ -4,12 +4,13 @@ import errno
 import hashlib
 import os
 import stat
-import tempfile
 from pathlib import Path
 
 
 def private_path(key: str) -> Path:
     """Return the key's own path in that folder. Raise `OSError` if others could write there."""
+    import tempfile  # It is slow to import.
+
     if not hasattr(os, "getuid"):
         raise OSError(errno.ENOTSUP, "this system is not Unix")
     user = os.getuid()

@@ -1,6 +1,5 @@
 """The process that we run in: what it is, and the state that a forked child must not inherit."""
 
-import asyncio
 import os
 import sys
 import threading
@@ -53,15 +52,6 @@ def under_pytest() -> bool:
         return True
     # Our plugin may be off. A server that a test starts inherits the variable, but not the module.
     return "_pytest.config" in sys.modules and "PYTEST_VERSION" in os.environ
-
-
-def has_asyncio_loop() -> bool:
-    """Tell whether this thread is running an asyncio event loop."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 Locked = Callable[[], "threading.RLock"]

@@ -4,6 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from cb_core.errors import ConfigError
@@ -90,7 +91,12 @@ def one_line(text: str) -> str:
 
 def scrub(text: str, most: int = MAX_DESCRIPTION, *, keep_uuids: bool = False) -> str:
     """Return `text` as one short line, without the usual shapes of a secret."""
-    text = _URL.sub(_origin, one_line(text[: 4 * most]))
+    return _scrub(text[: 4 * most], most, keep_uuids)
+
+
+@lru_cache(64)  # It is slow, and a failing dependency repeats itself.
+def _scrub(text: str, most: int, keep_uuids: bool) -> str:
+    text = _URL.sub(_origin, one_line(text))
     for pattern, replacement in _SECRETS:
         spares = keep_uuids and pattern.pattern == _LONG_TOKEN
         text = pattern.sub(_unless_uuid if spares else replacement, text)
