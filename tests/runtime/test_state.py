@@ -28,7 +28,7 @@ def play(breakers, clock, policy, seed):
     call = breakers.protect("a", **policy)(lambda fails: fails and boom())
     failed = False
     for number in range(6000):
-        clock.advance(0.001)
+        clock.advance(2**-10)  # Exact, so that both plays see the same intervals.
         # A calm start, lone failures that grow more frequent, and in the end any.
         may_fail = number > 400 and (number > 3000 or not failed)
         failed = may_fail and draw.random() < number / 3500
