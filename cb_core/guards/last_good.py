@@ -182,7 +182,10 @@ class _Unread(Exception):
 
 
 def _whole(result: object) -> object:
-    """Refuse a result that pickling would read, outside the call's guards."""
+    """Refuse a result that pickling would read, outside the call's guards.
+
+    Neither a `requests` response nor a QuerySet has a public way to tell that it is unread.
+    """
     state = getattr(result, "__dict__", {})
     if state.get("_content") is False or state.get("_result_cache", ()) is None:
         raise _Unread
