@@ -1,6 +1,7 @@
 """Admit an attempt: shedding, then the circuit, then the guards that follow it."""
 
 from collections.abc import Iterator, Sequence
+from math import inf
 
 from cb_core.circuit.machine import NO_EVIDENCE
 from cb_core.circuit.window import Counts
@@ -8,17 +9,22 @@ from cb_core.config.priorities import NORMAL, ambient
 from cb_core.errors import CircuitOpenError
 from cb_core.fleet.records import Mode
 from cb_core.guards.base import Guard, Rejection, Wait
+from cb_core.runtime import deadlines
 from cb_core.runtime.attempt import Attempt, entered
 from cb_core.runtime.options import CallOptions
 from cb_core.runtime.state import BreakerState, Path
 from cb_core.util import event_loops
+
+_LEAST_LEFT = 0.005  # A wait for a slot ends this long before the deadline.
 
 
 def pass_circuit_fast(path: Path, options: CallOptions) -> Attempt | None:
     """Return an attempt or raise the rejection, if the fast path can tell which."""
     now, level = path.now(), options.priority or ambient()
     if now < path.admits_until:
-        attempt = Attempt(path.state, path.ticket, options, now)
+        attempt = Attempt(
+            path.state, path.ticket if options.is_evidence else NO_EVIDENCE, options, now
+        )
         if level is not NORMAL:
             attempt.priority = level
             path.state.meter.note_priority(level)
@@ -48,7 +54,8 @@ def pass_circuit(state: BreakerState, options: CallOptions) -> Attempt:
             if isinstance(answer := guard.admit(attempt), Rejection):
                 _refuse(attempt, answer)
                 return attempt
-    attempt.ticket = state.admit(options)
+    ticket = state.admit(options)
+    attempt.ticket = ticket if options.is_evidence else NO_EVIDENCE
     attempt.started = state.context.now()
     return attempt
 
@@ -59,7 +66,7 @@ def pass_circuit(state: BreakerState, options: CallOptions) -> Attempt:
 def pass_guards(attempt: Attempt) -> Attempt:
     """Wait until every guard after the circuit admits the attempt, or raise the rejection."""
     try:
-        for wait in _waits(attempt) if attempt.policy.has_guards else ():
+        for wait in _waits(attempt) if attempt.policy.has_guards or deadlines.around() else ():
             wait.latch.wait(wait.seconds)
     except BaseException:
         attempt.ignore()
@@ -69,7 +76,7 @@ def pass_guards(attempt: Attempt) -> Attempt:
 
 async def pass_guards_async(attempt: Attempt) -> Attempt:
     try:
-        for wait in _waits(attempt) if attempt.policy.has_guards else ():
+        for wait in _waits(attempt) if attempt.policy.has_guards or deadlines.around() else ():
             attempt.may_wait = can_wait(attempt, "max_wait")
             if attempt.may_wait:
                 await event_loops.wait(wait.latch, wait.seconds)
@@ -85,7 +92,7 @@ def can_wait(attempt: Attempt, option: str) -> bool:
         return True
     name = attempt.state.name
     attempt.state.context.warnings.once(
-        (name, option, "event loop"),
+        (attempt.state.meter.subject.group or name, option, "event loop"),
         f"The {option} of breaker {name!r} does nothing in a coroutine that neither asyncio "
         f"nor Trio runs. Use one of them, or remove {option}.",
     )
@@ -94,12 +101,19 @@ def can_wait(attempt: Attempt, option: str) -> bool:
 
 def _waits(attempt: Attempt) -> Iterator[Wait]:
     state = attempt.state
+    if deadlines.are_in_use and not attempt.deadline:
+        attempt.deadline = deadlines.start(
+            state.policy.deadline, state.context.now, attempt.started
+        )
     guards: Sequence[Guard] = state.guards.get().after_circuit
     attempt.guards = guards
     attempt.may_wait = bool(state.policy.max_wait) and state.mode is not Mode.SHADOW
     for guard in guards:
         while isinstance(answer := guard.admit(attempt), Wait):
-            yield answer
+            left = attempt.deadline.left() if attempt.deadline else inf
+            attempt.may_wait = attempt.may_wait and left > _LEAST_LEFT
+            if attempt.may_wait:
+                yield answer._replace(seconds=min(answer.seconds, left - _LEAST_LEFT))
             attempt.started = state.context.now()  # A wait is no part of the call's duration.
         if answer:
             _refuse(attempt, answer)

@@ -97,7 +97,7 @@ class Blocks:
         (block, lookup), site = _claim_lookup(self), self._site
         path = site.ref.fast_path
         started = path.now()
-        if block and started < path.until and site.is_plain:
+        if block and site.is_plain and (started < path.until or path.admits_plainly(started)):
             attempt = block.attempt = Attempt(path.state, path.ticket, site.options, started)
             attempt.fast_path = path
             return attempt
@@ -113,7 +113,7 @@ class Blocks:
         attempt = await site.pass_circuit_async(can_time_out=can_time_out)
         _watch(attempt, ref(block) if block else None)  # The exit's coroutine outlives its method.
         await admission.pass_guards_async(attempt)
-        timeout = AsyncTimeout(attempt) if can_time_out and attempt.policy.timeout else None
+        timeout = AsyncTimeout(attempt) if can_time_out else None
         if timeout:
             await timeout.__aenter__()
         return self._begin(block, attempt, timeout)

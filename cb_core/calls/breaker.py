@@ -5,6 +5,8 @@ from typing import ParamSpec, TypeVar
 
 from cb_core.calls.blocks import Blocks
 from cb_core.calls.call import Call
+from cb_core.calls.generators import GeneratorCall
+from cb_core.calls.kinds import yields
 from cb_core.runtime.permit import Permit
 from cb_core.runtime.status import Status
 
@@ -30,13 +32,15 @@ class Breaker(Blocks):
         return worker.statuses.own(worker.states[self.name])
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = Call(self._site, fn, args, kwargs).run()
+        kind = GeneratorCall if yields(fn) else Call
+        result: T = kind(self._site, fn, args, kwargs).run()
         return result
 
     async def call_async(
         self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        result: T = await Call(self._site, fn, args, kwargs).run_async()
+        kind = GeneratorCall if yields(fn) else Call
+        result: T = await kind(self._site, fn, args, kwargs).run_async()
         return result
 
     def acquire(self) -> Permit:

@@ -5,7 +5,8 @@ A retry is admitted inside the `except` block of the attempt before it, so that 
 a bare `raise` gives the caller that attempt's exception untouched.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from types import CoroutineType
 from typing import Any
@@ -14,18 +15,21 @@ from cb_core.calls import admission
 from cb_core.calls.fallback import RunningFallback, awaited, fallback_for
 from cb_core.calls.site import CallSite
 from cb_core.calls.timeout import AsyncTimeout, on_a_thread
-from cb_core.circuit.outcomes import is_abort
+from cb_core.circuit import outcomes
+from cb_core.circuit.libraries import is_abort, retry_after
 from cb_core.circuit.window import Counts
 from cb_core.config.declaration import RETRIES, TIMEOUT
-from cb_core.errors import ConfigError, RejectedError
+from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
 from cb_core.events import CallRetried
 from cb_core.fleet.flush import flushed
 from cb_core.guards import retry
 from cb_core.guards.last_good import Entry, Found, LastGood
 from cb_core.guards.pool import Job
+from cb_core.runtime import deadlines
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import Answer, Fallback
 from cb_core.util import clock
+from cb_core.util.logs import log_bug
 
 
 class Call:
@@ -91,14 +95,14 @@ class Call:
         clock.sleep(last.state.context.clock, pause)
         if self._job and self._job.is_given_up and not self._job.has_ended:
             return None
-        try:
-            return self._retrying(self._admit(), outcome, pause)
-        except RejectedError:
-            last.state.note(Counts(hidden=1))
-            return None
+        with self._unless_refused(last):
+            if deadlines.allow_a_retry(last.deadline, 0):
+                return self._retrying(self._admit(), outcome, pause)
+        return None
 
     def _admit(self) -> Attempt:
         attempt = self._newest = self.site.pass_circuit()
+        attempt.deadline = self.attempt.deadline if self.attempt else None
         if attempt.policy.timeout:
             attempt.needs_thread = self.times_out_on_a_thread()
         return admission.pass_guards(attempt)
@@ -142,15 +146,15 @@ class Call:
         if pause is None:
             return None
         await clock.sleep_async(last.state.context.clock, pause)
-        try:
-            return self._retrying(await self._admit_async(), outcome, pause)
-        except RejectedError:
-            last.state.note(Counts(hidden=1))
-            return None
+        with self._unless_refused(last):
+            if deadlines.allow_a_retry(last.deadline, 0):
+                return self._retrying(await self._admit_async(), outcome, pause)
+        return None
 
     async def _admit_async(self) -> Attempt:
-        self._newest = await self.site.pass_circuit_async()
-        return await admission.pass_guards_async(self._newest)
+        attempt = self._newest = await self.site.pass_circuit_async()
+        attempt.deadline = self.attempt.deadline if self.attempt else None
+        return await admission.pass_guards_async(attempt)
 
     # Retries.
 
@@ -163,15 +167,43 @@ class Call:
     def _pause(self, last: Attempt, outcome: object) -> float | None:
         """Return the time to wait before a retry, or None if there is to be none."""
         state, policy = last.state, last.policy
-        is_due = self.retries < policy.retries and self.deserves_retry(last, outcome)
-        if not (is_due and self.may_repeat() and state.lets_calls_through()) or is_abort(outcome):
+        if self.retries >= policy.retries or is_abort(outcome) or not self.may_repeat(outcome):
             return None
-        pause = retry.pause(policy, self.retries, retry.retry_after(outcome))
-        if pause is None or not state.guards.get().budget.spend(policy, state.context.now()):
+        if not (self._wants_retry(last, outcome) and state.lets_calls_through()):
+            return None
+        pause = retry.pause(policy, self.retries, retry_after(outcome))
+        if pause is None or not deadlines.allow_a_retry(last.deadline, pause):
+            return None
+        if not state.guards.get().budget.spend(policy, state.context.now()):
             return None
         if last.slot:  # A streamed response still holds it.
             last.slot.release()
         return pause
+
+    def _wants_retry(self, last: Attempt, outcome: object) -> bool:
+        retry_on = self.options.retry_on
+        if retry_on is None:
+            return self.deserves_retry(last, outcome)
+        if not isinstance(outcome, Exception) or outcomes.is_passing_through(outcome):
+            return False
+        errors = outcomes.members(outcome)
+        if isinstance(retry_on, tuple):
+            return type(outcome) in retry_on or all(isinstance(e, retry_on) for e in errors)
+        try:
+            return all(map(retry_on, errors))
+        except Exception as bug:
+            log_bug(f"The call is not retried: retry_on of breaker {last.state.name!r}", bug)
+            return False
+
+    @contextmanager
+    def _unless_refused(self, last: Attempt) -> Iterator[None]:
+        """If a retry is not admitted, the caller gets the last attempt's outcome."""
+        try:
+            yield
+        except RejectedError:
+            last.state.note(Counts(hidden=1))
+        except CallTimeoutError:
+            pass  # An outer call's deadline has just passed.
 
     def _retrying(self, attempt: Attempt, outcome: object, pause: float) -> Attempt:
         hidden = int(bool(self.attempt and self.attempt.failed))
@@ -204,7 +236,7 @@ class Call:
 
     def _wants_last_good(self) -> bool:
         """Tell whether the result is a failure, and `last_good` answers every failure."""
-        if not (self.attempt and self.attempt.failed):
+        if not (self.attempt and self.attempt.needs_recovery):
             return False
         return isinstance(self.options.fallback_for(Exception(), rejected=False), LastGood)
 
@@ -219,7 +251,7 @@ class Call:
     def run_attempt(self, attempt: Attempt) -> Any:
         """Do the work once, within the timeout, and give the attempt its outcome."""
         with attempt:
-            if attempt.needs_thread and (seconds := attempt.policy.timeout):
+            if attempt.needs_thread and (seconds := attempt.time_limit()):
                 self._job = Job(partial(self.fn, *self.args, **self.kwargs))
                 result = on_a_thread(attempt, self._job, seconds)
             else:
@@ -227,24 +259,24 @@ class Call:
             if isinstance(result, CoroutineType):
                 attempt.ignore()
                 raise coroutine_error(attempt.state.name, result)
-            return attempt.returned(result)
+            return attempt.returned(result, self.fn)
 
     async def run_attempt_async(self, attempt: Attempt) -> Any:
         with attempt:
             async with AsyncTimeout(attempt):
-                result = await self.fn(*self.args, **self.kwargs)
-            return attempt.returned(result)
+                result = await awaited(self.fn(*self.args, **self.kwargs))
+            return attempt.returned(result, self.fn, was_awaited=True)
 
     def times_out_on_a_thread(self) -> bool:
         return TIMEOUT in self.options.named
 
-    def may_repeat(self) -> bool:
-        """Tell whether it is safe to do the work again."""
+    def may_repeat(self, outcome: object) -> bool:
+        """Tell whether it is safe to do the work again. `outcome` is a result or an exception."""
         return RETRIES in self.options.named
 
     def deserves_retry(self, attempt: Attempt, outcome: object) -> bool:
-        """`outcome` is the attempt's result or exception."""
-        return attempt.failed
+        """It is asked where the call site has no `retry_on`."""
+        return attempt.needs_recovery
 
     def choose_fallback(self, error: BaseException) -> Answer | None:
         return fallback_for(self.options, error, self.attempt)

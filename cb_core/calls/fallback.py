@@ -1,10 +1,12 @@
 """Choose the fallback that answers a call, and say that it did."""
 
+from collections.abc import Mapping
 from inspect import isawaitable
 from typing import Any
 
+from cb_core.circuit import libraries, outcomes
 from cb_core.circuit.window import Counts
-from cb_core.errors import RejectedError
+from cb_core.errors import CallTimeoutError, RejectedError
 from cb_core.events import FallbackUsed
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import Answer, CallOptions
@@ -14,13 +16,30 @@ from cb_core.runtime.state import BreakerState
 def fallback_for(
     options: CallOptions, error: BaseException, attempt: Attempt | None
 ) -> Answer | None:
-    """Return the answer to this breaker's own rejection (no attempt), or to a counted failure."""
-    if options.fallback is None:
-        return None
-    rejected = attempt is None and isinstance(error, RejectedError)
+    """Return the call site's answer to an error. `attempt` is None if none was admitted."""
     # A cancellation or an abort may count as a failure, but must go on its way.
-    failed = attempt is not None and attempt.failed and isinstance(error, Exception)
-    return options.fallback_for(error, rejected=rejected) if rejected or failed else None
+    if options.fallback is None or not isinstance(error, Exception):
+        return None
+    if attempt is None:
+        if isinstance(error, RejectedError | CallTimeoutError):
+            return options.fallback_for(error, rejected=isinstance(error, RejectedError))
+    elif attempt.needs_recovery or _is_asked_for(options, error):
+        return options.fallback_for(error, rejected=False)
+    return None
+
+
+def _is_asked_for(options: CallOptions, error: Exception) -> bool:
+    """A fallback that names an error's exact class answers it, even if the circuit ignores it."""
+
+    def is_named(each: BaseException) -> bool:
+        # Naming requests.HTTPError asks for outages and quotas, but not for each 404.
+        is_vague = (
+            libraries.stands_for_any_status(type(each)) and libraries.error_status(each) != 429
+        )
+        return type(each) in by_type and not (is_vague or outcomes.is_passing_through(each))
+
+    by_type = options.fallback if isinstance(options.fallback, Mapping) else {}
+    return all(map(is_named, outcomes.members(error)))
 
 
 class RunningFallback:
@@ -46,5 +65,5 @@ class RunningFallback:
 
 
 async def awaited(value: Any) -> Any:
-    """Let an async call site have a plain fallback."""
+    """Let an async call site have a plain function or fallback."""
     return await value if isawaitable(value) else value

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from cb_core.calls import admission
 from cb_core.circuit.machine import NO_EVIDENCE
-from cb_core.config.declaration import NO_DECLARATION, REQUIRES_OPT_IN, TIMEOUT
+from cb_core.config.declaration import NO_DECLARATION, REQUIRES_OPT_IN, TIMEOUT, Declaration
 from cb_core.fleet.flush import flushed
+from cb_core.runtime import deadlines
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.fast_path import FastPath
 from cb_core.runtime.options import CallOptions
@@ -24,7 +25,7 @@ class BreakerRef:
     change. So a reference begins with a path that is shut, and the general path fills it in.
     """
 
-    __slots__ = ("fast_path", "find_worker", "is_fixed", "name")
+    __slots__ = ("__weakref__", "fast_path", "find_worker", "is_fixed", "name")
 
     def __init__(
         self, name: str, find_worker: Callable[[], Worker], is_fixed: Callable[[Worker], bool]
@@ -34,13 +35,6 @@ class BreakerRef:
         self.find_worker = find_worker
         self.is_fixed = is_fixed  # Will every caller find this worker?
 
-    @classmethod
-    def to(cls, worker: Worker, state: BreakerState) -> "BreakerRef":
-        """Refer to a state that the caller has found already."""
-        ref = cls(state.name, lambda: worker, lambda _: True)
-        ref.fast_path = state.fast_path
-        return ref
-
 
 class CallSite:
     __slots__ = ("is_plain", "options", "ref")
@@ -49,6 +43,25 @@ class CallSite:
         self.ref = ref
         self.options = options
         self.is_plain = options.is_plain and not options.priority  # Its blocks need no attention.
+
+    @classmethod
+    def at_run_time(
+        cls,
+        worker: Worker,
+        name: str,
+        group: str,
+        options: CallOptions,
+        declaration: Declaration,
+        *,
+        is_key: bool = False,
+    ) -> "CallSite | None":
+        """Make the site of one call to a host's or a key's breaker, unless there is no room."""
+        ref = BreakerRef(name, lambda: worker, lambda _: True)
+        state = worker.runtime_names.use(name, group, declaration, ref, is_key=is_key)
+        if state is None:
+            return None
+        ref.fast_path = state.fast_path
+        return cls(ref, options)
 
     def state(self) -> BreakerState:
         return self.ref.find_worker().states[self.ref.name]
@@ -62,6 +75,8 @@ class CallSite:
         return await admission.pass_guards_async(attempt)
 
     def pass_circuit(self) -> Attempt:
+        if deadlines.around():
+            self._check_deadline()
         if attempt := admission.pass_circuit_fast(self.ref.fast_path, self.options):
             return attempt
         worker = self.ref.find_worker()
@@ -70,6 +85,8 @@ class CallSite:
             return self._pass_circuit(worker)
 
     async def pass_circuit_async(self, *, can_time_out: bool = True) -> Attempt:
+        if deadlines.around():
+            self._check_deadline()
         attempt = admission.pass_circuit_fast(self.ref.fast_path, self.options)
         state = attempt.state if attempt else self.state()
         if can_time_out and TIMEOUT not in state.declaration.allows:
@@ -81,10 +98,14 @@ class CallSite:
         async with flushed:
             return self._pass_circuit(worker)
 
+    def _check_deadline(self) -> None:
+        if (outer := deadlines.inherited()) and outer.left() <= 0:
+            raise self.options.errors.timeout(self.ref.name, outer.seconds)
+
     def _pass_circuit(self, worker: Worker) -> Attempt:
         ref = self.ref
         state = worker.states[ref.name]
-        if state.declared.fields and not state.made_at_run_time:
+        if state.declared.fields:
             _warn_of_idle_guards(state)
         try:
             return admission.pass_circuit(state, self.options)
@@ -97,10 +118,11 @@ class CallSite:
 
 def _warn_of_idle_guards(state: BreakerState) -> None:
     name, warn_once = state.name, state.context.warnings.once
+    subject = state.meter.subject.group if state.made_at_run_time else name  # One for a group.
     for guard, why in REQUIRES_OPT_IN.items():
         if state.layer.policy.get(guard) and guard not in state.declaration.allows:
             warn_once(
-                (name, guard),
+                (subject, guard),
                 f"The {guard} in the settings of breaker {name!r} does nothing in this process. "
                 f"{why}, so the code must name {guard}= too. Routes do not support it: put "
                 f"{guard}= on the call inside the view.",
@@ -108,6 +130,6 @@ def _warn_of_idle_guards(state: BreakerState) -> None:
     if not state.policy.max_concurrent and "max_concurrent" not in state.declared.fields:
         for field in {"bulkhead", "max_wait"} & {*state.declaration.fields, *state.layer.policy}:
             warn_once(
-                (name, "bulkhead"),
+                (subject, "bulkhead"),
                 f"The {field} of breaker {name!r} does nothing without max_concurrent.",
             )

@@ -1,5 +1,7 @@
-"""Give up on an attempt at its deadline: cancel a coroutine, or abandon a blocking function."""
+"""Give up on an attempt when its time is up: cancel a coroutine, or abandon a blocking function."""
 
+import time
+from math import inf
 from types import TracebackType
 from typing import Any
 from weakref import ref
@@ -7,14 +9,20 @@ from weakref import ref
 from cb_core.calls.admission import can_wait
 from cb_core.fleet.flush import under_timeout
 from cb_core.guards.pool import Job, NoThreadError
+from cb_core.runtime import deadlines
 from cb_core.runtime.attempt import Attempt, callers_slots
+from cb_core.runtime.deadlines import Deadline
 from cb_core.util import event_loops
+
+_SAME_MOMENT = 0.005
 
 
 def on_a_thread(attempt: Attempt, job: Job, seconds: float) -> Any:
     """Return the job's result, or raise its error or the timeout's."""
     pool = attempt.state.guards.get().pool
     job.context.run(under_timeout.set, True)
+    limit = _as_deadline(seconds)
+    job.context.run(deadlines.hand_over, limit)
     if attempt.slot:
         job.context.run(
             callers_slots.set, (*callers_slots.get(), (attempt.state, ref(attempt.slot)))
@@ -26,6 +34,7 @@ def on_a_thread(attempt: Attempt, job: Job, seconds: float) -> Any:
             NoThreadError, f"{error}, so a call runs without its timeout."
         )
     except BaseException:  # The caller was aborted.
+        limit.at = -inf
         if pool.give_up(job, attempt.slot):
             attempt.slot = None
         raise
@@ -34,19 +43,21 @@ def on_a_thread(attempt: Attempt, job: Job, seconds: float) -> Any:
             attempt.slot = None
         if job.has_ended and not job.is_given_up:
             return job.outcome()
+        limit.at = -inf
         raise attempt.timed_out(seconds)
     return job.work.pop()()
 
 
 class AsyncTimeout:
-    """Cancels an `async with` block when the policy's timeout has passed."""
+    """Cancels an `async with` block at the policy's timeout or the call's deadline."""
 
-    __slots__ = ("_attempt", "_seconds", "_timeout", "_was_under_timeout")
+    __slots__ = ("_attempt", "_limit", "_seconds", "_timeout", "_was_under_timeout")
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._seconds = attempt.policy.timeout or 0.0
-        applies = self._seconds and can_wait(attempt, "timeout")
+        self._seconds = attempt.time_limit() or 0.0
+        option = "timeout" if attempt.policy.timeout else "deadline"
+        applies = self._seconds and can_wait(attempt, option)
         self._timeout = event_loops.timeout(self._seconds) if applies else None
 
     async def __aenter__(self) -> None:
@@ -54,6 +65,8 @@ class AsyncTimeout:
             await self._timeout.__aenter__()
             self._was_under_timeout = under_timeout.get()
             under_timeout.set(True)
+            self._limit = _as_deadline(self._seconds)
+            self._limit.bind()
 
     async def __aexit__(
         self,
@@ -61,10 +74,28 @@ class AsyncTimeout:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._timeout:
-            under_timeout.set(self._was_under_timeout)
-            try:
-                await self._timeout.__aexit__(kind, error, traceback)
-            except TimeoutError:
-                # The cancellation's traceback shows where the call hung.
-                raise self._attempt.timed_out(self._seconds) from error
+        if not self._timeout:
+            return
+        under_timeout.set(self._was_under_timeout)
+        # An outer call with the same deadline may have cancelled it a moment sooner.
+        is_cancelled = not isinstance(error, Exception | GeneratorExit | None)
+        is_late = self._timeout.expired() or (is_cancelled and self._limit.left() < _SAME_MOMENT)
+        if is_late:
+            self._limit.at = -inf
+            self._limit.forget()
+        else:
+            self._limit.lift()
+        try:
+            await self._timeout.__aexit__(kind, error, traceback)
+        except TimeoutError:
+            # The cancellation's traceback shows where the call hung.
+            raise self._attempt.timed_out(self._seconds) from error
+        if is_late:
+            timed_out = self._attempt.timed_out(self._seconds)
+            if isinstance(error, StopAsyncIteration | None):  # It swallowed its cancellation.
+                raise timed_out from None
+
+
+def _as_deadline(seconds: float) -> Deadline:
+    """Tell the calls inside an attempt when to stop retrying. Timeouts go by the real clock."""
+    return Deadline(time.monotonic, time.monotonic() + seconds, seconds, is_timeout=True)

@@ -1,111 +1,93 @@
-"""Decide whether an exception is evidence against the dependency."""
+"""Decide what happened in a call, and whose fault it was. Every entry point asks here."""
 
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from enum import IntEnum
 from typing import Any
 
+from cb_core.circuit import libraries
 from cb_core.circuit.policy import Policy
 from cb_core.errors import as_rejection
 
 Matcher = tuple[type[BaseException], ...] | Callable[[Any], object]
 
-# Libraries are recognised by the names of their classes, so that none has to be imported.
-_DJANGO_STATUSES = {
-    "django.http.response.Http404": 404,
-    "django.core.exceptions.PermissionDenied": 403,
-    "django.core.exceptions.BadRequest": 400,
-    "django.core.exceptions.SuspiciousOperation": 400,
-    "django.http.multipartparser.MultiPartParserError": 400,
-}
-# Elsewhere `code` and `status` may mean anything, such as a database's error number.
-_STATUS_ATTRIBUTES = {
-    "werkzeug.exceptions.HTTPException": "code",
-    "urllib.error.HTTPError": "code",
-    "aiohttp.client_exceptions.ClientResponseError": "status",
-}
-_CELERY_CONTROL = "celery.exceptions.TaskPredicate"
-_CELERY_TIME_LIMIT = "billiard.exceptions.SoftTimeLimitExceeded"
+
+class Blame(IntEnum):
+    """In a group of exceptions, the greatest stands."""
+
+    UNKNOWN = 0  # It shows nothing of the dependency, and is ignored.
+    REQUEST = 1  # The dependency works, and refused this request. Ignored, but a good probe.
+    DEPENDENCY = 2  # A failure.
 
 
-def is_failure(
+def blame(
     error: BaseException,
     waited: float,
     policy: Policy,
     failures: Matcher | None,
     ignore: Matcher | None,
-) -> bool:
-    """Tell a failure from an ignored outcome. An error in a predicate propagates."""
+) -> Blame:
+    """Judge an exception. An error in a predicate propagates."""
     if isinstance(ignore, tuple) and isinstance(error, ignore):
-        return False
-    named = isinstance(failures, tuple) and type(error) in failures
+        return _unless_failure(error, policy)
+    is_named = isinstance(failures, tuple) and type(error) in failures
+    if isinstance(error, BaseExceptionGroup) and not is_named:
+        return max(blame(each, waited, policy, failures, ignore) for each in error.exceptions)
     if not isinstance(error, Exception):
         # A generator is closed while its consumer is busy, not while it waits.
         hung = policy.hung_after is not None and waited >= policy.hung_after
-        return named or (hung and not isinstance(error, GeneratorExit))
+        counts = is_named or (hung and not isinstance(error, GeneratorExit))
+        return Blame.DEPENDENCY if counts else Blame.UNKNOWN
     if callable(ignore) and ignore(error):
-        return False
-    if not named and (as_rejection(error) or _CELERY_CONTROL in _lineage(error)):
-        return False
+        return _unless_failure(error, policy)
+    if not is_named and (is_passing_through(error) or libraries.is_own_fault(error)):
+        return Blame.UNKNOWN
     if callable(failures):
-        return bool(failures(error))
-    if failures is not None and not isinstance(error, failures):
-        return False
-    # Naming a class such as RateLimitError counts it. Naming a client's one error for every
-    # status, such as requests.HTTPError, leaves the choice to `failure_statuses`.
-    own = own_status(error)
-    status = own or _response_status(error)
-    return status is None or status in policy.failure_statuses or (named and own is not None)
+        counts = bool(failures(error))
+    elif failures is not None and not isinstance(error, failures):
+        counts = False
+    else:
+        counts = (is_named and _is_specific(error)) or not _is_excused(error, policy)
+    return Blame.DEPENDENCY if counts else _unless_failure(error, policy)
 
 
-def is_abort(error: object) -> bool:
-    """Tell whether it is an order to stop, although it is an `Exception`."""
-    return isinstance(error, Exception) and _CELERY_TIME_LIMIT in _lineage(error)
+def blame_for_status(status: int, policy: Policy) -> Blame | None:
+    """Judge a response that was returned. None is a plain success."""
+    if status in policy.failure_statuses:
+        return Blame.DEPENDENCY
+    return Blame.REQUEST if status >= 400 else None
 
 
-def own_status(error: BaseException) -> int | None:
-    """Return the HTTP status that the exception itself stands for."""
-    attributes = ["status_code", "http_status"]
-    for name in _lineage(error):
-        if name in _DJANGO_STATUSES:
-            return _DJANGO_STATUSES[name]
-        if name in _STATUS_ATTRIBUTES:
-            attributes.append(_STATUS_ATTRIBUTES[name])
-    for name in attributes:
-        if status := _status(peek(error, name)):
-            return status
-    return None
+def is_passing_through(error: BaseException) -> bool:
+    """Tell whether it is another breaker's rejection, or a task queue's control flow."""
+    return as_rejection(error) is not None or libraries.is_task_control(error)
 
 
-def error_status(error: BaseException) -> int | None:
-    """Return the HTTP status of the exception, or else of the response that it carries."""
-    return own_status(error) or _response_status(error)
+def members(error: BaseException) -> Iterator[BaseException]:
+    """Give the exceptions inside a group, or else the exception itself."""
+    if isinstance(error, BaseExceptionGroup):
+        for each in error.exceptions:
+            yield from members(each)
+    else:
+        yield error
 
 
-def _response_status(error: BaseException) -> int | None:
-    if (response := peek(error, "response")) is None:
-        return None
-    if isinstance(response, Mapping):  # botocore
-        return _status(peek(peek(response, "ResponseMetadata"), "HTTPStatusCode"))
-    return _status(peek(response, "status_code"))
+def _is_specific(error: BaseException) -> bool:
+    """Naming a class such as RateLimitError counts it, whatever its status.
+
+    Naming a client's one error for every status, such as requests.HTTPError, leaves the choice to
+    `failure_statuses`.
+    """
+    return libraries.own_status(error) is not None or libraries.error_status(error) is None
 
 
-def _lineage(error: BaseException) -> tuple[str, ...]:
-    return _class_names(type(error).__mro__)
+def _is_excused(error: BaseException, policy: Policy) -> bool:
+    status = libraries.error_status(error)
+    if status is None:
+        return libraries.is_refused_mail(error)
+    # An exception with a 200 is a stream that broke after its headers.
+    return status >= 300 and status not in policy.failure_statuses
 
 
-@lru_cache(256)
-def _class_names(classes: tuple[type, ...]) -> tuple[str, ...]:
-    return tuple(f"{each.__module__}.{each.__name__}" for each in classes)
-
-
-def _status(value: object) -> int | None:
-    return value if isinstance(value, int) and 100 <= value <= 599 else None
-
-
-def peek(holder: object, name: str) -> object:
-    try:
-        if isinstance(holder, BaseException) or not isinstance(holder, Mapping):
-            return getattr(holder, name, None)
-        return holder.get(name)
-    except Exception:
-        return None  # Some clients' properties raise when there was no response.
+def _unless_failure(error: BaseException, policy: Policy) -> Blame:
+    has_answered = _is_excused(error, policy) and not libraries.is_own_answer(error)
+    return Blame.REQUEST if has_answered else Blame.UNKNOWN

@@ -38,10 +38,11 @@ class Policy:
     retry_delay: float = 0.1
     retry_budget: float | None = 0.2
     objective: float = 0.9995
+    deadline: float | None = None
 
     @property
     def has_guards(self) -> bool:
-        return bool(self.timeout or self.max_concurrent or self.retries)
+        return bool(self.timeout or self.max_concurrent or self.retries or self.deadline)
 
     @property
     def lease(self) -> float:
@@ -161,7 +162,12 @@ FIELDS = {
         lambda shared: "on" if shared else "off",
         "On: workers pool their failures and probe once. Off: each decides alone.",
     ),
-    "timeout": Field(values.duration_or_off, values.show_duration, "The deadline for one attempt."),
+    "timeout": Field(values.duration_or_off, values.show_duration, "The limit for one attempt."),
+    "deadline": Field(
+        values.duration_or_off,
+        values.show_duration,
+        "One limit for all the attempts and pauses of a call, and for the calls inside it.",
+    ),
     "max_concurrent": Field(
         _or_off(values.count), str, "Calls that may run at once. Each takes a slot."
     ),

@@ -11,10 +11,10 @@ from cb_core.circuit.outcomes import Matcher
 from cb_core.config.matchers import read_matcher
 from cb_core.errors import ConfigError
 from cb_core.util import values
-from cb_core.util.text import clean_name, quoted
+from cb_core.util.text import clean_name, matches, quoted
 
 _MATCHERS = ("failures", "ignore")
-CALL_SITE_OPTIONS = (*_MATCHERS, "is_failure", "probe", "fallback", "priority")
+CALL_SITE_OPTIONS = (*_MATCHERS, "retry_on", "is_failure", "probe", "fallback", "priority")
 
 # These change how or how often the work runs, so they act only where the call site allows them.
 TIMEOUT, RETRIES = "timeout", "retries"
@@ -87,18 +87,36 @@ def read_layer(given: object, where: str) -> Layer:
 
 
 def read_layers(given: object) -> dict[str, Layer]:
-    """Read the settings of each named breaker."""
+    """Read the settings of each name and pattern."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):
         raise ConfigError(f"breakers must be a dict of names and options, not {quoted(given)}.")
     layers = {}
     for raw, options in given.items():
-        name = clean_name(raw)
+        name = clean_name(raw, pattern=True)
         if name in layers:
             raise ConfigError(f"The settings of breaker {name!r} are given twice.")
         layers[name] = read_layer(options, f"the settings of breaker {name!r}")
     return layers
+
+
+def layer_for(layers: Mapping[str, Layer], name: str, parent: str | None = None) -> Layer:
+    """Merge, option by option, the settings that apply to a breaker.
+
+    Its exact name beats a pattern, and a longer pattern a shorter one. `parent` is the name that
+    `protect` was given with `key`, which counts as the pattern `parent/*`, but loses to that.
+    """
+    ranks = {key: (len(key), 1) for key in reversed([*layers]) if "*" in key and matches(key, name)}
+    if parent and parent in layers:
+        ranks[parent] = (len(f"{parent}/*"), 0)
+    found = [layers[key] for key in (*sorted(ranks, key=ranks.__getitem__), name) if key in layers]
+    if len(found) <= 1:
+        return found[0] if found else NO_LAYER
+    return Layer(
+        {key: value for layer in found for key, value in layer.policy.items()},
+        {key: value for layer in found for key, value in layer.matchers.items()},
+    )
 
 
 def calling_place() -> str:

@@ -8,7 +8,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol
 
-from cb_core.circuit.outcomes import is_abort
+from cb_core.circuit.libraries import is_abort
+from cb_core.circuit.results import is_unread
 from cb_core.errors import ConfigError
 from cb_core.guards.keys import Keys
 from cb_core.util import event_loops, values
@@ -182,11 +183,7 @@ class _Unread(Exception):
 
 
 def _whole(result: object) -> object:
-    """Refuse a result that pickling would read, outside the call's guards.
-
-    Neither a `requests` response nor a QuerySet has a public way to tell that it is unread.
-    """
-    state = getattr(result, "__dict__", {})
-    if state.get("_content") is False or state.get("_result_cache", ()) is None:
+    """Refuse a result that pickling would read, outside the call's guards."""
+    if is_unread(result):
         raise _Unread
     return result

@@ -1,13 +1,8 @@
 """Whether a failed attempt is made again, and after how long."""
 
-from contextlib import suppress
-from datetime import UTC, datetime
 from math import inf
-from typing import Any
 
-from cb_core.circuit.outcomes import peek
 from cb_core.circuit.policy import Policy
-from cb_core.util import values
 from cb_core.util.process import Locked, chance
 
 LONGEST_PAUSE = 10.0  # Or `retry_delay`, if that is more. A worker is held meanwhile.
@@ -57,24 +52,3 @@ def pause(policy: Policy, retries_made: int, asked: float) -> float | None:
     backoff = min(policy.retry_delay * 2.0**retries_made, longest)
     # On top of Retry-After, or every caller who was told the same would come back together.
     return asked + backoff * chance.uniform(0.5, 1)
-
-
-def retry_after(outcome: object) -> float:
-    """Return the seconds in the Retry-After of a response, or of an error that carries one."""
-    for holder in (outcome, peek(outcome, "response")):
-        with suppress(Exception):  # It has no headers, or not of the usual kind.
-            if seconds := _asked(peek(holder, "headers")):
-                return seconds
-    return 0.0
-
-
-def _asked(headers: Any) -> float:
-    named = {str(key).lower(): str(value) for key, value in headers.items()}
-    header = named.get("retry-after", "").strip()
-    with suppress(ValueError):
-        return max(0.0, values.number(header))
-    from email.utils import parsedate_to_datetime  # It is slow to import, and dates are rare.
-
-    # Against the server's own date, so that this host's clock decides nothing.
-    now = parsedate_to_datetime(named["date"]) if named.get("date") else datetime.now(UTC)
-    return max(0.0, (parsedate_to_datetime(header) - now).total_seconds())

@@ -11,7 +11,7 @@ from email.message import Message
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from cb_core.circuit.outcomes import own_status
+from cb_core.circuit.libraries import own_status
 from cb_core.errors import RejectedError, as_rejection
 
 # The same file is a valid template in Django and in Jinja. A project overrides it under this name.

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter, methodcaller
 from typing import TypeVar
 
-from cb_core.circuit.outcomes import is_abort
+from cb_core.circuit.libraries import is_abort
 from cb_core.errors import StoreError
 from cb_core.parking.backoff import Backoff
 from cb_core.parking.parked import WAITING, Notes

@@ -62,7 +62,9 @@ class Registry(BaseRegistry):
         }
         self._own = self._new_worker(store, park_store)
         self._own.table.overrides.append(self._overrides)
-        self._names_in_settings = dict.fromkeys(map(clean_name, breakers or ()))
+        self._names_in_settings = dict.fromkeys(
+            clean_name(n) for n in breakers or () if "*" not in n
+        )
         self._names_in_code: set[str] = set()
         self._warnings = Warnings()
 

@@ -10,6 +10,8 @@ from weakref import WeakValueDictionary
 from cb_core.calls import decorator
 from cb_core.calls.breaker import Breaker
 from cb_core.calls.catalog import Catalog
+from cb_core.calls.keyed import KeyedSites, check_key
+from cb_core.calls.kinds import Kind, kind_of
 from cb_core.calls.site import SHUT, BreakerRef, CallSite
 from cb_core.config.declaration import NO_DECLARATION, TIMEOUT, Declaration
 from cb_core.errors import ConfigError
@@ -65,17 +67,24 @@ class BaseRegistry(ABC):
     def protect(self, name: str | None = None, **options: Any) -> Callable[[F], F]: ...
 
     def protect(self, name: Any = None, **options: Any) -> Any:
-        """Decorate a function, method, coroutine or generator. By default it names the breaker."""
+        """Decorate a function, method, coroutine or generator. By default it names the breaker.
+
+        With `key`, a function of the call's arguments, each key has a breaker `name/KEY`.
+        """
+        key = options.pop("key", None)
         call_options, declaration = read_options(options, may_park=True)
         bare = callable(name) or isinstance(name, classmethod)
-        key = None if bare or name is None else clean_name(name)
+        given = None if bare or name is None else clean_name(name)
 
         def decorate(fn: Any) -> Any:
-            own = key or clean_name(decorator.default_name(fn))
-            said = declaration.allowing(TIMEOUT) if decorator.can_be_cancelled(fn) else declaration
-            return decorator.wrap(
-                self._site(own, call_options, said), fn, self._catalog.add_function
-            )
+            own = given or clean_name(decorator.default_name(fn))
+            is_async = kind_of(fn) in (Kind.COROUTINE, Kind.ASYNC_GENERATOR)
+            said = declaration.allowing(TIMEOUT) if is_async else declaration
+            if key is not None:
+                check_key(own, key, parks=call_options.park is not None)
+            site = self._site(own, call_options, said)
+            keyed = None if key is None else KeyedSites(site, key, said)
+            return decorator.wrap(site, fn, keyed, self._catalog.add_function)
 
         return decorate(name) if bare else decorate
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from inspect import isasyncgen, isgenerator
 from typing import NamedTuple
 
-from cb_core.circuit.outcomes import error_status, peek
-from cb_core.guards.retry import retry_after
+from cb_core.circuit.libraries import error_status, peek, retry_after
 from cb_core.runtime.attempt import Attempt
 
 _DEEPEST_CAUSE = 5

@@ -15,8 +15,8 @@ from typing import Any
 from cb_core.calls.call import Call
 from cb_core.calls.catalog import Catalog
 from cb_core.calls.parkable import Parkable
+from cb_core.circuit.libraries import is_abort
 from cb_core.circuit.machine import State
-from cb_core.circuit.outcomes import is_abort
 from cb_core.errors import (
     ComponentUnavailableError,
     ConfigError,

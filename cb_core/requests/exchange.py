@@ -12,9 +12,9 @@ from requests.structures import CaseInsensitiveDict
 
 from cb_core.calls.call import Call
 from cb_core.calls.site import CallSite
+from cb_core.circuit.libraries import retry_after
 from cb_core.errors import ConfigError, RejectedError
 from cb_core.guards.last_good import Found, LastGood
-from cb_core.guards.retry import retry_after
 from cb_core.requests import body
 from cb_core.requests.deadline import Deadline
 from cb_core.runtime.attempt import Attempt

@@ -1,14 +1,15 @@
 """One attempt at a call, from its admission until its outcome is counted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from math import inf
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 from weakref import ref
 
-from cb_core.circuit import outcomes
+from cb_core.circuit import libraries, outcomes, results
 from cb_core.circuit.machine import NO_EVIDENCE, Ticket
-from cb_core.circuit.outcomes import Matcher
+from cb_core.circuit.outcomes import Blame, Matcher
 from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts
 from cb_core.config.priorities import NORMAL
@@ -16,11 +17,12 @@ from cb_core.errors import CallTimeoutError
 from cb_core.guards.base import Guard
 from cb_core.guards.slots import Slot, Waiter
 from cb_core.parking.park import is_replaying
+from cb_core.runtime.deadlines import Deadline
 from cb_core.runtime.options import CallOptions
 from cb_core.runtime.permit import Permit
 from cb_core.runtime.state import BreakerState, Path
 from cb_core.util.logs import log_bug
-from cb_core.util.text import scrub
+from cb_core.util.text import place_of, scrub
 
 T = TypeVar("T")
 
@@ -41,6 +43,8 @@ def entered() -> list["Attempt"]:
 class Attempt(Permit):
     # Defaults stand here and not in `__init__`, where every call would pay for them.
     failed = succeeded = False
+    needs_recovery = False  # A retry or a fallback may follow it.
+    deadline: Deadline | None = None  # Its call's.
     is_inside = False  # Its `with` block is running.
     priority = NORMAL
     # For guards.
@@ -91,6 +95,8 @@ class Attempt(Permit):
     def __enter__(self) -> Self:
         self.is_inside = True
         _entered.set((*map(ref, entered()), ref(self)) if _entered.get() else (ref(self),))
+        if self.deadline:
+            self.deadline.bind()
         return self
 
     def __exit__(
@@ -110,6 +116,8 @@ class Attempt(Permit):
         # Not a token's reset: a generator may leave in another context than it entered.
         self.is_inside = False
         _entered.set(() if _entered.get() == (ref(self),) else tuple(map(ref, entered())))
+        if self.deadline:
+            self.deadline.lift()
         if not self.unsettled:
             self._tell_guards()
 
@@ -128,7 +136,7 @@ class Attempt(Permit):
 
     def failure(self, error: BaseException | str | None = None) -> None:
         if isinstance(error, BaseException):
-            self.fail(error, self.options.describe(error))
+            self.fail(error, self.options.describe(error), libraries.retry_after(error))
         else:
             self.fail(None, scrub(str(error or "")) or "marked as a failure")
 
@@ -144,49 +152,85 @@ class Attempt(Permit):
         """Count a failure. The description is stored, so it must hold no secret."""
         if not self._settle(failed=True):
             return
+        self.needs_recovery = True
         if self.probe:
             self.probe.inner_failure = description
         else:
             self._count_failure(error, description, retry_after)
 
-    def returned(self, result: T) -> T:
-        """Show a result to `is_failure`, and hand it back."""
-        if self.options.is_failure is not None:
-            try:
-                failed = bool(self.options.is_failure(result))
-            except Exception as error:
-                self._predicate_raised(error)
-            else:
-                if failed:
-                    self.fail(None, f"is_failure refused the result ({type(result).__name__})")
+    def returned(self, result: T, fn: Callable[..., Any], *, was_awaited: bool = False) -> T:
+        """Judge what `fn` returned, and hand it back. A good result settles nothing yet."""
+        is_refused = self.is_refused(result)
+        if type(result) not in results.PLAIN_TYPES:
+            if results.is_response(result):
+                self.responded(result, recovers=is_refused)
+            elif not is_refused and (work := results.deferred(result, was_awaited=was_awaited)):
+                self._deferred(work, fn)
+        if is_refused:
+            self.fail(None, f"is_failure refused the result ({type(result).__name__})")
         return result
+
+    def is_refused(self, result: object) -> bool:
+        """Ask `is_failure`."""
+        try:
+            return self.options.is_failure is not None and bool(self.options.is_failure(result))
+        except Exception as error:
+            self._predicate_raised(error)
+            return False
+
+    def responded(self, response: object, *, recovers: bool) -> None:
+        """Count a response as a failure if its status is one."""
+        status = libraries.response_status(response)
+        if status and outcomes.blame_for_status(status, self.policy) is Blame.DEPENDENCY:
+            self.fail(None, f"HTTP {status}", libraries.retry_after(response))
+            self.needs_recovery = self.failed and recovers
 
     def raised(self, error: BaseException) -> None:
         """Count the exception as a failure, or ignore it, as `failures` and `ignore` say."""
         if not self.unsettled:
             return
-        since = self.started if self.waiting_since is None else self.waiting_since
+        options, since = self.options, self.waiting_since
+        failures = self._matcher("failures", options.failures)
         try:
-            failed = outcomes.is_failure(
+            blame = outcomes.blame(
                 error,
-                self.state.context.now() - since,
+                self.state.context.now() - (self.started if since is None else since),
                 self.state.policy,
-                self._matcher("failures", self.options.failures),
-                self._matcher("ignore", self.options.ignore),
+                options.default_failures if failures is None else failures,
+                self._matcher("ignore", options.ignore),
             )
         except Exception as bug:
             self._predicate_raised(bug)
             return
-        if failed:
-            self.fail(error, self.options.describe(error))
+        if blame is Blame.DEPENDENCY:
+            self.failure(error)
+        elif blame is Blame.REQUEST and (self.ticket.probe or self.probe):
+            self.success()
+            self.succeeded = False  # The probe did, but not the call.
         else:
             self.ignore()
 
-    def timed_out(self, seconds: float) -> CallTimeoutError:
-        """Count the failure, whatever `failures` names, and return the error to raise."""
-        error = self.options.errors.timeout(self.state.name, seconds)
+    def time_limit(self) -> float | None:
+        """Return how long it may run from now, where it can be interrupted."""
+        left = max(self.deadline.left(), 1e-6) if self.deadline else inf
+        seconds = min(self.policy.timeout or inf, left)
+        return seconds if seconds < inf else None
+
+    def timed_out(self, seconds: float, *, own_wait: float = 0.0) -> CallTimeoutError:
+        """Count the end of `time_limit`, whatever `failures` names, and return the error to raise.
+
+        `own_wait` is the part of it that was spent on this side, as in a connection pool.
+        """
+        timeout, deadline = self.policy.timeout or inf, self.deadline
+        limit = deadline.seconds if deadline and seconds < timeout else seconds
+        error = self.options.errors.timeout(self.state.name, limit)
         self.state.note(Counts(timeouts=1))
-        self.fail(error, f"CallTimeoutError: no answer in {seconds:g} s")
+        # A dependency that was left less than half of the usual time is not to blame.
+        if seconds - own_wait >= min(timeout, limit) / 2:
+            self.fail(error, f"CallTimeoutError: no answer in {limit:g} s")
+        else:
+            self.needs_recovery = self.needs_recovery or bool(self.unsettled)
+            self.ignore()
         return error
 
     def void(self) -> None:
@@ -200,6 +244,8 @@ class Attempt(Permit):
     def abandon(self) -> None:
         """Free all that it holds, at whichever step it was interrupted. It counts nothing."""
         self.is_inside = False
+        if self.deadline:
+            self.deadline.is_binding = False
         if self._settle() and self.ticket.probe:
             self.state.dropped_probes.append(self.ticket)
         self._tell_guards()
@@ -250,6 +296,20 @@ class Attempt(Permit):
         if option in state.layer.matchers:
             return state.layer.matchers[option]
         return state.context.defaults.matchers.get(option) if in_code is None else in_code
+
+    def _deferred(self, work: results.Deferred, fn: Callable[..., Any]) -> None:
+        state = self.state
+        message = (
+            f"{place_of(fn)} returns {work.what}, whose failures the breaker cannot see. "
+            f"{work.cure}."
+        )
+        state.note_blind_spot(message)
+        state.context.warnings.once(message, f"Breaker {state.name!r}: {message}")
+        # Work that has not begun is no success. But if the function itself can fail, its returns
+        # must count too, or a few errors would be all that the circuit saw.
+        if not (work.has_begun or self.ticket.probe or self.probe or state.has_failed_lately()):
+            self.ignore()
+            self.succeeded = True
 
     def _predicate_raised(self, error: Exception) -> None:
         self.ignore()

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from cb_core.circuit.machine import Ticket
 from cb_core.errors import CircuitOpenError, RejectedError, newest_rejection
 from cb_core.events import listeners
+from cb_core.runtime import deadlines
 
 BUFFER = 1024  # Calls that may wait to be counted.
 
@@ -43,6 +44,7 @@ class FastPath(Generic[S]):
         "failures",
         "limit",
         "now",
+        "plain_until",
         "refusal",
         "refused",
         "refuses_until",
@@ -59,7 +61,8 @@ class FastPath(Generic[S]):
         self.now = now
         self.ticket = ticket
         self.admits_until = -inf  # The circuit admits a call that starts earlier, on `ticket`.
-        self.until = -inf  # The same, and the call has no guard to pass either.
+        self.plain_until = -inf  # The same, and the call has no guard to pass either.
+        self.until = -inf  # The same, and it need not look for an outer call's deadline.
         self.refuses_until = -inf
         self.durations: list[float] = []  # Of successes.
         self.ended = -inf  # When the newest success did.
@@ -69,7 +72,11 @@ class FastPath(Generic[S]):
         self.limit = 0  # and so is one that makes the buffer longer than this.
 
     def shut(self) -> None:
-        self.until = self.admits_until = self.refuses_until = -inf
+        self.until = self.plain_until = self.admits_until = self.refuses_until = -inf
+
+    def admits_plainly(self, now: float) -> bool:
+        """Tell whether a call may simply run. Where `now < until`, it need not ask."""
+        return now < self.plain_until and not deadlines.around()
 
     def succeed(self, took: float, ended: float) -> None:
         self.ended = ended

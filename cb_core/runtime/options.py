@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeGuard
 
 from cb_core.circuit import policy
-from cb_core.circuit.outcomes import Matcher
+from cb_core.circuit.outcomes import Matcher, members
 from cb_core.config.declaration import (
     CALL_SITE_OPTIONS,
     NO_DECLARATION,
@@ -53,24 +53,35 @@ class CallOptions:
 
     failures: Matcher | None = None
     ignore: Matcher | None = None
+    retry_on: Matcher | None = None
     is_failure: Callable[[Any], object] | None = None
     probe: bool = True
     fallback: Answer | Mapping[type[BaseException], Answer] | None = None
     last_good: LastGood | None = None  # The one among the fallbacks.
     park: Park | None = None  # The same.
     priority: Priority | None = None
+    is_evidence: bool = True  # Its outcomes may move the circuit.
     named: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that its code names,
     wanted: frozenset[str] = frozenset()  # and those that it also turns on.
     is_plain: bool = True  # It asks for nothing that the fast path leaves out.
     # The requests adapter has its own errors, and keeps URLs out of descriptions.
     errors: Errors = _PLAIN_ERRORS
+    default_failures: Matcher | None = None  # Where neither code nor settings give `failures`.
     describe: Callable[[BaseException], str] = describe
 
     def fallback_for(self, error: BaseException, *, rejected: bool) -> Answer | None:
-        if isinstance(self.fallback, Mapping):
-            by_type = self.fallback
-            return next((by_type[kind] for kind in type(error).__mro__ if kind in by_type), None)
-        return self.fallback if rejected else self.last_good
+        if not isinstance(self.fallback, Mapping):
+            return self.fallback if rejected else self.last_good
+        by_type = self.fallback
+
+        def most_specific(each: BaseException) -> Answer | None:
+            return next((by_type[kind] for kind in type(each).__mro__ if kind in by_type), None)
+
+        if isinstance(error, BaseExceptionGroup) and type(error) not in by_type:
+            first, *others = map(most_specific, members(error))
+            if first is not None and all(other is first for other in others):
+                return first
+        return most_specific(error)
 
     def check_fallbacks_are_sync(self) -> None:
         for fallback in _answers(self.fallback):
@@ -87,7 +98,7 @@ class CallOptions:
                 f"A timeout cannot apply to {what}, since nothing can interrupt it. "
                 "Protect a function, use `async with`, or give the client a timeout of its own."
             )
-        if RETRIES in self.wanted:
+        if RETRIES in self.wanted or self.retry_on is not None:
             raise ConfigError(
                 f"Retries cannot apply to {what}, which cannot be run again. Protect a function."
             )
@@ -106,11 +117,16 @@ NO_OPTIONS = CallOptions()
 
 
 def read_options(
-    given: Mapping[str, Any], *, may_park: bool = False
+    given: Mapping[str, Any], *, may_park: bool = False, may_retry: bool = False
 ) -> tuple[CallOptions, Declaration]:
     """Split keyword arguments into what stays at the call site and what the breaker shares."""
     if not given:
         return NO_OPTIONS, NO_DECLARATION
+    if "key" in given:
+        raise ConfigError(
+            "key goes on protect, which sees the call's arguments. Elsewhere put the key in the "
+            'name: get(f"shards/{shard}"), or give an adapter a function as its name.'
+        )
     named = values.known_keys(given, [*policy.FIELDS, *CALL_SITE_OPTIONS], "option")
     own = {key: named.pop(key) for key in CALL_SITE_OPTIONS if key in named}
     fields = policy.read_fields(named)
@@ -118,6 +134,7 @@ def read_options(
     options = CallOptions(
         failures=read_matcher("failures", own.get("failures")),
         ignore=read_matcher("ignore", own.get("ignore")),
+        retry_on=read_matcher("retry_on", own.get("retry_on")),
         is_failure=values.read("is_failure", own.get("is_failure"), read_predicate),
         probe=values.read("probe", own.get("probe", True), values.flag),
         fallback=fallback,
@@ -134,6 +151,11 @@ def read_options(
         or options.priority not in (None, NORMAL)
     ):
         options = replace(options, is_plain=False)
+    if options.retry_on is not None and not (may_retry or RETRIES in options.named):
+        raise ConfigError(
+            "retry_on does nothing without retries. Add retries=2, or retries=0 to leave the "
+            "number to the settings."
+        )
     if options.park and not may_park:
         raise ConfigError(
             "park needs a function that a replayer can find by its name, so it goes on protect."

@@ -1,8 +1,9 @@
-"""Keep the breakers that adapters name at run time, such as one per host, within a limit."""
+"""Keep the breakers that are named at run time, one for each host or key, within a limit."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from weakref import ref
 
 from cb_core.config.declaration import Declaration
 from cb_core.errors import ConfigError
@@ -11,12 +12,14 @@ from cb_core.history.recorder import Subject
 from cb_core.runtime.state import BreakerState
 from cb_core.util.logs import Warnings
 
+_MOST_TRIES = 50  # To find an idle breaker. The next call goes on from there.
+
 
 class RuntimeNames:
     def __init__(
         self,
         states: dict[str, BreakerState],
-        new_state: Callable[[str], BreakerState],
+        new_state: Callable[[str, str | None], BreakerState],
         view: View,
         limit: int,
     ) -> None:
@@ -28,57 +31,49 @@ class RuntimeNames:
         self._groups: defaultdict[str, OrderedDict[str, BreakerState]] = defaultdict(OrderedDict)
         self._warnings = Warnings()
 
-    @contextmanager
-    def use(self, name: str, group: str, declaration: Declaration) -> Iterator[BreakerState | None]:
-        """Give the name's state, safe from being dropped meanwhile, or None if there is no room."""
+    def use(
+        self, name: str, group: str, declaration: Declaration, user: object, *, is_key: bool = False
+    ) -> BreakerState | None:
+        """Return the name's state, or None if there is no room. It is kept while `user` lives."""
         with self._view.locked():
-            state = self._find(name, group)
+            state = self._states.get(name) or self._add(name, group, is_key)
             if state:
-                state.holders.append(None)
-        try:
-            if state is None:
-                self._warnings.once(
-                    group,
-                    f"All {self._limit} breakers{f' of group {group!r}' if group else ''} are in "
-                    f"use, so requests for new names such as {name!r} pass unprotected. "
-                    "Raise max_breakers.",
-                )
-            else:
-                self._declare(state, declaration)
-            yield state
-        finally:
-            if state:
-                state.holders.pop()
+                self.hold(state, user)
+        if state is None:
+            self._warnings.once(
+                group,
+                f"All {self._limit} breakers{f' of group {group!r}' if group else ''} are in use, "
+                f"so calls for new names such as {name!r} pass unprotected. Raise max_breakers.",
+            )
+        elif not declaration.is_in(state.declaration):
+            self._declare(state, declaration)
+        return state
 
-    def hold(self, state: BreakerState) -> None:
-        """The same without the lock, for a state that exists. The caller pops its `holders`."""
-        state.holders.append(None)
+    def hold(self, state: BreakerState, user: object) -> None:
+        """The same without the lock, for a state that exists."""
         if (group := state.meter.subject.group) is not None:
+            state.users.add(ref(user, state.users.discard))
             with suppress(KeyError):  # It was dropped just now.
                 self._groups[group].move_to_end(state.name)
 
-    def _find(self, name: str, group: str) -> BreakerState | None:
+    def _add(self, name: str, group: str, is_key: bool) -> BreakerState | None:
         members = self._groups[group]
-        if name in members:
-            members.move_to_end(name)
-        if name in self._states:
-            return self._states[name]
         # An operator's switch must hold even when there is no room.
         settings = self._view.settings.get(name)
         if not self._make_room(members) and (settings is None or settings.removed):
             return None
-        state = members[name] = self._new_state(name)
+        state = members[name] = self._new_state(name, group if is_key else None)
         state.meter.subject = Subject(name, group)
         return state
 
     def _make_room(self, members: OrderedDict[str, BreakerState]) -> bool:
-        for _ in range(len(members)):
+        for _ in range(min(len(members), _MOST_TRIES)):
             if len(members) < self._limit:
                 break
             name, state = members.popitem(last=False)
             if not state.made_at_run_time:
                 continue  # Code has since declared it, so it is outside the limit.
-            if state.holders or not state.is_idle(state.context.now()):
+            if state.users or not state.is_idle(state.context.now()):
                 members[name] = state
             else:
                 state.drain()
@@ -89,6 +84,6 @@ class RuntimeNames:
         try:
             state.declare(declaration)
         except ConfigError as error:
-            # The clash shows only now that a request has met it, and must not fail that request.
+            # The clash shows only now that a call has met it, and must not fail that call.
             places = frozenset(place for _, place in declaration.fields.values())
-            self._warnings.once(places, f"{error} The first stands.")
+            self._warnings.once(places, f"{error} Until then the first stands.")

@@ -25,6 +25,7 @@ from cb_core.fleet.publisher import HEARTBEAT_SECONDS
 from cb_core.fleet.records import NO_SETTINGS, Mode, Origins, Settings, WorkerReport
 from cb_core.history import failure_groups, intervals
 from cb_core.history.recorder import Subject
+from cb_core.runtime import deadlines
 from cb_core.runtime.context import WorkerContext
 from cb_core.runtime.fast_path import BUFFER, Failure, FastPath, drain
 from cb_core.runtime.meter import Meter
@@ -54,7 +55,9 @@ class BreakerState:
         )
         self.fast_path = self._new_fast_path(Ticket(0))
         self.news = 0  # Grows with everything that the fleet should hear of at once.
-        self.holders: list[None] = []  # One for each request that it must not be dropped under.
+        self.users: set[object] = (
+            set()
+        )  # Weak references to calls that it must not be dropped under.
         self.dropped_probes: list[Ticket] = []  # By the garbage collector.
         self._settings = NO_SETTINGS
         self._declared_by_others = NOTHING
@@ -62,6 +65,9 @@ class BreakerState:
         self._member = Member()
         self._fleet = NO_FLEET  # As the store has it, whether or not this worker takes part.
         self._last_error, self._last_error_at = "", -inf
+        self._run = 0  # Failures since the last success. The circuit forgets them as it opens.
+        self._run_began = self._run_ended = -inf
+        self._blind_spot = ""  # A call site whose work it cannot follow.
         self._unannounced: list[StateChanged] = []
         self._mode_ends = inf  # Of the mode in which the fast path was opened.
         self._pid = os.getpid()
@@ -104,6 +110,8 @@ class BreakerState:
             was_reset = settings.reset not in ("", self._settings.reset)
             self._settings = settings
             self.policy = Policy(**{**self.untuned.fields, **settings.tuning})
+            if self.policy.deadline:
+                deadlines.note_use()
             if was_reset and self.meter.activity:
                 self._last_error, self._last_error_at = "", -inf
                 self.news += 1
@@ -264,6 +272,15 @@ class BreakerState:
         with self.context.locked():
             self._note(counts, self.context.now())
 
+    def note_blind_spot(self, message: str) -> None:
+        if not self._blind_spot:
+            self._blind_spot = message
+            self.news += 1
+        self.meter.activity += 1
+
+    def has_failed_lately(self) -> bool:
+        return self.context.now() - self._last_error_at <= self.policy.window
+
     def announce(self) -> None:
         """Log and emit the transitions made so far. Never called on the sync thread."""
         if not self._unannounced:
@@ -299,6 +316,7 @@ class BreakerState:
     def _step(self, ticket: Ticket, outcome: Outcome) -> None:
         if not ticket.probe and self._settings.mode_at(outcome.ended) is Mode.FORCED_CLOSED:
             ticket = NO_EVIDENCE
+        self._count_run(outcome)
         member, probes = self._member, self.context.probes
         after, transition = machine.settle(self._circuit, ticket, outcome, self.policy)
         if probes:
@@ -312,6 +330,15 @@ class BreakerState:
                 probes.finish(self.name, *held, outcome, self._last_error)
                 transition = transition if held[1] == NO_LEASE else None
         self._take((after, transition))
+
+    def _count_run(self, outcome: Outcome) -> None:
+        if outcome.is_failure:
+            is_stale = outcome.started - self._run_ended > self.policy.window
+            if not self._run or (is_stale and self._circuit.state is State.CLOSED):
+                self._run, self._run_began = 0, outcome.ended
+            self._run, self._run_ended = self._run + 1, outcome.ended
+        elif outcome.counts.calls:
+            self._run = 0
 
     def _take(self, step: Step) -> None:
         """Make the machine's answer the present state, and bring the fast path in line with it."""
@@ -331,6 +358,8 @@ class BreakerState:
                 )
             self.news += 1
 
+        if self._circuit.state is State.CLOSED and self._circuit.generation != before.generation:
+            self._run = 0
         is_judged = self._circuit.state is State.CLOSED and mode in _CIRCUIT_MODES
         ticket = Ticket(self._circuit.generation) if is_judged else NO_EVIDENCE
         if ticket != self.fast_path.ticket:
@@ -362,7 +391,9 @@ class BreakerState:
         if path.admits_until > -inf:
             path.admits_until = until = min(until, self._mode_ends)
             # Calls on the plain path do not look at their priority.
-            path.until = -inf if self.policy.has_guards or self.meter.has_priorities else until
+            is_plain = not (self.policy.has_guards or self.meter.has_priorities)
+            path.plain_until = until if is_plain else -inf
+            path.until = -inf if deadlines.are_in_use else path.plain_until
 
     def _new_fast_path(self, ticket: Ticket) -> Path:
         path: Path = FastPath(self.context.now, ticket)
@@ -482,6 +513,9 @@ class BreakerState:
                 group=self.meter.subject.group or "",
                 began=traffic.buckets[0][0] if traffic.buckets else now,
                 latency=self.meter.recent.all(),
+                run=self._run,
+                run_began=self._run_began if self._run else -inf,
+                blind_spot=self._blind_spot,
             )
 
     def is_idle(self, now: float) -> bool:
@@ -490,4 +524,4 @@ class BreakerState:
             return False
         if self._circuit.state is not State.CLOSED:
             return now - self._circuit.retry_at > ABANDONED_SECONDS
-        return now - self._last_error_at > self.policy.window
+        return not self.has_failed_lately()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cb_core.circuit.policy import Policy
 from cb_core.config import priorities
-from cb_core.config.declaration import NO_DECLARATION, NO_LAYER, Declaration, Layer
+from cb_core.config.declaration import NO_DECLARATION, Declaration, Layer, layer_for
 from cb_core.fleet import declarations
 from cb_core.fleet.coordinator import ANSWERED
 from cb_core.fleet.records import BREAKER, NO_SETTINGS, ORDER, RULE, SETTINGS, Mode, Settings
@@ -53,8 +53,8 @@ class StateTable:
                 state.meter.subject = Subject(name)
             return state
 
-    def add(self, name: str) -> BreakerState:
-        state = BreakerState(name, self._context, self._layers.get(name, NO_LAYER))
+    def add(self, name: str, parent: str | None = None) -> BreakerState:
+        state = BreakerState(name, self._context, layer_for(self._layers, name, parent))
         self._states[name] = state
         self._inherit_options(state)
         state.adopt(self.settings(name), self._view.circuit(name))

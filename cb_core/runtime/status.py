@@ -59,7 +59,7 @@ class Status:
     shadow_rejections: int
     mean_latency: float | None
     workers: tuple[WorkerStatus, ...]
-    problem: str | None  # Set if its stored record is damaged, or workers disagree on its policy.
+    problem: str | None  # A damaged record, workers that disagree, or calls that it cannot follow.
     stale: bool  # The store is not answering, so this is what the process last knew.
     view_age: float | None  # Seconds since the store last answered, if it ever has.
     slots_in_use: int = 0  # Now, in all the workers counted.
@@ -74,7 +74,8 @@ class Status:
     p50: float | None = None
     p99: float | None = None
     sources: Mapping[str, str] = field(default_factory=dict)  # Of the fields in `declared`.
-    group: str = ""  # Its adapter's.
+    group: str = ""  # Its adapter's, or the name that `protect` was given with `key`.
+    consecutive_failures: int = 0  # Since the last success. Across workers, at least this many.
 
     @property
     def error_share(self) -> float | None:
@@ -164,7 +165,9 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         shadow_rejections=counts.shadowed,
         mean_latency=max(counts.seconds, 0) / counts.calls if counts.calls else None,
         workers=tuple(workers),
-        problem=problem or (disagreement(recent, settings.tuning) if fleet else None),
+        problem=problem
+        or (disagreement(recent, settings.tuning) if fleet else None)
+        or next((report.blind_spot for report in recent if report.blind_spot), None),
         stale=stale,
         view_age=now - pulled_at if isfinite(pulled_at) else None,
         slots_in_use=sum(worker.slots_in_use for worker in workers),
@@ -178,7 +181,19 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         p99=latency.quantile(durations, 0.99),
         sources=dict(origins.sources),
         group=next((report.group for report in reports if report.group), ""),
+        consecutive_failures=_run(current),
     )
+
+
+def _run(reports: Sequence[WorkerReport]) -> int:
+    """Count the failures since the last success. Of a run that spans that, one is certain."""
+
+    def since_a_success(report: WorkerReport) -> int:
+        others = (other.last_success for other in reports if other is not report)
+        success = max(others, default=-inf)
+        return report.run if report.run_began > success else int(report.last_error_at > success)
+
+    return sum(since_a_success(report) for report in reports if report.run)
 
 
 def _calls_per_second(reports: Sequence[WorkerReport], now: float) -> float:

@@ -49,4 +49,4 @@ class Stream:
                 state, state.fast_path.ticket, first.options, state.context.now()
             )
             rest.first_item_took, rest.is_success_counted = 0.0, True
-            rest.slot, rest.guards = slot, guards
+            rest.slot, rest.guards, rest.deadline = slot, guards, first.deadline

@@ -20,6 +20,7 @@ from cb_core.fleet.view import View
 from cb_core.history import intervals
 from cb_core.history.recorder import Recorder
 from cb_core.parking.park_queue import ParkQueue
+from cb_core.runtime import deadlines
 from cb_core.runtime.context import WorkerContext
 from cb_core.runtime.runtime_names import RuntimeNames
 from cb_core.runtime.state import BreakerState
@@ -49,6 +50,13 @@ def _forget_the_parents_calls() -> None:
             path.shut()  # So that the child's first call starts its own sync.
 
 
+def _shut_fast_paths() -> None:
+    for worker in list(_workers):
+        for state in list(worker.states.values()):
+            state.fast_path.shut()
+
+
+deadlines.on_first_use.append(_shut_fast_paths)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_the_parents_calls)
 
@@ -145,7 +153,8 @@ class Worker:
             self.announcer,
         )
         for name in layers:
-            table.declare(name)
+            if "*" not in name:
+                table.declare(name)
         _workers.add(self)
 
     def store_time(self) -> float:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from inspect import isawaitable, iscoroutine
 from typing import Any, TypeVar, cast
 
-from cb_core.circuit.outcomes import is_abort
+from cb_core.circuit.libraries import is_abort
 from cb_core.errors import ComponentUnavailableError, ConfigError, RejectedError
 from cb_core.supervision.plan import RESTART, RESUME
 from cb_core.supervision.run import Build, Life, Run

@@ -5,7 +5,7 @@ Neither is imported here, since that is slow: a program that runs on one has loa
 
 import sys
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from contextvars import copy_context
 from math import inf
 from types import TracebackType
@@ -25,6 +25,14 @@ class Pending(Protocol):
     def done(self) -> bool: ...
 
     def add_done_callback(self, callback: Callable[[Any], object], /) -> None: ...
+
+
+class Timeout(Protocol):
+    def expired(self) -> bool: ...
+
+    async def __aenter__(self) -> object: ...
+
+    async def __aexit__(self, kind: Any, error: BaseException | None, trace: Any, /) -> None: ...
 
 
 def running() -> str | None:
@@ -143,7 +151,7 @@ def run_briefly(work: Coroutine[Any, Any, None], seconds: float, loop: str | Non
         runner.run(limited())
 
 
-def timeout(seconds: float) -> AbstractAsyncContextManager[object]:
+def timeout(seconds: float) -> Timeout:
     """Like `asyncio.timeout`: cancel the block after that long, and raise `TimeoutError`."""
     asyncio, trio = _library()
     return _TrioTimeout(trio.move_on_after(seconds)) if trio else asyncio.timeout(seconds)
@@ -152,6 +160,9 @@ def timeout(seconds: float) -> AbstractAsyncContextManager[object]:
 class _TrioTimeout:
     def __init__(self, cancel_scope: Any) -> None:
         self._scope = cancel_scope
+
+    def expired(self) -> bool:
+        return bool(self._scope.cancel_called)
 
     async def __aenter__(self) -> None:
         self._scope.__enter__()

@@ -1,15 +1,18 @@
 """Rules for text that reaches a store, a page or a log: names, reasons and error descriptions."""
 
 import difflib
+import inspect
 import re
 import unicodedata
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 from urllib.parse import urlsplit
 
 from cb_core.errors import ConfigError
 
 MAX_NAME = 200
+MAX_GROUP = 100  # So that there is room for a host or a key after it.
 MAX_NOTE = 500
 MAX_DESCRIPTION = 300
 
@@ -127,6 +130,16 @@ def describe(error: BaseException) -> str:
     except Exception:
         message = ""  # A broken __str__ must not replace the caller's exception.
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def place_of(fn: object) -> str:
+    """Name a callable, with the module and line that define it."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    named: Any = fn if hasattr(fn, "__qualname__") else type(fn)
+    code = getattr(inspect.unwrap(named), "__code__", None)
+    line = f" (line {code.co_firstlineno})" if code else ""
+    return one_line(f"{getattr(named, '__module__', '?')}.{named.__qualname__}{line}")[:MAX_NAME]
 
 
 def quoted(value: object) -> str:

@@ -1,0 +1,148 @@
+"""Protect a generator, sync or async. It is one call, and has a fallback until its first item."""
+
+import sys
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Mapping
+from functools import partial
+from typing import Any, cast
+
+from cb_core.calls.call import Call
+from cb_core.calls.fallback import RunningFallback, awaited, fallback_for
+from cb_core.calls.keyed import KeyedSites
+from cb_core.calls.kinds import Kind, kind_of
+from cb_core.calls.site import CallSite
+from cb_core.calls.timeout import AsyncTimeout
+from cb_core.errors import ConfigError
+from cb_core.fleet.flush import flushed
+from cb_core.runtime.attempt import Attempt
+from cb_core.runtime.options import CallOptions
+from cb_core.runtime.stream import Stream
+
+Function = Callable[..., Any]
+
+
+def check_options(options: CallOptions, kind: Kind) -> None:
+    options.check_fits("a generator", can_time_out=kind is Kind.ASYNC_GENERATOR)
+    if options.is_failure:
+        raise ConfigError(
+            "is_failure judges a result, and a generator has none. Raise an exception instead."
+        )
+
+
+class GeneratorCall(Call):
+    """`breaker.call` of a generator function. It is admitted at once, as any other `call` is."""
+
+    __slots__ = ()
+
+    def run_attempt(self, attempt: Attempt) -> Any:
+        kind = kind_of(self.fn)
+        try:
+            check_options(self.options, kind)
+        except ConfigError:  # The handle may serve other calls too, so this one gets a warning.
+            return super().run_attempt(attempt)
+        wrap = wrap_sync if kind is Kind.GENERATOR else wrap_async
+        return wrap(self.site, self.fn, None, attempt)(*self.args, **self.kwargs)
+
+    async def run_attempt_async(self, attempt: Attempt) -> Any:
+        return self.run_attempt(attempt)
+
+
+def wrap_sync(
+    plain: CallSite, fn: Function, keyed: KeyedSites | None, admitted: Attempt | None = None
+) -> Function:
+    def protected(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        site, stream = keyed.choose(args, kwargs) if keyed else plain, None
+        items = _made(fn, args, kwargs, admitted)
+        try:
+            stream = Stream(_restarted(admitted) or site.admit())
+            resume, value = items.send, None
+            while True:
+                with stream:
+                    item = resume(value)
+                try:
+                    resume, value = items.send, (yield item)
+                except BaseException as thrown:  # GeneratorExit too.
+                    resume, value = items.throw, thrown
+        except StopIteration as end:
+            return end.value
+        except BaseException as error:
+            fallback = _fallback(site, error, stream)
+            if fallback is None:
+                raise
+            with RunningFallback(site.state(), error):
+                return (yield from fallback(error, *args, **kwargs))
+
+    return protected
+
+
+def wrap_async(
+    plain: CallSite, fn: Function, keyed: KeyedSites | None, admitted: Attempt | None = None
+) -> Function:
+    async def protected(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        site, stream = await keyed.choose_async(args, kwargs) if keyed else plain, None
+        items = _made(fn, args, kwargs, admitted)
+        try:
+            stream = Stream(_restarted(admitted) or await site.admit_async(can_time_out=True))
+            resume, value = partial(_start_untracked, items), None
+            while True:
+                async with flushed:
+                    with stream:
+                        async with AsyncTimeout(stream.attempt):
+                            item = await resume(value)
+                try:
+                    resume, value = items.asend, (yield item)
+                except BaseException as thrown:
+                    resume, value = items.athrow, thrown
+        except StopAsyncIteration:
+            return
+        except BaseException as error:
+            fallback = _fallback(site, error, stream)
+            if fallback is None:
+                raise
+            with RunningFallback(site.state(), error):
+                answer = await awaited(fallback(error, *args, **kwargs))
+                if isinstance(answer, AsyncIterable):
+                    async for item in answer:
+                        yield item
+                else:
+                    for item in answer:
+                        yield item
+
+    return protected
+
+
+def _made(
+    fn: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], admitted: Attempt | None
+) -> Any:
+    """Make the generator. Its body does not run yet, so only wrong arguments raise here."""
+    try:
+        return fn(*args, **kwargs)
+    except TypeError:
+        if admitted:
+            admitted.ignore()
+        raise
+
+
+def _restarted(admitted: Attempt | None) -> Attempt | None:
+    """The time until the consumer asks for the first item is no part of the call."""
+    if admitted:
+        admitted.started = admitted.state.context.now()
+    return admitted
+
+
+def _fallback(site: CallSite, error: BaseException, stream: Stream | None) -> Function | None:
+    if stream and stream.has_begun:
+        return None  # A fallback's items would be spliced onto the real ones.
+    # A generator's call site cannot have `last_good`.
+    return cast(
+        Function | None, fallback_for(site.options, error, stream.attempt if stream else None)
+    )
+
+
+def _start_untracked(items: AsyncGenerator[Any, Any], value: None) -> Any:
+    """Start a generator that only its wrapper closes. A loop that shuts down would close both."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    try:
+        return items.asend(value)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)

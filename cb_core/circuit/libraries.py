@@ -1,0 +1,213 @@
+"""What other libraries' exceptions and results mean.
+
+Libraries are recognised by the names of their classes, so that none has to be imported.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+from cb_core.util import values
+
+_DJANGO_STATUSES = {
+    "django.http.response.Http404": 404,
+    "django.core.exceptions.PermissionDenied": 403,
+    "django.core.exceptions.BadRequest": 400,
+    "django.core.exceptions.SuspiciousOperation": 400,
+    "django.http.multipartparser.MultiPartParserError": 400,
+}
+# Their status is this program's answer to its own client, and says nothing of a dependency.
+_OWN_ANSWERS = {
+    *_DJANGO_STATUSES,
+    "rest_framework.exceptions.APIException",
+    "starlette.exceptions.HTTPException",
+    "werkzeug.exceptions.HTTPException",
+}
+# Elsewhere `code` and `status` may mean anything, such as a database's error number.
+_STATUS_ATTRIBUTES = {
+    "werkzeug.exceptions.HTTPException": "code",
+    "urllib.error.HTTPError": "code",
+    "aiohttp.client_exceptions.ClientResponseError": "status",
+}
+# A client that has one class for every status.
+_ANY_STATUS = {
+    "aiohttp.client_exceptions.ClientResponseError",
+    "botocore.exceptions.ClientError",
+    "httpx.HTTPStatusError",
+    "httpx2.HTTPStatusError",
+    "requests.exceptions.HTTPError",
+    "urllib.error.HTTPError",
+}
+# The request never left, because of its own URL or this process's own connection pool.
+_OWN_FAULTS = {
+    "aiohttp.client_exceptions.InvalidURL",
+    "aiohttp.client_exceptions.NonHttpUrlClientError",
+    *(
+        f"{package}.{name}"
+        for package in ("httpx", "httpx2")
+        for name in ("InvalidURL", "LocalProtocolError", "PoolTimeout", "UnsupportedProtocol")
+    ),
+    "requests.exceptions.InvalidSchema",
+    "requests.exceptions.InvalidURL",
+    "requests.exceptions.MissingSchema",
+    "urllib3.exceptions.ClosedPoolError",
+    "urllib3.exceptions.EmptyPoolError",
+    "urllib3.exceptions.LocationValueError",
+}
+# How `requests` begins the plain OSError for a `cert=` or `verify=` file that is missing.
+_MISSING_FILES = ("Could not find the TLS ", "Could not find a suitable TLS ")
+_REDIRECT_LOOPS = {"requests.exceptions.TooManyRedirects"}
+_SMTP_REFUSALS = {
+    "smtplib.SMTPAuthenticationError",
+    "smtplib.SMTPDataError",
+    "smtplib.SMTPSenderRefused",
+}
+_SMTP_SHUTTING_DOWN = 421
+_DEEPEST_CAUSE = 5
+
+
+def lineage(thing: object) -> frozenset[str]:
+    """Return the full names of its class and of that class's bases."""
+    return _class_names(type(thing).__mro__)
+
+
+@lru_cache(256)
+def _class_names(classes: tuple[type, ...]) -> frozenset[str]:
+    return frozenset(f"{each.__module__}.{each.__name__}" for each in classes)
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """Give the error, and then those that it was raised from."""
+    current: BaseException | None = error
+    for _ in range(_DEEPEST_CAUSE):
+        if current is None:
+            return
+        yield current
+        current = current.__cause__
+
+
+def peek(holder: object, name: str) -> object:
+    try:
+        if isinstance(holder, BaseException) or not isinstance(holder, Mapping):
+            return getattr(holder, name, None)
+        return holder.get(name)
+    except Exception:
+        return None  # Some clients' properties raise when there was no response.
+
+
+# Celery.
+
+
+def is_task_control(error: BaseException) -> bool:
+    return "celery.exceptions.TaskPredicate" in lineage(error)
+
+
+def is_abort(error: object) -> bool:
+    """Tell whether it is an order to stop, although it is an `Exception`."""
+    return "billiard.exceptions.SoftTimeLimitExceeded" in lineage(error)
+
+
+# HTTP.
+
+
+def own_status(error: BaseException) -> int | None:
+    """Return the HTTP status that the exception itself stands for."""
+    names = lineage(error)
+    for name in names & _DJANGO_STATUSES.keys():
+        return _DJANGO_STATUSES[name]
+    special = map(_STATUS_ATTRIBUTES.__getitem__, names & _STATUS_ATTRIBUTES.keys())
+    for attribute in ("status_code", "http_status", *special):
+        if status := _status(peek(error, attribute)):
+            return status
+    return None
+
+
+def error_status(error: BaseException) -> int | None:
+    """Return the HTTP status of the exception, or else of the response that it carries."""
+    if status := own_status(error):
+        return status
+    response = peek(error, "response")
+    if response is None or not _REDIRECT_LOOPS.isdisjoint(lineage(error)):
+        return None
+    if isinstance(response, Mapping):  # botocore
+        return _status(peek(peek(response, "ResponseMetadata"), "HTTPStatusCode"))
+    return _status(peek(response, "status_code"))
+
+
+def response_status(result: object) -> int | None:
+    """Return the status of any HTTP client's response, or None for another kind of result."""
+    if isinstance(result, Mapping) or peek(result, "headers") is None:
+        return None
+    return _status(peek(result, "status_code")) or _status(peek(result, "status"))
+
+
+def _status(value: object) -> int | None:
+    return value if isinstance(value, int) and 100 <= value <= 599 else None
+
+
+def is_own_answer(error: BaseException) -> bool:
+    return not _OWN_ANSWERS.isdisjoint(lineage(error))
+
+
+def stands_for_any_status(kind: type) -> bool:
+    return f"{kind.__module__}.{kind.__name__}" in _ANY_STATUS
+
+
+def is_own_fault(error: BaseException) -> bool:
+    """Tell whether this process kept the request from leaving. An SDK may have wrapped that."""
+    for each in causes(error):
+        if not _OWN_FAULTS.isdisjoint(lineage(each)):
+            return True
+        if type(each) is OSError and str(each).startswith(_MISSING_FILES):
+            return True
+    return False
+
+
+def retry_after(outcome: object) -> float:
+    """Return the seconds in the Retry-After of a response, or of an error that carries one."""
+    for each in causes(outcome) if isinstance(outcome, BaseException) else [outcome]:
+        headers = [peek(each, "headers")]
+        if (response := peek(each, "response")) is not None:
+            botocore = peek(peek(response, "ResponseMetadata"), "HTTPHeaders")
+            headers += [peek(response, "headers"), botocore]
+        for found in headers:
+            if found is not None:
+                with suppress(Exception):  # It has no such header, or a malformed one.
+                    if seconds := _seconds_asked(found):
+                        return seconds
+    return 0.0
+
+
+def _seconds_asked(headers: Any) -> float:
+    named = {str(key).lower(): str(value).strip() for key, value in headers.items()}
+    with suppress(ValueError):
+        return max(0.0, values.number(named["retry-after"]))
+    now = datetime.now(UTC)
+    with suppress(KeyError, ValueError):  # By the server's own clock, where it gives that.
+        now = _http_date(named["date"])
+    return max(0.0, (_http_date(named["retry-after"]) - now).total_seconds())
+
+
+def _http_date(text: str) -> datetime:
+    from email.utils import parsedate_to_datetime  # It is slow to import, and dates are rare.
+
+    date = parsedate_to_datetime(text)
+    return date if date.tzinfo else date.replace(tzinfo=UTC)  # The asctime form names no zone.
+
+
+# Mail.
+
+
+def is_refused_mail(error: BaseException) -> bool:
+    """Tell whether a working SMTP server refused this message, as HTTP would with a 4xx."""
+    names = lineage(error)
+    if "smtplib.SMTPRecipientsRefused" in names:
+        replies = peek(error, "recipients")
+        codes = [reply[0] for reply in replies.values()] if isinstance(replies, Mapping) else []
+        return _SMTP_SHUTTING_DOWN not in codes
+    if _SMTP_REFUSALS.isdisjoint(names):
+        return False
+    code = peek(error, "smtp_code")
+    return isinstance(code, int) and code >= 500

@@ -1,0 +1,79 @@
+"""The deadlines of the calls that this thread or task is inside, which nested calls inherit.
+
+A task that a call starts copies its context, and may live on. So a deadline binds only while its
+call is running, and a thread that the call may abandon gets a copy of its own.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+from cb_core.util import event_loops
+
+# Until a breaker in this process has a deadline, no call looks for one.
+are_in_use = False
+on_first_use: list[Callable[[], None]] = []
+
+
+@dataclass(eq=False, slots=True)
+class Deadline:
+    now: Callable[[], float]
+    at: float
+    seconds: float  # As it was configured.
+    is_timeout: bool = False  # An outer attempt's `timeout`, which stops only retries.
+    is_binding: bool = True
+
+    def left(self) -> float:
+        return self.at - self.now()
+
+    def bind(self) -> None:
+        """Have it apply to the calls that this thread or task makes from now on."""
+        self.is_binding = True
+        _current.set((*(each for each in _current.get() if each.is_binding), self))
+
+    def lift(self) -> None:
+        self.is_binding = False
+        self.forget()
+
+    def forget(self) -> None:
+        """Leave it to the threads that have copied this context."""
+        _current.set(tuple(each for each in _current.get() if each is not self))
+
+
+_current: ContextVar[tuple[Deadline, ...]] = ContextVar("breakerboard_deadlines", default=())
+around = _current.get
+
+
+def note_use() -> None:
+    global are_in_use
+    if not are_in_use:
+        are_in_use = True
+        for callback in on_first_use:
+            callback()
+
+
+def inherited() -> Deadline | None:
+    binding = [each for each in around() if each.is_binding and not each.is_timeout]
+    return min(binding, key=Deadline.left, default=None)
+
+
+def start(seconds: float | None, now: Callable[[], float], started: float) -> Deadline | None:
+    """Return a new call's deadline: its own or an outer call's, whichever comes first."""
+    outer = inherited()
+    if seconds and not (outer and outer.left() < started + seconds - now()):
+        return Deadline(now, started + seconds, seconds)
+    return outer and replace(outer)
+
+
+def allow_a_retry(own: Deadline | None, pause: float) -> bool:
+    """Tell whether anyone will still be waiting after the pause."""
+    # A task needs no telling that a timeout has passed: it is cancelled, or else it is meant to
+    # outlive the call.
+    is_task = event_loops.running() is not None
+    outer = [each for each in around() if each.is_binding and not (each.is_timeout and is_task)]
+    return all(each.left() > pause for each in (own, *outer) if each)
+
+
+def hand_over(timeout: Deadline) -> None:
+    """In the context of a thread that may be abandoned, keep every deadline for good."""
+    _current.set((*(replace(each) for each in around() if each.is_binding), timeout))
