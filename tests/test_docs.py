@@ -22,6 +22,7 @@ PROJECT = """
 import os, django.conf, django.core.wsgi, flask
 app = flask.Flask("shop", instance_path=os.getcwd())
 INSTALLED_APPS, MIDDLEWARE, CIRCUIT_BREAKERS = [], [], {}
+os.environ.update(OPENAI_API_KEY="dummy", ANTHROPIC_API_KEY="dummy")
 """
 CHECK = """
 django.conf.settings.configure(

@@ -167,6 +167,8 @@ def is_own_fault(error: BaseException) -> bool:
 
 def retry_after(outcome: object) -> float:
     """Return the seconds in the Retry-After of a response, or of an error that carries one."""
+    if isinstance(outcome, BaseExceptionGroup):
+        return max(map(retry_after, outcome.exceptions))
     for each in causes(outcome) if isinstance(outcome, BaseException) else [outcome]:
         headers = [peek(each, "headers")]
         if (response := peek(each, "response")) is not None:

@@ -83,6 +83,39 @@ def test_opening_and_closing_by_hand(breakers, clock):
     assert state(ours) == "closed"
 
 
+def test_closing_after_opening_needs_a_release_too(breakers):
+    breakers.control.force_open(breakers.get("rates").name)
+    breakers.control.reset("rates")
+    assert state(breakers.get("rates")) == "open"
+    breakers.control.release("rates")
+    assert state(breakers.get("rates")) == "closed"
+
+
+def test_the_counters_agree(breakers):
+    first, second = pybreaker.CircuitBreaker(), circuitbreaker.CircuitBreaker()
+    calls = [wrap(lambda work: work()) for wrap in (first, second, breakers.protect("rates"))]
+    for work in [boom, boom, int, *[boom] * 7]:
+        for call in calls:
+            outcomes(call, 1, work)
+        run = breakers.get("rates").status().consecutive_failures
+        assert first.fail_counter == second.failure_count == run
+    assert breakers.control.status("rates").consecutive_failures == run == 5
+
+
+def test_the_time_left_until_a_probe(breakers, clock):
+    breaker = breakers.get("rates")
+    assert breaker.status().retry_after is None
+    fail(breaker, 5)
+    clock.advance(2)
+    assert breaker.status().retry_after == 3
+    clock.advance(10)
+    assert breaker.status().retry_after == 0
+    fail(breaker)
+    assert breaker.status().consecutive_failures == 6
+    breakers.control.reset("rates")
+    assert breaker.status().consecutive_failures == 0
+
+
 def test_a_success_sends_no_event(breakers, events):
     succeed(breakers.get("rates"))
     assert events == []
