@@ -16,7 +16,7 @@ from cb_core.circuit import policy
 from cb_core.config.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, RETRIES, Declaration
 from cb_core.errors import ConfigError
 from cb_core.requests import errors
-from cb_core.requests.deadline import Deadline
+from cb_core.requests.deadline import SocketDeadline
 from cb_core.requests.exchange import Exchange
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import CallOptions, read_options
@@ -64,17 +64,12 @@ class BreakerAdapter(HTTPAdapter):
         self._declaration = declaration.allowing(*REQUIRES_OPT_IN)
         if RETRIES in given.wanted and pooling.get("max_retries"):
             raise ConfigError(
-                "Give retries or max_retries, not both: each of our attempts would be several."
+                "Give retries or max_retries, not both: their attempts would multiply."
             )
         given.check_fallbacks_are_sync()
-        self._options = replace(
-            given,
-            failures=errors.is_not_the_callers_mistake
-            if given.failures is None
-            else given.failures,
-            errors=errors.ERRORS,
-            describe=errors.describe,
-        )
+        if given.failures is None:
+            given = replace(given, failures=errors.is_not_the_callers_mistake)
+        self._options = replace(given, errors=errors.ERRORS, describe=errors.describe)
         self._breakers = breakers
         self._inner = inner
         self._prefix = "" if group is None else clean_name(group) + "/"
@@ -113,13 +108,12 @@ class BreakerAdapter(HTTPAdapter):
 
         transmit = partial(self._transmit, request, stream, timeout, route)
         with self._state(worker, name) as state:
-            if state is None:
-                seconds = {**worker.context.defaults.policy, **self._declaration.values}.get(
-                    "timeout"
-                )
-                return transmit(Deadline(seconds) if seconds else None)
+            if state is None:  # Past `max_breakers`, only the timeout applies.
+                fields = {**worker.context.defaults.policy, **self._declaration.values}
+                seconds = fields.get("timeout")
+                return transmit(SocketDeadline(seconds) if seconds else None)
             credentials = (self._inner, repr(cert), repr(proxies or None))
-            site = self._site(worker, state)
+            site = CallSite(BreakerRef.to(worker, state), self._options)
             return Exchange(site, transmit, request, stream, credentials).send()
 
     def _send_fast(
@@ -147,7 +141,8 @@ class BreakerAdapter(HTTPAdapter):
                 ended = path.now()
                 path.succeed(ended - started, ended)
                 return response
-            exchange = Exchange(self._site(worker, state), lambda _: response, request, False, None)
+            site = CallSite(BreakerRef.to(worker, state), self._options)
+            exchange = Exchange(site, lambda _: response, request, False, None)
             return exchange.run_attempt(Attempt(state, path.ticket, self._options, started))
         finally:
             state.holders.pop()
@@ -158,7 +153,7 @@ class BreakerAdapter(HTTPAdapter):
         stream: bool,
         timeout: Any,
         route: dict[str, Any],
-        deadline: Deadline | None,
+        deadline: SocketDeadline | None,
     ) -> Response:
         send = self._inner.send if self._inner else super().send
         limit = self._default_timeout if timeout is None else timeout
@@ -167,7 +162,7 @@ class BreakerAdapter(HTTPAdapter):
         else:
             if timeout is None and limit == DEFAULT_TIMEOUT:
                 limit = (DEFAULT_TIMEOUT[0], None)  # Or it would cut a longer deadline short.
-            with deadline.over(self._inner or self, request, **route):
+            with deadline.applied(self._inner or self, request, **route):
                 response = send(request, stream=stream, timeout=deadline.clip(limit), **route)
         response.connection = self  # Digest authentication sends its second request here.
         return response
@@ -181,22 +176,19 @@ class BreakerAdapter(HTTPAdapter):
         if isinstance(self._name, str):
             return self._name
         if self._name and (chosen := self._name(request)) is not None:
-            return _fitted(self._prefix, chosen)
+            return _valid_name(self._prefix, chosen)
         url = request.url or ""
         origin = url[: url.find("/", url.find("://") + 3) + 1]
-        # Neither a password nor a query is to stay in the cache.
+        # Keep passwords and queries out of the cache.
         if "://" not in origin or "@" in origin or "?" in origin:
             return _host_name(self._prefix, url)
         return _cached_host_name(self._prefix, origin)
-
-    def _site(self, worker: Worker, state: BreakerState) -> CallSite:
-        return CallSite(BreakerRef.to(worker, state), self._options)
 
     def _state(self, worker: Worker, name: str) -> AbstractContextManager[BreakerState | None]:
         if isinstance(self._name, str):
             return nullcontext(worker.table.declare(name, self._declaration))
         if name not in worker.states:
-            # A name that an operator has switched gets a breaker even when there is no room.
+            # A name that an operator has switched gets a breaker even past `max_breakers`.
             worker.sync.wait(worker.wants_lease(name, self._options.probe))
         return worker.runtime_names.use(name, self._prefix[:-1], self._declaration)
 
@@ -204,14 +196,14 @@ class BreakerAdapter(HTTPAdapter):
 def _host_name(prefix: str, text: str) -> str:
     url = urllib3.util.parse_url(text)
     host = (url.host or "").rstrip(".").lower()
-    return _fitted(prefix, f"{host}:{url.port or (443 if url.scheme == 'https' else 80)}")
+    return _valid_name(prefix, f"{host}:{url.port or (443 if url.scheme == 'https' else 80)}")
 
 
 _cached_host_name = lru_cache(256)(_host_name)
 
 
-def _fitted(prefix: str, chosen: object) -> str:
-    """Make a valid name of anything: a URL from a customer must not fail for its name's sake."""
+def _valid_name(prefix: str, chosen: object) -> str:
+    """Make a valid name of anything, so that no customer's URL fails because of its name."""
     with suppress(ConfigError):
         return clean_name(prefix + clean_name(str(chosen)))
     name = prefix + str(chosen).strip().casefold()

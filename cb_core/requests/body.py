@@ -1,31 +1,13 @@
-"""Watch a body that is read after `send` has returned."""
+"""Count the outcome of a body that is read after `send` has returned."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import requests
 import urllib3
 
-from cb_core.requests.deadline import Deadline
+from cb_core.requests.deadline import SocketDeadline
 from cb_core.runtime.stream import Stream
-
-
-def watch(raw: object, stream: Stream, deadline: Deadline | None) -> bool:
-    """Have the body settle the stream's attempt, and tell whether it will."""
-    if type(raw) is not urllib3.HTTPResponse or raw.isclosed() or raw.length_remaining == 0:
-        return False
-    # Not a proxy: callers hand `raw` to code that wants the real thing.
-    raw.__class__ = _WatchedBody
-    raw.__dict__["_breakerboard"] = _Watch(stream, deadline, [])
-    return True
-
-
-class _Watch(NamedTuple):
-    stream: Stream
-    deadline: Deadline | None
-    reading: list[bool]  # Not empty during a read.
-
 
 # What requests makes of urllib3's errors, so that `failures` and `ignore` can name its types.
 _TRANSLATIONS = {
@@ -36,53 +18,57 @@ _TRANSLATIONS = {
 }
 
 
-class _WatchedBody(urllib3.HTTPResponse):
-    """A streamed body that settles its call: a failure if it breaks, otherwise a success."""
+def can_watch(raw: object) -> bool:
+    return type(raw) is urllib3.HTTPResponse and not raw.isclosed() and raw.length_remaining != 0
 
-    _breakerboard: _Watch
 
-    def read(self, *args: Any, **kwargs: Any) -> bytes:
-        with self._reading():
-            return super().read(*args, **kwargs)
+class WatchedBody(urllib3.HTTPResponse):
+    """Wraps `response.raw`, and counts a failure if the body breaks, otherwise a success.
 
-    def read1(self, *args: Any, **kwargs: Any) -> bytes:
-        with self._reading():
-            return super().read1(*args, **kwargs)
+    It is a subclass because callers hand `raw` to code that checks its type. All the state stays
+    in the wrapped response, so attributes such as `decode_content` are read and set there.
+    """
+
+    def __init__(self, raw: object, stream: Stream, deadline: SocketDeadline | None) -> None:
+        vars(self).update(_raw=raw, _stream=stream, _deadline=deadline)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._raw, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._raw, name, value)
+
+    def read(self, *args: Any, **kwargs: Any) -> Any:
+        return self._watch(self._raw.read, *args, **kwargs)
+
+    def read1(self, *args: Any, **kwargs: Any) -> Any:
+        return self._watch(self._raw.read1, *args, **kwargs)
 
     def read_chunked(self, *args: Any, **kwargs: Any) -> Any:
-        chunks = super().read_chunked(*args, **kwargs)
-        while True:
-            with self._reading():
-                chunk = next(chunks, None)
-            if chunk is None:
-                return
+        chunks: Iterator[bytes] = self._raw.read_chunked(*args, **kwargs)
+        while (chunk := self._watch(next, chunks, None)) is not None:
             yield chunk
 
     def close(self) -> None:
-        super().close()
-        if not self._breakerboard.reading:
-            self._breakerboard.stream.attempt.success()
+        self._raw.close()
+        if not self._stream.attempt.is_inside:  # Otherwise the read in progress decides.
+            self._stream.attempt.success()
 
     def __del__(self) -> None:
-        self._breakerboard.stream.attempt.reader_left()
-        super().__del__()
+        self._stream.attempt.reader_left()  # The wrapped response closes itself when it is freed.
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        stream, deadline, reading = self._breakerboard
-        reading.append(True)
-        try:
-            with stream:
-                try:
-                    yield
-                except urllib3.exceptions.HTTPError as error:
-                    if deadline and deadline.has_passed():
-                        raise stream.attempt.timed_out(deadline.seconds) from error
-                    for theirs, ours in _TRANSLATIONS.items():
-                        if isinstance(error, theirs):
-                            stream.attempt.raised(ours(error))
-                    raise
-        finally:
-            reading.pop()
+    def _watch(self, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        stream, deadline = self._stream, self._deadline
+        with stream:
+            try:
+                data = read(*args, **kwargs)
+            except urllib3.exceptions.HTTPError as error:
+                if deadline and deadline.has_passed():
+                    raise stream.attempt.timed_out(deadline.seconds) from error
+                for original, translated in _TRANSLATIONS.items():
+                    if isinstance(error, original):
+                        stream.attempt.raised(translated(error))
+                raise
         if self.isclosed():
             stream.attempt.success()
+        return data

@@ -1,18 +1,19 @@
-"""Hold a whole exchange to a deadline, on the caller's own thread.
+"""Limit the total time of a request, on the caller's own thread.
 
 A timeout in `requests` is per read, so a server that drips bytes never meets it. Here each wait on
-the socket gets only the time that is left. That takes a hand in urllib3's pools and connections,
-which get a subclass that does nothing unless a deadline is in force.
+the socket gets only the time that is left. A pool is adapted for that at its first request with a
+deadline, through its `ConnectionCls` and its queue of connections.
 """
 
-import http.client
 import io
 import logging
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
+from http.client import HTTPConnection
 from typing import Any
 
 import urllib3
@@ -21,11 +22,11 @@ from requests.adapters import BaseAdapter, HTTPAdapter
 
 log = logging.getLogger("breakerboard")
 
-_in_force: ContextVar["Deadline | None"] = ContextVar("breakerboard_deadline", default=None)
+_current: ContextVar["SocketDeadline | None"] = ContextVar("breakerboard_deadline", default=None)
 
 
-class Deadline:
-    """By the real clock, as sockets' timeouts are."""
+class SocketDeadline:
+    """When a request's waits on its socket must end. Like them, it uses the real clock."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -54,18 +55,20 @@ class Deadline:
         return timeout
 
     @contextmanager
-    def over(self, sender: BaseAdapter, request: PreparedRequest, **options: Any) -> Iterator[None]:
-        """Be in force while `sender` sends. The response's body keeps it afterwards."""
+    def applied(
+        self, sender: BaseAdapter, request: PreparedRequest, **route: Any
+    ) -> Iterator[None]:
+        """Apply the deadline while `sender` sends, and afterwards to the response's body."""
         if not hasattr(HTTPAdapter, "get_connection_with_tls_context"):
             _warn_that_requests_is_too_old()
         elif isinstance(sender, HTTPAdapter):
             with suppress(Exception):  # What is wrong with the URL is for `send` to raise.
-                _mix(_Pool, sender.get_connection_with_tls_context(request, **options))
-        token = _in_force.set(self)
+                _adapt(sender.get_connection_with_tls_context(request, **route))
+        token = _current.set(self)
         try:
             yield
         finally:
-            _in_force.reset(token)
+            _current.reset(token)
 
 
 @cache  # Once.
@@ -76,22 +79,45 @@ def _warn_that_requests_is_too_old() -> None:
     )
 
 
-def _mix(mixin: type, instance: Any) -> None:
-    if not isinstance(instance, mixin):
-        instance.__class__ = _subclass(mixin, instance.__class__)
+def _adapt(pool: Any) -> None:
+    if not isinstance(pool.pool, _Queue):
+        pool.ConnectionCls = _with_deadline(pool.ConnectionCls)
+        pool.pool = _Queue(pool)
 
 
 @cache
-def _subclass(mixin: type, base: type) -> type:
-    return type(base.__name__, (mixin, base), {})  # The name is in urllib3's messages.
+def _with_deadline(base: type) -> type:
+    if issubclass(base, _Connection) or not issubclass(base, HTTPConnection):
+        return base
+    return type(base.__name__, (_Connection, base), {})  # The name is in urllib3's messages.
 
 
-class _Pool:
-    def _get_conn(self, timeout: float | None = None) -> Any:
-        deadline = _in_force.get()
-        connection = super()._get_conn(deadline.left(timeout) if deadline else timeout)  # type: ignore[misc]
-        if deadline and isinstance(connection, http.client.HTTPConnection):
-            _mix(_Connection, connection)
+class _Queue:
+    """Wraps a pool's idle connections. The deadline limits the wait for one, and its use."""
+
+    def __init__(self, pool: Any) -> None:
+        self._queue = pool.pool
+        self._pool = weakref.proxy(pool)  # A pool closes its sockets when it is freed.
+        self._is_standard = type(pool).__module__.startswith("urllib3.")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, name)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        if (deadline := _current.get()) is None:
+            return self._queue.get(block, timeout)
+        connection = self._queue.get(block, deadline.left(timeout))
+        if not self._is_standard:
+            # Other libraries' pools, such as those for Unix sockets, override this private method
+            # and ignore `ConnectionCls`. Nothing public gives their connection before it is used.
+            connection = connection or self._pool._new_conn()
+        if isinstance(connection, _Connection) or not isinstance(connection, HTTPConnection):
+            return connection
+        if self._is_standard:
+            connection.close()  # It was opened before the pool was adapted.
+            return None  # The pool opens a new one.
+        if not isinstance(connection.response_class, partial):
+            vars(connection)["response_class"] = partial(_response, connection.response_class)
         return connection
 
 
@@ -100,24 +126,28 @@ class _Connection:
     timeout: Any
 
     def connect(self) -> None:
-        if deadline := _in_force.get():
+        if deadline := _current.get():
             self.timeout = deadline.left(self.timeout)
         super().connect()  # type: ignore[misc]
 
     def send(self, data: Any) -> None:
-        if (deadline := _in_force.get()) and self.sock:
+        if (deadline := _current.get()) and self.sock:
             self.sock.settimeout(deadline.left(self.timeout))
         super().send(data)  # type: ignore[misc]
 
     def response_class(self, sock: Any, *args: Any, **kwargs: Any) -> Any:
-        response = super().response_class(sock, *args, **kwargs)  # type: ignore[misc]
-        if deadline := _in_force.get():
-            response.fp = io.BufferedReader(_Reader(response.fp.detach(), sock, deadline))
-        return response
+        return _response(super().response_class, sock, *args, **kwargs)  # type: ignore[misc]
+
+
+def _response(response_class: Any, sock: Any, *args: Any, **kwargs: Any) -> Any:
+    response = response_class(sock, *args, **kwargs)
+    if deadline := _current.get():
+        response.fp = io.BufferedReader(_Reader(response.fp.detach(), sock, deadline))
+    return response
 
 
 class _Reader(io.RawIOBase):
-    def __init__(self, raw: io.RawIOBase, sock: Any, deadline: Deadline) -> None:
+    def __init__(self, raw: io.RawIOBase, sock: Any, deadline: SocketDeadline) -> None:
         self._raw = raw
         self._socket = sock
         self._deadline = deadline

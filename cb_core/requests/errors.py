@@ -34,14 +34,9 @@ def is_not_the_callers_mistake(error: Exception) -> bool:
 
 def describe(error: BaseException) -> str:
     """Name an error and its root cause. Their messages have the URL's path and query in them."""
-    root, seen = error, {id(error)}
-    while True:
-        wrapped = [root.__cause__, getattr(root, "reason", None), *root.args]
-        inner = next(
-            (e for e in wrapped if isinstance(e, BaseException) and id(e) not in seen), None
-        )
-        if inner is None:
-            break
-        root = inner
-        seen.add(id(root))
+    chain = [error]
+    for outer in chain:  # It grows by one cause at a time.
+        inner = [outer.__cause__, getattr(outer, "reason", None), *outer.args]
+        chain += [e for e in inner if isinstance(e, BaseException) and e not in chain][:1]
+    root = chain[-1]
     return type(error).__name__ + ("" if root is error else f" ({type(root).__name__})")

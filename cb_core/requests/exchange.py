@@ -16,7 +16,7 @@ from cb_core.errors import ConfigError, RejectedError
 from cb_core.guards.last_good import Found, LastGood
 from cb_core.guards.retry import retry_after
 from cb_core.requests import body
-from cb_core.requests.deadline import Deadline
+from cb_core.requests.deadline import SocketDeadline
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import Answer
 from cb_core.runtime.stream import Stream
@@ -29,7 +29,7 @@ class Exchange(Call):
     def __init__(
         self,
         site: CallSite,
-        transmit: Callable[[Deadline | None], Response],
+        transmit: Callable[[SocketDeadline | None], Response],
         request: PreparedRequest,
         stream: bool,
         credentials: object,
@@ -37,7 +37,7 @@ class Exchange(Call):
         super().__init__(site, transmit, (request,), {})
         self._request = request
         self._stream = stream
-        self._credentials = credentials  # What says who is asking, besides the request.
+        self._credentials = credentials  # What identifies the caller, besides the request.
         self._body_start = _position(request.body)
         self._response: Response | None = None  # The last attempt's.
 
@@ -48,8 +48,9 @@ class Exchange(Call):
             if not self._is_refused_redirect(error):
                 raise
         else:
-            is_real = response is self._response
-            return response if is_real else _completed(response, self._request)
+            return (
+                response if response is self._response else _from_fallback(response, self._request)
+            )
         # Not a rejection, and not chained to one: that would say that nothing ran.
         name = self.site.state().name
         raise requests.ConnectionError(
@@ -61,7 +62,7 @@ class Exchange(Call):
 
     def run_attempt(self, attempt: Attempt) -> Response:
         seconds = attempt.policy.timeout
-        deadline, stream = Deadline(seconds) if seconds else None, Stream(attempt)
+        deadline, stream = SocketDeadline(seconds) if seconds else None, Stream(attempt)
         with stream:
             try:
                 response = self._exchange(attempt, deadline)
@@ -69,14 +70,15 @@ class Exchange(Call):
                 if deadline and deadline.has_passed():
                     raise attempt.timed_out(deadline.seconds) from error
                 raise
-        is_watched = stream.attempt.unsettled or deadline
-        if not (is_watched and body.watch(response.raw, stream, deadline)):
+        if (stream.attempt.unsettled or deadline) and body.can_watch(response.raw):
+            response.raw = body.WatchedBody(response.raw, stream, deadline)
+        else:
             stream.attempt.success()
         return response
 
-    def _exchange(self, attempt: Attempt, deadline: Deadline | None) -> Response:
+    def _exchange(self, attempt: Attempt, deadline: SocketDeadline | None) -> Response:
         if self.retries:
-            self._prepare_again()
+            self._prepare_retry()
         response: Response = self.fn(deadline)
         self._response = response
         is_write = self._request.method not in READS
@@ -86,7 +88,7 @@ class Exchange(Call):
         failed = response.status_code in attempt.policy.failure_statuses
         if failed:
             attempt.fail(None, f"HTTP {response.status_code}", retry_after(response))
-        # A session forgives a redirect's broken body, so that is not ours to raise.
+        # A session ignores a redirect's broken body, so it must not raise here either.
         if not (self._stream or response.is_redirect) and (attempt.slot or not failed):
             _ = response.content  # Otherwise a cut body would raise after we had counted a success.
         return response if failed else attempt.returned(response)
@@ -95,15 +97,15 @@ class Exchange(Call):
 
     def may_repeat(self) -> bool:
         request = self._request
-        is_whole = isinstance(request.body, bytes | str | None)
-        return request.method in IDEMPOTENT and (is_whole or self._body_start is not None)
+        is_in_memory = isinstance(request.body, bytes | str | None)
+        return request.method in IDEMPOTENT and (is_in_memory or self._body_start is not None)
 
     def deserves_retry(self, attempt: Attempt, outcome: object) -> bool:
-        # No outage, but the server has said when to come back.
+        # A 429 is no failure, but is retried if it has Retry-After.
         is_throttled = isinstance(outcome, Response) and outcome.status_code == 429
         return attempt.failed or (is_throttled and retry_after(outcome) > 0)
 
-    def _prepare_again(self) -> None:
+    def _prepare_retry(self) -> None:
         if self._response is not None:
             self._response.close()
         if self._body_start is not None:
@@ -135,11 +137,11 @@ class Exchange(Call):
         fields = (result.status_code, result.reason, headers, result.encoding, result.content)
         return ((*fields, self._time()),)
 
-    def from_cache(self, kept: Any) -> Response:
+    def from_cache(self, cached: Any) -> Response:
         if self._response is not None:
             self._response.close()
         response = Response()
-        response.status_code, response.reason, headers, response.encoding, content, at = kept
+        response.status_code, response.reason, headers, response.encoding, content, at = cached
         response.headers, response.raw = CaseInsensitiveDict(headers), io.BytesIO(content)
         response.headers["Breakerboard-Age"] = str(max(0, round(self._time() - at)))
         return response
@@ -170,7 +172,7 @@ def _redirects(request: PreparedRequest) -> list[int]:
     return [hook.request for hook in request.hooks["response"] if isinstance(hook, _Redirected)]
 
 
-def _completed(response: Any, request: PreparedRequest) -> Response:
+def _from_fallback(response: Any, request: PreparedRequest) -> Response:
     if not isinstance(response, Response):
         raise ConfigError(
             f"An adapter's fallback must return a requests.Response, not {type(response).__name__}."

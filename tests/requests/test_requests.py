@@ -103,6 +103,23 @@ def test_a_cut_in_the_raw_stream_counts(mount, server, tally):
     assert tally() == (1, 1)
 
 
+@pytest.mark.parametrize("path", ["200", "chunks"])
+def test_the_raw_stream_works_as_a_file_and_sets_cookies(mount, server, tally, path):
+    session = mount()
+    raw = session.get(f"{server.url}/{path}?Set-Cookie=a=b", stream=True).raw
+    raw.auto_close = False
+    with io.TextIOWrapper(raw, "ascii") as text:
+        assert (text.read(), raw.tell(), raw.closed) == ("hello", 5, False)
+    assert (raw.closed, session.cookies["a"], tally()) == (True, "b", (1, 0))
+
+
+def test_the_raw_stream_decodes_when_it_is_told_to(mount, server, tally):
+    with mount().get(f"{server.url}/garbled", stream=True) as response:
+        response.raw.decode_content = True
+        pytest.raises(urllib3.exceptions.DecodeError, response.raw.read)
+    assert tally() == (1, 1)
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("path", ["200", "chunks"])
 @pytest.mark.parametrize(

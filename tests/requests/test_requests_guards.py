@@ -29,6 +29,41 @@ def test_the_deadline_ends_a_request_however_it_hangs(breakers, mount, server, p
     assert "secret" not in f"{status} {caught.value}"
 
 
+def test_the_deadline_holds_on_a_connection_that_was_opened_without_one(breakers, mount, server):
+    session = mount("a")
+    assert session.get(f"{server.url}/200").ok
+    breakers.control.tune("a", timeout=SOON)
+    with pytest.raises(RequestTimeoutError):
+        session.get(f"{server.url}/drip-header", timeout=60)
+
+
+def test_requests_with_a_deadline_share_a_connection(mount, server):
+    session = mount(timeout=60)
+    pools = {session.get(f"{server.url}/200").raw._pool for _ in range(3)}
+    assert [pool.num_connections for pool in pools] == [1]
+
+
+@pytest.mark.parametrize("inner", [None, HTTPAdapter])
+def test_the_deadline_holds_through_a_proxy(mount, server, inner):
+    session = mount(timeout=SOON, inner=inner and inner())
+    with pytest.raises(RequestTimeoutError):
+        session.get("http://a.invalid/drip-header", proxies={"http": server.url}, timeout=60)
+
+
+@pytest.mark.parametrize("path", DRIPS)
+def test_the_deadline_holds_in_a_pool_that_makes_its_own_connections(mount, server, path):
+    class Pool(urllib3.HTTPConnectionPool):
+        def _new_conn(self):
+            return urllib3.connection.HTTPConnection(self.host, self.port)
+
+    inner = HTTPAdapter()
+    inner.poolmanager.pool_classes_by_scheme = {"http": Pool}
+    session = mount(timeout=SOON, inner=inner)
+    with pytest.raises(RequestTimeoutError):
+        _ = session.get(f"{server.url}/{path}", timeout=60).content
+    assert session.get(f"{server.url}/200").ok
+
+
 def test_a_requests_too_old_for_the_deadline_is_reported_once(mount, monkeypatch, caplog):
     monkeypatch.delattr(HTTPAdapter, "get_connection_with_tls_context")
     deadline._warn_that_requests_is_too_old.cache_clear()
@@ -113,7 +148,7 @@ def test_a_429_is_retried_if_it_says_when(breakers, mount, server, path, hits):
     assert (server.hits, breakers.get("a").status().failures) == (hits, 0)
 
 
-def test_an_adapter_needs_no_leave_for_the_operators_guards(breakers, mount, server):
+def test_an_adapter_needs_no_opt_in_for_the_operators_guards(breakers, mount, server):
     session = mount()
     session.get(server.url + "/200")
     breakers.control.tune(server.name, retries=1, timeout=SOON)
