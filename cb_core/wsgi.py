@@ -7,8 +7,8 @@ from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from cb_core.calls.site import CallSite
-from cb_core.errors import ConfigError, RejectedError, newest_rejection
-from cb_core.http import unavailable
+from cb_core.errors import ConfigError, RejectedError
+from cb_core.http import unavailable, uncaught
 from cb_core.http.route_call import RouteCall
 from cb_core.http.routes import PathTest, Routes, operator_page_finders
 from cb_core.http.wsgi_stack import apps_within
@@ -17,9 +17,6 @@ from cb_core.registry.base import BaseRegistry
 __all__ = ["BreakerMiddleware"]
 
 Headers = list[tuple[str, str]]
-
-# Where Flask and Django catch what a view did not. They answer 500, and raise nothing to us.
-_LAST_RESORTS = ("flask.app", "django.core.handlers.")
 
 
 class BreakerMiddleware:
@@ -43,21 +40,19 @@ class BreakerMiddleware:
                 )
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        return _Request(environ, start_response).run(self._app, self._breaker_for(environ))
+        return _Request(environ, start_response).run(self._app, self._site_for(environ))
 
-    def _breaker_for(self, environ: WSGIEnvironment) -> CallSite | None:
+    def _site_for(self, environ: WSGIEnvironment) -> CallSite | None:
         if self._routes is None:
             return None
         # PEP 3333 gives the path's bytes as Latin-1.
         path = environ.get("PATH_INFO", "").encode("latin-1").decode(errors="replace") or "/"
-        breaker = self._routes.find(path)
-        if breaker and any(is_operators(path) for is_operators in self._operator_pages):
-            return None
-        return breaker
+        site = self._routes.find(path)
+        return None if site and any(test(path) for test in self._operator_pages) else site
 
     @cached_property  # At the first request, when the app has all its pages.
     def _operator_pages(self) -> list[PathTest]:
-        """Those of the app that this wraps. Other apps in the process have no say."""
+        """Tests for the paths that no route may close. Only the wrapped app's pages count."""
         found = (find(app) for app in apps_within(self._app) for find in [*operator_page_finders])
         return list(filter(None, found))
 
@@ -67,88 +62,84 @@ class _Request:
 
     def __init__(self, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         self._environ = environ
-        self._server = start_response
-        self._head: tuple[str, Headers] | None = None
-        self._has_begun = False  # The server has the head,
-        self._server_write: Callable[[bytes], object] = bytes  # and has given us this.
-        self._visit: RouteCall | None = None
+        self._server_start = start_response
+        self._head: tuple[str, Headers] | None = None  # The status and the headers.
+        self._is_head_sent = False
+        self._server_write: Callable[[bytes], object] = bytes  # Set when the head is sent.
+        self._call: RouteCall | None = None
         self._rejections: list[RejectedError] = []
         self._body: Iterable[bytes] = ()
-        self._pieces: Iterator[bytes] | None = None
+        self._chunks: Iterator[bytes] | None = None
 
-    def run(self, app: WSGIApplication, breaker: CallSite | None) -> Iterable[bytes]:
+    def run(self, app: WSGIApplication, site: CallSite | None) -> Iterable[bytes]:
         try:
-            if breaker:
-                self._visit = RouteCall.begin(breaker)
-            self._call(app)
-            if replacement := self._head and self._judge():
+            if site:
+                self._call = RouteCall.begin(site)
+            self._run_app(app)
+            if replacement := self._head and self._count_status():
                 self.close()
                 return replacement
             if self._head and self._is_whole():
                 self._send_head()
-                if self._visit:
-                    self._visit.end()
+                if self._call:
+                    self._call.end()
                 return self._body
         except BaseException as error:
-            if self._visit:
-                self._visit.raised(error)
+            if self._call:
+                self._call.raised(error)
             self.close()
-            if replacement := self._instead_of(error):
+            if replacement := self._503_for(error):
                 return replacement
             raise
         return self
 
-    def _call(self, app: WSGIApplication) -> None:
-        outer = newest_rejection.get()
-        newest_rejection.set(self._rejections)
-        if self._visit:
-            self._visit.enter()
+    def _run_app(self, app: WSGIApplication) -> None:
+        uncaught.connect_signals()
+        token = uncaught.rejections.set(self._rejections)
+        if self._call:
+            self._call.enter()
         try:
             self._body = app(self._environ, self._start_response)
         finally:
-            if self._visit:
-                self._visit.leave()
-            newest_rejection.set(outer)
+            if self._call:
+                self._call.leave()
+            uncaught.rejections.reset(token)
 
     def _is_whole(self) -> bool:
         """Tell whether the server should get the body itself, for its length or for sendfile."""
         files = self._environ.get("wsgi.file_wrapper")
         return type(self._body) in (list, tuple, files)
 
-    def _judge(self) -> list[bytes] | None:
+    def _count_status(self) -> list[bytes] | None:
         """Count the status. Return our own body if it is a framework's 500 for a rejection."""
         status = self._status()
-        rejection = self._rejections.pop() if self._rejections else None
-        if not (status >= 500 and rejection and _reached_a_last_resort(rejection)):
-            rejection = None
-        if self._visit:
-            self._visit.error = rejection
-            self._visit.answered(status)
-        return self._instead_of(rejection) if rejection and status == 500 else None
+        rejection = self._rejections.pop() if self._rejections and status >= 500 else None
+        if self._call:
+            self._call.error = rejection
+            self._call.answered(status)
+        return self._503_for(rejection) if rejection and status == 500 else None
 
     def _status(self) -> int:
         code = self._head[0][:3] if self._head else ""
         return int(code) if code.isdecimal() else 500
 
-    def _instead_of(self, error: BaseException) -> list[bytes] | None:
+    def _503_for(self, error: BaseException) -> list[bytes] | None:
         rejection = unavailable.rejection_behind(error)
-        if rejection is None or self._has_begun:
+        if rejection is None or self._is_head_sent:
             return None
         preferred = unavailable.preferred(self._environ.get("HTTP_ACCEPT", ""))
         text, headers = unavailable.answer(rejection, preferred, unavailable.plain_page)
         body = text.encode()
-        self._head = (
-            "503 Service Unavailable",
-            [*headers.items(), ("Content-Length", str(len(body)))],
-        )
+        headers["Content-Length"] = str(len(body))
+        self._head = "503 Service Unavailable", list(headers.items())
         self._send_head()
         return [b"" if self._environ.get("REQUEST_METHOD") == "HEAD" else body]
 
     # What the app is given.
 
     def _start_response(self, status: str, headers: Headers, exc_info: Any = None) -> Any:
-        if self._has_begun:
-            return self._server(status, headers, exc_info)  # It raises, as the PEP says.
+        if self._is_head_sent:
+            return self._server_start(status, headers, exc_info)  # It raises, as the PEP says.
         if self._head and not exc_info:
             raise AssertionError("start_response was called twice without exc_info")
         self._head = status, headers
@@ -159,33 +150,33 @@ class _Request:
         self._server_write(data)
 
     def _send_head(self) -> None:
-        if self._head and not self._has_begun:
-            self._server_write = self._server(*self._head)
-            self._has_begun = True
+        if self._head and not self._is_head_sent:
+            self._server_write = self._server_start(*self._head)
+            self._is_head_sent = True
 
-    # What the server is given, if the body is made piece by piece.
+    # What the server is given, if the body is made chunk by chunk.
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> bytes:
         try:
-            with self._visit or nullcontext():
-                if self._pieces is None:
-                    self._pieces = iter(self._body)
-                piece = next(self._pieces, None)
-                if self._visit and self._head and not self._has_begun:
-                    self._visit.answered(self._status())
+            with self._call or nullcontext():
+                if self._chunks is None:
+                    self._chunks = iter(self._body)
+                chunk = next(self._chunks, None)
+                if self._call and self._head and not self._is_head_sent:
+                    self._call.answered(self._status())
                 self._send_head()
-                if piece is None:
+                if chunk is None:
                     raise StopIteration
-                return piece
+                return chunk
         except StopIteration:
             raise
         except Exception as error:
-            if not (replacement := self._instead_of(error)):
+            if not (replacement := self._503_for(error)):
                 raise
-            self._pieces = iter(())
+            self._chunks = iter(())
             return replacement[0]
 
     def close(self) -> None:
@@ -195,11 +186,5 @@ class _Request:
             if hasattr(body, "close"):
                 body.close()
         finally:
-            if self._visit:
-                self._visit.end()
-
-
-def _reached_a_last_resort(rejection: RejectedError) -> bool:
-    # A traceback begins at the frame that caught the exception.
-    trace = rejection.__traceback__
-    return bool(trace and trace.tb_frame.f_globals.get("__name__", "").startswith(_LAST_RESORTS))
+            if self._call:
+                self._call.end()

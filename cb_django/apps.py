@@ -12,7 +12,7 @@ class BreakerboardConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from cb_django import checks, conf, isolation, routes, sqlite_retry
+        from cb_django import checks, internals, routes, sqlite_retry
 
         operator_page_finders.add(routes.operators_paths)
         connection_created.connect(sqlite_retry.install)
@@ -21,5 +21,5 @@ class BreakerboardConfig(AppConfig):
         register(checks.check_settings, "breakers")
         register(checks.check_charsets, "breakers", Tags.database)
         register(checks.check_deployment, "breakers", deploy=True)
-        if conf.under_test():
-            isolation.install()
+        if internals.under_test():
+            internals.isolate_tests()

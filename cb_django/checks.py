@@ -27,8 +27,6 @@ from cb_django.sqlite_wal import is_in_wal_mode
 from cb_django.store import OrmStore
 from cb_django.url_shapes import url_shapes
 
-_ADD_IT = "Add 'cb_django.middleware.CircuitBreakerMiddleware' to MIDDLEWARE."
-
 
 def check_settings(**kwargs: Any) -> list[CheckMessage]:
     try:
@@ -36,10 +34,9 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     except ConfigError as error:
         return [_error(error, "E001")]
 
-    found: list[CheckMessage] = []
     stores = {key: arguments.pop(key) for key in conf.STORE_KEYS if key in arguments}
     routes = arguments.pop("routes", None)
-    found += _check_routes(routes)
+    found = _check_routes(routes)
     try:
         read_token(arguments.pop("monitor_token", None))
         registry = Registry(**arguments)
@@ -58,7 +55,7 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     except ConfigError as error:
         return [*found, _error(error, "E003")]
     if caveat := store.caveat():
-        found.append(CheckWarning(caveat, id="cb_django.W005"))
+        found.append(_warning("W005", caveat))
     return found + _check_database(store)
 
 
@@ -70,7 +67,7 @@ def _check_names(registry: Registry, routes: object) -> list[CheckMessage]:
         Routes(registry, routes)
     for name in list(breakers._declarations):
         registry.get(name)
-    return [CheckWarning(text, id="cb_django.W008") for text in registry._mistyped_settings()]
+    return [_warning("W008", text) for text in registry._mistyped_settings()]
 
 
 def _has_urls() -> bool:
@@ -84,29 +81,16 @@ def _check_routes(given: object) -> list[CheckMessage]:
         return [_error(error, "E005")]
     if not routes.all:
         return []
-    found: list[CheckMessage] = [
-        CheckWarning(
-            f"The route {pattern!r} fits no URL name, so it protects nothing.",
-            hint="A path starts with /. A name includes its namespace, as in shop:checkout.",
-            id="cb_django.W006",
-        )
-        for pattern in routes.unknown(view_names() if _has_urls() else ())
-    ]
-    found += [
-        CheckWarning(
-            f"The route {pattern!r} fits no URL, so it protects nothing.",
-            hint="Check its spelling, its letter case and its last slash.",
-            id="cb_django.W006",
-        )
-        for pattern in (routes.unknown_paths(url_shapes()) if _has_urls() else ())
-    ]
-    if not any(map(_is_our_middleware, settings.MIDDLEWARE)):
-        found.append(
-            CheckWarning(
-                "ROUTES protects nothing without the middleware.", hint=_ADD_IT, id="cb_django.W007"
-            )
-        )
-    return found
+    found = []
+    for pattern in routes.unknown(view_names() if _has_urls() else ()):
+        text = f"The route {pattern!r} fits no URL name, so it protects nothing."
+        hint = "A path starts with /. A name includes its namespace, as in shop:checkout."
+        found.append(_warning("W006", text, hint))
+    for pattern in routes.unknown_paths(url_shapes()) if _has_urls() else ():
+        text = f"The route {pattern!r} fits no URL, so it protects nothing."
+        hint = "Check its spelling, its letter case and its last slash."
+        found.append(_warning("W006", text, hint))
+    return found + _check_middleware("W007", "ROUTES protects nothing without the middleware.")
 
 
 def _check_database(store: Store) -> list[CheckMessage]:
@@ -114,28 +98,20 @@ def _check_database(store: Store) -> list[CheckMessage]:
         return []
     connection = connections[store.alias]
     if connection.vendor not in CLOCKS:
-        return [
-            CheckWarning(
-                f"The database {store.alias!r} cannot hold breakers, so no switch will work.",
-                hint="Use SQLite, PostgreSQL, MySQL or MariaDB, or set CIRCUIT_BREAKERS['STORE'].",
-                id="cb_django.W001",
-            )
-        ]
+        text = f"The database {store.alias!r} cannot hold breakers, so no switch will work."
+        hint = "Use SQLite, PostgreSQL, MySQL or MariaDB, or set CIRCUIT_BREAKERS['STORE']."
+        return [_warning("W001", text, hint)]
     options = connection.settings_dict["OPTIONS"]
     deferred = str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE")
     if connection.vendor != "sqlite" or not deferred:
         return []
     asks_for_wal = re.search(r"(?i)journal_mode\W+wal", options.get("init_command", ""))
     if asks_for_wal or is_in_wal_mode(connection.settings_dict["NAME"]):
-        return [
-            CheckWarning(
-                f"The database {store.alias!r} is SQLite in WAL mode with deferred transactions. "
-                "An operator's switch or a replay can make one of yours fail with "
-                "'database is locked'.",
-                hint="Add 'transaction_mode': 'IMMEDIATE' to its OPTIONS.",
-                id="cb_django.W002",
-            )
-        ]
+        text = (
+            f"The database {store.alias!r} is SQLite in WAL mode with deferred transactions. "
+            "An operator's switch or a replay can make one of yours fail with 'database is locked'."
+        )
+        return [_warning("W002", text, "Add 'transaction_mode': 'IMMEDIATE' to its OPTIONS.")]
     return []
 
 
@@ -149,52 +125,45 @@ def check_charsets(databases: Sequence[str] | None = None, **kwargs: Any) -> lis
             return []
         charset = narrow_charset(connections[store.alias])
     except (ConfigError, DatabaseError):
-        return []  # check_settings reports the one, and the command itself meets the other.
+        return []  # check_settings reports a ConfigError, and the command a database error.
     if charset is None:
         return []
     return [
-        CheckWarning(
+        _warning(
+            "W009",
             f"The breakers' tables in the database {store.alias!r} have the character set "
             f"{charset}. A breaker whose name does not fit it cannot be switched or shared.",
-            hint="On MySQL or MariaDB, run ALTER TABLE ... CONVERT TO CHARACTER SET utf8mb4 on "
+            "On MySQL or MariaDB, run ALTER TABLE ... CONVERT TO CHARACTER SET utf8mb4 on "
             "cb_django_record, cb_django_report, cb_django_journalentry and cb_django_page. "
             "On PostgreSQL, use a UTF8 database.",
-            id="cb_django.W009",
         )
     ]
 
 
 def check_deployment(**kwargs: Any) -> list[CheckMessage]:
-    found: list[CheckMessage] = []
-    if not any(map(_is_our_middleware, settings.MIDDLEWARE)):
-        found.append(
-            CheckWarning(
-                "A rejection that a view does not catch will be a 500, and will mail ADMINS.",
-                hint=_ADD_IT,
-                id="cb_django.W003",
-            )
-        )
-    try:
-        shared = conf.store(conf.read()).shared
-    except ConfigError:
-        return found  # check_settings reports it.
-    if not shared:
-        found.append(
-            CheckWarning(
-                "The breakers' store is in memory, so a switch reaches only one process.",
-                hint="Remove CIRCUIT_BREAKERS['STORE'] to use the database.",
-                id="cb_django.W004",
-            )
-        )
+    text = "A rejection that a view does not catch will be a 500, and will mail ADMINS."
+    found = _check_middleware("W003", text)
+    with suppress(ConfigError):  # check_settings reports it.
+        if not conf.store(conf.read()).shared:
+            text = "The breakers' store is in memory, so a switch reaches only one process."
+            hint = "Remove CIRCUIT_BREAKERS['STORE'] to use the database."
+            found.append(_warning("W004", text, hint))
     return found
 
 
-def _is_our_middleware(path: str) -> bool:
-    try:
-        return issubclass(import_string(path), CircuitBreakerMiddleware)
-    except (ImportError, TypeError):
-        return False
+def _check_middleware(number: str, text: str) -> list[CheckMessage]:
+    """Give this warning unless our middleware, or a subclass, is installed."""
+    for path in settings.MIDDLEWARE:
+        with suppress(ImportError, TypeError):
+            if issubclass(import_string(path), CircuitBreakerMiddleware):
+                return []
+    hint = "Add 'cb_django.middleware.CircuitBreakerMiddleware' to MIDDLEWARE."
+    return [_warning(number, text, hint)]
 
 
 def _error(error: ConfigError, number: str) -> Error:
     return Error(str(error), obj=f"settings.{conf.SETTING}", id=f"cb_django.{number}")
+
+
+def _warning(number: str, text: str, hint: str | None = None) -> CheckMessage:
+    return CheckWarning(text, hint=hint, id=f"cb_django.{number}")

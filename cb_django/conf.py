@@ -1,6 +1,5 @@
 """Read `settings.CIRCUIT_BREAKERS`, and keep a project's tests away from its real store."""
 
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,8 @@ from cb_core import ConfigError, StoreError
 from cb_core.dashboard.monitoring import read_token
 from cb_core.registry.deferred import read_settings
 from cb_core.stores import Store, open_store
-from cb_core.util.process import under_pytest
 from cb_core.util.text import nearest, quoted
+from cb_django.internals import under_test
 from cb_django.store import OrmStore
 
 SETTING = "CIRCUIT_BREAKERS"
@@ -68,26 +67,6 @@ def registry_arguments(*, testing: bool) -> dict[str, Any]:
     chosen = store_for_tests(arguments) if testing else store(arguments)
     rest = {key: value for key, value in arguments.items() if key not in STORE_KEYS}
     return {**rest, "store": chosen, "park_store": park_store(arguments, testing=testing)}
-
-
-def under_test() -> bool:
-    """Tell whether this process runs tests, also before the runner has set anything up.
-
-    `mail.outbox` would not do: the locmem backend makes one on a staging server too.
-    """
-    # setup_test_environment(), which every runner calls, leaves this behind until the teardown.
-    test_state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
-    return hasattr(test_state, "saved_data") or is_test_runner()
-
-
-def is_test_runner() -> bool:
-    """Tell whether this process exists to run tests: it is pytest, or `manage.py test`."""
-    if under_pytest():
-        return True
-    if sys.argv[1:2] != ["test"]:
-        return False
-    program = Path(sys.argv[0])
-    return program.stem in ("manage", "django-admin") or program.match("django/__main__.py")
 
 
 def _refuse_in_tests(alias: str) -> None:

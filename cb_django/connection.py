@@ -36,7 +36,7 @@ _NOT_INHERITED = ("pool", "collation")
 # Otherwise MySQL stores "?" for a character that a column cannot hold, which makes another name.
 _STRICT = "SET SESSION sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES')"
 
-# A worker that is frozen while it holds the head's lock must not keep the operator out, so the
+# A worker that is frozen while it holds the write lock must not block the operator, so the
 # server ends its session. PostgreSQL's settings last for the transaction, which suits PgBouncer.
 _LIMITS = {
     "postgresql": "SELECT set_config('idle_in_transaction_session_timeout', '2s', true), "
@@ -93,14 +93,18 @@ class Connection:
         """Shut the socket from another thread. PostgreSQL's drivers have no timeout for a reply."""
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
-            with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
-                copy.shutdown(socket.SHUT_RDWR)
+            shut_down_socket(descriptor)
 
     def close(self) -> None:
         self._descriptor = None
         with suppress(Error):
             self.database.close()
         self._wal_writes.release()
+
+
+def shut_down_socket(descriptor: int) -> None:
+    with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
+        copy.shutdown(socket.SHUT_RDWR)
 
 
 def lost_a_race(error: Exception) -> bool:

@@ -12,12 +12,12 @@ from django.utils.log import log_response
 
 from cb_core import RejectedError
 from cb_core.calls.site import CallSite
-from cb_core.http import unavailable
+from cb_core.http import unavailable, uncaught
 from cb_core.http.route_call import AsyncBody, Body, RouteCall, begin_fast
 from cb_django.registry import breakers
-from cb_django.routes import is_operators
+from cb_django.routes import is_operator_page
 
-_VISIT = "_breakerboard_visit"  # The request's attribute.
+_CALL = "_breakerboard_call"  # The request's attribute that holds its route call.
 
 
 class CircuitBreakerMiddleware(MiddlewareMixin):
@@ -34,24 +34,25 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
             self.process_view = self._admit_async if is_async else self._admit
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
-        if visit := getattr(request, _VISIT, None):
-            visit.error = exception
+        if call := getattr(request, _CALL, None):
+            call.error = exception
+        uncaught.note(exception)
         rejection = unavailable.rejection_behind(exception)
         return None if rejection is None else _unavailable(request, rejection)
 
     def _admit(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
-            if breaker := _breaker_for(request):
-                setattr(request, _VISIT, begin_fast(breaker) or RouteCall.begin(breaker).enter())
+            if site := _site_for(request):
+                setattr(request, _CALL, begin_fast(site) or RouteCall.begin(site).enter())
         except RejectedError as rejection:
             return _unavailable(request, rejection)
         return None
 
     async def _admit_async(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
-            if breaker := _breaker_for(request):
-                visit = begin_fast(breaker) or (await RouteCall.begin_async(breaker)).enter()
-                setattr(request, _VISIT, visit)
+            if site := _site_for(request):
+                call = begin_fast(site) or (await RouteCall.begin_async(site)).enter()
+                setattr(request, _CALL, call)
         except RejectedError as rejection:
             # A project's template may use the ORM.
             return await sync_to_async(_unavailable)(request, rejection)
@@ -69,7 +70,7 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
             try:
                 return _counted(request, await self._inner(request))
             except CancelledError:
-                if hasattr(request, _VISIT):
+                if hasattr(request, _CALL):
                     # The client has gone, but a sync view runs on. This queues behind it.
                     await sync_to_async(bool)()
                 raise
@@ -78,33 +79,33 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
             raise
 
 
-def _breaker_for(request: HttpRequest) -> CallSite | None:
+def _site_for(request: HttpRequest) -> CallSite | None:
     path, match = request.path_info, request.resolver_match
-    breaker = breakers._bound_routes().find(path, match.view_name if match else None)
-    return None if breaker is None or is_operators(path, match) else breaker
+    site = breakers._bound_routes().find(path, match.view_name if match else None)
+    return None if site is None or is_operator_page(path, match) else site
 
 
 def _aborted(request: HttpRequest, error: BaseException) -> None:
-    if visit := request.__dict__.pop(_VISIT, None):
-        visit.leave()
-        visit.raised(error)
+    if call := request.__dict__.pop(_CALL, None):
+        call.leave()
+        call.raised(error)
 
 
 def _counted(request: HttpRequest, response: Any) -> HttpResponseBase:
-    if visit := request.__dict__.pop(_VISIT, None):
-        visit.leave()
+    if call := request.__dict__.pop(_CALL, None):
+        call.leave()
         # A file is left as it is, so that the server can send it without Python.
         is_streamed = isinstance(response, StreamingHttpResponse) and not getattr(
             response, "file_to_stream", None
         )
-        if carried := visit.settle(response.status_code, is_streamed):
+        if unfinished := call.settle(response.status_code, is_streamed):
             body = AsyncBody if response.is_async else Body
-            response.streaming_content = body(carried, response.streaming_content)
+            response.streaming_content = body(unfinished, response.streaming_content)
     return cast(HttpResponseBase, response)
 
 
 def _unavailable(request: HttpRequest, rejection: RejectedError) -> HttpResponse:
-    preferred = request.get_preferred_type(unavailable.OFFERS)
+    preferred = request.get_preferred_type(unavailable.MEDIA_TYPES)
     body, headers = unavailable.answer(rejection, preferred, partial(_render, request))
     response = HttpResponse(body, status=503, headers=headers)
     # Django logs a response only once, and would log a 503 as an error, which mails ADMINS.

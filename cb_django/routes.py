@@ -20,13 +20,13 @@ from django.utils import translation
 
 from cb_core.http.routes import PathTest
 
-_OPERATORS_APPS = frozenset({"admin", "breakerboard"})
+_OPERATOR_APPS = frozenset({"admin", "breakerboard"})
 
 
-def is_operators(path: str, match: ResolverMatch | None) -> bool:
+def is_operator_page(path: str, match: ResolverMatch | None) -> bool:
     """Tell whether an operator needs this page to reach the switches."""
-    static, login = _places()
-    if match and (not _OPERATORS_APPS.isdisjoint(match.app_names) or match.view_name == login):
+    static, login = _static_and_login_urls()
+    if match and (not _OPERATOR_APPS.isdisjoint(match.app_names) or match.view_name == login):
         return True
     whole_path = get_script_prefix() + path[1:]
     if static and (path.startswith(static) or whole_path.startswith(static)):
@@ -35,27 +35,27 @@ def is_operators(path: str, match: ResolverMatch | None) -> bool:
 
 
 @cache  # Reading a setting takes as long as all the rest.
-def _places() -> tuple[str | None, object]:
+def _static_and_login_urls() -> tuple[str | None, object]:
     return None if settings.STATIC_URL == "/" else settings.STATIC_URL, settings.LOGIN_URL
 
 
 @receiver(setting_changed)
-def _forget_places(**kwargs: object) -> None:
-    _places.cache_clear()
+def _forget_urls(**kwargs: object) -> None:
+    _static_and_login_urls.cache_clear()
 
 
 def operators_paths(app: object) -> PathTest | None:
     """The same by path, for the WSGI middleware, if `app` is Django."""
-    return _is_operators_path if isinstance(app, BaseHandler) else None
+    return _is_operator_path if isinstance(app, BaseHandler) else None
 
 
-def _is_operators_path(path: str) -> bool:
+def _is_operator_path(path: str) -> bool:
     # Outside Django, no middleware has chosen a language.
     match = None
     language = translation.get_language_from_path(path) or settings.LANGUAGE_CODE
     with translation.override(language), suppress(Resolver404):
         match = resolve(path) if getattr(settings, "ROOT_URLCONF", None) else None
-    return is_operators(path, match)
+    return is_operator_page(path, match)
 
 
 def view_names(resolver: URLResolver | None = None, prefix: str = "") -> Iterator[str]:

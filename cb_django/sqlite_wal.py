@@ -33,7 +33,7 @@ Execute = Callable[..., Any]
 
 TRANSACTION_WAIT_SECONDS = 2.0  # For a write of the store's to end. It takes milliseconds.
 WRITE_WAIT_SECONDS = 0.8  # For the project's transactions to end. A fork waits 1 s for a write.
-REST_SECONDS = 3.0  # The turnstile stays open this long after a wait that was in vain.
+REST_SECONDS = 3.0  # The turnstile stays open this long after a wait that timed out.
 
 _is_for_operator = ContextVar("breakerboard_operators_write", default=False)
 
@@ -67,7 +67,7 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 class _Lock:
-    """A lock on a file. It ends with `release`, or when nothing refers to it any more."""
+    """A lock on a file. It ends with `close`, or when nothing refers to it any more."""
 
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -81,7 +81,7 @@ class _Lock:
             return False
         return True
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._close()
 
 
@@ -97,19 +97,16 @@ class _Turnstile:
     """A file beside the WAL file, made when a write first has to wait.
 
     It is closed while any write holds a shared lock on it. Its text is the time of the last wait
-    that was in vain, so that all processes rest together while a long transaction is open.
+    that timed out, so that all processes stop closing it while a long transaction is open.
     """
 
     def __init__(self, wal_file: str) -> None:
         self._path = Path(f"{wal_file}-breakers")
 
     def pass_through(self) -> None:
-        with suppress(OSError):  # Usually, no write has made the file.
-            lock = _Lock(str(self._path))
-            try:
-                self._wait(lambda: lock.try_acquire(shared=False))
-            finally:
-                lock.release()
+        # Usually, no write has made the file.
+        with suppress(OSError), closing(_Lock(str(self._path))) as lock:
+            self._wait(lambda: lock.try_acquire(shared=False))
 
     def close_until(self, condition: Callable[[], bool]) -> bool:
         """Hold new transactions back until the condition is met, and tell whether it was."""
@@ -118,10 +115,8 @@ class _Turnstile:
             lock = _Lock(str(self._path))
         except OSError:  # It belongs to another user.
             return _wait_until(condition, WRITE_WAIT_SECONDS)
-        try:
+        with closing(lock):
             return self._wait(lambda: lock.try_acquire(shared=True) and condition())
-        finally:
-            lock.release()
 
     def _wait(self, condition: Callable[[], bool]) -> bool:
         if not _wait_until(lambda: condition() or self._is_resting(), WRITE_WAIT_SECONDS):
@@ -143,7 +138,7 @@ def _lock_until_transaction_ends(connection: BaseDatabaseWrapper, path: str) -> 
         lock = _Lock(path)
         _wait_until(lambda: lock.try_acquire(shared=True), TRANSACTION_WAIT_SECONDS)
         # A rollback discards the callback, which releases the lock too.
-        connection.on_commit(lock.release)
+        connection.on_commit(lock.close)
 
 
 class ProjectTransactions:
@@ -188,7 +183,7 @@ class StoreWrites:
         deadline = time.monotonic() + WRITE_WAIT_SECONDS
         if _Turnstile(path).close_until(acquire):
             return
-        if _is_for_operator.get():  # It waits its full time, even while the turnstile rests.
+        if _is_for_operator.get():  # It waits its full time, even while the turnstile stays open.
             _wait_until(acquire, deadline - time.monotonic())
         else:
             raise StoreBusyError("one of the project's transactions is open")
@@ -196,12 +191,12 @@ class StoreWrites:
     def release(self) -> None:
         lock, self._lock = self._lock, None
         if lock:
-            lock.release()
+            lock.close()
 
 
 @contextmanager
 def for_operator() -> Iterator[None]:
-    """Wait briefly, then write anyway: a transaction that hangs must not bar a switch."""
+    """Wait briefly, then write anyway: a transaction that hangs must not block a switch."""
     token = _is_for_operator.set(True)
     try:
         yield

@@ -1,28 +1,25 @@
 """Make a timeout's thread look like the caller's, except for its connections."""
 
 from contextlib import suppress
-from contextvars import copy_context
 
-from asgiref.sync import _restore_context
 from django.conf import settings
 from django.core.cache import caches
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from cb_core.guards import pool
+from cb_django import internals
 
 
 def install() -> None:
-    pool.preparations.append(_take_over)
+    pool.preparations.append(_prepare_thread)
     pool.cleanups += [_close_connections, _close_caches]  # No request ends on that thread.
 
 
-def _take_over() -> None:
+def _prepare_thread() -> None:
     if not settings.configured:  # The call belongs to another app in this process.
         return
-    # The language, the time zone and the URLconf are in the context, but asgiref hides them from
-    # another thread until it has moved them there.
-    _restore_context(copy_context())
+    internals.adopt_context()
     # An abandoned call runs beside its caller, and a cache's client may not be thread-safe.
     for alias in caches:
         with suppress(AttributeError):

@@ -3,8 +3,6 @@
 Django has no hook for this, and a frozen server obeys no `statement_timeout`.
 """
 
-import os
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -17,7 +15,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from cb_core.errors import StoreError
 from cb_core.util.process import uwsgi_will_fork
-from cb_django.connection import Connection
+from cb_django.connection import Connection, shut_down_socket
 
 CHECK_SECONDS = 3.0  # A server that is silent to a new connection for this long is down.
 
@@ -54,7 +52,7 @@ class TimeLimit:
         if connection.vendor == "sqlite" or not _start(watcher):  # SQLite has its own limit.
             yield
             return
-        # The wrapper is this thread's own, so no other thread meets the stand-in.
+        # Django's connection object belongs to this thread, so no other thread sees the patch.
         own, name = vars(connection), "get_new_connection"
         patched = own.get(name)
         own[name] = partial(self._connect, connection.get_new_connection)
@@ -86,30 +84,28 @@ class TimeLimit:
                 return
             self._expired.set_result(None)
             with suppress(Exception):  # It is not connected, or the driver hides its socket.
-                descriptor = os.dup(self._connection.connection.fileno())
-                with socket.socket(fileno=descriptor) as copy:
-                    copy.shutdown(socket.SHUT_RDWR)
+                shut_down_socket(self._connection.connection.fileno())
 
     def _connect(self, connect: Callable[[Any], Any], parameters: Any) -> Any:
         """Connect on another thread, since there is no socket to cut yet."""
-        made: Future[Any] = Future()
+        future: Future[Any] = Future()
 
         def run() -> None:
             try:
-                made.set_result(connect(parameters))
+                future.set_result(connect(parameters))
             except Exception as error:
-                made.set_exception(error)
+                future.set_exception(error)
 
         if not _start(threading.Thread(target=run)):
             return connect(parameters)
         try:
-            wait([made, self._expired], return_when="FIRST_COMPLETED")
+            wait([future, self._expired], return_when="FIRST_COMPLETED")
             if self.has_expired:
                 raise self.error()
         except BaseException:
-            made.add_done_callback(partial(_give_back, getattr(self._connection, "pool", None)))
+            future.add_done_callback(partial(_discard, getattr(self._connection, "pool", None)))
             raise
-        return made.result()
+        return future.result()
 
 
 def _try_to_connect(alias: str) -> None:
@@ -122,12 +118,12 @@ def _try_to_connect(alias: str) -> None:
         database.get_new_connection(database.get_connection_params()).close()
 
 
-def _give_back(pool: Any, made: "Future[Any]") -> None:
+def _discard(pool: Any, future: "Future[Any]") -> None:
     with suppress(Exception):
         if pool:
-            pool.putconn(made.result())
+            pool.putconn(future.result())
         else:
-            made.result().close()
+            future.result().close()
 
 
 def _start(thread: threading.Thread) -> bool:

@@ -1,4 +1,4 @@
-"""The views for machines. `cb_django.urls` has their routes."""
+"""The views for monitoring. `cb_django.urls` has their routes."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

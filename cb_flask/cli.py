@@ -1,4 +1,4 @@
-"""`flask breakers`, which hands its words to the shared commands."""
+"""`flask breakers`, which passes its arguments to the shared commands."""
 
 import click
 
@@ -12,9 +12,9 @@ def command_for(registry: Registry) -> click.Command:
         add_help_option=False,
         context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False},
     )
-    @click.argument("words", nargs=-1, type=click.UNPROCESSED)
+    @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
     @click.pass_context
-    def breakers(context: click.Context, words: tuple[str, ...]) -> None:
-        context.exit(cli.main(words, registry, prog="flask breakers"))
+    def breakers(context: click.Context, arguments: tuple[str, ...]) -> None:
+        context.exit(cli.main(arguments, registry, prog="flask breakers"))
 
     return breakers

@@ -56,11 +56,11 @@ def watch_handlers(app: Flask) -> None:
     for by_status in app.error_handler_spec.values():
         for handlers in by_status.values():
             for kind, handler in handlers.items():
-                handlers[kind] = _watched(handler, takes_everything=kind is Exception)
+                handlers[kind] = _watched(handler, is_catch_all=kind is Exception)
     logging.getLogger(app.name).addFilter(_should_log)  # This is `app.logger`.
 
 
-def _watched(handler: Handler, *, takes_everything: bool) -> Handler:
+def _watched(handler: Handler, *, is_catch_all: bool) -> Handler:
     @wraps(handler, updated=())
     def watched(error: Exception) -> Any:
         run = current_app.ensure_sync(handler)
@@ -68,7 +68,7 @@ def _watched(handler: Handler, *, takes_everything: bool) -> Handler:
             return run(error)
         request.environ[_HANDLER_RAN] = True
         try:
-            if takes_everything and (rejection := unavailable.rejection_behind(error)):
+            if is_catch_all and (rejection := unavailable.rejection_behind(error)):
                 return _run_catch_all(run, error, rejection)
             return run(error)
         finally:
@@ -118,7 +118,7 @@ def _handle(rejection: RejectedError, *, ask_catch_all: bool = False) -> Respons
 
 
 # Flask-RESTX and Flask-RESTful ask none of the app's handlers. They send `got_request_exception`,
-# log the exception and answer 500. For a rejection, that answer is replaced and the log is spared.
+# log the exception and answer 500. For a rejection, that answer is replaced and nothing is logged.
 
 
 def _watch_for_answer(app: Flask, **extra: Any) -> None:
@@ -171,7 +171,7 @@ def _instead_of_500(rejection: RejectedError, response: Response) -> Response:
 
 
 def _respond(rejection: RejectedError) -> Response:
-    preferred = request.accept_mimetypes.best_match(unavailable.OFFERS)
+    preferred = request.accept_mimetypes.best_match(unavailable.MEDIA_TYPES)
     body, headers = unavailable.answer(rejection, preferred, _render)
     return current_app.response_class(body, 503, headers)
 

@@ -22,7 +22,7 @@ from cb_flask.dashboard import Authorize
 
 KEY = "circuit_breakers"
 PREFIX = "CIRCUIT_BREAKERS_"
-_UNFINISHED = "breakerboard.unfinished"  # In the app's extensions, until its first request.
+_PENDING_SETUP = "breakerboard.pending_setup"  # In the app's extensions, until its first request.
 
 
 class NoAppError(ConfigError, RuntimeError):
@@ -49,14 +49,14 @@ class CircuitBreakers(DeferredRegistry):
             registry._listeners.add(_signal_sender(app))
             registry._worker().park_queue.around_replay = _context_maker(app)
             errors.install(app)
-            app.extensions[_UNFINISHED] = protected, threading.Lock()
+            app.extensions[_PENDING_SETUP] = protected, threading.Lock()
             request_started.connect(_finish_setting_up, app)
             app.cli.add_command(cli.command_for(registry))
             app.extensions[KEY] = registry
         self._attach(registry)
 
     def dashboard(self, authorize: Authorize | None = None) -> Blueprint:
-        """Return the control room as a blueprint, at /breakers/ unless it is given a prefix.
+        """Return the dashboard as a blueprint, at /breakers/ unless it is given a prefix.
 
         `authorize` is called with "view", "change" or "arguments", and returns the operator's name
         if they may.
@@ -84,13 +84,13 @@ class CircuitBreakers(DeferredRegistry):
 
 def _finish_setting_up(app: Flask, **extra: Any) -> None:
     """Do what must wait for the app's first request, after which it gains no view or handler."""
-    if unfinished := app.extensions.get(_UNFINISHED):
-        protected, lock = unfinished
+    if pending := app.extensions.get(_PENDING_SETUP):
+        protected, lock = pending
         with lock:  # Other first requests wait here.
-            if _UNFINISHED not in app.extensions:
+            if _PENDING_SETUP not in app.extensions:
                 return
             errors.watch_handlers(app)
-            del app.extensions[_UNFINISHED]
+            del app.extensions[_PENDING_SETUP]
         request_started.disconnect(_finish_setting_up, app)
         checks.warn_of_mistakes(app, app.extensions[KEY], protected)
 

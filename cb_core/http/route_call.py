@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from cb_core.calls.site import CallSite
-from cb_core.config.priorities import Priority, priority
+from cb_core.config.priorities import priority
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.state import Path
 from cb_core.runtime.stream import Stream
@@ -15,8 +15,8 @@ class RouteCall:
     def __init__(self, attempt: Attempt) -> None:
         self.error: BaseException | None = None  # What the view raised, if the framework caught it.
         self._stream = Stream(attempt)
-        self._priority = priority(attempt.options.priority or Priority.NORMAL)
-        self._has_priority = attempt.options.priority is not None
+        level = attempt.options.priority
+        self._priority = None if level is None else priority(level)
 
     @classmethod
     def begin(cls, site: CallSite) -> Self:
@@ -29,18 +29,18 @@ class RouteCall:
 
     def enter(self) -> Self:
         self._stream.attempt.__enter__()
-        if self._has_priority:
+        if self._priority:
             self._priority.__enter__()
         return self
 
     def leave(self) -> None:
         if self._stream.attempt.is_inside:
             self._stream.attempt.leave()
-            if self._has_priority:
+            if self._priority:
                 self._priority.__exit__()
 
     def answered(self, status: int) -> bool:
-        """Count the status, and tell whether the outcome is still open, for the body to decide."""
+        """Count the status. Return true if the outcome still depends on the body."""
         attempt = self._stream.attempt
         error, self.error = self.error, None
         is_failure = status in attempt.policy.failure_statuses
@@ -53,7 +53,7 @@ class RouteCall:
         return bool(attempt.unsettled)
 
     def settle(self, status: int, is_streamed: bool) -> "RouteCall | None":
-        """Count a whole response, or return the call that its streamed body must carry."""
+        """Count a whole response, or return the call for a `Body` to count when it ends."""
         if self.answered(status) and is_streamed:
             return self
         self.end()
@@ -66,15 +66,15 @@ class RouteCall:
         """Count a success, unless something else was counted."""
         self._stream.attempt.success()
 
-    # Around each wait for a piece of the body.
+    # Around each wait for a chunk of the body.
 
     def __enter__(self) -> None:
         self._stream.__enter__()
-        if self._has_priority:
+        if self._priority:
             self._priority.__enter__()
 
     def __exit__(self, *exception: Any) -> None:
-        if self._has_priority:
+        if self._priority:
             self._priority.__exit__()
         self._stream.__exit__(*exception)
 
@@ -113,16 +113,17 @@ class FastRouteCall:
 
 
 def begin_fast(site: CallSite) -> FastRouteCall | None:
+    """Admit the request by the fast path, if that is open."""
     path = site.ref.fast_path
     now = path.now()
     return FastRouteCall(site, path, now) if now < path.until and site.is_plain else None
 
 
-class _Closing:
+class _BaseBody:
     def __init__(self, call: RouteCall, body: Any) -> None:
         self._call = call
         self._body = body
-        self._pieces: Any = None
+        self._chunks: Any = None
 
     def close(self) -> None:
         try:
@@ -132,7 +133,7 @@ class _Closing:
             self._call.end()
 
 
-class Body(_Closing):
+class Body(_BaseBody):
     """A streamed body, which keeps its slot until it ends and is a failure if it breaks."""
 
     def __iter__(self) -> Self:
@@ -140,17 +141,17 @@ class Body(_Closing):
 
     def __next__(self) -> Any:
         with self._call:
-            if self._pieces is None:
-                self._pieces = iter(self._body)
-            return next(self._pieces)
+            if self._chunks is None:
+                self._chunks = iter(self._body)
+            return next(self._chunks)
 
 
-class AsyncBody(_Closing):
+class AsyncBody(_BaseBody):
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
         with self._call:
-            if self._pieces is None:
-                self._pieces = aiter(self._body)
-            return await anext(self._pieces)
+            if self._chunks is None:
+                self._chunks = aiter(self._body)
+            return await anext(self._chunks)

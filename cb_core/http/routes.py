@@ -46,13 +46,17 @@ class Routes:
             try:
                 self._add(Route(_pattern(pattern), _site_for(breakers, target)))
             except ConfigError as error:
-                raise ConfigError(f"{error} (in the route {_shown(pattern)})") from None
+                # Without a query, which may hold a secret.
+                shown = pattern.partition("?")[0] if isinstance(pattern, str) else pattern
+                raise ConfigError(f"{error} (in the route {quoted(shown)})") from None
         self._searched = [(route.pattern, route.is_path, route.site) for route in self.all]
 
     def _add(self, route: Route) -> None:
         for earlier in self.all:
-            is_alike = earlier.is_path == route.is_path and matches(earlier.pattern, route.pattern)
-            if is_alike or earlier.pattern in ("*", "/*"):
+            is_covered = earlier.is_path == route.is_path and matches(
+                earlier.pattern, route.pattern
+            )
+            if is_covered or earlier.pattern in ("*", "/*"):
                 raise ConfigError(
                     f"It can never match, since {earlier.pattern!r} comes before it. Put it first."
                 )
@@ -82,17 +86,13 @@ class Routes:
         return patterns
 
 
-def _shown(pattern: object) -> str:
-    return quoted(pattern.partition("?")[0] if isinstance(pattern, str) else pattern)
-
-
 def _pattern(given: object) -> str:
     pattern = given.strip() if isinstance(given, str) else ""
     if not pattern:
         raise ConfigError("A pattern is a path such as /api/*, or a view's name.")
     if "/" in pattern and not pattern.startswith(("/", "*")):
         raise ConfigError("A path must start with /, and has no host in it.")
-    if any(sign in pattern for sign in "<>^?"):
+    if any(char in pattern for char in "<>^?"):
         raise ConfigError("Only * is special in a pattern, and the query is no part of the path.")
     return pattern
 

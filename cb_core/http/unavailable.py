@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from email.message import Message
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any
 
 from cb_core.circuit.outcomes import own_status
 from cb_core.errors import RejectedError, as_rejection
@@ -18,12 +18,7 @@ from cb_core.errors import RejectedError, as_rejection
 TEMPLATE = "breakerboard/503.html"
 DEFAULT_TEMPLATE = (files("cb_core") / "templates" / TEMPLATE).read_text(encoding="utf-8")
 
-OFFERS = ["text/html", "application/problem+json", "application/json"]
-
-
-class Unavailable(NamedTuple):
-    body: str
-    headers: dict[str, str]
+MEDIA_TYPES = ["text/html", "application/problem+json", "application/json"]
 
 
 def rejection_behind(error: BaseException) -> RejectedError | None:
@@ -32,7 +27,7 @@ def rejection_behind(error: BaseException) -> RejectedError | None:
 
 
 def preferred(accept: str) -> str | None:
-    """Choose among `OFFERS`, for an app whose framework we cannot ask."""
+    """Choose among `MEDIA_TYPES`, for an app whose framework we cannot ask."""
     message = Message()
 
     def weight(offer: str) -> float:
@@ -44,7 +39,7 @@ def preferred(accept: str) -> str | None:
                     return float(str(message.get_param("q", "1")))
         return 0.0
 
-    return max(OFFERS, key=weight)
+    return max(MEDIA_TYPES, key=weight)
 
 
 def plain_page(context: dict[str, Any]) -> str:
@@ -54,10 +49,10 @@ def plain_page(context: dict[str, Any]) -> str:
 
 def answer(
     rejection: RejectedError, preferred: str | None, render: Callable[[dict[str, Any]], str]
-) -> Unavailable:
-    """Build the answer. `preferred` is the client's choice among `OFFERS`."""
+) -> tuple[str, dict[str, str]]:
+    """Return the body and the headers. `preferred` is the client's choice among `MEDIA_TYPES`."""
     seconds = math.ceil(rejection.retry_after)
-    if preferred in OFFERS[1:]:
+    if preferred in MEDIA_TYPES[1:]:
         kind = "application/problem+json"
         problem = {
             "type": "about:blank",
@@ -72,4 +67,4 @@ def answer(
         wait = "1 second" if seconds == 1 else f"{seconds} seconds"
         body = render({"retry_after": seconds, "wait": wait, "rejection": rejection})
     headers = {"Retry-After": str(seconds), "Cache-Control": "no-store", "Vary": "Accept"}
-    return Unavailable(body, {"Content-Type": kind, **headers})
+    return body, {"Content-Type": kind, **headers}

@@ -18,19 +18,19 @@ Shape = Sequence[str | Wildcard]
 
 def can_match(pattern: str, shape: Shape) -> bool:
     """Tell whether some path fits both the shape and the pattern, in which `*` is any text."""
-    ours = [Wildcard.ANY if sign == "*" else sign for sign in pattern]
-    theirs = [sign for part in shape for sign in (part if isinstance(part, str) else [part])]
+    wanted = [Wildcard.ANY if char == "*" else char for char in pattern]
+    offered = [char for part in shape for char in (part if isinstance(part, str) else [part])]
     # Each pair says how much of the two can be used up by one and the same text.
     pending, seen = [(0, 0)], set()
     while pending:
         i, j = place = pending.pop()
-        if place == (len(ours), len(theirs)):
+        if place == (len(wanted), len(offered)):
             return True
         if place in seen:
             continue
         seen.add(place)
-        left = ours[i] if i < len(ours) else None
-        right = theirs[j] if j < len(theirs) else None
+        left = wanted[i] if i < len(wanted) else None
+        right = offered[j] if j < len(offered) else None
         if isinstance(left, Wildcard) or _absorbs(right, left):
             pending.append((i + 1, j))
         if isinstance(right, Wildcard) or _absorbs(left, right):
@@ -40,7 +40,7 @@ def can_match(pattern: str, shape: Shape) -> bool:
     return False
 
 
-def _absorbs(wildcard: str | Wildcard | None, sign: str | Wildcard | None) -> bool:
-    if sign is None:
+def _absorbs(wildcard: str | Wildcard | None, char: str | Wildcard | None) -> bool:
+    if char is None:
         return False
-    return wildcard is Wildcard.ANY or (wildcard is Wildcard.SEGMENT and sign != "/")
+    return wildcard is Wildcard.ANY or (wildcard is Wildcard.SEGMENT and char != "/")

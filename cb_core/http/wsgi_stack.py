@@ -1,7 +1,8 @@
 """Find the framework's app inside a stack of WSGI middleware.
 
 WSGI has no standard name for the app that a middleware wraps, so this follows every callable that
-it holds: in an attribute, a closure, or a global that its function names.
+it holds: in an attribute, a closure, or a global that its function names. It runs once, at the
+first request to a protected route, so that no route can close the pages with the switches.
 """
 
 from collections import deque
@@ -10,14 +11,14 @@ from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
 
-_MOST_OBJECTS = 2000
+_MAX_OBJECTS = 2000
 
 
 def apps_within(app: object) -> list[object]:
     """Return `app` and the callables that it may pass a request to, nearest first."""
     found: dict[int, object] = {}
     pending = deque([app])
-    while pending and len(found) < _MOST_OBJECTS:
+    while pending and len(found) < _MAX_OBJECTS:
         current = pending.popleft()
         if id(current) not in found:
             found[id(current)] = current

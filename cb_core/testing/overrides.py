@@ -18,7 +18,7 @@ from cb_core.util.text import nearest, quoted
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The words of the commands and of the states, for those who think in them.
+# The names of the commands and of the states are accepted as modes too.
 _ALIASES = {
     **dict.fromkeys(("open", "force_open"), Mode.FORCED_OPEN),
     **dict.fromkeys(("closed", "force_close", "force_closed"), Mode.FORCED_CLOSED),
@@ -37,21 +37,21 @@ class override:
                 f"override takes your breakers first, then a name; not {quoted(breakers)}."
             )
         self._overrides = breakers._overrides
-        self._own = Override(read_patterns(name), values.read("mode", mode, _mode))
+        self._override = Override(read_patterns(name), values.read("mode", mode, _mode))
 
     def __enter__(self) -> Self:
         with configuring():
-            self._overrides.append(self._own)
-            _obey()
+            self._overrides.append(self._override)
+            _apply_overrides()
         return self
 
     def __exit__(self, *exception: object) -> None:
         with configuring():
-            places = [n for n, each in enumerate(self._overrides) if each is self._own]
+            places = [n for n, each in enumerate(self._overrides) if each is self._override]
             del self._overrides[places[-1]]
-            _obey()
+            _apply_overrides()
             known = {name for registry in all_registries() for name in registry._worker().states}
-        for pattern in self._own.patterns:
+        for pattern in self._override.patterns:
             if not matching([pattern], known) and (close := nearest(pattern, known, cutoff=0.8)):
                 warn(
                     f"override({pattern!r}) held no breaker. Did you mean {close!r}?", stacklevel=2
@@ -84,6 +84,6 @@ def _mode(given: object) -> Mode:
     return _ALIASES.get(word) or values.choice(word, among=list(Mode))
 
 
-def _obey() -> None:
+def _apply_overrides() -> None:
     for registry in all_registries():
         registry._worker().table.adopt_settings()

@@ -84,21 +84,21 @@ def test_a_stream_keeps_its_slot_and_counts_if_it_breaks(breakers, client, async
 
 
 def test_a_client_that_goes_away_frees_the_slot(breakers, async_client):
-    async def visit():
+    async def request_it():
         task = asyncio.create_task(async_client.get("/async/hang"))
         while not counts(breakers)[2]:
             await asyncio.sleep(0.001)
         task.cancel()
         await asyncio.wait([task])
 
-    async_to_sync(visit)()
+    async_to_sync(request_it)()
     assert counts(breakers) == (0, 0, 0)
 
 
 def test_a_sync_view_keeps_its_slot_after_its_client_has_gone(breakers, async_client, monkeypatch):
     monkeypatch.setattr("tests.django.routed_urls.boom", blocked := Blocked())
 
-    async def visit():
+    async def request_it():
         task = asyncio.create_task(async_client.get("/shop/raise"))
         while not blocked.entered:
             await asyncio.sleep(0.001)
@@ -109,7 +109,7 @@ def test_a_sync_view_keeps_its_slot_after_its_client_has_gone(breakers, async_cl
         await asyncio.wait([task])
         return held
 
-    assert (async_to_sync(visit)(), counts(breakers)[2]) == (1, 0)
+    assert (async_to_sync(request_it)(), counts(breakers)[2]) == (1, 0)
 
 
 @pytest.mark.django_db
@@ -132,6 +132,14 @@ def test_the_wsgi_middleware_runs_around_django(breakers, settings):
     assert (statuses, counts(breakers)) == (["200", "503", "500"], (2, 1, 0))
     breakers.control.force_open("site")
     assert [call(app, url)[0][:3] for url in ("/shop/200", *OPERATORS)] == ["503", *["200"] * 4]
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_wsgi_middleware_does_not_count_our_own_503_as_a_failure(breakers, settings):
+    settings.ALLOWED_HOSTS, settings.CIRCUIT_BREAKERS = ["127.0.0.1"], {}
+    app = BreakerMiddleware(WSGIHandler(), breakers, {"/*": "site"})
+    breakers.control.force_open("payments")
+    assert (call(app, "/shop/refused")[0][:3], counts(breakers)) == ("503", (0, 0, 0))
 
 
 def test_without_routes_the_middleware_adds_no_step(routes):

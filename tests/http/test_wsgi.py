@@ -7,10 +7,11 @@ from wsgiref.validate import validator
 import flask
 import pytest
 
-from cb_core import ConfigError, priority
+from cb_core import ConfigError, RejectedError, priority
 from cb_core.config import priorities
 from cb_core.wsgi import BreakerMiddleware
 from tests.support.calls import Down, boom, fail, state
+from tests.support.projects import script
 from tests.support.wsgi import HEADERS, begin, call
 
 ROUTES = {"/api/health": None, "/api/*": "api"}
@@ -193,6 +194,57 @@ def test_around_flask_a_rejection_is_a_503_and_a_bug_is_still_a_500(breakers, wr
 
     statuses = [call(wrap(app), f"/api/{path}")[0][:3] for path in ("ok", "refused", "bug")]
     assert (statuses, counts(breakers)) == (["200", "503", "500"], (2, 1, 0))
+
+
+@pytest.mark.parametrize(("answer", "expected"), [(500, "503"), (502, "502")])
+def test_a_rejection_that_flasks_handler_takes_is_no_failure(
+    breakers, wrap, refused, answer, expected
+):
+    app = flask.Flask("plain")
+    app.add_url_rule("/api/refused", "refused", refused)
+    app.register_error_handler(Exception, lambda error: ("sorry", answer))
+    assert (call(wrap(app), "/api/refused")[0][:3], counts(breakers)) == (expected, (0, 0, 0))
+
+
+def test_a_500_of_a_view_that_caught_the_rejection_stands(breakers, wrap, refused):
+    app = flask.Flask("plain")
+
+    @app.get("/api/caught")
+    def caught():
+        pytest.raises(RejectedError, refused)
+        return "sorry", 500
+
+    assert (call(wrap(app), "/api/caught")[0][:3], counts(breakers)) == ("500", (1, 1, 0))
+
+
+def test_around_plain_django_a_rejection_is_a_503():
+    done = script(
+        """
+        import sys, wsgiref.util
+        from cb_core import CircuitOpenError
+        from cb_core.wsgi import BreakerMiddleware
+
+        app = BreakerMiddleware(lambda *args: django_app(*args))
+        assert not {"django", "flask"} & set(sys.modules)
+        from django.conf import settings
+        from django.core.wsgi import get_wsgi_application
+        from django.urls import path
+
+        def view(request):
+            raise CircuitOpenError("pay")
+
+        async def async_view(request):
+            view(request)
+
+        settings.configure(ROOT_URLCONF="__main__", ALLOWED_HOSTS=["*"])
+        urlpatterns = [path("sync", view), path("async", async_view)]
+        django_app = get_wsgi_application()
+        for url in ("/sync", "/async"):
+            wsgiref.util.setup_testing_defaults(environ := {"PATH_INFO": url})
+            app(environ, lambda status, headers: print(status[:3]))
+        """
+    )
+    assert done.stdout.split() == ["503", "503"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.projects import python
 
-HOMES = {
+SETUPS = {
     "memory": "from cb_core import Registry; breakers = Registry()",
     "sqlite": "import cb_core; breakers = cb_core.Registry('sqlite:///b.db', max_store_wait=30)",
     "flask": "import flask, cb_flask\n"
@@ -92,11 +92,11 @@ sys.exit(django.test.runner.DiscoverRunner().run_tests([]))
 
 @pytest.fixture
 def run(tmp_path):
-    def run(home, tests, *command, **options):
-        (tmp_path / "shop.py").write_text(HOMES[home] + SHOP)
+    def run(setup, tests, *command, **options):
+        (tmp_path / "shop.py").write_text(SETUPS[setup] + SHOP)
         (tmp_path / "settings.py").write_text(SETTINGS)
         (tmp_path / "test_shop.py").write_text(textwrap.dedent(tests))
-        if home == "django":
+        if setup == "django":
             options["DJANGO_SETTINGS_MODULE"] = "settings"
         done = python(*command, cwd=tmp_path, **options)
         return done.stdout + done.stderr
@@ -107,10 +107,10 @@ def run(tmp_path):
 PYTEST = ("-m", "pytest", "-q", "-W", "error", "--strict-markers")
 
 
-@pytest.mark.parametrize("home", HOMES)
-def test_under_pytest_nothing_leaks_to_the_next_test_or_run(run, home, tmp_path):
+@pytest.mark.parametrize("setup", SETUPS)
+def test_under_pytest_nothing_leaks_to_the_next_test_or_run(run, setup, tmp_path):
     for _ in range(2):
-        assert "3 passed" in run(home, TWICE, *PYTEST)
+        assert "3 passed" in run(setup, TWICE, *PYTEST)
     assert not (tmp_path / "instance").exists()
 
 
@@ -143,8 +143,8 @@ def test_a_test_case_can_keep_its_state(run):
     assert "errors=1" in run("django", keeping, "-m", "django", "test", status=1)
 
 
-@pytest.mark.parametrize("home", ["memory", "flask", "django"])
-def test_the_fixtures(run, home):
+@pytest.mark.parametrize("setup", ["memory", "flask", "django"])
+def test_the_fixtures(run, setup):
     tests = """
         import pytest
         from cb_core import CircuitOpenError
@@ -166,7 +166,7 @@ def test_the_fixtures(run, home):
             breaker_clock.advance(2)
             assert breaker.status().retry_after == 3
     """
-    assert "3 passed" in run(home, tests, *PYTEST)
+    assert "3 passed" in run(setup, tests, *PYTEST)
 
 
 def test_a_project_without_breakers_loads_none_of_our_code(run):
@@ -184,16 +184,16 @@ def test_a_project_without_breakers_loads_none_of_our_code(run):
 
 
 @pytest.mark.parametrize(
-    ("home", "connect"),
+    ("setup", "connect"),
     [
         ("django", "lambda event, **_: heard.append(event)"),
         ("flask", "lambda _, event: heard.append(event)"),
     ],
 )
-def test_a_lone_signal_receiver_hears_every_refusal(run, home, connect):
+def test_a_lone_signal_receiver_hears_every_refusal(run, setup, connect):
     tests = f"""
         import pytest
-        from cb_{home}.signals import call_rejected
+        from cb_{setup}.signals import call_rejected
         from shop import breakers, charge
 
         def test_it():
@@ -204,7 +204,7 @@ def test_a_lone_signal_receiver_hears_every_refusal(run, home, connect):
             errors = [pytest.raises(Exception, charge).value for _ in range(3)]
             assert [event.error for event in heard] == errors
     """
-    assert "1 passed" in run(home, tests, *PYTEST)
+    assert "1 passed" in run(setup, tests, *PYTEST)
 
 
 def test_the_apps_of_earlier_tests_do_not_confuse_a_call_outside_a_context(run):
@@ -260,7 +260,9 @@ def test_calls_parked_in_the_test_database_are_gone_in_the_next_test(run, option
 
 def test_a_script_in_a_folder_named_django_is_no_test_runner(run, tmp_path):
     (tmp_path / "django").mkdir()
-    (tmp_path / "django/job.py").write_text("from cb_django import conf; print(conf.under_test())")
+    (tmp_path / "django/job.py").write_text(
+        "from cb_django import internals; print(internals.under_test())"
+    )
     assert run("django", "", "django/job.py", "test") == "False\n"
 
 
