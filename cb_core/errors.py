@@ -1,12 +1,6 @@
 """The exceptions that Breakerboard raises."""
 
-from contextvars import ContextVar
 from typing import Any
-
-# While the WSGI middleware runs an app, this holds the newest rejection made in that request.
-newest_rejection: ContextVar["list[RejectedError] | None"] = ContextVar(
-    "breakerboard_rejection", default=None
-)
 
 
 class ConfigError(ValueError):
@@ -40,8 +34,6 @@ class RejectedError(Exception):
         self.retry_after = max(float(retry_after), 0.001)
         self.last_error = last_error
         self.reason = reason
-        if (noted := newest_rejection.get()) is not None:
-            noted[:] = [self]
 
     def __str__(self) -> str:
         reason = f": {self.reason}" if self.reason else ""

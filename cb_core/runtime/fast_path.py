@@ -9,7 +9,7 @@ from math import inf
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from cb_core.circuit.machine import Ticket
-from cb_core.errors import CircuitOpenError, RejectedError, newest_rejection
+from cb_core.errors import CircuitOpenError, RejectedError
 from cb_core.events import listeners
 
 BUFFER = 1024  # Calls that may wait to be counted.
@@ -89,8 +89,6 @@ class FastPath(Generic[S]):
             "last_error": last_error,
             "reason": reason,
         }
-        if (noted := newest_rejection.get()) is not None:
-            noted[:] = [error]
         self.refused.append(now)
         if len(self.refused) > BUFFER or self.refuses_until == -inf:
             self.state.count_buffered(self)

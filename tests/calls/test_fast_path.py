@@ -162,14 +162,16 @@ def test_a_request_on_the_fast_path_is_judged_like_the_first(
 @pytest.mark.parametrize("status", [200, 302, 404, 500, 503])
 @pytest.mark.parametrize("error", [None, Down(), KeyboardInterrupt()])
 @pytest.mark.parametrize("is_streamed", [False, True])
-def test_a_visit_on_the_fast_path_is_judged_like_any_other(breakers, status, error, is_streamed):
+def test_a_route_call_on_the_fast_path_is_judged_like_any_other(
+    breakers, status, error, is_streamed
+):
     def outcome(name, begin):
         succeed(breaker := breakers.get(name))
-        visit = begin(breaker._site)
-        assert isinstance(visit, FastRouteCall) == (name == "fast")
-        visit.error = error
-        visit.leave()
-        if carried := visit.settle(status, is_streamed):
+        call = begin(breaker._site)
+        assert isinstance(call, FastRouteCall) == (name == "fast")
+        call.error = error
+        call.leave()
+        if carried := call.settle(status, is_streamed):
             carried.end()
         return counts(breaker), bool(carried)
 
