@@ -35,6 +35,11 @@ class BreakerRef:
         self.find_worker = find_worker
         self.is_fixed = is_fixed  # Will every caller find this worker?
 
+    @classmethod
+    def to(cls, worker: Worker, name: str) -> "BreakerRef":
+        """Refer to a breaker of one worker, for one call."""
+        return cls(name, lambda: worker, lambda _: True)
+
 
 class CallSite:
     __slots__ = ("is_plain", "options", "ref")
@@ -56,7 +61,7 @@ class CallSite:
         is_key: bool = False,
     ) -> "CallSite | None":
         """Make the site of one call to a host's or a key's breaker, unless there is no room."""
-        ref = BreakerRef(name, lambda: worker, lambda _: True)
+        ref = BreakerRef.to(worker, name)
         state = worker.runtime_names.use(name, group, declaration, ref, is_key=is_key)
         if state is None:
             return None

@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 from cb_core.calls.site import CallSite
+from cb_core.circuit.outcomes import Blame, blame_for_status
 from cb_core.config.priorities import priority
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.state import Path
@@ -43,13 +44,14 @@ class RouteCall:
         """Count the status. Return true if the outcome still depends on the body."""
         attempt = self._stream.attempt
         error, self.error = self.error, None
-        is_failure = status in attempt.policy.failure_statuses
+        blame = blame_for_status(status, attempt.policy)
+        is_failure = blame is Blame.DEPENDENCY
         if error is not None and (is_failure or status >= 500):
             attempt.raised(error)
         elif is_failure:
             attempt.fail(None, f"HTTP {status}")
-        elif status >= 400:
-            attempt.ignore()  # A 404 says nothing of the dependency, and must not be the probe.
+        elif blame is not None:
+            attempt.ignore()  # Our own 404 says nothing of the dependency, and is no probe.
         return bool(attempt.unsettled)
 
     def settle(self, status: int, is_streamed: bool) -> "RouteCall | None":
@@ -93,7 +95,7 @@ class FastRouteCall:
 
     def settle(self, status: int, is_streamed: bool) -> RouteCall | None:
         path = self._path
-        if is_streamed or status >= 400 or status in path.state.policy.failure_statuses:
+        if is_streamed or blame_for_status(status, path.state.policy) is not None:
             return self._as_route_call().settle(status, is_streamed)
         ended = path.now()
         path.succeed(ended - self._started, ended)
@@ -116,7 +118,8 @@ def begin_fast(site: CallSite) -> FastRouteCall | None:
     """Admit the request by the fast path, if that is open."""
     path = site.ref.fast_path
     now = path.now()
-    return FastRouteCall(site, path, now) if now < path.until and site.is_plain else None
+    is_plain = site.is_plain and (now < path.until or path.admits_plainly(now))
+    return FastRouteCall(site, path, now) if is_plain else None
 
 
 class _BaseBody:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, Protocol
@@ -15,19 +15,18 @@ from cb_core.calls.site import BreakerRef, CallSite
 from cb_core.circuit import policy
 from cb_core.config.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, RETRIES, Declaration
 from cb_core.errors import ConfigError
-from cb_core.requests import errors
+from cb_core.requests import elapsed, errors
 from cb_core.requests.deadline import SocketDeadline
 from cb_core.requests.exchange import Exchange
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import CallOptions, read_options
-from cb_core.runtime.state import BreakerState, Path
+from cb_core.runtime.state import Path
 from cb_core.runtime.worker import Worker
 from cb_core.util import values
-from cb_core.util.text import MAX_NAME, clean_name, quoted
+from cb_core.util.text import MAX_GROUP, MAX_NAME, clean_name, quoted
 
 DEFAULT_TIMEOUT = (3.0, 15.0)  # To connect, and between reads.
 _HTTP_ADAPTER_ARGUMENTS = ("pool_connections", "pool_maxsize", "max_retries", "pool_block")
-_MAX_GROUP = 100
 
 
 class Breakers(Protocol):
@@ -60,21 +59,24 @@ class BreakerAdapter(HTTPAdapter):
         self._default_timeout = values.read(
             "default_timeout", options.pop("default_timeout", DEFAULT_TIMEOUT), _timeout
         )
-        given, declaration = read_options(options)
+        given, declaration = read_options(options, may_retry=True)
         self._declaration = declaration.allowing(*REQUIRES_OPT_IN)
         if RETRIES in given.wanted and pooling.get("max_retries"):
             raise ConfigError(
                 "Give retries or max_retries, not both: their attempts would multiply."
             )
         given.check_fallbacks_are_sync()
-        if given.failures is None:
-            given = replace(given, failures=errors.is_not_the_callers_mistake)
-        self._options = replace(given, errors=errors.ERRORS, describe=errors.describe)
+        self._options = replace(
+            given,
+            errors=errors.ERRORS,
+            describe=errors.describe,
+            default_failures=errors.is_not_the_callers_mistake,
+        )
         self._breakers = breakers
         self._inner = inner
         self._prefix = "" if group is None else clean_name(group) + "/"
-        if len(self._prefix) > _MAX_GROUP + 1:
-            raise ConfigError(f"Invalid group: the limit is {_MAX_GROUP} characters.")
+        if len(self._prefix) > MAX_GROUP + 1:
+            raise ConfigError(f"Invalid group: the limit is {MAX_GROUP} characters.")
         self._name = name
         if not (name is None or callable(name)):
             self._name = clean_name(self._prefix + clean_name(name))
@@ -103,18 +105,18 @@ class BreakerAdapter(HTTPAdapter):
         if state and not stream and self._options.fallback is None and self._options.is_plain:
             path = state.fast_path
             started = path.now()
-            if started < path.until and self._declaration.is_in(state.declaration):
+            is_plain = started < path.until or path.admits_plainly(started)
+            if is_plain and self._declaration.is_in(state.declaration):
                 return self._send_fast(worker, path, started, request, timeout, route)
 
         transmit = partial(self._transmit, request, stream, timeout, route)
-        with self._state(worker, name) as state:
-            if state is None:  # Past `max_breakers`, only the timeout applies.
-                fields = {**worker.context.defaults.policy, **self._declaration.values}
-                seconds = fields.get("timeout")
-                return transmit(SocketDeadline(seconds) if seconds else None)
-            credentials = (self._inner, repr(cert), repr(proxies or None))
-            site = CallSite(BreakerRef.to(worker, state), self._options)
-            return Exchange(site, transmit, request, stream, credentials).send()
+        site = self._site(worker, name)
+        if site is None:  # Past `max_breakers`, only the time limits apply.
+            fields = {**worker.context.defaults.policy, **self._declaration.values}
+            seconds = min(filter(None, map(fields.get, ("timeout", "deadline"))), default=None)
+            return transmit(SocketDeadline(seconds) if seconds else None)
+        credentials = (self._inner, repr(cert), repr(proxies or None))
+        return Exchange(site, transmit, request, stream, credentials, self._sends_once).send()
 
     def _send_fast(
         self,
@@ -127,7 +129,8 @@ class BreakerAdapter(HTTPAdapter):
     ) -> Response:
         """Send a request that has no guard. Any answer but a 2xx is left to an `Exchange`."""
         state = path.state
-        worker.runtime_names.hold(state)
+        ref = BreakerRef.to(worker, state.name)
+        worker.runtime_names.hold(state, ref)
         try:
             response = self._transmit(request, False, timeout, route, None)
             status = response.status_code
@@ -136,16 +139,19 @@ class BreakerAdapter(HTTPAdapter):
         except BaseException as error:
             Attempt(state, path.ticket, self._options, started).raised(error)
             raise
-        else:
-            if is_good:
-                ended = path.now()
-                path.succeed(ended - started, ended)
-                return response
-            site = CallSite(BreakerRef.to(worker, state), self._options)
-            exchange = Exchange(site, lambda _: response, request, False, None)
-            return exchange.run_attempt(Attempt(state, path.ticket, self._options, started))
-        finally:
-            state.holders.pop()
+        if is_good:
+            ended = path.now()
+            path.succeed(ended - started, ended)
+            return response
+        exchange = Exchange(CallSite(ref, self._options), lambda _: response, request, False, None)
+        return exchange.run_attempt(Attempt(state, path.ticket, self._options, started))
+
+    @property
+    def _sends_once(self) -> bool:
+        """Tell whether an error is from the only try, and not from the last of several."""
+        sender = self._inner or self
+        is_known = sender is self or type(sender).send is HTTPAdapter.send
+        return is_known and isinstance(sender, HTTPAdapter) and sender.max_retries.total == 0
 
     def _transmit(
         self,
@@ -165,6 +171,7 @@ class BreakerAdapter(HTTPAdapter):
             with deadline.applied(self._inner or self, request, **route):
                 response = send(request, stream=stream, timeout=deadline.clip(limit), **route)
         response.connection = self  # Digest authentication sends its second request here.
+        elapsed.note_headers(request, response)
         return response
 
     def close(self) -> None:
@@ -184,13 +191,14 @@ class BreakerAdapter(HTTPAdapter):
             return _host_name(self._prefix, url)
         return _cached_host_name(self._prefix, origin)
 
-    def _state(self, worker: Worker, name: str) -> AbstractContextManager[BreakerState | None]:
+    def _site(self, worker: Worker, name: str) -> CallSite | None:
         if isinstance(self._name, str):
-            return nullcontext(worker.table.declare(name, self._declaration))
-        if name not in worker.states:
+            worker.table.declare(name, self._declaration)
+        elif name not in worker.states:
             # A name that an operator has switched gets a breaker even past `max_breakers`.
             worker.sync.wait(worker.wants_lease(name, self._options.probe))
-        return worker.runtime_names.use(name, self._prefix[:-1], self._declaration)
+        group = self._prefix[:-1]
+        return CallSite.at_run_time(worker, name, group, self._options, self._declaration)
 
 
 def _host_name(prefix: str, text: str) -> str:

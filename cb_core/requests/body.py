@@ -64,7 +64,9 @@ class WatchedBody(urllib3.HTTPResponse):
                 data = read(*args, **kwargs)
             except urllib3.exceptions.HTTPError as error:
                 if deadline and deadline.has_passed():
-                    raise stream.attempt.timed_out(deadline.seconds) from error
+                    raise stream.attempt.timed_out(
+                        deadline.seconds, own_wait=deadline.pool_wait
+                    ) from error
                 for original, translated in _TRANSLATIONS.items():
                     if isinstance(error, original):
                         stream.attempt.raised(translated(error))

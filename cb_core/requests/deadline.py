@@ -30,6 +30,7 @@ class SocketDeadline:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
+        self.pool_wait = 0.0  # Of those, the seconds spent waiting for a free connection.
         self._at = time.monotonic() + seconds
 
     def has_passed(self) -> bool:
@@ -106,7 +107,11 @@ class _Queue:
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if (deadline := _current.get()) is None:
             return self._queue.get(block, timeout)
-        connection = self._queue.get(block, deadline.left(timeout))
+        began = time.monotonic()
+        try:
+            connection = self._queue.get(block, deadline.left(timeout))
+        finally:
+            deadline.pool_wait += time.monotonic() - began
         if not self._is_standard:
             # Other libraries' pools, such as those for Unix sockets, override this private method
             # and ignore `ConnectionCls`. Nothing public gives their connection before it is used.

@@ -1,6 +1,7 @@
 """The adapter's exceptions, and how it judges and describes those of `requests`."""
 
 import requests
+import urllib3
 
 from cb_core.errors import BulkheadFullError, CallTimeoutError, CircuitOpenError, LoadShedError
 from cb_core.runtime.options import Errors
@@ -29,7 +30,21 @@ ERRORS = Errors(
 
 def is_not_the_callers_mistake(error: Exception) -> bool:
     # A malformed URL, header, body or timeout is one of these, and says nothing about the host.
-    return not isinstance(error, ValueError | TypeError)
+    # But requests has the same error for a malformed header in the response.
+    is_in_response = any(isinstance(each, urllib3.exceptions.InvalidHeader) for each in error.args)
+    return is_in_response or not isinstance(error, ValueError | TypeError)
+
+
+def never_left(outcome: object) -> bool:
+    """Tell whether an attempt failed before it had a connection, so that nothing was sent."""
+    error = outcome.__cause__ if isinstance(outcome, RequestTimeoutError) else outcome
+    if not (isinstance(error, requests.ConnectionError) and error.args):
+        return False
+    reason = getattr(error.args[0], "reason", None)
+    if isinstance(reason, urllib3.exceptions.ProxyError):
+        reason = reason.original_error
+    # A refused connection and a failed DNS lookup are subclasses of it.
+    return isinstance(reason, urllib3.exceptions.ConnectTimeoutError)
 
 
 def describe(error: BaseException) -> str:

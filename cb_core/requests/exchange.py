@@ -15,7 +15,8 @@ from cb_core.calls.site import CallSite
 from cb_core.circuit.libraries import retry_after
 from cb_core.errors import ConfigError, RejectedError
 from cb_core.guards.last_good import Found, LastGood
-from cb_core.requests import body
+from cb_core.http.tracing import without_tracing
+from cb_core.requests import body, errors
 from cb_core.requests.deadline import SocketDeadline
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import Answer
@@ -33,11 +34,13 @@ class Exchange(Call):
         request: PreparedRequest,
         stream: bool,
         credentials: object,
+        sends_once: bool = False,
     ) -> None:
         super().__init__(site, transmit, (request,), {})
         self._request = request
         self._stream = stream
         self._credentials = credentials  # What identifies the caller, besides the request.
+        self._sends_once = sends_once  # Nothing below us tries again by itself.
         self._body_start = _position(request.body)
         self._response: Response | None = None  # The last attempt's.
 
@@ -61,14 +64,16 @@ class Exchange(Call):
         return False  # Each wait on the socket is limited instead.
 
     def run_attempt(self, attempt: Attempt) -> Response:
-        seconds = attempt.policy.timeout
+        seconds = attempt.time_limit()
         deadline, stream = SocketDeadline(seconds) if seconds else None, Stream(attempt)
         with stream:
             try:
                 response = self._exchange(attempt, deadline)
             except Exception as error:
                 if deadline and deadline.has_passed():
-                    raise attempt.timed_out(deadline.seconds) from error
+                    raise attempt.timed_out(
+                        deadline.seconds, own_wait=deadline.pool_wait
+                    ) from error
                 raise
         if (stream.attempt.unsettled or deadline) and body.can_watch(response.raw):
             response.raw = body.WatchedBody(response.raw, stream, deadline)
@@ -85,25 +90,25 @@ class Exchange(Call):
         if is_write and response.is_redirect and not _redirects(self._request):
             self._request.register_hook("response", _Redirected(id(self._request)))
 
-        failed = response.status_code in attempt.policy.failure_statuses
-        if failed:
-            attempt.fail(None, f"HTTP {response.status_code}", retry_after(response))
+        attempt.responded(response, recovers=True)
+        failed = attempt.failed
         # A session ignores a redirect's broken body, so it must not raise here either.
         if not (self._stream or response.is_redirect) and (attempt.slot or not failed):
             _ = response.content  # Otherwise a cut body would raise after we had counted a success.
-        return response if failed else attempt.returned(response)
+        return response if failed else attempt.returned(response, self.fn)
 
     # Retries.
 
-    def may_repeat(self) -> bool:
+    def may_repeat(self, outcome: object) -> bool:
         request = self._request
+        is_safe = request.method in IDEMPOTENT or (self._sends_once and errors.never_left(outcome))
         is_in_memory = isinstance(request.body, bytes | str | None)
-        return request.method in IDEMPOTENT and (is_in_memory or self._body_start is not None)
+        return is_safe and (is_in_memory or self._body_start is not None)
 
     def deserves_retry(self, attempt: Attempt, outcome: object) -> bool:
         # A 429 is no failure, but is retried if it has Retry-After.
         is_throttled = isinstance(outcome, Response) and outcome.status_code == 429
-        return attempt.failed or (is_throttled and retry_after(outcome) > 0)
+        return attempt.needs_recovery or (is_throttled and retry_after(outcome) > 0)
 
     def _prepare_retry(self) -> None:
         if self._response is not None:
@@ -127,7 +132,7 @@ class Exchange(Call):
         source = (request.method, self._credentials)
         if last_good.key:
             return source, (request,)
-        return source, (request.url, frozenset(request.headers.lower_items()), request.body)
+        return source, (request.url, without_tracing(request.headers.lower_items()), request.body)
 
     def to_cache(self, result: Response) -> Found:
         if not (super().to_cache(result) and 200 <= result.status_code < 300):
