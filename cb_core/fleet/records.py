@@ -151,9 +151,12 @@ class WorkerReport:
     is_new: bool = False  # The process had only just begun. One that lives on reports again.
     # The policy's fields that its code and settings give. None from an earlier release.
     options: Mapping[str, Any] | None = None
+    run: int = 0  # Failures since its last success,
+    run_began: float = -math.inf  # and when the first of them ended.
+    blind_spot: str = ""  # Describes a call site whose work the breaker cannot follow.
 
-    _MOMENTS = ("at", "since", "retry_at", "last_success", "last_error_at", "began")
-    _TEXTS = ("reason", "last_error", "reset", "host", "service", "group")
+    _MOMENTS = ("at", "since", "retry_at", "last_success", "last_error_at", "began", "run_began")
+    _TEXTS = ("reason", "last_error", "reset", "host", "service", "group", "blind_spot")
 
     @staticmethod
     def is_calm(report: Report, or_ever: bool) -> bool:
@@ -171,7 +174,13 @@ class WorkerReport:
         data = {key: getattr(self, key) for key in ("state", "era", "gone", *self._TEXTS)}
         data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
         data["counts"] = json_fields.write_counts(self.counts)
-        data.update(self.origins.write(), slots=self.slots, latency=self.latency, new=self.is_new)
+        data.update(
+            self.origins.write(),
+            slots=self.slots,
+            latency=self.latency,
+            new=self.is_new,
+            run=self.run,
+        )
         if self.declared is not None:
             data["policy"] = policy.fields_as_json(self.declared)
         if self.tally is not None:
@@ -201,6 +210,7 @@ class WorkerReport:
             era=json_fields.number(fields, "era", 0),
             gone=json_fields.get(fields, "gone", bool, False),
             slots=int(json_fields.number(fields, "slots", 0)),
+            run=int(json_fields.number(fields, "run", 0)),
             origins=Origins.read(fields),
             latency=json_fields.read_latency(fields),
             is_new=json_fields.get(fields, "new", bool, False),
