@@ -1,7 +1,6 @@
 """Keep the breakers that are named at run time, one for each host or key, within a limit."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from weakref import ref
 
@@ -10,6 +9,7 @@ from cb_core.errors import ConfigError
 from cb_core.fleet.view import View
 from cb_core.history.recorder import Subject
 from cb_core.runtime.state import BreakerState
+from cb_core.runtime.state_table import StateTable
 from cb_core.util.logs import Warnings
 
 _MOST_TRIES = 50  # To find an idle breaker. The next call goes on from there.
@@ -19,12 +19,12 @@ class RuntimeNames:
     def __init__(
         self,
         states: dict[str, BreakerState],
-        new_state: Callable[[str, str | None], BreakerState],
+        table: StateTable,
         view: View,
         limit: int,
     ) -> None:
         self._states = states
-        self._new_state = new_state
+        self._table = table
         self._view = view
         self._limit = limit
         # Each group's states, the least recently used first.
@@ -36,9 +36,11 @@ class RuntimeNames:
     ) -> BreakerState | None:
         """Return the name's state, or None if there is no room. It is kept while `user` lives."""
         with self._view.locked():
-            state = self._states.get(name) or self._add(name, group, is_key)
+            state = self._states.get(name) or self._add(name, group)
             if state:
                 self.hold(state, user)
+                if is_key and not state.is_keyed:
+                    self._table.mark_as_keyed(state, group)
         if state is None:
             self._warnings.once(
                 group,
@@ -56,13 +58,13 @@ class RuntimeNames:
             with suppress(KeyError):  # It was dropped just now.
                 self._groups[group].move_to_end(state.name)
 
-    def _add(self, name: str, group: str, is_key: bool) -> BreakerState | None:
+    def _add(self, name: str, group: str) -> BreakerState | None:
         members = self._groups[group]
         # An operator's switch must hold even when there is no room.
         settings = self._view.settings.get(name)
         if not self._make_room(members) and (settings is None or settings.removed):
             return None
-        state = members[name] = self._new_state(name, group if is_key else None)
+        state = members[name] = self._table.add(name)
         state.meter.subject = Subject(name, group)
         return state
 

@@ -54,6 +54,7 @@ class BreakerState:
             lambda: context.new_guards(name, self.meter.recent, self.made_at_run_time)
         )
         self.fast_path = self._new_fast_path(Ticket(0))
+        self.is_keyed = False  # `protect` has chosen it for a key.
         self.news = 0  # Grows with everything that the fleet should hear of at once.
         self.users: set[object] = (
             set()
@@ -93,9 +94,13 @@ class BreakerState:
         with self.context.locked():
             merged = self.declaration.merged(declaration, self.name)
             if merged is not self.declaration:
-                self.declaration = merged
-                self.declared = declarations.layered(self.context.defaults, merged, self.layer)
-                self.adopt(self._settings, self._fleet)
+                self.configure(merged, self.layer)
+
+    def configure(self, declaration: Declaration, layer: Layer) -> None:
+        """Call it under the lock."""
+        self.declaration, self.layer = declaration, layer
+        self.declared = declarations.layered(self.context.defaults, declaration, layer)
+        self.adopt(self._settings, self._fleet)
 
     def inherit(self, declared_by_others: Declared) -> None:
         with self.context.locked():

@@ -53,12 +53,18 @@ class StateTable:
                 state.meter.subject = Subject(name)
             return state
 
-    def add(self, name: str, parent: str | None = None) -> BreakerState:
-        state = BreakerState(name, self._context, layer_for(self._layers, name, parent))
+    def add(self, name: str) -> BreakerState:
+        state = BreakerState(name, self._context, layer_for(self._layers, name))
         self._states[name] = state
         self._inherit_options(state)
         state.adopt(self.settings(name), self._view.circuit(name))
         return state
+
+    def mark_as_keyed(self, state: BreakerState, parent: str) -> None:
+        """Give a key's breaker the settings of the name that `protect` was given, too."""
+        state.is_keyed = True
+        if parent in self._layers:
+            state.configure(state.declaration, layer_for(self._layers, state.name, parent))
 
     def settings(self, name: str) -> Settings:
         """Return what the operator has set, with any test's override on top."""

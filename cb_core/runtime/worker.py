@@ -135,7 +135,7 @@ class Worker:
             rules=[],
         )
         self.table = table = StateTable(self.states, context, view, layers, service)
-        self.runtime_names = RuntimeNames(self.states, table.add, view, max_breakers)
+        self.runtime_names = RuntimeNames(self.states, table, view, max_breakers)
         self.statuses = StatusReader(
             self.states, table, context, view, self.publisher, store.shared
         )
