@@ -67,7 +67,7 @@ class AdminDesk(Desk):
             "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
         }
         return TemplateResponse(
-            self.request, "admin/cb_django/circuitbreaker/dashboard.html", context
+            self.request, "admin/cb_django/circuitbreaker/room.html", context
         )
 
     def csrf(self) -> Mapping[str, str]:
