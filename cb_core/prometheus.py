@@ -14,14 +14,14 @@ from prometheus_client.registry import Collector
 from cb_core.circuit import latency
 from cb_core.circuit.machine import State
 from cb_core.control import HasControl
-from cb_core.control.shedding import known_rules
+from cb_core.control.operator import OperatorControl
 from cb_core.errors import StoreError
 from cb_core.fleet.records import Mode
-from cb_core.history import account
 from cb_core.history.account import Totals, read_page
 from cb_core.history.recorder import pooled
 from cb_core.parking.parked import STATES, Backlog
 from cb_core.runtime.status import Status
+from cb_core.runtime.worker import Worker
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page
 
@@ -39,47 +39,52 @@ class BreakerCollector(Collector):
         return []  # Or registering it would ask the store.
 
     def collect(self) -> Iterator[Metric]:
-        control = self._breakers.control
+        control = OperatorControl(self._breakers.control)
         try:
-            control._catch_up()
-            statuses, pages = control.statuses(), control._pages([account.TOTALS], ["*"])
+            pages, statuses = control.all_time_totals(), control.statuses()
         except StoreError:
             yield _up(False)
             return
         yield _up(True)
-        labelled = self._labelled(pages)
+        labelled = _labelled(control.worker, pages)
         by_label: defaultdict[str, list[Status]] = defaultdict(list)
         for status in statuses:
-            by_label[status.name if status.name in labelled else pooled(status.group)].append(
-                status
-            )
+            label = status.name if status.name in labelled else pooled(status.group)
+            by_label[label].append(status)
         totals = defaultdict(Totals, {label: Totals() for label in by_label})
         for page in pages:
+            label = page.name if page.name in labelled else pooled("")
             found = read_page(page, Totals.read)
-            totals[page.name if page.name in labelled else pooled("")].add(
-                found.counts, found.latency
-            )
+            totals[label].add(found.counts, found.latency)
         yield from _gauges(by_label)
         yield from _counters(totals)
-        yield from _parked(control._own_backlog())
-        rules = len(known_rules(self._breakers.control._find()))
+        yield from _parked(control.backlog_if_any())
+        count = len(control.cached_rules())
         yield GaugeMetricFamily(
-            "breakerboard_shedding_rules", "Rules that are shedding load.", rules
+            "breakerboard_shedding_rules", "Rules that are shedding load.", count
         )
 
-    def _labelled(self, pages: Sequence[Page]) -> set[str]:
-        """Choose the labels: every declared name and group, and the hosts that were seen first."""
-        worker = self._breakers.control._find()
-        with worker.locked():
-            own = [name for name, cell in worker.states.items() if not cell.made_at_run_time]
-            stored_names = [name for name, said in worker.view.declarations.items() if said]
-        named = {*own, *stored_names, *(page.name for page in pages if "*" in page.name)}
-        hosts = sorted(
-            (read_page(page, lambda fields: json_fields.number(fields, "first", 0)), page.name)
-            for page in pages
-            if page.name not in named
-        )
-        return named | {name for _, name in hosts[:MOST_HOSTS]}
+
+def _labelled(worker: Worker, pages: Sequence[Page]) -> set[str]:
+    """Choose the labels: every declared name and group, and the hosts that were seen first."""
+    with worker.locked():
+        named = {name for name, state in worker.states.items() if not state.made_at_run_time}
+        named.update(name for name, declared in worker.view.declarations.items() if declared)
+    named.update(page.name for page in pages if "*" in page.name)
+    hosts = sorted(
+        (read_page(page, lambda fields: json_fields.number(fields, "first", 0)), page.name)
+        for page in pages
+        if page.name not in named
+    )
+    return named | {name for _, name in hosts[:MOST_HOSTS]}
+
+
+def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"breakerboard_{name}", text, labels=["breaker", *labels])
+
+
+def _counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"breakerboard_{name}", text, labels=["breaker", *labels])
 
 
 def _up(is_up: bool) -> Metric:
@@ -87,13 +92,10 @@ def _up(is_up: bool) -> Metric:
 
 
 def _gauges(by_label: dict[str, list[Status]]) -> Iterator[Metric]:
-    def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
-        return GaugeMetricFamily(f"breakerboard_{name}", text, labels=["breaker", *labels])
-
-    states = gauge("state", "Breakers in each state: 0 or 1, or more for a group.", "state")
-    modes = gauge("mode", "Breakers in each mode.", "mode")
-    slots = gauge("slots_in_use", "Bulkhead slots in use, in all workers.")
-    objective = gauge("objective_ratio", "The availability aimed for.")
+    states = _gauge("state", "Breakers in each state: 0 or 1, or more for a group.", "state")
+    modes = _gauge("mode", "Breakers in each mode.", "mode")
+    slots = _gauge("slots_in_use", "Bulkhead slots in use, in all workers.")
+    objective = _gauge("objective_ratio", "The availability aimed for.")
     for label, statuses in by_label.items():
         seen = Counter([*(s.state for s in statuses), *(s.mode for s in statuses)])
         for family, kinds in ((states, State), (modes, Mode)):
@@ -105,12 +107,8 @@ def _gauges(by_label: dict[str, list[Status]]) -> Iterator[Metric]:
 
 
 def _parked(backlog: Sequence[Backlog]) -> Iterator[Metric]:
-    calls = GaugeMetricFamily(
-        "breakerboard_parked_calls", "Calls that are stored.", labels=["breaker", "state"]
-    )
-    age = GaugeMetricFamily(
-        "breakerboard_parked_age_seconds", "Of the oldest that is not dead.", labels=["breaker"]
-    )
+    calls = _gauge("parked_calls", "Calls that are stored.", "state")
+    age = _gauge("parked_age_seconds", "Of the oldest that is not dead.")
     for each in backlog:
         age.add_metric([each.name], each.age or 0)
         for state in STATES:
@@ -120,16 +118,11 @@ def _parked(backlog: Sequence[Backlog]) -> Iterator[Metric]:
 
 
 def _counters(totals: dict[str, Totals]) -> Iterator[Metric]:
-    calls = CounterMetricFamily(
-        "breakerboard_calls", "Attempts, by how they ended.", labels=["breaker", "outcome"]
-    )
+    calls = _counter("calls", "Attempts, by how they ended.", "outcome")
     others = {
-        field: CounterMetricFamily(f"breakerboard_{field}", text, labels=["breaker"])
-        for field, text in {
-            "timeouts": "Attempts that passed their deadline.",
-            "retries": "Attempts after a call's first.",
-            "fallbacks": "Calls that a fallback answered.",
-        }.items()
+        "timeouts": _counter("timeouts", "Attempts that passed their deadline."),
+        "retries": _counter("retries", "Attempts after a call's first."),
+        "fallbacks": _counter("fallbacks", "Calls that a fallback answered."),
     }
     durations = HistogramMetricFamily(
         "breakerboard_call_duration_seconds", "How long attempts took.", labels=["breaker"]

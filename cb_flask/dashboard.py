@@ -6,16 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial, update_wrapper
 from typing import Any
 
-from flask import (
-    Blueprint,
-    Response,
-    abort,
-    current_app,
-    redirect,
-    request,
-    session,
-    url_for,
-)
+from flask import Blueprint, Response, abort, current_app, redirect, request, session, url_for
 from flask.blueprints import BlueprintSetupState
 from flask.typing import ResponseReturnValue
 from werkzeug import Response as BaseResponse
@@ -24,7 +15,7 @@ from werkzeug.exceptions import HTTPException
 from cb_core import ConfigError, dashboard
 from cb_core.control.exports import File
 from cb_core.dashboard import monitoring
-from cb_core.dashboard.request import LIVE_HEADER, Desk, templates
+from cb_core.dashboard.request import LIVE_HEADER, PATHS, DashboardRequest, templates
 from cb_core.http.routes import operator_page_finders
 from cb_core.registry.base import BaseRegistry
 from cb_flask.routes import OPERATORS, operators_paths
@@ -49,19 +40,19 @@ def blueprint(breakers: BaseRegistry, authorize: Authorize | None) -> Blueprint:
             "'arguments', and returns the operator's name if they may."
         )
     pages = Blueprint("breakerboard", __name__, url_prefix="/breakers")
-    for page, route in dashboard.PATHS.items():
-        view = _marked(partial(_page, breakers, authorize, page))
+    for page, route in PATHS.items():
+        view = _as_operator_view(partial(_page, breakers, authorize, page))
         pages.add_url_rule(f"/{route}", page, view, methods=["GET", "POST"])
     for name, (route, answer) in monitoring.VIEWS.items():
-        pages.add_url_rule(
-            f"/{route}", name, _marked(partial(_monitor, breakers, authorize, answer))
-        )
+        view = _as_operator_view(partial(_monitor, breakers, authorize, answer))
+        pages.add_url_rule(f"/{route}", name, view)
     pages.record(_check_app)
-    pages.after_request(_harden)
+    pages.after_request(_add_security_headers)
     return pages
 
 
-def _marked(view: Any) -> Any:
+def _as_operator_view(view: Any) -> Any:
+    """Mark a view so that no route breaker or rule can lock operators out of it."""
     update_wrapper(view, view.func)  # Extensions such as Flask-WTF read a view's name.
     setattr(view, OPERATORS, True)
     return view
@@ -73,14 +64,14 @@ def _check_app(state: BlueprintSetupState) -> None:
     operator_page_finders.add(operators_paths)
 
 
-def _harden(response: Response) -> Response:
+def _add_security_headers(response: Response) -> Response:
     response.headers.update(_HEADERS)
     response.headers.setdefault("Cache-Control", "no-store")
     return response
 
 
 def _operator(authorize: Authorize, permission: str) -> str:
-    """Return the operator's name, or "" if they may not. An answer such as a redirect is raised."""
+    """Return the operator's name, or "" if they may not. A `Response` is raised, to be sent."""
     answer = current_app.ensure_sync(authorize)(permission)
     if isinstance(answer, BaseResponse):
         abort(answer)
@@ -115,25 +106,25 @@ def _page(
     breakers: BaseRegistry, authorize: Authorize, page: str, **arguments: Any
 ) -> ResponseReturnValue:
     viewer = _operator(authorize, "view") or abort(403)
-    desk = FlaskDesk(breakers, viewer, authorize)
-    expected, sent = session.get(_CSRF, ""), desk.posted(_CSRF)
-    if desk.is_post and not (expected and hmac.compare_digest(expected.encode(), sent.encode())):
+    incoming = FlaskRequest(breakers, viewer, authorize)
+    expected, sent = session.get(_CSRF, "").encode(), incoming.posted(_CSRF).encode()
+    if incoming.is_post and not (expected and hmac.compare_digest(expected, sent)):
         abort(403, "The form has expired, so nothing was changed. Go back, reload, and try again.")
     try:
-        reply = dashboard.serve(page, desk, **arguments)
+        reply = dashboard.serve(page, incoming, **arguments)
     except dashboard.Forbidden:
         abort(403)
     if isinstance(reply, dashboard.Redirect):
         return redirect(reply.url)
     if not isinstance(reply, dashboard.Html):
         return _respond(reply)
-    if desk.is_live:
+    if incoming.is_live:
         return reply.body
     frame = templates().get_template("alone.html")
-    return frame.render(reply._asdict(), desk=desk, messages=session.pop(_MESSAGES, []))
+    return frame.render(reply._asdict(), request=incoming, messages=session.pop(_MESSAGES, []))
 
 
-class FlaskDesk(Desk):
+class FlaskRequest(DashboardRequest):
     command = "flask breakers"
 
     def __init__(self, breakers: BaseRegistry, viewer: str, authorize: Authorize) -> None:
@@ -159,7 +150,6 @@ class FlaskDesk(Desk):
     def may_see_arguments(self) -> bool:
         return bool(_may(self._authorize, "arguments"))
 
-    def say(self, level: str, text: str) -> None:
+    def flash(self, level: str, text: str) -> None:
         if not self.is_live:
-            said = (level, text[:_LONGEST_MESSAGE])
-            session[_MESSAGES] = [*session.get(_MESSAGES, [])[:3], said]
+            session[_MESSAGES] = [*session.get(_MESSAGES, [])[:3], (level, text[:_LONGEST_MESSAGE])]

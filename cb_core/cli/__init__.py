@@ -4,6 +4,7 @@ import pkgutil
 import sys
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from cb_core.cli.commands import run
 from cb_core.cli.parser import DESCRIPTION, add_commands
@@ -37,13 +38,7 @@ def main(
     arguments = parser.parse_args(argv)
     try:
         breakers = breakers or _named(vars(arguments), parser)
-        run(
-            breakers,
-            arguments,
-            print,
-            lambda line: print(line, file=sys.stderr),
-            sys.stdout.isatty(),
-        )
+        run(breakers, arguments, print, partial(print, file=sys.stderr), sys.stdout.isatty())
     except (ConfigError, StoreError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1

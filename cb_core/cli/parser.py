@@ -1,4 +1,4 @@
-"""The commands' words and options."""
+"""The commands' names, options and help."""
 
 from argparse import ArgumentParser
 from collections.abc import Callable
@@ -12,7 +12,6 @@ _NAME_HELP = "a breaker's name, or a pattern with * such as 'webhooks/*'"
 def add_commands(parser: ArgumentParser) -> list[ArgumentParser]:
     """Add the commands to `parser`, and return their own parsers."""
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    parsers = []
 
     def command(name: str, text: str, names: str | int | None, *, changes: bool) -> ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text)
@@ -21,7 +20,6 @@ def add_commands(parser: ArgumentParser) -> list[ArgumentParser]:
         if changes:
             sub.add_argument("--reason", default="", help="why, for the history")
         sub.add_argument("--json", action="store_true", help="print JSON")
-        parsers.append(sub)
         return sub
 
     sub = command("list", "List breakers, worst first.", "*", changes=False)
@@ -57,7 +55,7 @@ def add_commands(parser: ArgumentParser) -> list[ArgumentParser]:
     sub.add_argument("--until", help="its end, such as 2030-01-31T14:00 in UTC; otherwise now")
     sub.add_argument("--csv", action="store_true", help="print CSV")
     _add_recovery(command)
-    return parsers
+    return list(commands.choices.values())
 
 
 def _add_recovery(command: Callable[..., ArgumentParser]) -> None:

@@ -18,14 +18,16 @@ from cb_core.circuit import policy
 from cb_core.circuit.machine import State
 from cb_core.control import wording
 from cb_core.control.accounts import FailureGroup
+from cb_core.control.components import ComponentStatus
 from cb_core.control.shedding import Preview
 from cb_core.fleet.records import HistoryEntry
 from cb_core.fleet.shed_rule import Rule
 from cb_core.history.availability import Availability
+from cb_core.parking.parked import Backlog, ParkedCall
 from cb_core.runtime.status import Status
 from cb_core.util import values
 
-Row = Sequence[str | Text]
+TableRow = Sequence[str | Text]
 
 _STYLES = {State.OPEN: "bold red", State.HALF_OPEN: "bold yellow", State.CLOSED: "green"}
 _UNWRAPPED = 100_000  # For a pipe, where each row is one line.
@@ -45,7 +47,7 @@ class Tables:
             yield lambda text: live.update(Text.from_ansi(text), refresh=True)
 
     def statuses(self, statuses: Sequence[Status]) -> str:
-        rows: list[Row] = [
+        rows: list[TableRow] = [
             (
                 status.name,
                 Text(
@@ -69,7 +71,7 @@ class Tables:
     def page(self, status: Status, rules: Sequence[Rule]) -> str:
         facts = {
             "state": f"{status.state}. {wording.summary(status)}",
-            "since": moment(status.since) if status.since else "",
+            "since": _timestamp(status.since) if status.since else "",
             "mode": f"{status.mode} {wording.mode_author(status)}",
             **{f"rule {r.id}": f"sheds {wording.rule(r)}" for r in rules if r.covers(status.name)},
             "next probe": wording.next_probe(status),
@@ -104,16 +106,16 @@ class Tables:
     def history(self, entries: Sequence[HistoryEntry]) -> str:
         rows = [
             (
-                *(moment(entry.at), entry.name, entry.action, wording.author(entry)),
+                *(_timestamp(entry.at), entry.name, entry.action, wording.author(entry)),
                 "; ".join(filter(None, [entry.reason, wording.details(entry)])),
             )
             for entry in entries
         ]
-        return self._table("TIME,NAME,WHAT,BY,WHY", rows) if rows else "No history."
+        return self._table("TIME,NAME,WHAT,BY,WHY", rows, empty="No history.")
 
     def rules(self, rules: Sequence[Rule]) -> str:
         rows = [(rule.id, wording.rule(rule), wording.rule_author(rule)) for rule in rules]
-        return self._table("RULE,SHEDS,SET", rows) if rows else "No rule is shedding load."
+        return self._table("RULE,SHEDS,SET", rows, empty="No rule is shedding load.")
 
     def preview(self, preview: Preview) -> str:
         rows = [
@@ -126,24 +128,15 @@ class Tables:
         ]
         rate = wording.rate(preview.shed_per_second)
         total = f"It would refuse about {rate} calls a second: {preview.terms}."
-        table = [self._table("NAME,SERVICES,CALLS/S THAT FIT,P50", rows)] if rows else []
-        return "\n".join([*table, *preview.warnings, total])
+        table = self._table("NAME,SERVICES,CALLS/S THAT FIT,P50", rows)
+        return "\n".join(filter(None, [table, *preview.warnings, total]))
 
     def failures(self, groups: Sequence[FailureGroup]) -> str:
-        rows = [
-            (
-                g.name,
-                str(g.count),
-                g.type,
-                g.place,
-                *map(moment, (g.first_seen, g.last_seen)),
-                g.sample,
-            )
-            for g in groups
-        ]
-        return (
-            self._table("NAME,COUNT,TYPE,PLACE,FIRST,LAST,SAMPLE", rows) if rows else "No failures."
-        )
+        rows = []
+        for g in groups:
+            seen = map(_timestamp, (g.first_seen, g.last_seen))
+            rows.append((g.name, str(g.count), g.type, g.place, *seen, g.sample))
+        return self._table("NAME,COUNT,TYPE,PLACE,FIRST,LAST,SAMPLE", rows, empty="No failures.")
 
     def report(self, report: Sequence[Availability]) -> str:
         if not report:
@@ -162,15 +155,57 @@ class Tables:
         head = (
             "NAME,CALLS,AVAILABLE,WITH FALLBACKS,OBJECTIVE,BUDGET LEFT,OPEN,ALLOWED,INCIDENTS,MTTR"
         )
-        period = f"From {moment(report[0].since)} to {moment(report[0].until)}"
+        period = f"From {_timestamp(report[0].since)} to {_timestamp(report[0].until)}"
         return f"{period}\n{self._table(head, rows)}"
 
-    def _table(self, head: str, rows: Sequence[Row]) -> str:
-        """A table without a head is indented."""
-        titles, width = (
-            head.split(",") if head else [""] * len(rows[0]),
-            shutil.get_terminal_size().columns,
-        )
+    def backlog(self, backlog: Sequence[Backlog]) -> str:
+        rows = [
+            (b.name, str(b.waiting), str(b.flagged), str(b.dead), wording.length(b.age))
+            for b in backlog
+        ]
+        return self._table("NAME,WAITING,FLAGGED,DEAD,OLDEST", rows, empty="No call is parked.")
+
+    def calls(self, calls: Sequence[ParkedCall]) -> str:
+        rows = [
+            (
+                *(call.id, call.name, call.function, call.state, _timestamp(call.parked_at)),
+                str(call.attempts),
+                call.problem or (call.errors[-1][1] if call.errors else "-"),
+            )
+            for call in calls
+        ]
+        head = "ID,NAME,FUNCTION,STATE,PARKED,FAILED REPLAYS,LAST ERROR"
+        return self._table(head, rows)
+
+    def call(self, call: ParkedCall, *, with_arguments: bool) -> str:
+        facts = [
+            ("breaker", call.name),
+            ("function", call.function),
+            *(("argument", text) for text in call._arguments() if with_arguments),
+            ("state", f"{call.state}. {call.problem}" if call.problem else call.state),
+            ("failed replays", str(call.attempts)),
+            *((_timestamp(at), text) for at, text in call.errors),
+        ]
+        return f"{call.id}\n{self._table('', facts)}"
+
+    def components(self, statuses: Sequence[ComponentStatus]) -> str:
+        rows: list[TableRow] = [
+            (
+                *(status.name, status.parent or "-", status.state, wording.component(status)),
+                str(sum(worker.restarts for worker in status.workers)),
+                wording.last_error(status) or "-",
+            )
+            for status in statuses
+        ]
+        head = "NAME,PARENT,STATE,WORKERS,RESTARTS,LAST ERROR"
+        return self._table(head, rows, empty="No components.")
+
+    def _table(self, head: str, rows: Sequence[TableRow], empty: str = "") -> str:
+        """`head` has the titles, between commas. A table without them is indented."""
+        if not rows:
+            return empty
+        titles = head.split(",") if head else [""] * len(rows[0])
+        width = shutil.get_terminal_size().columns
         # No number or word is split, and the first column, which is typed next, stays whole.
         least = [
             max(len(word) for cell in column for word in ["", *str(cell).split()])
@@ -194,7 +229,7 @@ class Tables:
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
     @staticmethod
-    def _card(titles: Sequence[str], row: Row) -> str:
+    def _card(titles: Sequence[str], row: TableRow) -> str:
         """A row, for a terminal that is too narrow for the table."""
         pairs = zip(titles[1:], map(str, row[1:]), strict=True)
         facts = " | ".join(f"{title.lower()}: {cell}" for title, cell in pairs if cell != "-")
@@ -207,5 +242,5 @@ def _latency(status: Status) -> str:
     return "" if status.p50 is None else f"{wording.took(status.p50)} / {wording.took(status.p99)}"
 
 
-def moment(at: datetime) -> str:
+def _timestamp(at: datetime) -> str:
     return f"{at:%Y-%m-%d %H:%M:%S} UTC"

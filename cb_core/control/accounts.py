@@ -1,4 +1,4 @@
-"""Read the history: the availability report, the register of failures, and the charts' data."""
+"""Read the history: the availability report, and failures grouped by type and place."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from cb_core.control.switches import mode_spell
 from cb_core.errors import StoreError
 from cb_core.fleet.records import NO_SETTINGS, Mode
 from cb_core.history import account, failure_groups, intervals
-from cb_core.history.account import Spark, Spells, Totals, read_page
+from cb_core.history.account import Spells, read_page
 from cb_core.history.availability import Availability, Period, assess
 from cb_core.runtime.status import Status
 from cb_core.stores import json_fields
@@ -22,7 +22,7 @@ from cb_core.stores.base import Page
 from cb_core.util import values
 from cb_core.util.text import one_line
 
-_TURNS = 30  # At sending and at folding, for one reader.
+_MAX_BATCHES = 30  # Of history that one read sends, and then folds.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class FailureGroup:
     sample: str
 
 
-class Accounts(Statuses):
+class Reports(Statuses):
     def report(
         self, name: Names = "*", *, period: Duration = "30d", until: datetime | str | None = None
     ) -> list[Availability]:
@@ -48,7 +48,7 @@ class Accounts(Statuses):
         patterns, worker = read_patterns(name), self._find()
         self._catch_up()
         statuses = {status.name: status for status in self.statuses(patterns)}
-        now = self._store_time()
+        now = self._find().store_time()
         span = Period.ending(end, seconds, now)
         counts: defaultdict[str, list[Counts]] = defaultdict(list)
         for page in self._pages(span.shelves, patterns):
@@ -65,35 +65,16 @@ class Accounts(Statuses):
         return sorted(rows, key=lambda r: (1 if r.budget_left is None else r.budget_left, r.name))
 
     def failures(self, name: Names = "*") -> list[FailureGroup]:
-        """Return the register of failures, the most recently seen first."""
+        """Return failures grouped by type and place, the most recently seen first."""
         patterns = read_patterns(name)
         self._catch_up()
-        groups = [
-            FailureGroup(
-                one_line(page.name),
-                *key,
-                seen.times,
-                json_fields.utc(seen.first),
-                json_fields.utc(seen.last),
-                seen.sample,
-            )
-            for page in self._pages([account.FAILURES], patterns)
-            for key, seen in read_page(page, failure_groups.read).items()
-        ]
+        groups = []
+        for page in self._pages([account.FAILURES], patterns):
+            for key, seen in read_page(page, failure_groups.read).items():
+                dates = json_fields.utc(seen.first), json_fields.utc(seen.last)
+                name = one_line(page.name)
+                groups.append(FailureGroup(name, *key, seen.times, *dates, seen.sample))
         return sorted(groups, key=lambda group: (group.last_seen, group.count), reverse=True)
-
-    def _series(self, name: str, seconds: float) -> tuple[Period, list[Totals]]:
-        now = self._store_time()
-        span = Period.ending(None, seconds, now)
-        pages = {page.shelf: page for page in self._pages(span.shelves, [name])}
-        return span, [read_page(pages.get(shelf), Totals.read) for shelf in span.shelves]
-
-    def _sparks(self, names: Sequence[str]) -> dict[str, Spark]:
-        pages = self._pages([account.SPARKS], names)
-        return {page.name: read_page(page, account.read_spark) for page in pages}
-
-    def _store_time(self) -> float:
-        return self._find().store_time()
 
     def _pages(self, shelves: Sequence[str], patterns: Sequence[str]) -> list[Page]:
         worker = self._find()
@@ -109,20 +90,20 @@ class Accounts(Statuses):
         worker = self._find()
         with suppress(StoreError):
             for step in (worker.recorder.send, worker.recorder.fold):
-                for _ in range(_TURNS):
+                for _ in range(_MAX_BATCHES):
                     if not worker.sync.run(step, briefly=True):
                         break
 
     def _add_present(self, status: Status, times: Spells, now: float) -> None:
+        """Add the time open or forced that the history does not hold yet."""
         view = self._find().view
         with view.locked():
             fleet, settings = view.circuit(status.name), view.settings.get(status.name, NO_SETTINGS)
         if spell := mode_spell(settings, now - view.offset):
             times[spell[0]].append((spell[1] + view.offset, spell[2] + view.offset))
         with suppress(ValueError):
-            for kind, ended in account.read_spells(
-                json_fields.get(settings.stored, "past", dict, {})
-            ).items():
+            past = json_fields.get(settings.stored, "past", dict, {})
+            for kind, ended in account.read_spells(past).items():
                 times[kind] += ended
         if self._find().store.shared and status.policy.shared:
             if not fleet.is_closed:

@@ -3,23 +3,21 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any
 
-from cb_core.control.accounts import Accounts
-from cb_core.control.statuses import Names, matching, read_patterns, signature
-from cb_core.errors import ConfigError, StoreError
-from cb_core.events import SettingsChanged
+from cb_core.control.accounts import Reports
+from cb_core.control.statuses import Audit, Names, matching, read_patterns
+from cb_core.errors import ConfigError
 from cb_core.fleet import records
 from cb_core.fleet.order import NO_ORDER, Order
 from cb_core.fleet.records import ORDER
 from cb_core.history.account import read_page
 from cb_core.stores import json_fields
 from cb_core.stores.base import COMPONENTS, StoreBusyError
-from cb_core.supervision.run import IDLE, RESTARTING, RUNNING, STOPPED
+from cb_core.supervision.lifecycle import IDLE, RESTARTING, RUNNING, STOPPED
 from cb_core.util.text import clean_name, hint, one_line
 
 log = logging.getLogger("breakerboard")
@@ -53,11 +51,11 @@ class ComponentStatus:
     workers: Sequence[ComponentWorker]
 
 
-class Components(Accounts):
+class Components(Reports):
     def components(self, name: Names = "*") -> list[ComponentStatus]:
         """Return each known component, with its children after it."""
         patterns, view = read_patterns(name), self._find().view
-        pages, now = self._pages([COMPONENTS], ["*"]), self._store_time()
+        pages, now = self._pages([COMPONENTS], ["*"]), self._find().store_time()
         self._note_reading()
         with view.locked():
             orders = dict(view.orders)
@@ -68,7 +66,7 @@ class Components(Accounts):
                 parents[key] = parent
                 workers[key].append(seen)
         for key, component in self._catalog.components.items():
-            parents[key] = component._plan.parent.name if component._plan.parent else ""
+            parents[key] = above.name if (above := component._plan.parent) else ""
         return [
             _status(key, parents[key], orders.get(key, NO_ORDER), workers[key])
             for key in sorted(matching(patterns, parents), key=partial(lineage, parents))
@@ -76,22 +74,15 @@ class Components(Accounts):
 
     def restart(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
         """Have every worker build a new instance at its next use, also of one that is stopped."""
-        return self._order("restart", name, actor, reason)
+        return self._order(name, Audit.read("restart", actor, reason))
 
     def stop(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
         """Have every worker refuse to use it, until it is restarted."""
-        return self._order("stop", name, actor, reason)
+        return self._order(name, Audit.read("stop", actor, reason))
 
-    def _ailing(self) -> list[ComponentStatus]:
-        """For a summary of other things. A program that supervises nothing is spared the query."""
-        with suppress(StoreError):
-            found = self.components() if self._catalog.components else []
-            return [status for status in found if status.state in (STOPPED, RESTARTING)]
-        return []
-
-    def _order(self, action: str, name: Names, actor: str, reason: str) -> list[str]:
+    def _order(self, name: Names, audit: Audit) -> list[str]:
         worker, patterns = self._find(), read_patterns(name)
-        actor, reason = signature(actor, reason)
+        action, actor, reason = audit
         known = [status.name for status in self.components()]
         for pattern in patterns:
             if not matching([pattern], known):
@@ -108,23 +99,18 @@ class Components(Accounts):
                     raise ConfigError(f"Since you looked, {old.actor} has {done} {key}.")
                 edition = records.next_edition(old.edition, now)
                 data[ORDER, key] = Order(edition, action == "stop", actor, reason).write()
-            audit = {"action": action, "actor": actor, "reason": reason}
-            entries = [
-                records.journal_entry(key, now, worker=worker.publisher.worker, **audit)
-                for key in names
-            ]
-            if not view.write(data, entries):
+            if not view.write(data, [audit.entry(worker, key, now) for key in names]):
                 raise StoreBusyError("others kept changing the same components")
 
         worker.sync.run(write)
         for key in names:
             log.info("Component %r: %s by %s", key, action, actor)
-            worker.listeners.emit(SettingsChanged(key, action, actor, reason, {}))
+            audit.emit(worker, key, {})
         return names
 
 
 def lineage(parents: Mapping[str, str | None], name: str) -> list[str]:
-    """Return the names from the root down to this one. Two releases may disagree on which is."""
+    """Return the names from the root down to this one. Workers may disagree, and make a loop."""
     names = [name]
     while (parent := parents.get(names[0])) and parent not in names:
         names.insert(0, parent)
@@ -135,9 +121,9 @@ def _read(
     worker: str, orders: Mapping[str, Order], now: float, page: Mapping[str, Any]
 ) -> list[tuple[str, str, ComponentWorker]]:
     found = []
-    accounts = json_fields.get(page, "components", dict, {})
-    for name in accounts:
-        own = json_fields.get(accounts, name, dict, {})
+    summaries = json_fields.get(page, "components", dict, {})
+    for name in summaries:
+        own = json_fields.get(summaries, name, dict, {})
         state, wait = json_fields.text(own, "state"), json_fields.number(own, "retry_at", 0) - now
         seen = ComponentWorker(
             worker=one_line(worker),

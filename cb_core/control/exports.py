@@ -1,4 +1,4 @@
-"""Statuses, rules and reports as JSON and CSV, and the file that a view answers with."""
+"""Statuses, rules and reports as JSON and CSV, and the file that a view returns."""
 
 import csv
 import io
@@ -32,11 +32,11 @@ def as_csv(rows: Sequence[Availability]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(field.name for field in fields(Availability))
-    writer.writerows(map(_cell, astuple(row)) for row in rows)
+    writer.writerows(map(_csv_value, astuple(row)) for row in rows)
     return text.getvalue()
 
 
-def _cell(value: object) -> object:
+def _csv_value(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
     if isinstance(value, float):

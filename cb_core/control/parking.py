@@ -1,28 +1,17 @@
 """See, replay, requeue and discard parked calls."""
 
-import asyncio
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from itertools import groupby, islice
 from math import inf
-from typing import Any, TypeVar
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from cb_core.control.statuses import (
-    Duration,
-    Names,
-    Statuses,
-    by_name,
-    matching,
-    read_patterns,
-    signature,
-    stored_reports,
-)
+from cb_core.control.statuses import Audit, Duration, Names, Statuses, matching, read_patterns
 from cb_core.errors import ConfigError, StoreError
-from cb_core.events import SettingsChanged
-from cb_core.fleet import records
 from cb_core.parking.park_queue import PAGE
 from cb_core.parking.parked import (
     DEAD,
@@ -34,15 +23,18 @@ from cb_core.parking.parked import (
     ParkedCall,
     revised,
 )
-from cb_core.replay.replayer import Pace, Replayed, Replayer
+from cb_core.replay.replayed import Replayed
 from cb_core.stores.parking import ParkStore, Pile, Row
 from cb_core.util import values
 from cb_core.util.text import quoted
 
+if TYPE_CHECKING:
+    from cb_core.replay.replayer import ReplaySession
+
 log = logging.getLogger("breakerboard")
 
 Ids = str | Iterable[str] | None
-Named = TypeVar("Named", Pile, Row)
+OfBreaker = TypeVar("OfBreaker", Pile, Row)
 
 RATE = 100.0
 _AUDITED_IDS = 10
@@ -64,7 +56,7 @@ class Parking(Statuses):
     ) -> list[ParkedCall]:
         """Return parked calls, dead ones too, in the order of delivery."""
         most = None if limit is None else values.read("limit", limit, values.count)
-        rows = self._chosen(name, ids, _states(state or "all"), is_strict=False)
+        rows = self._chosen(name, ids, _states(state), is_strict=False)
         return list(map(ParkedCall.read, islice(rows, most)))
 
     def replay(
@@ -79,21 +71,22 @@ class Parking(Statuses):
         reason: str = "",
     ) -> Replayed:
         """Try each call that is waiting now once, at up to `rate` calls a second."""
-        with closing(asyncio.Runner()) as runner:
-            return self._replay(runner, name, ids, rate, limit, duration, actor, reason)
+        from cb_core.replay.replayer import ReplaySession  # Most processes never replay.
+
+        session = ReplaySession()
+        with closing(session.runner):
+            return self._replay(session, name, ids, rate, limit, duration, actor, reason)
 
     def requeue(
         self, name: Names | None = None, *, ids: Ids = None, actor: str = "", reason: str = ""
     ) -> int:
         """Give dead and flagged calls a fresh start, and return how many."""
-        lot = self._find().park_queue
+        queue = self._find().park_queue
 
         def requeue(rows: Sequence[Row], store: ParkStore) -> int:
-            notes = [Notes(old.errors, old.attempts) for old in (Notes.read(r.notes) for r in rows)]
-            pairs = zip(rows, notes, strict=True)
-            return store.replace([revised(r, new, WAITING, lot.back(r.id)) for r, new in pairs])
+            return store.replace([_fresh(row, queue.place_at_back(row.id)) for row in rows])
 
-        return self._act("requeue", requeue, name, ids, (DEAD, FLAGGED), actor, reason)
+        return self._act(Audit.read("requeue", actor, reason), requeue, name, ids, (DEAD, FLAGGED))
 
     def discard(
         self,
@@ -111,13 +104,7 @@ class Parking(Statuses):
         def discard(rows: Sequence[Row], store: ParkStore) -> int:
             return store.delete([row.id for row in rows])
 
-        return self._act("discard", discard, name, ids, _states(state or "all"), actor, reason)
-
-    def _own_backlog(self) -> list[Backlog]:
-        """For a summary of other things. A program that parks nothing is spared the query."""
-        with suppress(StoreError):
-            return self.backlog() if self._catalog.functions else []
-        return []
+        return self._act(Audit.read("discard", actor, reason), discard, name, ids, _states(state))
 
     def _piles(self, name: Names | None, states: Sequence[str] = STATES) -> list[Pile]:
         patterns, worker = read_patterns("*" if name is None else name), self._find()
@@ -129,12 +116,12 @@ class Parking(Statuses):
         self, name: Names | None, ids: Ids, states: Sequence[str], *, is_strict: bool = True
     ) -> Iterator[Row]:
         """With `is_strict`, an id that does not fit is an error."""
-        lot = self._find().park_queue
+        queue = self._find().park_queue
         if ids is None:
-            return lot.walk(self._piles(name, states))
+            return queue.walk(self._piles(name, states))
         patterns, rows = read_patterns("*" if name is None else name), []
         for id in _read_ids(ids):
-            row = lot.ask(partial(_get, id))
+            row = queue.ask(methodcaller("get", id))
             if row is None or not matching(patterns, [row.name]):
                 problem = "is not parked" + ("" if row is None else " under that name")
             elif row.state not in states:
@@ -148,20 +135,18 @@ class Parking(Statuses):
 
     def _act(
         self,
-        action: str,
+        audit: Audit,
         change: Callable[[Sequence[Row], ParkStore], int],
         name: Names | None,
         ids: Ids,
         states: Sequence[str],
-        actor: str,
-        reason: str,
     ) -> int:
-        """The audit comes first, so that no call goes without a trace."""
-        lot, signed = self._find().park_queue, signature(actor, reason)
+        """Apply a change to the chosen calls. It is audited first, so that none goes unrecorded."""
+        queue = self._find().park_queue
         details: dict[str, dict[str, Any]] = {}
         if ids is None:
             piles = self._piles(name, states)
-            rows = lot.walk(piles)
+            rows = queue.walk(piles)
             for pile in piles:
                 details.setdefault(pile.name, {"calls": 0})["calls"] += pile.size
         else:
@@ -169,41 +154,30 @@ class Parking(Statuses):
             for row in found:
                 own = details.setdefault(row.name, {"calls": 0, "ids": []})
                 own.update(calls=own["calls"] + 1, ids=[*own["ids"], row.id][:_AUDITED_IDS])
-        self._audit(action, details, *signed, is_kept=True)
+        self._record(audit, details, is_kept=True)
         done = 0
         while page := list(islice(rows, PAGE)):
-            done += lot.ask(partial(change, page))
+            done += queue.ask(partial(change, page))
         return done
 
-    def _audit(
-        self,
-        action: str,
-        details: Mapping[str, Mapping[str, Any]],
-        actor: str,
-        reason: str,
-        *,
-        is_kept: bool,
-    ) -> None:
-        worker = self._find()
-        said = {"action": action, "actor": actor, "reason": reason}
+    def _record(self, audit: Audit, details: Mapping[str, Any], *, is_kept: bool) -> None:
+        """Add an entry to each breaker's history. Unless `is_kept`, it is pruned in time."""
+        worker, (action, actor, _) = self._find(), audit
 
         def write() -> None:
-            now, by = worker.store_time(), worker.publisher.worker
-            entries = [
-                records.journal_entry(name, now, **said, worker=by, details=own)
-                for name, own in details.items()
-            ]
+            now = worker.store_time()
+            entries = [audit.entry(worker, name, now, details=own) for name, own in details.items()]
             worker.store.publish([], [entry._replace(audit=is_kept) for entry in entries])
 
         if details:
             worker.sync.run(write, briefly=action == "replay")
         for name, own in details.items():
             log.info("Breaker %r: %s of %d parked call(s) by %s", name, action, own["calls"], actor)
-            worker.listeners.emit(SettingsChanged(name, action, actor, reason, own))
+            audit.emit(worker, name, own)
 
     def _replay(
         self,
-        runner: asyncio.Runner,
+        session: "ReplaySession",
         name: Names | None,
         ids: Ids,
         rate: object,
@@ -211,11 +185,12 @@ class Parking(Statuses):
         duration: Duration,
         actor: str,
         reason: str,
-        watching: Callable[[], bool] | None = None,
-        pace: Pace | None = None,
     ) -> Replayed:
-        """`watching` tells whether a replayer that keeps running should go on."""
-        worker, signed = self._find(), signature(actor, reason)
+        """Make one pass over the waiting calls."""
+        from cb_core.replay.replayer import Replayer
+
+        worker, audit = self._find(), Audit.read("replay", actor, reason)
+        is_manual = bool(actor) and not session.keep_watching
         per_second = values.read("rate", rate, _rate)
         most = inf if limit is None else values.read("limit", limit, values.count)
         until = worker.now() + (values.read("duration", duration, values.duration_or_off) or inf)
@@ -225,35 +200,25 @@ class Parking(Statuses):
                 "would bring back calls that were delivered. Call it outside atomic()."
             )
         piles = self._piles(name, (WAITING, FLAGGED))
-        back = max((pile.last_place for pile in piles), default="")
-
-        def is_over() -> bool:
-            is_spent = replayer.tried.total() >= most or worker.now() >= until
-            return is_spent or (watching is not None and not watching())
-
-        replayer: Replayer = Replayer(
+        replayer = Replayer(
             worker=worker,
             catalog=self._catalog,
+            session=session,
             last_success=self._last_success,
             has_callers=self._has_callers,
-            runner=runner,
             rate=per_second,
-            back=back,
+            back=max((pile.last_place for pile in piles), default=""),
             until=until,
-            is_over=is_over,
-            pace=pace or Pace(),
-            lets_calls_rest=watching is not None,
+            limit=most,
             is_by_id=ids is not None,
         )
         rows: dict[str, Iterable[Row]]
         if ids is None:
-            rows = {
-                key: worker.park_queue.walk(own, replayer.is_wanted)
-                for key, own in _by_breaker(piles).items()
-            }
+            walk = partial(worker.park_queue.walk, is_wanted=replayer.is_wanted)
+            rows = {key: walk(own) for key, own in _by_breaker(piles).items()}
         else:
             rows = dict(_by_breaker(self._chosen(name, ids, (WAITING, FLAGGED))))
-        if ids is not None or (actor and not watching):  # A person may have mended the cause.
+        if ids is not None or is_manual:  # A person may have fixed the cause.
             for key in rows:
                 worker.park_queue.backoffs[key].forget_failures()
 
@@ -263,8 +228,7 @@ class Parking(Statuses):
         finally:
             details = {key: {"calls": count} for key, count in replayer.tried.items() if count}
             try:
-                # A replay that no person asked for is pruned in time, like a transition.
-                self._audit("replay", details, *signed, is_kept=bool(actor) and not watching)
+                self._record(audit, details, is_kept=is_manual)
             except StoreError as error:
                 log.warning("Cannot add a replay to the history. %s", error)
         result = replayer.result
@@ -273,43 +237,21 @@ class Parking(Statuses):
         result.left = sum(pile.size for pile in piles)
         return result
 
-    def _shortest_pause(self, since: float) -> float:
-        """Return the time left of the shortest pause that was on in the last `since` seconds."""
-        worker = self._find()
-        left = [
-            each.paused_until - worker.now() for each in list(worker.park_queue.backoffs.values())
-        ]
-        return min((max(seconds, 0) for seconds in left if seconds > -since), default=inf)
 
-    def _has_callers(self, name: str) -> bool:
-        with suppress(StoreError):
-            status = self.status(name)
-            return bool(status and status.rejections)
-        return False
-
-    def _last_success(self, name: str) -> float:
-        worker = self._find()
-        stored: Sequence[Any] = ()
-        with suppress(StoreError):
-            if not worker.sync.is_cut_off:
-                stored = worker.sync.run(lambda: stored_reports(worker, [name]), briefly=True)
-        reports = by_name(worker, stored, [name])[name]
-        return max((report.last_success for report in reports), default=-inf) + worker.view.offset
-
-
-def _by_breaker(items: Iterable[Named]) -> dict[str, list[Named]]:
-    found: dict[str, list[Named]] = {}
+def _by_breaker(items: Iterable[OfBreaker]) -> dict[str, list[OfBreaker]]:
+    found: dict[str, list[OfBreaker]] = {}
     for item in items:
         found.setdefault(item.name, []).append(item)
     return found
 
 
-def _get(id: str, store: ParkStore) -> Row | None:
-    return store.get(id)
+def _fresh(row: Row, place: str) -> Row:
+    old = Notes.read(row.notes)
+    return revised(row, Notes(old.errors, old.attempts), WAITING, place)
 
 
 def _states(given: object) -> Sequence[str]:
-    state = values.read("state", given, partial(values.choice, among=[*STATES, "all"]))
+    state = values.read("state", given or "all", partial(values.choice, among=[*STATES, "all"]))
     return STATES if state == "all" else [state]
 
 

@@ -2,18 +2,16 @@
 
 import json
 import logging
-import secrets
+import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import isfinite
 from typing import Any
 
 from cb_core.config.priorities import Priority
 from cb_core.control import wording
-from cb_core.control.statuses import Duration, Names, Statuses, signature
-from cb_core.errors import ConfigError, StoreError
-from cb_core.events import SettingsChanged
+from cb_core.control.statuses import Audit, Duration, Names, Statuses
+from cb_core.errors import ConfigError
 from cb_core.fleet import records
 from cb_core.fleet.records import RULE, SHEDDING, Mode
 from cb_core.fleet.shed_rule import TERMS, Rule, StoredRule, read_terms
@@ -25,6 +23,7 @@ from cb_core.util.text import matches, nearest, quoted
 log = logging.getLogger("breakerboard")
 
 MOST_RULES = 50
+_LATER = "the rule covers any that does later."
 DEFAULT_TERMS = {"breakers": "*", "services": "*", "priorities": "low, normal", "slower_than": None}
 
 
@@ -63,7 +62,8 @@ class Shedding(Statuses):
         """Refuse a share of the calls that fit all the terms, until `unshed` or for `duration`."""
         given = (share, breakers, services, priorities, slower_than)
         terms = read_terms(dict(zip(TERMS, given, strict=True)))
-        return self._write_rule("shed", "r" + secrets.token_hex(3), terms, duration, actor, reason)
+        id = "r" + os.urandom(3).hex()
+        return self._write_rule(Audit.read("shed", actor, reason), id, terms, duration)
 
     def reshed(self, id: str, *, actor: str = "", reason: str = "", **changes: Any) -> Rule:
         """Change a running rule. It takes the arguments of `shed`, and keeps those not given."""
@@ -71,23 +71,25 @@ class Shedding(Statuses):
         if not named and not reason:
             raise ConfigError("There is nothing to change: give a new share, term or duration.")
         duration = named.pop("duration", ...)
-        return self._write_rule("reshed", id, read_terms(named), duration, actor, reason)
+        audit = Audit.read("reshed", actor, reason)
+        return self._write_rule(audit, id, read_terms(named), duration)
 
     def unshed(self, id: str, *, actor: str = "", reason: str = "") -> Rule:
         """End a rule, and return it."""
-        return self._write_rule("unshed", id, {}, None, actor, reason)
+        return self._write_rule(Audit.read("unshed", actor, reason), id, {}, None)
 
     def rules(self) -> list[Rule]:
         """Return the rules in force, the largest share first."""
         worker = self._find()
-        worker.sync.run(bool, briefly=True)
+        worker.sync.run(lambda: None, briefly=True)  # It refreshes the view first.
         self._note_reading()
         return known_rules(worker)
 
     def _preview(self, terms: Mapping[str, Any]) -> Preview:
         """Say what a rule with these checked terms would hit, going by the last window's calls."""
         statuses, reports = self._survey("*")
-        rule, now = _draft(terms), self._find().now()
+        rule = StoredRule.read("", json.dumps({key: terms[key] for key in TERMS}), 0).rule
+        now = self._find().now()
         hits = []
         for status in statuses:
             is_slow = rule.slower_than is None or (status.p50 or 0) > rule.slower_than
@@ -98,20 +100,17 @@ class Shedding(Statuses):
             if bound or not recent:
                 rate = sum(r.rate(now, _demand(r, rule.priorities)) for r in bound)
                 services = sorted({report.service for report in bound})
-                hits.append(
-                    Hit(status.name, services, rate, status.p50, status.mode is Mode.SHADOW)
-                )
+                is_shadow = status.mode is Mode.SHADOW
+                hits.append(Hit(status.name, services, rate, status.p50, is_shadow))
         hits.sort(key=lambda hit: (-hit.calls_per_second, hit.name))
 
+        callers = {report.service.casefold() for own in reports.values() for report in own}
         known = {
             "breaker": (rule.breakers, [status.name for status in statuses]),
-            "service": (
-                rule.services,
-                {r.service.casefold() for rs in reports.values() for r in rs},
-            ),
+            "service": (rule.services, callers),
         }
         warnings = [
-            f"No {kind} matches {pattern!r} now; the rule covers any that does later."
+            f"No {kind} matches {pattern!r} now; {_LATER}"
             + (f" Did you mean {close!r}?" if (close := nearest(pattern, names, 0.7)) else "")
             for kind, (patterns, names) in known.items()
             for pattern in patterns
@@ -119,23 +118,14 @@ class Shedding(Statuses):
             and (kind, pattern) != ("service", "*")
         ]
         if not hits and not warnings:
-            warnings.append(
-                "No breaker fits all the terms now; the rule covers any that does later."
-            )
+            warnings.append(f"No breaker fits all the terms now; {_LATER}")
         refusable = sum(hit.calls_per_second for hit in hits if not hit.is_shadow)
         return Preview(hits, rule.share * refusable, warnings, wording.rule(rule))
 
-    def _warnings(self, rule: Rule) -> list[str]:
-        """Say if a rule that is in force hits nothing."""
-        with suppress(StoreError):
-            return self._preview({term: getattr(rule, term) for term in TERMS}).warnings
-        return []
-
-    def _write_rule(
-        self, action: str, id: str, terms: dict[str, Any], duration: Any, actor: str, reason: str
-    ) -> Rule:
+    def _write_rule(self, audit: Audit, id: str, terms: dict[str, Any], duration: Any) -> Rule:
+        """A `duration` of `...` keeps the rule's end as it is."""
         worker, id = self._find(), str(id).strip().casefold()
-        actor, reason = signature(actor, reason)
+        action, actor, reason = audit
         if duration is not ...:
             duration = values.read("duration", duration, values.duration_or_off)
         slow: list[str] | None = None
@@ -154,22 +144,21 @@ class Shedding(Statuses):
                 was_slow = old and old.rule.slower_than == fields["slower_than"]
                 fields["slow"] = sorted({*slow, *(old.slow if old and was_slow else ())})
             if action == "unshed":
-                fields["until"] = now - 1  # So that it has ended by every worker's reckoning.
+                fields["until"] = now - 1  # So that it has ended by every worker's clock.
             elif duration is not ...:
                 fields["until"] = duration and now + duration
             new = StoredRule.read(id, json.dumps(fields), view.offset)
             details = {"rule": id, **{key: new.stored[key] for key in TERMS}}
             if duration is not ... and action != "unshed":
                 details["duration"] = duration
-            audit = {"action": action, "actor": actor, "reason": reason, "details": details}
-            entry = records.journal_entry(SHEDDING, now, worker=worker.publisher.worker, **audit)
+            entry = audit.entry(worker, SHEDDING, now, details=details)
             if not view.write({(RULE, id): new}, [entry]):
                 raise StoreBusyError("others kept changing the same rule")
             return new, details
 
         new, details = worker.sync.run(write)
-        log.info("Rule %s: %s by %s%s", id, action, actor, f" ({reason})" if reason else "")
-        worker.listeners.emit(SettingsChanged(SHEDDING, action, actor, reason, details))
+        log.info("Rule %s: %s", id, str(audit))
+        audit.emit(worker, SHEDDING, details)
         return _as_of(new, worker.now())
 
     def _running(self, worker: Worker, action: str, id: str) -> StoredRule | None:
@@ -199,16 +188,8 @@ def _as_of(each: StoredRule, now: float) -> Rule:
     return replace(each.rule, ends_in=max(0.0, each.until - now) if isfinite(each.until) else None)
 
 
-def _draft(terms: Mapping[str, Any]) -> Rule:
-    return StoredRule.read("", json.dumps({key: terms[key] for key in TERMS}), 0).rule
-
-
 def _demand(report: records.WorkerReport, levels: Iterable[Priority]) -> float:
     counts = report.counts
     normal = max(0, counts.calls + counts.refused - counts.low - counts.critical)
-    by_level = {
-        Priority.LOW: counts.low,
-        Priority.NORMAL: normal,
-        Priority.CRITICAL: counts.critical,
-    }
+    by_level = {"low": counts.low, "normal": normal, "critical": counts.critical}
     return sum(by_level[level] for level in levels)

@@ -2,14 +2,16 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from math import inf
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cb_core.calls.catalog import Catalog
 from cb_core.errors import ConfigError, StoreError
-from cb_core.fleet.records import SHEDDING, HistoryEntry, Mode, WorkerReport
+from cb_core.events import SettingsChanged
+from cb_core.fleet.records import SHEDDING, HistoryEntry, WorkerReport, journal_entry
 from cb_core.runtime.status import Status, worst_first
 from cb_core.runtime.worker import Worker
 from cb_core.stores.base import JournalEntry, Report
@@ -18,26 +20,42 @@ from cb_core.util.text import clean_name, clean_note, matches, quoted, scrub
 
 log = logging.getLogger("breakerboard")
 
-Row = TypeVar("Row", Report, JournalEntry)
+Stored = TypeVar("Stored", Report, JournalEntry)
 T = TypeVar("T")
 
 Names = str | Iterable[str]  # A name, a pattern with `*`, or several of either.
 Duration = float | str | timedelta | None
 
 
-class Skim(NamedTuple):
-    notable: list[Status]  # Worst first.
-    calm: list[str]  # The rest: closed, automatic, and without failures.
-    read: Callable[[Collection[str]], list[Status]]
+class Audit(NamedTuple):
+    """Who made a change, and why. It is recorded in the history, the log and an event."""
+
+    action: str
+    actor: str
+    reason: str
+
+    @classmethod
+    def read(cls, action: str, actor: str, reason: str) -> "Audit":
+        actor = clean_note("actor", actor or "") or "code"
+        return cls(action, actor, clean_note("reason", reason or ""))
+
+    def entry(self, worker: Worker, name: str, now: float, **more: Any) -> JournalEntry:
+        return journal_entry(name, now, worker=worker.publisher.worker, **self._asdict(), **more)
+
+    def emit(self, worker: Worker, name: str, details: Mapping[str, Any]) -> None:
+        worker.listeners.emit(SettingsChanged(name, *self, details))
+
+    def __str__(self) -> str:
+        return f"{self.action} by {self.actor}" + (f" ({self.reason})" if self.reason else "")
 
 
 class Statuses:
-    def __init__(self, find: Callable[[], Worker], catalog: Catalog, seen_at: float = inf) -> None:
+    # A change with a later edition than this is not overwritten. The dashboard sets it.
+    _seen_at = inf
+
+    def __init__(self, find: Callable[[], Worker], catalog: Catalog) -> None:
         self._find = find
         self._catalog = catalog
-        # The newest edition that the operator's page showed. A later change is not overwritten.
-        self._seen_at = seen_at
-        self._first_read: float | None = None  # The same, for the page that is being drawn.
 
     def statuses(self, name: Names = "*") -> list[Status]:
         """Return the status across all workers of each known breaker, worst first.
@@ -47,6 +65,7 @@ class Statuses:
         return self._survey(name)[0]
 
     def _survey(self, name: Names) -> tuple[list[Status], dict[str, list[WorkerReport]]]:
+        """Return the statuses, and the workers' reports that they were made from."""
         worker, patterns = self._find(), read_patterns(name)
         stored, stale = self._fetch(None if any("*" in p for p in patterns) else patterns)
         reports = by_name(worker, stored)
@@ -67,42 +86,7 @@ class Statuses:
             self._note_reading()
 
     def _note_reading(self) -> None:
-        view = self._find().view
-        if self._first_read is None:
-            with view.locked():
-                settings = [each.edition for each in view.settings.values()]
-                others = [each.edition for each in view.rules.values()]
-                others += [each.edition for each in view.orders.values()]
-                self._first_read = max([0.0, *settings, *others])
-
-    def _skim(self, *, with_errors: bool) -> Skim:
-        """Like `statuses`, for a page that shows few of many. It reads fewer reports."""
-        worker = self._find()
-        stored, stale = self._fetch(None)
-        rows = defaultdict(list)
-        for row in stored:
-            rows[row.name].append(row)
-
-        def read(names: Collection[str]) -> list[Status]:
-            reports = by_name(worker, [row for name in names for row in rows[name]], names)
-            known = known_names(worker, reports)
-            return [worker.statuses.of(n, reports[n], stale=stale) for n in names if n in known]
-
-        view, now = worker.view, worker.now()
-        with worker.locked():
-            notable = {
-                *(
-                    name
-                    for name, each in view.settings.items()
-                    if each.mode_at(now) is not Mode.AUTO
-                ),
-                *(name for name, cell in worker.states.items() if cell.news),
-                *view.tripped_names(),
-                *view.damaged_names(),
-            }
-        notable.update(row.name for row in stored if not WorkerReport.is_calm(row, with_errors))
-        calm = sorted(known_names(worker, rows) - notable)
-        return Skim(sorted(read(notable), key=worst_first), calm, read)
+        """Called after each read of the store, for a subclass that must know what it has shown."""
 
     def status(self, name: str) -> Status | None:
         """Return one breaker's status across all workers, or None if it is not known."""
@@ -128,16 +112,27 @@ class Statuses:
         # A worker's own transitions reach the store a little late.
         return sorted(entries, key=lambda entry: entry.at, reverse=True)[:most]
 
+    def _has_callers(self, name: str) -> bool:
+        with suppress(StoreError):
+            status = self.status(name)
+            return bool(status and status.rejections)
+        return False
+
+    def _last_success(self, name: str) -> float:
+        worker = self._find()
+        stored: Sequence[Report] = ()
+        with suppress(StoreError):
+            if not worker.sync.is_cut_off:
+                stored = worker.sync.run(lambda: stored_reports(worker, [name]), briefly=True)
+        reports = by_name(worker, stored, [name])[name]
+        return max((report.last_success for report in reports), default=-inf) + worker.view.offset
+
 
 def is_about(entry: HistoryEntry, name: str) -> bool:
     patterns = entry.details.get("breakers")
     if entry.name == SHEDDING != name and isinstance(patterns, list):
         return any(matches(str(pattern), name) for pattern in patterns)
     return entry.name == name
-
-
-def signature(actor: str, reason: str) -> tuple[str, str]:
-    return clean_note("actor", actor or "") or "code", clean_note("reason", reason or "")
 
 
 def read_patterns(names: Names) -> list[str]:
@@ -165,11 +160,9 @@ def by_name(
     others = [report for report in stored if report.worker != own]
     reports = _readable(others, lambda report: WorkerReport.read(report, offset), "report")
     with worker.locked():
-        cells = [
-            worker.states[n]
-            for n in worker.states.keys() & (worker.states if names is None else names)
-        ]
-    reports += [publisher.report(cell) for cell in cells if cell.activity()]
+        wanted = worker.states.keys() & (worker.states if names is None else names)
+        states = [worker.states[name] for name in wanted]
+    reports += [publisher.report(state) for state in states if state.activity()]
     grouped = defaultdict(list)
     for report in reports:
         grouped[report.name].append(report)
@@ -184,14 +177,12 @@ def known_names(worker: Worker, reported: Iterable[str]) -> set[str]:
         return {*worker.states, *stored, *reported}
 
 
-def _readable(rows: Sequence[Row], read: Callable[[Row], T], kind: str) -> list[T]:
+def _readable(rows: Sequence[Stored], read: Callable[[Stored], T], kind: str) -> list[T]:
     found = []
     for row in rows:
         try:
             found.append(read(row))
         except ValueError as error:
-            log.error(
-                "Breaker %s: a stored %s is damaged: %s. It is skipped.",
-                *(quoted(row.name), kind, scrub(str(error)).rstrip(".")),
-            )
+            name, why = quoted(row.name), scrub(str(error)).rstrip(".")
+            log.error("Breaker %s: a stored %s is damaged: %s. It is skipped.", name, kind, why)
     return found

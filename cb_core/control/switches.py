@@ -2,16 +2,17 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from math import inf
 from typing import Any
-from uuid import uuid4
 
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
 from cb_core.config.declaration import REQUIRES_OPT_IN
 from cb_core.control.statuses import (
+    Audit,
     Duration,
     Names,
     Statuses,
@@ -19,20 +20,12 @@ from cb_core.control.statuses import (
     known_names,
     matching,
     read_patterns,
-    signature,
     stored_reports,
 )
 from cb_core.errors import ConfigError
-from cb_core.events import SettingsChanged, StateChanged
+from cb_core.events import StateChanged
 from cb_core.fleet import records, settings_merge
-from cb_core.fleet.records import (
-    BREAKER,
-    CIRCUIT,
-    NO_SETTINGS,
-    SETTINGS,
-    Mode,
-    Settings,
-)
+from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, SETTINGS, Mode, Settings
 from cb_core.fleet.settings_merge import MODE_KEYS
 from cb_core.history import intervals
 from cb_core.history.account import read_spells
@@ -62,46 +55,48 @@ class Switches(Statuses):
         self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
     ) -> list[str]:
         """Refuse every call, until released or for `duration`."""
-        return self._set_mode(name, "force_open", Mode.FORCED_OPEN, duration, actor, reason)
+        return self._set_mode(name, Mode.FORCED_OPEN, duration, actor, reason)
 
     def force_close(
         self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
     ) -> list[str]:
         """Let every call through, however many fail."""
-        return self._set_mode(name, "force_close", Mode.FORCED_CLOSED, duration, actor, reason)
+        return self._set_mode(name, Mode.FORCED_CLOSED, duration, actor, reason)
 
     def shadow(
         self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
     ) -> list[str]:
         """Run the circuit and count what it would refuse, but refuse nothing."""
-        return self._set_mode(name, "shadow", Mode.SHADOW, duration, actor, reason)
+        return self._set_mode(name, Mode.SHADOW, duration, actor, reason)
 
     def release(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
         """Go back to automatic mode."""
-        return self._set_mode(name, "release", Mode.AUTO, None, actor, reason)
+        return self._set_mode(name, Mode.AUTO, None, actor, reason)
 
     def reset(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
         """Close every worker's circuit and forget its calls. The mode and the tuning stay."""
-        token = uuid4().hex
-        return self._change(name, "reset", lambda old, _: {**old, "reset": token}, actor, reason)
+        token = os.urandom(16).hex()
+        audit = Audit.read("reset", actor, reason)
+        return self._change(name, audit, lambda old, _: {**old, "reset": token})
 
     def tune(self, name: Names, *, actor: str = "", reason: str = "", **fields: Any) -> list[str]:
         """Set policy fields over whatever code and settings say."""
         if not fields:
             raise ConfigError("There is nothing to tune: give a field, such as failure_rate=50%.")
-        return self._retune(name, "tune", fields, (), actor, reason)
+        return self._retune(name, Audit.read("tune", actor, reason), fields, ())
 
     def untune(self, name: Names, *fields: str, actor: str = "", reason: str = "") -> list[str]:
         """Give the fields, or all of them, back to code and settings."""
-        return self._retune(name, "untune", {}, fields or None, actor, reason)
+        return self._retune(name, Audit.read("untune", actor, reason), {}, fields or None)
 
     def add(self, name: str, *, actor: str = "", reason: str = "", **fields: Any) -> list[str]:
         """List a breaker ahead of its first call, tuned if fields are given."""
-        return self._retune(clean_name(name), "add", fields, (), actor, reason)
+        return self._retune(clean_name(name), Audit.read("add", actor, reason), fields, ())
 
     def remove(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
         """Drop a breaker's mode and tuning, and unlist it unless code still uses it."""
-        return self._change(name, "remove", lambda old, _: self._require_seen(old), actor, reason)
+        audit = Audit.read("remove", actor, reason)
+        return self._change(name, audit, lambda old, _: self._require_seen(old))
 
     def _restore(self, name: str, old: Settings, *, actor: str, reason: str) -> None:
         """Put back an earlier mode, with its author and end, and the earlier tuning."""
@@ -112,11 +107,13 @@ class Switches(Statuses):
             def edit(current: Mapping[str, Any], _: float) -> Mapping[str, Any]:
                 return {k: v for k, v in current.items() if k not in MODE_KEYS} | mode
 
-            self._change(name, _SWITCH_TO[old.mode], edit, actor, reason)
+            self._change(name, Audit.read(_SWITCH_TO[old.mode], actor, reason), edit)
         if now.tuning != old.tuning:
-            self._retune(name, "tune" if old.tuning else "untune", old.tuning, None, actor, reason)
+            audit = Audit.read("tune" if old.tuning else "untune", actor, reason)
+            self._retune(name, audit, old.tuning, None)
 
     def _require_seen(self, old: Mapping[str, Any]) -> None:
+        """Refuse to overwrite a switch that was made after the operator's page was drawn."""
         # An earlier release writes no "switched".
         moments = (old.get(key) for key in ("switched", "since"))
         if any(isinstance(moment, int | float) and moment > self._seen_at for moment in moments):
@@ -124,29 +121,26 @@ class Switches(Statuses):
             raise ConfigError(f"Since you looked, {old.get('actor')} has switched it to {mode}.")
 
     def _set_mode(
-        self, name: Names, action: str, mode: Mode, duration: Duration, actor: str, reason: str
+        self, name: Names, mode: Mode, duration: Duration, actor: str, reason: str
     ) -> list[str]:
         seconds = values.read("duration", duration, values.duration_or_off)
-        actor, reason = signature(actor, reason)
+        audit = Audit.read(_SWITCH_TO[mode], actor, reason)
 
         def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
             self._require_seen(old)
             until = None if seconds is None else now + seconds
             edition = records.next_edition(json_fields.number(old, "edition", 0), now)
-            said = (mode, now, until, actor, reason, edition)
-            return {**old, **dict(zip(MODE_KEYS, said, strict=True))}
+            new = (mode, now, until, audit.actor, audit.reason, edition)
+            return {**old, **dict(zip(MODE_KEYS, new, strict=True))}
 
-        details = {} if seconds is None else {"duration": seconds}
-        return self._change(name, action, edit, actor, reason, details)
+        return self._change(name, audit, edit, {} if seconds is None else {"duration": seconds})
 
     def _retune(
         self,
         name: Names,
-        action: str,
+        audit: Audit,
         tune: Mapping[str, Any],
         untune: Sequence[str] | None,
-        actor: str,
-        reason: str,
         seen: Mapping[str, str] | None = None,
     ) -> list[str]:
         """Set some fields and drop others, or with `untune=None` all others, in one write.
@@ -168,31 +162,25 @@ class Switches(Statuses):
             return {**old, "tuning": {**kept, **given}}
 
         details = {**given, "untuned": dropped} if dropped else given
-        needs = [guard for guard in REQUIRES_OPT_IN if given.get(guard)]
         fields = [*policy.FIELDS] if untune is None else [*given, *dropped]
-        return self._change(name, action, edit, actor, reason, details, needs, fields)
+        return self._change(name, audit, edit, details, fields)
 
     def _change(
         self,
         name: Names,
-        action: str,
+        audit: Audit,
         edit: Edit,
-        actor: str,
-        reason: str,
         details: Mapping[str, Any] | None = None,
-        needs: Sequence[str] = (),
         fields: Sequence[str] = (),
     ) -> list[str]:
-        """`needs` are guards that call sites must allow. `fields` are tuned or untuned."""
-        worker, patterns = self._find(), read_patterns(name)
-        actor, reason = signature(actor, reason)
-        audit = {"action": action, "actor": actor, "reason": reason, "details": details or {}}
-        names = worker.sync.run(lambda: _write(worker, patterns, edit, audit, needs, fields))
+        """`fields` are the policy fields that are tuned or untuned. `details` has their values."""
+        worker, patterns, details = self._find(), read_patterns(name), details or {}
+        names = worker.sync.run(lambda: _write(worker, patterns, edit, audit, details, fields))
         for key in names:
-            log.info("Breaker %r: %s by %s%s", key, action, actor, f" ({reason})" if reason else "")
-            worker.listeners.emit(SettingsChanged(key, action, actor, reason, details or {}))
-            if cell := worker.states.get(key):
-                cell.announce()
+            log.info("Breaker %r: %s", key, str(audit))
+            audit.emit(worker, key, details)
+            if state := worker.states.get(key):
+                state.announce()
         return names
 
 
@@ -200,8 +188,8 @@ def _write(
     worker: Worker,
     patterns: Sequence[str],
     edit: Edit,
-    audit: Mapping[str, Any],
-    needs: Sequence[str],
+    audit: Audit,
+    details: Mapping[str, Any],
     fields: Sequence[str],
 ) -> list[str]:
     """Make a change, on the sync thread, from a view that has just been refreshed."""
@@ -213,8 +201,8 @@ def _write(
             if not (found := matching([pattern], known)):
                 raise ConfigError(f"No breaker matches {pattern!r}.")
             names.update(found)
-    if needs:
-        _require_leave(worker, sorted(names), needs)
+    if guards := [guard for guard in REQUIRES_OPT_IN if details.get(guard)]:
+        _require_opt_in(worker, sorted(names), guards)
 
     now = worker.store_time()
     data: dict[tuple[str, str], str | None] = {}
@@ -232,10 +220,7 @@ def _write(
             data[BREAKER, name] = None
         elif name not in view.declarations or (BREAKER, name) in view.damaged:
             data[BREAKER, name] = "{}"
-    entries = [
-        records.journal_entry(name, now, worker=worker.publisher.worker, **audit)
-        for name in sorted(names)
-    ]
+    entries = [audit.entry(worker, name, now, details=details) for name in sorted(names)]
     before = {name: view.circuit(name) for name in sorted(names)}
     modes = {name: mode_spell(view.settings.get(name, NO_SETTINGS), worker.now()) for name in names}
     if not view.write(data, entries):
@@ -274,17 +259,18 @@ def _past(old: Settings, new: Mapping[str, Any], now: float, offset: float) -> d
     return {kind: ended[-5:] for kind, ended in past.items() if ended}
 
 
-def _require_leave(worker: Worker, names: Sequence[str], guards: Sequence[str]) -> None:
+def _require_opt_in(worker: Worker, names: Sequence[str], guards: Sequence[str]) -> None:
     """Refuse to tune a guard that would do nothing. A name that no code uses yet may have any."""
     reports = by_name(worker, stored_reports(worker, names))
     for name in names:
-        said = [report.origins.allows for report in reports[name]]
-        said += [each.origins.allows for each in worker.view.declarations.get(name, {}).values()]
-        if cell := worker.states.get(name):
-            said.append(cell.declaration.allows)
+        allowed = [report.origins.allows for report in reports[name]]
+        allowed += [each.origins.allows for each in worker.view.declarations.get(name, {}).values()]
+        if state := worker.states.get(name):
+            allowed.append(state.declaration.allows)
         for guard in guards:
-            if said and not any(guard in allows for allows in said):
+            if allowed and not any(guard in allows for allows in allowed):
                 raise ConfigError(
                     f"Cannot tune {guard} on breaker {name!r}: none of its call sites allows it. "
-                    f"{REQUIRES_OPT_IN[guard]}, so the code must name {guard}= first. A route cannot."
+                    f"{REQUIRES_OPT_IN[guard]}, so the code must name {guard}= first. "
+                    f"Routes do not support {guard}: put it on the call inside the view."
                 )

@@ -1,14 +1,18 @@
-"""Statuses and switches in plain words, for the admin and the command line."""
+"""Text for people to read, shared by the dashboard and the command line."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
+from cb_core.control.components import ComponentStatus, ComponentWorker
 from cb_core.fleet.records import HistoryEntry, Mode
 from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
+from cb_core.parking.parked import Backlog
+from cb_core.replay.replayed import Replayed
 from cb_core.runtime.status import Status
 from cb_core.util import values
 from cb_core.util.text import one_line
@@ -27,39 +31,29 @@ class Switch(NamedTuple):
     action: str  # The method of `Control`.
     label: str
     effect: str
-    done: str
-    timed: bool = False  # Does it take a duration?
+
+    @property
+    def timed(self) -> bool:
+        """Tell whether it takes a duration."""
+        return self.action not in ("release", "reset")
 
 
 SWITCHES = {
     switch.action: switch
     for switch in [
-        Switch("force_open", "Force open", "Refuse every call.", "Forced open", timed=True),
-        Switch(
-            "force_close",
-            "Force closed",
-            "Let every call through, however many fail.",
-            "Forced closed",
-            timed=True,
-        ),
-        Switch(
-            "shadow",
-            "Shadow",
-            "Count what would be refused, but refuse nothing.",
-            "Put in shadow mode",
-            timed=True,
-        ),
-        Switch("release", "Release", "Go back to automatic mode.", "Released"),
-        Switch(
-            "reset",
-            "Reset",
-            "Close the circuit now and forget its failures. The mode stays.",
-            "Reset",
-        ),
+        Switch("force_open", "Force open", "Refuse every call."),
+        Switch("force_close", "Force closed", "Let every call through, however many fail."),
+        Switch("shadow", "Shadow", "Count what would be refused, but refuse nothing."),
+        Switch("release", "Release", "Go back to automatic mode."),
+        Switch("reset", "Reset", "Close the circuit now and forget its failures. The mode stays."),
     ]
 }
 ACTIONS = {
-    **{action: switch.done for action, switch in SWITCHES.items()},
+    "force_open": "Forced open",
+    "force_close": "Forced closed",
+    "shadow": "Put in shadow mode",
+    "release": "Released",
+    "reset": "Reset",
     "tune": "Tuned",
     "untune": "Untuned",
     "add": "Added",
@@ -156,14 +150,8 @@ def _signed(actor: str | None, ends_in: float | None, if_endless: str, reason: s
 def rule_changed(action: str, changed: Rule) -> str:
     done = {"shed": "Shedding", "reshed": "Now shedding", "unshed": "No longer shedding"}[action]
     lasts = "until it is ended" if changed.ends_in is None else f"for {span(changed.ends_in)}"
-    return (
-        f"{done} {rule(changed)} (rule {changed.id}){'' if action == 'unshed' else f', {lasts}'}."
-    )
-
-
-def source(status: Status, field: str) -> str:
-    """Say where a field's value comes from, apart from any tuning."""
-    return status.sources.get(field, "built in")
+    ending = "" if action == "unshed" else f", {lasts}"
+    return f"{done} {rule(changed)} (rule {changed.id}){ending}."
 
 
 def summary(status: Status) -> str:
@@ -291,3 +279,50 @@ def changed(action: str, names: list[str]) -> str:
 
 def _some(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def backlog(each: Backlog) -> str:
+    counts = {"waiting": each.waiting, "flagged": each.flagged, "dead": each.dead}
+    age = "" if each.age is None else f"; the oldest was parked {span(each.age)} ago"
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items() if count) + age
+
+
+def replayed(result: Replayed) -> str:
+    counts = {"failed": result.failed, "now dead": result.dead, "flagged": result.flagged}
+    parts = [f"{count:,} {word}" for word, count in counts.items() if count]
+    refusals = [
+        f" Breaker {name!r} lets none through: {why}." for name, why in result.refused.items()
+    ]
+    summary_text = ", ".join([f"Delivered {parked_calls(result.delivered)}", *parts])
+    return f"{summary_text}; {result.left:,} left.{''.join(refusals)}"
+
+
+def moved(action: str, count: int) -> str:
+    return f"{ACTIONS[action]} {parked_calls(count)}."
+
+
+def ordered(action: str, names: list[str]) -> str:
+    return f"{changed(action, names)} Each worker obeys at its next use."
+
+
+def component(status: ComponentStatus) -> str:
+    """Say what its workers report, or who stopped it."""
+    if status.stopped_by:
+        return f"by {status.stopped_by}" + (f": {status.reason}" if status.reason else "")
+    states = Counter("not used since the order" if w.is_behind else w.state for w in status.workers)
+    counts = ", ".join(f"{count} {state}" for state, count in states.items())
+    return counts or "no worker has used it lately"
+
+
+def in_worker(worker: ComponentWorker) -> str:
+    if worker.is_behind:
+        return f"{worker.state}; obeys the last order at its next use"
+    if worker.retry_after is not None:
+        when = f"in {span(worker.retry_after)}" if worker.retry_after else "at its next use"
+        return f"{worker.state} {when}"
+    return f"{worker.state}: {worker.reason}" if worker.reason else worker.state
+
+
+def last_error(status: ComponentStatus) -> str:
+    failed = [worker for worker in status.workers if worker.last_error]
+    return max(failed, key=lambda worker: worker.since).last_error or "" if failed else ""

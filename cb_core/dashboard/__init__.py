@@ -1,13 +1,13 @@
-"""The control room's pages, written once. The Django admin and the Flask dashboard frame them."""
+"""The control room's pages. The Django admin and the Flask blueprint both serve them."""
 
 from collections.abc import Callable
 from typing import Any
 
-from cb_core.dashboard import accounts, breaker, components, overview, parked, shedding
-from cb_core.dashboard.request import PATHS, Desk, Forbidden, Html, Redirect, Reply, asset
+from cb_core.dashboard import breaker, components, overview, parked, reports, shedding
+from cb_core.dashboard.request import DashboardRequest, Forbidden, Html, Redirect, Reply, asset
 from cb_core.errors import StoreError
 
-__all__ = ["PATHS", "Desk", "Forbidden", "Html", "Redirect", "serve"]
+__all__ = ["Forbidden", "Html", "Redirect", "serve"]
 
 _VIEWS: dict[str, Callable[..., Reply]] = {
     "changelist": overview.overview,
@@ -15,10 +15,10 @@ _VIEWS: dict[str, Callable[..., Reply]] = {
     "shedding": shedding.shedding,
     "parked": parked.parked,
     "components": components.components,
-    "failures": accounts.failures,
-    "report": accounts.report,
-    "styles": lambda desk: asset("room.css"),
-    "script": lambda desk: asset("room.js"),
+    "failures": reports.failures,
+    "report": reports.report,
+    "styles": lambda _: asset("room.css"),
+    "script": lambda _: asset("room.js"),
     "history": breaker.history,
     "delete": breaker.remove,
     "change": breaker.detail,
@@ -26,15 +26,18 @@ _VIEWS: dict[str, Callable[..., Reply]] = {
 _NEEDS = {"add": "add", "delete": "delete"}  # The rest need "view".
 
 
-def serve(page: str, desk: Desk, **arguments: Any) -> Reply:
+def serve(page: str, request: DashboardRequest, **arguments: Any) -> Reply:
     """Answer a request whose CSRF token the framework has checked. It may raise `Forbidden`."""
-    if not (page in ("styles", "script") and any(desk.may.values())):
-        desk.require(_NEEDS.get(page, "view"))
-    if desk.is_post and page != "add":
-        desk.require("change")
+    if not (page in ("styles", "script") and any(request.may.values())):
+        request.require(_NEEDS.get(page, "view"))
+    if request.is_post and page != "add":
+        request.require("change")
     try:
-        return _VIEWS[page](desk, **arguments)
+        return _VIEWS[page](request, **arguments)
+    except breaker.UnknownBreakerError as error:
+        request.flash("warning", str(error))
+        return Redirect(request.url("changelist"))
     except StoreError as error:
-        if desk.is_post:
-            desk.say("error", "The change was not confirmed.")
-        return desk.render("unavailable", "Circuit breakers", error=error)
+        if request.is_post:
+            request.flash("error", "The change was not confirmed.")
+        return request.render("unavailable", "Circuit breakers", error=error)

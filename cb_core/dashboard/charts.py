@@ -61,9 +61,8 @@ def charts(period: Period, series: Sequence[Totals]) -> Charts:
     ]
     slowest = max(step.p99 or 0 for step in steps)
     lines = {key: _line([getattr(step, key) for step in steps], slowest) for key in ("p99", "p50")}
-    return Charts(
-        steps, period.tier.unit, added(step.counts for step in steps), most, slowest, lines
-    )
+    total = added(step.counts for step in steps)
+    return Charts(steps, period.tier.unit, total, most, slowest, lines)
 
 
 def _bars(counts: Counts, most: int) -> list[tuple[str, float, float]]:

@@ -1,10 +1,10 @@
 """The two views for machines: the status as JSON, and Prometheus's metrics."""
 
-import hmac
 from collections.abc import Callable
+from hmac import compare_digest
 
 from cb_core.control.exports import File, as_json
-from cb_core.control.shedding import known_rules
+from cb_core.control.operator import OperatorControl
 from cb_core.errors import ConfigError, StoreError
 from cb_core.registry.base import BaseRegistry
 
@@ -30,26 +30,22 @@ def serve(
 ) -> File:
     """Answer a request that bears the token, or comes from someone who may see the pages."""
     scheme, _, offered = authorization.strip().partition(" ")
-    has_token = (
-        token is not None
-        and scheme.lower() == "bearer"
-        and (hmac.compare_digest(offered.strip().encode(), token.encode()))
-    )
+    is_bearer = scheme.lower() == "bearer"
+    has_token = token and is_bearer and compare_digest(offered.strip().encode(), token.encode())
     if has_token or may_view():
         return view(breakers)
     return File("Forbidden. Log in, or send MONITOR_TOKEN as a bearer token.\n", "text/plain", 403)
 
 
 def status(breakers: BaseRegistry) -> File:
+    control = OperatorControl(breakers.control)
     try:
-        statuses = breakers.control.statuses()
+        statuses = control.statuses()
     except StoreError as error:
         return failed(error, 503)
     is_stale = any(each.stale for each in statuses)
-    rules = known_rules(breakers._worker())
-    return File(
-        as_json({"stale": is_stale, "breakers": statuses, "rules": rules}), "application/json"
-    )
+    content = {"stale": is_stale, "breakers": statuses, "rules": control.cached_rules()}
+    return File(as_json(content), "application/json")
 
 
 def metrics(breakers: BaseRegistry) -> File:
@@ -59,9 +55,8 @@ def metrics(breakers: BaseRegistry) -> File:
         from cb_core.prometheus import BreakerCollector
     except ModuleNotFoundError:
         return File("Install breakerboard with its prometheus extra.\n", "text/plain", 501)
-    return File(
-        generate_latest(BreakerCollector(breakers)), "text/plain; version=0.0.4; charset=utf-8"
-    )
+    content = generate_latest(BreakerCollector(breakers))
+    return File(content, "text/plain; version=0.0.4; charset=utf-8")
 
 
 def failed(error: Exception, code: int) -> File:

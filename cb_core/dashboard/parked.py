@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from cb_core.control import recovery_wording
-from cb_core.dashboard.request import Desk, Redirect, Reply
+from cb_core.control import wording
+from cb_core.dashboard.request import DashboardRequest, Redirect, Reply
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.records import HistoryEntry
 from cb_core.parking.parked import STATES
@@ -19,21 +19,21 @@ ACTIONS = {
 }
 
 
-def parked(desk: Desk) -> Reply:
-    if desk.is_post and (reply := _press(desk)):
+def parked(request: DashboardRequest) -> Reply:
+    if request.is_post and (reply := _submit(request)):
         return reply
-    control, here = desk.control, ("Parked calls", desk.url("parked"))
+    control, here = request.control, ("Parked calls", request.url("parked"))
     try:
-        if desk.asked("call"):
-            call = next(iter(control.parked(ids=desk.asked("call"))), None)
-            shown = call._arguments() if call and desk.may_see_arguments() else None
-            return desk.render("parked_call", "A parked call", here, call=call, arguments=shown)
-        name = clean_name(desk.asked("name")) if desk.asked("name") else None
-        calls = control.parked(name, state=desk.asked("state") or None, limit=MOST_CALLS)
+        if request.param("call"):
+            call = next(iter(control.parked(ids=request.param("call"))), None)
+            shown = call._arguments() if call and request.may_see_arguments() else None
+            return request.render("parked_call", "A parked call", here, call=call, arguments=shown)
+        name = clean_name(request.param("name")) if request.param("name") else None
+        calls = control.parked(name, state=request.param("state") or None, limit=MOST_CALLS)
     except ConfigError as error:
-        desk.say("error", str(error))
+        request.flash("error", str(error))
         return Redirect(here[1])
-    return desk.render(
+    return request.render(
         "parked",
         "Parked calls",
         backlog=control.backlog(),
@@ -41,46 +41,45 @@ def parked(desk: Desk) -> Reply:
         most=MOST_CALLS,
         states=STATES,
         actions=ACTIONS,
-        selected=set(desk.form.getlist("_selected_action")),
-        is_durable=desk.breakers._worker().park_queue.store.durable,
-        entries=recent(desk, *ACTIONS),
+        selected=set(request.form.getlist("_selected_action")),
+        is_durable=request.control.worker.park_queue.store.durable,
+        entries=recent(request, *ACTIONS),
     )
 
 
-def recent(desk: Desk, *actions: str) -> list[HistoryEntry] | None:
+def recent(request: DashboardRequest, *actions: str) -> list[HistoryEntry] | None:
     with suppress(StoreError):
-        entries = desk.control.history(limit=500, operators_only=True)
+        entries = request.control.history(limit=500, operators_only=True)
         return [entry for entry in entries if entry.action in actions][:20]
     return None
 
 
-def _press(desk: Desk) -> Reply | None:
+def _submit(request: DashboardRequest) -> Reply | None:
     # A row's button names its own breaker; the bar above the calls takes the ticked ones.
-    action, _, name = desk.posted("row").partition(":")
-    action, ids = action or desk.posted("action"), desk.form.getlist("_selected_action")
+    action, _, name = request.posted("row").partition(":")
+    action, ids = action or request.posted("action"), request.form.getlist("_selected_action")
     if action == "discard":
-        desk.require("delete")
-        if (name or ids) and "confirmed" not in desk.form:
-            parent = ("Parked calls", desk.url("parked"))
-            return desk.render("discard", "Discard parked calls", parent, name=name, ids=ids)
-    if not desk.attempt(lambda: _carry_out(desk, action, name, ids)):
+        request.require("delete")
+        if (name or ids) and "confirmed" not in request.form:
+            parent = ("Parked calls", request.url("parked"))
+            return request.render("discard", "Discard parked calls", parent, name=name, ids=ids)
+    if not request.attempt(_carry_out, request, action, name, ids):
         return None
-    return Redirect(desk.url("parked") + desk.here().rstrip("?"))
+    return Redirect(request.url("parked") + request.here().rstrip("?"))
 
 
-def _carry_out(desk: Desk, action: str, name: str, ids: list[str]) -> bool:
+def _carry_out(request: DashboardRequest, action: str, name: str, ids: list[str]) -> None:
     if action not in ACTIONS:
         raise ConfigError("Choose what to do.")
     if not (name or ids):
         raise ConfigError("Tick some calls.")
     given: dict[str, Any] = {"name": clean_name(name)} if name else {"ids": ids}
-    given |= {"actor": desk.actor, "reason": desk.posted("reason")}
+    given |= {"actor": request.actor, "reason": request.posted("reason")}
     if action == "replay":
-        result = desk.control.replay(**given, duration=REPLAY_SECONDS)
+        result = request.control.replay(**given, duration=REPLAY_SECONDS)
         is_clean = not (result.failed or result.flagged or result.refused)
-        desk.say("success" if is_clean else "warning", recovery_wording.replayed(result))
-        return True
+        request.flash("success" if is_clean else "warning", wording.replayed(result))
+        return
     if action == "discard" and name:
         given["state"] = "dead"
-    desk.say("success", recovery_wording.moved(action, getattr(desk.control, action)(**given)))
-    return True
+    request.flash("success", wording.moved(action, getattr(request.control, action)(**given)))

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from cb_core.circuit import policy
 from cb_core.circuit.policy import Policy
-from cb_core.control import wording
-from cb_core.dashboard.request import Desk
+from cb_core.control.statuses import Audit
+from cb_core.dashboard.request import DashboardRequest
 from cb_core.errors import ConfigError
 from cb_core.runtime.status import Status
 
@@ -23,27 +23,26 @@ class Box(NamedTuple):
 class PolicyForm:
     """Only what this operator edited is saved, and not if another has changed the same field."""
 
-    def __init__(self, desk: Desk, status: Status | None, *, is_sent: bool) -> None:
-        self._desk = desk
+    def __init__(self, request: DashboardRequest, status: Status | None, *, is_sent: bool) -> None:
+        self._request = request
         self._status = status
         self._errors: dict[str, str] = {}
         self._edited: dict[str, str] = {}
         for name in policy.FIELDS if is_sent else ():
-            typed = "" if desk.posted("undo") == name else desk.posted(name)
-            if typed != desk.posted(f"initial-{name}"):
+            typed = "" if request.posted("undo") == name else request.posted(name)
+            if typed != request.posted(f"initial-{name}"):
                 self._edited[name] = typed
 
     @property
     def boxes(self) -> list[Box]:
         status, boxes = self._status, []
+        in_code = status.declared if status else Policy()
         for name, field in policy.FIELDS.items():
-            declared = policy.show_field(
-                name, getattr(status.declared if status else Policy(), name)
-            )
+            declared = policy.show_field(name, getattr(in_code, name))
             tuned = ""
             if status and name in status.tuned:
                 tuned = policy.show_field(name, getattr(status.policy, name))
-            source = wording.source(status, name) if status else "built in"
+            source = (status.sources if status else {}).get(name, "built in")
             typed, error = self._edited.get(name, tuned), self._errors.get(name, "")
             boxes.append(Box(name, field.help, declared, source, tuned, typed, error))
         return boxes
@@ -60,20 +59,15 @@ class PolicyForm:
             raise ConfigError(" ".join(self._errors.values()))
         return fields
 
-    def save(self) -> bool:
-        desk, status = self._desk, self._status
-        if not (status and self._edited):
-            desk.say("warning", "No field was edited.")
-            return True
+    def save(self, breaker: str) -> None:
+        request = self._request
+        if not self._edited:
+            request.flash("warning", "No field was edited.")
+            return
         untune = [name for name, typed in self._edited.items() if not typed]
         action = "untune" if len(untune) == len(self._edited) else "tune"
-        seen = {name: desk.posted(f"initial-{name}") for name in self._edited}
-        reason = desk.posted("reason")
-        names = desk.attempt(
-            lambda: desk.control._retune(
-                status.name, action, self.edits(), untune, desk.actor, reason, seen
-            )
-        )
-        if names:
-            desk.confirm(action, names, reason)
-        return bool(names)
+        seen = {name: request.posted(f"initial-{name}") for name in self._edited}
+        fields, reason = self.edits(), request.posted("reason")
+        audit = Audit.read(action, request.actor, reason)
+        names = request.control.retune(breaker, audit, fields, untune, seen)
+        request.confirm(action, names, reason)

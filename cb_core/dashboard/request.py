@@ -9,12 +9,13 @@ from datetime import UTC, datetime, tzinfo
 from functools import cache, cached_property
 from importlib.resources import files
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol
 from urllib.parse import quote, urlencode
 
 from cb_core.circuit import policy
-from cb_core.control import Control, recovery_wording, wording
+from cb_core.control import wording
 from cb_core.control.exports import File
+from cb_core.control.operator import OperatorControl
 from cb_core.errors import ConfigError, StoreError
 from cb_core.registry.base import BaseRegistry
 from cb_core.util import values
@@ -22,9 +23,9 @@ from cb_core.util import values
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-T = TypeVar("T")
+P = ParamSpec("P")
 
-# Each page's name and its path under the room's own.
+# Each page's name and its path under the dashboard's URL.
 PATHS = {
     "changelist": "",
     "add": "add/",
@@ -47,7 +48,7 @@ _ESCAPED = re.compile("|".join(_ESCAPES.values()))
 
 
 class Forbidden(Exception):
-    pass
+    """The operator lacks a permission. The framework answers 403."""
 
 
 class Html(NamedTuple):
@@ -71,7 +72,7 @@ class Fields(Protocol):
     def __contains__(self, key: object, /) -> bool: ...
 
 
-class Desk(ABC):
+class DashboardRequest(ABC):
     breakers: BaseRegistry
     base: str  # The overview's URL.
     is_post: bool
@@ -88,48 +89,49 @@ class Desk(ABC):
         """Return the hidden fields that a form must send back."""
 
     @abstractmethod
-    def say(self, level: str, text: str) -> None:
-        """Show a success, warning or error on the next page that is drawn."""
+    def flash(self, level: str, text: str) -> None:
+        """Show a success, warning or error on the next page. A live refresh shows none."""
 
     @abstractmethod
     def may_see_arguments(self) -> bool:
-        """Those of parked calls, which may hold customers' data."""
+        """Tell whether parked calls' arguments may be shown. They may hold customers' data."""
 
     def confirm(self, action: str, names: Sequence[str], reason: str) -> None:
         """Tell the operator of a change that the store took."""
-        self.say("success", wording.changed(action, list(names)))
+        self.flash("success", wording.changed(action, list(names)))
 
     def require(self, permission: str) -> None:
         if not self.may[permission]:
             raise Forbidden
 
     @cached_property
-    def control(self) -> Control:
+    def control(self) -> OperatorControl:
         """It refuses to overwrite what others have changed since the form was drawn."""
         seen = inf
         with suppress(ValueError):
             seen = values.number(self.posted("seen"))
-        return Control(self.breakers._worker, self.breakers._catalog, seen)
+        return OperatorControl(self.breakers.control, seen)
 
     def seen(self) -> str:
         """Return what a form sends back to say how new the page was."""
-        return repr(self.control._first_read or 0.0)
+        return repr(self.control.shown_edition or 0.0)
 
     def posted(self, key: str) -> str:
         return self.form.get(key, "").strip()
 
-    def asked(self, key: str) -> str:
+    def param(self, key: str) -> str:
         return self.query.get(key, "").strip()
 
-    def attempt(self, change: Callable[[], T]) -> T | None:
-        """Make a change, or say why it was not made and return None."""
+    def attempt(self, change: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> bool:
+        """Make a change, or show why it was not made and return False."""
         try:
-            return change()
+            change(*args, **kwargs)
+            return True
         except ConfigError as error:
-            self.say("error", f"{error} Nothing was changed.")
+            self.flash("error", f"{error} Nothing was changed.")
         except StoreError as error:
-            self.say("error", f"The change was not confirmed. {error}")
-        return None
+            self.flash("error", f"The change was not confirmed. {error}")
+        return False
 
     def url(self, page: str, name: str = "", **query: str) -> str:
         if name in (".", ".."):  # A browser would resolve these. Names are trimmed when read.
@@ -142,7 +144,7 @@ class Desk(ABC):
 
     def here(self, **changes: object) -> str:
         """Link to this page with another query."""
-        query = {**{key: self.query[key] for key in self.query}, **changes}
+        query = {**dict(self.query.items()), **changes}
         return "?" + urlencode({key: value for key, value in query.items() if value})
 
     def when(self, moment: datetime, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
@@ -151,12 +153,8 @@ class Desk(ABC):
     def render(
         self, page: str, title: str, parent: tuple[str, str] | None = None, **context: Any
     ) -> Html:
-        store = self.breakers._worker().store
-        body = (
-            templates()
-            .get_template(f"{page}.html")
-            .render({"stale": "", **context}, desk=self, may=self.may, page=page, store=store)
-        )
+        context = {"stale": "", **context, "page": page, "store": self.control.worker.store}
+        body = templates().get_template(f"{page}.html").render(context, request=self, may=self.may)
         return Html(title, body, parent)
 
 
@@ -185,7 +183,5 @@ def templates() -> "Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(
-        words=wording, recovery=recovery_wording, values=values, policy=policy
-    )
+    environment.globals.update(words=wording, values=values, policy=policy)
     return environment

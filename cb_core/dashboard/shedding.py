@@ -5,38 +5,40 @@ from typing import Any
 from cb_core.control import wording
 from cb_core.control.shedding import Preview
 from cb_core.dashboard import switching
-from cb_core.dashboard.request import Desk, Redirect, Reply
+from cb_core.dashboard.request import DashboardRequest, Redirect, Reply
 from cb_core.errors import ConfigError
 from cb_core.fleet.records import SHEDDING
 from cb_core.fleet.shed_rule import Rule, read_terms
 from cb_core.util import values
+
+Values = dict[str, Any]  # Of the form, by field.
 
 MOST_HITS = 50  # In the preview's table.
 RECENT_ENTRIES = 20
 _TEXTS = ("share", "breakers", "services", "slower_than", "duration", "reason")
 
 
-def shedding(desk: Desk) -> Reply:
-    done = Redirect(desk.url("shedding"))
-    is_sent = desk.is_post and "unshed" not in desk.form
-    if desk.is_post and not is_sent and switching.end_rule(desk):
+def shedding(request: DashboardRequest) -> Reply:
+    done = Redirect(request.url("shedding"))
+    is_sent = request.is_post and "unshed" not in request.form
+    if request.is_post and not is_sent and request.attempt(switching.end_rule, request):
         return done
-    rules = desk.control.rules()
-    edited = next((rule for rule in rules if rule.id == desk.asked("rule")), None)
-    if desk.asked("rule") and not edited:
-        if not desk.is_live:
-            desk.say("error", "That rule has ended. Nothing was changed.")
+    rules = request.control.rules()
+    edited = next((rule for rule in rules if rule.id == request.param("rule")), None)
+    if request.param("rule") and not edited:
+        request.flash("error", "That rule has ended. Nothing was changed.")
         return done
 
-    drawn = _drawn(desk, edited)
-    touched = _touched(desk) if is_sent else {}
+    drawn = _initial(request, edited)
+    touched = _touched(request) if is_sent else {}
     typed = {**drawn, **touched}
-    # After a refusal, which says what changed, the rule counts as seen. After a preview, not.
-    seen = desk.posted("seen") if is_sent and "save" not in desk.form else desk.seen()
-    if is_sent and "save" in desk.form and _save(desk, typed, touched, edited):
+    # A refused save shows the other operator's change, so it counts as seen. A preview does not.
+    seen = request.posted("seen") if is_sent and "save" not in request.form else request.seen()
+    is_saved = is_sent and "save" in request.form
+    if is_saved and request.attempt(_save, request, typed, touched, edited):
         return done
-    preview, problem = _preview(desk, typed)
-    return desk.render(
+    preview, problem = _preview(request, typed)
+    return request.render(
         "shedding",
         "Change a rule" if edited else "Load shedding",
         ("Load shedding", done.url) if edited else None,
@@ -48,18 +50,18 @@ def shedding(desk: Desk) -> Reply:
         preview=preview,
         problem=problem,
         most_hits=MOST_HITS,
-        entries=desk.control.history(SHEDDING, limit=RECENT_ENTRIES),
+        entries=request.control.history(SHEDDING, limit=RECENT_ENTRIES),
     )
 
 
-def _touched(desk: Desk) -> dict[str, Any]:
+def _touched(request: DashboardRequest) -> Values:
     """Return what the operator edited. The rest follows the rule, whoever has changed it."""
-    sent: dict[str, Any] = {key: desk.posted(key) for key in _TEXTS}
-    sent["priorities"] = desk.form.getlist("priorities")
+    sent: Values = {key: request.posted(key) for key in _TEXTS}
+    sent["priorities"] = request.form.getlist("priorities")
     return {
         key: value
         for key, value in sent.items()
-        if f"initial-{key}" not in desk.form or _text(value) != desk.posted(f"initial-{key}")
+        if f"initial-{key}" not in request.form or _text(value) != request.posted(f"initial-{key}")
     }
 
 
@@ -67,10 +69,10 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else " ".join(value)
 
 
-def _drawn(desk: Desk, rule: Rule | None) -> dict[str, Any]:
-    typed: dict[str, Any] = dict.fromkeys(_TEXTS, "")
+def _initial(request: DashboardRequest, rule: Rule | None) -> Values:
+    typed: Values = dict.fromkeys(_TEXTS, "")
     if rule is None:
-        return {**typed, "breakers": desk.asked("breakers"), "priorities": ["low", "normal"]}
+        return {**typed, "breakers": request.param("breakers"), "priorities": ["low", "normal"]}
     return {
         **typed,
         "share": values.show_share(rule.share),
@@ -82,7 +84,7 @@ def _drawn(desk: Desk, rule: Rule | None) -> dict[str, Any]:
     }
 
 
-def _terms(typed: dict[str, Any], share: str) -> dict[str, Any]:
+def _terms(typed: Values, share: str) -> Values:
     if not share:
         raise ConfigError("Give the share of calls to refuse, such as 40%.")
     if not typed["priorities"]:
@@ -94,25 +96,20 @@ def _terms(typed: dict[str, Any], share: str) -> dict[str, Any]:
     )
 
 
-def _preview(desk: Desk, typed: dict[str, Any]) -> tuple[Preview | None, str]:
+def _preview(request: DashboardRequest, typed: Values) -> tuple[Preview | None, str]:
     try:
-        return desk.control._preview(_terms(typed, typed["share"] or "100%")), ""
+        return request.control.preview(_terms(typed, typed["share"] or "100%")), ""
     except ConfigError as error:
         return None, str(error)
 
 
-def _save(desk: Desk, typed: dict[str, Any], touched: dict[str, Any], edited: Rule | None) -> bool:
-    def change() -> Rule:
-        terms = _terms(typed, typed["share"])
-        given = {key: terms[key] for key in terms if key in touched or not edited}
-        given |= {"actor": desk.actor, "reason": typed["reason"]}
-        if typed["duration"]:
-            given["duration"] = typed["duration"]
-        return desk.control.reshed(edited.id, **given) if edited else desk.control.shed(**given)
-
-    rule = desk.attempt(change)
-    if rule:
-        desk.say("success", wording.rule_changed("reshed" if edited else "shed", rule))
-        for warning in desk.control._warnings(rule):
-            desk.say("warning", warning)
-    return bool(rule)
+def _save(request: DashboardRequest, typed: Values, touched: Values, edited: Rule | None) -> None:
+    control, terms = request.control, _terms(typed, typed["share"])
+    given = {key: terms[key] for key in terms if key in touched or not edited}
+    given |= {"actor": request.actor, "reason": typed["reason"]}
+    if typed["duration"]:
+        given["duration"] = typed["duration"]
+    rule = control.reshed(edited.id, **given) if edited else control.shed(**given)
+    request.flash("success", wording.rule_changed("reshed" if edited else "shed", rule))
+    for warning in control.rule_warnings(rule):
+        request.flash("warning", warning)

@@ -1,48 +1,38 @@
-"""What the buttons do that several pages have."""
+"""Handlers for the buttons that several pages share. They raise what `control` raises."""
 
 from collections.abc import Sequence
 
 from cb_core.circuit.machine import State
 from cb_core.control import wording
-from cb_core.dashboard.request import Desk
+from cb_core.dashboard.request import DashboardRequest
 from cb_core.errors import ConfigError
 from cb_core.fleet.records import Mode
 from cb_core.runtime.status import Status
 from cb_core.util.text import clean_name
 
 
-def switch(desk: Desk, action: str, names: Sequence[str]) -> bool:
-    reason, duration = desk.posted("reason"), desk.posted("duration")
-
-    def change() -> list[str]:
-        chosen = wording.SWITCHES.get(action)
-        if chosen is None:
-            raise ConfigError("Choose a switch.")
-        if not names:
-            raise ConfigError("Tick the breakers to switch.")
-        if duration and not chosen.timed:
-            raise ConfigError(f"{chosen.label} takes no duration.")
-        options = {"duration": duration} if duration else {}
-        # clean_name refuses a pattern: the operator has seen only these names.
-        changed: list[str] = getattr(desk.control, action)(
-            list(map(clean_name, names)), actor=desk.actor, reason=reason, **options
-        )
-        return changed
-
-    if changed := desk.attempt(change):
-        desk.confirm(action, changed, reason)
-    return bool(changed)
+def switch(request: DashboardRequest, action: str, names: Sequence[str]) -> None:
+    reason, duration = request.posted("reason"), request.posted("duration")
+    chosen = wording.SWITCHES.get(action)
+    if chosen is None:
+        raise ConfigError("Choose a switch.")
+    if not names:
+        raise ConfigError("Tick the breakers to switch.")
+    if duration and not chosen.timed:
+        raise ConfigError(f"{chosen.label} takes no duration.")
+    options = {"duration": duration} if duration else {}
+    names = list(map(clean_name, names))  # It refuses a pattern: the operator saw only these.
+    names = getattr(request.control, action)(names, actor=request.actor, reason=reason, **options)
+    request.confirm(action, names, reason)
 
 
-def end_rule(desk: Desk) -> bool:
-    rule = desk.attempt(lambda: desk.control.unshed(desk.posted("unshed"), actor=desk.actor))
-    if rule:
-        desk.say("success", wording.rule_changed("unshed", rule))
-    return bool(rule)
+def end_rule(request: DashboardRequest) -> None:
+    rule = request.control.unshed(request.posted("unshed"), actor=request.actor)
+    request.flash("success", wording.rule_changed("unshed", rule))
 
 
 def likely_switches(status: Status) -> list[wording.Switch]:
-    """Those that an operator is most likely to want. The breaker's page has them all."""
+    """Return the switches for a row of the overview. The breaker's page has them all."""
     actions = [] if status.mode is Mode.FORCED_OPEN else ["force_open"]
     if status.mode is not Mode.AUTO:
         actions.append("release")

@@ -3,13 +3,12 @@
 import math
 from base64 import b64decode, b64encode
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from enum import Enum
-from functools import cache
+from functools import lru_cache, partial
 from typing import Any
 from uuid import UUID
-from zoneinfo import ZoneInfo, available_timezones
 
 DEEPEST = 50
 TAG = "$"  # An object with this key stands for a value that JSON lacks: {"$": [kind, data]}.
@@ -56,16 +55,19 @@ def _write_moment(moment: datetime | time) -> list[Any]:
     return [moment.isoformat(), moment.fold, getattr(moment.tzinfo, "key", None)]
 
 
-def _read_moment(kind: type[datetime] | type[time]) -> Callable[[Any], datetime | time]:
-    def read(data: Any) -> datetime | time:
-        text, fold, zone = data
-        moment = kind.fromisoformat(text).replace(fold=fold)
-        return moment.replace(tzinfo=ZoneInfo(zone)) if zone and zone in _zones() else moment
-
-    return read
+def _read_moment(kind: type[datetime] | type[time], data: Any) -> datetime | time:
+    text, fold, key = data
+    moment = kind.fromisoformat(text).replace(fold=fold)
+    return moment.replace(tzinfo=zone) if key and (zone := _time_zone(key)) else moment
 
 
-_zones = cache(available_timezones)
+@lru_cache(1000)
+def _time_zone(key: str) -> tzinfo | None:
+    import zoneinfo  # It is slow to import, and few arguments need it.
+
+    return zoneinfo.ZoneInfo(key) if key in zoneinfo.available_timezones() else None
+
+
 _COLLECTIONS = (tuple, set, frozenset)
 # How each is written and read.
 _SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -74,8 +76,8 @@ _SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     UUID: (str, UUID),
     bytes: (lambda raw: b64encode(raw).decode(), lambda text: b64decode(text, validate=True)),
     date: (date.isoformat, date.fromisoformat),
-    datetime: (_write_moment, _read_moment(datetime)),
-    time: (_write_moment, _read_moment(time)),
+    datetime: (_write_moment, partial(_read_moment, datetime)),
+    time: (_write_moment, partial(_read_moment, time)),
     timedelta: (lambda d: [d.days, d.seconds, d.microseconds], lambda parts: timedelta(*parts)),
 }
 _WRITTEN_AS_TEXT = ("float", "Decimal", "UUID", "bytes", "date")

@@ -1,7 +1,7 @@
 """How a replayer holds back from a dependency that fails, or that asks it to slow down.
 
-A failed replay moves no circuit, since its payload may be at fault. So no circuit stops a replayer
-in an outage that only it has seen, and it must stop by itself.
+A failed replay does not count against the circuit, since its payload may be at fault. So in an
+outage that only the replayer has seen the circuit stays closed, and the replayer must pause itself.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from math import inf
 
 from cb_core.circuit.policy import Policy
 
-MOST_IN_A_ROW = 5  # Failures, or requests to slow down, after which a breaker's calls are left.
+MOST_IN_A_ROW = 5  # Failures, or requests to slow down, after which a replayer pauses.
 _LONGEST_RETRY_AFTER = 3600.0
 _LONGEST_GUESS = 60.0  # For a 429 that has no Retry-After.
 _LEAST_GAP, _LONGEST_GAP = 0.02, 10.0
@@ -59,7 +59,7 @@ class Backoff:
         self.failures, self.pauses, self.paused_until = 0, self.pauses + 1, now + seconds
 
     def throttled(self, retry_after: float) -> float:
-        """Take in a request to wait, and return the seconds that it stands for."""
+        """Count a 429 or a Retry-After, and return the seconds to wait."""
         guess = min(2.0 ** min(self.throttles, 20), _LONGEST_GUESS)
         self.throttles += 1
         return min(retry_after or guess, _LONGEST_RETRY_AFTER)

@@ -1,4 +1,4 @@
-"""The `park` fallback as code names it, its receipt, and a call's id."""
+"""The `park` fallback and its options, the receipt that it returns, and `idempotency_key`."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

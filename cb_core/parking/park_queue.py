@@ -1,4 +1,4 @@
-"""One worker's way to its parked calls."""
+"""Reads and writes the queue of parked calls."""
 
 import heapq
 from collections import defaultdict
@@ -32,17 +32,16 @@ class ParkQueue:
     def __init__(self, store: Store, now: Callable[[], float], locked: Locked) -> None:
         self._locked = locked
         self.origin = store
-        self.now = now  # By the breakers' store.
-        # A framework's way to give each replayed call what a request would have.
+        self.now = now  # By the clock of the breakers' store, which may not be the park store.
+        # Entered around each replayed call. Flask puts its app context here, for example.
         self.around_replay: Callable[[], AbstractContextManager[object]] = nullcontext
         self.backoffs: defaultdict[str, Backoff] = defaultdict(Backoff)  # They outlast a replay.
         self._store: ParkStore | None = None
         self._allowed: dict[tuple[str, int], int] = {}  # Calls until a backlog is counted again.
         self._last_place = 0
         self._warnings = Warnings()
-        self._health = PerProcess(
-            lambda: StoreHealth(lambda: self.ask(methodcaller("ping")), locked)
-        )
+        ping = methodcaller("ping")
+        self._health = PerProcess(lambda: StoreHealth(lambda: self.ask(ping), locked))
 
     @property
     def store(self) -> ParkStore:
@@ -53,30 +52,29 @@ class ParkQueue:
     def is_open(self) -> bool:
         return self._store is not None
 
-    def ask(self, question: Callable[[ParkStore], T]) -> T:
-        """Return the store's answer, or raise `StoreError`."""
+    def ask(self, operation: Callable[[ParkStore], T]) -> T:
+        """Run an operation on the store. It retries a busy store, and raises only `StoreError`."""
         try:
-            return retry_while_busy(lambda: question(self.store), BUSY_SECONDS)
+            return retry_while_busy(lambda: operation(self.store), BUSY_SECONDS)
         except Exception as error:
             if is_abort(error):
                 raise
             kind = UnknownResultError if isinstance(error, UnknownResultError) else StoreError
-            raise kind(
-                f"Cannot use {self._store or self.origin}: {describe_store_error(error)}."
-            ) from None
+            why = describe_store_error(error)
+            raise kind(f"Cannot use {self._store or self.origin}: {why}.") from None
 
-    def _ask_for_a_caller(self, question: Callable[[ParkStore], T]) -> T:
+    def _ask_unless_down(self, operation: Callable[[ParkStore], T]) -> T:
         with self._health.get().unless_down():
-            return self.ask(question)
+            return self.ask(operation)
 
     def add(self, id: str, name: str, call: str, error: str, most: int) -> None:
         """Store a call, or raise `StoreError`."""
         self.ask(lambda store: store.check_caller())
-        self._take_room(name, most)
+        self._check_backlog(name, most)
         now = self.now()
         notes = Notes().with_error(now, error).write()
-        row = Row(id, name, WAITING, self.back(id), now, 1, notes, call)
-        self._ask_for_a_caller(lambda store: store.add(row))
+        row = Row(id, name, WAITING, self.place_at_back(id), now, 1, notes, call)
+        self._ask_unless_down(lambda store: store.add(row))
         for parked in list(watchers.values()):
             parked.append((self, id))
         if not self.store.durable:
@@ -86,19 +84,19 @@ class ParkQueue:
                 "this process ends, and no other can replay it. Give the registry a park_store.",
             )
 
-    def _take_room(self, name: str, most: int) -> None:
+    def _check_backlog(self, name: str, most: int) -> None:
         # Counting a long backlog is slow, and a stored count would be one row that every
-        # transaction waits for. So each count buys this process a hundredth of the room left.
+        # transaction waits for. So this process counts again after using 1% of the room left.
         with self._locked():
             allowed = self._allowed[name, most] = self._allowed.get((name, most), 0) - 1
         if allowed < 0:
-            held = self._ask_for_a_caller(lambda store: store.count(name))
+            held = self._ask_unless_down(lambda store: store.count(name))
             if held >= most:
                 raise StoreError(f"Its backlog has {held:,} calls, and max_backlog is {most:,}.")
             self._allowed[name, most] = (most - held - 1) // 100
 
-    def back(self, id: str, behind: str = "") -> str:
-        """Return a place at the back of the queue, whatever the clocks say of `behind`."""
+    def place_at_back(self, id: str, behind: str = "") -> str:
+        """Return a place at the back of the queue, and after `behind` even if clocks disagree."""
         with self._locked():
             last = max(self._last_place, int(behind[:_TIME_DIGITS] or "0", 16))
             self._last_place = micros = max(last + 1, int(self.now() * 1e6))
@@ -107,16 +105,13 @@ class ParkQueue:
     def walk(
         self, piles: Iterable[Pile], is_wanted: Callable[[str], bool] = bool, page: int = PAGE
     ) -> Iterator[Row]:
-        """Give the rows that the piles held, in order, for as long as their breaker is wanted."""
+        """Yield the rows that the piles held, in order, for as long as their breaker is wanted."""
 
         def rows(pile: Pile) -> Iterator[Row]:
             after = ""
             while after < pile.last_place and is_wanted(pile.name):
-                found = self._page(pile, after, page)
+                found = self.ask(methodcaller("rows", pile.name, pile.state, after, page))
                 yield from (row for row in found if row.place <= pile.last_place)
                 after = found[-1].place if found else pile.last_place
 
         return heapq.merge(*map(rows, piles), key=attrgetter("place"))
-
-    def _page(self, pile: Pile, after: str, size: int) -> list[Row]:
-        return list(self.ask(lambda store: store.rows(pile.name, pile.state, after, size)))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from cb_core.parking import arguments
@@ -15,6 +16,8 @@ FORMAT = 1  # Of a call's JSON.
 WAITING, FLAGGED, DEAD = STATES = ("waiting", "flagged", "dead")
 _SHOWN = 1000  # Characters of each argument.
 KEPT_ERRORS = 10  # The first, which is why it was parked, and the newest.
+_COUNTS = ("attempts", "strikes", "own_waits")
+_FLAGS = ("is_outrun", "is_claimed", "is_throttled", "holds_others")
 
 
 class Payload(NamedTuple):
@@ -49,14 +52,14 @@ class Payload(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """`due` goes by the parked calls' store. Other times go by the breakers' store."""
+    """A call's replay history. `due` is by the park store's clock, errors by the main store's."""
 
     errors: Sequence[tuple[float, str]] = ()
     attempts: int = 0  # Replays that failed,
     strikes: int = 0  # and those of them that count toward the limit.
     is_outrun: bool = False  # Another call has succeeded since its last error.
     is_claimed: bool = False
-    due: float = 0.0  # When its lease ends, or else its rest after a failure.
+    due: float = 0.0  # When its lease ends, or else when it may be tried again.
     problem: str = ""  # Why it is flagged, or is dead without having failed.
     is_throttled: bool = False  # The dependency asked it to wait until `due`,
     holds_others: bool = False  # and the breaker's other calls wait with it.
@@ -75,23 +78,15 @@ class Notes(NamedTuple):
         """Damaged notes count as none: they must not keep a call from being delivered."""
         with suppress(ValueError, TypeError):
             fields = json_fields.load(data)
+            number, text, get = json_fields.number, json_fields.text, json_fields.get
+            errors = [
+                (number({"at": at}, "at", 0), text({"text": error}, "text"))
+                for at, error in get(fields, "errors", list, [])
+            ]
+            rest: dict[str, Any] = {key: int(number(fields, key, 0)) for key in _COUNTS}
+            rest |= {key: get(fields, key, bool, False) for key in _FLAGS}
             return cls(
-                errors=[
-                    (
-                        json_fields.number({"at": at}, "at", 0),
-                        json_fields.text({"text": text}, "text"),
-                    )
-                    for at, text in json_fields.get(fields, "errors", list, [])
-                ],
-                attempts=int(json_fields.number(fields, "attempts", 0)),
-                strikes=int(json_fields.number(fields, "strikes", 0)),
-                is_outrun=json_fields.get(fields, "is_outrun", bool, False),
-                is_claimed=json_fields.get(fields, "is_claimed", bool, False),
-                due=json_fields.number(fields, "due", 0),
-                problem=json_fields.text(fields, "problem"),
-                is_throttled=json_fields.get(fields, "is_throttled", bool, False),
-                holds_others=json_fields.get(fields, "holds_others", bool, False),
-                own_waits=int(json_fields.number(fields, "own_waits", 0)),
+                errors, due=number(fields, "due", 0), problem=text(fields, "problem"), **rest
             )
         return cls()
 
@@ -125,14 +120,12 @@ class ParkedCall:
         except ValueError as error:
             payload, problem = Payload("", (), {}, None), f"It cannot be read: {error}."
         return cls(
-            *(
-                row.id,
-                row.name,
-                payload.function,
-                row.state,
-                json_fields.utc(row.parked_at),
-                notes.attempts,
-            ),
+            id=row.id,
+            name=row.name,
+            function=payload.function,
+            state=row.state,
+            parked_at=json_fields.utc(row.parked_at),
+            attempts=notes.attempts,
             errors=[(json_fields.utc(at), text) for at, text in notes.errors],
             problem=problem or None,
             args=tuple(payload.args),
@@ -142,12 +135,10 @@ class ParkedCall:
 
     def _arguments(self) -> list[str]:
         """Return them for a person to read, without what looks like a secret."""
-        names = [*(f"{name}=" for name in self._positional), *[""] * len(self.args)]
-        pairs = [
-            *zip(names, self.args, strict=False),
-            *((f"{k}=", v) for k, v in self.kwargs.items()),
-        ]
-        return [scrub(f"{name}{value!r}", _SHOWN, keep_uuids=True) for name, value in pairs]
+        names = chain((f"{name}=" for name in self._positional), repeat(""))
+        texts = [f"{name}{value!r}" for name, value in zip(names, self.args, strict=False)]
+        texts += [f"{name}={value!r}" for name, value in self.kwargs.items()]
+        return [scrub(text, _SHOWN, keep_uuids=True) for text in texts]
 
 
 @dataclass(frozen=True, slots=True)

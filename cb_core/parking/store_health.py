@@ -30,7 +30,7 @@ class StoreHealth:
 
     @contextmanager
     def unless_down(self) -> Iterator[None]:
-        """Raise `StoreError` at once if the store is down, and else learn from the block."""
+        """Raise `StoreError` if the store is down, and start checking it if the block fails."""
         self._last_call = began = time.monotonic()
         if began < self._down_until:
             raise StoreError(f"The store was not tried, since it is down. {self._why}")

@@ -37,7 +37,7 @@ class ReplayQueue:
         return self._front.popleft()
 
     def put_first(self, row: Row) -> None:
-        """Give a row that was popped once more."""
+        """Return a popped row to the front."""
         self._front.appendleft(row)
 
     def put_last(self, row: Row) -> None:

@@ -7,9 +7,9 @@ first call's own. The rows keep the result, so that other replayers act on it to
 from collections import defaultdict
 
 from cb_core.parking.parked import WAITING, Notes, revised
-from cb_core.replay.answers import AskedWait
-from cb_core.replay.attempts import Attempt, AttemptLog
+from cb_core.replay.deliveries import Delivery, DeliveryLog
 from cb_core.replay.queue import ReplayQueue
+from cb_core.replay.results import RequestedWait
 from cb_core.runtime.worker import Worker
 from cb_core.stores.parking import Row
 
@@ -23,37 +23,37 @@ _FREE_WAITS = 1  # Own waits that do not count: a quota can renew just after it 
 class Throttling:
     """For one pass of a replayer."""
 
-    def __init__(self, worker: Worker, attempts: AttemptLog, rate: float | None) -> None:
-        self._worker, self._attempts, self._rate = worker, attempts, rate
+    def __init__(self, worker: Worker, deliveries: DeliveryLog, rate: float | None) -> None:
+        self._worker, self._deliveries, self._rate = worker, deliveries, rate
         # Calls that were asked to wait, with no call delivered since.
         self._undecided: defaultdict[str, list[Row]] = defaultdict(list)
 
-    def is_in_doubt(self, name: str) -> bool:
+    def is_undecided(self, name: str) -> bool:
         """Tell whether one more request to wait would make all the breaker's calls wait."""
         return any(not Notes.read(row.notes).own_waits for row in self._undecided[name])
 
     def must_wait(self, queue: ReplayQueue, row: Row, notes: Notes) -> bool:
-        """For a call that was asked to wait earlier, perhaps in another process."""
-        rest = notes.due - self._attempts.store_time()
+        """Tell whether to skip a call that was asked to wait, perhaps in another process."""
+        rest = notes.due - self._deliveries.store_time()
         if rest <= _CLOCK_MARGIN:
-            needs_a_test = self.is_in_doubt(queue.name) or queue.backoff.throttles >= _STREAK
-            if gives_way := needs_a_test and queue.may_postpone:
+            needs_a_test = self.is_undecided(queue.name) or queue.backoff.throttles >= _STREAK
+            if is_postponed := needs_a_test and queue.may_postpone:
                 queue.put_last(row)  # A call that was never refused is a better test.
-            return gives_way
+            return is_postponed
         if notes.holds_others:
             self._hold(queue, row, rest)
         elif not notes.is_outrun:
             self._undecided[queue.name].append(row)
-            if notes.errors and self._attempts.last_success(queue.name) > notes.errors[-1][0]:
+            if notes.errors and self._deliveries.last_success(queue.name) > notes.errors[-1][0]:
                 self._mark_as_own([self._undecided[queue.name].pop()])
         return True
 
     def delivered(self, name: str) -> None:
         self._mark_as_own(self._undecided.pop(name, []))
 
-    def refused(self, attempt: Attempt, why: str, asked: AskedWait) -> None:
-        """The call keeps its place, unless this happens to it again."""
-        queue, claim, before, function = attempt
+    def refused(self, delivery: Delivery, why: str, asked: RequestedWait) -> None:
+        """Record a 429 or a Retry-After. The call keeps its place, unless it had one before."""
+        queue, claim, before, function = delivery
         wait = queue.backoff.throttled(asked.seconds)
         was_own = before.is_throttled and before.is_outrun
         own_waits = before.own_waits + was_own
@@ -61,23 +61,23 @@ class Throttling:
             _SHORT_WAIT if queue.peek() else LONGEST_WAIT
         )
         goes_on = not (asked.seconds or before.is_throttled) and queue.backoff.throttles > _STREAK
-        holds_others = is_short or goes_on or (not own_waits and self.is_in_doubt(queue.name))
+        holds_others = is_short or goes_on or (not own_waits and self.is_undecided(queue.name))
         if holds_others or (asked.is_quota and not own_waits):
             queue.backoff.slow_down(self._rate)
 
         # A 429 never counts: it may be a quota for one recipient.
         counts = was_own and own_waits > _FREE_WAITS and not asked.is_quota
-        notes = self._attempts.after_failure(attempt, why, may_count=counts)._replace(
+        notes = self._deliveries.after_failure(delivery, why, may_count=counts)._replace(
             is_throttled=True,
             holds_others=holds_others,
             own_waits=own_waits,
-            due=self._attempts.store_time() + wait,
+            due=self._deliveries.store_time() + wait,
         )
         if before.is_throttled:
-            row = self._attempts.put_back(claim, notes, function)
+            row = self._deliveries.put_back(claim, notes, function)
         else:
             row = revised(claim, notes, WAITING)
-            row = row if self._attempts.write(row) else None
+            row = row if self._deliveries.write(row) else None
         if holds_others:
             self._hold(queue, None if before.is_throttled else row, wait)
         elif row:
@@ -92,11 +92,5 @@ class Throttling:
                 queue.put_first(each)
 
     def _mark_as_own(self, rows: list[Row]) -> None:
-        now, noted = self._attempts.store_time(), [(row, Notes.read(row.notes)) for row in rows]
-        self._attempts.write(
-            *(
-                revised(row, notes._replace(is_outrun=True), WAITING)
-                for row, notes in noted
-                if now < notes.due
-            )
-        )
+        now = self._deliveries.store_time()
+        self._deliveries.write_outrun(rows, lambda _, notes: now < notes.due)

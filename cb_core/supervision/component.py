@@ -3,14 +3,13 @@
 import logging
 import os
 from collections.abc import Callable
-from types import TracebackType
 from typing import Generic, Protocol, TypeVar, cast
 
 from cb_core.errors import ConfigError
 from cb_core.fleet.sync import Sync
-from cb_core.supervision.checkout import Visit, finish
+from cb_core.supervision.checkout import Checkout, finish
+from cb_core.supervision.lifecycle import Instance
 from cb_core.supervision.plan import Plan
-from cb_core.supervision.run import Life
 from cb_core.supervision.supervisor import Supervisor
 from cb_core.util.clock import Clock
 from cb_core.util.text import describe
@@ -20,7 +19,7 @@ log = logging.getLogger("breakerboard")
 T = TypeVar("T", covariant=True)
 
 
-class Worker(Protocol):
+class SupervisingWorker(Protocol):
     """What a component needs from the registry that serves it."""
 
     clock: Clock
@@ -31,7 +30,7 @@ class Worker(Protocol):
 class Component(Generic[T]):
     """A resource that is built on first use in each process, and again when it breaks."""
 
-    def __init__(self, plan: Plan, find: Callable[[], Worker]) -> None:
+    def __init__(self, plan: Plan, find: Callable[[], SupervisingWorker]) -> None:
         self._plan = plan
         self._find = find
 
@@ -48,10 +47,12 @@ class Component(Generic[T]):
 
 
 class Use(Generic[T]):
-    def __init__(self, plan: Plan, find: Callable[[], Worker]) -> None:
+    """The context manager that `Component.use` returns."""
+
+    def __init__(self, plan: Plan, find: Callable[[], SupervisingWorker]) -> None:
         self._plan = plan
         self._worker = find()
-        self._life: Life | None = None
+        self._instance: Instance | None = None
         self._pid = os.getpid()
 
     def __enter__(self) -> T:
@@ -62,53 +63,45 @@ class Use(Generic[T]):
         await self._worker.sync.wait_async()
         return await self._enter(can_await=True)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         finish(self._exit(error, can_await=False))
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self._exit(error, can_await=True)
 
     async def _enter(self, *, can_await: bool) -> T:
-        if self._life:
+        if self._instance:
             raise ConfigError(f"Call use() on component {self._plan.name!r} for each block.")
         worker, plan = self._worker, self._plan
-        visit = Visit(worker.clock, can_await=can_await)
-        self._life = await visit.take(worker.supervisor.run(plan), plan.max_wait)
-        with self._life.run.locked():
-            self._life.run.blocks += 1
-        return cast(T, self._life.instance)
+        checkout = Checkout(worker.clock, can_await=can_await)
+        self._instance = await checkout.acquire(worker.supervisor.lifecycle(plan), plan.max_wait)
+        with self._instance.lifecycle.locked():
+            self._instance.lifecycle.blocks += 1
+        return cast(T, self._instance.resource)
 
     async def _exit(self, error: BaseException | None, *, can_await: bool) -> None:
-        life, self._life = cast(Life, self._life), None
+        instance, self._instance = cast(Instance, self._instance), None
         if os.getpid() != self._pid:
             return  # It forked inside the block. The instance is the parent process's to stop.
         try:
             if error is not None:
-                self._judge(life, error)
+                self._handle_error(instance, error)
         finally:
-            with life.run.locked():
-                life.run.end_block()
-                life.release()
-            await Visit(self._worker.clock, can_await=can_await).stop_the_retired(life.run)
+            with instance.lifecycle.locked():
+                instance.lifecycle.end_block()
+                instance.release()
+            await Checkout(self._worker.clock, can_await=can_await).stop_retired(instance.lifecycle)
 
-    def _judge(self, life: Life, error: BaseException) -> None:
-        with life.run.locked():
-            verdict = life.run.judge(error)
-        if verdict is None:
+    def _handle_error(self, instance: Instance, error: BaseException) -> None:
+        lifecycle = instance.lifecycle
+        with lifecycle.locked():
+            decision = lifecycle.decide(error)
+        if decision is None:
             return
-        description = describe(verdict.error)
-        with life.run.locked():
-            said = life.answers_for(verdict.directive) and life.run.fail(*verdict, description)
-        if said:
-            log.warning("%s", said)
+        description = describe(decision.error)
+        with lifecycle.locked():
+            is_current = instance.is_current_for(decision.directive)
+            message = is_current and lifecycle.fail(*decision, description)
+        if message:
+            log.warning("%s", message)
             self._worker.sync.hurry()

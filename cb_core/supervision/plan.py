@@ -1,4 +1,4 @@
-"""What code says of a supervised component."""
+"""The arguments of `supervise`, checked: how to start and stop a component, and when."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -50,7 +50,7 @@ class Plan:
     start_timeout: float = 30.0
 
     def members(self, error: BaseException) -> list[BaseException]:
-        """Open an exception group, unless `on` names its kind."""
+        """Flatten an exception group, unless `on` names its kind."""
         if not isinstance(error, BaseExceptionGroup) or any(
             issubclass(kind, BaseExceptionGroup) and isinstance(error, kind) for kind in self.on
         ):

@@ -1,4 +1,4 @@
-"""One worker's components: their runs, and the page that tells operators of them."""
+"""Holds one worker's components, and publishes their state for operators."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -8,15 +8,15 @@ from typing import Any
 from cb_core.fleet.view import View
 from cb_core.stores import json_fields
 from cb_core.stores.base import COMPONENTS, Page, Store, StoreBusyError
-from cb_core.supervision.checkout import Visit, finish
+from cb_core.supervision.checkout import Checkout, finish
+from cb_core.supervision.lifecycle import Lifecycle
 from cb_core.supervision.plan import Plan
-from cb_core.supervision.run import Run
 from cb_core.util import event_loops
 from cb_core.util.clock import Clock
 
 HEARTBEAT_SECONDS = 30.0
 STOP_SECONDS = 3.0  # How long `close` waits for async stops, outside a loop.
-KEEP_SECONDS = 600.0  # A worker that has said nothing for this long is no longer listed.
+KEEP_SECONDS = 600.0  # A worker that has published nothing for this long is no longer listed.
 
 
 class Supervisor:
@@ -29,34 +29,32 @@ class Supervisor:
         self._worker = worker
         self._service = service
         # By process id. A child keeps its parent's, since collecting one might close its socket.
-        self._runs: dict[int, dict[Plan, Run]] = {}
-        self._told: object = None
-        self._told_at = -inf
+        self._lifecycles: dict[int, dict[Plan, Lifecycle]] = {}
+        self._published: object = None
+        self._published_at = -inf
 
     @property
-    def runs(self) -> dict[Plan, Run]:
-        return self._runs.setdefault(os.getpid(), {})
+    def lifecycles(self) -> dict[Plan, Lifecycle]:
+        return self._lifecycles.setdefault(os.getpid(), {})
 
-    def run(self, plan: Plan) -> Run:
+    def lifecycle(self, plan: Plan) -> Lifecycle:
         with self._view.locked():
-            runs = self.runs
-            if plan not in runs:
-                parent = self.run(plan.parent) if plan.parent else None
-                runs[plan] = Run(
-                    plan, parent, self._clock.monotonic, self._view.orders, self._view.locked
-                )
-            return runs[plan]
+            known, view, now = self.lifecycles, self._view, self._clock.monotonic
+            if plan not in known:
+                parent = self.lifecycle(plan.parent) if plan.parent else None
+                known[plan] = Lifecycle(plan, parent, now, view.orders, view.locked)
+            return known[plan]
 
     def close(self) -> None:
         """Stop every instance, now or when its last user leaves. A later use builds a new one."""
         with self._view.locked():
-            roots = [run for run in self.runs.values() if not run.parent]
-            for run in roots:
-                run.retire()
-        for run in roots:
-            finish(Visit(self._clock, can_await=False).stop_the_retired(run))
-            if left := list(run.to_stop):
-                stops = Visit(self._clock, can_await=True).stop_the_retired(run)
+            roots = [lifecycle for lifecycle in self.lifecycles.values() if not lifecycle.parent]
+            for lifecycle in roots:
+                lifecycle.retire()
+        for lifecycle in roots:
+            finish(Checkout(self._clock, can_await=False).stop_retired(lifecycle))
+            if left := list(lifecycle.to_stop):
+                stops = Checkout(self._clock, can_await=True).stop_retired(lifecycle)
                 if event_loops.running():
                     event_loops.in_background(stops)
                 else:
@@ -64,36 +62,36 @@ class Supervisor:
 
     def publish(self) -> None:
         with self._view.locked():
-            accounts = {plan.name: _account(run) for plan, run in self.runs.items()}
+            summaries = {plan.name: _summary(each) for plan, each in self.lifecycles.items()}
         now, offset = self._clock.monotonic(), self._view.offset
-        told = (self._worker(), self._view.resets, accounts)
-        if not accounts or (told == self._told and now - self._told_at < HEARTBEAT_SECONDS):
+        content = (self._worker(), self._view.resets, summaries)
+        is_due = content != self._published or now - self._published_at >= HEARTBEAT_SECONDS
+        if not (summaries and is_due):
             return
         shifted = {
-            name: {**account, **{key: account[key] + offset for key in ("since", "retry_at")}}
-            for name, account in accounts.items()
+            name: {**summary, **{key: summary[key] + offset for key in ("since", "retry_at")}}
+            for name, summary in summaries.items()
         }
-        page = {"at": now + offset, "service": self._service, "components": shifted}
+        at = now + offset
+        data = json_fields.dump({"at": at, "service": self._service, "components": shifted})
         try:
-            self._store.write_pages(
-                [Page(COMPONENTS, told[0], json_fields.dump(page), now + offset + KEEP_SECONDS)]
-            )
+            self._store.write_pages([Page(COMPONENTS, content[0], data, at + KEEP_SECONDS)])
         except StoreBusyError:
             raise
         except Exception:  # No call depends on it. The next heartbeat tries again.
             pass
-        self._told, self._told_at = told, now
+        self._published, self._published_at = content, now
 
 
-def _account(run: Run) -> Mapping[str, Any]:
-    """Its times are the process's own."""
+def _summary(lifecycle: Lifecycle) -> Mapping[str, Any]:
+    """Times are by this process's monotonic clock."""
     return {
-        "state": run.state,
-        "since": run.since,
-        "retry_at": max(run.retry_at, run.since),
-        "restarts": max(0, run.starts - 1),
-        "reason": run.gave_up,
-        "last_error": run.last_error,
-        "parent": run.parent.plan.name if run.parent else "",
-        "order": run.order.edition,
+        "state": lifecycle.state,
+        "since": lifecycle.since,
+        "retry_at": max(lifecycle.retry_at, lifecycle.since),
+        "restarts": max(0, lifecycle.starts - 1),
+        "reason": lifecycle.gave_up,
+        "last_error": lifecycle.last_error,
+        "parent": lifecycle.parent.plan.name if lifecycle.parent else "",
+        "order": lifecycle.order.edition,
     }

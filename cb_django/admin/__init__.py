@@ -7,8 +7,8 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 
-from cb_core import dashboard
-from cb_django.admin.request import AdminDesk
+from cb_core.dashboard.request import PATHS
+from cb_django.admin.request import AdminRequest
 from cb_django.models import CircuitBreaker
 from cb_django.views import outside_transactions
 
@@ -23,12 +23,12 @@ class CircuitBreakerAdmin(ModelAdmin):
     def get_urls(self) -> list[URLPattern]:
         return [
             path(route, self._view(page), name=f"cb_django_circuitbreaker_{page}")
-            for page, route in dashboard.PATHS.items()
+            for page, route in PATHS.items()
         ]
 
     def _view(self, page: str) -> Callable[..., HttpResponse]:
         def view(request: HttpRequest, **arguments: Any) -> HttpResponse:
-            return AdminDesk(self, request).serve(page, **arguments)
+            return AdminRequest(self, request).serve(page, **arguments)
 
         is_asset = page in ("styles", "script")
         return outside_transactions(self.admin_site.admin_view(view, cacheable=is_asset))

@@ -17,7 +17,7 @@ from django.utils.safestring import mark_safe
 
 from cb_core import dashboard
 from cb_core.control import wording
-from cb_core.dashboard.request import LIVE_HEADER, Desk
+from cb_core.dashboard.request import LIVE_HEADER, DashboardRequest
 from cb_core.util.text import MAX_NOTE, describe, one_line
 from cb_django import breakers
 from cb_django.views import respond
@@ -25,7 +25,7 @@ from cb_django.views import respond
 log = logging.getLogger("breakerboard")
 
 
-class AdminDesk(Desk):
+class AdminRequest(DashboardRequest):
     breakers = breakers
     command = "manage.py breakers"
 
@@ -66,9 +66,7 @@ class AdminDesk(Desk):
             "script": self.url("script"),
             "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
         }
-        return TemplateResponse(
-            self.request, "admin/cb_django/circuitbreaker/room.html", context
-        )
+        return TemplateResponse(self.request, "admin/cb_django/circuitbreaker/room.html", context)
 
     def csrf(self) -> Mapping[str, str]:
         return {"csrfmiddlewaretoken": get_token(self.request)}
@@ -77,7 +75,7 @@ class AdminDesk(Desk):
         user: Any = self.request.user
         return bool(user.has_perm("cb_django.view_parked_arguments"))
 
-    def say(self, level: str, text: str) -> None:
+    def flash(self, level: str, text: str) -> None:
         if not self.is_live:
             getattr(messages, level)(self.request, text)
 

@@ -1,4 +1,4 @@
-"""The pages of parked calls and components, in the admin and in Flask, and each home's part."""
+"""The pages of parked calls and components, in the admin and in Flask, and what each framework adds."""
 
 import asyncio
 from io import StringIO

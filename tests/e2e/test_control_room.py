@@ -31,19 +31,22 @@ def site(redis_url, tmp_path):
         )
         worker = Registry(redis_url, service="batch", max_store_wait=30)
         stack.callback(worker.close)
-        rooms = {"admin": f"{shop}admin/cb_django/circuitbreaker/", "flask": f"{service}breakers/"}
+        dashboards = {
+            "admin": f"{shop}admin/cb_django/circuitbreaker/",
+            "flask": f"{service}breakers/",
+        }
         yield SimpleNamespace(
-            urls=[shop, service], rooms=rooms, worker=worker, control=worker.control
+            urls=[shop, service], dashboards=dashboards, worker=worker, control=worker.control
         )
 
 
-def enter(page, site, room):
-    page.goto(site.rooms[room])
-    if room == "admin":
+def enter(page, site, framework):
+    page.goto(site.dashboards[framework])
+    if framework == "admin":
         page.get_by_label("Username").fill("admin")
         page.get_by_label("Password:").fill("admin")
         page.get_by_role("button", name="Log in").click()
-        page.wait_for_url(site.rooms[room])
+        page.wait_for_url(site.dashboards[framework])
 
 
 def row(page, name):
@@ -82,8 +85,8 @@ def test_a_rule_from_the_admin_sheds_its_share_in_both_services_and_ends_on_time
     expect(page.get_by_text("No rule is shedding load.")).to_be_visible()
 
 
-@pytest.mark.parametrize("room", ["admin", "flask"])
-def test_an_incident_in_the_live_pages(site, page, room):
+@pytest.mark.parametrize("framework", ["admin", "flask"])
+def test_an_incident_in_the_live_pages(site, page, framework):
     complaints, hosts = [], set()
     page.on(
         "console", lambda said: "Content Security" in said.text and complaints.append(said.text)
@@ -93,7 +96,7 @@ def test_an_incident_in_the_live_pages(site, page, room):
     for name in ("mail", "payments"):
         succeed(site.worker.get(name))
     site.worker.close()
-    enter(page, site, room)
+    enter(page, site, framework)
 
     # The overview keeps what the operator was doing.
     page.get_by_label("Tick mail").check()
@@ -144,11 +147,11 @@ def test_a_page_that_cannot_refresh_says_so(site, page):
     expect(page.locator("#bb-offline")).to_contain_text("has not been updated since")
 
 
-@pytest.mark.parametrize("room", ["admin", "flask"])
-def test_the_switches_work_without_javascript(site, page, room):
+@pytest.mark.parametrize("framework", ["admin", "flask"])
+def test_the_switches_work_without_javascript(site, page, framework):
     site.control.add("mail")
     page = page.context.browser.new_context(java_script_enabled=False).new_page()
-    enter(page, site, room)
+    enter(page, site, framework)
     row(page, "mail").get_by_role("button", name="Force open").click()
     page.get_by_role("link", name="Load shedding").click()
     page.get_by_label("Share to refuse").fill("40%")

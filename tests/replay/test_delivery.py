@@ -30,7 +30,7 @@ def park_one(breakers, function, **options):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_a_result_that_is_failure_cannot_judge_is_no_delivery(breakers, is_async):
+def test_a_result_that_is_failure_cannot_classify_is_no_delivery(breakers, is_async):
     bodies = ['{"error": null}', "<html>502 Bad Gateway</html>"]
 
     async def send_async():

@@ -6,6 +6,7 @@ import pytest
 import requests
 
 from cb_core import Replayed, park
+from cb_core.control.operator import OperatorControl
 from cb_core.testing import override
 from tests.support.calls import Down, boom, fail, state
 from tests.support.mail import Mail
@@ -248,10 +249,10 @@ def test_a_watcher_is_told_when_a_pause_ends(breakers, clock):
     mail.park(*range(6))
     mail.is_down = True
     breakers.control.replay()
-    assert breakers.control._shortest_pause(since=0) == pytest.approx(0.25)
+    assert OperatorControl(breakers.control).shortest_pause(since=0) == pytest.approx(0.25)
     clock.advance(1)
-    assert breakers.control._shortest_pause(since=1) == 0
-    assert breakers.control._shortest_pause(since=0.5) == float("inf")
+    assert OperatorControl(breakers.control).shortest_pause(since=1) == 0
+    assert OperatorControl(breakers.control).shortest_pause(since=0.5) == float("inf")
 
 
 def test_a_new_call_does_not_wait_behind_poison(mail, breakers, clock):

@@ -4,8 +4,8 @@
 
 const REFRESH_MS = 2000;
 const PATIENCE_MS = 15000;
-const room = document.querySelector("[data-room]");
-const all = (selector, root = room) => [...root.querySelectorAll(selector)];
+const dashboard = document.querySelector("[data-room]");
+const all = (selector, root = dashboard) => [...root.querySelectorAll(selector)];
 const ticks = (root) => all("[name=_selected_action]", root);
 
 async function ask(options = {}) {
@@ -77,7 +77,7 @@ async function refresh() {
         throw new Error();
       }
       const top = () => document.getElementById("result_list")?.getBoundingClientRect().top;
-      const before = room.querySelector("#result_list:hover") && top();
+      const before = dashboard.querySelector("#result_list:hover") && top();
       for (const part of all("[data-live]")) replace(part, page.querySelector(`[data-live="${part.dataset.live}"]`));
       if (before) scrollBy(0, (top() ?? before) - before); // The list stays under the pointer.
       freshAt = new Date();
@@ -119,13 +119,13 @@ function previewAsTyped(form) {
   });
 }
 
-room.addEventListener("change", ({ target }) => {
+dashboard.addEventListener("change", ({ target }) => {
   if (target.id === "bb-all") for (const box of ticks()) box.checked = target.checked;
 });
 prepare();
 setInterval(countDown, 250);
 for (const form of all("#bb-rule")) previewAsTyped(form);
-if (room.querySelector("[data-live]")) {
+if (dashboard.querySelector("[data-live]")) {
   document.getElementById("bb-refresh").hidden = false;
   setTimeout(refresh, REFRESH_MS);
 }

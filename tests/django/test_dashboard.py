@@ -6,7 +6,8 @@ import json
 
 import pytest
 
-from cb_core import Control, dashboard
+from cb_core import Control
+from cb_core.dashboard.request import PATHS
 from tests.django.conftest import TOKEN
 from tests.support import pages
 from tests.support.calls import Down, fail, succeed
@@ -14,7 +15,7 @@ from tests.support.pages import HOSTILE, hidden, words
 
 pytestmark = pytest.mark.django_db
 
-ROUTES = [path.replace("<path:object_id>", "payments") for path in dashboard.PATHS.values()]
+ROUTES = [path.replace("<path:object_id>", "payments") for path in PATHS.values()]
 # Whatever page it is sent to, this would change something.
 EVERYTHING = {"row": "force_open:payments", "action": "force_open", "name": "new", "share": "1"}
 EVERYTHING |= {"priorities": "low", "save": ""}

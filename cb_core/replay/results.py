@@ -41,17 +41,17 @@ def response_status(result: object) -> int | None:
     return next((s for s in statuses if isinstance(s, int) and 100 <= s <= 599), None)
 
 
-class AskedWait(NamedTuple):
+class RequestedWait(NamedTuple):
     seconds: float  # 0 for a 429 that has no Retry-After.
     is_quota: bool  # It came with a 429.
 
 
-def asked_wait(outcome: object) -> AskedWait | None:
+def requested_wait(outcome: object) -> RequestedWait | None:
     """Return the wait that a result or an error asks for, if any."""
     for _ in range(_DEEPEST_CAUSE):
         error = outcome if isinstance(outcome, BaseException) else None
         status = response_status(outcome) if error is None else error_status(error)
         if (seconds := retry_after(outcome)) or status == 429:
-            return AskedWait(seconds, is_quota=status == 429)
+            return RequestedWait(seconds, is_quota=status == 429)
         outcome = None if error is None else error.__cause__
     return None

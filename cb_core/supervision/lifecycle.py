@@ -1,4 +1,4 @@
-"""One component's state in one process, and what moves it. All of it is used under the lock."""
+"""One component's state in one process, and its transitions. Callers must hold the lock."""
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
@@ -17,48 +17,48 @@ from cb_core.util.latch import Latch
 from cb_core.util.process import Locked, chance
 
 IDLE, RUNNING, RESTARTING, STOPPED = "idle", "running", "restarting", "stopped"
-_REMEMBERED = 256
+_MAX_HANDLED = 256
 
 
 @dataclass(eq=False)
-class Life:
-    """One instance. A child's life is a user of its parent's, so children are stopped first."""
+class Instance:
+    """What one `start` built. A child counts as a user of its parent, so it is stopped first."""
 
-    run: "Run"
-    instance: Any
-    parent: "Life | None"
+    lifecycle: "Lifecycle"
+    resource: Any
+    parent: "Instance | None"
     loop: str | None  # The kind of event loop that it was built on.
     users: int = 1
-    stopping: Awaitable[object] | None = None  # Left for a caller who can await it.
+    stopping: Awaitable[object] | None = None  # What an async `stop` returned, until it is awaited.
 
     def release(self) -> None:
         self.users -= 1
-        if not self.users and self.run.life is not self:
-            self.run.to_stop.append(self)
+        if not self.users and self.lifecycle.instance is not self:
+            self.lifecycle.to_stop.append(self)
 
-    def answers_for(self, directive: Directive) -> bool:
+    def is_current_for(self, directive: Directive) -> bool:
         """Tell whether the instance that a failure concerns is still the one in use."""
         if directive is ESCALATE and self.parent:
-            return self.parent.answers_for(RESTART)
-        return self is self.run.life
+            return self.parent.is_current_for(RESTART)
+        return self is self.lifecycle.instance
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     directive: Directive
     error: BaseException
 
 
-class Build(NamedTuple):
+class PendingStart(NamedTuple):
     ended: Latch
-    until: float  # Then another caller may try.
-    era: int
+    until: float  # When it times out, and another caller may start one.
+    generation: int
 
 
-class Run:
+class Lifecycle:
     def __init__(
         self,
         plan: Plan,
-        parent: "Run | None",
+        parent: "Lifecycle | None",
         now: Callable[[], float],
         orders: Mapping[str, Order],
         locked: Locked,
@@ -67,22 +67,22 @@ class Run:
         self.plan = plan
         self.parent = parent
         self.now = now
-        self.children: list[Run] = []
-        self.to_stop: deque[Life] = parent.to_stop if parent else deque()  # One for the tree.
-        self.life: Life | None = None  # The instance that callers are handed.
-        self.build: Build | None = None
-        self.era = 0  # A build from an earlier one is not wanted.
-        self.circuit = Circuit()  # Open from a failure until the next has been healthy for long.
+        self.children: list[Lifecycle] = []
+        self.to_stop: deque[Instance] = parent.to_stop if parent else deque()  # One for the tree.
+        self.instance: Instance | None = None  # The instance that callers are handed.
+        self.pending: PendingStart | None = None
+        self.generation = 0  # Rises with each restart. A start from before that is discarded.
+        self.circuit = Circuit()  # Times the restarts. It opens with the first failure.
         self.order = NO_ORDER
         self._orders = orders
         self.gave_up = ""  # Why it stopped by itself.
         self.since = now()
         self.starts = 0
         self.last_error = ""
-        self.fell_with_parent = False  # And has not been built since.
-        self.blocks = 0  # That are using it now.
-        # What its descendants have judged meanwhile, which may yet pass through those blocks.
-        self._judged: deque[BaseException] = deque(maxlen=_REMEMBERED)
+        self.parent_failed = False  # And this component has not started since.
+        self.blocks = 0  # `with` blocks that are using it now.
+        # Errors that descendants have handled, and that may still propagate through those blocks.
+        self._handled: deque[BaseException] = deque(maxlen=_MAX_HANDLED)
         if parent:
             parent.children.append(self)
 
@@ -95,14 +95,14 @@ class Run:
 
     @property
     def state(self) -> str:
-        if self.life or self.why_stopped:
-            return RUNNING if self.life else STOPPED
+        if self.instance or self.why_stopped:
+            return RUNNING if self.instance else STOPPED
         return RESTARTING if self.is_recovering else IDLE
 
     @property
     def is_recovering(self) -> bool:
         """Tell whether a failure is why it has no instance."""
-        if self.life:
+        if self.instance:
             return False
         is_own = self.circuit.state is not State.CLOSED
         return is_own or bool(self.parent and self.parent.is_recovering)
@@ -111,67 +111,74 @@ class Run:
     def retry_at(self) -> float:
         return -inf if self.circuit.state is State.CLOSED else self.circuit.retry_at
 
-    def obey(self) -> None:
-        """Carry out what operators have ordered of it and of its ancestors."""
+    def apply_orders(self) -> None:
+        """Apply operators' restart and stop orders to its ancestors, and then to itself."""
         if self.parent:
-            self.parent.obey()
+            self.parent.apply_orders()
         order = self._orders.get(self.plan.name, NO_ORDER)
         is_new, self.order = order.edition > self.order.edition, order
         if is_new:
-            self.start_afresh()
+            self.reset()
 
-    def start_afresh(self) -> None:
+    def reset(self) -> None:
         self.circuit, self.gave_up = Circuit(), ""
         self.retire()
 
     def retire(self) -> None:
         """Hand the instance to nobody else, and have it stopped when its last user has left."""
-        life, self.life, self.build = self.life, None, None
-        self.era, self.since = self.era + 1, self.now()
+        instance, self.instance, self.pending = self.instance, None, None
+        self.generation, self.since = self.generation + 1, self.now()
         for child in self.children:
-            child.fell_with_parent = self.is_recovering
-            child.start_afresh()
-        if life and not life.users:
-            self.to_stop.append(life)
+            child.parent_failed = self.is_recovering
+            child.reset()
+        if instance and not instance.users:
+            self.to_stop.append(instance)
 
-    def adopt(self, life: Life, build: Build) -> bool:
+    def claim_start(self, now: float) -> PendingStart | None:
+        """Let the caller start an instance, unless it is too soon or another caller is doing so."""
+        if self.why_stopped or now < self.retry_at or (self.pending and now < self.pending.until):
+            return None
+        self.pending = PendingStart(Latch(), now + self.plan.start_timeout, self.generation)
+        return self.pending
+
+    def adopt(self, instance: Instance, pending: PendingStart) -> bool:
         """Make a new instance the present one, unless it came too late."""
-        is_orphan = life.parent and life.parent is not life.parent.run.life
-        if self.life or build.era != self.era or is_orphan:
+        is_orphan = instance.parent and instance.parent is not instance.parent.lifecycle.instance
+        if self.instance or pending.generation != self.generation or is_orphan:
             return False
-        self.life, self.since = life, self.now()
-        self.starts, self.fell_with_parent = self.starts + 1, False
+        self.instance, self.since = instance, self.now()
+        self.starts, self.parent_failed = self.starts + 1, False
         return True
 
     def end_block(self) -> None:
         self.blocks -= 1
         if not self.blocks:
-            self._judged.clear()
+            self._handled.clear()
 
-    def judge(self, error: BaseException) -> Verdict | None:
-        """Return the gravest directive for an error, or for the members of a group."""
-        verdicts = [
-            Verdict(directive, each)
+    def decide(self, error: BaseException) -> Decision | None:
+        """Return the most severe directive for an error, or for the members of a group."""
+        decisions = [
+            Decision(directive, each)
             for each in self.plan.members(error)
-            if not (as_rejection(each) or any(each is other for other in self._judged))
+            if not (as_rejection(each) or any(each is other for other in self._handled))
             and (directive := self.plan.directive(each))
         ]
         ancestor = self.parent
         while ancestor:
             if ancestor.blocks:
-                ancestor._judged.extend(verdict.error for verdict in verdicts)
+                ancestor._handled.extend(decision.error for decision in decisions)
             ancestor = ancestor.parent
-        return max(verdicts, key=lambda each: list(Directive).index(each.directive), default=None)
+        return max(decisions, key=lambda each: list(Directive).index(each.directive), default=None)
 
     def fail(self, directive: Directive, error: BaseException, description: str) -> str:
-        """Obey a directive, and return a line for the log if it changed anything."""
+        """Apply a directive, and return a line for the log if it changed anything."""
         self.last_error = description
         name = f"Component {self.plan.name!r}"
         if directive is ESCALATE and self.parent:
-            # A parent with no word for it cannot know better than to begin again.
+            # A parent whose `on` does not name the error restarts.
             decided = self.parent.plan.directive(error) or RESTART
-            said = self.parent.fail(decided, error, description)
-            return said and f"{name} escalated. {said}"
+            message = self.parent.fail(decided, error, description)
+            return message and f"{name} escalated. {message}"
         if directive is RESTART and (seconds := self._cool_down()) is not None:
             return f"{name} restarts in {seconds:.1f} s, after {description}"
         if directive in (RESTART, STOP, ESCALATE):
@@ -184,7 +191,7 @@ class Run:
     def _cool_down(self) -> float | None:
         """Return the time until the next start, or None if there is to be none."""
         plan, now = self.plan, self.now()
-        was_healthy = self.life and now - self.since >= plan.healthy_after
+        was_healthy = self.instance and now - self.since >= plan.healthy_after
         failure = Outcome(Counts(), now, now, jitter_draw=chance.random())
         before = Circuit() if was_healthy else self.circuit
         self.circuit, _ = machine.trip(before, "", failure, plan.cool_down)

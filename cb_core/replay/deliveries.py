@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import NamedTuple
 
@@ -14,11 +14,11 @@ from cb_core.stores.parking import Row
 
 log = logging.getLogger("breakerboard")
 
-LONGEST_REST = 300.0  # Between two attempts at one call, for a replayer that keeps running.
-_REMEMBERED = 1000  # Failures that a later success in the same pass is held against.
+LONGEST_RETRY_DELAY = 300.0  # Between two attempts at one call, for a replayer that keeps running.
+_MAX_RECENT = 1000  # Failed calls that one pass remembers for `mark_outrun`.
 
 
-class Attempt(NamedTuple):
+class Delivery(NamedTuple):
     """A parked call that is about to be made, or has just been."""
 
     queue: ReplayQueue
@@ -27,29 +27,32 @@ class Attempt(NamedTuple):
     function: Parkable
 
 
-class AttemptLog:
+class DeliveryLog:
     """What one pass of a replayer writes to the store. `back` is the last place in the queue."""
 
     def __init__(self, worker: Worker, last_success: Callable[[str], float], back: str) -> None:
         self.last_success = last_success
         self.succeeded: dict[str, float] = {}  # Each breaker's last delivery.
         self.failed = self.dead = 0
-        self._worker, self._lot, self._back = worker, worker.park_queue, back
-        self._offset = 0.0
-        self._recent: deque[Row] = deque(maxlen=_REMEMBERED)
+        self._worker, self._park_queue, self._back = worker, worker.park_queue, back
+        self._offset = 0.0  # Of the park store's clock from this process's.
+        self._recent: deque[Row] = deque(maxlen=_MAX_RECENT)
 
     def read_store_clock(self) -> None:
-        self._offset = self._lot.ask(lambda store: store.now()) - self._worker.now()
+        self._offset = self._park_queue.ask(lambda store: store.now()) - self._worker.now()
 
     def store_time(self) -> float:
         return self._worker.now() + self._offset
 
     def write(self, *rows: Row) -> int:
-        return self._lot.ask(lambda store: store.replace(rows)) if rows else 0
+        return self._park_queue.ask(lambda store: store.replace(rows)) if rows else 0
 
-    def after_failure(self, attempt: Attempt, text: str, *, may_count: bool = True) -> Notes:
+    def place_at_back(self, row: Row) -> str:
+        return self._park_queue.place_at_back(row.id, self._back)
+
+    def after_failure(self, delivery: Delivery, text: str, *, may_count: bool = True) -> Notes:
         """A failure is the call's own fault only if another has succeeded since its last one."""
-        _, row, notes, function = attempt
+        _, row, notes, function = delivery
         last = notes.errors[-1][0] if notes.errors else row.parked_at
         counts = may_count and (
             notes.is_outrun
@@ -57,16 +60,16 @@ class AttemptLog:
             or self.last_success(function.breaker_name) > last
         )
         attempts = notes.attempts + 1
-        due = self.store_time() + min(2.0 ** min(attempts - 1, 20), LONGEST_REST)
+        due = self.store_time() + min(2.0 ** min(attempts - 1, 20), LONGEST_RETRY_DELAY)
         after = Notes(notes.errors, attempts, notes.strikes + counts, due=due)
-        return after.with_error(self._lot.now(), text)
+        return after.with_error(self._park_queue.now(), text)
 
     def put_back(
         self, row: Row, notes: Notes, function: Parkable, *, is_final: bool = False
     ) -> Row | None:
         """Move a failed call to the back, and return its row if it is still waiting."""
         is_dead = is_final or notes.strikes >= function.park.max_attempts
-        row = revised(row, notes, DEAD if is_dead else WAITING, self._lot.back(row.id, self._back))
+        row = revised(row, notes, DEAD if is_dead else WAITING, self.place_at_back(row))
         self.failed += 1
         if not self.write(row):
             return None
@@ -79,13 +82,12 @@ class AttemptLog:
             self._recent.append(row._replace(call=""))
         return row
 
-    def note_the_outrun(self) -> None:
-        """Keep what this pass's successes say of its failures: the next replayer may not know."""
-        noted = [(row, Notes.read(row.notes)) for row in self._recent]
-        self.write(
-            *(
-                revised(row, notes._replace(is_outrun=True), WAITING)
-                for row, notes in noted
-                if self.succeeded.get(row.name, -inf) > notes.errors[-1][0]
-            )
-        )
+    def mark_outrun(self) -> None:
+        """Mark failed calls after which another call succeeded, for the next replayer to see."""
+        last = self.succeeded.get
+        self.write_outrun(self._recent, lambda r, notes: last(r.name, -inf) > notes.errors[-1][0])
+
+    def write_outrun(self, rows: Iterable[Row], applies: Callable[[Row, Notes], bool]) -> None:
+        noted = [(row, Notes.read(row.notes)) for row in rows]
+        outrun = [(row, notes) for row, notes in noted if applies(row, notes)]
+        self.write(*(revised(row, n._replace(is_outrun=True), WAITING) for row, n in outrun))

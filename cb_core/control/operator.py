@@ -1,0 +1,113 @@
+"""What the dashboard, the command line and the metrics need beyond the public `Control`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from math import inf
+from typing import NamedTuple
+
+from cb_core.control import Control
+from cb_core.control.components import ComponentStatus
+from cb_core.control.shedding import known_rules
+from cb_core.control.statuses import by_name, known_names
+from cb_core.errors import StoreError
+from cb_core.fleet.records import Mode, WorkerReport
+from cb_core.fleet.shed_rule import TERMS, Rule
+from cb_core.history import account
+from cb_core.history.account import Spark, Totals, read_page
+from cb_core.history.availability import Period
+from cb_core.parking.parked import Backlog
+from cb_core.runtime.status import Status, worst_first
+from cb_core.stores.base import Page
+from cb_core.supervision.lifecycle import RESTARTING, STOPPED
+
+
+class Overview(NamedTuple):
+    notable: list[Status]  # Worst first.
+    calm: list[str]  # The rest: closed, automatic, and without failures.
+    read: Callable[[Collection[str]], list[Status]]  # Gives the statuses of calm names.
+
+
+class OperatorControl(Control):
+    """One is made for each request, command or scrape."""
+
+    def __init__(self, control: Control, seen_at: float = inf) -> None:
+        super().__init__(control._find, control._catalog)
+        self.worker, self.catalog, self._seen_at = self._find(), self._catalog, seen_at
+        self.shown_edition: float | None = None  # The newest at the first read: the next `seen_at`.
+
+    # These are private in `Control` only because they are no part of the public API.
+    preview, retune, replay_pass = Control._preview, Control._retune, Control._replay
+
+    def _note_reading(self) -> None:
+        view = self.worker.view
+        if self.shown_edition is None:
+            with view.locked():
+                editions = [each.edition for each in view.settings.values()]
+                editions += [each.edition for each in view.rules.values()]
+                editions += [each.edition for each in view.orders.values()]
+            self.shown_edition = max([0.0, *editions])
+
+    def overview(self, *, with_errors: bool) -> Overview:
+        """Like `statuses`, for a page that shows few of many. It parses fewer reports."""
+        worker, rows = self.worker, defaultdict(list)
+        stored, stale = self._fetch(None)
+        for row in stored:
+            rows[row.name].append(row)
+
+        def read(names: Collection[str]) -> list[Status]:
+            reports = by_name(worker, [row for name in names for row in rows[name]], names)
+            known = known_names(worker, reports)
+            return [worker.statuses.of(n, reports[n], stale=stale) for n in names if n in known]
+
+        view, now = worker.view, worker.now()
+        with worker.locked():
+            notable = {n for n, each in view.settings.items() if each.mode_at(now) is not Mode.AUTO}
+            notable.update(name for name, state in worker.states.items() if state.news)
+            notable.update(view.tripped_names(), view.damaged_names())
+        notable.update(row.name for row in stored if not WorkerReport.is_calm(row, with_errors))
+        calm = sorted(known_names(worker, rows) - notable)
+        return Overview(sorted(read(notable), key=worst_first), calm, read)
+
+    def series(self, name: str, seconds: float) -> tuple[Period, list[Totals]]:
+        """Return a breaker's totals for each step of the period that ends now."""
+        span = Period.ending(None, seconds, self.worker.store_time())
+        pages = {page.shelf: page for page in self._pages(span.shelves, [name])}
+        return span, [read_page(pages.get(shelf), Totals.read) for shelf in span.shelves]
+
+    def sparklines(self, names: Sequence[str]) -> dict[str, Spark]:
+        pages = self._pages([account.SPARKS], names)
+        return {page.name: read_page(page, account.read_spark) for page in pages}
+
+    def all_time_totals(self) -> list[Page]:
+        self._catch_up()
+        return self._pages([account.TOTALS], ["*"])
+
+    def cached_rules(self) -> list[Rule]:
+        """Like `rules`, without asking the store."""
+        return known_rules(self.worker)
+
+    def rule_warnings(self, rule: Rule) -> list[str]:
+        """Say if a rule that is in force hits nothing."""
+        with suppress(StoreError):
+            return self._preview({term: getattr(rule, term) for term in TERMS}).warnings
+        return []
+
+    def backlog_if_any(self) -> list[Backlog]:
+        """Like `backlog`, but it never raises, and a program that parks nothing makes no query."""
+        with suppress(StoreError):
+            return self.backlog() if self.catalog.functions else []
+        return []
+
+    def failing_components(self) -> list[ComponentStatus]:
+        """It never raises, and a program that supervises nothing makes no query."""
+        with suppress(StoreError):
+            found = self.components() if self.catalog.components else []
+            return [status for status in found if status.state in (STOPPED, RESTARTING)]
+        return []
+
+    def shortest_pause(self, since: float) -> float:
+        """Return the time left of the shortest replay pause of the last `since` seconds."""
+        backoffs = list(self.worker.park_queue.backoffs.values())
+        left = [each.paused_until - self.worker.now() for each in backoffs]
+        return min((max(seconds, 0) for seconds in left if seconds > -since), default=inf)

@@ -1,0 +1,15 @@
+"""The result of a replay. It stands alone so that `import cb_core` need not load the replayer."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Replayed:
+    """What one replay did."""
+
+    delivered: int = 0
+    failed: int = 0
+    dead: int = 0  # Of `failed`, those that reached their limit.
+    flagged: int = 0  # Newly.
+    left: int = 0  # Still waiting or flagged.
+    refused: dict[str, str] = field(default_factory=dict)  # Why each breaker let no more through.
