@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import time
 from urllib.request import ProxyHandler, build_opener
 
 from benchmarks.connect import connect
@@ -11,7 +10,8 @@ from cb_core import Parked, Registry, cli, idempotency_key, park
 
 address, upstream, role, *rest = sys.argv[1:]
 quick = {"reset_timeout": 0.1, "max_reset_timeout": 0.2, "probe_timeout": 1, "failure_threshold": 3}
-breakers = Registry(connect(json.loads(address)), defaults=quick, sync_interval=0.1)
+store = connect(json.loads(address))
+breakers = Registry(store, defaults=quick, sync_interval=0.1)
 opener = build_opener(ProxyHandler({}))
 
 
@@ -23,7 +23,11 @@ def send(number):
 if role == "replay":
     sys.exit(cli.main(["replay", "--watch", "--rate=off"], breakers))
 
+# While the upstream is up `send` parks nothing, so a breaker that is forced open parks instead.
+forced_open = Registry(park_store=store)
+forced_open.control.force_open("mail")
+park_at_once = forced_open.protect("mail", fallback=park(lease=10))(send.__wrapped__)
+
 for number in range(int(rest[0])):
-    while not isinstance(receipt := send(number), Parked):
-        time.sleep(0.05)
-    print(receipt.id)
+    receipt = send(number)
+    print((receipt if isinstance(receipt, Parked) else park_at_once(number)).id)

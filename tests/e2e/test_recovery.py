@@ -1,17 +1,20 @@
 """Parked calls and components, with real processes and servers that are killed."""
 
 import json
+import os
 import random
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psycopg
+import pymysql
 import pytest
 
 from benchmarks.stores import running
@@ -34,10 +37,24 @@ class Flapping(BaseHTTPRequestHandler):
         pass
 
 
+@contextmanager
+def running_without_disk_waits(kind):
+    """The test makes 15,000 commits. It kills no store, so they need not wait for the disk."""
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            if kind.endswith("sqlite") and os.access("/dev/shm", os.W_OK):
+                patch.setattr(tempfile, "tempdir", "/dev/shm")
+            store = stack.enter_context(running(kind))
+        if kind == "mariadb":
+            with pymysql.connect(host="127.0.0.1", port=store.server.port, user="root") as server:
+                server.query("SET GLOBAL innodb_flush_log_at_trx_commit = 2")
+        yield store
+
+
 @pytest.mark.parametrize("kind", ["sqlite", "django-sqlite", "postgresql", "mariadb", "redis"])
 def test_no_receipt_is_lost_while_replayers_are_killed_and_the_upstream_flaps(kind, tmp_path):
     with ExitStack() as stack:
-        store = stack.enter_context(running(kind))
+        store = stack.enter_context(running_without_disk_waits(kind))
         upstream = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Flapping))
         upstream.attempts = attempts = defaultdict(list)
         upstream.handle_error = lambda *_: None  # A killed caller's half of a request.
@@ -57,13 +74,13 @@ def test_no_receipt_is_lost_while_replayers_are_killed_and_the_upstream_flaps(ki
 
         files = [tmp_path / f"receipts{number}" for number in range(4)]
         parkers = [start("park", "1250", output=stack.enter_context(f.open("w"))) for f in files]
-        replayers, killed, luck = [start("replay"), start("replay")], set(), random.Random(1)
+        replayers, killed, chance = [start("replay"), start("replay")], set(), random.Random(1)
 
         def has_arrived(key):
             return any(is_up for is_up, _ in attempts.get(key, ()))
 
         def kill_one_at_work():
-            victim = luck.randrange(2)
+            victim = chance.randrange(2)
             pid = replayers[victim].pid
             if any(by == pid for tries in list(attempts.values()) for _, by in tries):
                 killed.add(pid)
@@ -71,11 +88,14 @@ def test_no_receipt_is_lost_while_replayers_are_killed_and_the_upstream_flaps(ki
                 replayers[victim] = start("replay")
 
         def is_done():
-            time.sleep(luck.uniform(0.2, 2))
-            kill_one_at_work()
-            if None in [parker.poll() for parker in parkers]:
-                return False
-            return all(has_arrived(key) for file in files for key in file.read_text().split())
+            time.sleep(chance.uniform(0.1, 0.4))
+            have_ended = None not in [parker.poll() for parker in parkers]
+            arrived = [has_arrived(key) for file in files for key in file.read_text().split()]
+            # Kills go by progress, or a slow machine would spend its time starting replayers. They
+            # end early, so that the last lease runs out while other calls are being delivered.
+            if len(killed) < min(sum(arrived) // 300, 12):
+                kill_one_at_work()
+            return have_ended and all(arrived)
 
         eventually(is_done, 600)
         assert [parker.returncode for parker in parkers] == [0] * 4, (tmp_path / "log").read_text()[
