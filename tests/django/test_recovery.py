@@ -1,4 +1,4 @@
-"""The pages of parked calls and components, in the admin and in Flask, and what each framework adds."""
+"""The pages of parked calls and components, and what Django and Flask each add to them."""
 
 import asyncio
 from io import StringIO
