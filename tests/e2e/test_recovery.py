@@ -27,7 +27,8 @@ from tests.support.projects import ROOT, environment, python
 class Flapping(BaseHTTPRequestHandler):
     def do_GET(self):
         _, key, pid = self.path.split("/")
-        is_up = time.monotonic() % 2 > 0.6
+        # A failed call waits 1, 2, 4, 8 ... s. With a period of 2 s, each try would meet an outage.
+        is_up = self.server.has_recovered or time.monotonic() % 1.7 > 0.5
         self.server.attempts[key].append((is_up, int(pid)))
         with suppress(ConnectionError):  # The caller was killed.
             self.send_response(200 if is_up else 500)
@@ -57,6 +58,7 @@ def test_no_receipt_is_lost_while_replayers_are_killed_and_the_upstream_flaps(ki
         store = stack.enter_context(running_without_disk_waits(kind))
         upstream = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Flapping))
         upstream.attempts = attempts = defaultdict(list)
+        upstream.has_recovered = False
         upstream.handle_error = lambda *_: None  # A killed caller's half of a request.
         threading.Thread(target=upstream.serve_forever).start()
         stack.callback(upstream.shutdown)
@@ -95,6 +97,7 @@ def test_no_receipt_is_lost_while_replayers_are_killed_and_the_upstream_flaps(ki
             # end early, so that the last lease runs out while other calls are being delivered.
             if len(killed) < min(sum(arrived) // 300, 12):
                 kill_one_at_work()
+            upstream.has_recovered = sum(arrived) > 4900  # Or the last call may back off for long.
             return have_ended and all(arrived)
 
         eventually(is_done, 600)
