@@ -17,8 +17,8 @@ from rich.text import Text
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
 from cb_core.control import wording
-from cb_core.control.accounts import FailureGroup
 from cb_core.control.components import ComponentStatus
+from cb_core.control.reports import FailureGroup
 from cb_core.control.shedding import Preview
 from cb_core.fleet.records import HistoryEntry
 from cb_core.fleet.shed_rule import Rule

@@ -2,13 +2,13 @@
 
 from typing import Protocol
 
-from cb_core.control.accounts import FailureGroup
 from cb_core.control.components import Components, ComponentStatus, ComponentWorker
 from cb_core.control.parking import Parking
+from cb_core.control.reports import FailureGroup
 from cb_core.control.shedding import Shedding
 from cb_core.control.switches import Switches
 from cb_core.history.availability import Availability
-from cb_core.replay.replayer import Replayed
+from cb_core.replay.replayed import Replayed
 
 __all__ = [
     "Availability",

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from cb_core.control.accounts import Reports
+from cb_core.control.reports import Reports
 from cb_core.control.statuses import Audit, Names, matching, read_patterns
 from cb_core.errors import ConfigError
 from cb_core.fleet import records

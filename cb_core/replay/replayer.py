@@ -39,8 +39,6 @@ from cb_core.stores.parking import Row
 from cb_core.util import clock, event_loops
 from cb_core.util.text import describe
 
-__all__ = ["ReplaySession", "Replayed", "Replayer"]
-
 log = logging.getLogger("breakerboard")
 
 _SLOW_DOWN = "the dependency asked for a pause"

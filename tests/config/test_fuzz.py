@@ -151,7 +151,7 @@ def test_a_request_gets_the_first_route_that_fits(patterns, path, view):
     except ConfigError as error:
         assert "(in the route " in str(error)
     else:
-        assert (found and found.name) == next(iter(fitting), None)
+        assert (found and found.ref.name) == next(iter(fitting), None)
 
 
 def page(read):
