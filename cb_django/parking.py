@@ -162,9 +162,13 @@ class OrmParking(ParkStore):
 
     def is_in_transaction(self) -> bool:
         connection = connections[self._database.alias]
-        if blocks := connection.atomic_blocks:
-            return not all(getattr(block, "_from_testcase", False) for block in blocks)
-        return _is_in_transaction(connection)
+        if not connection.in_atomic_block:
+            return _is_in_transaction(connection)
+        try:  # Django allows a durable block inside no other block but a TestCase's own.
+            with transaction.atomic(connection.alias, savepoint=False, durable=True):
+                return False
+        except RuntimeError:
+            return True
 
     def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
         if event_loops.running() == "asyncio":

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from itertools import islice
 from math import inf
 from typing import NamedTuple, Protocol
 from uuid import uuid4
@@ -28,6 +28,7 @@ PRUNE_SECONDS = 600.0
 _TIDYING_SHARE = 0.04  # Of new processes tidy the store before their first call returns.
 JOURNAL_SECONDS = 30 * 86400.0  # Transitions are kept for this long,
 JOURNAL_ENTRIES = 10_000  # and up to this many.
+_BATCH = 12  # Breakers that one round reports, if it runs on a caller's thread.
 _BACKLOG = 1000  # Transitions that wait for a store that is down. The log has them all.
 
 
@@ -62,7 +63,7 @@ class _Process:
         self.backlog: deque[_Note] = deque(maxlen=_BACKLOG)
         self.sent: dict[str, tuple[int, int]] = {}  # Each report's news and activity.
         self.present: set[str] = set()  # Reports that do not say that this worker has gone.
-        self.resets = 0
+        self.resets = self.next_batch = 0
         self.began = inf  # At its first round.
         self.sent_as_new: set[str] = set()
         self.refused: dict[
@@ -100,7 +101,9 @@ class Publisher:
         return f"{self._host}:{self._process.get().id}"
 
     def report(self, source: Source) -> WorkerReport:
-        return replace(source.report(), worker=self.worker, host=self._host, service=self._service)
+        report = source.report()
+        report.worker, report.host, report.service = self.worker, self._host, self._service
+        return report
 
     def note(self, change: StateChanged) -> None:
         """Keep a transition of an own circuit for the journal."""
@@ -138,9 +141,13 @@ class Publisher:
         for name in process.refused:
             sources.pop(name, None)
 
-        active = self._publish(
-            process, sources, stage, self.unsent(hold if self._store.shared else 0)
-        )
+        if stage is Stage.ROUTINE and not self._store.blocking and len(sources) > _BATCH:
+            # A caller is running this round. The rest can wait: an operator's read flushes first.
+            start = process.next_batch if process.next_batch < len(sources) else 0
+            sources = dict(islice(sources.items(), start, start + _BATCH))
+            process.next_batch, process.last_heartbeat = start + _BATCH, -inf
+        entries = self.unsent(hold if self._store.shared else 0)
+        active = self._publish(process, sources, stage, entries)
         own = {name: each.declared for name, each in sources.items() if not each.made_at_run_time}
         if stage >= Stage.LEAVING and self._view.is_partial and len(own) > MOST_KEYS:
             self._view.pull(everything=True)
@@ -193,13 +200,16 @@ class Publisher:
         for name, source in sources.items():
             news, activity = process.sent.get(name, (0, 0))
             # The fleet must know at once who is calling, or a sick worker would seem to be alone.
-            is_busy = source.activity() != activity or source.slots_in_use() > 0
-            is_due = (heartbeat or name not in process.present) and is_busy
+            is_due = (heartbeat or name not in process.present) and (
+                source.activity() != activity or source.slots_in_use() > 0
+            )
             if is_due or source.news != news or name in again:
                 due[name] = (source.news, source.activity())
         if not due and not entries:
             return ()
-        reports = {n: replace(self.report(sources[n]), gone=gone, is_new=is_new) for n in due}
+        reports = {name: self.report(sources[name]) for name in due}
+        for report in reports.values():
+            report.gone, report.is_new = gone, is_new
 
         def publish(names: Collection[str]) -> None:
             rows = [reports[n].write(offset, sources[n].policy) for n in names if n in reports]

@@ -121,7 +121,7 @@ class Origins(NamedTuple):
 NO_ORIGINS = Origins()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class WorkerReport:
     """One worker's account of one breaker."""
 
@@ -157,10 +157,14 @@ class WorkerReport:
 
     @staticmethod
     def is_calm(report: Report, or_ever: bool) -> bool:
-        """Tell from its text alone that it is closed, and has no failure in its window."""
-        data = str(report.data)
-        has_failed = '"failures":' in data or (or_ever and '"last_error":' in data)
-        return '"state":"closed"' in data and not has_failed
+        """Tell whether it is closed and has no failure in its window, faster than `read` can."""
+        try:
+            fields = json_fields.load(report.data)
+            has_failed = json_fields.get(fields, "counts", dict, {}).get("failures")
+        except ValueError:
+            return False
+        has_failed = has_failed or (or_ever and fields.get("last_error"))
+        return fields.get("state") == State.CLOSED and not has_failed
 
     def rate(self, now: float, calls: float) -> float:
         """Turn some of its counts into calls a second."""

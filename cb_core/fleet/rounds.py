@@ -178,8 +178,9 @@ class Rounds:
         return self._try_writing(lambda: self.tasks.push(stage), patience)
 
     def _try_writing(self, write: Callable[[], None], seconds: float) -> bool | None:
-        """Tell whether it worked, or return None if the store cannot be read either."""
+        """Tell whether it worked, or return None if the whole store was unreachable."""
         link = self._link.get()
+        was_readable = link.health.trouble != "read"
         try:
             retry_while_busy(write, seconds)
         except StoreBusyError as error:
@@ -194,6 +195,8 @@ class Rounds:
             except Exception as worse:
                 link.health.fail("read", describe_store_error(worse))
                 return None
+            if was_readable and link.health.trouble == "read":
+                return None  # A caller has logged this same outage, while the write hung.
             link.health.fail("write", describe_store_error(error))
             return False
         return True

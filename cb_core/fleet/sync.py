@@ -286,9 +286,11 @@ class Sync(Rounds):
 
     def _renew(self, process: _Process) -> None:
         """Keep fast paths open. Their calls keep this thread alive, as other calls do."""
-        if self.is_fresh and self.tasks.renew():
+        # A fast path that outlived the thread would take calls that nobody reports.
+        will_last = self._link.get().fresh_until < process.last_used + IDLE_SECONDS
+        if self.is_fresh and will_last and self.tasks.renew():
             with self.locked():
-                if process.last_used > -inf:  # Unless it has been told to end.
+                if process.last_used > -inf:  # Unless it has just been told to end.
                     process.last_used = self._now()
 
     def _is_idle(self, process: _Process) -> bool:

@@ -1,7 +1,7 @@
 """Failures, grouped by type and by place in the code."""
 
+import inspect
 import re
-import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Mapping
@@ -50,7 +50,7 @@ def group(error: BaseException | None, description: str) -> tuple[str, str]:
     else:
         kind = "marked as a failure"
     raised = list(traceback.walk_tb(error.__traceback__ if error else None))
-    place = _place(chain(reversed(raised), traceback.walk_stack(sys._getframe())))
+    place = _place(chain(reversed(raised), traceback.walk_stack(inspect.currentframe())))
     return one_line(kind)[:100], one_line(place)[:200]
 
 

@@ -119,52 +119,60 @@ class Recorder:
     # On the sync thread.
 
     def tend(self, *, leaving: bool) -> None:
-        """Send what is due, and take a turn at folding if one is."""
+        """Send or fold what is due. A fault that concerns only the history is logged here."""
         process, now = self._process.get(), self._now()
-        sends = leaving or process.left or now - process.sent_at >= process.pace
+        sends = leaving or bool(process.left) or now - process.sent_at >= process.pace
         folds = process.is_behind or (process.has_unfolded and now >= process.fold_at)
         if not (sends or folds) or (now < process.rest_until and not leaving):
             return
+        sends = sends and (leaving or process.folded_last or not folds)
+        try:
+            fault = self._attempt(sends, leaving, 0 if process.is_behind else FOLD_SECONDS)
+            if fault and not process.is_failing:
+                # If the whole store is down or read-only, these raise, and the round logs that.
+                self._view.pull()
+                self._store.publish([], [])
+                if fault := self._attempt(sends, leaving, 0):  # An outage may have just ended.
+                    log.warning("Cannot record history in %s: %s.", self._store, fault)
+        except StoreBusyError:
+            if leaving:
+                raise
+            return
+        if fault:
+            process.rest_until = now + FAULT_SECONDS
+        elif process.is_failing:
+            log.info("Can record history in %s again.", self._store)
+        process.is_failing = bool(fault)
+
+    def _attempt(self, sends: bool, leaving: bool, unless_within: float) -> str | None:
+        """Send one batch or fold one, or do both if leaving. Return what went wrong."""
+        process, now = self._process.get(), self._now()
         budget = BUDGET if self._store.blocking else _CALLERS_BUDGET
         try:
             if leaving:
                 while self.send():
                     pass
-                folds = process.has_unfolded and now >= process.fold_at
-            elif sends and (process.folded_last or not folds):
-                self.send(budget)
-                folds = False
-            process.folded_last = folds
-            if folds:
+            elif sends:  # A caller has no time to drain all. Each report drains its own breaker.
+                self.send(budget, drains=self._store.blocking)
+            is_due = leaving and process.has_unfolded and now >= process.fold_at
+            process.folded_last = is_due or not sends
+            if process.folded_last:
                 process.fold_at = now + FOLD_SECONDS * chance.uniform(1, 1.2)
-                self.fold(
-                    budget,
-                    unless_within=0 if process.is_behind else FOLD_SECONDS,
-                    insists=False,
-                    helps=leaving,
-                )
+                self.fold(budget, unless_within=unless_within, insists=False, helps=leaving)
         except StoreBusyError:
-            if leaving:
-                raise
+            raise
         except Exception as error:
-            process.rest_until = now + FAULT_SECONDS
-            if not process.is_failing:
-                log.warning(
-                    "Cannot record history in %s: %s.", self._store, describe_store_error(error)
-                )
-            process.is_failing = True
-        else:
-            if process.is_failing:
-                log.info("Can record history in %s again.", self._store)
-            process.is_failing = False
+            return describe_store_error(error)
+        return None
 
-    def send(self, budget: int = BUDGET) -> bool:
+    def send(self, budget: int = BUDGET, *, drains: bool = True) -> bool:
         """Send one batch, and tell whether there is more."""
         process = self._process.get()
         if process.batch:  # It may have landed, or not.
             process.left = 0
         self._deliver(process)
-        self._drain()
+        if drains:
+            self._drain()
         taken: dict[str, Account] = {}
         with self._view.locked():
             # Busy breakers keep making accounts, so a cycle ends with those that it began with.

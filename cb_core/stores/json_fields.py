@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from itertools import repeat
 from typing import Any, TypeVar
 
 from cb_core.circuit.latency import EDGES
@@ -14,6 +15,8 @@ T = TypeVar("T")
 
 _LARGEST = 2.0**37  # As a time, this is within what datetime can hold.
 _LARGEST_AMOUNT = 2.0**63
+_BUCKETS = {str(number): number for number in range(len(EDGES) + 1)}  # Of a latency histogram.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def load(data: object) -> dict[str, Any]:
@@ -29,7 +32,7 @@ def load(data: object) -> dict[str, Any]:
 def dump(data: Mapping[str, Any]) -> str:
     """Write an object, without the times that never were."""
     kept = {k: v for k, v in data.items() if not isinstance(v, float) or math.isfinite(v)}
-    return json.dumps(kept, separators=(",", ":"))
+    return _encode(kept)
 
 
 def get(stored: Mapping[str, Any], key: str, kind: type[T], default: T) -> T:
@@ -88,7 +91,7 @@ def amounts(stored: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 def read_counts(stored: Mapping[str, Any]) -> Counts:
     found = amounts(stored, "counts")
-    return Counts._make([found.get(key, 0) for key in Counts._fields])
+    return Counts._make(map(found.get, Counts._fields, repeat(0)))
 
 
 def write_counts(counts: Counts) -> dict[str, float]:
@@ -100,8 +103,7 @@ def utc(moment: float) -> datetime:
 
 
 def read_latency(fields: Mapping[str, Any]) -> dict[int, int]:
-    told = amounts(fields, "latency")
-    counts = {index(key, "latency"): count for key, count in told.items()}
-    if counts and max(counts) > len(EDGES):
-        raise ValueError("its latency is out of range")
-    return counts
+    try:
+        return {_BUCKETS[key]: count for key, count in amounts(fields, "latency").items()}
+    except KeyError:
+        raise ValueError("its latency is not a number in range") from None

@@ -1,6 +1,7 @@
 """A store that lives and dies with its process."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Revision, Store
 from cb_core.stores.memory_parking import MemoryParking
@@ -113,8 +114,9 @@ class MemoryStore(Store):
 
     def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
         with self.locked():
-            self._shelves = {
-                key: kept
-                for key, shelf in self._shelves.items()
-                if (kept := {name: page for name, page in shelf.items() if page.expires > now})
-            }
+            for key, shelf in list(self._shelves.items()):
+                # Where all expire together, one page tells for the rest.
+                if key in mixed or any(page.expires <= now for page in islice(shelf.values(), 1)):
+                    self._shelves[key] = {n: p for n, p in shelf.items() if p.expires > now}
+                if not self._shelves[key]:
+                    del self._shelves[key]

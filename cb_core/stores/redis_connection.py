@@ -1,4 +1,4 @@
-"""Runs commands on Redis or Valkey, and follows an address to its new primary after a failover."""
+"""Runs scripts on Redis or Valkey, and follows an address to its new primary after a failover."""
 
 import re
 import time
@@ -35,7 +35,7 @@ _COMMANDS = "+@read +@write +@connection -@dangerous +evalsha +script|load +time
 
 
 class RedisConnection:
-    """Stands in for a client of `library`, which is redis-py or valkey-py, in one process.
+    """Runs scripts through a client of `library`, which is redis-py or valkey-py, in one process.
 
     `connect` makes a new client. If the client is the user's, it returns that same one each time,
     and its connections are closed only when they lead to a replica.
@@ -57,47 +57,26 @@ class RedisConnection:
         self._made_at = self._used_at = -inf
 
     def register_script(self, lua: str, *, only_reads: bool = False) -> Callable[..., Any]:
+        """Return a function that runs it, and retries on a new connection where that is safe."""
         script = self._current_client().register_script(_REFUSED_BY_A_REPLICA % lua)
 
         def run(keys: Sequence[str], args: Sequence[str]) -> Any:
-            return self._run(
-                lambda client: script(keys, [*args, "primary"], client),
-                # If the address itself leads to a replica, what it has is better than nothing.
-                lambda client: script(keys, [*args, "any"], client),
-                only_reads,
-            )
+            try:
+                return self._attempt(partial(script, keys, [*args, "primary"]))
+            except self._library.RedisError as error:
+                was_cut = self._is_ours and isinstance(error, self._library.ConnectionError)
+                # A replica wrote nothing. After any other fault, a write may have landed.
+                if not (_IS_A_REPLICA.search(str(error)) or (was_cut and only_reads)):
+                    raise
+            # If the address itself leads to a replica, what it has is better than nothing.
+            return self._attempt(partial(script, keys, [*args, "any"]))
 
         return run
-
-    def __getattr__(self, command: str) -> Callable[..., Any]:
-        """Give any plain command of the client, such as `zlexcount`."""
-        if command.startswith("_"):
-            raise AttributeError(command)
-        return partial(self._run_command, command)
 
     def close(self) -> None:
         """Let go of our own connections. One that is in use is closed when its command ends."""
         if self._is_ours and (client := self._client):
             self._discard(client)
-
-    def _run_command(self, command: str, *args: object, **options: object) -> Any:
-        def send(client: Any) -> Any:
-            return getattr(client, command)(*args, **options)
-
-        return self._run(send, send, False)
-
-    def _run(
-        self, send: Callable[[Any], Any], again: Callable[[Any], Any], only_reads: bool
-    ) -> Any:
-        """Run `send`, and then `again` on a new connection if that is both useful and safe."""
-        try:
-            return self._attempt(send)
-        except self._library.RedisError as error:
-            was_cut = self._is_ours and isinstance(error, self._library.ConnectionError)
-            # A replica wrote nothing. After any other fault, a write may have landed.
-            if not (_IS_A_REPLICA.search(str(error)) or (was_cut and only_reads)):
-                raise
-        return self._attempt(again)
 
     def _attempt(self, send: Callable[[Any], Any]) -> Any:
         client = self._current_client()

@@ -3,9 +3,9 @@
 import json
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from cb_core.stores.parking import ParkStore, Pile, Row, UnknownResultError
+from cb_core.stores.redis_connection import RedisConnection
 from cb_core.util.process import PerProcess
 from cb_core.util.text import describe
 
@@ -50,6 +50,7 @@ redis.call('HSET', parked_calls, id, call)
 redis.call('HSET', parked, id, head)
 index(id, head)
 """,
+    "count": "out[1] = {tostring(redis.call('ZLEXCOUNT', parked_order, unpack(given)))}\n",
     "piles": r"""
 local first = redis.call('ZRANGE', parked_ages, 0, 0)[1]
 while first do
@@ -96,8 +97,7 @@ end
 
 
 class RedisParking(ParkStore):
-    def __init__(self, client: Callable[[], Any], tag: str, label: str) -> None:
-        self._client = client
+    def __init__(self, client: Callable[[], RedisConnection], tag: str, label: str) -> None:
         self._keys = [f"{tag}:{key}" for key in KEYS]
         self._label = label
         self._scripts = PerProcess(
@@ -123,8 +123,7 @@ class RedisParking(ParkStore):
             raise UnknownResultError(describe(error).rstrip(".")) from None
 
     def count(self, name: str) -> int:
-        order = self._keys[KEYS.index("parked_order")]
-        return int(self._client().zlexcount(order, f"[{name}\n", f"({name}\v"))
+        return int(self._run("count", f"[{name}\n", f"({name}\v")[0][0])
 
     def piles(self) -> Sequence[Pile]:
         piles = []

@@ -145,3 +145,13 @@ def test_a_bad_day(seed, caplog):
             a_sick_host(fleet, world)
         an_outage(fleet, world)
         a_store_reset(fleet, world)
+
+
+@pytest.mark.parametrize("quiet", [30, 59.4, 59.9, 60.1, 60.3, 60.6, 62])
+def test_a_call_is_reported_however_near_the_syncs_end_it_comes(world, quiet):
+    worker = world.start()
+    world.in_turn([worker], 4)
+    world.run(quiet)
+    worker.call()
+    world.run(70)
+    assert world.start().control.report("a")[0].calls == 5

@@ -34,6 +34,40 @@ def test_an_outage_of_the_store_is_one_log_line_each_way(world, store_log):
     assert store_log() == [["Cannot", "read"], ["Can", "read"]]
 
 
+@pytest.mark.parametrize("method", ["publish", "write_pages"])
+@pytest.mark.parametrize("stays_down", [0, 10])
+def test_a_store_that_freezes_in_a_write_is_one_log_line_each_way(
+    world, store_log, method, stays_down
+):
+    def time_out(*arguments):
+        delattr(world.store, method)
+        world.sleep(3)
+        world.is_stopped = bool(stays_down)
+        world.at(world.now + stays_down, lambda: setattr(world, "is_stopped", False))
+        raise TimeoutError("no reply")
+
+    (worker,) = world.start_many(1)
+    world.in_turn([worker], 40)
+    setattr(world.store, method, time_out)
+    assert len(world.in_turn([worker], 240)) == 240
+    assert store_log() == [["Cannot", "read"], ["Can", "read"]]
+    assert worker.control.report("a")[0].calls == 281
+
+
+def test_a_history_write_to_a_read_only_store_is_no_fault_of_its_own(world, store_log):
+    def refuse(*arguments):
+        del world.store.write_pages
+        world.read_only = True
+        raise ConnectionError("refused")
+
+    (worker,) = world.start_many(1)
+    world.store.write_pages = refuse
+    world.in_turn([worker], 80)
+    world.read_only = False
+    world.in_turn([worker], 160)
+    assert store_log() == [["Cannot", "write"], ["Can", "write"]]
+
+
 def test_with_a_read_only_store_each_worker_trips_and_recovers_alone(world, store_log):
     (worker,) = world.start_many(1)
     world.read_only = True

@@ -11,7 +11,7 @@ from cb_core import CircuitOpenError, ConfigError
 from cb_core.circuit import latency
 from cb_core.history import account, failure_groups, folding
 from cb_core.stores import MemoryStore
-from cb_core.stores.base import Page
+from cb_core.stores.base import Page, Revision
 from tests.support.calls import Down, boom, fail, succeed
 from tests.support.http import Canned
 from tests.support.stores import FaultyStore
@@ -210,6 +210,18 @@ def test_no_round_handles_a_whole_backlog(make_registry, clock, monkeypatch):
         succeed(worker.get("a"))
     assert len(store.pages([account.TOTALS])) == 1001
     assert max(sizes) < 400
+
+
+def test_a_call_makes_few_reports_and_statuses_stay_exact(make_registry, clock):
+    store = MemoryStore(clock)
+    worker = make_registry(store)
+    for breaker in [worker.get(f"b{number}") for number in range(200)]:
+        succeed(breaker, 2)
+    clock.advance(6)
+    succeed(worker.get("b0"))
+    assert 0 < len(store.reports(0)) < 50
+    assert len(store.changes(Revision()).records) < 50
+    assert sorted(status.calls for status in worker.control.statuses()) == [2] * 199 + [3]
 
 
 def test_forced_time_is_kept_though_its_operators_process_sends_nothing(make_registry, clock):
