@@ -14,28 +14,28 @@ from cb_core.fleet.records import BREAKER
 from cb_core.parking.parked import DEAD, Notes
 
 
-class Head(models.Model):
-    """The store's revision, in one row. A writer locks it, so revisions follow commit order."""
-
-    id = models.PositiveSmallIntegerField(primary_key=True)
-    epoch = models.CharField(max_length=32)
-    counter = models.BigIntegerField()
-    format = models.PositiveSmallIntegerField()
-
+class _WithoutPermissions(models.Model):
     class Meta:
+        abstract = True
         default_permissions = ()
 
 
-class Record(models.Model):
+class Head(_WithoutPermissions):
+    """The store's revision, in one row. A writer locks it, so revisions follow commit order."""
+
+    id = models.PositiveSmallIntegerField(primary_key=True)
+    epoch = models.CharField(max_length=32)  # The revision's marks.
+    counter = models.BigIntegerField()
+    format = models.PositiveSmallIntegerField()
+
+
+class Record(_WithoutPermissions):
     key = models.CharField(primary_key=True, max_length=64)
     kind = models.CharField(max_length=32)
     name = models.CharField(max_length=200)
     data = models.TextField(null=True)  # JSON; null is a tombstone.
     version = models.BigIntegerField(db_index=True)
     expires = models.FloatField(null=True)
-
-    class Meta:
-        default_permissions = ()
 
     def __str__(self) -> str:
         return self.name
@@ -55,7 +55,7 @@ class CircuitBreaker(Record):
         proxy = True
 
 
-class Report(models.Model):
+class Report(_WithoutPermissions):
     key = models.CharField(primary_key=True, max_length=64)
     name_key = models.CharField(max_length=64, db_index=True)
     name = models.CharField(max_length=200)
@@ -63,11 +63,8 @@ class Report(models.Model):
     data = models.TextField()
     expires = models.FloatField()
 
-    class Meta:
-        default_permissions = ()
 
-
-class JournalEntry(models.Model):
+class JournalEntry(_WithoutPermissions):
     position = models.BigAutoField(primary_key=True)
     id = models.CharField(max_length=32, unique=True)
     name_key = models.CharField(max_length=64, db_index=True)
@@ -76,21 +73,15 @@ class JournalEntry(models.Model):
     audit = models.BooleanField()
     data = models.TextField()
 
-    class Meta:
-        default_permissions = ()
 
-
-class Page(models.Model):
+class Page(_WithoutPermissions):
     """A part of the history, such as one breaker's counts for one hour."""
 
     key = models.CharField(primary_key=True, max_length=64)
-    shelf = models.CharField(max_length=32, db_index=True)
+    shelf = models.CharField(max_length=32, db_index=True)  # Its partition.
     name = models.TextField()
     data = models.TextField()
     expires = models.FloatField()
-
-    class Meta:
-        default_permissions = ()
 
 
 class ParkedCall(models.Model):

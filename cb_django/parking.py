@@ -121,8 +121,8 @@ class OrmParking(ParkStore):
         return [Pile(name, state, *rest) for _, state, name, *rest in rows]
 
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
-        pile = self._table().filter(name_key=hashed(name), state=state, place__gt=after)
-        page = pile.order_by("place").values_list(*_COLUMNS)[:limit]
+        queue = self._table().filter(name_key=hashed(name), state=state, place__gt=after)
+        page = queue.order_by("place").values_list(*_COLUMNS)[:limit]
         return self._run(lambda _: list(map(Row._make, page.all())))
 
     def get(self, id: str) -> Row | None:
@@ -189,7 +189,7 @@ def _once(
     *,
     several_writes: bool,
 ) -> T:
-    in_transaction, was_doomed = _is_in_transaction(connection), connection.needs_rollback
+    in_transaction, needed_rollback = _is_in_transaction(connection), connection.needs_rollback
     try:
         connection.validate_no_broken_transaction()
         # In the caller's transaction, a savepoint keeps a failure here from breaking it.
@@ -201,7 +201,7 @@ def _once(
             with suppress(Error):
                 connection.close()
             raise _ConnectionLostError(describe_store_error(error)) from None
-        if in_transaction and connection.needs_rollback and not was_doomed:
+        if in_transaction and connection.needs_rollback and not needed_rollback:
             _make_the_commit_fail(connection)
             raise StoreError(
                 f"{describe_store_error(error)}; the open transaction is lost"
@@ -270,14 +270,10 @@ def _delete(connection: BaseDatabaseWrapper, ids: Sequence[str]) -> int:
 
 @contextmanager
 def like_a_request() -> Iterator[None]:
-    """No request ends in a replayer, so nothing else would drop a connection that has broken."""
+    """Drop broken connections as the end of a request does, since a replayer has none."""
     try:
         yield
     finally:
         for connection in connections.all(initialized_only=True):
-            _drop_if_broken(connection)
-
-
-def _drop_if_broken(connection: BaseDatabaseWrapper) -> None:
-    if connection.errors_occurred and not connection.in_atomic_block:
-        connection.close_if_unusable_or_obsolete()
+            if connection.errors_occurred and not connection.in_atomic_block:
+                connection.close_if_unusable_or_obsolete()

@@ -11,21 +11,10 @@ from django.db.models import FloatField, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
 from cb_core import StoreError
-from cb_core.stores.base import (
-    FORMAT,
-    Changes,
-    JournalEntry,
-    Page,
-    Record,
-    RecordRefusedError,
-    Report,
-    Revision,
-    Store,
-    StoreBusyError,
-    check_format,
-)
+from cb_core.stores import base
+from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Revision, Store
 from cb_core.stores.parking import ParkStore
-from cb_core.stores.sqlite_file import sqlite_caveat, sqlite_turn
+from cb_core.stores.sqlite_file import sqlite_caveat, using_sqlite
 from cb_core.util.process import PerProcess
 from cb_core.util.text import describe
 from cb_django import sqlite_wal
@@ -36,6 +25,7 @@ from cb_django.routing import Database
 from cb_django.tables import hashed, lacks_table, unmigrated
 
 _MOST_KEYS = 5000  # In one statement.
+_PAGE_COLUMNS = ("shelf", "name", "data", "expires")  # The first holds the partition.
 
 
 class OrmStore(Store):
@@ -81,14 +71,14 @@ class OrmStore(Store):
     @contextmanager
     def _using(self, model: str = "Head") -> Iterator[Connection]:
         if not apps.models_ready:
-            raise StoreBusyError("Django has not finished starting")
+            raise base.StoreBusyError("Django has not finished starting")
         if not apps.is_installed("cb_django"):
             raise StoreError("cb_django is not in INSTALLED_APPS")
         self._check_access(self.alias)
         connection = self._connection.get()
         database = connection.database
         is_sqlite = database.vendor == "sqlite"
-        with sqlite_turn() if is_sqlite else nullcontext():
+        with using_sqlite() if is_sqlite else nullcontext():
             try:
                 connection.open()
                 yield connection
@@ -98,9 +88,9 @@ class OrmStore(Store):
                 if is_missing:
                     raise unmigrated(self.alias) from None
                 if lost_a_race(error):
-                    raise StoreBusyError("another transaction was in the way") from error
+                    raise base.StoreBusyError("another transaction was in the way") from error
                 if is_charset_error(error):
-                    raise RecordRefusedError(describe(error)) from error
+                    raise base.RecordRefusedError(describe(error)) from error
                 raise
             finally:
                 database.queries_log.clear()
@@ -118,7 +108,7 @@ class OrmStore(Store):
     def changes(self, since: Revision) -> Changes:
         with self._using() as connection:
             head = _head(connection)
-            revision = Revision(head.epoch, head.counter)
+            revision = _revision(head)
             if revision == since:
                 return Changes(revision, float(head.now), [])
             # A write may land between the two queries. Its records then come now and next time.
@@ -130,8 +120,7 @@ class OrmStore(Store):
         with self._using() as connection:
             head, wanted = _head(connection), Q(key__in=[hashed(*key) for key in keys])
             rows = _rows("Record").filter(wanted | Q(kind__in=kinds)).values_list(*Record._fields)
-            records = [Record(*row) for row in rows]
-            return Changes(Revision(head.epoch, head.counter), float(head.now), records)
+            return Changes(_revision(head), float(head.now), [Record(*row) for row in rows])
 
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
         if not any(entry.audit for entry in entries):
@@ -139,7 +128,7 @@ class OrmStore(Store):
         try:  # It is an operator's change.
             with sqlite_wal.for_operator():
                 return self._write(records, entries)
-        except RecordRefusedError as error:
+        except base.RecordRefusedError as error:
             raise StoreError(
                 "its character set cannot hold this breaker's name, so nothing was changed. "
                 f"`manage.py check --database {self.alias}` says how to convert it (W009)"
@@ -149,13 +138,13 @@ class OrmStore(Store):
         keyed = {hashed(record.kind, record.name): record for record in records}
         with self._using() as connection, connection.exclusive():
             head = _heads(connection).select_for_update().first() or _create_head(connection)
-            check_format(head.format)
+            base.check_format(head.format)
             stored = _rows("Record").only("version").in_bulk(keyed)
             for key, record in keyed.items():
                 if record.version != (stored[key].version if key in stored else 0):
                     return None
-            revision = Revision(head.epoch, head.counter).after_write(float(head.now), entries)
-            _rows("Head").update(**revision._asdict())
+            revision = _revision(head).after_write(float(head.now), entries)
+            _rows("Head").update(**dict(zip(("epoch", "counter"), revision, strict=True)))
             rows = [
                 {**record._asdict(), "key": key, "version": revision.counter}
                 for key, record in keyed.items()
@@ -203,18 +192,22 @@ class OrmStore(Store):
                 automatic.filter(position__lte=first_extra.position).delete()
 
     def pages(
-        self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
+        self,
+        partitions: Sequence[str],
+        names: Sequence[str] | None = None,
+        limit: int | None = None,
     ) -> Sequence[Page]:
         with self._using("Page"):
-            rows = _rows("Page").filter(shelf__in=shelves)
-            if names is not None and len(shelves) * len(names) <= _MOST_KEYS:
-                rows = _rows("Page").filter(key__in=[hashed(s, n) for s in shelves for n in names])
+            rows = _rows("Page").filter(shelf__in=partitions)
+            if names is not None and len(partitions) * len(names) <= _MOST_KEYS:
+                keys = [hashed(partition, name) for partition in partitions for name in names]
+                rows = _rows("Page").filter(key__in=keys)
             wanted = None if names is None else set(names)
-            found = map(Page._make, rows.values_list(*Page._fields)[: limit if not names else None])
+            found = map(Page._make, rows.values_list(*_PAGE_COLUMNS)[: None if names else limit])
             return [page for page in found if wanted is None or page.name in wanted][:limit]
 
     def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
-        rows = [{**p._asdict(), "key": hashed(*p[:2])} for p in pages]
+        rows = list(map(_page_row, pages))
         with (
             self._using("Page") as connection,
             connection.exclusive() if expected else transaction.atomic(ALIAS),
@@ -236,12 +229,16 @@ class OrmStore(Store):
                 _rows("Page").filter(key__in=batch, expires__lte=now).delete()
 
 
+def _page_row(page: Page) -> dict[str, Any]:
+    return dict(zip(_PAGE_COLUMNS, page, strict=True), key=hashed(*page[:2]))
+
+
 def _holds(expected: Page) -> bool:
     """Lock a page, and tell whether it is as expected."""
-    key = hashed(expected.shelf, expected.name)
+    row = _page_row(expected)
     if expected.data is None:  # Only a row can be locked.
-        _insert("Page", [{**expected._asdict(), "key": key, "data": ""}], ignore_conflicts=True)
-    found = _rows("Page").select_for_update().filter(key=key).values_list("data", flat=True)
+        _insert("Page", [{**row, "data": ""}], ignore_conflicts=True)
+    found = _rows("Page").select_for_update().filter(key=row["key"]).values_list("data", flat=True)
     return list(found) == [expected.data or ""]
 
 
@@ -256,19 +253,23 @@ def _heads(connection: Connection) -> "QuerySet[Any]":
     return heads
 
 
+def _revision(head: Any) -> Revision:
+    return Revision(head.epoch, head.counter)
+
+
 def _head(connection: Connection) -> Any:
     head = _heads(connection).first()
     if head is None:  # A new store, or an emptied one.
         with connection.exclusive():
             head = _create_head(connection)
-    check_format(head.format)
+    base.check_format(head.format)
     return head
 
 
 def _create_head(connection: Connection) -> Any:
     newest = _rows("Record").order_by("version").last()
     row = {"id": 1, "epoch": "", "counter": newest.version if newest else 0}
-    _insert("Head", [{**row, "format": FORMAT}], ignore_conflicts=True)
+    _insert("Head", [{**row, "format": base.FORMAT}], ignore_conflicts=True)
     return _heads(connection).select_for_update().get()
 
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-# Twenty seconds hold four rounds of reports and of history, after a new process's extra work.
+# The measured time follows a new process's extra work, and holds two foldings of the history.
 _STEADY = """
 import sys, time
 from cb_core import Registry
@@ -22,7 +22,7 @@ def call_each_once_a_second(seconds):
 
 call_each_once_a_second(6)
 began, used = time.monotonic(), time.process_time()
-call_each_once_a_second(20)
+call_each_once_a_second(33)
 print((time.process_time() - used) / (time.monotonic() - began))
 """
 

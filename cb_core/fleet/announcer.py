@@ -1,6 +1,5 @@
 """Log transitions, and tell listeners of the fleet's."""
 
-import logging
 import threading
 from collections import deque
 from contextlib import suppress
@@ -8,9 +7,8 @@ from contextlib import suppress
 from cb_core.circuit.machine import State
 from cb_core.events import StateChanged
 from cb_core.events.listeners import Listeners
+from cb_core.util.logs import log
 from cb_core.util.process import Locked, PerProcess
-
-log = logging.getLogger("breakerboard")
 
 THREAD_NAME = "breakerboard-announcer"
 FINISH_SECONDS = 5.0  # How long `close` waits for a listener.
@@ -31,22 +29,19 @@ def announce(change: StateChanged, listeners: Listeners) -> None:
     listeners.emit(change)
 
 
-class _Process:
+class _ProcessState:
     def __init__(self) -> None:
         self.changes: deque[StateChanged] = deque()
         self.thread: threading.Thread | None = None
 
 
 class Announcer:
-    """The sync decides the fleet's transitions, and a slow listener must not stall it.
-
-    Nor can an alert wait for the worker's next call. So a thread runs while there is news to tell.
-    """
+    """Calls listeners on a short-lived thread, so that a slow one cannot stall the sync."""
 
     def __init__(self, listeners: Listeners, locked: Locked) -> None:
         self._locked = locked
         self._listeners = listeners
-        self._process = PerProcess(_Process)
+        self._process = PerProcess(_ProcessState)
 
     def put(self, change: StateChanged) -> None:
         process = self._process.get()
@@ -75,7 +70,7 @@ class Announcer:
     def is_busy(self) -> bool:
         return self._process.get().thread is not None
 
-    def _tell(self, process: _Process) -> None:
+    def _tell(self, process: _ProcessState) -> None:
         try:
             while change := self._next(process):
                 announce(change, self._listeners)
@@ -83,7 +78,7 @@ class Announcer:
             process.thread = None
             raise
 
-    def _next(self, process: _Process) -> StateChanged | None:
+    def _next(self, process: _ProcessState) -> StateChanged | None:
         with self._locked():
             if process.changes:
                 return process.changes.popleft()

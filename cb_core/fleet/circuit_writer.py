@@ -1,6 +1,7 @@
 """Write the fleet's circuits. Only the worker whose write wins journals and announces it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ _CLOCK_SLACK = 5.0  # A report from further in the future was written before a c
 
 
 class Move(NamedTuple):
-    """A breaker's next fleet circuit."""
+    """A change to one breaker's fleet circuit: the new record, and its transitions."""
 
     fleet: FleetCircuit
     transitions: Sequence[Transition] = ()
@@ -27,36 +28,25 @@ class Move(NamedTuple):
     open_since: float = inf  # If the circuit was not closed before it.
 
 
+@dataclass
 class CircuitWriter:
-    def __init__(
-        self,
-        store: Store,
-        view: View,
-        now: Callable[[], float],
-        worker: Callable[[], str],
-        policy: Callable[[str], Policy],
-        announce: Callable[[StateChanged], None],
-        note_open: Callable[[str, float, float], None],
-    ) -> None:
-        self.view = view
-        self.now = now
-        self.worker = worker
-        self.policy = policy
-        self._store = store
-        self._announce = announce
-        self._note_open = note_open
-        # Writes whose reply never came, and the edition that they would replace.
-        self._doubts: PerProcess[dict[str, tuple[float, list[Move]]]] = PerProcess(dict)
+    store: Store
+    view: View
+    now: Callable[[], float]
+    worker: Callable[[], str]
+    policy: Callable[[str], Policy]
+    announce: Callable[[StateChanged], None]
+    note_open: Callable[[str, float, float], None]  # Tells the history when a circuit was open.
+
+    def __post_init__(self) -> None:
+        # Writes whose reply never came, and the timestamp of the record that they would replace.
+        self._unconfirmed: PerProcess[dict[str, tuple[float, list[Move]]]] = PerProcess(dict)
 
     def reports(self, names: Sequence[str]) -> dict[str, list[WorkerReport]]:
-        """Return the reports that bear on each breaker's present fleet circuit."""
+        """Return the reports that are evidence about each breaker's present fleet circuit."""
         now, offset = self.now(), self.view.offset
         found: dict[str, list[WorkerReport]] = {name: [] for name in names}
-        for row in self._store.reports(now + offset, names):
-            try:
-                report = WorkerReport.read(row, offset)
-            except ValueError:
-                continue  # Any status names it; here it would be logged at every turn.
+        for report in records.read_reports(self.store.reports(now + offset, names), offset):
             fleet = self.view.circuit(report.name)
             is_current = report.reset == fleet.reset and report.era >= fleet.era
             if is_current and report.tally is not None and report.at <= now + _CLOCK_SLACK:
@@ -67,7 +57,7 @@ class CircuitWriter:
         """Make all the moves, or none if another worker got to one of the circuits first."""
         if not moves:
             return True
-        self.clear_doubts()
+        self.confirm_writes()
         stamped = {name: self._stamped(name, move) for name, move in moves.items()}
         at, worker = self.now() + self.view.offset, self.worker()
         entries = [
@@ -75,28 +65,28 @@ class CircuitWriter:
             for name, move in stamped.items()
             for change in self._changes(name, move)
         ]
-        doubts = self._doubts.get()
+        unconfirmed = self._unconfirmed.get()
         for name, move in stamped.items():
-            _, earlier = doubts.get(name, (0, []))
-            doubts[name] = (self.view.circuit(name).edition, [*earlier[-_WRITES_KEPT:], move])
+            _, earlier = unconfirmed.get(name, (0, []))
+            unconfirmed[name] = (self.view.circuit(name).edition, [*earlier[-_WRITES_KEPT:], move])
         self.view.write({(CIRCUIT, name): move.fleet for name, move in stamped.items()}, entries)
-        self.clear_doubts()
+        self.confirm_writes()
         return all(self._has_landed(name, move) for name, move in stamped.items())
 
-    def clear_doubts(self) -> None:
+    def confirm_writes(self) -> None:
         """Learn from the view which writes landed. One may still land until the record changes."""
-        doubts = self._doubts.get()
-        for name, (edition, moves) in list(doubts.items()):
+        unconfirmed = self._unconfirmed.get()
+        for name, (edition, moves) in list(unconfirmed.items()):
             if self.view.circuit(name).edition == edition:
                 continue
-            del doubts[name]
+            del unconfirmed[name]
             for move in moves:
                 if self._has_landed(name, move):
                     move.done()
                     if move.transitions:
-                        self._note_open(name, move.open_since, move.fleet.written)
+                        self.note_open(name, move.open_since, move.fleet.written)
                     for change in self._changes(name, move):
-                        self._announce(change)
+                        self.announce(change)
 
     def _has_landed(self, name: str, move: Move) -> bool:
         return move.fleet.writes[-1] in self.view.circuit(name).writes

@@ -7,7 +7,6 @@ good and bad alike.
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from cb_core.circuit import latency
@@ -15,7 +14,7 @@ from cb_core.circuit.policy import Policy
 from cb_core.circuit.tally import NO_TALLY
 from cb_core.circuit.window import added
 from cb_core.fleet import tally
-from cb_core.fleet.records import WorkerReport
+from cb_core.fleet.records import WorkerReport, read_reports
 from cb_core.fleet.verdict import SILENT_SECONDS
 from cb_core.stores.base import Report
 
@@ -27,10 +26,7 @@ def compacted(rows: Sequence[Report], policy: Policy, now: float, offset: float)
     """Take one breaker's reports, and return what to publish over them."""
     if len(rows) <= _FEW:
         return []
-    reports = []
-    for row in rows:
-        with suppress(ValueError):
-            reports.append(WorkerReport.read(row, offset))
+    reports = list(read_reports(rows, offset))
     success = max((each.tally or NO_TALLY).last_success for each in reports) if reports else now
 
     changes: dict[str, Report] = {}
@@ -38,7 +34,7 @@ def compacted(rows: Sequence[Report], policy: Policy, now: float, offset: float)
     for report in reports:
         own = report.tally or NO_TALLY
         is_old = now - max(report.at, report.retry_at) > policy.window
-        # The newest success and the failures since make the run, however old they are.
+        # The newest success and later failures define the run of failures, whatever their age.
         is_in_run = own.last_bad > success or own.last_success == success > NO_TALLY.last_success
         if is_old and not is_in_run:
             changes[report.worker] = _expired(report)

@@ -70,14 +70,12 @@ def combined(services: ByService) -> Declared:
 
 def from_others(services: ByService, own: str) -> Declared:
     """Add up what the other services say of the shared circuit."""
-    others = services.keys() - {own, UNKNOWN_SERVICE}
-    return combined(
-        {k: services[k] for k in sorted(others) if services[k].fields.get("shared", True)}
-    )
+    others = sorted(services.keys() - {own, UNKNOWN_SERVICE})
+    return combined({k: services[k] for k in others if services[k].fields.get("shared", True)})
 
 
 def weight(options: Collection[str]) -> tuple[bool, bool]:
-    """Within one service, a declaration does not replace one of more weight."""
+    """Rank a declaration. Within one service, it does not replace one that ranks higher."""
     return not CIRCUIT_FIELDS.isdisjoint(options), bool(options)
 
 
@@ -92,7 +90,7 @@ def read(data: str) -> ByService:
 
 
 def write(services: ByService) -> str:
-    """An earlier release reads only the sum, which stands at the top."""
+    """An earlier release reads only the sum, at the JSON's top level."""
     data = _write_one(combined(services))
     if len(services) == 1:
         (data["service"],) = services

@@ -9,6 +9,7 @@ the wait is left for the call site, which ends in `with flushed` or `async with 
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import ContextVar
 from math import inf
 from typing import NamedTuple
@@ -74,22 +75,16 @@ _deferred: ContextVar[Flush | None] = ContextVar("breakerboard_flush", default=N
 def _take_deferred(error: BaseException | None) -> Flush | None:
     if flush := _deferred.get():
         _deferred.set(None)
-    # A call that is being cancelled or closed must not linger.
+    # A call that is being cancelled or closed must not wait.
     return flush if error is None or isinstance(error, Exception) else None
 
 
-class _Flushed:
+class _Flushed(AbstractContextManager[object], AbstractAsyncContextManager[object]):
     """Waits, as its block ends, for a flush that was deferred inside it."""
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if flush := _take_deferred(error):
             flush.wait()
-
-    async def __aenter__(self) -> None:
-        pass
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         flush = _take_deferred(error)

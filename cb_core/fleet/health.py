@@ -1,11 +1,10 @@
 """How the store is doing, as one process sees it. Each fault is one log line, and so is its end."""
 
-import logging
+from dataclasses import dataclass
 
 from cb_core.stores.base import Store
+from cb_core.util.logs import log
 from cb_core.util.process import Locked
-
-log = logging.getLogger("breakerboard")
 
 _SLOW_ROUNDS = 3  # In a row, to call a store slow, and as many quick ones to take that back.
 _MESSAGES = {
@@ -14,36 +13,36 @@ _MESSAGES = {
 }
 
 
+@dataclass
 class Health:
-    def __init__(self, store: Store, locked: Locked) -> None:
-        self._locked = locked
-        self.down = False  # Not worth a call's waiting.
-        self.trouble: str | None = None  # What was logged and has not ended: "read" or "write".
-        self._store = store
-        self._slow_rounds = 0
-        self._on_probation = 0
+    store: Store
+    locked: Locked
+    down: bool = False  # If set, calls do not wait for the store.
+    trouble: str | None = None  # What was logged and has not ended: "read" or "write".
+    _slow_rounds: int = 0
+    _quick_rounds_needed: int = 0
 
     def fail(self, trouble: str, why: str) -> None:
         self.down = self.down or trouble == "read"
-        with self._locked():
+        with self.locked():
             known, self.trouble = self.trouble, trouble
         if known != trouble:
-            log.warning(_MESSAGES[trouble], self._store, why)
+            log.warning(_MESSAGES[trouble], self.store, why)
 
     def slow(self, why: str) -> None:
         self.down = True
         self._slow_rounds += 1
         if self._slow_rounds >= _SLOW_ROUNDS:
-            self._on_probation = _SLOW_ROUNDS - 1
+            self._quick_rounds_needed = _SLOW_ROUNDS - 1
             if self.trouble is None:
                 self.fail("read", why)
 
     def succeed(self, *, wrote: bool) -> None:
-        """Take in a round whose read was quick."""
+        """Record a round whose read was quick."""
         self.down, self._slow_rounds = False, 0
-        if self._on_probation:
-            self._on_probation -= 1
+        if self._quick_rounds_needed:
+            self._quick_rounds_needed -= 1
         elif self.trouble == "read" or (self.trouble and wrote):
             verb = "write to" if self.trouble == "write" else "read"
             self.trouble = None
-            log.info("Can %s %s again.", verb, self._store)
+            log.info("Can %s %s again.", verb, self.store)

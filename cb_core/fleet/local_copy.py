@@ -1,13 +1,13 @@
 """Keep operators' settings in a private file, for this host's workers that cannot reach the store.
 
-The file's modification time says when a worker last vouched for it. An old file is ignored, since
+The file's modification time says when a worker last confirmed it. An old file is ignored, since
 a forced opening that has long been released would itself be an outage.
 """
 
-import logging
 import os
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -16,78 +16,78 @@ from cb_core.fleet.view import View
 from cb_core.stores import json_fields
 from cb_core.stores.base import Record, Store
 from cb_core.util.clock import Clock
+from cb_core.util.logs import Warnings
 from cb_core.util.private_folder import private_path
 from cb_core.util.text import describe
-
-log = logging.getLogger("breakerboard")
 
 TRUSTED_SECONDS = 600.0
 _REFRESH_SECONDS = 30.0
 
 
+@dataclass
 class LocalCopy:
-    def __init__(self, store: Store, host: str, clock: Clock, view: View, interval: float) -> None:
-        self._store = store
-        self._host = host
-        self._clock = clock
-        self._view = view
-        self._interval = interval
+    store: Store
+    host: str
+    clock: Clock
+    view: View
+    interval: float
+
+    def __post_init__(self) -> None:
         self._saved_changes = -1  # The view's count, when it was last saved.
-        self._vouched_at = self._consulted_at = -inf
+        self._confirmed_at = self._consulted_at = -inf
         self._text = ""  # As last read or written,
         self._data: dict[str, Any] = {}  # and the records in it.
-        self._has_warned = False
+        self._warnings = Warnings()
 
     def save(self) -> None:
         """Write what the store has just said. Called on the sync thread."""
-        view, now = self._view, self._clock.monotonic()
-        if view.changes == self._saved_changes and now - self._vouched_at < _REFRESH_SECONDS:
+        view, now = self.view, self.clock.monotonic()
+        if view.changes == self._saved_changes and now - self._confirmed_at < _REFRESH_SECONDS:
             return
         try:
             if (path := self._path()) and not self._write(path, age=now - view.confirmed_at):
                 return
         except OSError as error:
-            if not self._has_warned:
-                log.warning(
-                    "Cannot keep a local copy of the switches (%s), so a worker that starts while "
-                    "the store is down will not obey them. Set TMPDIR to a writable local folder.",
-                    describe(error),
-                )
-            self._has_warned = True
-        self._saved_changes, self._vouched_at = view.changes, now
+            self._warnings.once(
+                "save",
+                f"Cannot keep a local copy of the switches ({describe(error)}), so a worker that "
+                "starts while the store is down will not obey them. Set TMPDIR to a writable "
+                "local folder.",
+            )
+        self._saved_changes, self._confirmed_at = view.changes, now
 
     def consult(self) -> None:
-        """Take in what is newer in the file, when the store has not answered."""
-        now = self._clock.monotonic()
-        if now - self._consulted_at < self._interval:
+        """Apply what is newer in the file, when the store has not answered."""
+        now = self.clock.monotonic()
+        if now - self._consulted_at < self.interval:
             return
         try:
             if path := self._path():
                 self._recall(path)
                 # A worker that heard the switches from the store obeys them for as long as it is
                 # down, so new workers should too. One that only read the file lets it grow old.
-                if now - self._vouched_at < TRUSTED_SECONDS:
-                    os.utime(path, (self._clock.time(),) * 2)
-                    self._vouched_at = now
+                if now - self._confirmed_at < TRUSTED_SECONDS:
+                    os.utime(path, (self.clock.time(),) * 2)
+                    self._confirmed_at = now
         except OSError as error:
             if error.errno is None:  # Such as the TimeoutError of the app's own alarm.
                 raise
         self._consulted_at = now
 
     def _path(self) -> Path | None:
-        address = self._store.address
-        return None if address is None else private_path(f"switches\n{self._host}\n{address}")
+        address = self.store.address
+        return None if address is None else private_path(f"switches\n{self.host}\n{address}")
 
     def _write(self, path: Path, age: float) -> bool:
         """Return False if another worker has written what it heard more recently."""
-        wall, records = self._clock.time(), self._view.operators_records()
+        wall, records = self.clock.time(), self.view.operators_records()
         with suppress(FileNotFoundError):
             if 0 <= wall - path.stat().st_mtime < age - 0.001:
                 return False
         if not records:
             path.unlink(missing_ok=True)
             return True
-        skew = self._clock.monotonic() + self._view.offset - wall
+        skew = self.clock.monotonic() + self.view.offset - wall
         data = {f"{record.kind}\n{record.name}": record.data for record in records}
         self._text, self._data = json_fields.dump({"skew": skew, "records": data}), data
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -99,20 +99,18 @@ class LocalCopy:
 
     def _recall(self, path: Path) -> None:
         try:
-            if abs(self._clock.time() - path.stat().st_mtime) > TRUSTED_SECONDS:
+            if abs(self.clock.time() - path.stat().st_mtime) > TRUSTED_SECONDS:
                 raise ValueError("it is too old")
             if (text := path.read_text()) == self._text:
                 return
             fields = json_fields.load(text)
-            skew = json_fields.get(
-                fields, "skew", float, 0.0
-            )  # Of the store's clock from the host's.
+            skew = json_fields.get(fields, "skew", float, 0.0)  # Store's clock minus host's.
             data = json_fields.get(fields, "records", dict, {})
             keys = [key.split("\n") for key in data if data[key] != self._data.get(key)]
             records = [Record(kind, name, data[f"{kind}\n{name}"]) for kind, name in keys]
         except (FileNotFoundError, ValueError):
-            self._view.forget_recalled()
+            self.view.forget_recalled()
             self._text, self._data = "", {}
             return
-        self._view.recall(records, self._clock.time() + skew - self._clock.monotonic())
+        self.view.recall(records, self.clock.time() + skew - self.clock.monotonic())
         self._text, self._data = text, data

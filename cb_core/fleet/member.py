@@ -1,30 +1,29 @@
-"""One breaker's place in the fleet, in this worker. Used under the lock.
+"""Keep a breaker's circuit in this worker in step with the fleet's. Used under the lock.
 
-While the fleet's circuit is not closed, the own circuit is a copy of it. So a call asks one circuit
+While the fleet's circuit is not closed, the worker's is a copy of it. So a call checks one circuit
 only, and a worker that loses the store already holds the state that it must carry on from.
 """
 
+from dataclasses import dataclass, field
 from math import inf
 
 from cb_core.circuit import machine
 from cb_core.circuit.machine import Circuit, State, Ticket
 from cb_core.circuit.policy import Policy
-from cb_core.circuit.tally import NO_TALLY, Outcome
+from cb_core.circuit.tally import NO_TALLY, Outcome, Tally
 from cb_core.fleet.fleet_circuit import NO_FLEET, TICK, FleetCircuit
 from cb_core.fleet.tally import BUCKETS
 
 
+@dataclass(slots=True)
 class Member:
-    __slots__ = ("_began", "_floor", "era", "fleet", "following", "probes", "tally")
-
-    def __init__(self) -> None:
-        self.fleet = NO_FLEET
-        self.following = False  # The own circuit is a copy, and its probes are the fleet's.
-        self.era = 0.0
-        self.tally = NO_TALLY
-        self.probes: dict[Ticket, tuple[str, int]] = {}  # The fleet's phase and lease for each.
-        self._began = inf  # When the tally did.
-        self._floor = 0  # The own generation in which it did. Calls admitted earlier are left out.
+    fleet: FleetCircuit = NO_FLEET
+    following: bool = False  # The worker's circuit is a copy, and its probes are the fleet's.
+    era: float = 0.0
+    tally: Tally = NO_TALLY  # This worker's evidence for the fleet.
+    probes: dict[Ticket, tuple[str, int]] = field(default_factory=dict)  # Transition id and lease.
+    _began: float = inf  # When the tally did.
+    _floor: int = 0  # The generation in which it did. Calls admitted earlier are left out.
 
     def count(self, ticket: Ticket, outcome: Outcome, policy: Policy) -> None:
         if outcome.counts.calls and ticket.generation >= self._floor and not self.following:
@@ -32,12 +31,12 @@ class Member:
             self._began = min(self._began, outcome.ended)
 
     def start_afresh(self, own: Circuit) -> None:
-        """Forget the evidence, now that the own circuit has closed or been replaced."""
+        """Forget the evidence, now that the worker's circuit has closed or been replaced."""
         self.tally, self._began, self._floor = NO_TALLY, inf, own.generation
         self.following = self.following and own.state is not State.CLOSED
 
     def follow(self, own: Circuit, fleet: FleetCircuit, policy: Policy) -> Circuit:
-        """Take in the fleet's circuit, and return what the own one becomes."""
+        """Take the fleet's circuit, and return what the worker's own becomes."""
         known, self.fleet = self.fleet, fleet
         if not fleet.is_closed:
             if fleet.phase != known.phase:
@@ -49,7 +48,7 @@ class Member:
 
         was_following, self.following = self.following, False
         if fleet.era <= self.era:
-            return own  # It never opened, or its record is gone: the own circuit decides.
+            return own  # It never opened, or its record is gone: this worker decides.
         self.era = fleet.era
         if was_following or self._began < fleet.circuit.since - TICK:
             return self._copy(own, policy)

@@ -12,7 +12,7 @@ class Order(NamedTuple):
     reason: str = ""
 
     def write(self) -> str:
-        return json_fields.dump(self._asdict())
+        return json_fields.dump(dict(zip(("edition", *self._fields[1:]), self, strict=True)))
 
     @classmethod
     def read(cls, data: str) -> "Order":

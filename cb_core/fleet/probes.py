@@ -1,6 +1,7 @@
 """The fleet's probes: a call asks for a lease, the sync wins it, and the outcome goes back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cb_core.circuit import machine
@@ -9,13 +10,11 @@ from cb_core.circuit.tally import Outcome
 from cb_core.circuit.window import Counts
 from cb_core.fleet.circuit_writer import CircuitWriter, Move
 from cb_core.fleet.fleet_circuit import EVERYONE, FleetCircuit
-from cb_core.fleet.records import WorkerReport
+from cb_core.fleet.records import Reports
 from cb_core.fleet.rounds import Rounds
 from cb_core.util.process import PerProcess
 
-NO_LEASE = (
-    -1
-)  # For a probe that a worker makes alone. Its success counts, and its failure does not.
+NO_LEASE = -1  # For a probe that a worker makes alone. Only its success counts for the fleet.
 
 # The lease may always come too late: SQLite's lock is held by the caller's own transaction, or
 # `max_store_wait` is 0. After this many in a row, a call probes without one.
@@ -31,59 +30,59 @@ class _Result(NamedTuple):
     error: str = ""
 
 
-class _Process:
+class _ProcessState:
     def __init__(self) -> None:
         self.wanted: set[str] = set()
         self.spent: dict[str, set[tuple[str, int]]] = {}  # Leases claimed or handed back.
         self.results: dict[str, list[_Result]] = {}  # Not yet in the store.
 
 
+@dataclass
 class Probes:
-    def __init__(
-        self, ledger: CircuitWriter, sync: Rounds, host: str, would_probe: Callable[[str], bool]
-    ) -> None:
-        self._ledger = ledger
-        self._view = ledger.view
-        self._sync = sync
-        self._host = host
-        self._would_probe = would_probe
-        self._claim_within = 2 * sync.interval
-        self._process = PerProcess(_Process)
+    writer: CircuitWriter
+    sync: Rounds
+    host: str
+    would_probe: Callable[[str], bool]
 
-    # For calls.
+    def __post_init__(self) -> None:
+        self._view = self.writer.view
+        self._claim_within = 2 * self.sync.interval
+        self._process = PerProcess(_ProcessState)
+
+    # For calls. `claim` and `finish` need the lock.
 
     def want(self, name: str) -> bool:
         """Ask for a lease if a call may need one, and tell whether it should wait for a round."""
-        is_fresh = self._sync.is_fresh
+        is_fresh = self.sync.is_fresh
         if is_fresh and self._view.circuit(name).is_closed:
             return False
         with self._view.locked():
-            if self._sync.is_cut_off or (is_fresh and not self._is_free(name)):
+            if self.sync.is_cut_off or (is_fresh and not self._is_free(name)):
                 return False
             self._process.get().wanted.add(name)
             return True
 
     def claim(self, name: str) -> int | None:
-        """Return a lease's number, `NO_LEASE` if the call must probe alone, or None. Locked."""
+        """Return a lease's number, `NO_LEASE` if the call must probe alone, or None."""
         process, fleet = self._process.get(), self._view.circuit(name)
         for lease, granted in self._unspent(name, fleet):
-            if self._ledger.now() < granted + self._claim_within:
+            if self.writer.now() < granted + self._claim_within:
                 process.spent.setdefault(name, set()).add((fleet.phase, lease))
                 return lease
-        is_hopeless = fleet.unclaimed >= _UNCLAIMED and name in process.wanted
+        is_always_late = fleet.unclaimed >= _UNCLAIMED and name in process.wanted
         # A new process may end before a late lease comes, and so may every one after it.
-        is_late = name in process.wanted and self._sync.is_new_and_gave_up(name)
-        is_alone = is_hopeless or self._sync.is_cut_off or (is_late and self._is_free(name))
+        is_late = name in process.wanted and self.sync.is_new_and_gave_up(name)
+        is_alone = is_always_late or self.sync.is_cut_off or (is_late and self._is_free(name))
         return NO_LEASE if is_alone else None
 
     def finish(self, name: str, phase: str, lease: int, outcome: Outcome, error: str) -> None:
-        """Keep a probe's outcome for the store. Locked."""
+        """Keep a probe's outcome for the store."""
         if lease != NO_LEASE or (outcome.counts.calls and not outcome.counts.failures):
             result = _Result(phase, lease, outcome, error)
             self._process.get().results.setdefault(name, []).append(result)
 
     def _unspent(self, name: str, fleet: FleetCircuit) -> list[tuple[int, float]]:
-        spent, worker = self._process.get().spent.get(name, ()), self._ledger.worker()
+        spent, worker = self._process.get().spent.get(name, ()), self.writer.worker()
         return [
             (lease, granted)
             for lease, (holder, granted) in fleet.holders.items()
@@ -92,21 +91,21 @@ class Probes:
 
     def _is_free(self, name: str) -> bool:
         """Tell whether this worker could take a lease, and has use for it."""
-        fleet, now = self._view.circuit(name), self._ledger.now()
+        fleet, now = self._view.circuit(name), self.writer.now()
         if machine.state_at(fleet.circuit, now) is not State.HALF_OPEN:
             return False
-        yields = fleet.yielder in (EVERYONE, self._host, self._ledger.worker())
-        if (yields and now < fleet.yield_until) or self._unspent(name, fleet):
+        is_excluded = fleet.excluded in (EVERYONE, self.host, self.writer.worker())
+        if (is_excluded and now < fleet.excluded_until) or self._unspent(name, fleet):
             return False
-        *_, answer = machine.admit(fleet.circuit, self._ledger.policy(name), now)
-        return isinstance(answer, Ticket) and self._would_probe(name)
+        *_, answer = machine.admit(fleet.circuit, self.writer.policy(name), now)
+        return isinstance(answer, Ticket) and self.would_probe(name)
 
     # On the sync thread.
 
     def serve(self, *, leaving: bool = False) -> None:
         """Write outcomes, take the leases that calls wait for, and hand back those unclaimed."""
         process = self._process.get()
-        self._ledger.clear_doubts()
+        self.writer.confirm_writes()
         for _ in range(_ATTEMPTS):
             with self._view.locked():
                 self._hand_back(process, leaving)
@@ -117,44 +116,47 @@ class Probes:
                 for name, kept in results.items()
                 if any(r.outcome.counts.failures or r.outcome.counts.slow for r in kept)
             ]
-            reports = self._ledger.reports(failed) if failed else {}
+            reports = self.writer.reports(failed) if failed else {}
             moves = {
                 name: self._settle(process, name, kept, reports.get(name, []))
                 for name, kept in results.items()
             }
-            if not self._ledger.write({name: move for name, move in moves.items() if move}):
+            if not self.writer.write({name: move for name, move in moves.items() if move}):
                 continue
             with self._view.locked():
                 leases = {name: self._lease(name) for name in wanted if self._is_free(name)}
-            if self._ledger.write(leases):
+            if self.writer.write(leases):
                 with self._view.locked():
                     process.wanted -= wanted
                 if not (leases and leaving):
                     return
 
-    def _hand_back(self, process: _Process, leaving: bool) -> None:
-        now = self._ledger.now()
+    def _hand_back(self, process: _ProcessState, leaving: bool) -> None:
+        now = self.writer.now()
         for name in list(process.spent):
-            if all(phase != self._view.circuit(name).phase for phase, _ in process.spent[name]):
+            if self._view.circuit(name).phase not in dict(process.spent[name]):
                 del process.spent[name]
         for name in self._view.tripped_names():
             fleet = self._view.circuit(name)
             for lease, granted in self._unspent(name, fleet):
                 if leaving or now >= granted + self._claim_within:
                     process.spent.setdefault(name, set()).add((fleet.phase, lease))
-                    process.results.setdefault(name, []).append(
-                        _Result(fleet.phase, lease, _UNUSED)
-                    )
+                    unused = _Result(fleet.phase, lease, _UNUSED)
+                    process.results.setdefault(name, []).append(unused)
 
     def _lease(self, name: str) -> Move:
-        fleet, now = self._view.circuit(name), self._ledger.now()
-        after, transition, _ = machine.admit(fleet.circuit, self._ledger.policy(name), now)
-        holders = {**fleet.holders, after.probes_issued: (self._ledger.worker(), now)}
+        fleet, now = self._view.circuit(name), self.writer.now()
+        after, transition, _ = machine.admit(fleet.circuit, self.writer.policy(name), now)
+        holders = {**fleet.holders, after.probes_issued: (self.writer.worker(), now)}
         fleet = fleet._replace(circuit=after, holders=holders)
         return Move(fleet, [transition] if transition else [])
 
     def _settle(
-        self, process: _Process, name: str, results: list[_Result], reports: Sequence[WorkerReport]
+        self,
+        process: _ProcessState,
+        name: str,
+        results: list[_Result],
+        reports: Reports,
     ) -> Move | None:
         def done() -> None:
             with self._view.locked():
@@ -167,29 +169,29 @@ class Probes:
         for phase, lease, outcome, error in results:
             if transition or fleet.is_closed or phase != fleet.phase:
                 continue
-            ticket, policy = Ticket(fleet.circuit.generation, lease), self._ledger.policy(name)
+            ticket, policy = Ticket(fleet.circuit.generation, lease), self.writer.policy(name)
             after, transition = machine.settle(fleet.circuit, ticket, outcome, policy)
             unclaimed = fleet.unclaimed + 1 if outcome is _UNUSED else 0
             fleet = fleet._replace(circuit=after, unclaimed=unclaimed)
             if transition and transition.new is State.OPEN:
-                fleet = self._yielding(fleet, reports, policy.window, outcome.ended)
+                fleet = self._excluding_self(fleet, reports, policy.window, outcome.ended)
                 fleet = fleet._replace(last_error=error or fleet.last_error)
         if fleet is known:
             done()
             return None
         return Move(fleet, [transition] if transition else [], done)
 
-    def _yielding(
-        self, fleet: FleetCircuit, reports: Sequence[WorkerReport], window: float, now: float
+    def _excluding_self(
+        self, fleet: FleetCircuit, reports: Reports, window: float, now: float
     ) -> FleetCircuit:
-        """Leave the next probe to another host or worker that is calling: this one may be sick."""
-        worker, retry_at = self._ledger.worker(), fleet.circuit.retry_at
+        """Leave the next probe to another host or worker that is calling: the fault may be here."""
+        worker, retry_at = self.writer.worker(), fleet.circuit.retry_at
         others = {
             report.host
             for report in reports
             if report.worker != worker and not report.gone and now - report.at <= window
         }
         return fleet._replace(
-            yielder=self._host if others - {self._host} else worker if others else "",
-            yield_until=retry_at + max(self._claim_within, (retry_at - now) / 5),
+            excluded=self.host if others - {self.host} else worker if others else "",
+            excluded_until=retry_at + max(self._claim_within, (retry_at - now) / 5),
         )

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from math import inf
 from typing import NamedTuple, Protocol
@@ -25,7 +26,7 @@ from cb_core.util.process import PerProcess, chance
 
 HEARTBEAT_SECONDS = 5.0  # Between the reports of a healthy breaker.
 PRUNE_SECONDS = 600.0
-_TIDYING_SHARE = 0.04  # Of new processes tidy the store before their first call returns.
+_PRUNING_SHARE = 0.04  # Of new processes prune the store before their first call returns.
 JOURNAL_SECONDS = 30 * 86400.0  # Transitions are kept for this long,
 JOURNAL_ENTRIES = 10_000  # and up to this many.
 _BATCH = 12  # Breakers that one round reports, if it runs on a caller's thread.
@@ -38,7 +39,7 @@ class Source(Protocol):
     name: str
     declared: Declared
     policy: Policy
-    news: int  # Grows with each failure, transition and reset, and when a judge asks.
+    news: int  # Grows with each failure, transition and reset, and when a coordinator polls.
 
     @property
     def made_at_run_time(self) -> bool: ...
@@ -56,7 +57,7 @@ class _Note(NamedTuple):
     entry: JournalEntry  # Its time moves to the store's clock when it is sent.
 
 
-class _Process:
+class _ProcessState:
     def __init__(self) -> None:
         # A process id alone comes round again, above all in containers.
         self.id = f"{os.getpid()}-{uuid4().hex[:6]}"
@@ -66,140 +67,124 @@ class _Process:
         self.resets = self.next_batch = 0
         self.began = inf  # At its first round.
         self.sent_as_new: set[str] = set()
-        self.refused: dict[
-            str, float
-        ] = {}  # Names that the store cannot hold, and when last tried.
-        self.tidies_early = chance.random() < _TIDYING_SHARE
+        self.refused: dict[str, float] = {}  # Names the store cannot hold, and when last tried.
+        self.prunes_early = chance.random() < _PRUNING_SHARE
         self.last_heartbeat = -inf
         self.last_pruned = -inf
 
 
+@dataclass
 class Publisher:
-    def __init__(
-        self,
-        store: Store,
-        view: View,
-        now: Callable[[], float],
-        sources: Mapping[str, Source],
-        judge: Coordinator,
-        host: str,
-        service: str,
-    ) -> None:
-        self._store = store
-        self._view = view
-        self._now = now
-        self._sources = sources
-        self._judge = judge
-        self._host = host
-        self._service = service
-        self._process = PerProcess(_Process)
-        self._declarer = Declarer(store, view, now, service)
+    store: Store
+    view: View
+    now: Callable[[], float]
+    sources: Mapping[str, Source]
+    coordinator: Coordinator
+    host: str
+    service: str
+
+    def __post_init__(self) -> None:
+        self._process = PerProcess(_ProcessState)
+        self._declarer = Declarer(self.store, self.view, self.now, self.service)
         self._warnings = Warnings()
 
     @property
     def worker(self) -> str:
-        return f"{self._host}:{self._process.get().id}"
+        return f"{self.host}:{self._process.get().id}"
 
     def report(self, source: Source) -> WorkerReport:
         report = source.report()
-        report.worker, report.host, report.service = self.worker, self._host, self._service
+        report.worker, report.host, report.service = self.worker, self.host, self.service
         return report
 
     def note(self, change: StateChanged) -> None:
-        """Keep a transition of an own circuit for the journal."""
-        entry = records.transition_entry(change, self._now(), self.worker)
+        """Keep a transition of this worker's circuit for the journal."""
+        entry = records.transition_entry(change, self.now(), self.worker)
         self._process.get().backlog.append(_Note(change, entry))
 
     def unsent(self, older_than: float = 0.0) -> list[JournalEntry]:
         """Return the kept transitions, oldest first.
 
-        An own circuit's opening is dropped if the fleet's follows: one outage makes one entry.
+        This worker's opening is dropped if the fleet's follows: one outage makes one entry.
         """
-        backlog, now = self._process.get().backlog, self._now()
-        with self._view.locked():
+        backlog, now = self._process.get().backlog, self.now()
+        with self.view.locked():
             for note in [note for note in backlog if self._is_superseded(note)]:
                 backlog.remove(note)
             entries = [note.entry for note in backlog if now - note.entry.at >= older_than]
-        return [entry._replace(at=entry.at + self._view.offset) for entry in entries]
+        return [entry._replace(at=entry.at + self.view.offset) for entry in entries]
 
     def _is_superseded(self, note: _Note) -> bool:
-        source = self._sources.get(note.change.name)
+        source = self.sources.get(note.change.name)
         if note.change.old is not State.CLOSED or not (source and source.policy.shared):
             return False
-        fleet = self._view.circuit(note.change.name)
+        fleet = self.view.circuit(note.change.name)
         # It has opened since, and may even have closed again.
         return not fleet.is_closed or fleet.circuit.since > note.entry.at
 
     def push(self, stage: Stage, hold: float) -> None:
         """Write what is due. What fails is due again. Transitions wait `hold` for the fleet's."""
-        process, now = self._process.get(), self._now()
+        process, now = self._process.get(), self.now()
         process.began = min(process.began, now)
-        with self._view.locked():
-            sources = dict(self._sources)
+        with self.view.locked():
+            sources = dict(self.sources)
         self._withdraw(process, process.sent.keys() - sources.keys())
         process.refused = {n: at for n, at in process.refused.items() if now - at < PRUNE_SECONDS}
         for name in process.refused:
             sources.pop(name, None)
 
-        if stage is Stage.ROUTINE and not self._store.blocking and len(sources) > _BATCH:
+        if stage is Stage.ROUTINE and not self.store.blocking and len(sources) > _BATCH:
             # A caller is running this round. The rest can wait: an operator's read flushes first.
             start = process.next_batch if process.next_batch < len(sources) else 0
             sources = dict(islice(sources.items(), start, start + _BATCH))
             process.next_batch, process.last_heartbeat = start + _BATCH, -inf
-        entries = self.unsent(hold if self._store.shared else 0)
-        active = self._publish(process, sources, stage, entries)
+        active = self._publish(sources, stage, hold if self.store.shared else 0)
         own = {name: each.declared for name, each in sources.items() if not each.made_at_run_time}
-        if stage >= Stage.LEAVING and self._view.is_partial and len(own) > MOST_KEYS:
-            self._view.pull(everything=True)
+        if stage >= Stage.LEAVING and self.view.is_partial and len(own) > MOST_KEYS:
+            self.view.pull(everything=True)
         due = self._declarer.due(own, active)
         self._write_each(due, lambda some: self._declarer.declare({n: own[n] for n in some}))
 
     def tidy(self, stage: Stage) -> None:
         """Now and then, delete and merge what no longer matters in the store."""
-        process, now, offset = self._process.get(), self._now(), self._view.offset
+        process, now, offset = self._process.get(), self.now(), self.view.offset
         if not process.sent or now - process.last_pruned < PRUNE_SECONDS:
             return
-        if stage is Stage.OUTCOMES and not process.tidies_early:
+        if stage is Stage.OUTCOMES and not process.prunes_early:
             return
-        with self._view.locked():
-            called = {name: self._sources[name] for name in process.sent if name in self._sources}
-        if process.tidies_early and (names := sorted(process.sent_as_new & called.keys())):
+        with self.view.locked():
+            called = {name: self.sources[name] for name in process.sent if name in self.sources}
+        if process.prunes_early and (names := sorted(process.sent_as_new & called.keys())):
             rows = defaultdict(list)
-            for row in self._store.reports(now + offset, names):
+            for row in self.store.reports(now + offset, names):
                 rows[row.name].append(row)
             for name in names:
                 if changes := compacted(rows[name], called[name].policy, now, offset):
-                    self._store.publish(changes, [])
-        self._store.prune(now + offset, now + offset - JOURNAL_SECONDS, JOURNAL_ENTRIES)
+                    self.store.publish(changes, [])
+        self.store.prune(now + offset, now + offset - JOURNAL_SECONDS, JOURNAL_ENTRIES)
         process.last_pruned = now
 
-    def _withdraw(self, process: _Process, names: Collection[str]) -> None:
+    def _withdraw(self, process: _ProcessState, names: Collection[str]) -> None:
         if names:
-            self._store.withdraw(self.worker, list(names))
+            self.store.withdraw(self.worker, list(names))
         for name in names:
             del process.sent[name]
             process.present.discard(name)
             process.sent_as_new.discard(name)
-            self._judge.forget(name)
+            self.coordinator.forget(name)
 
-    def _publish(
-        self,
-        process: _Process,
-        sources: Mapping[str, Source],
-        stage: Stage,
-        entries: Sequence[JournalEntry],
-    ) -> Collection[str]:
+    def _publish(self, sources: Mapping[str, Source], stage: Stage, hold: float) -> Collection[str]:
         """Send the reports that are due, and return their names."""
-        now, offset = self._now(), self._view.offset
-        gone, resets = stage >= Stage.LEAVING, self._view.resets
+        process, now, offset = self._process.get(), self.now(), self.view.offset
+        gone, resets = stage >= Stage.LEAVING, self.view.resets
         is_new = now - process.began < HEARTBEAT_SECONDS
         heartbeat = stage > Stage.ROUTINE or now - process.last_heartbeat >= HEARTBEAT_SECONDS
         again = set() if is_new else set(process.sent_as_new)
         again.update(process.present if gone or resets != process.resets else ())
-        due = {}
+        due, entries = {}, self.unsent(hold)
         for name, source in sources.items():
             news, activity = process.sent.get(name, (0, 0))
-            # The fleet must know at once who is calling, or a sick worker would seem to be alone.
+            # The fleet must know at once who is calling, or a failing worker would seem alone.
             is_due = (heartbeat or name not in process.present) and (
                 source.activity() != activity or source.slots_in_use() > 0
             )
@@ -213,7 +198,7 @@ class Publisher:
 
         def publish(names: Collection[str]) -> None:
             rows = [reports[n].write(offset, sources[n].policy) for n in names if n in reports]
-            self._store.publish(rows, [entry for entry in entries if entry.name in names])
+            self.store.publish(rows, [entry for entry in entries if entry.name in names])
 
         self._write_each(sorted({*due, *(entry.name for entry in entries)}), publish)
         process.sent.update(due)
@@ -223,9 +208,9 @@ class Publisher:
         if heartbeat:
             process.last_heartbeat = now
         for name in reports.keys() - process.refused.keys():
-            self._judge.note(reports[name])
+            self.coordinator.note(reports[name])
         sent = {entry.id for entry in entries}
-        with self._view.locked():
+        with self.view.locked():
             while process.backlog and process.backlog[0].entry.id in sent:
                 process.backlog.popleft()
         return due.keys()
@@ -240,10 +225,10 @@ class Publisher:
                 self._write_each(names[:half], write)
                 self._write_each(names[half:], write)
                 return
-            self._process.get().refused[names[0]] = self._now()
+            self._process.get().refused[names[0]] = self.now()
             self._warnings.once(
                 names[0],
-                f"Breaker {names[0]!r} cannot be kept in {self._store} ({error}). Each worker "
+                f"Breaker {names[0]!r} cannot be kept in {self.store} ({error}). Each worker "
                 "protects it alone, and it has no history. Rename it, or convert the tables to "
                 "a character set that has its letters, such as utf8mb4.",
             )

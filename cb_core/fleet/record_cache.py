@@ -1,9 +1,9 @@
 """The store's records as a worker knows them. Of two copies of a record, it keeps the newer."""
 
 import json
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from math import inf
 from typing import Any
 
@@ -11,50 +11,43 @@ from cb_core.fleet import declarations, settings_merge
 from cb_core.fleet.declarations import ByService
 from cb_core.fleet.fleet_circuit import EVERYONE, NO_FLEET, FleetCircuit
 from cb_core.fleet.order import NO_ORDER, Order
-from cb_core.fleet.records import (
-    BREAKER,
-    CIRCUIT,
-    NO_SETTINGS,
-    OPERATORS_KINDS,
-    ORDER,
-    RULE,
-    SETTINGS,
-    Settings,
-)
+from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, ORDER, RULE, SETTINGS, Settings
 from cb_core.fleet.shed_rule import StoredRule
 from cb_core.stores import json_fields
-from cb_core.stores.base import Record
+from cb_core.stores.base import Record, Store
 from cb_core.util.clock import Clock
+from cb_core.util.logs import log
 from cb_core.util.process import Locked
 from cb_core.util.text import clean_name, quoted, scrub
-
-log = logging.getLogger("breakerboard")
 
 Key = tuple[str, str]  # A record's kind and name.
 Content = str | FleetCircuit | StoredRule | None
 
+OPERATORS_KINDS = (SETTINGS, RULE, ORDER)  # The records that only operators change.
 AWAY_SECONDS = 30.0  # After this long without a read, a circuit known as open may have closed.
-CLOCK_STEP = 5.0  # A larger change in the store's clock is no drift.
+CLOCK_STEP = 5.0  # A larger change in the store's clock is a step, and not drift.
 
 
+@dataclass
 class RecordCache:
-    """It does no I/O. Other threads than the sync's use it under the lock."""
+    """`View` adds the I/O. Other threads than the sync's use it under the lock."""
 
-    def __init__(
-        self, clock: Clock, locked: Locked, interval: float, on_change: Callable[[str, str], None]
-    ) -> None:
-        self.locked = locked  # Gives the registry's lock.
+    store: Store
+    clock: Clock
+    locked: Locked  # Gives the registry's lock.
+    interval: float
+    on_change: Callable[[str, str], None]
+
+    def __post_init__(self) -> None:
         self.settings: dict[str, Settings] = {}
         self.declarations: dict[str, ByService] = {}
         self.rules: dict[str, StoredRule] = {}
         self.orders: dict[str, Order] = {}
         self.damaged: dict[Key, str] = {}
-        self.offset = clock.time() - clock.monotonic()  # A guess until the store has answered.
+        self.offset = self.clock.time() - self.clock.monotonic()  # Until the store has answered.
         self.pulled_at = -inf
         self.changes = 0  # Grows whenever an operator's record changes.
-        self._now = clock.monotonic
-        self._interval = interval
-        self._on_change = on_change
+        self._now = self.clock.monotonic
         self._circuits: dict[str, FleetCircuit] = {}
         self._records: dict[Key, Record] = {}
         self._lost: set[Key] = set()  # The store has an older or a damaged record, or none.
@@ -91,11 +84,9 @@ class RecordCache:
         """Let a timed switch end when new workers think it does, and never later than was meant."""
         store_time = self._now() + self.offset
         with self.locked():
-            timed = {
-                **{(SETTINGS, name): each.stored for name, each in self.settings.items()},
-                **{(RULE, id): each.stored for id, each in self.rules.items()},
-            }
-            for key, fields in timed.items():
+            timed = [((SETTINGS, name), each.stored) for name, each in self.settings.items()]
+            timed += [((RULE, id), each.stored) for id, each in self.rules.items()]
+            for key, fields in timed:
                 if not fields.get("until"):
                     continue
                 if step < 0 and fields["until"] > store_time and key not in self._copied:
@@ -115,7 +106,7 @@ class RecordCache:
             return [self._replacement(Record(*key, None), self._known(*key)) for key in keys]
 
     def recall(self, copied: Iterable[Record], offset: float) -> None:
-        """Take in the records that are newer than this view's."""
+        """Apply the local copy's records, where they are newer than this view's."""
         with self.locked():
             is_new = self.pulled_at == -inf
             if is_new and not self._records:
@@ -132,7 +123,7 @@ class RecordCache:
                     self._changed(kind, name)
 
     def forget_recalled(self) -> None:
-        """Go by the store alone, where nothing but the local copy vouches for a record."""
+        """Go by the store alone, where nothing but the local copy has a record."""
         with self.locked():
             for key in list(self._recalled):
                 with suppress(ValueError):
@@ -158,11 +149,11 @@ class RecordCache:
         return self.settings if kind == SETTINGS else self.rules if kind == RULE else self.orders
 
     def _edition(self, kind: str, name: str) -> float | None:
-        """Return that of an operator's record, or None if it is not known."""
+        """Return the timestamp of an operator's record, or None if it is not known."""
         known = self._of_kind(kind).get(name)
         return None if known is None else known.edition
 
-    # Taking in records.
+    # Applying records from the store.
 
     def _take_all(self, found: Sequence[Record], expected: Iterable[Key]) -> None:
         present = {(record.kind, record.name) for record in found}
@@ -219,7 +210,7 @@ class RecordCache:
 
     def _changed(self, kind: str, name: str) -> None:
         self.changes += kind in OPERATORS_KINDS
-        self._on_change(kind, name)
+        self.on_change(kind, name)
 
     def _apply_declarations(self, name: str, data: str | None) -> bool:
         if data is None:
@@ -270,23 +261,17 @@ class RecordCache:
         # A record near its end may have been pruned rather than lost. And while this worker was
         # away, the circuit may have closed, and the record of that been pruned.
         is_current = known.is_closed or now - self.pulled_at <= AWAY_SECONDS
-        if (
-            fleet.edition < known.edition
-            and is_current
-            and now < known.expires - 2 * self._interval
-        ):
+        is_lost = is_current and now < known.expires - 2 * self.interval
+        if fleet.edition < known.edition and is_lost:
             # Another worker may know of a lease that this one does not, so nobody probes until
             # all have had time to put back what they know.
-            until = now + 2 * self._interval
-            self._circuits[name] = known._replace(yielder=EVERYONE, yield_until=until)
+            until = now + 2 * self.interval
+            self._circuits[name] = known._replace(excluded=EVERYONE, excluded_until=until)
             return False
         self._circuits[name] = fleet
         if data is None:
             del self._circuits[name]
-        elif (
-            json_fields.number(json_fields.load(data), "written", 0)
-            > now + self.offset + CLOCK_STEP
-        ):
+        elif (json_fields.load(data).get("written") or 0) > now + self.offset + CLOCK_STEP:
             self._misdated.add((CIRCUIT, name))  # Or each new worker would restart its cool-down.
         return True
 

@@ -7,10 +7,10 @@ over keys and policy fields that it does not know, which a later release may hav
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -30,7 +30,6 @@ SETTINGS = "settings"  # The kind that holds what operators set. Workers only pu
 CIRCUIT = "circuit"  # The kind that holds the fleet's circuit.
 RULE = "rule"  # The kind that holds a rule for shedding, under its id.
 ORDER = "order"  # The kind that holds an operator's last order to a component.
-OPERATORS_KINDS = (SETTINGS, RULE, ORDER)
 SHEDDING = "(load shedding)"  # What the journal's entries about rules have as their name.
 
 
@@ -41,7 +40,7 @@ def keep_for(state: State, rules: policy.Policy) -> float:
 
 
 def next_edition(edition: float, now: float) -> float:
-    """Order a record's writes by the store's time, whatever that clock does."""
+    """Return the store's time, or just after the last write if that clock has stepped back."""
     return max(now, edition + 0.001)
 
 
@@ -63,22 +62,21 @@ class Settings:
     reason: str = ""
     tuning: Mapping[str, Any] = field(default_factory=dict)
     reset: str = ""  # Changes with each reset.
-    edition: float = 0.0  # Grows with each change. After a store reset the largest wins.
-    removed: bool = False  # Then the record only says that earlier editions are void.
+    edition: float = 0.0
+    removed: bool = False  # Then the record only says that older copies are void.
     stored: Mapping[str, Any] = field(default_factory=dict)  # The JSON that an edit starts from.
     unreadable: tuple[str, ...] = ()  # Tuned fields that were skipped. The mode holds without them.
 
     def mode_at(self, now: float) -> Mode:
         return self.mode if now < self.until else Mode.AUTO
 
+    def applies(self, now: float) -> bool:
+        return bool(self.tuning) or self.mode_at(now) is not Mode.AUTO
+
     @classmethod
     def read(cls, data: str, offset: float) -> "Settings":
         fields = json_fields.load(data)
-        given = {
-            k: v
-            for k, v in json_fields.get(fields, "tuning", dict, {}).items()
-            if k in policy.FIELDS
-        }
+        given = _known_fields(fields, "tuning")
         tuning: dict[str, Any] = {}
         for key, value in given.items():
             with suppress(ValueError):
@@ -123,7 +121,7 @@ NO_ORIGINS = Origins()
 
 @dataclass(slots=True)
 class WorkerReport:
-    """One worker's account of one breaker."""
+    """One breaker's state and recent calls in one worker."""
 
     name: str
     at: float
@@ -143,10 +141,10 @@ class WorkerReport:
     worker: str = ""
     host: str = ""
     service: str = ""
-    slots: int = 0  # In use.
+    slots: int = 0  # Bulkhead slots in use.
     origins: Origins = NO_ORIGINS  # With sources only for a name made at run time.
-    group: str = ""  # Its adapter's.
-    began: float = -math.inf  # When `counts` did.
+    group: str = ""  # The group of the adapter that made its name.
+    began: float = -math.inf  # When `counts` began.
     latency: Mapping[int, int] = field(default_factory=dict)
     is_new: bool = False  # The process had only just begun. One that lives on reports again.
     # The policy's fields that its code and settings give. None from an earlier release.
@@ -172,36 +170,32 @@ class WorkerReport:
         return calls / max(self.at - self.began, now - self.began - 5, 1)
 
     def write(self, offset: float, rules: policy.Policy) -> Report:
-        data = {key: getattr(self, key) for key in ("state", "era", "gone", *self._TEXTS)}
+        data = {key: getattr(self, key) for key in ("state", "gone", *self._TEXTS)}
         data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
-        data["counts"] = json_fields.write_counts(self.counts)
+        data.update({"era": self.era, "counts": json_fields.write_counts(self.counts)})
         data.update(self.origins.write(), slots=self.slots, latency=self.latency, new=self.is_new)
         if self.declared is not None:
             data["policy"] = policy.fields_as_json(self.declared)
         if self.tally is not None:
             data["tally"] = write_tally(self.tally, offset)
         expires = max(self.at, self.retry_at) + keep_for(self.state, rules) + offset
-        told = {key: value for key, value in data.items() if value or type(value) is float}
+        kept = {key: value for key, value in data.items() if value or type(value) is float}
         if self.options is not None:
-            told["options"] = policy.fields_as_json(self.options)
-        return Report(self.name, self.worker, json_fields.dump(told), expires)
+            kept["options"] = policy.fields_as_json(self.options)
+        return Report(self.name, self.worker, json_fields.dump(kept), expires)
 
     @classmethod
     def read(cls, report: Report, offset: float) -> "WorkerReport":
         fields = json_fields.load(report.data)
         plain: dict[str, Any] = {key: json_fields.text(fields, key) for key in cls._TEXTS}
-        plain.update(
-            {key: json_fields.number(fields, key, -math.inf) - offset for key in cls._MOMENTS}
-        )
+        plain |= {key: json_fields.number(fields, key, -math.inf) - offset for key in cls._MOMENTS}
         return cls(
             name=clean_name(report.name),
             worker=one_line(str(report.worker)),
             state=State(json_fields.get(fields, "state", str, "")),
             counts=json_fields.read_counts(fields),
             declared=read_policy(fields),
-            tally=read_tally(json_fields.get(fields, "tally", dict, {}), offset)
-            if "tally" in fields
-            else None,
+            tally=read_tally(fields, offset) if "tally" in fields else None,
             era=json_fields.number(fields, "era", 0),
             gone=json_fields.get(fields, "gone", bool, False),
             slots=int(json_fields.number(fields, "slots", 0)),
@@ -211,6 +205,16 @@ class WorkerReport:
             options=read_policy(fields, "options"),
             **plain,
         )
+
+
+Reports = Sequence[WorkerReport]
+
+
+def read_reports(rows: Iterable[Report], offset: float) -> Iterator[WorkerReport]:
+    """Skip damaged ones silently. Reading a status logs them, but each round must not."""
+    for row in rows:
+        with suppress(ValueError):
+            yield WorkerReport.read(row, offset)
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,14 +237,12 @@ class HistoryEntry:
     @classmethod
     def read(cls, entry: JournalEntry) -> "HistoryEntry":
         fields = json_fields.load(entry.data)
+        texts = ("action", "actor", "reason", "worker")
         return cls(
             name=clean_name(entry.name),
-            at=datetime.fromtimestamp(json_fields.number({"at": entry.at}, "at", 0), UTC),
+            at=json_fields.utc(json_fields.number({"at": entry.at}, "at", 0)),
             details=json_fields.get(fields, "details", dict, {}),
-            **{
-                key: json_fields.text(fields, key)
-                for key in ("action", "actor", "reason", "worker")
-            },
+            **{key: json_fields.text(fields, key) for key in texts},
         )
 
 
@@ -257,7 +259,8 @@ def transition_entry(change: StateChanged, at: float, worker: str) -> JournalEnt
 
 
 def read_policy(fields: Mapping[str, Any], key: str = "policy") -> dict[str, Any] | None:
-    if key not in fields:
-        return None
-    given = json_fields.get(fields, key, dict, {})
-    return policy.read_fields({k: v for k, v in given.items() if k in policy.FIELDS})
+    return policy.read_fields(_known_fields(fields, key)) if key in fields else None
+
+
+def _known_fields(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {k: v for k, v in json_fields.get(fields, key, dict, {}).items() if k in policy.FIELDS}

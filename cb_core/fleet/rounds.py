@@ -1,9 +1,9 @@
 """One round of talking to the store, and what its success or failure means for the worker."""
 
-import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from enum import IntEnum
 from math import inf
 from typing import Protocol
@@ -13,15 +13,15 @@ from cb_core.fleet.health import Health
 from cb_core.stores.base import Store, StoreBusyError
 from cb_core.stores.busy import describe_store_error, retry_while_busy
 from cb_core.util.latch import Latch
+from cb_core.util.logs import log
 from cb_core.util.process import Locked, PerProcess
-
-log = logging.getLogger("breakerboard")
-
 
 _BUSY_ROUNDS = 20  # A lock that outlasts this many rounds of writing is a fault.
 
 
 class Stage(IntEnum):
+    """How much a round writes. Each stage includes those before it."""
+
     ROUTINE = 0
     FLUSH = 1  # Publish all that is new.
     OUTCOMES = 2  # And the history: a caller waits for this, and its process may then end.
@@ -47,17 +47,17 @@ class Tasks(Protocol):
         """Keep operators' settings on this host."""
 
     def consult_copy(self) -> None:
-        """Go by the host's copy of them, since the store has not answered. On a caller's thread."""
+        """Use the host's copy of them, since the store has not answered. On a caller's thread."""
 
     def linger(self) -> float:
         """Return the seconds that a leaving worker should stay for, to finish a verdict."""
 
     def finish(self) -> None:
-        """Wait for what the rounds set going."""
+        """Wait for listeners that the rounds have started."""
 
 
-class Link:
-    """One process's standing with the store."""
+class StoreLink:
+    """The health of one process's connection to the store, and who is waiting on it."""
 
     def __init__(self, store: Store, locked: Locked) -> None:
         self.health = Health(store, locked)
@@ -72,27 +72,21 @@ class Link:
         self.has_answered = False
 
 
+@dataclass
 class Rounds:
-    tasks: Tasks  # Set by the worker, once it has made the parts that do them.
+    store: Store
+    now: Callable[[], float]
+    locked: Locked  # Gives the registry's lock.
+    interval: float
+    max_wait: float
+    tasks: Tasks = field(init=False)  # Set by the worker, once it has made the parts that do them.
 
-    def __init__(
-        self,
-        store: Store,
-        now: Callable[[], float],
-        locked: Locked,
-        interval: float,
-        max_wait: float,
-    ) -> None:
-        self.interval = interval
-        self.locked = locked  # Gives the registry's lock.
-        self._store = store
-        self._now = now
-        self._max_wait = max_wait
-        self._link = PerProcess(lambda: Link(store, locked))
+    def __post_init__(self) -> None:
+        self._link = PerProcess(lambda: StoreLink(self.store, self.locked))
 
     @property
     def is_fresh(self) -> bool:
-        return self._now() < self._link.get().fresh_until
+        return self.now() < self._link.get().fresh_until
 
     @property
     def is_cut_off(self) -> bool:
@@ -103,7 +97,7 @@ class Rounds:
     def is_new_and_gave_up(self, name: str) -> bool:
         """Tell whether one of this process's first calls has waited for the store in vain."""
         link = self._link.get()
-        return link.health.down and link.first_calls.remain(name, self._now())
+        return link.health.down and link.first_calls.remain(name, self.now())
 
     def trusted_until(self, now: float) -> float:
         """Return the time until which calls may go by the present view without asking again."""
@@ -111,25 +105,25 @@ class Rounds:
         return now + self.interval if link.health.down else link.fresh_until
 
     def wake_at(self, moment: float) -> None:
-        """Have a round start then. Only the soonest wish is kept, and only until the next round."""
+        """Have a round start then. Only the soonest time is kept, and only until the next round."""
         link = self._link.get()
-        if moment > self._now():
+        if moment > self.now():
             link.wake = min(link.wake, moment)
 
     def _round(self, stage: Stage = Stage.ROUTINE) -> bool:
-        """Do the chores, and tell whether the store could be read."""
+        """Read, serve probes and write. Tell whether the store could be read."""
         link = self._link.get()
         with self.locked():
             flushing, link.flushing = link.flushing, None
         try:
-            return self._do_chores(link, max(stage, Stage.OUTCOMES) if flushing else stage)
+            return self._read_and_write(link, max(stage, Stage.OUTCOMES) if flushing else stage)
         finally:
             _release(flushing)
 
-    def _do_chores(self, link: Link, stage: Stage) -> bool:
+    def _read_and_write(self, link: StoreLink, stage: Stage) -> bool:
         health, began, link.wake = link.health, time.monotonic(), inf
         # A caller is waiting for the writing, which often comes just after a read.
-        has_just_read = link.fresh_until - self._now() > 1.5 * self.interval
+        has_just_read = link.fresh_until - self.now() > 1.5 * self.interval
         try:
             if not (stage is Stage.OUTCOMES and has_just_read):
                 retry_while_busy(self._refresh, 2 * self.interval)
@@ -137,7 +131,7 @@ class Rounds:
             health.fail("read", describe_store_error(error))
             _release(self._waiters(link))
             return False
-        limit = self._max_wait or self.interval
+        limit = self.max_wait or self.interval
         slow = time.monotonic() - began > limit
         # A read from before the caller came may be stale already. Then it waits for the next.
         waiters = self._waiters(link) if slow or self.is_fresh else None
@@ -158,8 +152,8 @@ class Rounds:
 
     def _refresh(self, *, whole: bool = False) -> None:
         link = self._link.get()
-        # The view is as old as the question, not the answer.
-        asked, link.reading_since = self._now(), time.monotonic()
+        # The view's age counts from when the read was sent.
+        asked, link.reading_since = self.now(), time.monotonic()
         try:
             self.tasks.pull(whole=whole)
             link.read_seconds = time.monotonic() - link.reading_since
@@ -169,13 +163,13 @@ class Rounds:
         link.fresh_until = asked + 2 * self.interval
         if not link.has_answered:
             link.has_answered = True
-            if caveat := self._store.caveat():
+            if caveat := self.store.caveat():
                 log.warning("%s", caveat)
 
     def _push(self, stage: Stage) -> bool | None:
         # Briefly, unless this is the end: callers may be waiting for the next pull.
-        patience = 1.0 if stage >= Stage.LEAVING else 0.15 if stage is Stage.OUTCOMES else 0.05
-        return self._try_writing(lambda: self.tasks.push(stage), patience)
+        seconds = 1.0 if stage >= Stage.LEAVING else 0.15 if stage is Stage.OUTCOMES else 0.05
+        return self._try_writing(lambda: self.tasks.push(stage), seconds)
 
     def _try_writing(self, write: Callable[[], None], seconds: float) -> bool | None:
         """Tell whether it worked, or return None if the whole store was unreachable."""
@@ -201,7 +195,7 @@ class Rounds:
             return False
         return True
 
-    def _waiters(self, link: Link) -> Latch | None:
+    def _waiters(self, link: StoreLink) -> Latch | None:
         with self.locked():
             waiting, link.waiting = link.waiting, None
         return waiting

@@ -1,8 +1,7 @@
 """Merge two copies of a breaker's settings record, after a store has lost one of them.
 
 The record has parts that operators change separately: the mode, the last reset, and each tuned
-field. Under "changed" it keeps the edition at which each part last changed, so the newer of each
-can be kept. An edition is a number that grows with each write of a record.
+field. Under "changed" it keeps each part's timestamp, so the newer of each can be kept.
 """
 
 from collections.abc import Iterable, Mapping

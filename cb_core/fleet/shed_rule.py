@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from math import inf
 from typing import Any
 
@@ -59,7 +59,7 @@ class StoredRule:
             **read_terms({key: fields.get(key) for key in TERMS}),
             actor=json_fields.text(fields, "actor"),
             reason=json_fields.text(fields, "reason"),
-            since=datetime.fromtimestamp(edition, UTC),
+            since=json_fields.utc(edition),
             ends_in=None,
         )
         slow = frozenset(json_fields.texts(fields, "slow"))

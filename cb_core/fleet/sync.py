@@ -14,11 +14,10 @@ from typing import TypeVar
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.flush import Flush
 from cb_core.fleet.rounds import Rounds, Stage
-from cb_core.stores.base import Store
 from cb_core.stores.busy import describe_store_error, retry_while_busy
 from cb_core.util import event_loops
 from cb_core.util.latch import Latch
-from cb_core.util.process import Locked, PerProcess, uwsgi_will_fork
+from cb_core.util.process import PerProcess, uwsgi_will_fork
 
 T = TypeVar("T")
 
@@ -27,11 +26,11 @@ CONTROL_SECONDS = 5.0  # How long an operator waits for the store.
 CLOSE_SECONDS = 3.0  # How long `close` waits for the last flush.
 HUNG_SECONDS = 15.0  # A round that takes this long is interrupted.
 START_SECONDS = 1.0  # A thread that has not begun by then is replaced.
-_TRIPS_FOR_A_PROBE = 4  # The rest of the round in progress, a read and a write.
-_WAKING = 0.8  # Of `max_store_wait` is spent waiting. The rest lets a busy machine wake us.
+_TRIPS_FOR_A_PROBE = 4  # Round trips: the rest of the round in progress, a read and a write.
+_WAIT_SHARE = 0.8  # Of `max_store_wait` is spent waiting. The rest lets a busy machine wake us.
 
 
-class _Process:
+class _ProcessState:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.thread: threading.Thread | None = None
@@ -48,34 +47,29 @@ class Sync(Rounds):
     A store that does no I/O gets no thread: the same rounds run on the callers' threads.
     """
 
-    def __init__(
-        self,
-        store: Store,
-        now: Callable[[], float],
-        locked: Locked,
-        interval: float,
-        max_wait: float,
-    ) -> None:
-        super().__init__(store, now, locked, interval, max_wait)
-        self._process = PerProcess(_Process)
-        self._flushes = bool(max_wait and store.shared and store.blocking)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._process = PerProcess(_ProcessState)
+        self._flushes = bool(self.max_wait and self.store.shared and self.store.blocking)
 
     # For protected calls.
 
     def wait(self, for_lease: bool = False) -> None:
         """Wait, up to `max_store_wait`, for a stale view to be refreshed or a lease to be won."""
-        waiting = self._ask(for_lease)
-        self._after_waiting(in_vain=bool(waiting and not waiting.wait(self._max_wait * _WAKING)))
+        waiting = self._request_round(for_lease)
+        self._after_waiting(
+            timed_out=bool(waiting and not waiting.wait(self.max_wait * _WAIT_SHARE))
+        )
 
     async def wait_async(self, for_lease: bool = False) -> None:
-        in_vain = False
-        if (waiting := self._ask(for_lease)) and event_loops.running():
-            in_vain = not await event_loops.wait(waiting, self._max_wait * _WAKING)
-        self._after_waiting(in_vain=in_vain)
+        timed_out = False
+        if (waiting := self._request_round(for_lease)) and event_loops.running():
+            timed_out = not await event_loops.wait(waiting, self.max_wait * _WAIT_SHARE)
+        self._after_waiting(timed_out=timed_out)
 
-    def _after_waiting(self, *, in_vain: bool) -> None:
+    def _after_waiting(self, *, timed_out: bool) -> None:
         link = self._link.get()
-        if in_vain:
+        if timed_out:
             self._give_up()
             link.first_calls.are_late |= not link.has_answered
         if link.health.down and not self.is_fresh:
@@ -83,7 +77,7 @@ class Sync(Rounds):
 
     def has_first_calls(self, name: str) -> bool:
         """Tell whether the breaker's next outcome is to be flushed."""
-        return self._flushes and self._link.get().first_calls.remain(name, self._now())
+        return self._flushes and self._link.get().first_calls.remain(name, self.now())
 
     def is_fair_evidence(self, name: str) -> bool:
         """Tell whether the breaker's next outcome is as likely to be reported, good or bad."""
@@ -94,7 +88,7 @@ class Sync(Rounds):
         if not self._flushes:
             return
         process, link = self._process.get(), self._link.get()
-        is_first = link.first_calls.take(name, self._now())
+        is_first = link.first_calls.take(name, self.now())
         # A store that was only too slow to grant a new process's lease is still told how it went.
         is_down = self.is_cut_off or (link.health.down and not (is_first and is_probe))
         if is_down or not (is_first or is_probe) or threading.current_thread() is process.thread:
@@ -102,9 +96,9 @@ class Sync(Rounds):
         with self.locked():
             done = link.flushing = link.flushing or Latch()
             self._queue_round(process)
-        seconds = self._max_wait * _WAKING
+        seconds = self.max_wait * _WAIT_SHARE
         if is_first and is_probe:  # If it is lost, a fleet of jobs may stay open for good.
-            seconds = max(seconds, _TRIPS_FOR_A_PROBE * min(link.read_seconds, self._max_wait))
+            seconds = max(seconds, _TRIPS_FOR_A_PROBE * min(link.read_seconds, self.max_wait))
         if self._keep_running(process):
             Flush(done, seconds, self._give_up_flushing).wait_or_defer()
 
@@ -119,14 +113,14 @@ class Sync(Rounds):
             self._queue_round(process)
         self._keep_running(process)
 
-    def _ask(self, for_lease: bool) -> Latch | None:
+    def _request_round(self, for_lease: bool) -> Latch | None:
         process, link = self._process.get(), self._link.get()
         waiting = None
-        if time.monotonic() - link.reading_since > self._max_wait > 0 and not link.health.down:
+        if time.monotonic() - link.reading_since > self.max_wait > 0 and not link.health.down:
             self._give_up()
         with self.locked():
             if (for_lease or not self.is_fresh) and not link.health.down:
-                if self._max_wait and self._store.blocking:
+                if self.max_wait and self.store.blocking:
                     waiting = link.waiting = link.waiting or Latch()
                 self._queue_round(process)
         return waiting if self._keep_running(process) else None
@@ -135,7 +129,7 @@ class Sync(Rounds):
         health = self._link.get().health
         health.down = True
         if not self.is_fresh:
-            health.fail("read", f"it did not answer in {self._max_wait:g} s")
+            health.fail("read", f"it did not answer in {self.max_wait:g} s")
 
     # For operators.
 
@@ -159,10 +153,10 @@ class Sync(Rounds):
         except ConfigError:
             raise
         except Exception as error:
-            raise StoreError(f"Cannot use {self._store}: {describe_store_error(error)}.") from None
+            raise StoreError(f"Cannot use {self.store}: {describe_store_error(error)}.") from None
 
     def _submit(self, job: Callable[[], T], deadline: float) -> T:
-        if not self._store.blocking:
+        if not self.store.blocking:
             with self.locked():
                 return job()
         future: Future[T] = Future()
@@ -199,25 +193,25 @@ class Sync(Rounds):
                 self._queue_round(process)
         if thread and thread is not threading.current_thread():
             with suppress(RuntimeError):  # Another caller is only now starting it.
-                thread.join(self._max_wait if self._link.get().health.down else CLOSE_SECONDS)
+                thread.join(self.max_wait if self._link.get().health.down else CLOSE_SECONDS)
 
     # The thread.
 
-    def _queue_round(self, process: _Process) -> None:
-        if not self._store.blocking:
+    def _queue_round(self, process: _ProcessState) -> None:
+        if not self.store.blocking:
             self._round()
         elif not process.round_queued:
             process.round_queued = True
             process.jobs.put(None)
 
-    def _keep_running(self, process: _Process) -> bool:
-        if not self._store.blocking:
+    def _keep_running(self, process: _ProcessState) -> bool:
+        if not self.store.blocking:
             return True
         if time.monotonic() - process.working_since > HUNG_SECONDS:
             process.working_since = time.monotonic()
-            self._store.interrupt()
+            self.store.interrupt()
         with self.locked():
-            process.last_used = self._now()
+            process.last_used = self.now()
             # A signal handler that raises, as Celery's time limit does, can cut a start short.
             if process.thread and time.monotonic() - process.starting_since < START_SECONDS:
                 return True
@@ -236,21 +230,21 @@ class Sync(Rounds):
             self._link.get().health.fail("read", describe_store_error(error))
             return False
         if uwsgi_will_fork():
-            self._see_out(process, thread)
+            self._stop_before_fork(process, thread)
         return True
 
-    def _see_out(self, process: _Process, thread: threading.Thread) -> None:
-        """Let the thread do what is queued, and leave none running."""
+    def _stop_before_fork(self, process: _ProcessState, thread: threading.Thread) -> None:
+        """Finish what is queued and end the thread, since uWSGI cannot fork beside one."""
         with self.locked():
             process.last_used = -inf
             self._queue_round(process)
         thread.join(HUNG_SECONDS)
         if thread.is_alive():
-            self._store.interrupt()
+            self.store.interrupt()
             thread.join(HUNG_SECONDS)
         self.tasks.finish()
 
-    def _loop(self, process: _Process) -> None:
+    def _loop(self, process: _ProcessState) -> None:
         with self.locked():
             if process.thread is not threading.current_thread():
                 return
@@ -260,7 +254,7 @@ class Sync(Rounds):
             # Under gevent the thread is a greenlet, which lives on in a forked child.
             while os.getpid() == process.pid:
                 process.working_since = inf
-                timeout = min(due - time.monotonic(), self._link.get().wake - self._now())
+                timeout = min(due - time.monotonic(), self._link.get().wake - self.now())
                 try:
                     job = process.jobs.get(timeout=max(0, timeout))
                 except queue.Empty:
@@ -284,20 +278,20 @@ class Sync(Rounds):
                 if process.thread is threading.current_thread():
                     process.thread, process.working_since = None, inf
 
-    def _renew(self, process: _Process) -> None:
+    def _renew(self, process: _ProcessState) -> None:
         """Keep fast paths open. Their calls keep this thread alive, as other calls do."""
         # A fast path that outlived the thread would take calls that nobody reports.
         will_last = self._link.get().fresh_until < process.last_used + IDLE_SECONDS
         if self.is_fresh and will_last and self.tasks.renew():
             with self.locked():
                 if process.last_used > -inf:  # Unless it has just been told to end.
-                    process.last_used = self._now()
+                    process.last_used = self.now()
 
-    def _is_idle(self, process: _Process) -> bool:
-        return self._now() - process.last_used >= IDLE_SECONDS
+    def _is_idle(self, process: _ProcessState) -> bool:
+        return self.now() - process.last_used >= IDLE_SECONDS
 
-    def _leave(self, process: _Process) -> bool:
-        """Say the last word and let go of the store, unless a call comes meanwhile."""
+    def _leave(self, process: _ProcessState) -> bool:
+        """Send the final report and close the connection, unless a call comes meanwhile."""
         if self._round(Stage.LEAVING) and (seconds := self.tasks.linger()):
             until = time.monotonic() + min(seconds, CLOSE_SECONDS / 2)
             while self._is_idle(process) and time.monotonic() < until:
@@ -306,7 +300,7 @@ class Sync(Rounds):
                 return False
             self._round(Stage.LAST)
         with suppress(Exception):  # A connection that cannot be closed is already gone.
-            self._store.close()
+            self.store.close()
         with self.locked():
             if not self._is_idle(process) or not process.jobs.empty():
                 return False

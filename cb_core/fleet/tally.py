@@ -29,7 +29,9 @@ def write_tally(tally: Tally, offset: float) -> dict[str, Any]:
     }
 
 
-def read_tally(data: Mapping[str, Any], offset: float) -> Tally:
+def read_tally(report: Mapping[str, Any], offset: float) -> Tally:
+    data = json_fields.get(report, "tally", dict, {})
+
     def window(key: str) -> Window:
         buckets = tuple(
             (began - offset, Counts(int(calls), int(failures), int(slow)))

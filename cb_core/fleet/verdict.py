@@ -9,15 +9,15 @@ from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
 from cb_core.circuit.tally import NO_TALLY, Outcome, Tally
 from cb_core.circuit.window import Counts, added
-from cb_core.fleet.records import WorkerReport
+from cb_core.fleet.records import Reports, WorkerReport
 
-# A worker that is calling reports every 5 s, and a quiet one answers an ask. So one that has been
+# A worker that is calling reports every 5 s, and a quiet one answers a poll. So one that has been
 # silent for this long, without saying that it was going, is taken for dead.
 SILENT_SECONDS = 8.0
 _MISSED_CALLS = 10  # Workers have stopped calling when this many of their usual pauses have passed.
 
 
-class Verdict(NamedTuple):
+class FleetVerdict(NamedTuple):
     reason: str
     last_error: str
     outcome: Outcome  # For the state machine: when the cool-down starts, and how long it must be.
@@ -38,7 +38,7 @@ class _Share(NamedTuple):
 
 
 def could_matter(report: WorkerReport, policy: Policy, now: float) -> bool:
-    """Tell whether this report could complete a verdict, so that folding them all is worth it.
+    """Tell whether this report could complete a verdict, so that pooling them all is worth it.
 
     A pooled share needs some worker at that share, and a pooled run some worker inside it.
     """
@@ -53,15 +53,15 @@ def could_matter(report: WorkerReport, policy: Policy, now: float) -> bool:
     return report.state is not State.CLOSED or trip_rules.could_add_up(evidence, policy)
 
 
-def awaited(reports: Sequence[WorkerReport], policy: Policy, asked_at: float) -> bool:
-    """Tell whether a worker that is calling has yet to answer the ask."""
+def awaited(reports: Reports, policy: Policy, asked_at: float) -> bool:
+    """Tell whether a worker that is calling has yet to answer the poll."""
     return any(
         not report.gone and asked_at - policy.window <= report.at < asked_at for report in reports
     )
 
 
-def judge(
-    reports: Sequence[WorkerReport],
+def decide(
+    reports: Reports,
     policy: Policy,
     now: float,
     *,
@@ -69,10 +69,10 @@ def judge(
     asked_at: float = inf,
     run_until: float = inf,
     jitter_draw: float = 0.0,
-) -> Verdict | None:
+) -> FleetVerdict | None:
     """Open if a rule holds on the pool, and still holds without the worst host or worker.
 
-    After a success since `asked_at` there is no run: the answers cannot vouch for a later one.
+    After a success since `asked_at` there is no run: the answers cannot rule out a later one.
     For the same reason, failures after `run_until` are no part of the run.
     """
     shares = _shares(reports, policy, now, asked_at, run_until)
@@ -87,14 +87,14 @@ def judge(
     ended = min(now, max(tally.last_bad for tally in tallies))
     ended = now if ended == -inf else ended
     wait = max(tally.quiet_until for tally in tallies) - ended
-    # Where own circuits opened first, the deadline that their callers were told stands.
+    # Where workers' circuits opened first, the deadline that their callers were told stands.
     if own := [share.report.retry_at - ended for share in shares if share.tripped]:
-        wait, jitter_draw = (
-            max(wait, min(max(own), policy.reset_timeout * (1 + policy.jitter))),
-            0.0,
-        )
+        longest = policy.reset_timeout * (1 + policy.jitter)
+        wait, jitter_draw = max(wait, min(max(own), longest)), 0.0
     newest = max((share.report for share in shares), key=lambda report: report.last_error_at)
-    return Verdict(reason, newest.last_error, Outcome(Counts(), ended, ended, wait, jitter_draw))
+    return FleetVerdict(
+        reason, newest.last_error, Outcome(Counts(), ended, ended, wait, jitter_draw)
+    )
 
 
 def _totals(tally: Tally, policy: Policy, now: float) -> tuple[Counts, Counts]:
@@ -103,7 +103,7 @@ def _totals(tally: Tally, policy: Policy, now: float) -> tuple[Counts, Counts]:
 
 
 def _shares(
-    reports: Sequence[WorkerReport], policy: Policy, now: float, asked_at: float, run_until: float
+    reports: Reports, policy: Policy, now: float, asked_at: float, run_until: float
 ) -> list[_Share]:
     """Return the share of each worker that is calling, or has a failure in the run."""
     tallies = [report.tally or NO_TALLY for report in reports]
@@ -147,9 +147,8 @@ def _failures_since(success: float, tally: Tally) -> list[tuple[float, float, in
     found = [(ended, started, 1) for started, ended in tally.recent if own or ended > success]
     untimed = tally.run - len(tally.recent)
     if untimed > 0 and len(found) == len(tally.recent):
-        found.append(
-            (found[0][0], tally.run_started, untimed if own or tally.run_started > success else 0)
-        )
+        is_after = own or tally.run_started > success
+        found.append((found[0][0], tally.run_started, untimed if is_after else 0))
     return found
 
 
@@ -170,8 +169,8 @@ def _reason(shares: Sequence[_Share], policy: Policy, held: bool) -> str | None:
     if reason := trip_rules.reason_to_open(evidence, policy):
         return reason
 
-    # A worker whose own circuit opens stops adding evidence, so in a brownout the pool may never
-    # fill. The own circuits then vote, by number and by traffic.
+    # A worker whose circuit opens stops adding evidence, so in a brownout the pool may never
+    # fill. The workers' circuits then vote, by number and by traffic.
     voters = [share for share in shares if share.present]
     tripped = [share for share in voters if share.tripped]
     traffic = sum(share.demand if share.tripped else -share.demand for share in voters)
@@ -234,7 +233,5 @@ def _is_calling(pool: Sequence[_Share], worst: Sequence[_Share], now: float, win
     )
     # Together they may have a rhythm that none has alone, as the runs of a cron job do.
     rhythms = [(last, (last - first) / (calls - 1) if calls > 1 else 0)]
-    rhythms += [
-        (tally.last_call, tally.pause) for tally in tallies if now - tally.last_call <= window
-    ]
+    rhythms += [(t.last_call, t.pause) for t in tallies if now - t.last_call <= window]
     return any(now - at <= max(SILENT_SECONDS, _MISSED_CALLS * pause) for at, pause in rhythms)

@@ -1,1 +1,5 @@
-"""What happened to each breaker: workers record it, one at a time folds it, operators read it."""
+"""What happened to each breaker over time.
+
+Each worker sends *deltas*: what it has counted since it last sent. One worker at a time *folds*
+them, which adds them to the stored totals and deletes them.
+"""

@@ -1,40 +1,41 @@
-"""The history's shelves, and the JSON of their pages. Times are on the store's clock.
+"""The history's partitions, and the JSON of their pages. Times are on the store's clock.
 
 A reader raises `ValueError` for damaged data.
 """
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from cb_core.circuit import latency
+from cb_core.circuit.latency import Histogram
 from cb_core.circuit.window import Counts
 from cb_core.history import failure_groups, intervals
 from cb_core.stores import json_fields
 from cb_core.stores.base import COMPONENTS, Page
+from cb_core.util.logs import log
 from cb_core.util.text import quoted, scrub
-
-log = logging.getLogger("breakerboard")
 
 T = TypeVar("T")
 
 DAY = 86400
 KEEP = 93 * DAY
 SPARK_MINUTES = 30
+_NO_COUNTS = Counts()
 
 HEAD = "head"  # One page. Whoever replaces it has the turn at folding.
 DELTAS = "deltas"  # What workers have sent and nobody has folded,
 RECEIPTS = "receipts"  # and the number of each worker's last delta.
-SPARKS = "sparks"  # A breaker's last minutes, in brief.
+SPARKS = "sparks"  # A breaker's last minutes, for its sparkline.
 FAILURES = "failures"
-SPELLS = "spells"
+SPELLS = "spells"  # When a breaker was open or forced.
 TOTALS = "totals"  # All time, by metrics label.
 MIXED = (HEAD, DELTAS, RECEIPTS, SPARKS, FAILURES, SPELLS, TOTALS, COMPONENTS)
 
 
 class Tier(NamedTuple):
-    """One shelf for each step of time, with a page for each breaker that had calls in it."""
+    """One partition for each step of time, with a page for each breaker that had calls in it."""
 
     unit: str
     step: int
@@ -53,14 +54,12 @@ class Tier(NamedTuple):
 MINUTES, HOURS, DAYS = TIERS = Tier("minute", 60, 120), Tier("hour", 3600, 72), Tier("day", DAY, 92)
 
 
+@dataclass(slots=True)
 class Totals:
-    __slots__ = ("counts", "latency")
+    counts: Counts = _NO_COUNTS
+    latency: dict[int, int] = field(default_factory=dict)
 
-    def __init__(self) -> None:
-        self.counts = Counts()
-        self.latency: dict[int, int] = {}
-
-    def add(self, counts: Counts, durations: latency.Histogram) -> None:
+    def add(self, counts: Counts, durations: Histogram) -> None:
         self.counts = self.counts.plus(counts)
         latency.add(self.latency, durations)
 
@@ -69,12 +68,7 @@ class Totals:
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Totals":
-        totals = cls()
-        totals.counts, totals.latency = (
-            json_fields.read_counts(fields),
-            json_fields.read_latency(fields),
-        )
-        return totals
+        return cls(json_fields.read_counts(fields), json_fields.read_latency(fields))
 
 
 Spells = dict[str, list[intervals.Spell]]
@@ -103,26 +97,23 @@ def read_spark(fields: Mapping[str, Any]) -> Spark:
 class Account:
     """What has happened to one breaker and is not folded yet."""
 
-    __slots__ = ("failures", "label", "minutes", "spells")
-
     def __init__(self, label: str) -> None:
         self.label = label  # For metrics: its name, or its group's.
         self.minutes: defaultdict[int, Totals] = defaultdict(Totals)
-        self.failures: failure_groups.Register = {}
+        self.failures: failure_groups.Groups = {}
         self.spells: Spells = {}
 
     def add_spells(self, kind: str, more: list[intervals.Spell]) -> None:
         if more:
-            self.spells[kind] = intervals.joined([*self.spells.get(kind, ()), *more])[
-                -intervals.MOST :
-            ]
+            joined = intervals.joined([*self.spells.get(kind, ()), *more])
+            self.spells[kind] = joined[-intervals.MOST :]
 
     def write(self) -> dict[str, Any]:
         minutes = {minute: totals.write() for minute, totals in self.minutes.items()}
         failures = {"failures": failure_groups.write(self.failures)} if self.failures else {}
         return {"label": self.label, "minutes": minutes, **failures, **self.spells}
 
-    def take_in(self, fields: Mapping[str, Any]) -> None:
+    def merge(self, fields: Mapping[str, Any]) -> None:
         minutes = json_fields.get(fields, "minutes", dict, {})
         for minute in minutes:
             more = Totals.read(json_fields.get(minutes, minute, dict, {}))
@@ -131,8 +122,8 @@ class Account:
             for key, seen in failure_groups.read(fields).items():
                 failure_groups.add(self.failures, key, seen)
         if not fields.keys().isdisjoint(intervals.KINDS):
-            for kind, told in read_spells(fields).items():
-                self.add_spells(kind, told)
+            for kind, entry in read_spells(fields).items():
+                self.add_spells(kind, entry)
 
 
 def read_page(page: Page | None, read: Callable[[Mapping[str, Any]], T]) -> T:

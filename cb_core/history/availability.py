@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import NamedTuple
 
 from cb_core.circuit.window import Counts
 from cb_core.errors import ConfigError
 from cb_core.history import intervals
 from cb_core.history.account import DAYS, TIERS, Spells, Tier
+from cb_core.stores.json_fields import utc
 
 
 class Period(NamedTuple):
@@ -27,7 +28,9 @@ class Period(NamedTuple):
             first = last + 1 - math.ceil(seconds / tier.step - 1e-9)
             if first >= tier.number(now) - tier.steps_kept:
                 return cls(tier, range(first, last + 1))
-        raise ConfigError(f"The history is kept for {DAYS.steps_kept} days, and no longer.")
+        raise ConfigError(
+            f"The history is kept for {DAYS.steps_kept} days, so choose a later start."
+        )
 
     @property
     def shelves(self) -> list[str]:
@@ -67,11 +70,10 @@ class Availability:
 def assess(
     name: str, period: Period, objective: float, counts: Counts, times: Spells, now: float
 ) -> Availability:
-    """`times` must include the spells that are still going on, as ending at `now`."""
+    """`times` must include the intervals that are still going on, as ending at `now`."""
     since, until = period.since, period.until
-    passing, forced = (
-        intervals.joined(times[kind]) for kind in (intervals.PASSING, intervals.FORCED)
-    )
+    passing = intervals.joined(times[intervals.PASSING])
+    forced = intervals.joined(times[intervals.FORCED])
     outages = [
         (spell, parts)
         for spell in intervals.joined(times[intervals.OPEN])
@@ -87,8 +89,8 @@ def assess(
     answered = counts.good + min(counts.fallbacks, counts.bad)
     return Availability(
         name=name,
-        since=datetime.fromtimestamp(since, UTC),
-        until=datetime.fromtimestamp(until, UTC),
+        since=utc(since),
+        until=utc(until),
         calls=calls,
         failed=counts.bad,
         shed=min(counts.shed, counts.bad),

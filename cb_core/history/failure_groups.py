@@ -20,25 +20,25 @@ _OURS = ("cb_core.", "cb_django.", "cb_flask.", "requests.", "contextlib.")
 _LIBRARIES = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")})
 
 
-class Seen(NamedTuple):
+class Occurrences(NamedTuple):
     times: int
     first: float
     last: float
     sample: str  # The newest, scrubbed.
 
-    def plus(self, other: "Seen") -> "Seen":
+    def plus(self, other: "Occurrences") -> "Occurrences":
         newer = self if self.last > other.last else other
-        return Seen(self.times + other.times, min(self.first, other.first), *newer[2:])
+        return Occurrences(self.times + other.times, min(self.first, other.first), *newer[2:])
 
 
-Register = dict[tuple[str, str], Seen]  # By type and place.
+Groups = dict[tuple[str, str], Occurrences]  # By type and place.
 
 
-def add(register: Register, key: tuple[str, str], seen: Seen) -> None:
-    register[key] = register[key].plus(seen) if key in register else seen
-    if len(register.keys() - {OTHERS}) > GROUPS:
-        oldest = min(register.keys() - {OTHERS}, key=lambda key: (register[key].last, key))
-        add(register, OTHERS, register.pop(oldest))
+def add(groups: Groups, key: tuple[str, str], seen: Occurrences) -> None:
+    groups[key] = groups[key].plus(seen) if key in groups else seen
+    if len(groups.keys() - {OTHERS}) > GROUPS:
+        oldest = min(groups.keys() - {OTHERS}, key=lambda key: (groups[key].last, key))
+        add(groups, OTHERS, groups.pop(oldest))
 
 
 def group(error: BaseException | None, description: str) -> tuple[str, str]:
@@ -74,17 +74,17 @@ def _is_library(path: str) -> bool:
     return path.startswith((*_LIBRARIES, "<frozen")) or "-packages" in path
 
 
-def write(register: Register) -> list[dict[str, Any]]:
-    return [{"type": k[0], "place": k[1], **seen._asdict()} for k, seen in register.items()]
+def write(groups: Groups) -> list[dict[str, Any]]:
+    return [{"type": k[0], "place": k[1], **seen._asdict()} for k, seen in groups.items()]
 
 
-def read(fields: Mapping[str, Any]) -> Register:
-    register: Register = {}
+def read(fields: Mapping[str, Any]) -> Groups:
+    groups: Groups = {}
     for row in json_fields.get(fields, "failures", list, []):
         if not isinstance(row, dict):
             raise ValueError("its failures are of the wrong type")
         times = int(json_fields.amounts({"times": {"": row.get("times")}}, "times")[""])
         moments = (json_fields.number(row, key, 0) for key in ("first", "last"))
-        seen = Seen._make((times, *moments, json_fields.text(row, "sample")))
-        add(register, (json_fields.text(row, "type"), json_fields.text(row, "place")), seen)
-    return register
+        seen = Occurrences._make((times, *moments, json_fields.text(row, "sample")))
+        add(groups, (json_fields.text(row, "type"), json_fields.text(row, "place")), seen)
+    return groups

@@ -1,31 +1,19 @@
 """Add the workers' deltas to the history's pages. One worker does it for all, in short turns."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
+from cb_core.history import account as layout
 from cb_core.history import failure_groups, intervals
-from cb_core.history.account import (
-    DELTAS,
-    FAILURES,
-    HEAD,
-    KEEP,
-    MIXED,
-    RECEIPTS,
-    SPARK_MINUTES,
-    SPARKS,
-    SPELLS,
-    TIERS,
-    TOTALS,
-    Account,
-    Totals,
-    read_page,
-    read_spark,
-    read_spells,
-)
+from cb_core.history.account import DELTAS, HEAD, KEEP, Account, Totals, read_page
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page, RecordRefusedError, Store, new_mark
+
+T = TypeVar("T")
+Fields = Mapping[str, Any]
 
 PACE = 5.0  # Seconds between a worker's deltas. It grows while the folding cannot keep up,
 SLOWEST_PACE = 120.0  # up to this.
@@ -36,6 +24,8 @@ _DELTAS = 100  # The most that one turn reads.
 
 
 class Head(NamedTuple):
+    """The page by which workers take turns."""
+
     at: float = 0.0  # When the last turn was taken,
     caught_up: float = 0.0  # and when one last left no delta.
     pruned: float = 0.0
@@ -44,15 +34,14 @@ class Head(NamedTuple):
     behind: float = 0  # 1 if the last turn left deltas.
 
     @classmethod
-    def read(cls, fields: Mapping[str, Any]) -> "Head":
+    def read(cls, fields: Fields) -> "Head":
         head = cls._make(json_fields.number(fields, key, 0) for key in cls._fields)
         pace = min(max(head.pace, PACE), SLOWEST_PACE)
         return head._replace(pace=pace, size=min(max(head.size or _DELTAS, 2), _DELTAS))
 
     def page(self) -> Page:
-        return Page(
-            HEAD, HEAD, json_fields.dump({**self._asdict(), "mark": new_mark()}), self.at + KEEP
-        )
+        data = json_fields.dump({**self._asdict(), "mark": new_mark()})
+        return Page(HEAD, HEAD, data, self.at + KEEP)
 
 
 class Turn(NamedTuple):
@@ -66,16 +55,17 @@ def take_turn(
     budget: int,
     *,
     unless_within: float = 0.0,
-    insists: bool = False,
-    helps: bool = False,
+    retries: bool = False,
+    takes_over: bool = False,
 ) -> Turn:
     """Fold deltas for about `budget` minutes of breakers, unless another worker is doing it.
 
-    With `helps`, it follows a turn that left deltas at once: that worker may have ended.
+    With `takes_over`, it follows a turn that left deltas at once: that worker may have ended.
+    With `retries`, losing the turn to another worker counts as having more to do.
     """
     found = next(iter(store.pages([HEAD])), None)
     head, expected = read_page(found, Head.read), found or Page(HEAD, HEAD, None)
-    if abs(now - head.at) < unless_within and not (helps and head.behind):
+    if abs(now - head.at) < unless_within and not (takes_over and head.behind):
         return Turn(head.pace, False)
     if unless_within:
         # Claim the turn first, or all who found it due would each read every delta.
@@ -83,14 +73,14 @@ def take_turn(
         if not store.write_pages([claim], expected):
             return Turn(head.pace, False)
         expected = claim
-    deltas = sorted(store.pages([DELTAS], limit=int(head.size)))
-    if not deltas:
+    sent = sorted(store.pages([DELTAS], limit=int(head.size)))
+    if not sent:
         return Turn(head.pace, False)
-    accounts, taken = _gather(deltas, budget)
-    has_more = taken < len(deltas) or taken == int(head.size)
+    deltas, taken = _gather(sent, budget)
+    has_more = taken < len(sent) or taken == int(head.size)
 
-    after = head._replace(at=now, size=taken + 1 if taken < len(deltas) else 2 * head.size)
-    after = after._replace(behind=int(has_more))
+    size = taken + 1 if taken < len(sent) else 2 * head.size
+    after = head._replace(at=now, size=size, behind=int(has_more))
     if not has_more or now - head.at > _LATE:
         after = after._replace(caught_up=now, pace=max(PACE, 0.9 * head.pace))
     elif now - head.caught_up > _LATE:
@@ -99,13 +89,13 @@ def take_turn(
         after = after._replace(pruned=now)
     pages = [
         after.page(),
-        *_Folder(store, accounts, now).pages(),
-        *(Page(DELTAS, delta.name, None) for delta in deltas[:taken]),
+        *_Fold(store, deltas, now).pages(),
+        *(Page(DELTAS, page.name, None) for page in sent[:taken]),
     ]
     if not _write_what_fits(store, pages, expected):
-        return Turn(head.pace, insists)
+        return Turn(head.pace, retries)
     if prunes:
-        store.prune_pages(now, MIXED)
+        store.prune_pages(now, layout.MIXED)
     return Turn(after.pace, has_more)
 
 
@@ -116,112 +106,114 @@ def _write_what_fits(store: Store, pages: Sequence[Page], expected: Page) -> boo
     refused = set()
     for name in {page.name for page in pages if not page.name.isascii()}:
         try:
-            store.write_pages([Page(RECEIPTS, name, "")])  # It has expired already.
+            store.write_pages([Page(layout.RECEIPTS, name, "")])  # It has expired already.
         except RecordRefusedError:
             refused.add(name)
     return store.write_pages([page for page in pages if page.name not in refused], expected)
 
 
-def _gather(deltas: Sequence[Page], budget: int) -> tuple[dict[str, Account], int]:
-    accounts: dict[str, Account] = {}
+def _gather(sent: Sequence[Page], budget: int) -> tuple[dict[str, Account], int]:
+    deltas: dict[str, Account] = {}
 
-    def take_in(fields: Mapping[str, Any]) -> int:
+    def merge(fields: Fields) -> int:
         count = 0
         for name in fields:
-            told = json_fields.get(fields, name, dict, {})
-            account = accounts.setdefault(name, Account(name))
-            account.take_in(told)
-            if told.get("minutes"):  # An operator's process may not know the breaker's group.
-                account.label = json_fields.text(told, "label") or name
-            count += len(told.get("minutes", ())) or 1
+            entry = json_fields.get(fields, name, dict, {})
+            delta = deltas.setdefault(name, Account(name))
+            delta.merge(entry)
+            if entry.get("minutes"):  # An operator's process may not know the breaker's group.
+                delta.label = json_fields.text(entry, "label") or name
+            count += len(entry.get("minutes", ())) or 1
         return count
 
     # Adding to a minute that the turn already has is cheap, since it makes no further page.
     taken = read = 0
-    while taken < len(deltas) and read < 5 * budget:
-        if 2 * sum(len(account.minutes) or 1 for account in accounts.values()) >= budget:
+    while taken < len(sent) and read < 5 * budget:
+        if 2 * sum(len(delta.minutes) or 1 for delta in deltas.values()) >= budget:
             break
-        read += read_page(deltas[taken], take_in)
+        read += read_page(sent[taken], merge)
         taken += 1
-    return accounts, taken
+    return deltas, taken
 
 
-class _Folder:
-    def __init__(self, store: Store, accounts: Mapping[str, Account], now: float) -> None:
-        self._store = store
-        self._accounts = accounts
-        self._now = now
+@dataclass
+class _Fold:
+    """One turn's additions to the stored pages."""
+
+    store: Store
+    deltas: Mapping[str, Account]
+    now: float
 
     def pages(self) -> Iterator[Page]:
         yield from self._steps()
         labels: defaultdict[str, list[Totals]] = defaultdict(list)
-        for account in self._accounts.values():
-            labels[account.label] += account.minutes.values()
-        names = sorted({*self._accounts, *labels})
-        old = {page[:2]: page for page in self._store.pages([SPARKS, TOTALS], names)}
-        troubled = [name for name, told in self._accounts.items() if told.failures or told.spells]
-        if troubled:
-            old |= {page[:2]: page for page in self._store.pages([FAILURES, SPELLS], troubled)}
-        for name, account in self._accounts.items():
-            if account.minutes:
-                yield self._page(SPARKS, name, self._spark(old.get((SPARKS, name)), account))
-            if account.failures:
-                yield self._page(FAILURES, name, self._register(old.get((FAILURES, name)), account))
-            if account.spells:
-                yield self._page(SPELLS, name, self._spells(old.get((SPELLS, name)), account))
-        for label, more in labels.items():
-            if more:
-                yield self._page(TOTALS, label, self._totals(old.get((TOTALS, label)), more))
+        for delta in self.deltas.values():
+            if delta.minutes:
+                labels[delta.label] += delta.minutes.values()
+        names = sorted({*self.deltas, *labels})
+        old = self._read([layout.SPARKS, layout.TOTALS], names)
+        troubled = [name for name, entry in self.deltas.items() if entry.failures or entry.spells]
+        old |= self._read([layout.FAILURES, layout.SPELLS], troubled)
 
-    def _page(self, shelf: str, name: str, fields: Mapping[str, Any]) -> Page:
-        return Page(shelf, name, json_fields.dump(fields), self._now + KEEP)
+        def page(shelf: str, name: str, add: Callable[[Page | None, T], Fields], more: T) -> Page:
+            fields = add(old.get((shelf, name)), more)
+            return Page(shelf, name, json_fields.dump(fields), self.now + KEEP)
+
+        for name, delta in self.deltas.items():
+            if delta.minutes:
+                yield page(layout.SPARKS, name, self._spark, delta)
+            if delta.failures:
+                yield page(layout.FAILURES, name, self._failures, delta)
+            if delta.spells:
+                yield page(layout.SPELLS, name, self._spells, delta)
+        for label, more in labels.items():
+            yield page(layout.TOTALS, label, self._totals, more)
+
+    def _read(self, shelves: list[str], names: list[str]) -> dict[tuple[str, str], Page]:
+        return {page[:2]: page for page in self.store.pages(shelves, names)} if names else {}
 
     def _steps(self) -> Iterator[Page]:
         additions: defaultdict[tuple[str, str, float], list[Totals]] = defaultdict(list)
-        for name, account in self._accounts.items():
-            for minute, totals in account.minutes.items():
-                for tier in TIERS:
+        for name, delta in self.deltas.items():
+            for minute, totals in delta.minutes.items():
+                for tier in layout.TIERS:
                     number = tier.number(60 * minute)
-                    if tier.expires(number) > self._now:
+                    if tier.expires(number) > self.now:
                         additions[tier.shelf(number), name, tier.expires(number)].append(totals)
-        shelves, names = [*{key[0] for key in additions}], [*{key[1] for key in additions}]
-        old = {page[:2]: page for page in self._store.pages(shelves, names)} if additions else {}
+        old = self._read([*{key[0] for key in additions}], [*{key[1] for key in additions}])
         for (shelf, name, expires), more in additions.items():
             yield Page(shelf, name, json_fields.dump(_sum(old.get((shelf, name)), more)), expires)
 
-    def _totals(self, old: Page | None, more: Sequence[Totals]) -> dict[str, Any]:
-        first = read_page(old, lambda fields: json_fields.number(fields, "first", self._now))
+    def _totals(self, old: Page | None, more: Sequence[Totals]) -> Fields:
+        first = read_page(old, lambda fields: json_fields.number(fields, "first", self.now))
         return {**_sum(old, more), "first": first}
 
-    def _spark(self, old: Page | None, account: Account) -> dict[str, Any]:
-        spark = read_page(old, read_spark)
-        for minute, totals in account.minutes.items():
+    def _spark(self, old: Page | None, delta: Account) -> Fields:
+        spark = read_page(old, layout.read_spark)
+        for minute, totals in delta.minutes.items():
             good, bad = spark.get(minute, (0, 0))
-            counts = totals.counts  # The retry that hides a failure may come in a later delta.
-            spark[minute] = (
-                good + counts.good,
-                bad + counts.failures + counts.refused - counts.hidden,
-            )
-        oldest = self._now // 60 - SPARK_MINUTES
+            new = totals.counts  # Not `bad`: a retry that hides a failure may be in a later delta.
+            spark[minute] = (good + new.good, bad + new.failures + new.refused - new.hidden)
+        oldest = self.now // 60 - layout.SPARK_MINUTES
         return {"minutes": [(minute, *calls) for minute, calls in spark.items() if minute > oldest]}
 
-    def _register(self, old: Page | None, account: Account) -> dict[str, Any]:
+    def _failures(self, old: Page | None, delta: Account) -> Fields:
         known = read_page(old, failure_groups.read)
-        kept = {key: seen for key, seen in known.items() if seen.last > self._now - KEEP}
-        for key, seen in account.failures.items():
+        kept = {key: seen for key, seen in known.items() if seen.last > self.now - KEEP}
+        for key, seen in delta.failures.items():
             failure_groups.add(kept, key, seen)
         return {"failures": failure_groups.write(kept)}
 
-    def _spells(self, old: Page | None, account: Account) -> dict[str, Any]:
-        for kind, known in read_page(old, read_spells).items():
-            account.add_spells(kind, [spell for spell in known if spell[1] > self._now - KEEP])
+    def _spells(self, old: Page | None, delta: Account) -> Fields:
+        for kind, known in read_page(old, layout.read_spells).items():
+            delta.add_spells(kind, [spell for spell in known if spell[1] > self.now - KEEP])
         return {
-            kind: [(round(start, 3), round(end, 3)) for start, end in account.spells.get(kind, ())]
+            kind: [(round(start, 3), round(end, 3)) for start, end in delta.spells.get(kind, ())]
             for kind in intervals.KINDS
         }
 
 
-def _sum(old: Page | None, more: Sequence[Totals]) -> dict[str, Any]:
+def _sum(old: Page | None, more: Sequence[Totals]) -> Fields:
     totals = read_page(old, Totals.read)
     for part in more:
         totals.add(part.counts, part.latency)

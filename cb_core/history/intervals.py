@@ -11,10 +11,10 @@ KINDS = (OPEN, FORCED, PASSING)
 MOST = 500  # Of each kind, for each breaker.
 
 
-def joined(spells: Iterable[Spell]) -> list[Spell]:
-    """Join those that overlap, so that telling of a spell twice does no harm."""
+def joined(spans: Iterable[Spell]) -> list[Spell]:
+    """Join those that overlap, so that reporting an interval twice does no harm."""
     result: list[Spell] = []
-    for start, end in sorted(spells):
+    for start, end in sorted(spans):
         if result and start <= result[-1][1]:
             result[-1] = (result[-1][0], max(end, result[-1][1]))
         elif end > start:
@@ -23,7 +23,7 @@ def joined(spells: Iterable[Spell]) -> list[Spell]:
 
 
 def without(spell: Spell, holes: Sequence[Spell]) -> list[Spell]:
-    """Cut joined spells out of one."""
+    """Cut the holes, which must be joined, out of an interval."""
     (start, end), parts = spell, []
     for hole_start, hole_end in holes:
         if hole_start < end and hole_end > start:
@@ -32,5 +32,5 @@ def without(spell: Spell, holes: Sequence[Spell]) -> list[Spell]:
     return joined([*parts, (start, end)])
 
 
-def seconds(spells: Iterable[Spell], since: float, until: float) -> float:
-    return sum(max(0.0, min(end, until) - max(start, since)) for start, end in joined(spells))
+def seconds(spans: Iterable[Spell], since: float, until: float) -> float:
+    return sum(max(0.0, min(end, until) - max(start, since)) for start, end in joined(spans))

@@ -3,11 +3,11 @@
 A fault here is no fault of the store's other work: switches and the fleet go on without history.
 """
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cb_core.circuit import latency
 from cb_core.circuit.window import Counts
@@ -17,9 +17,8 @@ from cb_core.history.account import DAY, DELTAS, KEEP, MINUTES, RECEIPTS, Accoun
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page, Store, StoreBusyError, new_mark
 from cb_core.stores.busy import describe_store_error
+from cb_core.util.logs import log
 from cb_core.util.process import PerProcess, chance
-
-log = logging.getLogger("breakerboard")
 
 FOLD_SECONDS = 15.0  # Between turns at folding, in the whole fleet.
 FAULT_SECONDS = 30.0  # Between tries, after a fault.
@@ -31,7 +30,7 @@ _FIRST_BATCHES = 10
 
 
 class Subject(NamedTuple):
-    """Whose history it is."""
+    """The breaker that a count belongs to."""
 
     name: str
     group: str | None = None  # For a name made at run time: its adapter's group, or "".
@@ -42,13 +41,13 @@ def pooled(group: str) -> str:
     return f"{group}/*" if group else "*"
 
 
-class _Process:
+class _ProcessState:
     def __init__(self) -> None:
         self.id = new_mark() + new_mark()
-        self.accounts: dict[str, Account] = {}
+        self.deltas: dict[str, Account] = {}
         self.batch: list[Page] = []  # Its first page is the receipt. It may have landed.
         self.number = 0
-        self.left = 0  # Accounts still to be sent before the next pause.
+        self.left = 0  # Deltas still to be sent before the next pause.
         self.receipt: str | None = None  # As the store had it last.
         self.pace = folding.PACE
         self.sent_at = self.fold_at = self.rest_until = -inf
@@ -58,69 +57,60 @@ class _Process:
         self.named_today: defaultdict[str, set[str]] = defaultdict(set)
 
 
+@dataclass
 class Recorder:
-    def __init__(
-        self,
-        store: Store,
-        view: View,
-        now: Callable[[], float],
-        most: int,
-        drain: Callable[[], object],
-    ) -> None:
-        self._store = store
-        self._view = view
-        self._now = now
-        self._most = most
-        self._drain = (
-            drain  # Has the breakers count the successes that their fast paths have buffered.
-        )
-        self._process = PerProcess(_Process)
+    store: Store
+    view: View
+    now: Callable[[], float]
+    most: int  # Names made at run time that get a history of their own, in a group and a day.
+    drain: Callable[[], object]  # Has the breakers count what their fast paths have buffered.
+
+    def __post_init__(self) -> None:
+        self._process = PerProcess(_ProcessState)
 
     # For the breakers, under the lock. Times are this process's.
 
     def count(self, subject: Subject, at: float, counts: Counts, took: latency.Histogram) -> None:
-        at += self._view.offset
-        minutes = self._account(subject, at).minutes
+        at += self.view.offset
+        minutes = self._delta(subject, at).minutes
         minutes[int(at // 60)].add(counts, took)
         if len(minutes) > 2 * MINUTES.steps_kept:
             _coarsen(minutes)
 
     def fail(self, subject: Subject, at: float, group: tuple[str, str], sample: str) -> None:
-        at += self._view.offset
-        failure_groups.add(
-            self._account(subject, at).failures, group, failure_groups.Seen(1, at, at, sample)
-        )
+        at += self.view.offset
+        seen = failure_groups.Occurrences(1, at, at, sample)
+        failure_groups.add(self._delta(subject, at).failures, group, seen)
 
     def interval(self, subject: Subject, kind: str, start: float, end: float) -> None:
-        offset = self._view.offset
+        offset = self.view.offset
         if end > start > -inf:
-            with self._view.locked():
-                account = self._account(subject, end + offset)
-                account.add_spells(kind, [(start + offset, end + offset)])
+            with self.view.locked():
+                delta = self._delta(subject, end + offset)
+                delta.add_spells(kind, [(start + offset, end + offset)])
 
-    def _account(self, subject: Subject, at: float) -> Account:
+    def _delta(self, subject: Subject, at: float) -> Account:
         process, (name, group) = self._process.get(), subject
-        if account := process.accounts.get(name):
-            account.label = pooled(group) if group else account.label
-            return account
+        if delta := process.deltas.get(name):
+            delta.label = pooled(group) if group else delta.label
+            return delta
         if group is not None:
             # Customers may bring any number of hosts, and the store must not keep them all.
             if process.day != at // DAY:
                 process.day, process.named_today = int(at // DAY), defaultdict(set)
             named = process.named_today[group]
-            if name in named or (
-                len(named) < self._most and len(process.accounts) < 10 * self._most
-            ):
+            has_room = len(named) < self.most and len(process.deltas) < 10 * self.most
+            if name in named or has_room:
                 named.add(name)
             else:
                 name = pooled(group)
-        return process.accounts.setdefault(name, Account(pooled(group) if group else name))
+        return process.deltas.setdefault(name, Account(pooled(group) if group else name))
 
     # On the sync thread.
 
     def tend(self, *, leaving: bool) -> None:
         """Send or fold what is due. A fault that concerns only the history is logged here."""
-        process, now = self._process.get(), self._now()
+        process, now = self._process.get(), self.now()
         sends = leaving or bool(process.left) or now - process.sent_at >= process.pace
         folds = process.is_behind or (process.has_unfolded and now >= process.fold_at)
         if not (sends or folds) or (now < process.rest_until and not leaving):
@@ -130,10 +120,10 @@ class Recorder:
             fault = self._attempt(sends, leaving, 0 if process.is_behind else FOLD_SECONDS)
             if fault and not process.is_failing:
                 # If the whole store is down or read-only, these raise, and the round logs that.
-                self._view.pull()
-                self._store.publish([], [])
+                self.view.pull()
+                self.store.publish([], [])
                 if fault := self._attempt(sends, leaving, 0):  # An outage may have just ended.
-                    log.warning("Cannot record history in %s: %s.", self._store, fault)
+                    log.warning("Cannot record history in %s: %s.", self.store, fault)
         except StoreBusyError:
             if leaving:
                 raise
@@ -141,24 +131,24 @@ class Recorder:
         if fault:
             process.rest_until = now + FAULT_SECONDS
         elif process.is_failing:
-            log.info("Can record history in %s again.", self._store)
+            log.info("Can record history in %s again.", self.store)
         process.is_failing = bool(fault)
 
     def _attempt(self, sends: bool, leaving: bool, unless_within: float) -> str | None:
         """Send one batch or fold one, or do both if leaving. Return what went wrong."""
-        process, now = self._process.get(), self._now()
-        budget = BUDGET if self._store.blocking else _CALLERS_BUDGET
+        process, now = self._process.get(), self.now()
+        budget = BUDGET if self.store.blocking else _CALLERS_BUDGET
         try:
             if leaving:
                 while self.send():
                     pass
             elif sends:  # A caller has no time to drain all. Each report drains its own breaker.
-                self.send(budget, drains=self._store.blocking)
+                self.send(budget, drains=self.store.blocking)
             is_due = leaving and process.has_unfolded and now >= process.fold_at
             process.folded_last = is_due or not sends
             if process.folded_last:
                 process.fold_at = now + FOLD_SECONDS * chance.uniform(1, 1.2)
-                self.fold(budget, unless_within=unless_within, insists=False, helps=leaving)
+                self._fold(budget, unless_within=unless_within, retries=False, takes_over=leaving)
         except StoreBusyError:
             raise
         except Exception as error:
@@ -172,18 +162,18 @@ class Recorder:
             process.left = 0
         self._deliver(process)
         if drains:
-            self._drain()
+            self.drain()
         taken: dict[str, Account] = {}
-        with self._view.locked():
-            # Busy breakers keep making accounts, so a cycle ends with those that it began with.
-            due = process.left or len(process.accounts)
-            for name in list(process.accounts):
+        with self.view.locked():
+            # Busy breakers keep making deltas, so a cycle ends with those that it began with.
+            due = process.left or len(process.deltas)
+            for name in list(process.deltas):
                 if budget <= 0:
                     break
-                taken[name] = process.accounts.pop(name)
+                taken[name] = process.deltas.pop(name)
                 budget -= len(taken[name].minutes) or 1
         if not process.left:
-            process.sent_at = self._now()
+            process.sent_at = self.now()
         if taken:
             process.number += 1
             process.batch, process.has_unfolded = self._pages(process, taken), True
@@ -191,46 +181,40 @@ class Recorder:
         process.left = max(0, due - len(taken))
         return process.left > 0
 
-    def _deliver(self, process: _Process) -> None:
+    def _deliver(self, process: _ProcessState) -> None:
         """Write the batch over the last receipt, so that no copy of the write can land twice."""
         if not process.batch:
             return
         receipt = process.batch[0]
-        if not self._store.write_pages(process.batch, receipt._replace(data=process.receipt)):
-            found = [page.data for page in self._store.pages([RECEIPTS], [process.id])]
+        if not self.store.write_pages(process.batch, receipt._replace(data=process.receipt)):
+            found = [page.data for page in self.store.pages([RECEIPTS], [process.id])]
             process.receipt = found[0] if found else None  # The store may have lost it.
             expected = receipt._replace(data=process.receipt)
-            if expected != receipt and not self._store.write_pages(process.batch, expected):
+            if expected != receipt and not self.store.write_pages(process.batch, expected):
                 raise StoreBusyError("the receipt changed")
         process.batch, process.receipt = [], receipt.data
 
-    def fold(
-        self,
-        budget: int = BUDGET,
-        *,
-        unless_within: float = 0.0,
-        insists: bool = True,
-        helps: bool = False,
-    ) -> bool:
-        """Take a turn, and tell whether there is more. Only a reader insists on its turn."""
-        process, now = self._process.get(), self._now() + self._view.offset
-        turn = folding.take_turn(
-            self._store, now, budget, unless_within=unless_within, insists=insists, helps=helps
-        )
+    def fold(self) -> bool:
+        """Take a turn for a reader, and tell whether there is more."""
+        return self._fold(BUDGET, retries=True)
+
+    def _fold(self, budget: int, **options: Any) -> bool:
+        process = self._process.get()
+        turn = folding.take_turn(self.store, self.now() + self.view.offset, budget, **options)
         process.pace, process.is_behind, process.has_unfolded = *turn, False
         return turn.has_more
 
-    def _pages(self, process: _Process, accounts: dict[str, Account]) -> list[Page]:
-        now, names = self._now() + self._view.offset, sorted(accounts)
+    def _pages(self, process: _ProcessState, deltas: dict[str, Account]) -> list[Page]:
+        now, names = self.now() + self.view.offset, sorted(deltas)
         # There may be a process for each job, and most have ended after their first few batches.
         keep = DAY if process.number > _FIRST_BATCHES else 3600
         pages = [Page(RECEIPTS, process.id, str(process.number), now + keep)]
         for start in range(0, len(names), _PER_PAGE):
-            told = {name: accounts[name].write() for name in names[start : start + _PER_PAGE]}
+            entry = {name: deltas[name].write() for name in names[start : start + _PER_PAGE]}
             # Named so that the pages of like breakers sort together, and are folded together.
             first = names[start].encode("ascii", "replace").decode()  # Any store can hold that.
             name = f"{first}:{process.id}:{process.number}"
-            pages.append(Page(DELTAS, name, json_fields.dump(told), now + KEEP))
+            pages.append(Page(DELTAS, name, json_fields.dump(entry), now + KEEP))
         return pages
 
 

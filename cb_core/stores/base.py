@@ -14,8 +14,8 @@ from cb_core.errors import StoreError
 from cb_core.stores.parking import ParkStore
 
 FORMAT = 1  # Of the tables and of the JSON in them.
-MARK = 8  # Characters in each mark of an epoch,
-EPOCH = 4 * MARK  # and in the whole of it.
+MARK = 8  # Characters in each of a revision's marks,
+EPOCH = 4 * MARK  # and in all of them.
 
 
 class StoreBusyError(StoreError):
@@ -37,7 +37,7 @@ class JournalEntry(NamedTuple):
 class Revision(NamedTuple):
     """A point in a store's life. It shows a reader when the store has lost what the reader saw.
 
-    The first write and each audited one put a random mark at the front of the epoch, so a copy
+    The first write and each audited one put a new random mark at the front of `epoch`, so a copy
     from before an operator's change never follows it. The counter is at least the store's time in
     milliseconds, so a restored store never gives out a version again.
     """
@@ -80,6 +80,8 @@ COMPONENTS = "components"  # The partition with a page for each worker that supe
 
 
 class Page(NamedTuple):
+    """A named text in the history, such as one breaker's counts for one hour."""
+
     shelf: str  # Up to 32 ASCII letters, digits and colons.
     name: str
     data: str | None  # None: there is no such page.
@@ -143,7 +145,7 @@ class Store(ABC):
     def pages(
         self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
     ) -> Sequence[Page]:
-        """Return some shelves' pages, in no order: all, those with these names, or any few."""
+        """Return some partitions' pages, in no order: all, those with `names`, or `limit`."""
 
     @abstractmethod
     def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
@@ -154,7 +156,7 @@ class Store(ABC):
 
     @abstractmethod
     def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
-        """Delete the expired pages. On a shelf that is not `mixed`, all expire together."""
+        """Delete the expired pages. In a partition that is not `mixed`, all expire together."""
 
     def parking(self) -> ParkStore:
         """Return the parked calls that are kept in the same place."""
@@ -168,7 +170,7 @@ class Store(ABC):
         """From another thread: make a method that hangs raise. It must not block."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of any connection. The next use opens one again."""
+        """Close any connection. The next use opens one again."""
 
 
 def new_mark() -> str:

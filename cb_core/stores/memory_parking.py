@@ -19,7 +19,7 @@ class MemoryParking(ParkStore):
         self.locked = locked
         self._clock = clock
         self._rows: dict[str, Row] = {}
-        self._piles: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
+        self._queues: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
 
     def __str__(self) -> str:
         return "the memory store"
@@ -27,23 +27,23 @@ class MemoryParking(ParkStore):
     def add(self, row: Row) -> None:
         with self.locked():
             self._rows[row.id] = row
-            insort(self._piles[row.name, row.state], row, key=_PLACE)
+            insort(self._queues[row.name, row.state], row, key=_PLACE)
 
     def count(self, name: str) -> int:
         with self.locked():
-            return sum(len(rows) for key, rows in self._piles.items() if key[0] == name)
+            return sum(len(rows) for key, rows in self._queues.items() if key[0] == name)
 
     def piles(self) -> Sequence[Pile]:
         with self.locked():
-            piles = {key: rows[:] for key, rows in self._piles.items() if rows}
+            queues = {key: rows[:] for key, rows in self._queues.items() if rows}
         return [
             Pile(*key, len(rows), min(row.parked_at for row in rows), rows[-1].place)
-            for key, rows in piles.items()
+            for key, rows in queues.items()
         ]
 
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
         with self.locked():
-            rows = self._piles.get((name, state), [])
+            rows = self._queues.get((name, state), [])
             first = bisect_right(rows, after, key=_PLACE)
             return rows[first : first + limit]
 
@@ -66,8 +66,8 @@ class MemoryParking(ParkStore):
         with self.locked():
             found = [self._rows.pop(id) for id in ids if id in self._rows]
             for row in found:
-                pile = self._piles[row.name, row.state]
-                del pile[bisect_left(pile, row.place, key=_PLACE)]
+                queue = self._queues[row.name, row.state]
+                del queue[bisect_left(queue, row.place, key=_PLACE)]
             return len(found)
 
     def now(self) -> float:

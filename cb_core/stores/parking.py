@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 
 class Pile(NamedTuple):
-    """One breaker's rows in one state."""
+    """The size and age of a queue: one breaker's rows in one state."""
 
     name: str
     state: str
@@ -58,7 +58,7 @@ class ParkStore(ABC):
 
     @abstractmethod
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
-        """Return the first rows of a pile whose place is after `after`, in order."""
+        """Return the first rows of a queue whose place is after `after`, in order."""
 
     @abstractmethod
     def get(self, id: str) -> Row | None: ...
@@ -91,5 +91,5 @@ class ParkStore(ABC):
         return False
 
     def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
-        """Do work on this store for a coroutine."""
+        """Do blocking work on this store without holding up a coroutine's event loop."""
         return in_thread(work)

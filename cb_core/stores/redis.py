@@ -1,6 +1,5 @@
 """A store in Redis or Valkey, shared by every process that can reach it."""
 
-import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,17 +9,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from cb_core.errors import ConfigError
-from cb_core.stores.base import (
-    Changes,
-    JournalEntry,
-    Page,
-    Record,
-    Report,
-    Revision,
-    Store,
-    check_format,
-    new_mark,
-)
+from cb_core.stores import base
+from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Revision, Store
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.redis_connection import RedisConnection
 from cb_core.stores.redis_parking import RedisParking, as_text
@@ -55,15 +45,16 @@ class RedisStore(Store):
         if isinstance(server, str):
             url = RedisUrl(server)
             if prefix is not None and url.prefix is not None:
-                raise ConfigError("The Redis store's prefix is given twice.")
+                raise ConfigError(
+                    "The Redis store's prefix is given twice. Remove it from the URL."
+                )
             prefix, self._where = url.prefix if prefix is None else prefix, f" {url.place}"
             connection = partial(RedisConnection, url.library, url.connect, is_ours=True)
             self._server = _server_of(url.connect())
         else:
             self._where = ""
-            connection = partial(
-                RedisConnection, _library_of(server), lambda: server, is_ours=False
-            )
+            library = _library_of(server)
+            connection = partial(RedisConnection, library, lambda: server, is_ours=False)
             self._server = _server_of(server)
         prefix = PREFIX if prefix is None else prefix
         if not isinstance(prefix, str) or not re.fullmatch(r"[\w.:/-]{1,100}", prefix.strip()):
@@ -76,12 +67,6 @@ class RedisStore(Store):
         self._client = PerProcess(lambda: connection(self._tag))
         # Callers park at any moment, however long after the last one, and on their own threads.
         self._parking_client = PerProcess(lambda: connection(self._tag, replace_when_idle=True))
-        self._scripts = PerProcess(
-            lambda: {
-                name: self._client.get().register_script(lua, only_reads=name in _READS)
-                for name, lua in SCRIPTS.items()
-            }
-        )
 
     def __str__(self) -> str:
         return f"the Redis store{self._where}"
@@ -96,9 +81,9 @@ class RedisStore(Store):
 
     def _run(self, script: str, shelves: Sequence[str] = (), /, **given: object) -> list[str]:
         keys = [*self._keys, *(f"{self._tag}:pages:{shelf}" for shelf in shelves)]
-        reply = self._scripts.get()[script](keys, [json.dumps(given)])
+        reply = self._client.get().run(SCRIPTS[script], keys, given, only_reads=script in _READS)
         found, *rest = map(as_text, reply)
-        check_format(int(found))
+        base.check_format(int(found))
         return rest
 
     def parking(self) -> ParkStore:
@@ -125,10 +110,8 @@ class RedisStore(Store):
             )
             for record in records
         ]
-        audit = any(entry.audit for entry in entries)
-        reply = self._run(
-            "write", records=rows, entries=_rows(entries), audit=audit, mark=new_mark()
-        )
+        audit, mark = any(entry.audit for entry in entries), base.new_mark()
+        reply = self._run("write", records=rows, entries=_rows(entries), audit=audit, mark=mark)
         return Revision(reply[0], int(reply[1])) if reply else None
 
     def publish(self, reports: Sequence[Report], entries: Sequence[JournalEntry]) -> None:
@@ -169,19 +152,19 @@ class RedisStore(Store):
         return found
 
     def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
-        lasts: dict[str, float] = {}
+        expiries: dict[str, float] = {}
         for page in pages:
-            lasts[page.shelf] = max(lasts.get(page.shelf, 0), page.expires)
-        numbers = {shelf: number for number, shelf in enumerate(lasts, 1)}
+            expiries[page.shelf] = max(expiries.get(page.shelf, 0), page.expires)
+        numbers = {shelf: number for number, shelf in enumerate(expiries, 1)}
         reply = self._run(
             "write_pages",
-            list(lasts),
+            list(expiries),
             pages=[
                 (numbers[p.shelf], p.name, None if p.data is None else f"{p.expires!r}\n{p.data}")
                 for p in pages
             ],
             expected=expected and (numbers[expected.shelf], expected.name, expected.data),
-            lasts=list(map(repr, lasts.values())),
+            lasts=list(map(repr, expiries.values())),
         )
         return bool(reply)
 

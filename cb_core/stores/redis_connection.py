@@ -1,9 +1,11 @@
 """Runs scripts on Redis or Valkey, and follows an address to its new primary after a failover."""
 
+import json
 import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from math import inf
 from types import ModuleType
@@ -34,6 +36,7 @@ _LACKS_PERMISSION = re.compile(r"no permissions|user executing the script|ACL fa
 _COMMANDS = "+@read +@write +@connection -@dangerous +evalsha +script|load +time"
 
 
+@dataclass
 class RedisConnection:
     """Runs scripts through a client of `library`, which is redis-py or valkey-py, in one process.
 
@@ -41,55 +44,50 @@ class RedisConnection:
     and its connections are closed only when they lead to a replica.
     """
 
-    def __init__(
-        self,
-        library: ModuleType,
-        connect: Callable[[], Any],
-        key_prefix: str,
-        *,
-        is_ours: bool,
-        replace_when_idle: bool = False,
-    ) -> None:
-        self._library, self._connect, self._key_prefix = library, connect, key_prefix
-        self._is_ours, self._replace_when_idle = is_ours, replace_when_idle
+    library: ModuleType
+    connect: Callable[[], Any]
+    key_prefix: str
+    is_ours: bool
+    replace_when_idle: bool = False
+
+    def __post_init__(self) -> None:
         self._locked = per_process_lock()
         self._client: Any = None
+        self._scripts: dict[str, Any] = {}  # Each works with any client.
         self._made_at = self._used_at = -inf
 
-    def register_script(self, lua: str, *, only_reads: bool = False) -> Callable[..., Any]:
-        """Return a function that runs it, and retries on a new connection where that is safe."""
-        script = self._current_client().register_script(_REFUSED_BY_A_REPLICA % lua)
-
-        def run(keys: Sequence[str], args: Sequence[str]) -> Any:
-            try:
-                return self._attempt(partial(script, keys, [*args, "primary"]))
-            except self._library.RedisError as error:
-                was_cut = self._is_ours and isinstance(error, self._library.ConnectionError)
-                # A replica wrote nothing. After any other fault, a write may have landed.
-                if not (_IS_A_REPLICA.search(str(error)) or (was_cut and only_reads)):
-                    raise
-            # If the address itself leads to a replica, what it has is better than nothing.
-            return self._attempt(partial(script, keys, [*args, "any"]))
-
-        return run
+    def run(self, lua: str, keys: Sequence[str], given: object, *, only_reads: bool = False) -> Any:
+        """Run a script with `given` as its JSON argument, and retry where that is safe."""
+        if lua not in self._scripts:
+            self._scripts[lua] = self._current_client().register_script(_REFUSED_BY_A_REPLICA % lua)
+        script, argument = self._scripts[lua], json.dumps(given)
+        try:
+            return self._attempt(partial(script, keys, [argument, "primary"]))
+        except self.library.RedisError as error:
+            was_cut = self.is_ours and isinstance(error, self.library.ConnectionError)
+            # A replica wrote nothing. After any other fault, a write may have landed.
+            if not (_IS_A_REPLICA.search(str(error)) or (was_cut and only_reads)):
+                raise
+        # If the address itself leads to a replica, what it has is better than nothing.
+        return self._attempt(partial(script, keys, [argument, "any"]))
 
     def close(self) -> None:
-        """Let go of our own connections. One that is in use is closed when its command ends."""
-        if self._is_ours and (client := self._client):
+        """Close our own connections. One that is in use is closed when its command ends."""
+        if self.is_ours and (client := self._client):
             self._discard(client)
 
     def _attempt(self, send: Callable[[Any], Any]) -> Any:
         client = self._current_client()
         try:
             return send(client)
-        except self._library.RedisError as error:
+        except self.library.RedisError as error:
             if _LACKS_PERMISSION.search(str(error)):
                 raise StoreError(
-                    f"its ACL user needs `~{self._key_prefix}:* {_COMMANDS}` ({describe(error)})"
+                    f"its ACL user needs `~{self.key_prefix}:* {_COMMANDS}` ({describe(error)})"
                 ) from None
             # The pool's other connections most likely share this one's fate.
-            is_lost = isinstance(error, self._library.ConnectionError | self._library.TimeoutError)
-            if _IS_A_REPLICA.search(str(error)) or (is_lost and self._is_ours):
+            is_lost = isinstance(error, self.library.ConnectionError | self.library.TimeoutError)
+            if _IS_A_REPLICA.search(str(error)) or (is_lost and self.is_ours):
                 self._discard(client)
             raise
         finally:
@@ -98,14 +96,14 @@ class RedisConnection:
 
     def _current_client(self) -> Any:
         now, client = time.monotonic(), self._client
-        is_idle = self._replace_when_idle and now - self._used_at >= MAX_IDLE
+        is_idle = self.replace_when_idle and now - self._used_at >= MAX_IDLE
         self._used_at = now
-        if client and self._is_ours and (is_idle or now - self._made_at >= MAX_AGE):
+        if client and self.is_ours and (is_idle or now - self._made_at >= MAX_AGE):
             self._discard(client)
         if client := self._client:
             return client
         # A new client, so that no connection that another thread is using comes back to its pool.
-        client = self._connect()
+        client = self.connect()
         with self._locked():
             if self._client is None:
                 self._client, self._made_at = client, now

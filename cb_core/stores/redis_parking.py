@@ -1,12 +1,10 @@
 """Parked calls in Redis. No key of theirs expires."""
 
-import json
 import socket
 from collections.abc import Callable, Sequence
 
 from cb_core.stores.parking import ParkStore, Pile, Row, UnknownResultError
 from cb_core.stores.redis_connection import RedisConnection
-from cb_core.util.process import PerProcess
 from cb_core.util.text import describe
 
 KEYS = (
@@ -26,15 +24,15 @@ local {", ".join(KEYS)} = unpack(KEYS)
 local given, out = cjson.decode(ARGV[1]), {{}}
 
 local function index(id, head)
-  local pile, place, at = head:match('^(.-\n.-\n)(.-\n)(.-\n)')
-  redis.call('ZADD', parked_order, 0, pile .. place .. id)
-  redis.call('ZADD', parked_ages, 0, pile .. at .. id)
+  local queue, place, at = head:match('^(.-\n.-\n)(.-\n)(.-\n)')
+  redis.call('ZADD', parked_order, 0, queue .. place .. id)
+  redis.call('ZADD', parked_ages, 0, queue .. at .. id)
 end
 
 local function unindex(id, head)
-  local pile, place, at = head:match('^(.-\n.-\n)(.-\n)(.-\n)')
-  redis.call('ZREM', parked_order, pile .. place .. id)
-  redis.call('ZREM', parked_ages, pile .. at .. id)
+  local queue, place, at = head:match('^(.-\n.-\n)(.-\n)(.-\n)')
+  redis.call('ZREM', parked_order, queue .. place .. id)
+  redis.call('ZREM', parked_ages, queue .. at .. id)
 end
 
 local function put_row(id)
@@ -51,19 +49,19 @@ redis.call('HSET', parked, id, head)
 index(id, head)
 """,
     "count": "out[1] = {tostring(redis.call('ZLEXCOUNT', parked_order, unpack(given)))}\n",
-    "piles": r"""
+    "stats": r"""
 local first = redis.call('ZRANGE', parked_ages, 0, 0)[1]
 while first do
-  local pile = first:match('^(.-\n.-)\n')
-  local from, to = '[' .. pile .. '\n', '(' .. pile .. '\11'
+  local queue = first:match('^(.-\n.-)\n')
+  local from, to = '[' .. queue .. '\n', '(' .. queue .. '\11'
   local last = redis.call('ZREVRANGEBYLEX', parked_order, to, from, 'LIMIT', 0, 1)[1]
   out[#out + 1] = {first, last, tostring(redis.call('ZLEXCOUNT', parked_order, from, to))}
   first = redis.call('ZRANGEBYLEX', parked_ages, to, '+', 'LIMIT', 0, 1)[1]
 end
 """,
     "rows": r"""
-local pile, after, limit = unpack(given)
-local from, to = '(' .. pile .. '\n' .. after .. '\11', '(' .. pile .. '\11'
+local queue, after, limit = unpack(given)
+local from, to = '(' .. queue .. '\n' .. after .. '\11', '(' .. queue .. '\11'
 for _, member in ipairs(redis.call('ZRANGEBYLEX', parked_order, from, to, 'LIMIT', 0, limit)) do
   put_row(member:match('[^\n]*$'))
 end
@@ -94,24 +92,20 @@ end
 """,
     "now": "out[1] = redis.call('TIME')\n",
 }
+_SCRIPTS = {name: f"{_COMMON}{body}return out" for name, body in _BODIES.items()}
 
 
 class RedisParking(ParkStore):
     def __init__(self, client: Callable[[], RedisConnection], tag: str, label: str) -> None:
         self._keys = [f"{tag}:{key}" for key in KEYS]
         self._label = label
-        self._scripts = PerProcess(
-            lambda: {
-                name: client().register_script(f"{_COMMON}{body}return out")
-                for name, body in _BODIES.items()
-            }
-        )
+        self._client = client
 
     def __str__(self) -> str:
         return self._label
 
     def _run(self, script: str, *given: object) -> list[list[str]]:
-        reply = self._scripts.get()[script](self._keys, [json.dumps(given)])
+        reply = self._client().run(_SCRIPTS[script], self._keys, given)
         return [list(map(as_text, row)) for row in reply]
 
     def add(self, row: Row) -> None:
@@ -127,7 +121,7 @@ class RedisParking(ParkStore):
 
     def piles(self) -> Sequence[Pile]:
         piles = []
-        for first, last, size in self._run("piles"):
+        for first, last, size in self._run("stats"):
             name, state, oldest, _ = first.split("\n")
             piles.append(Pile(name, state, int(size), float(oldest), last.split("\n")[2]))
         return piles

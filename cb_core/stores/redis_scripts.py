@@ -14,14 +14,14 @@ KEYS = (
     "report_names",  # A sorted set of the reports, by name,
     "report_ends",  # and one by expiry.
     "journal",  # A hash: id to "position\nat\naudit\nname\ndata".
-    "shelves",  # A sorted set of "name\naudit\nposition\nid", each also with an empty name.
+    "shelves",  # The journal's index: "name\naudit\nposition\nid", each also with an empty name.
     "journal_times",  # A sorted set of the entries that may be pruned, by time.
 )
 
-# After those, a script about pages gets its shelves: each a hash of name to "expires\ndata".
+# After those, a script about pages gets its partitions: each a hash of name to "expires\ndata".
 _COMMON = rf"""
 local {", ".join(KEYS)} = unpack(KEYS, 1, {len(KEYS)})
-local shelf_keys = {{unpack(KEYS, {len(KEYS) + 1})}}
+local partitions = {{unpack(KEYS, {len(KEYS) + 1})}}
 local given = cjson.decode(ARGV[1])
 local head = redis.call('HMGET', records, 'format', 'epoch', 'counter')
 if head[1] and tonumber(head[1]) > {FORMAT} then return {{head[1]}} end
@@ -138,8 +138,8 @@ end
 """,
     "journal": r"""
 for _, audit in ipairs(given.kinds) do
-  local shelf = given.name .. '\n' .. audit
-  local from, to = '(' .. shelf .. '\11', '[' .. shelf .. '\n'
+  local prefix = given.name .. '\n' .. audit
+  local from, to = '(' .. prefix .. '\11', '[' .. prefix .. '\n'
   for _, place in ipairs(redis.call('ZREVRANGEBYLEX', shelves, from, to, 'LIMIT', 0, given.limit))
   do
     put_fields(journal, {place:match('[^\n]*$')})
@@ -176,12 +176,12 @@ for _, place in ipairs(extra) do
 end
 """,
     "pages": r"""
-for number, shelf in ipairs(shelf_keys) do
+for number, partition in ipairs(partitions) do
   local names = given.names
-  if names == cjson.null then names = redis.call('HKEYS', shelf) end
+  if names == cjson.null then names = redis.call('HKEYS', partition) end
   for _, name in ipairs(names) do
     if given.limit ~= cjson.null and #out > 3 * given.limit then return out end
-    local value = redis.call('HGET', shelf, name)
+    local value = redis.call('HGET', partition, name)
     if value then put(tostring(number)) put(name) put(value) end
   end
 end
@@ -189,31 +189,31 @@ end
     "write_pages": r"""
 if given.expected ~= cjson.null then
   local number, name, data = unpack(given.expected)
-  local stored = redis.call('HGET', shelf_keys[number], name)
+  local stored = redis.call('HGET', partitions[number], name)
   if (stored and stored:gsub('^[^\n]*\n', '', 1) or cjson.null) ~= data then return out end
 end
 for _, page in ipairs(given.pages) do
   local number, name, value = unpack(page)
   if value == cjson.null then
-    redis.call('HDEL', shelf_keys[number], name)
+    redis.call('HDEL', partitions[number], name)
   else
-    redis.call('HSET', shelf_keys[number], name, value)
+    redis.call('HSET', partitions[number], name, value)
   end
 end
--- A shelf lasts for as long as its longest-lived page.
+-- A partition lasts for as long as its longest-lived page.
 for number, last in ipairs(given.lasts) do
   local left = tonumber(last) * 1000 - milliseconds()
-  if tonumber(last) > 0 and redis.call('PTTL', shelf_keys[number]) < math.max(left, 1) then
-    redis.call('PEXPIRE', shelf_keys[number], whole(math.max(left, 1)))
+  if tonumber(last) > 0 and redis.call('PTTL', partitions[number]) < math.max(left, 1) then
+    redis.call('PEXPIRE', partitions[number], whole(math.max(left, 1)))
   end
 end
 put('written')
 """,
     "prune_pages": r"""
-for _, shelf in ipairs(shelf_keys) do
-  for _, name in ipairs(redis.call('HKEYS', shelf)) do
-    local expires = tonumber(redis.call('HGET', shelf, name):match('^[^\n]*'))
-    if (expires or 0) <= tonumber(given.now) then redis.call('HDEL', shelf, name) end
+for _, partition in ipairs(partitions) do
+  for _, name in ipairs(redis.call('HKEYS', partition)) do
+    local expires = tonumber(redis.call('HGET', partition, name):match('^[^\n]*'))
+    if (expires or 0) <= tonumber(given.now) then redis.call('HDEL', partition, name) end
   end
 end
 """,

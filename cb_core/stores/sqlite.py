@@ -7,17 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from cb_core.stores.base import (
-    FORMAT,
-    Changes,
-    JournalEntry,
-    Page,
-    Record,
-    Report,
-    Revision,
-    Store,
-    check_format,
-)
+from cb_core.stores import base
+from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Revision, Store
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.sqlite_file import has_table, sqlite_caveat, transaction
 from cb_core.stores.sqlite_parking import SQLiteParking
@@ -69,27 +60,7 @@ class SQLiteStore(Store):
     @contextmanager
     def _transaction(self, *, write: bool = False) -> Iterator[tuple[sqlite3.Connection, Revision]]:
         with transaction(self._path, write=write) as db:
-            yield db, self._head(db) or self._create(db)
-
-    @staticmethod
-    def _head(db: sqlite3.Connection) -> Revision | None:
-        if not has_table(db, "breakerboard_head"):
-            return None
-        for epoch, counter, found in db.execute(
-            "SELECT epoch, counter, format FROM breakerboard_head"
-        ).fetchall():
-            check_format(found)
-            return Revision(epoch, counter)
-        return None
-
-    @staticmethod
-    def _create(db: sqlite3.Connection) -> Revision:
-        for statement in _SCHEMA:
-            db.execute(statement)
-        (counter,) = db.execute("SELECT max(version) FROM breakerboard_record").fetchone()
-        head = Revision("", counter or 0)
-        db.execute("INSERT INTO breakerboard_head VALUES (1, ?, ?, ?)", (*head, FORMAT))
-        return head
+            yield db, _head(db) or _create(db)
 
     def changes(self, since: Revision) -> Changes:
         with self._transaction() as (db, head):
@@ -107,12 +78,10 @@ class SQLiteStore(Store):
             return Changes(head, self._clock.time(), [Record(*row) for row in rows])
 
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
+        query = "SELECT version FROM breakerboard_record WHERE kind = ? AND name = ?"
         with self._transaction(write=True) as (db, head):
             for record in records:
-                stored = db.execute(
-                    "SELECT version FROM breakerboard_record WHERE kind = ? AND name = ?",
-                    (record.kind, record.name),
-                ).fetchone()
+                stored = db.execute(query, record[:2]).fetchone()
                 if record.version != (stored[0] if stored else 0):
                     return None
             head = head.after_write(self._clock.time(), entries)
@@ -121,19 +90,13 @@ class SQLiteStore(Store):
                 "REPLACE INTO breakerboard_record VALUES (?, ?, ?, ?, ?)",
                 [record._replace(version=head.counter) for record in records],
             )
-            self._append(db, entries)
+            _append(db, entries)
             return head
 
     def publish(self, reports: Sequence[Report], entries: Sequence[JournalEntry]) -> None:
         with self._transaction(write=True) as (db, _):
             db.executemany("REPLACE INTO breakerboard_report VALUES (?, ?, ?, ?)", reports)
-            self._append(db, entries)
-
-    @staticmethod
-    def _append(db: sqlite3.Connection, entries: Sequence[JournalEntry]) -> None:
-        db.executemany(
-            "INSERT OR IGNORE INTO breakerboard_journal VALUES (NULL, ?, ?, ?, ?, ?)", entries
-        )
+            _append(db, entries)
 
     def withdraw(self, worker: str, names: Sequence[str]) -> None:
         with self._transaction(write=True) as (db, _):
@@ -180,10 +143,10 @@ class SQLiteStore(Store):
                 return []
             rows = db.execute(
                 "SELECT * FROM breakerboard_page "
-                "WHERE shelf IN (SELECT value FROM json_each(:shelves)) "
+                "WHERE shelf IN (SELECT value FROM json_each(:partitions)) "
                 + ("" if names is None else "AND name IN (SELECT value FROM json_each(:names)) ")
-                + "LIMIT :limit",
-                {"shelves": json.dumps(shelves), "names": json.dumps(names), "limit": limit or -1},
+                + "LIMIT :n",
+                {"partitions": json.dumps(shelves), "names": json.dumps(names), "n": limit or -1},
             )
             return [Page(*row) for row in rows]
 
@@ -206,3 +169,25 @@ class SQLiteStore(Store):
         with self._transaction(write=True) as (db, _):
             db.execute(_PAGES)
             db.execute("DELETE FROM breakerboard_page WHERE expires <= ?", [now])
+
+
+def _head(db: sqlite3.Connection) -> Revision | None:
+    query = "SELECT epoch, counter, format FROM breakerboard_head"
+    if not (has_table(db, "breakerboard_head") and (row := db.execute(query).fetchone())):
+        return None
+    base.check_format(row[2])
+    return Revision(*row[:2])
+
+
+def _create(db: sqlite3.Connection) -> Revision:
+    for statement in _SCHEMA:
+        db.execute(statement)
+    (counter,) = db.execute("SELECT max(version) FROM breakerboard_record").fetchone()
+    head = Revision("", counter or 0)
+    db.execute("INSERT INTO breakerboard_head VALUES (1, ?, ?, ?)", (*head, base.FORMAT))
+    return head
+
+
+def _append(db: sqlite3.Connection, entries: Sequence[JournalEntry]) -> None:
+    statement = "INSERT OR IGNORE INTO breakerboard_journal VALUES (NULL, ?, ?, ?, ?, ?)"
+    db.executemany(statement, entries)

@@ -24,7 +24,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def sqlite_turn() -> Iterator[None]:
+def using_sqlite() -> Iterator[None]:
     """Hold off forks while a connection is open, and tell a lock apart from a fault."""
     with _in_sqlite():
         try:
@@ -52,7 +52,7 @@ def sqlite_caveat() -> str | None:
 def transaction(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
     # No busy wait, which would freeze every greenlet under gevent: the caller tries again.
     # No lasting connection, which a forked child would inherit.
-    with sqlite_turn(), closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as db:
+    with using_sqlite(), closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as db:
         db.text_factory = lambda raw: raw.decode(errors="replace")
         db.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
         yield db

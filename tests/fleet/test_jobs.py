@@ -50,7 +50,7 @@ def test_failures_that_outlive_successes_do_not_open_it(world):
 
 
 @pytest.mark.parametrize("gap", [0.05, 1, 30])
-def test_an_outage_opens_it_though_no_judge_lives_to_hear_the_answers(make_world, gap):
+def test_an_outage_opens_it_though_no_coordinator_lives_to_hear_the_answers(make_world, gap):
     world = make_world(reset_timeout="1h")
     began = world.now
     while world.job(fails=True):

@@ -102,7 +102,7 @@ def test_a_dead_workers_report_does_not_keep_it_closed(world):
     assert world.fleet_said() == ["open"]
 
 
-def test_a_judge_that_dies_is_replaced(world, workers):
+def test_a_coordinator_that_dies_is_replaced(world, workers):
     world.in_turn(workers, 16, fails=True, gap=0)
 
     def asking():
@@ -114,7 +114,7 @@ def test_a_judge_that_dies_is_replaced(world, workers):
     assert world.fleet_said() == ["open"]
 
 
-def test_it_opens_though_every_judge_is_late(world, workers):
+def test_it_opens_though_every_coordinator_is_late(world, workers):
     world.in_turn(workers, 16, fails=True, gap=0)
     while world.now < 20 and not world.fleet_said():
         for worker in workers:
@@ -134,7 +134,7 @@ def test_it_opens_though_every_turn_is_lost_while_its_reports_are_read(world, wo
         rival.pull()
         fleet = rival.circuit("a")
         assert rival.write(
-            {(CIRCUIT, "a"): fleet._replace(judge="rival", edition=fleet.edition + 1)}
+            {(CIRCUIT, "a"): fleet._replace(coordinator="rival", edition=fleet.edition + 1)}
         )
         return read(now, names)
 

@@ -231,7 +231,7 @@ class World(Scheduler):
         return status
 
     def new_sync_thread(self, target, args, **_):
-        process = target.__self__._store.process
+        process = target.__self__.store.process
         thread = Thread(self, process, target, args)
         thread.held_until = lambda: process.held_until
         return thread
@@ -239,7 +239,7 @@ class World(Scheduler):
 
 @contextmanager
 def simulate(seed=0, **policy):
-    world, luck = World(seed, policy), random.Random(seed)
+    world, dice = World(seed, policy), random.Random(seed)
     time = SimpleNamespace(monotonic=lambda: world.now, sleep=world.sleep)
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -259,13 +259,13 @@ def simulate(seed=0, **policy):
             "cb_core.util.latch.Latch.wait",
             lambda latch, seconds: bool(world.wait_for_futures([latch], seconds).done),
         ),
-        mock.patch("cb_core.fleet.publisher.uuid4", lambda: UUID(bytes=luck.randbytes(16))),
+        mock.patch("cb_core.fleet.publisher.uuid4", lambda: UUID(bytes=dice.randbytes(16))),
         mock.patch.object(
             announcer.Announcer,
             "put",
             lambda self, event: announcer.announce(event, self._listeners),
         ),
-        mock.patch.multiple(chance, random=luck.random, sample=luck.sample),
+        mock.patch.multiple(chance, random=dice.random, sample=dice.sample),
     ):
         try:
             yield world

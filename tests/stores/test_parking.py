@@ -21,7 +21,7 @@ def row(number, name="pay", state="waiting", **fields):
     )._replace(**fields)
 
 
-def test_rows_are_kept_in_piles_and_in_order(connect):
+def test_rows_are_kept_in_queues_and_in_order(connect):
     store = connect().parking()
     assert (store.piles(), store.count("pay"), store.get("0" * 32)) == ([], 0, None)
     rows = [
