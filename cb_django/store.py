@@ -12,7 +12,7 @@ from django.db.models.expressions import RawSQL
 
 from cb_core import StoreError
 from cb_core.stores import base
-from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Revision, Store
+from cb_core.stores.base import Changes, JournalEntry, Keys, Page, Record, Report, Revision, Store
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.sqlite_file import sqlite_caveat, using_sqlite
 from cb_core.util.process import PerProcess
@@ -116,7 +116,7 @@ class OrmStore(Store):
             rows = _rows("Record").filter(version__gt=after).values_list(*Record._fields)
             return Changes(revision, float(head.now), [Record(*row) for row in rows])
 
-    def select(self, kinds: Sequence[str], keys: Sequence[tuple[str, str]]) -> Changes:
+    def select(self, kinds: Keys, keys: Sequence[tuple[str, str]]) -> Changes:
         with self._using() as connection:
             head, wanted = _head(connection), Q(key__in=[hashed(*key) for key in keys])
             rows = _rows("Record").filter(wanted | Q(kind__in=kinds)).values_list(*Record._fields)
@@ -162,11 +162,11 @@ class OrmStore(Store):
             _upsert("Report", rows, ["data", "expires"])
             _append(entries)
 
-    def withdraw(self, worker: str, names: Sequence[str]) -> None:
+    def withdraw(self, worker: str, names: Keys) -> None:
         with self._using(), transaction.atomic(ALIAS):
             _rows("Report").filter(key__in=[hashed(worker, name) for name in names]).delete()
 
-    def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
+    def reports(self, now: float, names: Keys | None = None) -> Sequence[Report]:
         with self._using():
             rows = _rows("Report").filter(expires__gt=now)
             if names is not None:
@@ -192,10 +192,7 @@ class OrmStore(Store):
                 automatic.filter(position__lte=first_extra.position).delete()
 
     def pages(
-        self,
-        partitions: Sequence[str],
-        names: Sequence[str] | None = None,
-        limit: int | None = None,
+        self, partitions: Keys, names: Keys | None = None, limit: int | None = None
     ) -> Sequence[Page]:
         with self._using("Page"):
             rows = _rows("Page").filter(shelf__in=partitions)
@@ -220,7 +217,7 @@ class OrmStore(Store):
             _upsert("Page", [row for row in rows if row["data"] is not None], ["data", "expires"])
             return True
 
-    def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
+    def prune_pages(self, now: float, mixed: Keys) -> None:
         with self._using("Page"):
             # By key, so that MySQL locks no row which stays.
             keys = list(_rows("Page").filter(expires__lte=now).values_list("key", flat=True))

@@ -68,7 +68,8 @@ class CircuitWriter:
         unconfirmed = self._unconfirmed.get()
         for name, move in stamped.items():
             _, earlier = unconfirmed.get(name, (0, []))
-            unconfirmed[name] = (self.view.circuit(name).edition, [*earlier[-_WRITES_KEPT:], move])
+            moves_so_far = [*earlier[-_WRITES_KEPT:], move]
+            unconfirmed[name] = (self.view.circuit(name).edition, moves_so_far)
         self.view.write({(CIRCUIT, name): move.fleet for name, move in stamped.items()}, entries)
         self.confirm_writes()
         return all(self._has_landed(name, move) for name, move in stamped.items())
@@ -95,7 +96,8 @@ class CircuitWriter:
         fleet, now = move.fleet, self.now()
         edition = records.next_edition(fleet.edition, now + self.view.offset)
         if move.transitions and move.transitions[-1].new is not State.HALF_OPEN:
-            fleet = fleet._replace(phase=new_mark(), era=edition if fleet.is_closed else fleet.era)
+            era = edition if fleet.is_closed else fleet.era
+            fleet = fleet._replace(phase=new_mark(), era=era)
         keep = records.keep_for(fleet.circuit.state, self.policy(name))
         fleet = fleet._replace(
             edition=edition,

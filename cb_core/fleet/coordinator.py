@@ -215,4 +215,4 @@ class Coordinator:
 
 def _still_closed(fleet: FleetCircuit, basis: FleetCircuit) -> bool:
     """Tell whether evidence about `basis` still applies to `fleet`."""
-    return fleet.is_closed and (fleet.era, fleet.reset) == (basis.era, basis.reset)
+    return fleet.is_closed and fleet.era == basis.era and fleet.reset == basis.reset

@@ -75,10 +75,10 @@ class Probes:
         is_alone = is_always_late or self.sync.is_cut_off or (is_late and self._is_free(name))
         return NO_LEASE if is_alone else None
 
-    def finish(self, name: str, phase: str, lease: int, outcome: Outcome, error: str) -> None:
-        """Keep a probe's outcome for the store."""
+    def finish(self, name: str, opening: str, lease: int, outcome: Outcome, error: str) -> None:
+        """Keep a probe's outcome for the store. `opening` is the circuit's `phase`."""
         if lease != NO_LEASE or (outcome.counts.calls and not outcome.counts.failures):
-            result = _Result(phase, lease, outcome, error)
+            result = _Result(opening, lease, outcome, error)
             self._process.get().results.setdefault(name, []).append(result)
 
     def _unspent(self, name: str, fleet: FleetCircuit) -> list[tuple[int, float]]:

@@ -113,7 +113,7 @@ class Account:
         failures = {"failures": failure_groups.write(self.failures)} if self.failures else {}
         return {"label": self.label, "minutes": minutes, **failures, **self.spells}
 
-    def merge(self, fields: Mapping[str, Any]) -> None:
+    def take_in(self, fields: Mapping[str, Any]) -> None:
         minutes = json_fields.get(fields, "minutes", dict, {})
         for minute in minutes:
             more = Totals.read(json_fields.get(minutes, minute, dict, {}))

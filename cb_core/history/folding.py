@@ -115,12 +115,12 @@ def _write_what_fits(store: Store, pages: Sequence[Page], expected: Page) -> boo
 def _gather(sent: Sequence[Page], budget: int) -> tuple[dict[str, Account], int]:
     deltas: dict[str, Account] = {}
 
-    def merge(fields: Fields) -> int:
+    def take_in(fields: Fields) -> int:
         count = 0
         for name in fields:
             entry = json_fields.get(fields, name, dict, {})
             delta = deltas.setdefault(name, Account(name))
-            delta.merge(entry)
+            delta.take_in(entry)
             if entry.get("minutes"):  # An operator's process may not know the breaker's group.
                 delta.label = json_fields.text(entry, "label") or name
             count += len(entry.get("minutes", ())) or 1
@@ -131,7 +131,7 @@ def _gather(sent: Sequence[Page], budget: int) -> tuple[dict[str, Account], int]
     while taken < len(sent) and read < 5 * budget:
         if 2 * sum(len(delta.minutes) or 1 for delta in deltas.values()) >= budget:
             break
-        read += read_page(sent[taken], merge)
+        read += read_page(sent[taken], take_in)
         taken += 1
     return deltas, taken
 
@@ -152,12 +152,12 @@ class _Fold:
                 labels[delta.label] += delta.minutes.values()
         names = sorted({*self.deltas, *labels})
         old = self._read([layout.SPARKS, layout.TOTALS], names)
-        troubled = [name for name, entry in self.deltas.items() if entry.failures or entry.spells]
+        troubled = [name for name, each in self.deltas.items() if each.failures or each.spells]
         old |= self._read([layout.FAILURES, layout.SPELLS], troubled)
 
-        def page(shelf: str, name: str, add: Callable[[Page | None, T], Fields], more: T) -> Page:
-            fields = add(old.get((shelf, name)), more)
-            return Page(shelf, name, json_fields.dump(fields), self.now + KEEP)
+        def page(kind: str, name: str, add: Callable[[Page | None, T], Fields], more: T) -> Page:
+            fields = add(old.get((kind, name)), more)
+            return Page(kind, name, json_fields.dump(fields), self.now + KEEP)
 
         for name, delta in self.deltas.items():
             if delta.minutes:
@@ -181,8 +181,8 @@ class _Fold:
                     if tier.expires(number) > self.now:
                         additions[tier.shelf(number), name, tier.expires(number)].append(totals)
         old = self._read([*{key[0] for key in additions}], [*{key[1] for key in additions}])
-        for (shelf, name, expires), more in additions.items():
-            yield Page(shelf, name, json_fields.dump(_sum(old.get((shelf, name)), more)), expires)
+        for (step, name, expires), more in additions.items():
+            yield Page(step, name, json_fields.dump(_sum(old.get((step, name)), more)), expires)
 
     def _totals(self, old: Page | None, more: Sequence[Totals]) -> Fields:
         first = read_page(old, lambda fields: json_fields.number(fields, "first", self.now))
@@ -206,7 +206,7 @@ class _Fold:
 
     def _spells(self, old: Page | None, delta: Account) -> Fields:
         for kind, known in read_page(old, layout.read_spells).items():
-            delta.add_spells(kind, [spell for spell in known if spell[1] > self.now - KEEP])
+            delta.add_spells(kind, [each for each in known if each[1] > self.now - KEEP])
         return {
             kind: [(round(start, 3), round(end, 3)) for start, end in delta.spells.get(kind, ())]
             for kind in intervals.KINDS

@@ -17,6 +17,8 @@ FORMAT = 1  # Of the tables and of the JSON in them.
 MARK = 8  # Characters in each of a revision's marks,
 EPOCH = 4 * MARK  # and in all of them.
 
+Keys = Sequence[str]  # Names of breakers, kinds or partitions.
+
 
 class StoreBusyError(StoreError):
     """Someone else holds a lock. Nothing was done, and trying again soon is safe."""
@@ -108,7 +110,7 @@ class Store(ABC):
     def changes(self, since: Revision) -> Changes:
         """Return the records written after `since`."""
 
-    def select(self, kinds: Sequence[str], keys: Sequence[tuple[str, str]]) -> Changes:
+    def select(self, kinds: Keys, keys: Sequence[tuple[str, str]]) -> Changes:
         """Return the records of these kinds, and those with these kinds and names."""
         found, wanted = self.changes(Revision()), set(keys)
         records = [r for r in found.records if r.kind in kinds or (r.kind, r.name) in wanted]
@@ -126,11 +128,11 @@ class Store(ABC):
         """Overwrite reports, by name and worker, and add entries."""
 
     @abstractmethod
-    def withdraw(self, worker: str, names: Sequence[str]) -> None:
+    def withdraw(self, worker: str, names: Keys) -> None:
         """Delete some of a worker's reports."""
 
     @abstractmethod
-    def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
+    def reports(self, now: float, names: Keys | None = None) -> Sequence[Report]:
         """Return the reports that expire after `now`, of some breakers or of all."""
 
     @abstractmethod
@@ -143,7 +145,7 @@ class Store(ABC):
 
     @abstractmethod
     def pages(
-        self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
+        self, shelves: Keys, names: Keys | None = None, limit: int | None = None
     ) -> Sequence[Page]:
         """Return some partitions' pages, in no order: all, those with `names`, or `limit`."""
 
@@ -155,7 +157,7 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
+    def prune_pages(self, now: float, mixed: Keys) -> None:
         """Delete the expired pages. In a partition that is not `mixed`, all expire together."""
 
     def parking(self) -> ParkStore:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Revision, Store
+from cb_core.stores.base import Changes, JournalEntry, Keys, Page, Record, Report, Revision, Store
 from cb_core.stores.memory_parking import MemoryParking
 from cb_core.stores.parking import ParkStore
 from cb_core.util.clock import Clock, SystemClock
@@ -57,12 +57,12 @@ class MemoryStore(Store):
         for entry in entries:
             self._journal.setdefault(entry.id, entry)
 
-    def withdraw(self, worker: str, names: Sequence[str]) -> None:
+    def withdraw(self, worker: str, names: Keys) -> None:
         with self.locked():
             for name in names:
                 self._reports.pop((name, worker), None)
 
-    def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
+    def reports(self, now: float, names: Keys | None = None) -> Sequence[Report]:
         with self.locked():
             return [
                 report
@@ -92,11 +92,11 @@ class MemoryStore(Store):
                     del self._journal[entry.id]
 
     def pages(
-        self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
+        self, shelves: Keys, names: Keys | None = None, limit: int | None = None
     ) -> Sequence[Page]:
         with self.locked():
             held = [self._shelves.get(shelf, {}) for shelf in shelves]
-            wanted = (shelf.get(n) for shelf in held for n in (shelf if names is None else names))
+            wanted = (pages.get(n) for pages in held for n in (pages if names is None else names))
             return list(filter(None, wanted))[:limit]
 
     def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
@@ -112,11 +112,11 @@ class MemoryStore(Store):
                     del shelf[page.name]
             return True
 
-    def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
+    def prune_pages(self, now: float, mixed: Keys) -> None:
         with self.locked():
-            for key, shelf in list(self._shelves.items()):
+            for key, pages in list(self._shelves.items()):
                 # Where all expire together, one page tells for the rest.
-                if key in mixed or any(page.expires <= now for page in islice(shelf.values(), 1)):
-                    self._shelves[key] = {n: p for n, p in shelf.items() if p.expires > now}
+                if key in mixed or any(page.expires <= now for page in islice(pages.values(), 1)):
+                    self._shelves[key] = {n: p for n, p in pages.items() if p.expires > now}
                 if not self._shelves[key]:
                     del self._shelves[key]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from cb_core.errors import ConfigError
 from cb_core.stores import base
-from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Revision, Store
+from cb_core.stores.base import Changes, JournalEntry, Keys, Page, Record, Report, Revision, Store
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.redis_connection import RedisConnection
 from cb_core.stores.redis_parking import RedisParking, as_text
@@ -79,7 +79,7 @@ class RedisStore(Store):
     def address(self) -> str | None:
         return self._server and f"{self._server} {self._tag}"
 
-    def _run(self, script: str, shelves: Sequence[str] = (), /, **given: object) -> list[str]:
+    def _run(self, script: str, shelves: Keys = (), /, **given: object) -> list[str]:
         keys = [*self._keys, *(f"{self._tag}:pages:{shelf}" for shelf in shelves)]
         reply = self._client.get().run(SCRIPTS[script], keys, given, only_reads=script in _READS)
         found, *rest = map(as_text, reply)
@@ -97,7 +97,7 @@ class RedisStore(Store):
     def changes(self, since: Revision) -> Changes:
         return _changes(self._run("changes", epoch=since.epoch, counter=str(since.counter)))
 
-    def select(self, kinds: Sequence[str], keys: Sequence[tuple[str, str]]) -> Changes:
+    def select(self, kinds: Keys, keys: Sequence[tuple[str, str]]) -> Changes:
         return _changes(self._run("select", kinds=kinds, fields=["\n".join(key) for key in keys]))
 
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
@@ -118,10 +118,10 @@ class RedisStore(Store):
         rows = [(f"{r.name}\n{r.worker}", repr(r.expires), r.data) for r in reports]
         self._run("publish", reports=rows, entries=_rows(entries))
 
-    def withdraw(self, worker: str, names: Sequence[str]) -> None:
+    def withdraw(self, worker: str, names: Keys) -> None:
         self._run("withdraw", fields=[f"{name}\n{worker}" for name in names])
 
-    def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
+    def reports(self, now: float, names: Keys | None = None) -> Sequence[Report]:
         found = []
         for field, value in _pairs(self._run("reports", now=repr(now), names=names)):
             (name, _, worker), (expires, _, data) = field.partition("\n"), value.partition("\n")
@@ -142,7 +142,7 @@ class RedisStore(Store):
         self._run("prune", now=repr(now), before=repr(before), keep=str(keep))
 
     def pages(
-        self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
+        self, shelves: Keys, names: Keys | None = None, limit: int | None = None
     ) -> Sequence[Page]:
         reply, found = self._run("pages", shelves, names=names, limit=limit), []
         for number, name, value in zip(reply[::3], reply[1::3], reply[2::3], strict=True):
@@ -160,15 +160,15 @@ class RedisStore(Store):
             "write_pages",
             list(expiries),
             pages=[
-                (numbers[p.shelf], p.name, None if p.data is None else f"{p.expires!r}\n{p.data}")
-                for p in pages
+                (numbers[shelf], name, None if data is None else f"{expires!r}\n{data}")
+                for shelf, name, data, expires in pages
             ],
             expected=expected and (numbers[expected.shelf], expected.name, expected.data),
             lasts=list(map(repr, expiries.values())),
         )
         return bool(reply)
 
-    def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
+    def prune_pages(self, now: float, mixed: Keys) -> None:
         self._run("prune_pages", mixed, now=repr(now))
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cb_core.stores import base
-from cb_core.stores.base import Changes, JournalEntry, Page, Record, Report, Revision, Store
+from cb_core.stores.base import Changes, JournalEntry, Keys, Page, Record, Report, Revision, Store
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.sqlite_file import has_table, sqlite_caveat, transaction
 from cb_core.stores.sqlite_parking import SQLiteParking
@@ -70,7 +70,7 @@ class SQLiteStore(Store):
             )
             return Changes(head, self._clock.time(), [Record(*row) for row in rows])
 
-    def select(self, kinds: Sequence[str], keys: Sequence[tuple[str, str]]) -> Changes:
+    def select(self, kinds: Keys, keys: Sequence[tuple[str, str]]) -> Changes:
         query = "SELECT * FROM breakerboard_record WHERE kind = ?"
         with self._transaction() as (db, head):
             rows = [row for kind in kinds for row in db.execute(query, [kind])]
@@ -98,14 +98,14 @@ class SQLiteStore(Store):
             db.executemany("REPLACE INTO breakerboard_report VALUES (?, ?, ?, ?)", reports)
             _append(db, entries)
 
-    def withdraw(self, worker: str, names: Sequence[str]) -> None:
+    def withdraw(self, worker: str, names: Keys) -> None:
         with self._transaction(write=True) as (db, _):
             db.executemany(
                 "DELETE FROM breakerboard_report WHERE name = ? AND worker = ?",
                 [(name, worker) for name in names],
             )
 
-    def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
+    def reports(self, now: float, names: Keys | None = None) -> Sequence[Report]:
         with self._transaction() as (db, _):
             rows = db.execute(
                 "SELECT * FROM breakerboard_report WHERE expires > :now "
@@ -136,17 +136,17 @@ class SQLiteStore(Store):
             )
 
     def pages(
-        self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
+        self, shelves: Keys, names: Keys | None = None, limit: int | None = None
     ) -> Sequence[Page]:
         with self._transaction() as (db, _):
             if not has_table(db, "breakerboard_page"):
                 return []
             rows = db.execute(
                 "SELECT * FROM breakerboard_page "
-                "WHERE shelf IN (SELECT value FROM json_each(:partitions)) "
+                "WHERE shelf IN (SELECT value FROM json_each(:keys)) "
                 + ("" if names is None else "AND name IN (SELECT value FROM json_each(:names)) ")
                 + "LIMIT :n",
-                {"partitions": json.dumps(shelves), "names": json.dumps(names), "n": limit or -1},
+                {"keys": json.dumps(shelves), "names": json.dumps(names), "n": limit or -1},
             )
             return [Page(*row) for row in rows]
 
@@ -165,7 +165,7 @@ class SQLiteStore(Store):
             )
             return True
 
-    def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
+    def prune_pages(self, now: float, mixed: Keys) -> None:
         with self._transaction(write=True) as (db, _):
             db.execute(_PAGES)
             db.execute("DELETE FROM breakerboard_page WHERE expires <= ?", [now])
