@@ -82,9 +82,8 @@ class ParkStore(ABC):
         """Return once the store could take a row. It runs on a thread of its own."""
         self.delete([NO_ID])
 
-    def check_caller(self) -> None:
+    def check_caller(self) -> None:  # noqa: B027
         """Raise `StoreError` if this caller must not park here."""
-        return
 
     def is_in_transaction(self) -> bool:
         """Tell whether the caller could roll back what it writes here."""
