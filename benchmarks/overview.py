@@ -23,7 +23,7 @@ from django.urls import path
 from cb_core import Registry
 from cb_core.circuit import latency
 from cb_core.circuit.window import Counts
-from cb_core.history import account
+from cb_core.history import layout
 from cb_core.stores.base import Page
 from cb_django import breakers
 from cb_django.connection import ALIAS
@@ -62,19 +62,19 @@ def set_up(folder: Path) -> Client:
 
 def fill_history() -> None:
     """Write the pages that 30 days of steady calls leave."""
-    store, now, dice, totals = OrmStore(), time.time(), random.Random(1), account.Totals()
+    store, now, dice, totals = OrmStore(), time.time(), random.Random(1), layout.Totals()
     durations = [0.05 * dice.lognormvariate(0, 0.5) for _ in range(200)]
     totals.add(Counts(calls=200, failures=1, seconds=sum(durations)), latency.histogram(durations))
     data = json.dumps(totals.write())
-    for tier in account.TIERS:
-        steps = min(tier.steps_kept, 30 * account.DAY // tier.step)
+    for tier in layout.TIERS:
+        steps = min(tier.steps_kept, 30 * layout.DAY // tier.step)
         for number in range(tier.number(now) - steps, tier.number(now)):
             store.write_pages(
-                [Page(tier.shelf(number), n, data, tier.expires(number)) for n in NAMES]
+                [Page(tier.partition(number), n, data, tier.expires(number)) for n in NAMES]
             )
-    minutes = [(int(now // 60) - ago, 199, 1) for ago in range(account.SPARK_MINUTES)]
+    minutes = [(int(now // 60) - ago, 199, 1) for ago in range(layout.SPARK_MINUTES)]
     spark = json.dumps({"minutes": minutes})
-    store.write_pages([Page(account.SPARKS, name, spark, now + account.DAY) for name in NAMES])
+    store.write_pages([Page(layout.SPARKS, name, spark, now + layout.DAY) for name in NAMES])
 
 
 def make_calls() -> None:

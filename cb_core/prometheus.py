@@ -17,7 +17,7 @@ from cb_core.control import HasControl
 from cb_core.control.operator import OperatorControl
 from cb_core.errors import StoreError
 from cb_core.fleet.records import Mode
-from cb_core.history.account import Totals, read_page
+from cb_core.history.layout import Totals, read_page
 from cb_core.history.recorder import pooled
 from cb_core.parking.parked import STATES, Backlog
 from cb_core.runtime.status import Status

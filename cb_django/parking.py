@@ -14,7 +14,7 @@ from django.db.models import Count, Max, Min, QuerySet
 
 from cb_core.errors import StoreError
 from cb_core.stores.busy import describe_store_error
-from cb_core.stores.parking import NO_ID, ParkStore, Pile, Row, UnknownResultError
+from cb_core.stores.parking import NO_ID, ParkStore, QueueStats, Row, UnknownResultError
 from cb_core.util import event_loops
 from cb_django.connection import CLOCKS, Connection
 from cb_django.routing import Database
@@ -113,12 +113,12 @@ class OrmParking(ParkStore):
 
         return self._run(count, seconds=CALLER_SECONDS)
 
-    def piles(self) -> Sequence[Pile]:
+    def stats(self) -> Sequence[QueueStats]:
         figures = (Min("name"), Count("*"), Min("parked_at"), Max("place"))
         groups = self._table().values_list("name_key", "state")
         found = groups.annotate(**{f"figure{n}": each for n, each in enumerate(figures)})
         rows = self._run(lambda _: list(found.all()))
-        return [Pile(name, state, *rest) for _, state, name, *rest in rows]
+        return [QueueStats(name, state, *rest) for _, state, name, *rest in rows]
 
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
         queue = self._table().filter(name_key=hashed(name), state=state, place__gt=after)
@@ -170,7 +170,7 @@ class OrmParking(ParkStore):
         except RuntimeError:
             return True
 
-    def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
+    def run_in_thread(self, work: Callable[[], T]) -> Awaitable[T]:
         if event_loops.running() == "asyncio":
             return sync_to_async(work)()  # On the thread that has the request's connection.
 
@@ -269,7 +269,7 @@ def _delete(connection: BaseDatabaseWrapper, ids: Sequence[str]) -> int:
 
 
 @contextmanager
-def like_a_request() -> Iterator[None]:
+def closing_broken_connections() -> Iterator[None]:
     """Drop broken connections as the end of a request does, since a replayer has none."""
     try:
         yield

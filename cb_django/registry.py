@@ -36,7 +36,7 @@ class ProjectBreakers(DeferredRegistry):
             # Outside the lock, since reading the settings may import the project's modules.
             new = Registry(**conf.registry_arguments(testing=self._testing))
             worker, testing = new._worker(), self._testing
-            worker.park_queue.around_replay = parking.like_a_request
+            worker.park_queue.around_replay = parking.closing_broken_connections
             worker.table.is_current = lambda: internals.under_test() == testing
             routes = Routes(new, conf.read().get("routes"))
             with configuring():

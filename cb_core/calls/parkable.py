@@ -119,7 +119,7 @@ class _ParkableCall(Call):
         on_trio = self._function.is_async and event_loops.running() == "trio"
         store = partial(self._store, queue.add, _why_parked(error, self.options), on_trio)
         return lambda *_, **__: (
-            queue.store.off_the_loop(store) if self._function.is_async else store()
+            queue.store.run_in_thread(store) if self._function.is_async else store()
         )
 
     def _for_inner_rejection(self, error: BaseException) -> Park | None:

@@ -70,6 +70,6 @@ def _imported(path: str) -> BaseRegistry:
 def _existing(url: str) -> Store:
     """Refuse a mistyped path, where a switch would succeed in a new file that no worker reads."""
     store = open_store(url)
-    if isinstance(store, SQLiteStore) and not store._exists():
+    if isinstance(store, SQLiteStore) and not store.exists():
         raise ConfigError(f"There is no file for {store}. Give the path that the workers use.")
     return store

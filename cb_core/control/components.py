@@ -14,7 +14,7 @@ from cb_core.errors import ConfigError
 from cb_core.fleet import records
 from cb_core.fleet.order import NO_ORDER, Order
 from cb_core.fleet.records import ORDER
-from cb_core.history.account import read_page
+from cb_core.history.layout import read_page
 from cb_core.stores import json_fields
 from cb_core.stores.base import COMPONENTS, StoreBusyError
 from cb_core.supervision.lifecycle import IDLE, RESTARTING, RUNNING, STOPPED
@@ -94,11 +94,11 @@ class Components(Reports):
             data = {}
             for key in names:
                 old = view.orders.get(key, NO_ORDER)
-                if old.edition > self._seen_at:
+                if old.timestamp > self._seen_at:
                     done = "stopped" if old.stopped else "restarted"
                     raise ConfigError(f"Since you looked, {old.actor} has {done} {key}.")
-                edition = records.next_edition(old.edition, now)
-                data[ORDER, key] = Order(edition, action == "stop", actor, reason).write()
+                timestamp = records.next_timestamp(old.timestamp, now)
+                data[ORDER, key] = Order(timestamp, action == "stop", actor, reason).write()
             if not view.write(data, [audit.entry(worker, key, now) for key in names]):
                 raise StoreBusyError("others kept changing the same components")
 
@@ -134,7 +134,7 @@ def _read(
             restarts=int(json_fields.number(own, "restarts", 0)),
             reason=json_fields.text(own, "reason"),
             last_error=json_fields.text(own, "last_error") or None,
-            is_behind=json_fields.number(own, "order", 0) < orders.get(name, NO_ORDER).edition,
+            is_behind=json_fields.number(own, "order", 0) < orders.get(name, NO_ORDER).timestamp,
             age=max(0.0, now - json_fields.number(page, "at", 0)),
         )
         found.append((clean_name(name), json_fields.text(own, "parent"), seen))

@@ -13,9 +13,9 @@ from cb_core.control.statuses import by_name, known_names
 from cb_core.errors import StoreError
 from cb_core.fleet.records import Mode, WorkerReport
 from cb_core.fleet.shed_rule import TERMS, Rule
-from cb_core.history import account
-from cb_core.history.account import Spark, Totals, read_page
+from cb_core.history import layout
 from cb_core.history.availability import Period
+from cb_core.history.layout import Spark, Totals, read_page
 from cb_core.parking.parked import Backlog
 from cb_core.runtime.status import Status, worst_first
 from cb_core.stores.base import Page
@@ -34,19 +34,21 @@ class OperatorControl(Control):
     def __init__(self, control: Control, seen_at: float = inf) -> None:
         super().__init__(control._find, control._catalog)
         self.worker, self.catalog, self._seen_at = self._find(), self._catalog, seen_at
-        self.shown_edition: float | None = None  # The newest at the first read: the next `seen_at`.
+        self.shown_timestamp: float | None = (
+            None  # The newest at the first read: the next `seen_at`.
+        )
 
     # These are private in `Control` only because they are no part of the public API.
     preview, retune, replay_pass = Control._preview, Control._retune, Control._replay
 
     def _note_reading(self) -> None:
         view = self.worker.view
-        if self.shown_edition is None:
+        if self.shown_timestamp is None:
             with view.locked():
-                editions = [each.edition for each in view.settings.values()]
-                editions += [each.edition for each in view.rules.values()]
-                editions += [each.edition for each in view.orders.values()]
-            self.shown_edition = max([0.0, *editions])
+                timestamps = [each.timestamp for each in view.settings.values()]
+                timestamps += [each.timestamp for each in view.rules.values()]
+                timestamps += [each.timestamp for each in view.orders.values()]
+            self.shown_timestamp = max([0.0, *timestamps])
 
     def overview(self, *, with_errors: bool) -> Overview:
         """Like `statuses`, for a page that shows few of many. It parses fewer reports."""
@@ -72,16 +74,16 @@ class OperatorControl(Control):
     def series(self, name: str, seconds: float) -> tuple[Period, list[Totals]]:
         """Return a breaker's totals for each step of the period that ends now."""
         span = Period.ending(None, seconds, self.worker.store_time())
-        pages = {page.shelf: page for page in self._pages(span.shelves, [name])}
-        return span, [read_page(pages.get(shelf), Totals.read) for shelf in span.shelves]
+        pages = {page.partition: page for page in self._pages(span.partitions, [name])}
+        return span, [read_page(pages.get(partition), Totals.read) for partition in span.partitions]
 
     def sparklines(self, names: Sequence[str]) -> dict[str, Spark]:
-        pages = self._pages([account.SPARKS], names)
-        return {page.name: read_page(page, account.read_spark) for page in pages}
+        pages = self._pages([layout.SPARKS], names)
+        return {page.name: read_page(page, layout.read_spark) for page in pages}
 
     def all_time_totals(self) -> list[Page]:
         self._catch_up()
-        return self._pages([account.TOTALS], ["*"])
+        return self._pages([layout.TOTALS], ["*"])
 
     def cached_rules(self) -> list[Rule]:
         """Like `rules`, without asking the store."""

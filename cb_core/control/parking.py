@@ -24,7 +24,7 @@ from cb_core.parking.parked import (
     revised,
 )
 from cb_core.replay.replayed import Replayed
-from cb_core.stores.parking import ParkStore, Pile, Row
+from cb_core.stores.parking import ParkStore, QueueStats, Row
 from cb_core.util import values
 from cb_core.util.text import quoted
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("breakerboard")
 
 Ids = str | Iterable[str] | None
-OfBreaker = TypeVar("OfBreaker", Pile, Row)
+OfBreaker = TypeVar("OfBreaker", QueueStats, Row)
 
 RATE = 100.0
 _AUDITED_IDS = 10
@@ -43,8 +43,8 @@ _AUDITED_IDS = 10
 class Parking(Statuses):
     def backlog(self, name: Names | None = None) -> list[Backlog]:
         """Sum up the parked calls of each breaker that has any."""
-        now, piles = self._find().store_time(), sorted(self._piles(name))
-        return [Backlog.of(list(own), now) for _, own in groupby(piles, lambda pile: pile.name)]
+        now, stats = self._find().store_time(), sorted(self._stats(name))
+        return [Backlog.of(list(own), now) for _, own in groupby(stats, lambda stat: stat.name)]
 
     def parked(
         self,
@@ -106,11 +106,11 @@ class Parking(Statuses):
 
         return self._act(Audit.read("discard", actor, reason), discard, name, ids, _states(state))
 
-    def _piles(self, name: Names | None, states: Sequence[str] = STATES) -> list[Pile]:
+    def _stats(self, name: Names | None, states: Sequence[str] = STATES) -> list[QueueStats]:
         patterns, worker = read_patterns("*" if name is None else name), self._find()
         worker.sync.wait()  # For the store's time.
-        piles = worker.park_queue.ask(lambda store: store.piles())
-        return [pile for pile in piles if pile.state in states and matching(patterns, [pile.name])]
+        stats = worker.park_queue.ask(lambda store: store.stats())
+        return [stat for stat in stats if stat.state in states and matching(patterns, [stat.name])]
 
     def _chosen(
         self, name: Names | None, ids: Ids, states: Sequence[str], *, is_strict: bool = True
@@ -118,7 +118,7 @@ class Parking(Statuses):
         """With `is_strict`, an id that does not fit is an error."""
         queue = self._find().park_queue
         if ids is None:
-            return queue.walk(self._piles(name, states))
+            return queue.walk(self._stats(name, states))
         patterns, rows = read_patterns("*" if name is None else name), []
         for id in _read_ids(ids):
             row = queue.ask(methodcaller("get", id))
@@ -145,10 +145,10 @@ class Parking(Statuses):
         queue = self._find().park_queue
         details: dict[str, dict[str, Any]] = {}
         if ids is None:
-            piles = self._piles(name, states)
-            rows = queue.walk(piles)
-            for pile in piles:
-                details.setdefault(pile.name, {"calls": 0})["calls"] += pile.size
+            stats = self._stats(name, states)
+            rows = queue.walk(stats)
+            for stat in stats:
+                details.setdefault(stat.name, {"calls": 0})["calls"] += stat.size
         else:
             rows = iter(found := list(self._chosen(name, ids, states)))
             for row in found:
@@ -199,7 +199,7 @@ class Parking(Statuses):
                 "Replay cannot run inside a transaction on the parked calls' database: a rollback "
                 "would bring back calls that were delivered. Call it outside atomic()."
             )
-        piles = self._piles(name, (WAITING, FLAGGED))
+        stats = self._stats(name, (WAITING, FLAGGED))
         replayer = Replayer(
             worker=worker,
             catalog=self._catalog,
@@ -207,7 +207,7 @@ class Parking(Statuses):
             last_success=self._last_success,
             has_callers=self._has_callers,
             rate=per_second,
-            back=max((pile.last_place for pile in piles), default=""),
+            back=max((stat.last_place for stat in stats), default=""),
             until=until,
             limit=most,
             is_by_id=ids is not None,
@@ -215,7 +215,7 @@ class Parking(Statuses):
         rows: dict[str, Iterable[Row]]
         if ids is None:
             walk = partial(worker.park_queue.walk, is_wanted=replayer.is_wanted)
-            rows = {key: walk(own) for key, own in _by_breaker(piles).items()}
+            rows = {key: walk(own) for key, own in _by_breaker(stats).items()}
         else:
             rows = dict(_by_breaker(self._chosen(name, ids, (WAITING, FLAGGED))))
         if ids is not None or is_manual:  # A person may have fixed the cause.
@@ -223,7 +223,7 @@ class Parking(Statuses):
                 worker.park_queue.backoffs[key].forget_failures()
 
         try:
-            if piles:
+            if stats:
                 replayer.run(rows)
         finally:
             details = {key: {"calls": count} for key, count in replayer.tried.items() if count}
@@ -233,8 +233,8 @@ class Parking(Statuses):
                 log.warning("Cannot add a replay to the history. %s", error)
         result = replayer.result
         if replayer.tried or result.dead:
-            piles = self._piles(name, (WAITING, FLAGGED))
-        result.left = sum(pile.size for pile in piles)
+            stats = self._stats(name, (WAITING, FLAGGED))
+        result.left = sum(stat.size for stat in stats)
         return result
 
 

@@ -10,12 +10,12 @@ from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts, added
 from cb_core.control.statuses import Duration, Names, Statuses, matching, read_patterns
-from cb_core.control.switches import mode_spell
+from cb_core.control.switches import mode_interval
 from cb_core.errors import StoreError
 from cb_core.fleet.records import NO_SETTINGS, Mode
-from cb_core.history import account, failure_groups, intervals
-from cb_core.history.account import Spells, read_page
+from cb_core.history import failure_groups, intervals, layout
 from cb_core.history.availability import Availability, Period, assess
+from cb_core.history.layout import IntervalsByKind, read_page
 from cb_core.runtime.status import Status
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page
@@ -51,13 +51,13 @@ class Reports(Statuses):
         now = self._find().store_time()
         span = Period.ending(end, seconds, now)
         counts: defaultdict[str, list[Counts]] = defaultdict(list)
-        for page in self._pages(span.shelves, patterns):
+        for page in self._pages(span.partitions, patterns):
             counts[page.name].append(read_page(page, json_fields.read_counts))
-        past = {page.name: page for page in self._pages([account.SPELLS], patterns)}
+        past = {page.name: page for page in self._pages([layout.INTERVALS], patterns)}
 
         rows, default = [], Policy(**worker.context.defaults.policy)
         for key in {*statuses, *counts}:
-            status, times = statuses.get(key), read_page(past.get(key), account.read_spells)
+            status, times = statuses.get(key), read_page(past.get(key), layout.read_intervals)
             if status:
                 self._add_present(status, times, now)
             objective = (status.policy if status else default).objective
@@ -69,17 +69,17 @@ class Reports(Statuses):
         patterns = read_patterns(name)
         self._catch_up()
         groups = []
-        for page in self._pages([account.FAILURES], patterns):
+        for page in self._pages([layout.FAILURES], patterns):
             for key, seen in read_page(page, failure_groups.read).items():
                 dates = json_fields.utc(seen.first), json_fields.utc(seen.last)
                 name = one_line(page.name)
                 groups.append(FailureGroup(name, *key, seen.times, *dates, seen.sample))
         return sorted(groups, key=lambda group: (group.last_seen, group.count), reverse=True)
 
-    def _pages(self, shelves: Sequence[str], patterns: Sequence[str]) -> list[Page]:
+    def _pages(self, partitions: Sequence[str], patterns: Sequence[str]) -> list[Page]:
         worker = self._find()
         names = None if any("*" in pattern for pattern in patterns) else patterns
-        pages = worker.sync.run(lambda: worker.store.pages(shelves, names), briefly=True)
+        pages = worker.sync.run(lambda: worker.store.pages(partitions, names), briefly=True)
         if names is not None:
             return list(pages)
         wanted = set(matching(patterns, {page.name for page in pages}))
@@ -94,16 +94,16 @@ class Reports(Statuses):
                     if not worker.sync.run(step, briefly=True):
                         break
 
-    def _add_present(self, status: Status, times: Spells, now: float) -> None:
+    def _add_present(self, status: Status, times: IntervalsByKind, now: float) -> None:
         """Add the time open or forced that the history does not hold yet."""
         view = self._find().view
         with view.locked():
             fleet, settings = view.circuit(status.name), view.settings.get(status.name, NO_SETTINGS)
-        if spell := mode_spell(settings, now - view.offset):
-            times[spell[0]].append((spell[1] + view.offset, spell[2] + view.offset))
+        if interval := mode_interval(settings, now - view.offset):
+            times[interval[0]].append((interval[1] + view.offset, interval[2] + view.offset))
         with suppress(ValueError):
             past = json_fields.get(settings.stored, "past", dict, {})
-            for kind, ended in account.read_spells(past).items():
+            for kind, ended in layout.read_intervals(past).items():
                 times[kind] += ended
         if self._find().store.shared and status.policy.shared:
             if not fleet.is_closed:
@@ -129,5 +129,5 @@ def _moment(given: object) -> float | None:
     if isinstance(given, datetime):
         return (given if given.tzinfo else given.replace(tzinfo=UTC)).timestamp()
     if isinstance(given, date):
-        return datetime.combine(given, time(), UTC).timestamp() + account.DAY
+        return datetime.combine(given, time(), UTC).timestamp() + layout.DAY
     raise ValueError("expected a date or a time such as 2030-01-31 or 2030-01-31T14:00")

@@ -139,7 +139,7 @@ class Shedding(Statuses):
             old, now = self._running(worker, action, id), worker.store_time()
             fields = {**(old.stored if old else {}), **terms, "actor": actor}
             fields["reason"] = reason or fields.get("reason", "")
-            fields["edition"] = records.next_edition(old.edition if old else 0, now)
+            fields["edition"] = records.next_timestamp(old.timestamp if old else 0, now)
             if slow is not None:
                 was_slow = old and old.rule.slower_than == fields["slower_than"]
                 fields["slow"] = sorted({*slow, *(old.slow if old and was_slow else ())})
@@ -171,7 +171,7 @@ class Shedding(Statuses):
             running = ", ".join(rule.id for rule in known_rules(worker)) or "none"
             problem = f"The rule {id} has ended" if old else f"There is no rule {quoted(id)}"
             raise ConfigError(f"{problem}. Rules in force: {running}.")
-        if old.edition > self._seen_at:
+        if old.timestamp > self._seen_at:
             raise ConfigError(f"Since you looked, {old.rule.actor} has changed the rule {id}.")
         return old
 

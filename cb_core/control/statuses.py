@@ -50,7 +50,7 @@ class Audit(NamedTuple):
 
 
 class Statuses:
-    # A change with a later edition than this is not overwritten. The dashboard sets it.
+    # A change with a later timestamp than this is not overwritten. The dashboard sets it.
     _seen_at = inf
 
     def __init__(self, find: Callable[[], Worker], catalog: Catalog) -> None:

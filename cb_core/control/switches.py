@@ -28,7 +28,7 @@ from cb_core.fleet import records, settings_merge
 from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, SETTINGS, Mode, Settings
 from cb_core.fleet.settings_merge import MODE_KEYS
 from cb_core.history import intervals
-from cb_core.history.account import read_spells
+from cb_core.history.layout import read_intervals
 from cb_core.runtime.worker import Worker
 from cb_core.stores import json_fields
 from cb_core.stores.base import StoreBusyError
@@ -129,8 +129,8 @@ class Switches(Statuses):
         def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
             self._require_seen(old)
             until = None if seconds is None else now + seconds
-            edition = records.next_edition(json_fields.number(old, "edition", 0), now)
-            new = (mode, now, until, audit.actor, audit.reason, edition)
+            timestamp = records.next_timestamp(json_fields.number(old, "edition", 0), now)
+            new = (mode, now, until, audit.actor, audit.reason, timestamp)
             return {**old, **dict(zip(MODE_KEYS, new, strict=True))}
 
         return self._change(name, audit, edit, {} if seconds is None else {"duration": seconds})
@@ -212,8 +212,10 @@ def _write(
         settings = edit({k: v for k, v in old.stored.items() if k != "removed"}, now)
         kept = {"removed": True, "reset": old.reset} if settings is None else settings
         kept = {**kept, "past": _past(old, kept, worker.now(), view.offset)}
-        edition = records.next_edition(old.edition, now)
-        data[SETTINGS, name] = json.dumps(settings_merge.stamped(old.stored, kept, edition, fields))
+        timestamp = records.next_timestamp(old.timestamp, now)
+        data[SETTINGS, name] = json.dumps(
+            settings_merge.stamped(old.stored, kept, timestamp, fields)
+        )
         if (CIRCUIT, name) in view.damaged:
             data[CIRCUIT, name] = None
         if settings is None:
@@ -222,12 +224,14 @@ def _write(
             data[BREAKER, name] = "{}"
     entries = [audit.entry(worker, name, now, details=details) for name in sorted(names)]
     before = {name: view.circuit(name) for name in sorted(names)}
-    modes = {name: mode_spell(view.settings.get(name, NO_SETTINGS), worker.now()) for name in names}
+    modes = {
+        name: mode_interval(view.settings.get(name, NO_SETTINGS), worker.now()) for name in names
+    }
     if not view.write(data, entries):
         raise StoreBusyError("others kept changing the same breakers")
     for name, fleet in before.items():
-        if spell := modes[name]:
-            worker.table.note_interval(name, *spell)
+        if interval := modes[name]:
+            worker.table.note_interval(name, *interval)
         if not fleet.is_closed and view.circuit(name).is_closed:
             worker.table.note_interval(name, intervals.OPEN, fleet.circuit.since, worker.now())
             shadow = view.settings[name].mode_at(worker.now()) is Mode.SHADOW
@@ -240,7 +244,7 @@ def _shown(key: str, tuning: Mapping[str, Any]) -> str:
     return policy.show_stored(key, tuning[key], "") if key in tuning else ""
 
 
-def mode_spell(settings: Settings, now: float) -> tuple[str, float, float] | None:
+def mode_interval(settings: Settings, now: float) -> tuple[str, float, float] | None:
     """Return the time so far of a mode that overrides the circuit."""
     if settings.mode is Mode.AUTO:
         return None
@@ -252,10 +256,10 @@ def _past(old: Settings, new: Mapping[str, Any], now: float, offset: float) -> d
     """Keep the last overrides in the record, since this process may die before it sends history."""
     past: dict[str, Any] = {}
     with suppress(ValueError):
-        past = read_spells(json_fields.get(old.stored, "past", dict, {}))
-    spell = mode_spell(old, now)
-    if spell and spell[1] > -inf and new.get("since") != old.stored.get("since"):
-        past.setdefault(spell[0], []).append((spell[1] + offset, spell[2] + offset))
+        past = read_intervals(json_fields.get(old.stored, "past", dict, {}))
+    interval = mode_interval(old, now)
+    if interval and interval[1] > -inf and new.get("since") != old.stored.get("since"):
+        past.setdefault(interval[0], []).append((interval[1] + offset, interval[2] + offset))
     return {kind: ended[-5:] for kind, ended in past.items() if ended}
 
 

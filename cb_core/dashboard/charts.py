@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from cb_core.circuit import latency
 from cb_core.circuit.window import Counts, added
-from cb_core.history.account import SPARK_MINUTES, Spark, Totals
 from cb_core.history.availability import Period
+from cb_core.history.layout import SPARK_MINUTES, Spark, Totals
 
 SPARK_HEIGHT = 20
 

@@ -11,7 +11,7 @@ from cb_core.dashboard import charts, switching
 from cb_core.dashboard.request import DashboardRequest, Redirect, Reply
 from cb_core.errors import StoreError
 from cb_core.fleet.records import Mode
-from cb_core.history.account import Spark
+from cb_core.history.layout import Spark
 from cb_core.runtime.status import Status, WorkerStatus
 
 PER_PAGE = 100

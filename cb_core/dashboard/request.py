@@ -114,7 +114,7 @@ class DashboardRequest(ABC):
 
     def seen(self) -> str:
         """Return what a form sends back to say how new the page was."""
-        return repr(self.control.shown_edition or 0.0)
+        return repr(self.control.shown_timestamp or 0.0)
 
     def posted(self, key: str) -> str:
         return self.form.get(key, "").strip()

@@ -48,7 +48,7 @@ class CircuitWriter:
         found: dict[str, list[WorkerReport]] = {name: [] for name in names}
         for report in records.read_reports(self.store.reports(now + offset, names), offset):
             fleet = self.view.circuit(report.name)
-            is_current = report.reset == fleet.reset and report.era >= fleet.era
+            is_current = report.reset == fleet.reset and report.last_closing >= fleet.last_closing
             if is_current and report.tally is not None and report.at <= now + _CLOCK_SLACK:
                 found.get(report.name, []).append(report)
         return found
@@ -69,7 +69,7 @@ class CircuitWriter:
         for name, move in stamped.items():
             _, earlier = unconfirmed.get(name, (0, []))
             moves_so_far = [*earlier[-_WRITES_KEPT:], move]
-            unconfirmed[name] = (self.view.circuit(name).edition, moves_so_far)
+            unconfirmed[name] = (self.view.circuit(name).timestamp, moves_so_far)
         self.view.write({(CIRCUIT, name): move.fleet for name, move in stamped.items()}, entries)
         self.confirm_writes()
         return all(self._has_landed(name, move) for name, move in stamped.items())
@@ -77,8 +77,8 @@ class CircuitWriter:
     def confirm_writes(self) -> None:
         """Learn from the view which writes landed. One may still land until the record changes."""
         unconfirmed = self._unconfirmed.get()
-        for name, (edition, moves) in list(unconfirmed.items()):
-            if self.view.circuit(name).edition == edition:
+        for name, (timestamp, moves) in list(unconfirmed.items()):
+            if self.view.circuit(name).timestamp == timestamp:
                 continue
             del unconfirmed[name]
             for move in moves:
@@ -94,13 +94,13 @@ class CircuitWriter:
 
     def _stamped(self, name: str, move: Move) -> Move:
         fleet, now = move.fleet, self.now()
-        edition = records.next_edition(fleet.edition, now + self.view.offset)
+        timestamp = records.next_timestamp(fleet.timestamp, now + self.view.offset)
         if move.transitions and move.transitions[-1].new is not State.HALF_OPEN:
-            era = edition if fleet.is_closed else fleet.era
-            fleet = fleet._replace(phase=new_mark(), era=era)
+            last_closing = timestamp if fleet.is_closed else fleet.last_closing
+            fleet = fleet._replace(transition_id=new_mark(), last_closing=last_closing)
         keep = records.keep_for(fleet.circuit.state, self.policy(name))
         fleet = fleet._replace(
-            edition=edition,
+            timestamp=timestamp,
             writes=(*fleet.writes[1 - _WRITES_KEPT :], new_mark()),
             written=now,
             # Never sooner than before, so that a closing outlives every copy of the opening.

@@ -53,7 +53,7 @@ def _expired(report: WorkerReport) -> Report:
 
 def _group(report: WorkerReport, offset: float) -> str:
     span, is_alone = int((report.at + offset) // _SPAN), report.tally is None
-    alike = (report.service, report.state, report.era, report.reset, is_alone, span)
+    alike = (report.service, report.state, report.last_closing, report.reset, is_alone, span)
     return f"{report.host}:jobs-{zlib.crc32(repr(alike).encode()):08x}"
 
 

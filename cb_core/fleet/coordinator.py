@@ -60,7 +60,7 @@ class Coordinator:
         self._process = PerProcess(_ProcessState)
 
     @property
-    def is_asking(self) -> bool:
+    def is_polling(self) -> bool:
         return bool(self._process.get().polls)
 
     def note(self, report: WorkerReport) -> None:
@@ -90,8 +90,8 @@ class Coordinator:
             bases = {name: self._view.circuit(name) for name in [*polled, *turns]}
             reports = self.writer.reports(list(bases))
             found = {name: self._end_poll(process, name, reports[name], last) for name in polled}
-            for name, asked_at in turns.items():
-                inherited = self._take_over_poll(name, reports[name], asked_at)
+            for name, polled_at in turns.items():
+                inherited = self._take_over_poll(name, reports[name], polled_at)
                 found[name] = inherited or self._start_poll(process, name, reports[name])
             for name in self._write(found, bases):
                 if name in turns:
@@ -133,7 +133,7 @@ class Coordinator:
         for name in chance.sample(sorted(process.unseen), len(process.unseen)):
             fleet = self._view.circuit(name)
             is_seen = fleet.coordinator != worker and fleet.turn_at > process.unseen[name] + TICK
-            is_polled = now < fleet.asked_at + ANSWERED * self.interval
+            is_polled = now < fleet.polled_at + ANSWERED * self.interval
             is_free = now >= fleet.next_turn or (leaving and not is_polled)
             if is_seen or not fleet.is_closed:
                 del process.unseen[name]
@@ -143,36 +143,36 @@ class Coordinator:
                     break
                 spacing = self.interval * max(0.2, sqrt(fleet.pool) / 10)
                 turn = fleet._replace(coordinator=worker, turn_at=now, next_turn=now + spacing)
-                moves[name], unfinished[name] = Move(turn._replace(asked_at=-inf)), fleet.asked_at
+                moves[name], unfinished[name] = Move(turn._replace(polled_at=-inf)), fleet.polled_at
         return unfinished if self.writer.write(moves) else {}
 
     def _verdict(
-        self, name: str, fleet: FleetCircuit, reports: Reports, asked_at: float, until: float = inf
+        self, name: str, fleet: FleetCircuit, reports: Reports, polled_at: float, until: float = inf
     ) -> verdict.FleetVerdict | None:
-        poll_seconds = ANSWERED * self.interval if asked_at == inf else 0  # Still to come.
+        poll_seconds = ANSWERED * self.interval if polled_at == inf else 0  # Still to come.
         return verdict.decide(
             reports,
             self.writer.policy(name),
             self.writer.now(),
             hold_until=fleet.circuit.hold_until - poll_seconds,
-            asked_at=asked_at,
+            polled_at=polled_at,
             run_until=until,
             jitter_draw=chance.random(),
         )
 
-    def _take_over_poll(self, name: str, reports: Reports, asked_at: float) -> Finding | None:
+    def _take_over_poll(self, name: str, reports: Reports, polled_at: float) -> Finding | None:
         """Open the circuit if the answers to another worker's poll call for it."""
-        age = self.writer.now() - asked_at
+        age = self.writer.now() - polled_at
         if not _OVERDUE * self.interval <= age <= self.writer.policy(name).window:
             return None
-        found = self._verdict(name, self._view.circuit(name), reports, asked_at, asked_at + TICK)
+        found = self._verdict(name, self._view.circuit(name), reports, polled_at, polled_at + TICK)
         return found and (lambda fleet: self._opening(name, fleet, found))
 
     def _opening(self, name: str, fleet: FleetCircuit, found: verdict.FleetVerdict) -> Move:
         policy = self.writer.policy(name)
         opened, transition = machine.trip(fleet.circuit, found.reason, found.outcome, policy)
         fleet = fleet._replace(
-            circuit=opened, last_error=found.last_error, unclaimed=0, excluded="", asked_at=-inf
+            circuit=opened, last_error=found.last_error, unclaimed=0, excluded="", polled_at=-inf
         )
         return Move(fleet, [transition])
 
@@ -182,9 +182,9 @@ class Coordinator:
 
         def finding(known: FleetCircuit) -> Move | None:
             fleet, now = known._replace(pool=len(reports)), self.writer.now()
-            if holds and known.ask == basis.ask:  # Or another worker has polled meanwhile.
+            if holds and known.poll_id == basis.poll_id:  # Or another worker has polled meanwhile.
                 next_turn = now + _ABANDONED * self.interval
-                fleet = fleet._replace(ask=new_mark(), asked_at=now, next_turn=next_turn)
+                fleet = fleet._replace(poll_id=new_mark(), polled_at=now, next_turn=next_turn)
                 return Move(fleet, done=lambda: process.polls.update({name: _Poll(now, fleet)}))
             # The size sets the spacing, which is the same for all small pools.
             sizes = max(known.pool, 4), max(fleet.pool, 4)
@@ -204,8 +204,8 @@ class Coordinator:
         def finding(fleet: FleetCircuit) -> Move | None:
             if found is None:
                 end()
-                decided = fleet._replace(next_turn=now, asked_at=-inf)
-                return Move(decided) if fleet.ask == poll.basis.ask else None
+                decided = fleet._replace(next_turn=now, polled_at=-inf)
+                return Move(decided) if fleet.poll_id == poll.basis.poll_id else None
             if waits or not _still_closed(fleet, poll.basis):
                 return None
             return self._opening(name, fleet, found)._replace(done=end)
@@ -215,4 +215,6 @@ class Coordinator:
 
 def _still_closed(fleet: FleetCircuit, basis: FleetCircuit) -> bool:
     """Tell whether evidence about `basis` still applies to `fleet`."""
-    return fleet.is_closed and fleet.era == basis.era and fleet.reset == basis.reset
+    return (
+        fleet.is_closed and fleet.last_closing == basis.last_closing and fleet.reset == basis.reset
+    )

@@ -98,7 +98,7 @@ class Declarer:
             }
             entry = listed.get(self.service)
             latest = max((each.at for each in listed.values()), default=0)
-            at = records.next_edition(latest, now)
+            at = records.next_timestamp(latest, now)
             if entry and entry.says_the_same(declared):
                 at = entry.at
             services[self.service] = declared._replace(at=at, seen=now)

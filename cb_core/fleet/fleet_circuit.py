@@ -14,20 +14,20 @@ _CIRCUIT_MOMENTS = ("since", "retry_at", "hold_until")
 _CIRCUIT_COUNTS = ("failed_probes", "good_probes", "probes_issued")
 # Each of `FleetCircuit`'s plain fields, and its key in the stored JSON.
 _MOMENTS = {key: key for key in ("written", "expires", "next_turn")}
-_MOMENTS |= {"turn_at": "judged_at", "asked_at": "asked_at", "excluded_until": "yield_until"}
-_TEXTS = {"reset": "reset", "last_error": "last_error", "phase": "phase"}
-_TEXTS |= {"coordinator": "judge", "ask": "ask", "excluded": "yielder"}
-_NUMBERS = {"era": "era", "edition": "edition"}
+_MOMENTS |= {"turn_at": "judged_at", "polled_at": "asked_at", "excluded_until": "yield_until"}
+_TEXTS = {"reset": "reset", "last_error": "last_error", "transition_id": "phase"}
+_TEXTS |= {"coordinator": "judge", "poll_id": "ask", "excluded": "yielder"}
+_NUMBERS = {"last_closing": "era", "timestamp": "edition"}
 
 
 class FleetCircuit(NamedTuple):
-    circuit: Circuit = Circuit()  # Its generation is always 0: `phase` is used instead.
-    phase: str = ""  # Random at each opening and closing, so unique across store resets.
-    era: float = 0.0  # The timestamp of that write. Older evidence is void.
+    circuit: Circuit = Circuit()  # Its generation is always 0: `transition_id` is used instead.
+    transition_id: str = ""  # Random at each opening and closing, so unique across store resets.
+    last_closing: float = 0.0  # The timestamp of that write. Older evidence is void.
     reset: str = ""  # The operator's last reset. A later one makes this record void.
     last_error: str = ""
 
-    edition: float = 0.0
+    timestamp: float = 0.0
     writes: tuple[str, ...] = ()  # Ids of the last few, for a writer whose reply was lost.
     written: float = -inf
     expires: float = -inf
@@ -37,8 +37,8 @@ class FleetCircuit(NamedTuple):
     turn_at: float = -inf
     next_turn: float = -inf
     pool: int = 0  # About how many reports there are.
-    ask: str = ""  # New each time that a coordinator polls for fresh reports.
-    asked_at: float = -inf
+    poll_id: str = ""  # New each time that a coordinator polls for fresh reports.
+    polled_at: float = -inf
 
     # While open or half-open.
     holders: Mapping[int, tuple[str, float]] = {}  # Each lease's worker, and when it was granted.

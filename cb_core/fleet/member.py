@@ -19,7 +19,7 @@ from cb_core.fleet.tally import BUCKETS
 class Member:
     fleet: FleetCircuit = NO_FLEET
     following: bool = False  # The worker's circuit is a copy, and its probes are the fleet's.
-    era: float = 0.0
+    last_closing: float = 0.0
     tally: Tally = NO_TALLY  # This worker's evidence for the fleet.
     probes: dict[Ticket, tuple[str, int]] = field(default_factory=dict)  # Transition id and lease.
     _began: float = inf  # When the tally did.
@@ -39,7 +39,7 @@ class Member:
         """Take the fleet's circuit, and return what the worker's own becomes."""
         known, self.fleet = self.fleet, fleet
         if not fleet.is_closed:
-            if fleet.phase != known.phase:
+            if fleet.transition_id != known.transition_id:
                 self.following = True
                 return self._copy(own, policy)
             if self.following and own.good_probes < fleet.circuit.good_probes:
@@ -47,9 +47,9 @@ class Member:
             return own
 
         was_following, self.following = self.following, False
-        if fleet.era <= self.era:
+        if fleet.last_closing <= self.last_closing:
             return own  # It never opened, or its record is gone: this worker decides.
-        self.era = fleet.era
+        self.last_closing = fleet.last_closing
         if was_following or self._began < fleet.circuit.since - TICK:
             return self._copy(own, policy)
         if own.state is State.CLOSED and own.since < fleet.circuit.since - TICK:

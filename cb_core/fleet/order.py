@@ -6,7 +6,7 @@ from cb_core.stores import json_fields
 
 
 class Order(NamedTuple):
-    edition: float = 0.0  # A worker that sees a new one drops its instance.
+    timestamp: float = 0.0  # A worker that sees a new one drops its instance.
     stopped: bool = False
     actor: str = ""
     reason: str = ""
@@ -18,8 +18,8 @@ class Order(NamedTuple):
     def read(cls, data: str) -> "Order":
         fields = json_fields.load(data)
         texts = (json_fields.text(fields, key) for key in ("actor", "reason"))
-        edition = json_fields.number(fields, "edition", 0)
-        return cls(edition, json_fields.get(fields, "stopped", bool, False), *texts)
+        timestamp = json_fields.number(fields, "edition", 0)
+        return cls(timestamp, json_fields.get(fields, "stopped", bool, False), *texts)
 
 
 NO_ORDER = Order()

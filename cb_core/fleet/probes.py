@@ -24,7 +24,7 @@ _UNUSED = Outcome(Counts(), 0.0, 0.0)
 
 
 class _Result(NamedTuple):
-    phase: str
+    transition_id: str
     lease: int
     outcome: Outcome
     error: str = ""
@@ -67,7 +67,7 @@ class Probes:
         process, fleet = self._process.get(), self._view.circuit(name)
         for lease, granted in self._unspent(name, fleet):
             if self.writer.now() < granted + self._claim_within:
-                process.spent.setdefault(name, set()).add((fleet.phase, lease))
+                process.spent.setdefault(name, set()).add((fleet.transition_id, lease))
                 return lease
         is_always_late = fleet.unclaimed >= _UNCLAIMED and name in process.wanted
         # A new process may end before a late lease comes, and so may every one after it.
@@ -76,7 +76,7 @@ class Probes:
         return NO_LEASE if is_alone else None
 
     def finish(self, name: str, opening: str, lease: int, outcome: Outcome, error: str) -> None:
-        """Keep a probe's outcome for the store. `opening` is the circuit's `phase`."""
+        """Keep a probe's outcome for the store. `opening` is the circuit's `transition_id`."""
         if lease != NO_LEASE or (outcome.counts.calls and not outcome.counts.failures):
             result = _Result(opening, lease, outcome, error)
             self._process.get().results.setdefault(name, []).append(result)
@@ -86,7 +86,7 @@ class Probes:
         return [
             (lease, granted)
             for lease, (holder, granted) in fleet.holders.items()
-            if holder == worker and (fleet.phase, lease) not in spent
+            if holder == worker and (fleet.transition_id, lease) not in spent
         ]
 
     def _is_free(self, name: str) -> bool:
@@ -134,14 +134,14 @@ class Probes:
     def _hand_back(self, process: _ProcessState, leaving: bool) -> None:
         now = self.writer.now()
         for name in list(process.spent):
-            if self._view.circuit(name).phase not in dict(process.spent[name]):
+            if self._view.circuit(name).transition_id not in dict(process.spent[name]):
                 del process.spent[name]
         for name in self._view.tripped_names():
             fleet = self._view.circuit(name)
             for lease, granted in self._unspent(name, fleet):
                 if leaving or now >= granted + self._claim_within:
-                    process.spent.setdefault(name, set()).add((fleet.phase, lease))
-                    unused = _Result(fleet.phase, lease, _UNUSED)
+                    process.spent.setdefault(name, set()).add((fleet.transition_id, lease))
+                    unused = _Result(fleet.transition_id, lease, _UNUSED)
                     process.results.setdefault(name, []).append(unused)
 
     def _lease(self, name: str) -> Move:
@@ -166,8 +166,8 @@ class Probes:
 
         known = fleet = self._view.circuit(name)
         transition: Transition | None = None
-        for phase, lease, outcome, error in results:
-            if transition or fleet.is_closed or phase != fleet.phase:
+        for transition_id, lease, outcome, error in results:
+            if transition or fleet.is_closed or transition_id != fleet.transition_id:
                 continue
             ticket, policy = Ticket(fleet.circuit.generation, lease), self.writer.policy(name)
             after, transition = machine.settle(fleet.circuit, ticket, outcome, policy)

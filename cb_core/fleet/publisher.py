@@ -145,7 +145,7 @@ class Publisher:
         due = self._declarer.due(own, active)
         self._write_each(due, lambda some: self._declarer.declare({n: own[n] for n in some}))
 
-    def tidy(self, stage: Stage) -> None:
+    def prune(self, stage: Stage) -> None:
         """Now and then, delete and merge what no longer matters in the store."""
         process, now, offset = self._process.get(), self.now(), self.view.offset
         if not process.sent or now - process.last_pruned < PRUNE_SECONDS:

@@ -69,7 +69,7 @@ class RecordCache:
         reset = self.settings.get(name, NO_SETTINGS).reset
         if fleet.reset == reset:
             return fleet
-        return FleetCircuit(reset=reset, era=fleet.era, edition=fleet.edition)
+        return FleetCircuit(reset=reset, last_closing=fleet.last_closing, timestamp=fleet.timestamp)
 
     def tripped_names(self) -> list[str]:
         return [name for name in self._circuits if not self.circuit(name).is_closed]
@@ -114,10 +114,10 @@ class RecordCache:
             for kind, name, data, *_ in copied:
                 if kind not in OPERATORS_KINDS or (is_new and (kind, name) in self._records):
                     continue
-                before = self._edition(kind, name)
+                before = self._timestamp(kind, name)
                 with suppress(ValueError):
                     self._appliers[kind](name, data)
-                if self._edition(kind, name) != before:
+                if self._timestamp(kind, name) != before:
                     self._copied.add((kind, name))
                     (self._recalled if is_new else self._lost).add((kind, name))
                     self._changed(kind, name)
@@ -148,10 +148,10 @@ class RecordCache:
     def _of_kind(self, kind: str) -> dict[str, Any]:
         return self.settings if kind == SETTINGS else self.rules if kind == RULE else self.orders
 
-    def _edition(self, kind: str, name: str) -> float | None:
+    def _timestamp(self, kind: str, name: str) -> float | None:
         """Return the timestamp of an operator's record, or None if it is not known."""
         known = self._of_kind(kind).get(name)
-        return None if known is None else known.edition
+        return None if known is None else known.timestamp
 
     # Applying records from the store.
 
@@ -179,7 +179,7 @@ class RecordCache:
             why = scrub(str(error)).rstrip(".")
             self._report(key, f"{why}. It is skipped; any switch writes it afresh.")
             with self.locked():
-                if record.kind in OPERATORS_KINDS and self._edition(*key) is not None:
+                if record.kind in OPERATORS_KINDS and self._timestamp(*key) is not None:
                     self._lost.add(key)
         # Last, so that a child forked before this point takes the record again.
         self._records[key] = record
@@ -222,7 +222,7 @@ class RecordCache:
     def _apply_settings(self, name: str, data: str | None) -> bool:
         found = NO_SETTINGS if data is None else Settings.read(data, self.offset)
         if known := self.settings.get(name):
-            if found.edition == known.edition and len(found.unreadable) > len(known.unreadable):
+            if found.timestamp == known.timestamp and len(found.unreadable) > len(known.unreadable):
                 return False
             merged = settings_merge.merged(known.stored, found.stored)
             if merged is not found.stored:
@@ -236,7 +236,7 @@ class RecordCache:
 
     def _apply_order(self, name: str, data: str | None) -> bool:
         order = NO_ORDER if data is None else Order.read(data)
-        if order.edition < self.orders.get(name, NO_ORDER).edition:
+        if order.timestamp < self.orders.get(name, NO_ORDER).timestamp:
             return False
         self.orders[name] = order
         if data is None:
@@ -246,7 +246,7 @@ class RecordCache:
     def _apply_rule(self, id: str, data: str | None) -> bool:
         rule = None if data is None else StoredRule.read(id, data, self.offset)
         known = self.rules.get(id)
-        if known and known.edition > (rule.edition if rule else 0):
+        if known and known.timestamp > (rule.timestamp if rule else 0):
             is_pruned = (known.expires or inf) < self._now() + self.offset + 60
             if not is_pruned:
                 return False
@@ -262,7 +262,7 @@ class RecordCache:
         # away, the circuit may have closed, and the record of that been pruned.
         is_current = known.is_closed or now - self.pulled_at <= AWAY_SECONDS
         is_lost = is_current and now < known.expires - 2 * self.interval
-        if fleet.edition < known.edition and is_lost:
+        if fleet.timestamp < known.timestamp and is_lost:
             # Another worker may know of a lease that this one does not, so nobody probes until
             # all have had time to put back what they know.
             until = now + 2 * self.interval

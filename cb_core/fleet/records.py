@@ -39,9 +39,9 @@ def keep_for(state: State, rules: policy.Policy) -> float:
     return max(600.0 if state is State.CLOSED else 3600.0, 10 * rules.window, rules.ramp_up)
 
 
-def next_edition(edition: float, now: float) -> float:
+def next_timestamp(timestamp: float, now: float) -> float:
     """Return the store's time, or just after the last write if that clock has stepped back."""
-    return max(now, edition + 0.001)
+    return max(now, timestamp + 0.001)
 
 
 class Mode(StrEnum):
@@ -62,7 +62,7 @@ class Settings:
     reason: str = ""
     tuning: Mapping[str, Any] = field(default_factory=dict)
     reset: str = ""  # Changes with each reset.
-    edition: float = 0.0
+    timestamp: float = 0.0
     removed: bool = False  # Then the record only says that older copies are void.
     stored: Mapping[str, Any] = field(default_factory=dict)  # The JSON that an edit starts from.
     unreadable: tuple[str, ...] = ()  # Tuned fields that were skipped. The mode holds without them.
@@ -90,7 +90,7 @@ class Settings:
             tuning=tuning,
             unreadable=tuple(key for key in given if key not in tuning),
             reset=json_fields.text(fields, "reset"),
-            edition=json_fields.number(fields, "edition", 0),
+            timestamp=json_fields.number(fields, "edition", 0),
             removed=json_fields.get(fields, "removed", bool, False),
             stored=fields,
         )
@@ -136,7 +136,7 @@ class WorkerReport:
     reset: str  # The last reset that the worker had seen.
     declared: Mapping[str, Any] | None  # For a name made at run time, which has no record.
     tally: Tally | None = None  # None: it takes no part in the fleet's verdict.
-    era: float = 0.0  # The fleet's, when the tally began.
+    last_closing: float = 0.0  # The fleet's, when the tally began.
     gone: bool = False  # The process has ended, or has been idle for a minute.
     worker: str = ""
     host: str = ""
@@ -172,7 +172,7 @@ class WorkerReport:
     def write(self, offset: float, rules: policy.Policy) -> Report:
         data = {key: getattr(self, key) for key in ("state", "gone", *self._TEXTS)}
         data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
-        data.update({"era": self.era, "counts": json_fields.write_counts(self.counts)})
+        data.update({"era": self.last_closing, "counts": json_fields.write_counts(self.counts)})
         data.update(self.origins.write(), slots=self.slots, latency=self.latency, new=self.is_new)
         if self.declared is not None:
             data["policy"] = policy.fields_as_json(self.declared)
@@ -196,7 +196,7 @@ class WorkerReport:
             counts=json_fields.read_counts(fields),
             declared=read_policy(fields),
             tally=read_tally(fields, offset) if "tally" in fields else None,
-            era=json_fields.number(fields, "era", 0),
+            last_closing=json_fields.number(fields, "era", 0),
             gone=json_fields.get(fields, "gone", bool, False),
             slots=int(json_fields.number(fields, "slots", 0)),
             origins=Origins.read(fields),

@@ -18,47 +18,47 @@ _TUNED = "tuning."  # With a field's name after it, names that part.
 _REST = "rest"  # Stands for every part that is not listed.
 
 
-def stamped(old: Fields, new: Fields, edition: float, fields: Iterable[str] = ()) -> Fields:
-    """Give an operator's change its edition. The policy `fields` count even if unchanged."""
+def stamped(old: Fields, new: Fields, timestamp: float, fields: Iterable[str] = ()) -> Fields:
+    """Give an operator's change its timestamp. The policy `fields` count even if unchanged."""
     if new.get("removed"):
-        return _with_editions(new, {_REST: edition}, edition)
+        return _with_timestamps(new, {_REST: timestamp}, timestamp)
     changed = [part for part in _parts(old, new) if _value(old, part) != _value(new, part)]
     changed += [_TUNED + field for field in fields]
-    return _with_editions(new, _editions(old) | dict.fromkeys(changed, edition), edition)
+    return _with_timestamps(new, _timestamps(old) | dict.fromkeys(changed, timestamp), timestamp)
 
 
 def merged(known: Fields, found: Fields) -> Fields:
     """Return `found` if it lacks nothing, else `known` if that lacks nothing, else both."""
-    if _listed_editions(found) is None:  # Its writer, an earlier release, replaces every part.
-        return found if _edition(found) >= _edition(known) else known
-    ours, theirs = _editions(known), _editions(found)
+    if _listed_timestamps(found) is None:  # Its writer, an earlier release, replaces every part.
+        return found if _timestamp(found) >= _timestamp(known) else known
+    ours, theirs = _timestamps(known), _timestamps(found)
     pairs = {
         part: (ours.get(part, ours[_REST]), theirs.get(part, theirs[_REST]))
         for part in {*ours, *theirs, *_parts(known, found)}
     }
     if all(our <= their for our, their in pairs.values()):
         return found
-    if all(our >= their for our, their in pairs.values()) and _edition(known) > _edition(found):
+    if all(our >= their for our, their in pairs.values()) and _timestamp(known) > _timestamp(found):
         return known
 
-    newest = max(found, known, key=_edition)
+    newest = max(found, known, key=_timestamp)
     both = {key: value for key, value in newest.items() if key not in (*MODE_KEYS, "reset")}
     both["tuning"] = {}
     for part, (our, their) in pairs.items():
         value = _value(known if our > their else found, part)
         (both if part in _KEYS else both["tuning"]).update(value)
-    editions = {part: max(pair) for part, pair in pairs.items()}
-    return _with_editions(both, editions, _edition(newest) + 0.001)
+    timestamps = {part: max(pair) for part, pair in pairs.items()}
+    return _with_timestamps(both, timestamps, _timestamp(newest) + 0.001)
 
 
 def moved_in_time(fields: Fields, seconds: float) -> Fields:
     """Move the start and end of a timed mode or rule, as the store's clock has moved."""
     # By less than any operator's change, which must win.
-    edition = _edition(fields) + 0.0001
+    timestamp = _timestamp(fields) + 0.0001
     times = {key: fields[key] + seconds for key in ("since", "until") if fields.get(key)}
     if "mode" not in fields:
-        return {**fields, **times, "edition": edition}
-    return stamped(fields, {**fields, **times}, edition)
+        return {**fields, **times, "edition": timestamp}
+    return stamped(fields, {**fields, **times}, timestamp)
 
 
 def _parts(*records: Fields) -> set[str]:
@@ -71,23 +71,23 @@ def _value(fields: Fields, part: str) -> dict[str, Any]:
     return {key: source[key] for key in keys if key in source}
 
 
-def _edition(fields: Fields) -> float:
+def _timestamp(fields: Fields) -> float:
     return json_fields.number(fields, "edition", 0)
 
 
-def _editions(fields: Fields) -> dict[str, float]:
-    return _listed_editions(fields) or {_REST: _edition(fields)}
+def _timestamps(fields: Fields) -> dict[str, float]:
+    return _listed_timestamps(fields) or {_REST: _timestamp(fields)}
 
 
-def _listed_editions(fields: Fields) -> dict[str, float] | None:
+def _listed_timestamps(fields: Fields) -> dict[str, float] | None:
     """An earlier release copies the list without bringing it up to date, which voids it."""
     with suppress(ValueError):
         listed = dict(json_fields.amounts(fields, "changed"))
-        if listed.pop("record", None) == _edition(fields) and _REST in listed:
+        if listed.pop("record", None) == _timestamp(fields) and _REST in listed:
             return listed
     return None
 
 
-def _with_editions(fields: Fields, editions: Mapping[str, float], edition: float) -> Fields:
-    listed = {part: n for part, n in editions.items() if part == _REST or n != editions[_REST]}
-    return {**fields, "edition": edition, "changed": {**listed, "record": edition}}
+def _with_timestamps(fields: Fields, timestamps: Mapping[str, float], timestamp: float) -> Fields:
+    listed = {part: n for part, n in timestamps.items() if part == _REST or n != timestamps[_REST]}
+    return {**fields, "edition": timestamp, "changed": {**listed, "record": timestamp}}

@@ -40,7 +40,7 @@ class Rule:
 class StoredRule:
     rule: Rule
     until: float  # On this process's clock.
-    edition: float
+    timestamp: float
     slow: frozenset[str]  # The fleet's slow breakers when it was written, for a new worker.
     stored: Mapping[str, Any] = field(default_factory=dict)
 
@@ -53,17 +53,17 @@ class StoredRule:
     @classmethod
     def read(cls, id: str, data: str, offset: float) -> "StoredRule":
         fields = json_fields.load(data)
-        edition = json_fields.number(fields, "edition", 0)
+        timestamp = json_fields.number(fields, "edition", 0)
         rule = Rule(
             id=id,
             **read_terms({key: fields.get(key) for key in TERMS}),
             actor=json_fields.text(fields, "actor"),
             reason=json_fields.text(fields, "reason"),
-            since=json_fields.utc(edition),
+            since=json_fields.utc(timestamp),
             ends_in=None,
         )
         slow = frozenset(json_fields.texts(fields, "slow"))
-        return cls(rule, json_fields.number(fields, "until", inf) - offset, edition, slow, fields)
+        return cls(rule, json_fields.number(fields, "until", inf) - offset, timestamp, slow, fields)
 
 
 def _items(term: str, given: object) -> list[object]:

@@ -53,10 +53,10 @@ def could_matter(report: WorkerReport, policy: Policy, now: float) -> bool:
     return report.state is not State.CLOSED or trip_rules.could_add_up(evidence, policy)
 
 
-def awaited(reports: Reports, policy: Policy, asked_at: float) -> bool:
+def awaited(reports: Reports, policy: Policy, polled_at: float) -> bool:
     """Tell whether a worker that is calling has yet to answer the poll."""
     return any(
-        not report.gone and asked_at - policy.window <= report.at < asked_at for report in reports
+        not report.gone and polled_at - policy.window <= report.at < polled_at for report in reports
     )
 
 
@@ -66,16 +66,16 @@ def decide(
     now: float,
     *,
     hold_until: float = -inf,
-    asked_at: float = inf,
+    polled_at: float = inf,
     run_until: float = inf,
     jitter_draw: float = 0.0,
 ) -> FleetVerdict | None:
     """Open if a rule holds on the pool, and still holds without the worst host or worker.
 
-    After a success since `asked_at` there is no run: the answers cannot rule out a later one.
+    After a success since `polled_at` there is no run: the answers cannot rule out a later one.
     For the same reason, failures after `run_until` are no part of the run.
     """
-    shares = _shares(reports, policy, now, asked_at, run_until)
+    shares = _shares(reports, policy, now, polled_at, run_until)
     held = now < hold_until and policy.failure_threshold == "auto"
     reason = _reason(shares, policy, held)
     if not reason or not all(
@@ -103,12 +103,12 @@ def _totals(tally: Tally, policy: Policy, now: float) -> tuple[Counts, Counts]:
 
 
 def _shares(
-    reports: Reports, policy: Policy, now: float, asked_at: float, run_until: float
+    reports: Reports, policy: Policy, now: float, polled_at: float, run_until: float
 ) -> list[_Share]:
     """Return the share of each worker that is calling, or has a failure in the run."""
     tallies = [report.tally or NO_TALLY for report in reports]
     success = max((tally.last_success for tally in tallies), default=-inf)
-    runs = [[] if success >= asked_at else _failures_since(success, tally) for tally in tallies]
+    runs = [[] if success >= polled_at else _failures_since(success, tally) for tally in tallies]
 
     # A quiet gap longer than the window ends a run, as a success does.
     first, earliest = inf, now

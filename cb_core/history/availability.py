@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cb_core.circuit.window import Counts
 from cb_core.errors import ConfigError
 from cb_core.history import intervals
-from cb_core.history.account import DAYS, TIERS, Spells, Tier
+from cb_core.history.layout import DAYS, TIERS, IntervalsByKind, Tier
 from cb_core.stores.json_fields import utc
 
 
@@ -33,8 +33,8 @@ class Period(NamedTuple):
         )
 
     @property
-    def shelves(self) -> list[str]:
-        return list(map(self.tier.shelf, self.numbers))
+    def partitions(self) -> list[str]:
+        return list(map(self.tier.partition, self.numbers))
 
     @property
     def since(self) -> float:
@@ -68,16 +68,16 @@ class Availability:
 
 
 def assess(
-    name: str, period: Period, objective: float, counts: Counts, times: Spells, now: float
+    name: str, period: Period, objective: float, counts: Counts, times: IntervalsByKind, now: float
 ) -> Availability:
     """`times` must include the intervals that are still going on, as ending at `now`."""
     since, until = period.since, period.until
     passing = intervals.joined(times[intervals.PASSING])
     forced = intervals.joined(times[intervals.FORCED])
     outages = [
-        (spell, parts)
-        for spell in intervals.joined(times[intervals.OPEN])
-        if intervals.seconds(parts := intervals.without(spell, passing), since, until)
+        (interval, parts)
+        for interval in intervals.joined(times[intervals.OPEN])
+        if intervals.seconds(parts := intervals.without(interval, passing), since, until)
     ]
     refusing = [*forced, *(part for _, parts in outages for part in parts)]
     recoveries = [

@@ -6,9 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from cb_core.history import account as layout
-from cb_core.history import failure_groups, intervals
-from cb_core.history.account import DELTAS, HEAD, KEEP, Account, Totals, read_page
+from cb_core.history import failure_groups, intervals, layout
+from cb_core.history.layout import DELTAS, HEAD, KEEP, Delta, Totals, read_page
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page, RecordRefusedError, Store, new_mark
 
@@ -23,7 +22,7 @@ _PRUNE_SECONDS = 600.0
 _DELTAS = 100  # The most that one turn reads.
 
 
-class Head(NamedTuple):
+class FoldState(NamedTuple):
     """The page by which workers take turns."""
 
     at: float = 0.0  # When the last turn was taken,
@@ -34,7 +33,7 @@ class Head(NamedTuple):
     behind: float = 0  # 1 if the last turn left deltas.
 
     @classmethod
-    def read(cls, fields: Fields) -> "Head":
+    def read(cls, fields: Fields) -> "FoldState":
         head = cls._make(json_fields.number(fields, key, 0) for key in cls._fields)
         pace = min(max(head.pace, PACE), SLOWEST_PACE)
         return head._replace(pace=pace, size=min(max(head.size or _DELTAS, 2), _DELTAS))
@@ -64,7 +63,7 @@ def take_turn(
     With `retries`, losing the turn to another worker counts as having more to do.
     """
     found = next(iter(store.pages([HEAD])), None)
-    head, expected = read_page(found, Head.read), found or Page(HEAD, HEAD, None)
+    head, expected = read_page(found, FoldState.read), found or Page(HEAD, HEAD, None)
     if abs(now - head.at) < unless_within and not (takes_over and head.behind):
         return Turn(head.pace, False)
     if unless_within:
@@ -112,15 +111,15 @@ def _write_what_fits(store: Store, pages: Sequence[Page], expected: Page) -> boo
     return store.write_pages([page for page in pages if page.name not in refused], expected)
 
 
-def _gather(sent: Sequence[Page], budget: int) -> tuple[dict[str, Account], int]:
-    deltas: dict[str, Account] = {}
+def _gather(sent: Sequence[Page], budget: int) -> tuple[dict[str, Delta], int]:
+    deltas: dict[str, Delta] = {}
 
-    def take_in(fields: Fields) -> int:
+    def merge(fields: Fields) -> int:
         count = 0
         for name in fields:
             entry = json_fields.get(fields, name, dict, {})
-            delta = deltas.setdefault(name, Account(name))
-            delta.take_in(entry)
+            delta = deltas.setdefault(name, Delta(name))
+            delta.merge(entry)
             if entry.get("minutes"):  # An operator's process may not know the breaker's group.
                 delta.label = json_fields.text(entry, "label") or name
             count += len(entry.get("minutes", ())) or 1
@@ -131,7 +130,7 @@ def _gather(sent: Sequence[Page], budget: int) -> tuple[dict[str, Account], int]
     while taken < len(sent) and read < 5 * budget:
         if 2 * sum(len(delta.minutes) or 1 for delta in deltas.values()) >= budget:
             break
-        read += read_page(sent[taken], take_in)
+        read += read_page(sent[taken], merge)
         taken += 1
     return deltas, taken
 
@@ -141,7 +140,7 @@ class _Fold:
     """One turn's additions to the stored pages."""
 
     store: Store
-    deltas: Mapping[str, Account]
+    deltas: Mapping[str, Delta]
     now: float
 
     def pages(self) -> Iterator[Page]:
@@ -152,8 +151,8 @@ class _Fold:
                 labels[delta.label] += delta.minutes.values()
         names = sorted({*self.deltas, *labels})
         old = self._read([layout.SPARKS, layout.TOTALS], names)
-        troubled = [name for name, each in self.deltas.items() if each.failures or each.spells]
-        old |= self._read([layout.FAILURES, layout.SPELLS], troubled)
+        troubled = [name for name, each in self.deltas.items() if each.failures or each.intervals]
+        old |= self._read([layout.FAILURES, layout.INTERVALS], troubled)
 
         def page(kind: str, name: str, add: Callable[[Page | None, T], Fields], more: T) -> Page:
             fields = add(old.get((kind, name)), more)
@@ -164,13 +163,13 @@ class _Fold:
                 yield page(layout.SPARKS, name, self._spark, delta)
             if delta.failures:
                 yield page(layout.FAILURES, name, self._failures, delta)
-            if delta.spells:
-                yield page(layout.SPELLS, name, self._spells, delta)
+            if delta.intervals:
+                yield page(layout.INTERVALS, name, self._intervals, delta)
         for label, more in labels.items():
             yield page(layout.TOTALS, label, self._totals, more)
 
-    def _read(self, shelves: list[str], names: list[str]) -> dict[tuple[str, str], Page]:
-        return {page[:2]: page for page in self.store.pages(shelves, names)} if names else {}
+    def _read(self, partitions: list[str], names: list[str]) -> dict[tuple[str, str], Page]:
+        return {page[:2]: page for page in self.store.pages(partitions, names)} if names else {}
 
     def _steps(self) -> Iterator[Page]:
         additions: defaultdict[tuple[str, str, float], list[Totals]] = defaultdict(list)
@@ -179,7 +178,7 @@ class _Fold:
                 for tier in layout.TIERS:
                     number = tier.number(60 * minute)
                     if tier.expires(number) > self.now:
-                        additions[tier.shelf(number), name, tier.expires(number)].append(totals)
+                        additions[tier.partition(number), name, tier.expires(number)].append(totals)
         old = self._read([*{key[0] for key in additions}], [*{key[1] for key in additions}])
         for (step, name, expires), more in additions.items():
             yield Page(step, name, json_fields.dump(_sum(old.get((step, name)), more)), expires)
@@ -188,7 +187,7 @@ class _Fold:
         first = read_page(old, lambda fields: json_fields.number(fields, "first", self.now))
         return {**_sum(old, more), "first": first}
 
-    def _spark(self, old: Page | None, delta: Account) -> Fields:
+    def _spark(self, old: Page | None, delta: Delta) -> Fields:
         spark = read_page(old, layout.read_spark)
         for minute, totals in delta.minutes.items():
             good, bad = spark.get(minute, (0, 0))
@@ -197,18 +196,18 @@ class _Fold:
         oldest = self.now // 60 - layout.SPARK_MINUTES
         return {"minutes": [(minute, *calls) for minute, calls in spark.items() if minute > oldest]}
 
-    def _failures(self, old: Page | None, delta: Account) -> Fields:
+    def _failures(self, old: Page | None, delta: Delta) -> Fields:
         known = read_page(old, failure_groups.read)
         kept = {key: seen for key, seen in known.items() if seen.last > self.now - KEEP}
         for key, seen in delta.failures.items():
             failure_groups.add(kept, key, seen)
         return {"failures": failure_groups.write(kept)}
 
-    def _spells(self, old: Page | None, delta: Account) -> Fields:
-        for kind, known in read_page(old, layout.read_spells).items():
-            delta.add_spells(kind, [each for each in known if each[1] > self.now - KEEP])
+    def _intervals(self, old: Page | None, delta: Delta) -> Fields:
+        for kind, known in read_page(old, layout.read_intervals).items():
+            delta.add_intervals(kind, [each for each in known if each[1] > self.now - KEEP])
         return {
-            kind: [(round(start, 3), round(end, 3)) for start, end in delta.spells.get(kind, ())]
+            kind: [(round(start, 3), round(end, 3)) for start, end in delta.intervals.get(kind, ())]
             for kind in intervals.KINDS
         }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-Spell = tuple[float, float]
+Interval = tuple[float, float]
 
 OPEN = "open"  # The circuit was not closed.
 FORCED = "forced"  # An operator had forced it open.
@@ -11,9 +11,9 @@ KINDS = (OPEN, FORCED, PASSING)
 MOST = 500  # Of each kind, for each breaker.
 
 
-def joined(spans: Iterable[Spell]) -> list[Spell]:
+def joined(spans: Iterable[Interval]) -> list[Interval]:
     """Join those that overlap, so that reporting an interval twice does no harm."""
-    result: list[Spell] = []
+    result: list[Interval] = []
     for start, end in sorted(spans):
         if result and start <= result[-1][1]:
             result[-1] = (result[-1][0], max(end, result[-1][1]))
@@ -22,9 +22,9 @@ def joined(spans: Iterable[Spell]) -> list[Spell]:
     return result
 
 
-def without(spell: Spell, holes: Sequence[Spell]) -> list[Spell]:
+def without(interval: Interval, holes: Sequence[Interval]) -> list[Interval]:
     """Cut the holes, which must be joined, out of an interval."""
-    (start, end), parts = spell, []
+    (start, end), parts = interval, []
     for hole_start, hole_end in holes:
         if hole_start < end and hole_end > start:
             parts.append((start, hole_start))
@@ -32,5 +32,5 @@ def without(spell: Spell, holes: Sequence[Spell]) -> list[Spell]:
     return joined([*parts, (start, end)])
 
 
-def seconds(spans: Iterable[Spell], since: float, until: float) -> float:
+def seconds(spans: Iterable[Interval], since: float, until: float) -> float:
     return sum(max(0.0, min(end, until) - max(start, since)) for start, end in joined(spans))

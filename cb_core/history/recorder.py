@@ -13,7 +13,7 @@ from cb_core.circuit import latency
 from cb_core.circuit.window import Counts
 from cb_core.fleet.view import View
 from cb_core.history import failure_groups, folding
-from cb_core.history.account import DAY, DELTAS, KEEP, MINUTES, RECEIPTS, Account, Totals
+from cb_core.history.layout import DAY, DELTAS, KEEP, MINUTES, RECEIPTS, Delta, Totals
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page, Store, StoreBusyError, new_mark
 from cb_core.stores.busy import describe_store_error
@@ -44,7 +44,7 @@ def pooled(group: str) -> str:
 class _ProcessState:
     def __init__(self) -> None:
         self.id = new_mark() + new_mark()
-        self.deltas: dict[str, Account] = {}
+        self.deltas: dict[str, Delta] = {}
         self.batch: list[Page] = []  # Its first page is the receipt. It may have landed.
         self.number = 0
         self.left = 0  # Deltas still to be sent before the next pause.
@@ -87,9 +87,9 @@ class Recorder:
         if end > start > -inf:
             with self.view.locked():
                 delta = self._delta(subject, end + offset)
-                delta.add_spells(kind, [(start + offset, end + offset)])
+                delta.add_intervals(kind, [(start + offset, end + offset)])
 
-    def _delta(self, subject: Subject, at: float) -> Account:
+    def _delta(self, subject: Subject, at: float) -> Delta:
         process, (name, group) = self._process.get(), subject
         if delta := process.deltas.get(name):
             delta.label = pooled(group) if group else delta.label
@@ -104,11 +104,11 @@ class Recorder:
                 named.add(name)
             else:
                 name = pooled(group)
-        return process.deltas.setdefault(name, Account(pooled(group) if group else name))
+        return process.deltas.setdefault(name, Delta(pooled(group) if group else name))
 
     # On the sync thread.
 
-    def tend(self, *, leaving: bool) -> None:
+    def send_and_fold(self, *, leaving: bool) -> None:
         """Send or fold what is due. A fault that concerns only the history is logged here."""
         process, now = self._process.get(), self.now()
         sends = leaving or bool(process.left) or now - process.sent_at >= process.pace
@@ -163,7 +163,7 @@ class Recorder:
         self._deliver(process)
         if drains:
             self.drain()
-        taken: dict[str, Account] = {}
+        taken: dict[str, Delta] = {}
         with self.view.locked():
             # Busy breakers keep making deltas, so a cycle ends with those that it began with.
             due = process.left or len(process.deltas)
@@ -204,7 +204,7 @@ class Recorder:
         process.pace, process.is_behind, process.has_unfolded = *turn, False
         return turn.has_more
 
-    def _pages(self, process: _ProcessState, deltas: dict[str, Account]) -> list[Page]:
+    def _pages(self, process: _ProcessState, deltas: dict[str, Delta]) -> list[Page]:
         now, names = self.now() + self.view.offset, sorted(deltas)
         # There may be a process for each job, and most have ended after their first few batches.
         keep = DAY if process.number > _FIRST_BATCHES else 3600

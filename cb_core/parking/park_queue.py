@@ -14,7 +14,7 @@ from cb_core.parking.parked import WAITING, Notes
 from cb_core.parking.store_health import StoreHealth
 from cb_core.stores.base import Store
 from cb_core.stores.busy import describe_store_error, retry_while_busy
-from cb_core.stores.parking import ParkStore, Pile, Row, UnknownResultError
+from cb_core.stores.parking import ParkStore, QueueStats, Row, UnknownResultError
 from cb_core.util.logs import Warnings
 from cb_core.util.process import Locked, PerProcess
 
@@ -103,15 +103,15 @@ class ParkQueue:
         return f"{micros:0{_TIME_DIGITS}x}{id[:16]}"
 
     def walk(
-        self, piles: Iterable[Pile], is_wanted: Callable[[str], bool] = bool, page: int = PAGE
+        self, stats: Iterable[QueueStats], is_wanted: Callable[[str], bool] = bool, page: int = PAGE
     ) -> Iterator[Row]:
-        """Yield the rows that the piles held, in order, for as long as their breaker is wanted."""
+        """Yield the rows that the queues held, in order, for as long as their breaker is wanted."""
 
-        def rows(pile: Pile) -> Iterator[Row]:
+        def rows(stat: QueueStats) -> Iterator[Row]:
             after = ""
-            while after < pile.last_place and is_wanted(pile.name):
-                found = self.ask(methodcaller("rows", pile.name, pile.state, after, page))
-                yield from (row for row in found if row.place <= pile.last_place)
-                after = found[-1].place if found else pile.last_place
+            while after < stat.last_place and is_wanted(stat.name):
+                found = self.ask(methodcaller("rows", stat.name, stat.state, after, page))
+                yield from (row for row in found if row.place <= stat.last_place)
+                after = found[-1].place if found else stat.last_place
 
-        return heapq.merge(*map(rows, piles), key=attrgetter("place"))
+        return heapq.merge(*map(rows, stats), key=attrgetter("place"))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cb_core.parking import arguments
 from cb_core.stores import json_fields
-from cb_core.stores.parking import Pile, Row
+from cb_core.stores.parking import QueueStats, Row
 from cb_core.util.text import scrub
 
 FORMAT = 1  # Of a call's JSON.
@@ -152,7 +152,7 @@ class Backlog:
     age: float | None  # Seconds since the oldest one that is not dead was parked.
 
     @classmethod
-    def of(cls, piles: Sequence[Pile], now: float) -> "Backlog":
-        waiting, flagged, dead = (sum(p.size for p in piles if p.state == s) for s in STATES)
-        ages = [max(0.0, now - pile.oldest) for pile in piles if pile.state != DEAD]
-        return cls(piles[0].name, waiting, flagged, dead, max(ages, default=None))
+    def of(cls, stats: Sequence[QueueStats], now: float) -> "Backlog":
+        waiting, flagged, dead = (sum(p.size for p in stats if p.state == s) for s in STATES)
+        ages = [max(0.0, now - stat.oldest) for stat in stats if stat.state != DEAD]
+        return cls(stats[0].name, waiting, flagged, dead, max(ages, default=None))

@@ -122,9 +122,9 @@ class BreakerState:
             self._fleet, member = fleet, self._member
             if not self.policy.shared:
                 fleet = NO_FLEET
-            is_asked = fleet.is_closed and fleet.ask != member.fleet.ask
+            is_polled = fleet.is_closed and fleet.poll_id != member.fleet.poll_id
             after = member.follow(self._circuit, fleet, self.policy)
-            if self.meter.activity and (is_asked or after.generation != self._circuit.generation):
+            if self.meter.activity and (is_polled or after.generation != self._circuit.generation):
                 self.news += 1
             self._take((after, None))
 
@@ -194,7 +194,7 @@ class BreakerState:
                 transition = None  # The fleet announces its own.
                 if isinstance(answer, Ticket):
                     if lease := self.context.probes.claim(self.name):
-                        self._member.probes[answer] = (self._fleet.phase, lease)
+                        self._member.probes[answer] = (self._fleet.transition_id, lease)
                     else:
                         after, _, answer = machine.admit(circuit, policy, now, may_probe=False)
             self._take((after, transition))
@@ -475,7 +475,7 @@ class BreakerState:
                 reset=self._settings.reset,
                 declared=self.declared.fields if self.made_at_run_time else None,
                 tally=member.tally if self._is_in_fleet() else None,
-                era=member.era,
+                last_closing=member.last_closing,
                 slots=self.slots_in_use(),
                 origins=origins if self.made_at_run_time else Origins(origins.allows),
                 options=self.declared.options,

@@ -96,7 +96,7 @@ class StateTable:
                 state.follow(fleet)
             if fleet.is_closed and state.activity():
                 # Look again just after the verdict that may be coming.
-                context.sync.wake_at(fleet.asked_at + (ANSWERED + 0.2) * context.sync.interval)
+                context.sync.wake_at(fleet.polled_at + (ANSWERED + 0.2) * context.sync.interval)
 
     def drain(self) -> bool:
         """Count the calls in every fast path's buffers, and tell whether there were any."""

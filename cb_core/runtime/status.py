@@ -196,7 +196,7 @@ def _superseded(report: WorkerReport, fleet: FleetCircuit) -> WorkerReport:
     if report.tally is None:
         return report
     if fleet.is_closed:
-        is_behind = report.era < fleet.era
+        is_behind = report.last_closing < fleet.last_closing
     else:
         is_behind = report.state is not State.CLOSED or report.at < fleet.written + _CATCHING_UP
     if not is_behind:

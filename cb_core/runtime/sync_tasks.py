@@ -51,12 +51,12 @@ class SyncTasks:
             self.probes.serve(leaving=True)
         self.publisher.push(stage, hold=4 * self.interval)
         self.coordinator.run(leaving=leaving, last=stage is Stage.LAST)
-        if leaving and not self.coordinator.is_asking:
+        if leaving and not self.coordinator.is_polling:
             self.publisher.push(stage, hold=0)
         self.supervisor.publish()
         if stage is not Stage.FLUSH:
-            self.recorder.tend(leaving=stage >= Stage.OUTCOMES)
-        self.publisher.tidy(stage)
+            self.recorder.send_and_fold(leaving=stage >= Stage.OUTCOMES)
+        self.publisher.prune(stage)
         if stage is Stage.OUTCOMES and self.announcer.is_busy:
             self.announcer.finish(_ANNOUNCING_SECONDS)
 
@@ -67,7 +67,7 @@ class SyncTasks:
         self.local_copy.consult()
 
     def linger(self) -> float:
-        return ANSWERED * self.interval if self.coordinator.is_asking else 0.0
+        return ANSWERED * self.interval if self.coordinator.is_polling else 0.0
 
     def finish(self) -> None:
         self.announcer.finish()

@@ -14,8 +14,8 @@ from cb_core.errors import StoreError
 from cb_core.stores.parking import ParkStore
 
 FORMAT = 1  # Of the tables and of the JSON in them.
-MARK = 8  # Characters in each of a revision's marks,
-EPOCH = 4 * MARK  # and in all of them.
+MARK_LENGTH = 8  # Characters in each of a revision's marks,
+MARKS_LENGTH = 4 * MARK_LENGTH  # and in all of them.
 
 Keys = Sequence[str]  # Names of breakers, kinds or partitions.
 
@@ -39,22 +39,22 @@ class JournalEntry(NamedTuple):
 class Revision(NamedTuple):
     """A point in a store's life. It shows a reader when the store has lost what the reader saw.
 
-    The first write and each audited one put a new random mark at the front of `epoch`, so a copy
+    The first write and each audited one put a new random mark at the front of `marks`, so a copy
     from before an operator's change never follows it. The counter is at least the store's time in
     milliseconds, so a restored store never gives out a version again.
     """
 
-    epoch: str = ""
+    marks: str = ""
     counter: int = 0  # Grows with each write, in commit order.
 
     def follows(self, earlier: "Revision") -> bool:
         """Tell whether what was read at `earlier` is still a base to apply changes to."""
-        return earlier.epoch[:MARK] in self.epoch and self.counter >= earlier.counter
+        return earlier.marks[:MARK_LENGTH] in self.marks and self.counter >= earlier.counter
 
     def after_write(self, now: float, entries: Sequence[JournalEntry]) -> "Revision":
-        marked = not self.epoch or any(entry.audit for entry in entries)
-        epoch = (new_mark() + self.epoch)[:EPOCH] if marked else self.epoch
-        return Revision(epoch, max(self.counter + 1, int(now * 1000)))
+        marked = not self.marks or any(entry.audit for entry in entries)
+        marks = (new_mark() + self.marks)[:MARKS_LENGTH] if marked else self.marks
+        return Revision(marks, max(self.counter + 1, int(now * 1000)))
 
 
 class Record(NamedTuple):
@@ -84,7 +84,7 @@ COMPONENTS = "components"  # The partition with a page for each worker that supe
 class Page(NamedTuple):
     """A named text in the history, such as one breaker's counts for one hour."""
 
-    shelf: str  # Up to 32 ASCII letters, digits and colons.
+    partition: str  # Up to 32 ASCII letters, digits and colons.
     name: str
     data: str | None  # None: there is no such page.
     expires: float = 0.0
@@ -145,7 +145,7 @@ class Store(ABC):
 
     @abstractmethod
     def pages(
-        self, shelves: Keys, names: Keys | None = None, limit: int | None = None
+        self, partitions: Keys, names: Keys | None = None, limit: int | None = None
     ) -> Sequence[Page]:
         """Return some partitions' pages, in no order: all, those with `names`, or `limit`."""
 
@@ -176,7 +176,7 @@ class Store(ABC):
 
 
 def new_mark() -> str:
-    return secrets.token_hex(MARK // 2)
+    return secrets.token_hex(MARK_LENGTH // 2)
 
 
 def check_format(found: int) -> None:

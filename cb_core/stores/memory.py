@@ -19,7 +19,7 @@ class MemoryStore(Store):
         self._records: dict[tuple[str, str], Record] = {}
         self._reports: dict[tuple[str, str], Report] = {}
         self._journal: dict[str, JournalEntry] = {}
-        self._shelves: dict[str, dict[str, Page]] = {}
+        self._partitions: dict[str, dict[str, Page]] = {}
         self.locked = per_process_lock()
         self._parking = MemoryParking(self._clock, self.locked)
 
@@ -92,31 +92,31 @@ class MemoryStore(Store):
                     del self._journal[entry.id]
 
     def pages(
-        self, shelves: Keys, names: Keys | None = None, limit: int | None = None
+        self, partitions: Keys, names: Keys | None = None, limit: int | None = None
     ) -> Sequence[Page]:
         with self.locked():
-            held = [self._shelves.get(shelf, {}) for shelf in shelves]
+            held = [self._partitions.get(partition, {}) for partition in partitions]
             wanted = (pages.get(n) for pages in held for n in (pages if names is None else names))
             return list(filter(None, wanted))[:limit]
 
     def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
         with self.locked():
             if expected:
-                found = self._shelves.get(expected.shelf, {}).get(expected.name)
+                found = self._partitions.get(expected.partition, {}).get(expected.name)
                 if expected.data != (found.data if found else None):
                     return False
             for page in pages:
-                shelf = self._shelves.setdefault(page.shelf, {})
-                shelf[page.name] = page
+                partition = self._partitions.setdefault(page.partition, {})
+                partition[page.name] = page
                 if page.data is None:
-                    del shelf[page.name]
+                    del partition[page.name]
             return True
 
     def prune_pages(self, now: float, mixed: Keys) -> None:
         with self.locked():
-            for key, pages in list(self._shelves.items()):
+            for key, pages in list(self._partitions.items()):
                 # Where all expire together, one page tells for the rest.
                 if key in mixed or any(page.expires <= now for page in islice(pages.values(), 1)):
-                    self._shelves[key] = {n: p for n, p in pages.items() if p.expires > now}
-                if not self._shelves[key]:
-                    del self._shelves[key]
+                    self._partitions[key] = {n: p for n, p in pages.items() if p.expires > now}
+                if not self._partitions[key]:
+                    del self._partitions[key]

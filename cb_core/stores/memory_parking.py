@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
 
-from cb_core.stores.parking import ParkStore, Pile, Row
+from cb_core.stores.parking import ParkStore, QueueStats, Row
 from cb_core.util.clock import Clock
 from cb_core.util.process import Locked
 
@@ -33,11 +33,11 @@ class MemoryParking(ParkStore):
         with self.locked():
             return sum(len(rows) for key, rows in self._queues.items() if key[0] == name)
 
-    def piles(self) -> Sequence[Pile]:
+    def stats(self) -> Sequence[QueueStats]:
         with self.locked():
             queues = {key: rows[:] for key, rows in self._queues.items() if rows}
         return [
-            Pile(*key, len(rows), min(row.parked_at for row in rows), rows[-1].place)
+            QueueStats(*key, len(rows), min(row.parked_at for row in rows), rows[-1].place)
             for key, rows in queues.items()
         ]
 

@@ -27,7 +27,7 @@ class Row(NamedTuple):
     call: str  # It never changes.
 
 
-class Pile(NamedTuple):
+class QueueStats(NamedTuple):
     """The size and age of a queue: one breaker's rows in one state."""
 
     name: str
@@ -54,7 +54,7 @@ class ParkStore(ABC):
     def count(self, name: str) -> int: ...
 
     @abstractmethod
-    def piles(self) -> Sequence[Pile]: ...
+    def stats(self) -> Sequence[QueueStats]: ...
 
     @abstractmethod
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
@@ -89,6 +89,6 @@ class ParkStore(ABC):
         """Tell whether the caller could roll back what it writes here."""
         return False
 
-    def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
+    def run_in_thread(self, work: Callable[[], T]) -> Awaitable[T]:
         """Do blocking work on this store without holding up a coroutine's event loop."""
         return in_thread(work)

@@ -79,8 +79,8 @@ class RedisStore(Store):
     def address(self) -> str | None:
         return self._server and f"{self._server} {self._tag}"
 
-    def _run(self, script: str, shelves: Keys = (), /, **given: object) -> list[str]:
-        keys = [*self._keys, *(f"{self._tag}:pages:{shelf}" for shelf in shelves)]
+    def _run(self, script: str, partitions: Keys = (), /, **given: object) -> list[str]:
+        keys = [*self._keys, *(f"{self._tag}:pages:{partition}" for partition in partitions)]
         reply = self._client.get().run(SCRIPTS[script], keys, given, only_reads=script in _READS)
         found, *rest = map(as_text, reply)
         base.check_format(int(found))
@@ -95,7 +95,7 @@ class RedisStore(Store):
                 client.close()
 
     def changes(self, since: Revision) -> Changes:
-        return _changes(self._run("changes", epoch=since.epoch, counter=str(since.counter)))
+        return _changes(self._run("changes", marks=since.marks, counter=str(since.counter)))
 
     def select(self, kinds: Keys, keys: Sequence[tuple[str, str]]) -> Changes:
         return _changes(self._run("select", kinds=kinds, fields=["\n".join(key) for key in keys]))
@@ -142,28 +142,28 @@ class RedisStore(Store):
         self._run("prune", now=repr(now), before=repr(before), keep=str(keep))
 
     def pages(
-        self, shelves: Keys, names: Keys | None = None, limit: int | None = None
+        self, partitions: Keys, names: Keys | None = None, limit: int | None = None
     ) -> Sequence[Page]:
-        reply, found = self._run("pages", shelves, names=names, limit=limit), []
+        reply, found = self._run("pages", partitions, names=names, limit=limit), []
         for number, name, value in zip(reply[::3], reply[1::3], reply[2::3], strict=True):
             expires, newline, data = value.partition("\n")
             data = data if newline else value
-            found.append(Page(shelves[int(number) - 1], name, data, _number(expires, 0)))
+            found.append(Page(partitions[int(number) - 1], name, data, _number(expires, 0)))
         return found
 
     def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
         expiries: dict[str, float] = {}
         for page in pages:
-            expiries[page.shelf] = max(expiries.get(page.shelf, 0), page.expires)
-        numbers = {shelf: number for number, shelf in enumerate(expiries, 1)}
+            expiries[page.partition] = max(expiries.get(page.partition, 0), page.expires)
+        numbers = {partition: number for number, partition in enumerate(expiries, 1)}
         reply = self._run(
             "write_pages",
             list(expiries),
             pages=[
-                (numbers[shelf], name, None if data is None else f"{expires!r}\n{data}")
-                for shelf, name, data, expires in pages
+                (numbers[partition], name, None if data is None else f"{expires!r}\n{data}")
+                for partition, name, data, expires in pages
             ],
-            expected=expected and (numbers[expected.shelf], expected.name, expected.data),
+            expected=expected and (numbers[expected.partition], expected.name, expected.data),
             lasts=list(map(repr, expiries.values())),
         )
         return bool(reply)
@@ -184,9 +184,9 @@ def _library_of(client: object) -> ModuleType:
 
 
 def _changes(reply: Sequence[str]) -> Changes:
-    epoch, counter, now, *rest = reply
+    marks, counter, now, *rest = reply
     records = [_record(field, value) for field, value in _pairs(rest) if "\n" in field]
-    return Changes(Revision(epoch, int(counter)), int(now) / 1000, records)
+    return Changes(Revision(marks, int(counter)), int(now) / 1000, records)
 
 
 def _server_of(client: Any) -> str | None:

@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Callable, Sequence
 
-from cb_core.stores.parking import ParkStore, Pile, Row, UnknownResultError
+from cb_core.stores.parking import ParkStore, QueueStats, Row, UnknownResultError
 from cb_core.stores.redis_connection import RedisConnection
 from cb_core.util.text import describe
 
@@ -119,12 +119,12 @@ class RedisParking(ParkStore):
     def count(self, name: str) -> int:
         return int(self._run("count", f"[{name}\n", f"({name}\v")[0][0])
 
-    def piles(self) -> Sequence[Pile]:
-        piles = []
+    def stats(self) -> Sequence[QueueStats]:
+        stats = []
         for first, last, size in self._run("stats"):
             name, state, oldest, _ = first.split("\n")
-            piles.append(Pile(name, state, int(size), float(oldest), last.split("\n")[2]))
-        return piles
+            stats.append(QueueStats(name, state, int(size), float(oldest), last.split("\n")[2]))
+        return stats
 
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
         return [_row(*found) for found in self._run("rows", f"{name}\n{state}", after, str(limit))]

@@ -4,7 +4,7 @@ Every script gets the same keys, and its arguments as one JSON object. Numbers t
 travel as text, because Lua would round them on the way out.
 """
 
-from cb_core.stores.base import EPOCH, FORMAT, MARK
+from cb_core.stores.base import FORMAT, MARK_LENGTH, MARKS_LENGTH
 
 KEYS = (
     "records",  # A hash: "kind\nname" to "version\nexpires\n=data", and the head's three fields.
@@ -68,7 +68,7 @@ _BODIES = {
     "changes": rf"""
 put(epoch) put(whole(counter)) put(whole(milliseconds()))
 local since = tonumber(given.counter)
-if since == 0 or counter < since or not epoch:find(given.epoch:sub(1, {MARK}), 1, true) then
+if since == 0 or counter < since or not epoch:find(given.marks:sub(1, {MARK_LENGTH}), 1, true) then
   put_fields(records, redis.call('HKEYS', records))
 elseif counter > since then
   put_fields(records, redis.call('ZRANGEBYSCORE', versions, '(' .. given.counter, '+inf'))
@@ -90,7 +90,7 @@ for _, record in ipairs(given.records) do
   local stored = redis.call('HGET', records, record[1])
   if (stored and stored:match('^%d+') or '0') ~= record[2] then return out end
 end
-if given.audit or epoch == '' then epoch = (given.mark .. epoch):sub(1, {EPOCH}) end
+if given.audit or epoch == '' then epoch = (given.mark .. epoch):sub(1, {MARKS_LENGTH}) end
 local version = whole(math.max(counter + 1, milliseconds()))
 redis.call('HSET', records, 'format', {FORMAT}, 'epoch', epoch, 'counter', version)
 for _, record in ipairs(given.records) do

@@ -48,7 +48,7 @@ class SQLiteStore(Store):
     def address(self) -> str:
         return str(self._path)
 
-    def _exists(self) -> bool:
+    def exists(self) -> bool:
         return self._path.exists()
 
     def parking(self) -> ParkStore:
@@ -136,7 +136,7 @@ class SQLiteStore(Store):
             )
 
     def pages(
-        self, shelves: Keys, names: Keys | None = None, limit: int | None = None
+        self, partitions: Keys, names: Keys | None = None, limit: int | None = None
     ) -> Sequence[Page]:
         with self._transaction() as (db, _):
             if not has_table(db, "breakerboard_page"):
@@ -146,7 +146,7 @@ class SQLiteStore(Store):
                 "WHERE shelf IN (SELECT value FROM json_each(:keys)) "
                 + ("" if names is None else "AND name IN (SELECT value FROM json_each(:names)) ")
                 + "LIMIT :n",
-                {"keys": json.dumps(shelves), "names": json.dumps(names), "n": limit or -1},
+                {"keys": json.dumps(partitions), "names": json.dumps(names), "n": limit or -1},
             )
             return [Page(*row) for row in rows]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cb_core.stores.parking import ParkStore, Pile, Row
+from cb_core.stores.parking import ParkStore, QueueStats, Row
 from cb_core.stores.sqlite_file import has_table, transaction
 from cb_core.util.clock import Clock
 
@@ -45,12 +45,12 @@ class SQLiteParking(ParkStore):
         found = self._read("SELECT count(*) FROM breakerboard_parked WHERE name = ?", name)
         return sum(count for (count,) in found)
 
-    def piles(self) -> Sequence[Pile]:
+    def stats(self) -> Sequence[QueueStats]:
         found = self._read(
             "SELECT name, state, count(*), min(parked_at), max(place) FROM breakerboard_parked "
             "GROUP BY name, state"
         )
-        return list(map(Pile._make, found))
+        return list(map(QueueStats._make, found))
 
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
         found = self._read(

@@ -116,7 +116,7 @@ class Lifecycle:
         if self.parent:
             self.parent.apply_orders()
         order = self._orders.get(self.plan.name, NO_ORDER)
-        is_new, self.order = order.edition > self.order.edition, order
+        is_new, self.order = order.timestamp > self.order.timestamp, order
         if is_new:
             self.reset()
 

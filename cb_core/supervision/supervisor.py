@@ -93,5 +93,5 @@ def _summary(lifecycle: Lifecycle) -> Mapping[str, Any]:
         "reason": lifecycle.gave_up,
         "last_error": lifecycle.last_error,
         "parent": lifecycle.parent.plan.name if lifecycle.parent else "",
-        "order": lifecycle.order.edition,
+        "order": lifecycle.order.timestamp,
     }

@@ -24,7 +24,7 @@ from cb_core.fleet import declarations, records
 from cb_core.fleet.fleet_circuit import FleetCircuit
 from cb_core.fleet.order import Order
 from cb_core.fleet.shed_rule import TERMS, StoredRule
-from cb_core.history import account, failure_groups, folding
+from cb_core.history import failure_groups, folding, layout
 from cb_core.http.routes import Routes
 from cb_core.parking.parked import Notes, Payload
 from cb_core.stores import json_fields
@@ -159,9 +159,9 @@ def page(read):
 
 
 def read_delta(fields):
-    told = account.Account("a")
-    told.take_in(fields)
-    return told.minutes, told.failures, told.spells
+    told = layout.Delta("a")
+    told.merge(fields)
+    return told.minutes, told.failures, told.intervals
 
 
 def read_notes(text):
@@ -177,11 +177,11 @@ READERS = {
     "rule": partial(StoredRule.read, "r1", offset=0),
     "Report": lambda text: records.WorkerReport.read(Report("a", "w", text, 0), 0),
     "JournalEntry": lambda text: records.HistoryEntry.read(JournalEntry("1", "a", 0, True, text)),
-    "minute": page(account.Totals.read),
-    "sparks": page(account.read_spark),
-    "spells": page(account.read_spells),
+    "minute": page(layout.Totals.read),
+    "sparks": page(layout.read_spark),
+    "spells": page(layout.read_intervals),
     "failures": page(failure_groups.read),
-    "head": page(folding.Head.read),
+    "head": page(folding.FoldState.read),
     "deltas": page(read_delta),
     records.ORDER: Order.read,
     "payload": Payload.read,
@@ -223,7 +223,7 @@ def leaves(value):
     """Return the numbers and texts in a reader's result, without copies and sums."""
     if isinstance(value, Window):
         value = value.buckets
-    elif isinstance(value, account.Totals):
+    elif isinstance(value, layout.Totals):
         value = value.counts, value.latency
     elif dataclasses.is_dataclass(value):
         kept = {field.name for field in dataclasses.fields(value)} - {"stored", "unreadable"}
@@ -294,10 +294,10 @@ def test_torn_text_and_noise_never_crash_a_reader(real, data, noise):
 
 @pytest.mark.parametrize("key", ["01", " 1", "1_0", "-1", "9" * 30])
 def test_a_numbered_key_must_be_a_plain_number_in_range(key):
-    assert attempt(account.Totals.read, {"latency": {"1": 2, key: 3}}) is REFUSED
+    assert attempt(layout.Totals.read, {"latency": {"1": 2, key: 3}}) is REFUSED
     assert attempt(read_delta, {"minutes": {key: {}}}) is REFUSED
 
 
 @pytest.mark.parametrize("row", [[1, 10**400, 0], [1, 0, 10**400]])
 def test_a_spark_too_large_to_draw_is_refused(row):
-    assert attempt(account.read_spark, {"minutes": [row]}) is REFUSED
+    assert attempt(layout.read_spark, {"minutes": [row]}) is REFUSED

@@ -106,8 +106,8 @@ class Wire(Store):
     def prune(self, now, before, keep):
         return self._ask("prune", now, before, keep)
 
-    def pages(self, shelves, names=None, limit=None):
-        return self._ask("pages", shelves, names, limit)
+    def pages(self, partitions, names=None, limit=None):
+        return self._ask("pages", partitions, names, limit)
 
     def write_pages(self, pages, expected=None):
         return self._ask("write_pages", pages, expected)

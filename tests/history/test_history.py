@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cb_core import CircuitOpenError, ConfigError
 from cb_core.circuit import latency
-from cb_core.history import account, failure_groups, folding
+from cb_core.history import failure_groups, folding, layout
 from cb_core.stores import MemoryStore
 from cb_core.stores.base import Page, Revision
 from tests.support.calls import Down, boom, fail, succeed
@@ -30,7 +30,7 @@ def counted(breakers, name="a", **options):
 
 
 def stored(store):
-    return [page for shelf in store._shelves.values() for page in shelf.values()]
+    return [page for partition in store._partitions.values() for page in partition.values()]
 
 
 @pytest.mark.parametrize("is_fleet", [False, True])
@@ -208,7 +208,7 @@ def test_no_round_handles_a_whole_backlog(make_registry, clock, monkeypatch):
     for _ in range(150):
         clock.advance(1)
         succeed(worker.get("a"))
-    assert len(store.pages([account.TOTALS])) == 1001
+    assert len(store.pages([layout.TOTALS])) == 1001
     assert max(sizes) < 400
 
 
@@ -251,21 +251,21 @@ def test_two_workers_that_fold_at_once_count_once(make_registry, clock, monkeypa
 def test_of_workers_that_find_a_turn_due_only_one_reads_the_deltas(
     make_registry, clock, monkeypatch
 ):
-    store, shelves = MemoryStore(clock), []
+    store, partitions = MemoryStore(clock), []
     worker, pages = make_registry(store), store.pages
     succeed(worker.get("a"))
     worker._worker().recorder.send()
 
     def racing(asked, *rest, **options):
         found = pages(asked, *rest, **options)
-        shelves.extend(asked)
-        if len(shelves) == 1:
+        partitions.extend(asked)
+        if len(partitions) == 1:
             folding.take_turn(store, clock.time(), 400, unless_within=15)
         return found
 
     monkeypatch.setattr(store, "pages", racing)
     folding.take_turn(store, clock.time(), 400, unless_within=15)
-    assert shelves.count(account.DELTAS) == 1
+    assert partitions.count(layout.DELTAS) == 1
 
 
 def test_a_backlog_is_folded_in_turns_and_slows_the_senders(make_registry, clock):
@@ -298,8 +298,8 @@ def test_a_store_without_history_still_serves_and_loses_nothing(make_registry, c
 )
 def test_a_damaged_page_is_reported_and_replaced(make_registry, clock, caplog, junk):
     store = MemoryStore(clock)
-    day = account.DAYS.shelf(account.DAYS.number(clock.time()))
-    store.write_pages([Page(shelf, "a", junk, 2e9) for shelf in (day, *account.MIXED[1:])])
+    day = layout.DAYS.partition(layout.DAYS.number(clock.time()))
+    store.write_pages([Page(partition, "a", junk, 2e9) for partition in (day, *layout.MIXED[1:])])
     breakers = make_registry(store)
     fail(breakers.get("a"))
     assert (counted(breakers), len(breakers.control.failures())) == ((1, 1), 1)

@@ -46,19 +46,19 @@ def test_select_gives_whole_kinds_and_single_records(store):
     assert not store.select([], []).records
 
 
-def test_another_epoch_or_an_older_copy_gets_everything(store):
+def test_another_marks_or_an_older_copy_gets_everything(store):
     store.write([Record("k", "a", "1")], [])
     now = store.changes(Revision()).revision
-    for since in (now._replace(epoch="other"), now._replace(counter=now.counter + 5)):
+    for since in (now._replace(marks="other"), now._replace(counter=now.counter + 5)):
         changes = store.changes(since)
         assert (len(changes.records), changes.revision.follows(since)) == (1, False)
 
 
-def test_only_an_audited_write_marks_the_epoch_and_no_version_comes_twice(store):
+def test_only_an_audited_write_marks_the_marks_and_no_version_comes_twice(store):
     first = store.write([Record("k", "a", "1")], [])
     second = store.write([], [entry("1")])
     third = store.write([], [entry("2", audit=True)])
-    assert first.epoch == second.epoch != third.epoch
+    assert first.marks == second.marks != third.marks
     assert third == store.changes(first).revision
     assert third.follows(first)
     assert not second._replace(counter=third.counter + 1).follows(third)
@@ -141,10 +141,12 @@ def test_reports_are_found_by_name(store):
     assert (list(store.reports(5, [])), list(store.reports(10, ["a"]))) == ([], [])
 
 
-def test_pages_are_found_by_shelf_and_name(store, connect):
+def test_pages_are_found_by_partition_and_name(store, connect):
     later = time.time() + 1000
     pages = [
-        Page(shelf, name, f"{shelf}\n{name}", later) for shelf in "xy" for name in ("pay", "páy")
+        Page(partition, name, f"{partition}\n{name}", later)
+        for partition in "xy"
+        for name in ("pay", "páy")
     ]
     assert not store.pages(["x"])
     assert store.write_pages(pages)

@@ -8,7 +8,7 @@ import redis
 from django.db import connections, transaction
 
 from cb_core import RESTART, ComponentUnavailableError, ConfigError, ParkError, Replayed, cli
-from cb_core.stores.parking import Pile, Row
+from cb_core.stores.parking import QueueStats, Row
 from cb_django.store import OrmStore
 from tests.support import servers
 from tests.support.mail import Mail, Resource
@@ -23,7 +23,7 @@ def row(number, name="pay", state="waiting", **fields):
 
 def test_rows_are_kept_in_queues_and_in_order(connect):
     store = connect().parking()
-    assert (store.piles(), store.count("pay"), store.get("0" * 32)) == ([], 0, None)
+    assert (store.stats(), store.count("pay"), store.get("0" * 32)) == ([], 0, None)
     rows = [
         row(11),
         row(9),
@@ -38,11 +38,11 @@ def test_rows_are_kept_in_queues_and_in_order(connect):
     assert other.rows("pay", "waiting", "", 2) == [row(9), row(10)]
     assert other.rows("pay", "waiting", row(10).place, 2) == [row(11)]
     assert (other.count("pay"), other.get(rows[-1].id)) == (4, rows[-1])
-    assert sorted(other.piles())[:2] == [
-        Pile("pay", "dead", 1, 1e9 - 4, row(4).place),
-        Pile("pay", "waiting", 3, 1e9 - 11, row(11).place),
+    assert sorted(other.stats())[:2] == [
+        QueueStats("pay", "dead", 1, 1e9 - 4, row(4).place),
+        QueueStats("pay", "waiting", 3, 1e9 - 11, row(11).place),
     ]
-    assert len(other.piles()) == 4
+    assert len(other.stats()) == 4
     assert other.now() > 1e9
 
 
@@ -56,7 +56,7 @@ def test_a_row_is_replaced_by_its_next_version_only(connect):
     assert store.rows("pay", "dead", "", 5) == [moved]
     assert store.rows("pay", "waiting", "", 5) == [row(2)]
     assert store.delete([row(1).id, row(2).id, row(3).id]) == 2
-    assert store.piles() == []
+    assert store.stats() == []
 
 
 def test_racing_replayers_deliver_each_call_once(connect, make_registry):

@@ -29,9 +29,9 @@ DELTAS = "deltas"  # What workers have sent and nobody has folded,
 RECEIPTS = "receipts"  # and the number of each worker's last delta.
 SPARKS = "sparks"  # A breaker's last minutes, for its sparkline.
 FAILURES = "failures"
-SPELLS = "spells"  # When a breaker was open or forced.
+INTERVALS = "spells"  # When a breaker was open or forced.
 TOTALS = "totals"  # All time, by metrics label.
-MIXED = (HEAD, DELTAS, RECEIPTS, SPARKS, FAILURES, SPELLS, TOTALS, COMPONENTS)
+MIXED = (HEAD, DELTAS, RECEIPTS, SPARKS, FAILURES, INTERVALS, TOTALS, COMPONENTS)
 
 
 class Tier(NamedTuple):
@@ -44,7 +44,7 @@ class Tier(NamedTuple):
     def number(self, moment: float) -> int:
         return int(moment // self.step)
 
-    def shelf(self, number: int) -> str:
+    def partition(self, number: int) -> str:
         return f"{self.unit}:{number}"
 
     def expires(self, number: int) -> float:
@@ -71,11 +71,11 @@ class Totals:
         return cls(json_fields.read_counts(fields), json_fields.read_latency(fields))
 
 
-Spells = dict[str, list[intervals.Spell]]
+IntervalsByKind = dict[str, list[intervals.Interval]]
 Spark = dict[int, tuple[int, int]]  # Each minute's good and bad calls.
 
 
-def read_spells(fields: Mapping[str, Any]) -> Spells:
+def read_intervals(fields: Mapping[str, Any]) -> IntervalsByKind:
     return {
         kind: [(a, b) for a, b in json_fields.rows(fields, kind, 2)] for kind in intervals.KINDS
     }
@@ -94,26 +94,26 @@ def read_spark(fields: Mapping[str, Any]) -> Spark:
         raise ValueError("its minutes are of the wrong type") from None
 
 
-class Account:
+class Delta:
     """What has happened to one breaker and is not folded yet."""
 
     def __init__(self, label: str) -> None:
         self.label = label  # For metrics: its name, or its group's.
         self.minutes: defaultdict[int, Totals] = defaultdict(Totals)
         self.failures: failure_groups.Groups = {}
-        self.spells: Spells = {}
+        self.intervals: IntervalsByKind = {}
 
-    def add_spells(self, kind: str, more: list[intervals.Spell]) -> None:
+    def add_intervals(self, kind: str, more: list[intervals.Interval]) -> None:
         if more:
-            joined = intervals.joined([*self.spells.get(kind, ()), *more])
-            self.spells[kind] = joined[-intervals.MOST :]
+            joined = intervals.joined([*self.intervals.get(kind, ()), *more])
+            self.intervals[kind] = joined[-intervals.MOST :]
 
     def write(self) -> dict[str, Any]:
         minutes = {minute: totals.write() for minute, totals in self.minutes.items()}
         failures = {"failures": failure_groups.write(self.failures)} if self.failures else {}
-        return {"label": self.label, "minutes": minutes, **failures, **self.spells}
+        return {"label": self.label, "minutes": minutes, **failures, **self.intervals}
 
-    def take_in(self, fields: Mapping[str, Any]) -> None:
+    def merge(self, fields: Mapping[str, Any]) -> None:
         minutes = json_fields.get(fields, "minutes", dict, {})
         for minute in minutes:
             more = Totals.read(json_fields.get(minutes, minute, dict, {}))
@@ -122,8 +122,8 @@ class Account:
             for key, seen in failure_groups.read(fields).items():
                 failure_groups.add(self.failures, key, seen)
         if not fields.keys().isdisjoint(intervals.KINDS):
-            for kind, entry in read_spells(fields).items():
-                self.add_spells(kind, entry)
+            for kind, entry in read_intervals(fields).items():
+                self.add_intervals(kind, entry)
 
 
 def read_page(page: Page | None, read: Callable[[Mapping[str, Any]], T]) -> T:
@@ -134,6 +134,6 @@ def read_page(page: Page | None, read: Callable[[Mapping[str, Any]], T]) -> T:
         except ValueError as error:
             log.error(
                 "The history's page %s of %s is damaged: %s. It is skipped.",
-                *(quoted(page.name), page.shelf, scrub(str(error)).rstrip(".")),
+                *(quoted(page.name), page.partition, scrub(str(error)).rstrip(".")),
             )
     return read({})
