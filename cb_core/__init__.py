@@ -1,12 +1,12 @@
 """Circuit breakers that an operator can see and switch in every worker."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
 from cb_core.calls.breaker import Breaker
 from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
 from cb_core.config.priorities import priority
+from cb_core.control import Control
+from cb_core.control.components import ComponentStatus, ComponentWorker
+from cb_core.control.reports import FailureGroup
 from cb_core.errors import (
     BulkheadFullError,
     CallTimeoutError,
@@ -31,31 +31,15 @@ from cb_core.events import (
 from cb_core.fleet.records import HistoryEntry, Mode
 from cb_core.fleet.shed_rule import Rule
 from cb_core.guards.last_good import last_good
+from cb_core.history.availability import Availability
 from cb_core.parking.park import Parked, idempotency_key, park
 from cb_core.parking.parked import Backlog, ParkedCall
 from cb_core.registry import Registry
+from cb_core.replay.replayed import Replayed
 from cb_core.runtime.permit import Permit
 from cb_core.runtime.status import Status, WorkerStatus
 from cb_core.supervision.component import Component
 from cb_core.supervision.plan import ESCALATE, RESTART, RESUME, STOP
-
-if TYPE_CHECKING:
-    from cb_core.control import (
-        Availability,
-        ComponentStatus,
-        ComponentWorker,
-        Control,
-        FailureGroup,
-        Replayed,
-    )
-else:
-
-    def __getattr__(name: str) -> object:
-        """Load `Control` and the types of its results on demand, since most workers never do."""
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module("cb_core.control"), name)
-
 
 __all__ = [
     "ESCALATE",

@@ -14,7 +14,7 @@ class BreakerboardConfig(AppConfig):
     def ready(self) -> None:
         from cb_django import checks, internals, routes, sqlite_retry
 
-        operator_page_finders.add(routes.operators_paths)
+        operator_page_finders.add(routes.operator_paths)
         connection_created.connect(sqlite_retry.install)
         for connection in connections.all(initialized_only=True):
             sqlite_retry.install(connection)

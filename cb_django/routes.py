@@ -44,7 +44,7 @@ def _forget_urls(**kwargs: object) -> None:
     _static_and_login_urls.cache_clear()
 
 
-def operators_paths(app: object) -> PathTest | None:
+def operator_paths(app: object) -> PathTest | None:
     """The same by path, for the WSGI middleware, if `app` is Django."""
     return _is_operator_path if isinstance(app, BaseHandler) else None
 

@@ -18,7 +18,7 @@ from cb_core.dashboard import monitoring
 from cb_core.dashboard.request import LIVE_HEADER, PATHS, DashboardRequest, templates
 from cb_core.http.routes import operator_page_finders
 from cb_core.registry.base import BaseRegistry
-from cb_flask.routes import OPERATORS, operators_paths
+from cb_flask.routes import OPERATOR_PAGE, operator_paths
 
 Authorize = Callable[[str], object]
 
@@ -54,14 +54,14 @@ def blueprint(breakers: BaseRegistry, authorize: Authorize | None) -> Blueprint:
 def _as_operator_view(view: Any) -> Any:
     """Mark a view so that no route breaker or rule can lock operators out of it."""
     update_wrapper(view, view.func)  # Extensions such as Flask-WTF read a view's name.
-    setattr(view, OPERATORS, True)
+    setattr(view, OPERATOR_PAGE, True)
     return view
 
 
 def _check_app(state: BlueprintSetupState) -> None:
     if not state.app.secret_key:
         raise ConfigError("The dashboard needs the app's SECRET_KEY, to protect its forms.")
-    operator_page_finders.add(operators_paths)
+    operator_page_finders.add(operator_paths)
 
 
 def _add_security_headers(response: Response) -> Response:

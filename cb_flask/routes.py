@@ -18,7 +18,7 @@ _globals: Callable[[], object] = cast(Any, g)._get_current_object
 
 _OWNER = "breakerboard.owner"  # In the environ: the id of the `g` that admitted the request.
 _CALL = "breakerboard.call"  # In the environ: the request's route call.
-OPERATORS = "breakerboard_operators"  # An attribute of the dashboard's views.
+OPERATOR_PAGE = "breakerboard_operators"  # An attribute of the dashboard's views.
 
 
 def install(app: Flask, routes: Routes) -> None:
@@ -39,14 +39,14 @@ def install(app: Flask, routes: Routes) -> None:
 def is_operator_page(app: Flask, endpoint: str) -> bool:
     """Tell whether an operator may need this view to reach the switches."""
     login = getattr(getattr(app, "login_manager", None), "login_view", None)  # Flask-Login's.
-    return endpoint in ("static", login) or hasattr(app.view_functions.get(endpoint), OPERATORS)
+    return endpoint in ("static", login) or hasattr(app.view_functions.get(endpoint), OPERATOR_PAGE)
 
 
-def operators_paths(app: object) -> PathTest | None:
+def operator_paths(app: object) -> PathTest | None:
     """The same by path, for the WSGI middleware, if `app` is a Flask app with the dashboard."""
     if not isinstance(app, Flask):
         return None
-    has_dashboard = any(hasattr(view, OPERATORS) for view in app.view_functions.values())
+    has_dashboard = any(hasattr(view, OPERATOR_PAGE) for view in app.view_functions.values())
     return partial(_is_operator_path, app) if has_dashboard else None
 
 

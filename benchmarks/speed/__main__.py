@@ -19,11 +19,13 @@ import django
 from django.conf import settings
 from django.core.management import call_command
 
-from benchmarks.speed import calls, imports, memory, web
+import cb_core
+from benchmarks.speed import calls, imports, memory, web, workers
 from benchmarks.speed.peers import peers
 from benchmarks.speed.turns import FLOOR, OURS, Rounds, ratio
 from cb_core import Registry
 from cb_django import breakers
+from tests.support import releases
 
 FASTEST = "circuitbreaker"
 FLAT = 1.1  # Times the memory, and
@@ -75,6 +77,18 @@ def import_figures() -> Iterator[Figure]:
     yield against(FASTEST, times, 2.0, 1.3)
 
 
+def worker_figures(folder: Path) -> Iterator[Figure]:
+    """Against the first release, from the repository's history."""
+    (first := folder / "first-release").mkdir()
+    sources = (Path(cb_core.__file__).parents[1], releases.unpack(first))
+    now, then = (workers.cpu_share(each, Path(tempfile.mkdtemp(dir=folder))) for each in sources)
+    print(f"\n100 breakers, each called once a second: {now:.1%} of a core, from {then:.1%}")
+    yield Figure("of the first release's", now / then, 0.5, 0.25)
+    now, then = map(workers.slowest_call, sources)
+    print(f"\nslowest call, 1,000 breakers in memory: {now * 1e3:.0f} ms, from {then * 1e3:.0f} ms")
+    yield Figure("of the first release's", now / then, 0.1, None)
+
+
 def web_figures(folder: Path) -> Iterator[Figure]:
     with web.server(folder) as port:
         for scene in ("adapter", "django", "flask"):
@@ -112,6 +126,7 @@ def main(folder: Path, wanted: list[str]) -> int:
     parts = {
         "calls": call_figures(),
         "import": import_figures(),
+        "workers": worker_figures(folder),
         "web": web_figures(folder),
         "memory": memory_figures(folder),
     }

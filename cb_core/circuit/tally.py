@@ -49,6 +49,10 @@ class Tally(NamedTuple):
         window = self.window.add(counts, now, policy.window, buckets[0])
         burst = self.burst.add(counts, now, trip_rules.burst_span(policy), buckets[1])
         gap = now - self.last_call
+        if counts.calls > 1 and outcome.started < now:  # A batch that was spread over that time.
+            gap = max(
+                outcome.started - self.last_call, (now - outcome.started) / (counts.calls - 1)
+            )
         pause = max(gap, self.pause / 2) if gap <= policy.window else 0.0
         if not outcome.is_failure:
             last_bad = now if counts.slow or counts.failures else self.last_bad

@@ -2,23 +2,10 @@
 
 from typing import Protocol
 
-from cb_core.control.components import Components, ComponentStatus, ComponentWorker
+from cb_core.control.components import Components
 from cb_core.control.parking import Parking
-from cb_core.control.reports import FailureGroup
 from cb_core.control.shedding import Shedding
 from cb_core.control.switches import Switches
-from cb_core.history.availability import Availability
-from cb_core.replay.replayed import Replayed
-
-__all__ = [
-    "Availability",
-    "ComponentStatus",
-    "ComponentWorker",
-    "Control",
-    "FailureGroup",
-    "HasControl",
-    "Replayed",
-]
 
 
 class Control(Switches, Shedding, Parking, Components):
@@ -28,5 +15,4 @@ class Control(Switches, Shedding, Parking, Components):
 class HasControl(Protocol):
     """A `Registry`, Django's `breakers` or the Flask extension."""
 
-    @property
-    def control(self) -> Control: ...
+    control: Control

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from uuid import uuid4
 from weakref import WeakValueDictionary
@@ -12,6 +12,7 @@ from cb_core.calls.breaker import Breaker
 from cb_core.calls.catalog import Catalog
 from cb_core.calls.site import SHUT, BreakerRef, CallSite
 from cb_core.config.declaration import NO_DECLARATION, TIMEOUT, Declaration
+from cb_core.control import Control
 from cb_core.errors import ConfigError
 from cb_core.events.listeners import Listener, Listeners, note_a_listener
 from cb_core.runtime.options import CallOptions, read_options
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from requests import PreparedRequest
     from requests.adapters import BaseAdapter
 
-    from cb_core.control import Control
     from cb_core.requests import BreakerAdapter
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,6 +43,7 @@ _by_token: WeakValueDictionary[str, "BaseRegistry"] = WeakValueDictionary()
 class BaseRegistry(ABC):
     def __init__(self) -> None:
         self._catalog = Catalog()
+        self.control = Control(self._worker, self._catalog)
         self._listeners = Listeners()
         self._refs: dict[str, BreakerRef] = {}
         self._declarations: dict[str, Declaration] = {}
@@ -50,13 +51,6 @@ class BaseRegistry(ABC):
         self._overrides: list[Override] = []
         self._token = uuid4().hex
         _by_token[self._token] = self
-
-    @cached_property
-    def control(self) -> "Control":
-        """See and switch the breakers. Most workers never do, so its code is loaded on demand."""
-        from cb_core.control import Control
-
-        return Control(self._worker, self._catalog)
 
     @overload
     def protect(self, name: F, /) -> F: ...

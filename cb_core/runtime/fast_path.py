@@ -38,6 +38,7 @@ class FastPath(Generic[S]):
 
     __slots__ = (
         "admits_until",
+        "began",
         "durations",
         "ended",
         "failures",
@@ -62,7 +63,8 @@ class FastPath(Generic[S]):
         self.until = -inf  # The same, and the call has no guard to pass either.
         self.refuses_until = -inf
         self.durations: list[float] = []  # Of successes.
-        self.ended = -inf  # When the newest success did.
+        self.ended = -inf  # When the newest success did,
+        self.began = inf  # and about when the oldest did, if the sync has left them to wait.
         self.failures: list[Failure] = []  # That cannot open the circuit. Used under the lock.
         self.refused: list[float] = []  # Their times.
         self.slow = inf  # A success that took longer is counted at once,

@@ -34,6 +34,7 @@ from cb_core.util.values import YEAR
 
 FAST_PATH_SECONDS = 1.0  # How long buffered calls may wait to be counted while more keep coming.
 BUFFERED_FAILURES = 32
+QUIET_CALLS = 10  # Fewer successes than this may wait for the next report to be counted.
 ABANDONED_SECONDS = 3600.0  # A circuit that nobody has probed for this long may be dropped.
 _CIRCUIT_MODES = (Mode.AUTO, Mode.SHADOW)  # The modes in which the circuit runs.
 
@@ -356,6 +357,16 @@ class BreakerState:
         with self.context.locked():
             self._count_buffered(self.fast_path)
 
+    def drain_unless_quiet(self) -> None:
+        """A few successes cost as much to count as a thousand, so let them add up."""
+        path = self.fast_path
+        path.began = min(path.began, path.ended) if path.durations else inf
+        # They count as of the newest, which must move none by more than a twelfth of the window.
+        longest = min(HEARTBEAT_SECONDS, self.policy.window / 12)
+        is_few = len(path.durations) < QUIET_CALLS and not (path.failures or path.refused)
+        if not is_few or self._member.tally.run or self.context.now() - path.began >= longest:
+            self.drain()
+
     def renew_fast_path(self, until: float) -> None:
         """Keep an open fast path open, now that the store has been read. Call it under the lock."""
         path = self.fast_path
@@ -428,7 +439,8 @@ class BreakerState:
             last = failures.pop() if is_last else None
             durations += [failure.duration for failure in failures]
             counts = self.meter.calls(durations, path.ended, self.policy, len(failures))
-            self._step(path.ticket, Outcome(counts, path.ended, path.ended, 0, chance.random()))
+            began, path.began = min(path.began, path.ended), inf
+            self._step(path.ticket, Outcome(counts, began, path.ended, 0, chance.random()))
             if last:
                 counts = self.meter.calls([last.duration], last.ended, self.policy, 1)
                 self._step(path.ticket, Outcome(counts, last.started, last.ended))

@@ -43,6 +43,7 @@ class StateTable:
         self._view = view
         self._layers = layers
         self._service = service
+        self._activity = 0  # Of all the breakers, at the last renewal.
 
     def declare(self, name: str, declaration: Declaration = NO_DECLARATION) -> BreakerState:
         """Return the name's state, which from now on is never dropped."""
@@ -98,25 +99,27 @@ class StateTable:
                 # Look again just after the verdict that may be coming.
                 context.sync.wake_at(fleet.polled_at + (ANSWERED + 0.2) * context.sync.interval)
 
-    def drain(self) -> bool:
-        """Count the calls in every fast path's buffers, and tell whether there were any."""
-        states = list(self._states.values())
-        used = [each for each in states if each.fast_path.durations or each.fast_path.refused]
-        for state in used:
-            state.drain()
-        return bool(used)
+    def drain(self) -> None:
+        """Count the calls in every fast path's buffers."""
+        for state in list(self._states.values()):
+            if state.fast_path.durations or state.fast_path.refused:
+                state.drain()
 
     def renew_fast_paths(self) -> bool:
         """Spare a quiet breaker's next call the general path. Tell whether any calls were made."""
-        context, were_used = self._context, self.drain()
+        context, states, before = self._context, list(self._states.values()), self._activity
+        for state in states:
+            if state.fast_path.durations or state.fast_path.refused:
+                state.drain_unless_quiet()
+        self._activity = sum(each.meter.activity + len(each.fast_path.durations) for each in states)
         # Only the general path notices a rule that begins to apply, or a priority block.
         if not (context.rules or priorities.blocks_are_used) and self.is_current():
             with context.locked():
                 now = context.now()
                 until = min(context.sync.trusted_until(now), now + FAST_PATH_SECONDS)
-                for state in self._states.values():
+                for state in states:
                     state.renew_fast_path(until)
-        return were_used
+        return self._activity != before
 
     def note_interval(self, name: str, kind: str, start: float, end: float) -> None:
         state = self._states.get(name)

@@ -13,7 +13,12 @@ from tests.django.routed_urls import ran
 from tests.support.calls import Blocked, Down
 from tests.support.wsgi import call
 
-OPERATORS = ["/de/back-office/login/", "/en/back-office/login/", "/sign-in/", "/static/admin.css"]
+OPERATOR_PAGE = [
+    "/de/back-office/login/",
+    "/en/back-office/login/",
+    "/sign-in/",
+    "/static/admin.css",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +123,7 @@ def test_no_pattern_locks_the_operator_out(breakers, routes, admin_client, clien
     routes({"/shop/*": "site", pattern: "site"})
     breakers.control.force_open("site")
     assert client.get("/shop/200").status_code == 503
-    assert [client.get(url).status_code for url in OPERATORS] == [200] * 4
+    assert [client.get(url).status_code for url in OPERATOR_PAGE] == [200] * 4
     assert admin_client.get("/en/back-office/cb_django/circuitbreaker/").status_code == 200
 
 
@@ -131,7 +136,7 @@ def test_the_wsgi_middleware_runs_around_django(breakers, settings):
     statuses = [call(app, f"/shop/{how}")[0][:3] for how in ("200", "refused", "raise")]
     assert (statuses, counts(breakers)) == (["200", "503", "500"], (2, 1, 0))
     breakers.control.force_open("site")
-    assert [call(app, url)[0][:3] for url in ("/shop/200", *OPERATORS)] == ["503", *["200"] * 4]
+    assert [call(app, url)[0][:3] for url in ("/shop/200", *OPERATOR_PAGE)] == ["503", *["200"] * 4]
 
 
 @pytest.mark.django_db(transaction=True)
