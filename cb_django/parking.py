@@ -14,7 +14,7 @@ from django.db.models import Count, Max, Min, QuerySet
 
 from cb_core.errors import StoreError
 from cb_core.stores.busy import describe_store_error
-from cb_core.stores.parking import NO_ID, ParkStore, Pile, Row, UnknownResultError
+from cb_core.stores.parking import NO_ID, ParkStore, QueueStats, Row, UnknownResultError
 from cb_core.util import event_loops
 from cb_django.connection import CLOCKS, Connection
 from cb_django.routing import Database
@@ -113,16 +113,16 @@ class OrmParking(ParkStore):
 
         return self._run(count, seconds=CALLER_SECONDS)
 
-    def piles(self) -> Sequence[Pile]:
+    def stats(self) -> Sequence[QueueStats]:
         figures = (Min("name"), Count("*"), Min("parked_at"), Max("place"))
         groups = self._table().values_list("name_key", "state")
         found = groups.annotate(**{f"figure{n}": each for n, each in enumerate(figures)})
         rows = self._run(lambda _: list(found.all()))
-        return [Pile(name, state, *rest) for _, state, name, *rest in rows]
+        return [QueueStats(name, state, *rest) for _, state, name, *rest in rows]
 
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
-        pile = self._table().filter(name_key=hashed(name), state=state, place__gt=after)
-        page = pile.order_by("place").values_list(*_COLUMNS)[:limit]
+        queue = self._table().filter(name_key=hashed(name), state=state, place__gt=after)
+        page = queue.order_by("place").values_list(*_COLUMNS)[:limit]
         return self._run(lambda _: list(map(Row._make, page.all())))
 
     def get(self, id: str) -> Row | None:
@@ -162,11 +162,15 @@ class OrmParking(ParkStore):
 
     def is_in_transaction(self) -> bool:
         connection = connections[self._database.alias]
-        if blocks := connection.atomic_blocks:
-            return not all(getattr(block, "_from_testcase", False) for block in blocks)
-        return _is_in_transaction(connection)
+        if not connection.in_atomic_block:
+            return _is_in_transaction(connection)
+        try:  # Django allows a durable block inside no other block but a TestCase's own.
+            with transaction.atomic(connection.alias, savepoint=False, durable=True):
+                return False
+        except RuntimeError:
+            return True
 
-    def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
+    def run_in_thread(self, work: Callable[[], T]) -> Awaitable[T]:
         if event_loops.running() == "asyncio":
             return sync_to_async(work)()  # On the thread that has the request's connection.
 
@@ -185,7 +189,7 @@ def _once(
     *,
     several_writes: bool,
 ) -> T:
-    in_transaction, was_doomed = _is_in_transaction(connection), connection.needs_rollback
+    in_transaction, needed_rollback = _is_in_transaction(connection), connection.needs_rollback
     try:
         connection.validate_no_broken_transaction()
         # In the caller's transaction, a savepoint keeps a failure here from breaking it.
@@ -197,7 +201,7 @@ def _once(
             with suppress(Error):
                 connection.close()
             raise _ConnectionLostError(describe_store_error(error)) from None
-        if in_transaction and connection.needs_rollback and not was_doomed:
+        if in_transaction and connection.needs_rollback and not needed_rollback:
             _make_the_commit_fail(connection)
             raise StoreError(
                 f"{describe_store_error(error)}; the open transaction is lost"
@@ -265,15 +269,11 @@ def _delete(connection: BaseDatabaseWrapper, ids: Sequence[str]) -> int:
 
 
 @contextmanager
-def like_a_request() -> Iterator[None]:
-    """No request ends in a replayer, so nothing else would drop a connection that has broken."""
+def closing_broken_connections() -> Iterator[None]:
+    """Drop broken connections as the end of a request does, since a replayer has none."""
     try:
         yield
     finally:
         for connection in connections.all(initialized_only=True):
-            _drop_if_broken(connection)
-
-
-def _drop_if_broken(connection: BaseDatabaseWrapper) -> None:
-    if connection.errors_occurred and not connection.in_atomic_block:
-        connection.close_if_unusable_or_obsolete()
+            if connection.errors_occurred and not connection.in_atomic_block:
+                connection.close_if_unusable_or_obsolete()

@@ -35,6 +35,7 @@ from cb_core.util.values import YEAR
 
 FAST_PATH_SECONDS = 1.0  # How long buffered calls may wait to be counted while more keep coming.
 BUFFERED_FAILURES = 32
+QUIET_CALLS = 10  # Fewer successes than this may wait for the next report to be counted.
 ABANDONED_SECONDS = 3600.0  # A circuit that nobody has probed for this long may be dropped.
 _CIRCUIT_MODES = (Mode.AUTO, Mode.SHADOW)  # The modes in which the circuit runs.
 
@@ -135,9 +136,9 @@ class BreakerState:
             self._fleet, member = fleet, self._member
             if not self.policy.shared:
                 fleet = NO_FLEET
-            is_asked = fleet.is_closed and fleet.ask != member.fleet.ask
+            is_polled = fleet.is_closed and fleet.poll_id != member.fleet.poll_id
             after = member.follow(self._circuit, fleet, self.policy)
-            if self.meter.activity and (is_asked or after.generation != self._circuit.generation):
+            if self.meter.activity and (is_polled or after.generation != self._circuit.generation):
                 self.news += 1
             self._take((after, None))
 
@@ -207,7 +208,7 @@ class BreakerState:
                 transition = None  # The fleet announces its own.
                 if isinstance(answer, Ticket):
                     if lease := self.context.probes.claim(self.name):
-                        self._member.probes[answer] = (self._fleet.phase, lease)
+                        self._member.probes[answer] = (self._fleet.transition_id, lease)
                     else:
                         after, _, answer = machine.admit(circuit, policy, now, may_probe=False)
             self._take((after, transition))
@@ -390,6 +391,16 @@ class BreakerState:
         with self.context.locked():
             self._count_buffered(self.fast_path)
 
+    def drain_unless_quiet(self) -> None:
+        """A few successes cost as much to count as a thousand, so let them add up."""
+        path = self.fast_path
+        path.began = min(path.began, path.ended) if path.durations else inf
+        # They count as of the newest, which must move none by more than a twelfth of the window.
+        longest = min(HEARTBEAT_SECONDS, self.policy.window / 12)
+        is_few = len(path.durations) < QUIET_CALLS and not (path.failures or path.refused)
+        if not is_few or self._member.tally.run or self.context.now() - path.began >= longest:
+            self.drain()
+
     def renew_fast_path(self, until: float) -> None:
         """Keep an open fast path open, now that the store has been read. Call it under the lock."""
         path = self.fast_path
@@ -464,7 +475,8 @@ class BreakerState:
             last = failures.pop() if is_last else None
             durations += [failure.duration for failure in failures]
             counts = self.meter.calls(durations, path.ended, self.policy, len(failures))
-            self._step(path.ticket, Outcome(counts, path.ended, path.ended, 0, chance.random()))
+            began, path.began = min(path.began, path.ended), inf
+            self._step(path.ticket, Outcome(counts, began, path.ended, 0, chance.random()))
             if last:
                 counts = self.meter.calls([last.duration], last.ended, self.policy, 1)
                 self._step(path.ticket, Outcome(counts, last.started, last.ended))
@@ -511,7 +523,7 @@ class BreakerState:
                 reset=self._settings.reset,
                 declared=self.declared.fields if self.made_at_run_time else None,
                 tally=member.tally if self._is_in_fleet() else None,
-                era=member.era,
+                last_closing=member.last_closing,
                 slots=self.slots_in_use(),
                 origins=origins if self.made_at_run_time else Origins(origins.allows),
                 options=self.declared.options,

@@ -27,8 +27,8 @@ class Row(NamedTuple):
     call: str  # It never changes.
 
 
-class Pile(NamedTuple):
-    """One breaker's rows in one state."""
+class QueueStats(NamedTuple):
+    """The size and age of a queue: one breaker's rows in one state."""
 
     name: str
     state: str
@@ -54,11 +54,11 @@ class ParkStore(ABC):
     def count(self, name: str) -> int: ...
 
     @abstractmethod
-    def piles(self) -> Sequence[Pile]: ...
+    def stats(self) -> Sequence[QueueStats]: ...
 
     @abstractmethod
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
-        """Return the first rows of a pile whose place is after `after`, in order."""
+        """Return the first rows of a queue whose place is after `after`, in order."""
 
     @abstractmethod
     def get(self, id: str) -> Row | None: ...
@@ -82,14 +82,13 @@ class ParkStore(ABC):
         """Return once the store could take a row. It runs on a thread of its own."""
         self.delete([NO_ID])
 
-    def check_caller(self) -> None:
+    def check_caller(self) -> None:  # noqa: B027
         """Raise `StoreError` if this caller must not park here."""
-        return
 
     def is_in_transaction(self) -> bool:
         """Tell whether the caller could roll back what it writes here."""
         return False
 
-    def off_the_loop(self, work: Callable[[], T]) -> Awaitable[T]:
-        """Do work on this store for a coroutine."""
+    def run_in_thread(self, work: Callable[[], T]) -> Awaitable[T]:
+        """Do blocking work on this store without holding up a coroutine's event loop."""
         return in_thread(work)

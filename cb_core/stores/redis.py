@@ -1,6 +1,5 @@
 """A store in Redis or Valkey, shared by every process that can reach it."""
 
-import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,17 +9,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from cb_core.errors import ConfigError
-from cb_core.stores.base import (
-    Changes,
-    JournalEntry,
-    Page,
-    Record,
-    Report,
-    Revision,
-    Store,
-    check_format,
-    new_mark,
-)
+from cb_core.stores import base
+from cb_core.stores.base import Changes, JournalEntry, Keys, Page, Record, Report, Revision, Store
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.redis_connection import RedisConnection
 from cb_core.stores.redis_parking import RedisParking, as_text
@@ -55,15 +45,16 @@ class RedisStore(Store):
         if isinstance(server, str):
             url = RedisUrl(server)
             if prefix is not None and url.prefix is not None:
-                raise ConfigError("The Redis store's prefix is given twice.")
+                raise ConfigError(
+                    "The Redis store's prefix is given twice. Remove it from the URL."
+                )
             prefix, self._where = url.prefix if prefix is None else prefix, f" {url.place}"
             connection = partial(RedisConnection, url.library, url.connect, is_ours=True)
             self._server = _server_of(url.connect())
         else:
             self._where = ""
-            connection = partial(
-                RedisConnection, _library_of(server), lambda: server, is_ours=False
-            )
+            library = _library_of(server)
+            connection = partial(RedisConnection, library, lambda: server, is_ours=False)
             self._server = _server_of(server)
         prefix = PREFIX if prefix is None else prefix
         if not isinstance(prefix, str) or not re.fullmatch(r"[\w.:/-]{1,100}", prefix.strip()):
@@ -76,12 +67,6 @@ class RedisStore(Store):
         self._client = PerProcess(lambda: connection(self._tag))
         # Callers park at any moment, however long after the last one, and on their own threads.
         self._parking_client = PerProcess(lambda: connection(self._tag, replace_when_idle=True))
-        self._scripts = PerProcess(
-            lambda: {
-                name: self._client.get().register_script(lua, only_reads=name in _READS)
-                for name, lua in SCRIPTS.items()
-            }
-        )
 
     def __str__(self) -> str:
         return f"the Redis store{self._where}"
@@ -94,11 +79,11 @@ class RedisStore(Store):
     def address(self) -> str | None:
         return self._server and f"{self._server} {self._tag}"
 
-    def _run(self, script: str, shelves: Sequence[str] = (), /, **given: object) -> list[str]:
-        keys = [*self._keys, *(f"{self._tag}:pages:{shelf}" for shelf in shelves)]
-        reply = self._scripts.get()[script](keys, [json.dumps(given)])
+    def _run(self, script: str, partitions: Keys = (), /, **given: object) -> list[str]:
+        keys = [*self._keys, *(f"{self._tag}:pages:{partition}" for partition in partitions)]
+        reply = self._client.get().run(SCRIPTS[script], keys, given, only_reads=script in _READS)
         found, *rest = map(as_text, reply)
-        check_format(int(found))
+        base.check_format(int(found))
         return rest
 
     def parking(self) -> ParkStore:
@@ -110,9 +95,9 @@ class RedisStore(Store):
                 client.close()
 
     def changes(self, since: Revision) -> Changes:
-        return _changes(self._run("changes", epoch=since.epoch, counter=str(since.counter)))
+        return _changes(self._run("changes", marks=since.marks, counter=str(since.counter)))
 
-    def select(self, kinds: Sequence[str], keys: Sequence[tuple[str, str]]) -> Changes:
+    def select(self, kinds: Keys, keys: Sequence[tuple[str, str]]) -> Changes:
         return _changes(self._run("select", kinds=kinds, fields=["\n".join(key) for key in keys]))
 
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
@@ -125,20 +110,18 @@ class RedisStore(Store):
             )
             for record in records
         ]
-        audit = any(entry.audit for entry in entries)
-        reply = self._run(
-            "write", records=rows, entries=_rows(entries), audit=audit, mark=new_mark()
-        )
+        audit, mark = any(entry.audit for entry in entries), base.new_mark()
+        reply = self._run("write", records=rows, entries=_rows(entries), audit=audit, mark=mark)
         return Revision(reply[0], int(reply[1])) if reply else None
 
     def publish(self, reports: Sequence[Report], entries: Sequence[JournalEntry]) -> None:
         rows = [(f"{r.name}\n{r.worker}", repr(r.expires), r.data) for r in reports]
         self._run("publish", reports=rows, entries=_rows(entries))
 
-    def withdraw(self, worker: str, names: Sequence[str]) -> None:
+    def withdraw(self, worker: str, names: Keys) -> None:
         self._run("withdraw", fields=[f"{name}\n{worker}" for name in names])
 
-    def reports(self, now: float, names: Sequence[str] | None = None) -> Sequence[Report]:
+    def reports(self, now: float, names: Keys | None = None) -> Sequence[Report]:
         found = []
         for field, value in _pairs(self._run("reports", now=repr(now), names=names)):
             (name, _, worker), (expires, _, data) = field.partition("\n"), value.partition("\n")
@@ -159,33 +142,33 @@ class RedisStore(Store):
         self._run("prune", now=repr(now), before=repr(before), keep=str(keep))
 
     def pages(
-        self, shelves: Sequence[str], names: Sequence[str] | None = None, limit: int | None = None
+        self, partitions: Keys, names: Keys | None = None, limit: int | None = None
     ) -> Sequence[Page]:
-        reply, found = self._run("pages", shelves, names=names, limit=limit), []
+        reply, found = self._run("pages", partitions, names=names, limit=limit), []
         for number, name, value in zip(reply[::3], reply[1::3], reply[2::3], strict=True):
             expires, newline, data = value.partition("\n")
             data = data if newline else value
-            found.append(Page(shelves[int(number) - 1], name, data, _number(expires, 0)))
+            found.append(Page(partitions[int(number) - 1], name, data, _number(expires, 0)))
         return found
 
     def write_pages(self, pages: Sequence[Page], expected: Page | None = None) -> bool:
-        lasts: dict[str, float] = {}
+        expiries: dict[str, float] = {}
         for page in pages:
-            lasts[page.shelf] = max(lasts.get(page.shelf, 0), page.expires)
-        numbers = {shelf: number for number, shelf in enumerate(lasts, 1)}
+            expiries[page.partition] = max(expiries.get(page.partition, 0), page.expires)
+        numbers = {partition: number for number, partition in enumerate(expiries, 1)}
         reply = self._run(
             "write_pages",
-            list(lasts),
+            list(expiries),
             pages=[
-                (numbers[p.shelf], p.name, None if p.data is None else f"{p.expires!r}\n{p.data}")
-                for p in pages
+                (numbers[partition], name, None if data is None else f"{expires!r}\n{data}")
+                for partition, name, data, expires in pages
             ],
-            expected=expected and (numbers[expected.shelf], expected.name, expected.data),
-            lasts=list(map(repr, lasts.values())),
+            expected=expected and (numbers[expected.partition], expected.name, expected.data),
+            lasts=list(map(repr, expiries.values())),
         )
         return bool(reply)
 
-    def prune_pages(self, now: float, mixed: Sequence[str]) -> None:
+    def prune_pages(self, now: float, mixed: Keys) -> None:
         self._run("prune_pages", mixed, now=repr(now))
 
 
@@ -201,9 +184,9 @@ def _library_of(client: object) -> ModuleType:
 
 
 def _changes(reply: Sequence[str]) -> Changes:
-    epoch, counter, now, *rest = reply
+    marks, counter, now, *rest = reply
     records = [_record(field, value) for field, value in _pairs(rest) if "\n" in field]
-    return Changes(Revision(epoch, int(counter)), int(now) / 1000, records)
+    return Changes(Revision(marks, int(counter)), int(now) / 1000, records)
 
 
 def _server_of(client: Any) -> str | None:
