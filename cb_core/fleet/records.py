@@ -158,14 +158,14 @@ class WorkerReport:
 
     @staticmethod
     def is_calm(report: Report, or_ever: bool) -> bool:
-        """Tell whether it is closed and has no failure in its window, faster than `read` can."""
+        """Tell whether it is closed with nothing wrong in its window, faster than `read` can."""
         try:
             fields = json_fields.load(report.data)
             has_failed = json_fields.get(fields, "counts", dict, {}).get("failures")
         except ValueError:
             return False
         has_failed = has_failed or (or_ever and fields.get("last_error"))
-        return fields.get("state") == State.CLOSED and not has_failed
+        return fields.get("state") == State.CLOSED and not (has_failed or "blind_spot" in fields)
 
     def rate(self, now: float, calls: float) -> float:
         """Turn some of its counts into calls a second."""

@@ -15,7 +15,7 @@ from typing import Any
 from cb_core.calls.call import Call
 from cb_core.calls.catalog import Catalog
 from cb_core.calls.parkable import Parkable
-from cb_core.circuit.libraries import is_abort
+from cb_core.circuit.libraries import is_abort, response_status
 from cb_core.circuit.machine import State
 from cb_core.errors import (
     ComponentUnavailableError,
@@ -261,7 +261,7 @@ class Replayer:
             notes = self._deliveries.after_failure(delivery, failure.why)
             self._deliveries.put_back(claim, notes, function, is_final=True)
         else:
-            is_mistake = 400 <= (results.response_status(result) or 0) < 500
+            is_mistake = 400 <= (response_status(result) or 0) < 500
             self._undelivered(delivery, result, failure.why, may_be_outage=not is_mistake)
 
     def _delivered(self, queue: ReplayQueue, row: Row) -> None:
