@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import cast
 
 from cb_core.calls import admission
 from cb_core.circuit.machine import NO_EVIDENCE
@@ -13,7 +14,7 @@ from cb_core.runtime.options import CallOptions
 from cb_core.runtime.state import BreakerState, Path
 from cb_core.runtime.worker import Worker
 
-SHUT: Path = FastPath(time.monotonic, NO_EVIDENCE)
+SHUT: Path = FastPath(cast(BreakerState, None), time.monotonic, NO_EVIDENCE)  # Of no breaker.
 _CAN_TIME_OUT = NO_DECLARATION.allowing(TIMEOUT)
 
 

@@ -1,6 +1,5 @@
 """Give up on an attempt at its deadline: cancel a coroutine, or abandon a blocking function."""
 
-from types import TracebackType
 from typing import Any
 from weakref import ref
 
@@ -55,12 +54,7 @@ class AsyncTimeout:
             self._was_under_timeout = under_timeout.get()
             under_timeout.set(True)
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self._timeout:
             under_timeout.set(self._was_under_timeout)
             try:

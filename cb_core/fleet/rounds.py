@@ -8,8 +8,11 @@ from enum import IntEnum
 from math import inf
 from typing import Protocol
 
+from cb_core.fleet.announcer import Announcer
 from cb_core.fleet.flush import FirstCalls
 from cb_core.fleet.health import Health
+from cb_core.fleet.local_copy import LocalCopy
+from cb_core.fleet.view import View
 from cb_core.stores.base import Store, StoreBusyError
 from cb_core.stores.busy import describe_store_error, retry_while_busy
 from cb_core.util.latch import Latch
@@ -30,10 +33,11 @@ class Stage(IntEnum):
 
 
 class Tasks(Protocol):
-    """The parts of a round, in order."""
+    """The parts of a round, in order. It begins by having the view read what has changed."""
 
-    def pull(self, *, whole: bool) -> None:
-        """Read what has changed. Without `whole`, what no call needs may be left for later."""
+    view: View
+    local_copy: LocalCopy
+    announcer: Announcer
 
     def renew(self) -> bool:
         """Let calls go on trusting the view, and tell whether any were made since the last time."""
@@ -43,17 +47,8 @@ class Tasks(Protocol):
 
     def push(self, stage: Stage) -> None: ...
 
-    def save_copy(self) -> None:
-        """Keep operators' settings on this host."""
-
-    def consult_copy(self) -> None:
-        """Use the host's copy of them, since the store has not answered. On a caller's thread."""
-
     def linger(self) -> float:
         """Return the seconds that a leaving worker should stay for, to finish a verdict."""
-
-    def finish(self) -> None:
-        """Wait for listeners that the rounds have started."""
 
 
 class StoreLink:
@@ -72,7 +67,7 @@ class StoreLink:
         self.has_answered = False
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Rounds:
     store: Store
     now: Callable[[], float]
@@ -155,11 +150,11 @@ class Rounds:
         # The view's age counts from when the read was sent.
         asked, link.reading_since = self.now(), time.monotonic()
         try:
-            self.tasks.pull(whole=whole)
+            self.tasks.view.pull(whole=whole)
             link.read_seconds = time.monotonic() - link.reading_since
         finally:
             link.reading_since = inf
-        self.tasks.save_copy()
+        self.tasks.local_copy.save()
         link.fresh_until = asked + 2 * self.interval
         if not link.has_answered:
             link.has_answered = True

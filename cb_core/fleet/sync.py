@@ -73,7 +73,7 @@ class Sync(Rounds):
             self._give_up()
             link.first_calls.are_late |= not link.has_answered
         if link.health.down and not self.is_fresh:
-            self.tasks.consult_copy()
+            self.tasks.local_copy.consult()
 
     def has_first_calls(self, name: str) -> bool:
         """Tell whether the breaker's next outcome is to be flushed."""
@@ -143,7 +143,7 @@ class Sync(Rounds):
             self._refresh(whole=True)
             self._push(Stage.FLUSH)
             result = job()
-            self.tasks.save_copy()
+            self.tasks.local_copy.save()
             return result
 
         seconds = CONTROL_SECONDS / (5 if briefly and self.is_cut_off else 1)
@@ -242,7 +242,7 @@ class Sync(Rounds):
         if thread.is_alive():
             self.store.interrupt()
             thread.join(HUNG_SECONDS)
-        self.tasks.finish()
+        self.tasks.announcer.finish()
 
     def _loop(self, process: _ProcessState) -> None:
         with self.locked():

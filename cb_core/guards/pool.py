@@ -31,18 +31,6 @@ class NoThreadError(Exception):
 
 
 class Job:
-    __slots__ = (
-        "awaited",
-        "context",
-        "done",
-        "error",
-        "has_ended",
-        "is_given_up",
-        "result",
-        "slot",
-        "work",
-    )
-
     def __init__(self, work: Callable[[], Any]) -> None:
         # The thread and the caller race to pop each of these two, and popping is atomic.
         self.work = [work]  # Is it run, or cancelled?

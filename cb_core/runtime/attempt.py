@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from types import TracebackType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 from weakref import ref
 
 from cb_core.circuit import outcomes
@@ -93,12 +92,7 @@ class Attempt(Permit):
         _entered.set((*map(ref, entered()), ref(self)) if _entered.get() else (ref(self),))
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self.leave()
         if error is None:
             self.success()

@@ -11,11 +11,8 @@ from cb_core.events.listeners import Listeners
 from cb_core.fleet.probes import Probes
 from cb_core.fleet.shed_rule import StoredRule
 from cb_core.fleet.sync import Sync
-from cb_core.guards.bulkhead import Bulkhead
 from cb_core.guards.chain import Guards
 from cb_core.guards.host_slots import HostSlots
-from cb_core.guards.pool import Pool
-from cb_core.guards.retry import RetryBudget
 from cb_core.guards.shedding import Shedder
 from cb_core.history.recorder import Recorder
 from cb_core.util.clock import Clock
@@ -41,9 +38,4 @@ class WorkerContext(NamedTuple):
     def new_guards(self, name: str, recent: latency.Recent, made_at_run_time: bool) -> Guards:
         warn = partial(self.warnings.once, HostSlots)
         host_slots = HostSlots(lambda: self.host_key() + name, made_at_run_time, warn)
-        return Guards(
-            Shedder(name, self.rules, recent, self.locked),
-            Pool(name, self.locked),
-            Bulkhead(host_slots, self.locked),
-            RetryBudget(self.locked),
-        )
+        return Guards(name, Shedder(name, self.rules, recent, self.locked), host_slots, self.locked)

@@ -5,6 +5,7 @@ the clock with that deadline, and leaves its result in a buffer that the state c
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -33,42 +34,25 @@ class Failure(NamedTuple):
     successes_before: int  # In the buffer.
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class FastPath(Generic[S]):
     """Each ticket has its own. Anything unusual shuts it, which sends calls to the general path."""
 
-    __slots__ = (
-        "admits_until",
-        "began",
-        "durations",
-        "ended",
-        "failures",
-        "limit",
-        "now",
-        "refusal",
-        "refused",
-        "refuses_until",
-        "slow",
-        "state",
-        "ticket",
-        "until",
-    )
-
-    state: S  # Unset on a path that belongs to no breaker, and so is always shut.
-    refusal: tuple[str, float, float, str | None, str]  # Name, end, longest wait, error, reason.
-
-    def __init__(self, now: Callable[[], float], ticket: Ticket) -> None:
-        self.now = now
-        self.ticket = ticket
-        self.admits_until = -inf  # The circuit admits a call that starts earlier, on `ticket`.
-        self.until = -inf  # The same, and the call has no guard to pass either.
-        self.refuses_until = -inf
-        self.durations: list[float] = []  # Of successes.
-        self.ended = -inf  # When the newest success did,
-        self.began = inf  # and about when the oldest did, if the sync has left them to wait.
-        self.failures: list[Failure] = []  # That cannot open the circuit. Used under the lock.
-        self.refused: list[float] = []  # Their times.
-        self.slow = inf  # A success that took longer is counted at once,
-        self.limit = 0  # and so is one that makes the buffer longer than this.
+    state: S
+    now: Callable[[], float]
+    ticket: Ticket
+    admits_until: float = -inf  # The circuit admits a call that starts earlier, on `ticket`.
+    until: float = -inf  # The same, and the call has no guard to pass either.
+    refuses_until: float = -inf
+    # The breaker's name, the end of the refusals, the longest wait, the last error, the reason.
+    refusal: tuple[str, float, float, str | None, str] = field(init=False)
+    durations: list[float] = field(default_factory=list)  # Of successes.
+    ended: float = -inf  # When the newest success did,
+    began: float = inf  # and about when the oldest did, if the sync has left them to wait.
+    failures: list[Failure] = field(default_factory=list)  # That cannot open the circuit.
+    refused: list[float] = field(default_factory=list)  # Their times.
+    slow: float = inf  # A success that took longer is counted at once,
+    limit: int = 0  # and so is one that makes the buffer longer than this.
 
     def shut(self) -> None:
         self.until = self.admits_until = self.refuses_until = -inf

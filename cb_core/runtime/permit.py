@@ -1,8 +1,7 @@
 """The public face of an admitted call."""
 
 from abc import ABC, abstractmethod
-from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from cb_core.fleet.flush import flushed
 
@@ -29,21 +28,11 @@ class Permit(ABC):
     def __enter__(self) -> Self: ...
 
     @abstractmethod
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None: ...
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None: ...
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self.__exit__(kind, error, traceback)
         await flushed.__aexit__(kind, error, traceback)

@@ -53,7 +53,7 @@ class BreakerState:
         self.guards = PerProcess(
             lambda: context.new_guards(name, self.meter.recent, self.made_at_run_time)
         )
-        self.fast_path = self._new_fast_path(Ticket(0))
+        self.fast_path: Path = FastPath(self, context.now, Ticket(0))
         self.news = 0  # Grows with everything that the fleet should hear of at once.
         self.holders: list[None] = []  # One for each request that it must not be dropped under.
         self.dropped_probes: list[Ticket] = []  # By the garbage collector.
@@ -375,11 +375,6 @@ class BreakerState:
             # Calls on the plain path do not look at their priority.
             path.until = -inf if self.policy.has_guards or self.meter.has_priorities else until
 
-    def _new_fast_path(self, ticket: Ticket) -> Path:
-        path: Path = FastPath(self.context.now, ticket)
-        path.state = self
-        return path
-
     def _prepare_fast_path(self, mode: Mode, answer: Ticket | Refusal, now: float) -> None:
         """Let the next calls have this one's answer, if nothing but time can change it."""
         context, path = self.context, self.fast_path
@@ -448,7 +443,7 @@ class BreakerState:
             self._step(self.dropped_probes.pop(), Outcome(Counts(), 0.0, 0.0))
 
     def _replace_fast_path(self, ticket: Ticket, now: float) -> None:
-        old, self.fast_path = self.fast_path, self._new_fast_path(ticket)
+        old, self.fast_path = self.fast_path, FastPath(self, self.context.now, ticket)
         old.shut()
         old.limit = 0  # So calls that are still running on it are counted as they end.
         if old.refused:

@@ -15,7 +15,7 @@ from cb_core.runtime.state_table import StateTable
 from cb_core.runtime.status import Status, StatusInputs, combine
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class StatusReader:
     states: Mapping[str, BreakerState]
     table: StateTable

@@ -1,6 +1,6 @@
 """Count a call that gives items one by one: a generator, or a streamed body."""
 
-from types import TracebackType
+from typing import Any
 
 from cb_core.runtime.attempt import Attempt
 
@@ -20,12 +20,7 @@ class Stream:
         self.attempt.waiting_since = self.attempt.state.context.now()
         self.attempt.__enter__()
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self.attempt.leave()
         if isinstance(error, StopIteration | StopAsyncIteration):
             self.attempt.success()

@@ -17,7 +17,7 @@ from cb_core.supervision.supervisor import Supervisor
 _ANNOUNCING_SECONDS = 0.1
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SyncTasks:
     is_shared: bool
     interval: float
@@ -30,9 +30,6 @@ class SyncTasks:
     supervisor: Supervisor
     recorder: Recorder
     announcer: Announcer
-
-    def pull(self, *, whole: bool) -> None:
-        self.view.pull(whole=whole)
 
     def renew(self) -> bool:
         return self.table.renew_fast_paths()
@@ -60,14 +57,5 @@ class SyncTasks:
         if stage is Stage.OUTCOMES and self.announcer.is_busy:
             self.announcer.finish(_ANNOUNCING_SECONDS)
 
-    def save_copy(self) -> None:
-        self.local_copy.save()
-
-    def consult_copy(self) -> None:
-        self.local_copy.consult()
-
     def linger(self) -> float:
         return ANSWERED * self.interval if self.coordinator.is_polling else 0.0
-
-    def finish(self) -> None:
-        self.announcer.finish()

@@ -8,7 +8,6 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import copy_context
 from math import inf
-from types import TracebackType
 from typing import Any, Protocol, TypeVar
 
 from cb_core.errors import ConfigError
@@ -156,11 +155,6 @@ class _TrioTimeout:
     async def __aenter__(self) -> None:
         self._scope.__enter__()
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self._scope.__exit__(kind, error, traceback):
             raise TimeoutError
