@@ -2,7 +2,6 @@
 
 import time
 from math import inf
-from types import TracebackType
 from typing import Any
 from weakref import ref
 
@@ -68,12 +67,7 @@ class AsyncTimeout:
             self._limit = _as_deadline(self._seconds)
             self._limit.bind()
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if not self._timeout:
             return
         under_timeout.set(self._was_under_timeout)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from math import inf
-from types import TracebackType
 from typing import Any, Self, TypeVar
 from weakref import ref
 
@@ -99,12 +98,7 @@ class Attempt(Permit):
             self.deadline.bind()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self.leave()
         if error is None:
             self.success()
