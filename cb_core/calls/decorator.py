@@ -17,6 +17,7 @@ from cb_core.calls.site import CallSite
 from cb_core.circuit.results import PLAIN_TYPES
 from cb_core.config.declaration import TIMEOUT
 from cb_core.errors import ConfigError
+from cb_core.runtime import deadlines
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.state import Path
 from cb_core.util.text import quoted
@@ -124,7 +125,7 @@ def _function(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functio
         if started >= path.until:
             if started < path.refuses_until and has_no_fallback:
                 raise path.rejection(started)
-            if not path.admits_plainly(started):
+            if started >= path.plain_until or deadlines.around():
                 return Call(site, fn, args, kwargs).run()
         try:
             result = fn(*args, **kwargs)
@@ -161,7 +162,7 @@ def _coroutine(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functi
         if started >= path.until:
             if started < path.refuses_until and has_no_fallback:
                 raise path.rejection(started)
-            if not path.admits_plainly(started):
+            if started >= path.plain_until or deadlines.around():
                 return await Call(site, fn, args, kwargs).run_async()
         try:
             result = await fn(*args, **kwargs)

@@ -40,21 +40,12 @@ _ANY_STATUS = {
     "requests.exceptions.HTTPError",
     "urllib.error.HTTPError",
 }
-# The request never left, because of its own URL or this process's own connection pool.
-_OWN_FAULTS = {
-    "aiohttp.client_exceptions.InvalidURL",
-    "aiohttp.client_exceptions.NonHttpUrlClientError",
-    *(
-        f"{package}.{name}"
-        for package in ("httpx", "httpx2")
-        for name in ("InvalidURL", "LocalProtocolError", "PoolTimeout", "UnsupportedProtocol")
-    ),
-    "requests.exceptions.InvalidSchema",
-    "requests.exceptions.InvalidURL",
-    "requests.exceptions.MissingSchema",
+# The request never left, because this process's own connection pool had no room for it.
+_OWN_POOL = {
+    "httpx.PoolTimeout",
+    "httpx2.PoolTimeout",
     "urllib3.exceptions.ClosedPoolError",
     "urllib3.exceptions.EmptyPoolError",
-    "urllib3.exceptions.LocationValueError",
 }
 # How `requests` begins the plain OSError for a `cert=` or `verify=` file that is missing.
 _MISSING_FILES = ("Could not find the TLS ", "Could not find a suitable TLS ")
@@ -158,7 +149,7 @@ def stands_for_any_status(kind: type) -> bool:
 def is_own_fault(error: BaseException) -> bool:
     """Tell whether this process kept the request from leaving. An SDK may have wrapped that."""
     for each in causes(error):
-        if not _OWN_FAULTS.isdisjoint(lineage(each)):
+        if not _OWN_POOL.isdisjoint(lineage(each)):
             return True
         if type(each) is OSError and str(each).startswith(_MISSING_FILES):
             return True

@@ -163,11 +163,6 @@ FIELDS = {
         "On: workers pool their failures and probe once. Off: each decides alone.",
     ),
     "timeout": Field(values.duration_or_off, values.show_duration, "The limit for one attempt."),
-    "deadline": Field(
-        values.duration_or_off,
-        values.show_duration,
-        "One limit for all the attempts and pauses of a call, and for the calls inside it.",
-    ),
     "max_concurrent": Field(
         _or_off(values.count), str, "Calls that may run at once. Each takes a slot."
     ),
@@ -198,6 +193,11 @@ FIELDS = {
     ),
     "objective": Field(
         _objective, values.show_share, "The availability that reports measure against."
+    ),
+    "deadline": Field(
+        values.duration_or_off,
+        values.show_duration,
+        "One limit for all the attempts and pauses of a call, and for the calls inside it.",
     ),
 }
 

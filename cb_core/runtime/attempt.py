@@ -157,7 +157,8 @@ class Attempt(Permit):
         is_refused = self.is_refused(result)
         if type(result) not in results.PLAIN_TYPES:
             if results.is_response(result):
-                self.responded(result, recovers=is_refused)
+                if is_refused or self.options.is_failure is None:  # Or it has the last word.
+                    self.responded(result, recovers=is_refused)
             elif not is_refused and (work := results.deferred(result, was_awaited=was_awaited)):
                 self._deferred(work, fn)
         if is_refused:

@@ -88,4 +88,4 @@ class RuntimeNames:
         except ConfigError as error:
             # The clash shows only now that a call has met it, and must not fail that call.
             places = frozenset(place for _, place in declaration.fields.values())
-            self._warnings.once(places, f"{error} Until then the first stands.")
+            self._warnings.once(places, f"{error} The first stands.")

@@ -90,8 +90,6 @@ CASES = {
     "our own httpx pool": (httpx.PoolTimeout(""), {}, IGNORED),
     "our own pool, in an SDK": (raised_from(Down(), httpx2.PoolTimeout("")), {}, IGNORED),
     "our own pool, named": (httpx.PoolTimeout(""), {"failures": httpx.PoolTimeout}, FAILURE),
-    "a URL with no scheme": (requests.exceptions.MissingSchema(), {}, IGNORED),
-    "a malformed URL": (aiohttp.InvalidURL("::"), {}, IGNORED),
     "mistyped addresses": (recipients(550, 450), {}, ANSWERED),
     "a refused message": (smtplib.SMTPDataError(552, b""), {}, ANSWERED),
     "a mail server that shuts down": (recipients(421), {}, FAILURE),
@@ -196,6 +194,11 @@ def test_a_returned_500_is_retried_only_if_is_failure_asks(breakers, is_failure,
     result = breakers.get("a", **options).call(lambda: made.append(response(500)) or made[-1])
     assert (result, len(made)) == (made[-1], attempts)
     assert breakers.get("a").status().failures == attempts
+
+
+def test_is_failure_has_the_last_word(breakers):
+    breakers.get("a", is_failure=lambda r: r.status_code == 503).call(response, 500)
+    assert (breakers.get("a").status().calls, breakers.get("a").status().failures) == (1, 0)
 
 
 NOW = datetime(2030, 11, 6, 8, 49, tzinfo=UTC)

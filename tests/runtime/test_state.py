@@ -73,7 +73,7 @@ def next_call_is_fast(breakers, clock):
     clock.advance(2)
     with mock.patch.object(worker.sync.tasks, "renew", wraps=worker.sync.tasks.renew) as renew:
         eventually(lambda: worker.sync.hurry() or renew.call_count >= 2)
-    return clock.monotonic() < worker.states["a"].fast_path.until
+    return clock.monotonic() < worker.states["a"].fast_path.plain_until
 
 
 @mock.patch("cb_core.config.priorities.blocks_are_used", False)
