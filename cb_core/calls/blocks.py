@@ -58,9 +58,9 @@ class _Block:
 
 
 class _Lookup(threading.local):
-    """This thread's newest `__exit__`, until an `__enter__` claims it."""
+    """This thread's newest `__exit__`, held weakly."""
 
-    exit: ref[MethodType] | None = None
+    exit: Callable[[], object] = staticmethod(lambda: None)
 
 
 _lookup = _Lookup()
@@ -94,20 +94,23 @@ class Blocks:
         self._site = site
 
     def __enter__(self) -> Permit:
-        (block, lookup), site = _claim_lookup(self), self._site
+        lookup, site = _lookup.exit, self._site
+        block: Any = getattr(lookup(), "__self__", None)
         path = site.ref.fast_path
         started = path.now()
-        if block and site.is_plain and (started < path.until or path.admits_plainly(started)):
+        is_new = block is not None and block.attempt is None and not _entered_by_hand
+        if is_new and site.is_plain and (started < path.until or path.admits_plainly(started)):
             attempt = block.attempt = Attempt(path.state, path.ticket, site.options, started)
             attempt.fast_path = path
             return attempt
+        block = _claim_lookup(self)
         site.options.check_fits("a blocking `with` block")
         attempt = site.pass_circuit()
-        _watch(attempt, lookup)
+        _watch(attempt, lookup if block else None)
         return self._begin(block, admission.pass_guards(attempt), None)
 
     async def __aenter__(self) -> Permit:
-        (block, _), site = _claim_lookup(self), self._site
+        block, site = _claim_lookup(self), self._site
         site.options.check_fits("an `async with` block", can_time_out=True)
         can_time_out = TIMEOUT in site.options.named or not _is_in_async_generator()
         attempt = await site.pass_circuit_async(can_time_out=can_time_out)
@@ -130,17 +133,15 @@ class Blocks:
         return attempt.__enter__()
 
 
-def _claim_lookup(manager: Blocks) -> tuple[Any, ref[MethodType] | None]:
-    """Return the block that is being entered and its `__exit__`, unless that is done by hand."""
-    lookup, _lookup.exit = _lookup.exit, None
-    if lookup is None or (bound := lookup()) is None:
-        return None, None
-    block: Any = bound.__self__
-    if _entered_by_hand:  # The lookup may be for one of those, as in `ExitStack.push`.
-        open_by_hand = {each.attempt for each in _entered_by_hand[:]}
-        if block.manager not in (None, manager) or not open_by_hand.isdisjoint(entered()):
-            return None, None
-    return block, lookup
+def _claim_lookup(manager: Blocks) -> _Block | None:
+    """Return the block that is being entered, unless that is done by hand."""
+    block: _Block | None = getattr(_lookup.exit(), "__self__", None)
+    _lookup.exit = _Lookup.exit
+    if block is None or block.attempt or block.manager not in (None, manager):
+        return None
+    # Inside a block entered by hand, the lookup may be for that one, as in `ExitStack.push`.
+    open_by_hand = {each.attempt for each in _entered_by_hand[:]}
+    return block if open_by_hand.isdisjoint(entered()) else None
 
 
 def _pop_entered_by_hand(manager: object) -> _Block:
@@ -160,7 +161,7 @@ def _pop_entered_by_hand(manager: object) -> _Block:
     return blocks[chosen]
 
 
-def _watch(attempt: Attempt, lifetime: "ref[Any] | None") -> None:
+def _watch(attempt: Attempt, lifetime: Callable[[], object] | None) -> None:
     """Abandon the attempt if what stands for its block is dropped before the attempt ends."""
     if lifetime and (alive := lifetime()):
         attempt.watcher = ref(alive, lambda _: attempt.abandon())
