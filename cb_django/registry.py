@@ -1,6 +1,5 @@
 """The project's breakers: declared at any time, and bound to the settings on first use."""
 
-import logging
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +15,8 @@ from cb_core.http.routes import Routes
 from cb_core.registry.base import BaseRegistry, configuring
 from cb_core.registry.deferred import DeferredRegistry
 from cb_core.runtime.worker import Worker
+from cb_core.util.logs import log
 from cb_django import conf, internals, parking, signals, threads
-
-log = logging.getLogger("breakerboard")
 
 
 class ProjectBreakers(DeferredRegistry):

@@ -1,6 +1,5 @@
 """Warn of set-ups that protect nothing. An app's views are all known by its first request."""
 
-import logging
 import re
 from collections.abc import Iterator
 
@@ -10,8 +9,7 @@ from cb_core import Registry
 from cb_core.calls import decorator
 from cb_core.http.routes import Routes
 from cb_core.http.url_shapes import Shape, Wildcard
-
-log = logging.getLogger("breakerboard")
+from cb_core.util.logs import log
 
 _VARIABLE = re.compile(r"<(?:(\w+)(?:\(.*?\))?:)?\w+>")  # Its group is the converter's name.
 

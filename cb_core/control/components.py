@@ -1,6 +1,5 @@
 """See supervised components in every worker, and restart or stop them."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,9 +17,8 @@ from cb_core.history.layout import read_page
 from cb_core.stores import json_fields
 from cb_core.stores.base import COMPONENTS, StoreBusyError
 from cb_core.supervision.lifecycle import IDLE, RESTARTING, RUNNING, STOPPED
+from cb_core.util.logs import log
 from cb_core.util.text import clean_name, hint, one_line
-
-log = logging.getLogger("breakerboard")
 
 _WORST_FIRST = (STOPPED, RESTARTING, RUNNING, IDLE)
 

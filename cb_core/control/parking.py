@@ -1,6 +1,5 @@
 """See, replay, requeue and discard parked calls."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -26,12 +25,12 @@ from cb_core.parking.parked import (
 from cb_core.replay.replayed import Replayed
 from cb_core.stores.parking import ParkStore, QueueStats, Row
 from cb_core.util import values
+from cb_core.util.logs import log
 from cb_core.util.text import quoted
 
 if TYPE_CHECKING:
     from cb_core.replay.replayer import ReplaySession
 
-log = logging.getLogger("breakerboard")
 
 Ids = str | Iterable[str] | None
 OfBreaker = TypeVar("OfBreaker", QueueStats, Row)

@@ -1,7 +1,6 @@
 """Make, change and end the rules that shed load."""
 
 import json
-import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -18,9 +17,8 @@ from cb_core.fleet.shed_rule import TERMS, Rule, StoredRule, read_terms
 from cb_core.runtime.worker import Worker
 from cb_core.stores.base import StoreBusyError
 from cb_core.util import values
+from cb_core.util.logs import log
 from cb_core.util.text import matches, nearest, quoted
-
-log = logging.getLogger("breakerboard")
 
 MOST_RULES = 50
 _LATER = "the rule covers any that does later."

@@ -1,6 +1,5 @@
 """See every breaker as it is now, and what was done to it."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -16,9 +15,8 @@ from cb_core.runtime.status import Status, worst_first
 from cb_core.runtime.worker import Worker
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.util import values
+from cb_core.util.logs import log
 from cb_core.util.text import clean_name, clean_note, matches, quoted, scrub
-
-log = logging.getLogger("breakerboard")
 
 Stored = TypeVar("Stored", Report, JournalEntry)
 T = TypeVar("T")

@@ -1,7 +1,6 @@
 """Change a breaker's mode and tuning."""
 
 import json
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -33,9 +32,8 @@ from cb_core.runtime.worker import Worker
 from cb_core.stores import json_fields
 from cb_core.stores.base import StoreBusyError
 from cb_core.util import values
+from cb_core.util.logs import log
 from cb_core.util.text import clean_name
-
-log = logging.getLogger("breakerboard")
 
 # Takes a breaker's stored settings and the store's time. None deletes the breaker.
 Edit = Callable[[Mapping[str, Any], float], Mapping[str, Any] | None]

@@ -1,6 +1,5 @@
 """Record the attempts at parked calls, and decide which failures count toward a call's limit."""
 
-import logging
 from collections import deque
 from collections.abc import Callable, Iterable
 from math import inf
@@ -11,8 +10,7 @@ from cb_core.parking.parked import DEAD, WAITING, Notes, revised
 from cb_core.replay.queue import ReplayQueue
 from cb_core.runtime.worker import Worker
 from cb_core.stores.parking import Row
-
-log = logging.getLogger("breakerboard")
+from cb_core.util.logs import log
 
 LONGEST_RETRY_DELAY = 300.0  # Between two attempts at one call, for a replayer that keeps running.
 _MAX_RECENT = 1000  # Failed calls that one pass remembers for `mark_outrun`.

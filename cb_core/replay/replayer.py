@@ -1,7 +1,6 @@
 """Deliver parked calls through their breakers."""
 
 import asyncio
-import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -37,9 +36,8 @@ from cb_core.replay.throttling import LONGEST_WAIT, Throttling
 from cb_core.runtime.worker import Worker
 from cb_core.stores.parking import Row
 from cb_core.util import clock, event_loops
+from cb_core.util.logs import log
 from cb_core.util.text import describe
-
-log = logging.getLogger("breakerboard")
 
 _SLOW_DOWN = "the dependency asked for a pause"
 _MAX_INNER_REFUSALS = 20  # In a row, by a breaker inside the function. Then its queue is skipped.

@@ -4,7 +4,6 @@ The steps are written once, as coroutines. For a blocking caller they never susp
 runs them without an event loop.
 """
 
-import logging
 from collections.abc import Awaitable, Coroutine, Iterator
 from contextlib import contextmanager
 from inspect import isawaitable, iscoroutine
@@ -17,10 +16,8 @@ from cb_core.supervision.plan import RESTART, RESUME
 from cb_core.util import clock, event_loops
 from cb_core.util.clock import Clock
 from cb_core.util.latch import Latch
-from cb_core.util.logs import log_bug
+from cb_core.util.logs import log, log_bug
 from cb_core.util.text import describe
-
-log = logging.getLogger("breakerboard")
 
 T = TypeVar("T")
 

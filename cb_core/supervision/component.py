@@ -1,6 +1,5 @@
 """A supervised component, as the code that uses it sees it."""
 
-import logging
 import os
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar, cast
@@ -12,9 +11,8 @@ from cb_core.supervision.lifecycle import Instance
 from cb_core.supervision.plan import Plan
 from cb_core.supervision.supervisor import Supervisor
 from cb_core.util.clock import Clock
+from cb_core.util.logs import log
 from cb_core.util.text import describe
-
-log = logging.getLogger("breakerboard")
 
 T = TypeVar("T", covariant=True)
 

@@ -1,6 +1,5 @@
 """Undo what a test did to the breakers. What was switched before it began stays."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -16,8 +15,7 @@ from cb_core.registry import Registry, all_registries
 from cb_core.runtime.worker import Worker
 from cb_core.stores.base import Record, Revision
 from cb_core.util.clock import Clock
-
-log = logging.getLogger("breakerboard")
+from cb_core.util.logs import log
 
 _AUDIT = {"actor": "tests", "reason": "the test has ended"}
 _MAX_ACTIONS = 10_000  # In one test.

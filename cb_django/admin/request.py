@@ -1,6 +1,5 @@
 """Translate between the admin and the control room's pages."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,11 +17,10 @@ from django.utils.safestring import mark_safe
 from cb_core import dashboard
 from cb_core.control import wording
 from cb_core.dashboard.request import LIVE_HEADER, DashboardRequest
+from cb_core.util.logs import log
 from cb_core.util.text import MAX_NOTE, describe, one_line
 from cb_django import breakers
 from cb_django.views import respond
-
-log = logging.getLogger("breakerboard")
 
 
 class AdminRequest(DashboardRequest):
