@@ -25,7 +25,7 @@ _LATER = "the rule covers any that does later."
 DEFAULT_TERMS = {"breakers": "*", "services": "*", "priorities": "low, normal", "slower_than": None}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Hit:
     """A breaker that a rule covers."""
 
@@ -36,7 +36,7 @@ class Hit:
     is_shadow: bool  # Then nothing is refused.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Preview:
     hits: list[Hit]
     shed_per_second: float

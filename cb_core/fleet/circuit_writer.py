@@ -28,7 +28,7 @@ class Move(NamedTuple):
     open_since: float = inf  # If the circuit was not closed before it.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class CircuitWriter:
     store: Store
     view: View

@@ -47,7 +47,7 @@ class _ProcessState:
         self.polls: dict[str, _Poll] = {}
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Coordinator:
     """Runs on the sync thread."""
 

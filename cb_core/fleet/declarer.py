@@ -16,7 +16,7 @@ _RETIRED_SECONDS = 86400.0  # A service that has not called for this long has it
 _SEEN_SECONDS = 3600.0  # How often a service that shares a breaker says that it is still calling.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Declarer:
     """Runs on the sync thread."""
 

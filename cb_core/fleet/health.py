@@ -13,7 +13,7 @@ _MESSAGES = {
 }
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Health:
     store: Store
     locked: Locked

@@ -5,7 +5,6 @@ a forced opening that has long been released would itself be an outage.
 """
 
 import os
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
@@ -24,7 +23,7 @@ TRUSTED_SECONDS = 600.0
 _REFRESH_SECONDS = 30.0
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class LocalCopy:
     store: Store
     host: str
@@ -80,6 +79,8 @@ class LocalCopy:
 
     def _write(self, path: Path, age: float) -> bool:
         """Return False if another worker has written what it heard more recently."""
+        import tempfile  # It is slow to import.
+
         wall, records = self.clock.time(), self.view.operators_records()
         with suppress(FileNotFoundError):
             if 0 <= wall - path.stat().st_mtime < age - 0.001:

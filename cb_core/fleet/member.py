@@ -15,7 +15,7 @@ from cb_core.fleet.fleet_circuit import NO_FLEET, TICK, FleetCircuit
 from cb_core.fleet.tally import BUCKETS
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Member:
     fleet: FleetCircuit = NO_FLEET
     following: bool = False  # The worker's circuit is a copy, and its probes are the fleet's.

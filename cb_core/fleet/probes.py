@@ -37,7 +37,7 @@ class _ProcessState:
         self.results: dict[str, list[_Result]] = {}  # Not yet in the store.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Probes:
     writer: CircuitWriter
     sync: Rounds

@@ -73,7 +73,7 @@ class _ProcessState:
         self.last_pruned = -inf
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Publisher:
     store: Store
     view: View

@@ -28,7 +28,7 @@ AWAY_SECONDS = 30.0  # After this long without a read, a circuit known as open m
 CLOCK_STEP = 5.0  # A larger change in the store's clock is a step, and not drift.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class RecordCache:
     """`View` adds the I/O. Other threads than the sync's use it under the lock."""
 

@@ -17,7 +17,7 @@ _RELOAD_SECONDS = 3600.0  # Pruning tells no reader, so a full read finds what i
 _RECHECK_SECONDS = 5.0  # Nor does an edit by hand, so the switches in force are read again.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class View(RecordCache):
     """A worker's copy of the store's records. Only the sync thread pulls and writes."""
 

@@ -135,7 +135,7 @@ def _gather(sent: Sequence[Page], budget: int) -> tuple[dict[str, Delta], int]:
     return deltas, taken
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Fold:
     """One turn's additions to the stored pages."""
 

@@ -57,7 +57,7 @@ class _ProcessState:
         self.named_today: defaultdict[str, set[str]] = defaultdict(set)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Recorder:
     store: Store
     view: View

@@ -16,7 +16,7 @@ _LEAST_GAP, _LONGEST_GAP = 0.02, 10.0
 _SPEED_UP = 0.99  # Each delivery shrinks the gap to this share.
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Backoff:
     """One process's record of one breaker's replays. `now` is by the monotonic clock."""
 

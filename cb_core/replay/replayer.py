@@ -53,7 +53,7 @@ class ReplaySession:
         self.next_start = -inf
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False, repr=False)
 class Replayer:
     """One pass over some rows. It holds one claim at a time."""
 

@@ -5,7 +5,7 @@ change by compare-and-set; each worker's reports, which expire; an append-only j
 pages of the history, which no call depends on.
 """
 
-import secrets
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -176,7 +176,7 @@ class Store(ABC):
 
 
 def new_mark() -> str:
-    return secrets.token_hex(MARK_LENGTH // 2)
+    return os.urandom(MARK_LENGTH // 2).hex()
 
 
 def check_format(found: int) -> None:

@@ -36,7 +36,7 @@ _LACKS_PERMISSION = re.compile(r"no permissions|user executing the script|ACL fa
 _COMMANDS = "+@read +@write +@connection -@dangerous +evalsha +script|load +time"
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class RedisConnection:
     """Runs scripts through a client of `library`, which is redis-py or valkey-py, in one process.
 

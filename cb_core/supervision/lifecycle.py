@@ -20,7 +20,7 @@ IDLE, RUNNING, RESTARTING, STOPPED = "idle", "running", "restarting", "stopped"
 _MAX_HANDLED = 256
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Instance:
     """What one `start` built. A child counts as a user of its parent, so it is stopped first."""
 

@@ -34,7 +34,7 @@ _OPTIONS: dict[str, Callable[[object], Any]] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Plan:
     name: str
     place: str  # Of its declaration.
