@@ -24,6 +24,7 @@ from cb_core.runtime.status import Status
 from cb_core.runtime.worker import Worker
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page
+from cb_core.util.grouping import grouped
 
 __all__ = ["BreakerCollector"]
 
@@ -47,10 +48,7 @@ class BreakerCollector(Collector):
             return
         yield _up(True)
         labelled = _labelled(control.worker, pages)
-        by_label: defaultdict[str, list[Status]] = defaultdict(list)
-        for status in statuses:
-            label = status.name if status.name in labelled else pooled(status.group)
-            by_label[label].append(status)
+        by_label = grouped(statuses, lambda s: s.name if s.name in labelled else pooled(s.group))
         totals = defaultdict(Totals, {label: Totals() for label in by_label})
         for page in pages:
             label = page.name if page.name in labelled else pooled("")

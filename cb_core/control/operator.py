@@ -1,6 +1,5 @@
 """What the dashboard, the command line and the metrics need beyond the public `Control`."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from math import inf
@@ -20,6 +19,7 @@ from cb_core.parking.parked import Backlog
 from cb_core.runtime.status import Status, worst_first
 from cb_core.stores.base import Page
 from cb_core.supervision.lifecycle import RESTARTING, STOPPED
+from cb_core.util.grouping import grouped
 
 
 class Overview(NamedTuple):
@@ -52,10 +52,8 @@ class OperatorControl(Control):
 
     def overview(self, *, with_errors: bool) -> Overview:
         """Like `statuses`, for a page that shows few of many. It parses fewer reports."""
-        worker, rows = self.worker, defaultdict(list)
         stored, stale = self._fetch(None)
-        for row in stored:
-            rows[row.name].append(row)
+        worker, rows = self.worker, grouped(stored, lambda row: row.name)
 
         def read(names: Collection[str]) -> list[Status]:
             reports = by_name(worker, [row for name in names for row in rows[name]], names)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from math import inf
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from cb_core.control.statuses import Audit, Duration, Names, Statuses, matching, read_patterns
 from cb_core.errors import ConfigError, StoreError
@@ -25,6 +25,7 @@ from cb_core.parking.parked import (
 from cb_core.replay.replayed import Replayed
 from cb_core.stores.parking import ParkStore, QueueStats, Row
 from cb_core.util import values
+from cb_core.util.grouping import grouped
 from cb_core.util.logs import log
 from cb_core.util.text import quoted
 
@@ -33,17 +34,17 @@ if TYPE_CHECKING:
 
 
 Ids = str | Iterable[str] | None
-OfBreaker = TypeVar("OfBreaker", QueueStats, Row)
 
 RATE = 100.0
 _AUDITED_IDS = 10
+_REPLAYABLE = (WAITING, FLAGGED)
 
 
 class Parking(Statuses):
     def backlog(self, name: Names | None = None) -> list[Backlog]:
         """Sum up the parked calls of each breaker that has any."""
         now, stats = self._find().store_time(), sorted(self._stats(name))
-        return [Backlog.of(list(own), now) for _, own in groupby(stats, lambda stat: stat.name)]
+        return [Backlog.of(own, now) for own in grouped(stats, lambda stat: stat.name).values()]
 
     def parked(
         self,
@@ -146,13 +147,12 @@ class Parking(Statuses):
         if ids is None:
             stats = self._stats(name, states)
             rows = queue.walk(stats)
-            for stat in stats:
-                details.setdefault(stat.name, {"calls": 0})["calls"] += stat.size
+            for key, own in grouped(stats, lambda stat: stat.name).items():
+                details[key] = {"calls": sum(stat.size for stat in own)}
         else:
             rows = iter(found := list(self._chosen(name, ids, states)))
-            for row in found:
-                own = details.setdefault(row.name, {"calls": 0, "ids": []})
-                own.update(calls=own["calls"] + 1, ids=[*own["ids"], row.id][:_AUDITED_IDS])
+            for key, calls in grouped(found, lambda row: row.name).items():
+                details[key] = {"calls": len(calls), "ids": [r.id for r in calls[:_AUDITED_IDS]]}
         self._record(audit, details, is_kept=True)
         done = 0
         while page := list(islice(rows, PAGE)):
@@ -198,7 +198,7 @@ class Parking(Statuses):
                 "Replay cannot run inside a transaction on the parked calls' database: a rollback "
                 "would bring back calls that were delivered. Call it outside atomic()."
             )
-        stats = self._stats(name, (WAITING, FLAGGED))
+        stats = self._stats(name, _REPLAYABLE)
         replayer = Replayer(
             worker=worker,
             catalog=self._catalog,
@@ -214,9 +214,9 @@ class Parking(Statuses):
         rows: dict[str, Iterable[Row]]
         if ids is None:
             walk = partial(worker.park_queue.walk, is_wanted=replayer.is_wanted)
-            rows = {key: walk(own) for key, own in _by_breaker(stats).items()}
+            rows = {key: walk(own) for key, own in grouped(stats, lambda stat: stat.name).items()}
         else:
-            rows = dict(_by_breaker(self._chosen(name, ids, (WAITING, FLAGGED))))
+            rows = dict(grouped(self._chosen(name, ids, _REPLAYABLE), lambda row: row.name))
         if ids is not None or is_manual:  # A person may have fixed the cause.
             for key in rows:
                 worker.park_queue.backoffs[key].forget_failures()
@@ -232,16 +232,9 @@ class Parking(Statuses):
                 log.warning("Cannot add a replay to the history. %s", error)
         result = replayer.result
         if replayer.tried or result.dead:
-            stats = self._stats(name, (WAITING, FLAGGED))
+            stats = self._stats(name, _REPLAYABLE)
         result.left = sum(stat.size for stat in stats)
         return result
-
-
-def _by_breaker(items: Iterable[OfBreaker]) -> dict[str, list[OfBreaker]]:
-    found: dict[str, list[OfBreaker]] = {}
-    for item in items:
-        found.setdefault(item.name, []).append(item)
-    return found
 
 
 def _fresh(row: Row, place: str) -> Row:

@@ -15,6 +15,7 @@ from cb_core.runtime.status import Status, worst_first
 from cb_core.runtime.worker import Worker
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.util import values
+from cb_core.util.grouping import grouped
 from cb_core.util.logs import log
 from cb_core.util.text import clean_name, clean_note, matches, quoted, scrub
 
@@ -161,10 +162,7 @@ def by_name(
         wanted = worker.states.keys() & (worker.states if names is None else names)
         states = [worker.states[name] for name in wanted]
     reports += [publisher.report(state) for state in states if state.activity()]
-    grouped = defaultdict(list)
-    for report in reports:
-        grouped[report.name].append(report)
-    return grouped
+    return grouped(reports, lambda report: report.name)
 
 
 def known_names(worker: Worker, reported: Iterable[str]) -> set[str]:

@@ -13,6 +13,7 @@ from cb_core.errors import StoreError
 from cb_core.fleet.records import Mode
 from cb_core.history.layout import Spark
 from cb_core.runtime.status import Status, WorkerStatus
+from cb_core.util.grouping import grouped
 
 PER_PAGE = 100
 MOST_SERVICES = 12  # Columns of the grid.
@@ -127,11 +128,9 @@ def _grid(statuses: Sequence[Status]) -> dict[str, Any]:
     rows = []
     busiest: defaultdict[str, float] = defaultdict(float)
     for status in statuses:
-        workers: defaultdict[str, list[WorkerStatus]] = defaultdict(list)
         for worker in status.workers:
-            workers[worker.service].append(worker)
             busiest[worker.service] += worker.calls_per_second
-        if workers:
+        if workers := grouped(status.workers, lambda worker: worker.service):
             rows.append((status.name, {key: _traffic(status, ws) for key, ws in workers.items()}))
     services = sorted(busiest, key=busiest.__getitem__, reverse=True)
     return {

@@ -1,7 +1,7 @@
 """Tell the store about this worker: its breakers, their state and their transitions."""
 
 import os
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -21,6 +21,7 @@ from cb_core.fleet.records import WorkerReport
 from cb_core.fleet.rounds import Stage
 from cb_core.fleet.view import MOST_KEYS, View
 from cb_core.stores.base import JournalEntry, RecordRefusedError, Store
+from cb_core.util.grouping import grouped
 from cb_core.util.logs import Warnings
 from cb_core.util.process import PerProcess, chance
 
@@ -155,9 +156,7 @@ class Publisher:
         with self.view.locked():
             called = {name: self.sources[name] for name in process.sent if name in self.sources}
         if process.prunes_early and (names := sorted(process.sent_as_new & called.keys())):
-            rows = defaultdict(list)
-            for row in self.store.reports(now + offset, names):
-                rows[row.name].append(row)
+            rows = grouped(self.store.reports(now + offset, names), lambda row: row.name)
             for name in names:
                 if changes := compacted(rows[name], called[name].policy, now, offset):
                     self.store.publish(changes, [])

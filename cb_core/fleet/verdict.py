@@ -10,6 +10,7 @@ from cb_core.circuit.policy import Policy
 from cb_core.circuit.tally import NO_TALLY, Outcome, Tally
 from cb_core.circuit.window import Counts, added
 from cb_core.fleet.records import Reports, WorkerReport
+from cb_core.util.grouping import grouped
 
 # A worker that is calling reports every 5 s, and a quiet one answers a poll. So one that has been
 # silent for this long, without saying that it was going, is taken for dead.
@@ -187,9 +188,7 @@ def _without_worst(shares: Sequence[_Share], now: float, window: float) -> list[
     Each rule has its own idea of the worst, so there may be several such pools.
     """
     one_host = len({share.report.host for share in shares}) == 1
-    groups: dict[str, list[_Share]] = {}
-    for share in shares:
-        groups.setdefault(share.report.worker if one_host else share.report.host, []).append(share)
+    groups = grouped(shares, lambda share: share.report.worker if one_host else share.report.host)
     # The runs of a cron job are one caller, and nobody is left whom it could hurt.
     has_ended = one_host and all(share.report.gone for share in shares)
     if has_ended and sum(bool(share.run) for share in shares) > 1:
