@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from cb_core.control.exports import as_json
 from cb_core.control.operator import OperatorControl
+from cb_core.control.statuses import matching
 from cb_core.errors import ConfigError
-from cb_core.util.text import clean_name, hint, matches
+from cb_core.util.text import clean_name, hint
 
 if TYPE_CHECKING:
     from cb_core.cli.tables import Tables
@@ -49,9 +50,9 @@ class Invocation:
     def require_matches(self, patterns: Sequence[str], found: Collection[str]) -> None:
         """Refuse a name or pattern that fits neither what was found nor a known breaker."""
         for pattern in (clean_name(name, pattern=True) for name in patterns):
-            if not any(matches(pattern, name) for name in found):
+            if not matching([pattern], found):
                 known = [status.name for status in self.control.statuses()]
-                if not any(matches(pattern, name) for name in known):
+                if not matching([pattern], known):
                     raise ConfigError(f"No breaker matches {pattern!r}.{hint(pattern, known)}")
 
     def warn_if_private(self) -> None:

@@ -50,11 +50,7 @@ class Tables:
         rows: list[TableRow] = [
             (
                 status.name,
-                Text(
-                    f"{status.state} {wording.workers(status)}".strip()
-                    + (f"; {wording.dissent(status)}" if wording.dissent(status) else ""),
-                    _STYLES[status.state],
-                ),
+                _state(status),
                 status.mode,
                 wording.next_probe(status) or "-",
                 wording.rate(status.calls_per_second),
@@ -64,9 +60,8 @@ class Tables:
             )
             for status in statuses
         ]
-        return self._table(
-            "NAME,STATE,MODE,NEXT PROBE,CALLS/S,P50/P99,RECENT CALLS,LAST ERROR", rows
-        )
+        head = "NAME,STATE,MODE,NEXT PROBE,CALLS/S,P50/P99,RECENT CALLS,LAST ERROR"
+        return self._table(head, rows)
 
     def page(self, status: Status, rules: Sequence[Rule]) -> str:
         facts = {
@@ -81,16 +76,13 @@ class Tables:
             "slots": wording.slots(status),
             "problem": status.problem or "",
         }
-        fields = [
-            (
-                name,
-                policy.show_field(name, getattr(status.policy, name)),
-                f"tuned; declared {policy.show_field(name, getattr(status.declared, name))}"
-                if name in status.tuned
-                else status.sources.get(name, ""),
-            )
-            for name in policy.FIELDS
-        ]
+        fields = []
+        for name in policy.FIELDS:
+            source = status.sources.get(name, "")
+            if name in status.tuned:
+                declared = policy.show_field(name, getattr(status.declared, name))
+                source = f"tuned; declared {declared}"
+            fields.append((name, policy.show_field(name, getattr(status.policy, name)), source))
         workers = [
             (
                 *(worker.worker, worker.service, worker.state, f"{wording.span(worker.age)} ago"),
@@ -174,8 +166,7 @@ class Tables:
             )
             for call in calls
         ]
-        head = "ID,NAME,FUNCTION,STATE,PARKED,FAILED REPLAYS,LAST ERROR"
-        return self._table(head, rows)
+        return self._table("ID,NAME,FUNCTION,STATE,PARKED,FAILED REPLAYS,LAST ERROR", rows)
 
     def call(self, call: ParkedCall, *, with_arguments: bool) -> str:
         facts = [
@@ -213,7 +204,7 @@ class Tables:
         ]
         least[0] = max(len(str(row[0])) for row in [titles, *rows])
         if head and self._is_terminal and sum(least) + 2 * len(least) + 10 > width:
-            return "\n".join(map(partial(self._card, titles), rows))
+            return "\n".join(map(partial(_card, titles, width), rows))
         table = Table(box=None, show_header=bool(head), padding=(0, 0, 0, 2), pad_edge=not head)
         for title, narrowest in zip(titles, least, strict=True):
             table.add_column(title, overflow="fold", min_width=min(narrowest, width // 2))
@@ -228,14 +219,18 @@ class Tables:
         ).print(table)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
-    @staticmethod
-    def _card(titles: Sequence[str], row: TableRow) -> str:
-        """A row, for a terminal that is too narrow for the table."""
-        pairs = zip(titles[1:], map(str, row[1:]), strict=True)
-        facts = " | ".join(f"{title.lower()}: {cell}" for title, cell in pairs if cell != "-")
-        width = shutil.get_terminal_size().columns
-        lines = textwrap.wrap(facts, max(20, width - 2), break_long_words=False)
-        return "\n  ".join([str(row[0]), *lines])
+
+def _card(titles: Sequence[str], width: int, row: TableRow) -> str:
+    """A row, for a terminal that is too narrow for the table."""
+    pairs = zip(titles[1:], map(str, row[1:]), strict=True)
+    facts = " | ".join(f"{title.lower()}: {cell}" for title, cell in pairs if cell != "-")
+    lines = textwrap.wrap(facts, max(20, width - 2), break_long_words=False)
+    return "\n  ".join([str(row[0]), *lines])
+
+
+def _state(status: Status) -> Text:
+    parts = [f"{status.state} {wording.workers(status)}".strip(), wording.dissent(status)]
+    return Text("; ".join(filter(None, parts)), _STYLES[status.state])
 
 
 def _latency(status: Status) -> str:

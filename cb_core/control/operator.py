@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from math import inf
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from cb_core.control.shedding import known_rules
 from cb_core.control.statuses import by_name, known_names
 from cb_core.errors import StoreError
 from cb_core.fleet.records import Mode, WorkerReport
-from cb_core.fleet.shed_rule import TERMS, Rule
+from cb_core.fleet.shed_rule import Rule
 from cb_core.history import layout
 from cb_core.history.availability import Period
 from cb_core.history.layout import Spark, Totals, read_page
@@ -34,9 +35,7 @@ class OperatorControl(Control):
     def __init__(self, control: Control, seen_at: float = inf) -> None:
         super().__init__(control._find, control._catalog)
         self.worker, self.catalog, self._seen_at = self._find(), self._catalog, seen_at
-        self.shown_timestamp: float | None = (
-            None  # The newest at the first read: the next `seen_at`.
-        )
+        self.shown_timestamp: float | None = None  # The newest at first read: the next `seen_at`.
 
     # These are private in `Control` only because they are no part of the public API.
     preview, retune, replay_pass = Control._preview, Control._retune, Control._replay
@@ -90,7 +89,7 @@ class OperatorControl(Control):
     def rule_warnings(self, rule: Rule) -> list[str]:
         """Say if a rule that is in force hits nothing."""
         with suppress(StoreError):
-            return self._preview({term: getattr(rule, term) for term in TERMS}).warnings
+            return self._preview(asdict(rule)).warnings
         return []
 
     def backlog_if_any(self) -> list[Backlog]:

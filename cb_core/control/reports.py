@@ -48,7 +48,7 @@ class Reports(Statuses):
         patterns, worker = read_patterns(name), self._find()
         self._catch_up()
         statuses = {status.name: status for status in self.statuses(patterns)}
-        now = self._find().store_time()
+        now = worker.store_time()
         span = Period.ending(end, seconds, now)
         counts: defaultdict[str, list[Counts]] = defaultdict(list)
         for page in self._pages(span.partitions, patterns):

@@ -192,39 +192,37 @@ def _write(
 ) -> list[str]:
     """Make a change, on the sync thread, from a view that has just been refreshed."""
     view = worker.view
-    names = {pattern for pattern in patterns if "*" not in pattern}
+    named = {pattern for pattern in patterns if "*" not in pattern}
     if wildcards := [pattern for pattern in patterns if "*" in pattern]:
         known = known_names(worker, by_name(worker, stored_reports(worker)))
         for pattern in wildcards:
             if not (found := matching([pattern], known)):
                 raise ConfigError(f"No breaker matches {pattern!r}.")
-            names.update(found)
+            named.update(found)
+    names = sorted(named)
     if guards := [guard for guard in REQUIRES_OPT_IN if details.get(guard)]:
-        _require_opt_in(worker, sorted(names), guards)
+        _require_opt_in(worker, names, guards)
 
     now = worker.store_time()
     data: dict[tuple[str, str], str | None] = {}
-    for name in sorted(names):
+    for name in names:
         old = view.settings.get(name, NO_SETTINGS)
         worker.overwritten.setdefault(name, old)
         settings = edit({k: v for k, v in old.stored.items() if k != "removed"}, now)
         kept = {"removed": True, "reset": old.reset} if settings is None else settings
         kept = {**kept, "past": _past(old, kept, worker.now(), view.offset)}
         timestamp = records.next_timestamp(old.timestamp, now)
-        data[SETTINGS, name] = json.dumps(
-            settings_merge.stamped(old.stored, kept, timestamp, fields)
-        )
+        stamped = settings_merge.stamped(old.stored, kept, timestamp, fields)
+        data[SETTINGS, name] = json.dumps(stamped)
         if (CIRCUIT, name) in view.damaged:
             data[CIRCUIT, name] = None
         if settings is None:
             data[BREAKER, name] = None
         elif name not in view.declarations or (BREAKER, name) in view.damaged:
             data[BREAKER, name] = "{}"
-    entries = [audit.entry(worker, name, now, details=details) for name in sorted(names)]
-    before = {name: view.circuit(name) for name in sorted(names)}
-    modes = {
-        name: mode_interval(view.settings.get(name, NO_SETTINGS), worker.now()) for name in names
-    }
+    entries = [audit.entry(worker, name, now, details=details) for name in names]
+    before = {name: view.circuit(name) for name in names}
+    modes = {n: mode_interval(view.settings.get(n, NO_SETTINGS), worker.now()) for n in names}
     if not view.write(data, entries):
         raise StoreBusyError("others kept changing the same breakers")
     for name, fleet in before.items():
@@ -235,7 +233,7 @@ def _write(
             shadow = view.settings[name].mode_at(worker.now()) is Mode.SHADOW
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
-    return sorted(names)
+    return names
 
 
 def _shown(key: str, tuning: Mapping[str, Any]) -> str:

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
@@ -122,16 +123,11 @@ def budget(left: float | None) -> str:
 
 def rule(rule: Rule) -> str:
     """Say what a rule refuses."""
-    return _terms(*(getattr(rule, term) for term in TERMS))
+    return _terms(asdict(rule))
 
 
-def _terms(
-    share: float,
-    breakers: Sequence[str],
-    services: Sequence[str],
-    priorities: Sequence[str],
-    slower_than: float | None,
-) -> str:
+def _terms(terms: Mapping[str, Any]) -> str:
+    share, breakers, services, priorities, slower_than = (terms[key] for key in TERMS)
     to = "every breaker" if "*" in breakers else ", ".join(breakers)
     slow = f" slower than {values.show_duration(slower_than)}" if slower_than else ""
     source = "" if "*" in services else f", from {', '.join(services)}"
@@ -246,7 +242,7 @@ def details(entry: HistoryEntry) -> str:
     parts = []
     with suppress(KeyError, ValueError):
         terms = read_terms({key: entry.details[key] for key in TERMS})
-        parts.append(f"rule {entry.details['rule']}: {_terms(**terms)}")
+        parts.append(f"rule {entry.details['rule']}: {_terms(terms)}")
     for key, value in entry.details.items():
         if key == "duration" and isinstance(value, int | float) and 0 < value <= values.YEAR:
             parts.append(f"for {values.show_duration(value)}")

@@ -76,14 +76,13 @@ def history(request: DashboardRequest, object_id: str) -> Reply:
 
 
 def add(request: DashboardRequest) -> Reply:
-    form, reason = PolicyForm(request, None, is_sent=request.is_post), request.posted("reason")
+    form = PolicyForm(request, None, is_sent=request.is_post)
 
     def submit() -> None:
         name, fields = clean_name(request.posted("name")), form.edits()
         if request.control.status(name) is not None:
             raise ConfigError(f"The breaker {name!r} is already listed.")
-        names = request.control.add(name, actor=request.actor, reason=reason, **fields)
-        request.confirm("add", names, reason)
+        request.confirm("add", request.control.add(name, **request.signed, **fields))
 
     if any(map(request.posted, policy.FIELDS)) and request.is_post:
         request.require("change")  # Tuning applies to any code that comes to use the name.
@@ -96,10 +95,9 @@ def add(request: DashboardRequest) -> Reply:
 def remove(request: DashboardRequest, object_id: str) -> Reply:
     request.require("change")  # Removing ends a forced mode.
     status = _find(request, object_id)
-    name, reason = status.name, request.posted("reason")
-    remove = request.control.remove
-    if request.is_post and request.attempt(remove, name, actor=request.actor, reason=reason):
-        request.confirm("remove", [name], reason)
+    name = status.name
+    if request.is_post and request.attempt(request.control.remove, name, **request.signed):
+        request.confirm("remove", [name])
         return Redirect(request.url("changelist"))
     parent = (name, request.url("change", name))
     return request.render("remove", f"Remove {name}?", parent, status=status)

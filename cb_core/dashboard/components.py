@@ -23,6 +23,5 @@ def _order(request: DashboardRequest) -> None:
     action, _, name = request.posted("row").partition(":")
     if action not in ORDERS:
         raise ConfigError("Press Restart or Stop beside a component.")
-    signed = {"actor": request.actor, "reason": request.posted("reason")}
-    names = getattr(request.control, action)(clean_name(name), **signed)
+    names = getattr(request.control, action)(clean_name(name), **request.signed)
     request.flash("success", wording.ordered(action, names))

@@ -1,7 +1,6 @@
 """The backlog, its calls, and one call's errors and arguments."""
 
 from contextlib import suppress
-from typing import Any
 
 from cb_core.control import wording
 from cb_core.dashboard.request import DashboardRequest, Redirect, Reply
@@ -73,8 +72,7 @@ def _carry_out(request: DashboardRequest, action: str, name: str, ids: list[str]
         raise ConfigError("Choose what to do.")
     if not (name or ids):
         raise ConfigError("Tick some calls.")
-    given: dict[str, Any] = {"name": clean_name(name)} if name else {"ids": ids}
-    given |= {"actor": request.actor, "reason": request.posted("reason")}
+    given = request.signed | ({"name": clean_name(name)} if name else {"ids": ids})
     if action == "replay":
         result = request.control.replay(**given, duration=REPLAY_SECONDS)
         is_clean = not (result.failed or result.flagged or result.refused)

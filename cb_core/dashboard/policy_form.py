@@ -67,7 +67,5 @@ class PolicyForm:
         untune = [name for name, typed in self._edited.items() if not typed]
         action = "untune" if len(untune) == len(self._edited) else "tune"
         seen = {name: request.posted(f"initial-{name}") for name in self._edited}
-        fields, reason = self.edits(), request.posted("reason")
-        audit = Audit.read(action, request.actor, reason)
-        names = request.control.retune(breaker, audit, fields, untune, seen)
-        request.confirm(action, names, reason)
+        fields, audit = self.edits(), Audit.read(action, **request.signed)
+        request.confirm(action, request.control.retune(breaker, audit, fields, untune, seen))

@@ -96,7 +96,7 @@ class DashboardRequest(ABC):
     def may_see_arguments(self) -> bool:
         """Tell whether parked calls' arguments may be shown. They may hold customers' data."""
 
-    def confirm(self, action: str, names: Sequence[str], reason: str) -> None:
+    def confirm(self, action: str, names: Sequence[str]) -> None:
         """Tell the operator of a change that the store took."""
         self.flash("success", wording.changed(action, list(names)))
 
@@ -115,6 +115,11 @@ class DashboardRequest(ABC):
     def seen(self) -> str:
         """Return what a form sends back to say how new the page was."""
         return repr(self.control.shown_timestamp or 0.0)
+
+    @property
+    def signed(self) -> dict[str, Any]:
+        """The `actor` and `reason` of a change."""
+        return {"actor": self.actor, "reason": self.posted("reason")}
 
     def posted(self, key: str) -> str:
         return self.form.get(key, "").strip()

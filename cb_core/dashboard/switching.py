@@ -12,8 +12,7 @@ from cb_core.util.text import clean_name
 
 
 def switch(request: DashboardRequest, action: str, names: Sequence[str]) -> None:
-    reason, duration = request.posted("reason"), request.posted("duration")
-    chosen = wording.SWITCHES.get(action)
+    chosen, duration = wording.SWITCHES.get(action), request.posted("duration")
     if chosen is None:
         raise ConfigError("Choose a switch.")
     if not names:
@@ -22,8 +21,7 @@ def switch(request: DashboardRequest, action: str, names: Sequence[str]) -> None
         raise ConfigError(f"{chosen.label} takes no duration.")
     options = {"duration": duration} if duration else {}
     names = list(map(clean_name, names))  # It refuses a pattern: the operator saw only these.
-    names = getattr(request.control, action)(names, actor=request.actor, reason=reason, **options)
-    request.confirm(action, names, reason)
+    request.confirm(action, getattr(request.control, action)(names, **request.signed, **options))
 
 
 def end_rule(request: DashboardRequest) -> None:

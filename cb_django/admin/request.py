@@ -77,9 +77,9 @@ class AdminRequest(DashboardRequest):
         if not self.is_live:
             getattr(messages, level)(self.request, text)
 
-    def confirm(self, action: str, names: Sequence[str], reason: str) -> None:
+    def confirm(self, action: str, names: Sequence[str]) -> None:
         """Also add the change to the admin's own log."""
-        super().confirm(action, names, reason)
+        super().confirm(action, names)
         user: Any = self.request.user
         try:
             LogEntry.objects.log_actions(
@@ -87,7 +87,7 @@ class AdminRequest(DashboardRequest):
                 # The log takes each one's key and name. They are never saved.
                 queryset=[self._admin.model(key=name, name=name) for name in names],
                 action_flag={"add": ADDITION, "remove": DELETION}.get(action, CHANGE),
-                change_message=f"{wording.ACTIONS[action]}. {reason}".strip(),
+                change_message=f"{wording.ACTIONS[action]}. {self.posted('reason')}".strip(),
             )
         except Exception as error:
             # The change is made and is in the breaker's history. An error page would deny it.
