@@ -57,10 +57,8 @@ class BreakerCollector(Collector):
         yield from _gauges(by_label)
         yield from _counters(totals)
         yield from _parked(control.backlog_if_any())
-        count = len(control.cached_rules())
-        yield GaugeMetricFamily(
-            "breakerboard_shedding_rules", "Rules that are shedding load.", count
-        )
+        text = "Rules that are shedding load."
+        yield GaugeMetricFamily("breakerboard_shedding_rules", text, len(control.cached_rules()))
 
 
 def _labelled(worker: Worker, pages: Sequence[Page]) -> set[str]:

@@ -152,11 +152,7 @@ class Probes:
         return Move(fleet, [transition] if transition else [])
 
     def _settle(
-        self,
-        process: _ProcessState,
-        name: str,
-        results: list[_Result],
-        reports: Reports,
+        self, process: _ProcessState, name: str, results: list[_Result], reports: Reports
     ) -> Move | None:
         def done() -> None:
             with self._view.locked():

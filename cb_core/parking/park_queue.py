@@ -103,14 +103,14 @@ class ParkQueue:
         return f"{micros:0{_TIME_DIGITS}x}{id[:16]}"
 
     def walk(
-        self, stats: Iterable[QueueStats], is_wanted: Callable[[str], bool] = bool, page: int = PAGE
+        self, stats: Iterable[QueueStats], is_wanted: Callable[[str], bool] = bool
     ) -> Iterator[Row]:
         """Yield the rows that the queues held, in order, for as long as their breaker is wanted."""
 
         def rows(stat: QueueStats) -> Iterator[Row]:
             after = ""
             while after < stat.last_place and is_wanted(stat.name):
-                found = self.ask(methodcaller("rows", stat.name, stat.state, after, page))
+                found = self.ask(methodcaller("rows", stat.name, stat.state, after, PAGE))
                 yield from (row for row in found if row.place <= stat.last_place)
                 after = found[-1].place if found else stat.last_place
 

@@ -209,12 +209,12 @@ def _rows(entries: Sequence[JournalEntry]) -> list[tuple[str, ...]]:
 
 def _record(field: str, value: str) -> Record:
     (kind, name), (_, expires, data) = _parts(field, 2), _parts(value, 3)
-    version = re.match(r"[0-9]*", value)
+    version = re.match(r"[0-9]+", value)
     return Record(
         kind,
         name,
         None if re.fullmatch(r"\d+\n.*\n", value) else data.removeprefix("="),
-        int(version[0] or 0) if version else 0,
+        int(version[0]) if version else 0,
         _number(expires, 0) or None,
     )
 

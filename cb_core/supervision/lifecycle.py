@@ -1,7 +1,7 @@
 """One component's state in one process, and its transitions. Callers must hold the lock."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
@@ -11,10 +11,11 @@ from cb_core.circuit.machine import Circuit, State
 from cb_core.circuit.tally import Outcome
 from cb_core.circuit.window import Counts
 from cb_core.errors import as_rejection
-from cb_core.fleet.order import NO_ORDER, Order
+from cb_core.fleet.order import NO_ORDER
+from cb_core.fleet.view import View
 from cb_core.supervision.plan import ESCALATE, RESTART, STOP, Directive, Plan
 from cb_core.util.latch import Latch
-from cb_core.util.process import Locked, chance
+from cb_core.util.process import chance
 
 IDLE, RUNNING, RESTARTING, STOPPED = "idle", "running", "restarting", "stopped"
 _MAX_HANDLED = 256
@@ -55,18 +56,11 @@ class PendingStart(NamedTuple):
 
 
 class Lifecycle:
-    def __init__(
-        self,
-        plan: Plan,
-        parent: "Lifecycle | None",
-        now: Callable[[], float],
-        orders: Mapping[str, Order],
-        locked: Locked,
-    ) -> None:
-        self.locked = locked
+    def __init__(self, plan: Plan, parent: "Lifecycle | None", view: View) -> None:
+        self.locked = view.locked
         self.plan = plan
         self.parent = parent
-        self.now = now
+        self.now = view.clock.monotonic
         self.children: list[Lifecycle] = []
         self.to_stop: deque[Instance] = parent.to_stop if parent else deque()  # One for the tree.
         self.instance: Instance | None = None  # The instance that callers are handed.
@@ -74,9 +68,9 @@ class Lifecycle:
         self.generation = 0  # Rises with each restart. A start from before that is discarded.
         self.circuit = Circuit()  # Times the restarts. It opens with the first failure.
         self.order = NO_ORDER
-        self._orders = orders
+        self._orders = view.orders
         self.gave_up = ""  # Why it stopped by itself.
-        self.since = now()
+        self.since = self.now()
         self.starts = 0
         self.last_error = ""
         self.parent_failed = False  # And this component has not started since.

@@ -39,10 +39,10 @@ class Supervisor:
 
     def lifecycle(self, plan: Plan) -> Lifecycle:
         with self._view.locked():
-            known, view, now = self.lifecycles, self._view, self._clock.monotonic
+            known = self.lifecycles
             if plan not in known:
                 parent = self.lifecycle(plan.parent) if plan.parent else None
-                known[plan] = Lifecycle(plan, parent, now, view.orders, view.locked)
+                known[plan] = Lifecycle(plan, parent, self._view)
             return known[plan]
 
     def close(self) -> None:
