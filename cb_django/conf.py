@@ -53,9 +53,8 @@ def store_for_tests(arguments: Mapping[str, Any]) -> Any:
 
 def park_store(arguments: Mapping[str, Any], *, testing: bool) -> Any:
     if "park_store" not in arguments:
-        return OrmStore(
-            database(arguments), _require_test_database if testing else _refuse_in_tests
-        )
+        check_access = _require_test_database if testing else _refuse_in_tests
+        return OrmStore(database(arguments), check_access)
     real = open_store(arguments["park_store"], option="PARK_STORE")
     return store_for_tests(arguments) if testing else real
 

@@ -62,8 +62,7 @@ def view_names(resolver: URLResolver | None = None, prefix: str = "") -> Iterato
     """Give each view's name as `ResolverMatch.view_name` has it."""
     for entry in (resolver or get_resolver()).url_patterns:
         if isinstance(entry, URLResolver):
-            yield from view_names(
-                entry, prefix + (f"{entry.namespace}:" if entry.namespace else "")
-            )
+            namespace = f"{entry.namespace}:" if entry.namespace else ""
+            yield from view_names(entry, prefix + namespace)
         else:
             yield prefix + (entry.name or entry.lookup_str)

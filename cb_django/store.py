@@ -144,7 +144,7 @@ class OrmStore(Store):
                 if record.version != (stored[key].version if key in stored else 0):
                     return None
             revision = _revision(head).after_write(float(head.now), entries)
-            _rows("Head").update(**dict(zip(("epoch", "counter"), revision, strict=True)))
+            _rows("Head").update(epoch=revision.marks, counter=revision.counter)
             rows = [
                 {**record._asdict(), "key": key, "version": revision.counter}
                 for key, record in keyed.items()

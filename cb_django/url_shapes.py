@@ -19,14 +19,12 @@ _FIXED_START = re.compile(r"\^((?:(?:[\w/-]|\\\W)(?![?*+{]))*)")
 def url_shapes() -> Iterator[Shape]:
     """Give each URL in the default language first, since a pattern may be translated."""
     others = [code for code, _ in settings.LANGUAGES] if settings.USE_I18N else []
-    seen = set()
+    seen: set[Shape] = set()
     for language in [settings.LANGUAGE_CODE, *others]:
         with translation.override(language):
             shapes = list(_shapes(get_resolver(), ("/",)))
-        for shape in shapes:
-            if shape not in seen:
-                seen.add(shape)
-                yield shape
+        yield from (shape for shape in dict.fromkeys(shapes) if shape not in seen)
+        seen.update(shapes)
 
 
 def _shapes(resolver: URLResolver, start: Shape) -> Iterator[Shape]:

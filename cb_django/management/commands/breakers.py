@@ -23,10 +23,9 @@ class Command(BaseCommand):
                 sub.add_argument(flag, action="store_true", default=SUPPRESS, help=SUPPRESS)
 
     def handle(self, *args: Any, **options: Any) -> None:
+        is_terminal = self.stdout.isatty() and not options["no_color"]
+        out, err = self.stdout.write, self.stderr.write
         try:
-            is_terminal = self.stdout.isatty() and not options["no_color"]
-            cli.run(
-                breakers, Namespace(**options), self.stdout.write, self.stderr.write, is_terminal
-            )
+            cli.run(breakers, Namespace(**options), out, err, is_terminal)
         except (ConfigError, StoreError) as error:
             raise CommandError(error) from None
