@@ -50,7 +50,8 @@ class override:
             places = [n for n, each in enumerate(self._overrides) if each is self._override]
             del self._overrides[places[-1]]
             _apply_overrides()
-            known = {name for registry in all_registries() for name in registry._worker().states}
+        # From copies, since another thread's call may add a name.
+        known = {name for each in all_registries() for name in each._worker().states.copy()}
         for pattern in self._override.patterns:
             if not matching([pattern], known) and (close := nearest(pattern, known, cutoff=0.8)):
                 warn(

@@ -1,4 +1,5 @@
 import asyncio
+import sys
 
 import flask
 import pytest
@@ -86,6 +87,25 @@ def test_mistakes_are_named(breakers):
     breakers.get("payments")
     with pytest.warns(match="Did you mean 'payments'"), override(breakers, "paymnets", "open"):
         pass
+
+
+def test_an_override_ends_while_calls_add_names(breakers):
+    worker = breakers._worker()
+
+    def add_a_name(frame, event, argument):
+        """Do what another thread's call to a new host may do, between any two lines."""
+        if frame.f_globals["__name__"] == override.__module__:
+            worker.table.add(f"host-{len(worker.states)}")
+            return add_a_name if len(worker.states) < 200 else sys.settrace(None)
+        return None
+
+    before = sys.gettrace()
+    try:
+        with override(breakers, breakers.get("a").name, "open"):
+            sys.settrace(add_a_name)
+    finally:
+        sys.settrace(before)
+    assert mode(breakers) == "auto"
 
 
 @pytest.fixture(params=["memory", "sqlite", "redis"])
