@@ -71,7 +71,7 @@ class _Lock:
 
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
-        self.close = weakref.finalize(self, _unlock, self._descriptor, os.getpid())
+        self._close = weakref.finalize(self, _unlock, self._descriptor, os.getpid())
 
     def try_acquire(self, *, shared: bool) -> bool:
         mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
@@ -80,6 +80,9 @@ class _Lock:
         except BlockingIOError:
             return False
         return True
+
+    def close(self) -> None:
+        self._close()
 
 
 def _unlock(descriptor: int, owner: int) -> None:
