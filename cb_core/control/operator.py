@@ -1,8 +1,8 @@
 """What the dashboard, the command line and the metrics need beyond the public `Control`."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from math import inf
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from cb_core.control.shedding import known_rules
 from cb_core.control.statuses import by_name, known_names
 from cb_core.errors import StoreError
 from cb_core.fleet.records import Mode, WorkerReport
-from cb_core.fleet.shed_rule import TERMS, Rule
+from cb_core.fleet.shed_rule import Rule
 from cb_core.history import layout
 from cb_core.history.availability import Period
 from cb_core.history.layout import Spark, Totals, read_page
@@ -20,6 +20,7 @@ from cb_core.parking.parked import Backlog
 from cb_core.runtime.status import Status, worst_first
 from cb_core.stores.base import Page
 from cb_core.supervision.lifecycle import RESTARTING, STOPPED
+from cb_core.util.grouping import grouped
 
 
 class Overview(NamedTuple):
@@ -34,9 +35,7 @@ class OperatorControl(Control):
     def __init__(self, control: Control, seen_at: float = inf) -> None:
         super().__init__(control._find, control._catalog)
         self.worker, self.catalog, self._seen_at = self._find(), self._catalog, seen_at
-        self.shown_timestamp: float | None = (
-            None  # The newest at the first read: the next `seen_at`.
-        )
+        self.shown_timestamp: float | None = None  # The newest at first read: the next `seen_at`.
 
     # These are private in `Control` only because they are no part of the public API.
     preview, retune, replay_pass = Control._preview, Control._retune, Control._replay
@@ -52,10 +51,8 @@ class OperatorControl(Control):
 
     def overview(self, *, with_errors: bool) -> Overview:
         """Like `statuses`, for a page that shows few of many. It parses fewer reports."""
-        worker, rows = self.worker, defaultdict(list)
         stored, stale = self._fetch(None)
-        for row in stored:
-            rows[row.name].append(row)
+        worker, rows = self.worker, grouped(stored, lambda row: row.name)
 
         def read(names: Collection[str]) -> list[Status]:
             reports = by_name(worker, [row for name in names for row in rows[name]], names)
@@ -92,7 +89,7 @@ class OperatorControl(Control):
     def rule_warnings(self, rule: Rule) -> list[str]:
         """Say if a rule that is in force hits nothing."""
         with suppress(StoreError):
-            return self._preview({term: getattr(rule, term) for term in TERMS}).warnings
+            return self._preview(asdict(rule)).warnings
         return []
 
     def backlog_if_any(self) -> list[Backlog]:

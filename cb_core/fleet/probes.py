@@ -37,7 +37,7 @@ class _ProcessState:
         self.results: dict[str, list[_Result]] = {}  # Not yet in the store.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Probes:
     writer: CircuitWriter
     sync: Rounds
@@ -152,11 +152,7 @@ class Probes:
         return Move(fleet, [transition] if transition else [])
 
     def _settle(
-        self,
-        process: _ProcessState,
-        name: str,
-        results: list[_Result],
-        reports: Reports,
+        self, process: _ProcessState, name: str, results: list[_Result], reports: Reports
     ) -> Move | None:
         def done() -> None:
             with self._view.locked():

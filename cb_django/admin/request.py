@@ -1,6 +1,5 @@
 """Translate between the admin and the control room's pages."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,11 +17,10 @@ from django.utils.safestring import mark_safe
 from cb_core import dashboard
 from cb_core.control import wording
 from cb_core.dashboard.request import LIVE_HEADER, DashboardRequest
+from cb_core.util.logs import log
 from cb_core.util.text import MAX_NOTE, describe, one_line
 from cb_django import breakers
 from cb_django.views import respond
-
-log = logging.getLogger("breakerboard")
 
 
 class AdminRequest(DashboardRequest):
@@ -79,9 +77,9 @@ class AdminRequest(DashboardRequest):
         if not self.is_live:
             getattr(messages, level)(self.request, text)
 
-    def confirm(self, action: str, names: Sequence[str], reason: str) -> None:
+    def confirm(self, action: str, names: Sequence[str]) -> None:
         """Also add the change to the admin's own log."""
-        super().confirm(action, names, reason)
+        super().confirm(action, names)
         user: Any = self.request.user
         try:
             LogEntry.objects.log_actions(
@@ -89,7 +87,7 @@ class AdminRequest(DashboardRequest):
                 # The log takes each one's key and name. They are never saved.
                 queryset=[self._admin.model(key=name, name=name) for name in names],
                 action_flag={"add": ADDITION, "remove": DELETION}.get(action, CHANGE),
-                change_message=f"{wording.ACTIONS[action]}. {reason}".strip(),
+                change_message=f"{wording.ACTIONS[action]}. {self.posted('reason')}".strip(),
             )
         except Exception as error:
             # The change is made and is in the breaker's history. An error page would deny it.
