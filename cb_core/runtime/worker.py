@@ -84,9 +84,9 @@ class Worker:
         self.clock = clock
         self.now = now = clock.monotonic
         self.listeners = listeners
-        # One lock guards all of a registry's state, so there is no lock order to get wrong. A
-        # healthy call does not take it, and it is never held during I/O or user code. A memory
-        # store is used under it, so there the two are one.
+        # One lock guards all of a registry's state. A healthy call does not take it, and it is
+        # never held during I/O or user code. Only the garbage collector takes another registry's
+        # under it, and that runs on one thread at a time. A memory store shares it.
         self.locked = locked = (
             store.locked if isinstance(store, MemoryStore) else per_process_lock()
         )
