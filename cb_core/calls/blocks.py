@@ -7,8 +7,8 @@ until the block ends, and so does `ExitStack`. So each lookup makes an `__exit__
 
 That also shows when a signal handler has kept `__exit__` from running: it is dropped uncalled.
 
-A block whose `__enter__` is called by hand has no such pairing. If it cannot be told from another,
-its outcome is counted but does not move the circuit.
+A block whose `__enter__` is called by hand has no such pairing, and may end on any thread. While
+an older one is open, an outcome that could be that one's does not settle the probe.
 """
 
 import inspect
@@ -27,16 +27,20 @@ from cb_core.fleet.flush import flushed
 from cb_core.runtime.attempt import Attempt, entered
 from cb_core.runtime.permit import Permit
 
-_PRESUMED_LOST = 300.0  # Seconds after which a block entered by hand is not expected to end.
+_BOTH = frozenset({True, False})
+_IN_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class _Block:
     manager: object = None
     attempt: Attempt | None = None
     timeout: AsyncTimeout | None = None
+    # For one entered by hand: whether a failure (true) and a success may still be put down to it.
+    may_explain = _BOTH
 
     def exit(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        attempt = self.attempt or _pop_entered_by_hand(self.manager).attempt
+        attempt = self.attempt or _pop_entered_by_hand(self.manager, error).attempt
+        self.attempt = None  # A program may keep this method, and call it for other blocks.
         if attempt is None:
             return
         if (path := attempt.fast_path) is None or error is not None:
@@ -48,13 +52,24 @@ class _Block:
             path.succeed(ended - attempt.started, ended)
 
     async def exit_async(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        block = self if self.attempt else _pop_entered_by_hand(self.manager)
+        block = self if self.attempt else _pop_entered_by_hand(self.manager, error)
+        attempt, block.attempt = block.attempt, None
         try:
-            if block.timeout:
+            if attempt and block.timeout:
                 await block.timeout.__aexit__(kind, error, traceback)
         finally:
-            if block.attempt:
-                await block.attempt.__aexit__(kind, error, traceback)
+            if attempt:
+                await attempt.__aexit__(kind, error, traceback)
+
+    # The same, as they are called after a lookup on the class.
+
+    def exit_of(self, manager: object, *exception: Any) -> None:
+        self.manager = manager
+        self.exit(*exception)
+
+    async def exit_async_of(self, manager: object, *exception: Any) -> None:
+        self.manager = manager
+        await self.exit_async(*exception)
 
 
 class _Lookup(threading.local):
@@ -70,19 +85,15 @@ _entered_by_hand: list[_Block] = []  # And not yet ended.
 class _PerBlock:
     """Stands for a method of `_Block`, and binds it to a new block at each lookup."""
 
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self.__func__ = method
+    def __init__(self, method: Callable[..., Any], unbound: Callable[..., Any]) -> None:
+        self.__func__, self._unbound = method, unbound
 
     def __get__(self, manager: object, owner: type | None = None) -> Callable[..., Any]:
         block = _Block()
         block.manager = manager
-        bound = MethodType(self._call_unbound if manager is None else self.__func__, block)
+        bound = MethodType(self._unbound if manager is None else self.__func__, block)
         _lookup.exit = ref(bound)
         return bound
-
-    def _call_unbound(self, block: _Block, manager: object, *exception: object) -> Any:
-        block.manager = manager
-        return self.__func__(block, *exception)
 
 
 class Blocks:
@@ -112,7 +123,9 @@ class Blocks:
     async def __aenter__(self) -> Permit:
         block, site = _claim_lookup(self), self._site
         site.options.check_fits("an `async with` block", can_time_out=True)
-        can_time_out = TIMEOUT in site.options.named or not _is_in_async_generator()
+        can_time_out = TIMEOUT in site.options.named or not _is_in_generator(
+            through_contextlib=False
+        )
         attempt = await site.pass_circuit_async(can_time_out=can_time_out)
         _watch(attempt, ref(block) if block else None)  # The exit's coroutine outlives its method.
         await admission.pass_guards_async(attempt)
@@ -121,12 +134,14 @@ class Blocks:
             await timeout.__aenter__()
         return self._begin(block, attempt, timeout)
 
-    __exit__ = _PerBlock(_Block.exit)
-    __aexit__ = _PerBlock(_Block.exit_async)
+    __exit__ = _PerBlock(_Block.exit, _Block.exit_of)
+    __aexit__ = _PerBlock(_Block.exit_async, _Block.exit_async_of)
 
     def _begin(
         self, block: _Block | None, attempt: Attempt, timeout: AsyncTimeout | None
     ) -> Permit:
+        if attempt.deadline and (block is None or _is_in_generator(through_contextlib=True)):
+            attempt.deadline = None  # It would bind calls that are no part of the block.
         if block is None:
             _entered_by_hand.append(block := _Block())
         block.manager, block.attempt, block.timeout = self, attempt, timeout
@@ -144,21 +159,29 @@ def _claim_lookup(manager: Blocks) -> _Block | None:
     return block if open_by_hand.isdisjoint(entered()) else None
 
 
-def _pop_entered_by_hand(manager: object) -> _Block:
-    """Take this context's innermost such block, or else the newest."""
+def _pop_entered_by_hand(manager: object, error: BaseException | None) -> _Block:
+    """Take this context's innermost such block, or else the oldest."""
     blocks = {b.attempt: b for b in _entered_by_hand[:] if b.manager is manager and b.attempt}
     if not blocks:
         return _Block()
-    chosen = ([each for each in entered() if each in blocks] or list(blocks))[-1]
+    chosen = blocks[([each for each in entered() if each in blocks] or [next(iter(blocks))])[-1]]
     try:
-        _entered_by_hand.remove(blocks[chosen])
+        _entered_by_hand.remove(chosen)
     except ValueError:  # Another thread has just taken it.
-        return _pop_entered_by_hand(manager)
-    rivals = [each for each in blocks if each is chosen or each.duration() < _PRESUMED_LOST]
-    if len({(each.probe or each).ticket for each in rivals}) > 1:
-        for each in rivals:
-            each.void()
-    return blocks[chosen]
+        return _pop_entered_by_hand(manager, error)
+
+    # An older block ends once, so it can explain one success and one failure at most. Any more are
+    # a probe's, and a block that never ends cannot keep the circuit open.
+    probes = [each for each in blocks if each.state.is_probing((each.probe or each).ticket)]
+    older = [b for b in (chosen, *blocks.values()) if b.attempt not in probes]
+    failed = error is not None
+    if probes and (suspect := next((b for b in older if failed in b.may_explain), None)):
+        suspect.may_explain -= {failed}
+        for probe in probes:
+            probe.void()
+            # If the two were confused, this entry now stands for the older block.
+            blocks[probe].may_explain = suspect.may_explain if suspect is chosen else frozenset()
+    return chosen
 
 
 def _watch(attempt: Attempt, lifetime: Callable[[], object] | None) -> None:
@@ -167,12 +190,15 @@ def _watch(attempt: Attempt, lifetime: Callable[[], object] | None) -> None:
         attempt.watcher = ref(alive, lambda _: attempt.abandon())
 
 
-def _is_in_async_generator() -> bool:
-    """A generator may yield inside its block, and a timeout would then cancel its consumer.
+def _is_in_generator(*, through_contextlib: bool) -> bool:
+    """A generator may yield inside its block, and a time limit would then hit its consumer.
 
-    Only the frame that holds the `async with` can tell.
+    Only the frame that holds the `with` can tell. A `contextmanager` holds it for its caller.
     """
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_globals.get("__name__") not in (__name__, "contextlib"):
-            return bool(frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR)
+        is_generator = bool(frame.f_code.co_flags & _IN_GENERATOR)
+        caller = frame.f_back and frame.f_back.f_globals.get("__name__")
+        is_for_its_caller = through_contextlib and is_generator and caller == "contextlib"
+        if not (is_for_its_caller or frame.f_globals.get("__name__") in (__name__, "contextlib")):
+            return is_generator
     return False

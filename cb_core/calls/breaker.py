@@ -7,6 +7,7 @@ from cb_core.calls.blocks import Blocks
 from cb_core.calls.call import Call
 from cb_core.calls.generators import GeneratorCall
 from cb_core.calls.kinds import yields
+from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.permit import Permit
 from cb_core.runtime.status import Status
 
@@ -46,8 +47,14 @@ class Breaker(Blocks):
     def acquire(self) -> Permit:
         """Return a permit for the caller to settle, or raise the rejection."""
         self._site.options.check_fits("a permit that is settled by hand")
-        return self._site.admit()
+        return _without_deadline(self._site.admit())
 
     async def acquire_async(self) -> Permit:
         self._site.options.check_fits("a permit that is settled by hand")
-        return await self._site.admit_async(can_time_out=False)
+        return _without_deadline(await self._site.admit_async(can_time_out=False))
+
+
+def _without_deadline(attempt: Attempt) -> Attempt:
+    """A permit may be kept and passed on, so its deadline must not bind whoever holds it."""
+    attempt.deadline = None
+    return attempt

@@ -14,7 +14,7 @@ from typing import Any
 from cb_core.calls import admission
 from cb_core.calls.fallback import RunningFallback, awaited, fallback_for
 from cb_core.calls.site import CallSite
-from cb_core.calls.timeout import AsyncTimeout, on_a_thread
+from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit import outcomes
 from cb_core.circuit.libraries import is_abort, retry_after
 from cb_core.circuit.window import Counts
@@ -252,7 +252,7 @@ class Call:
         """Do the work once, within the timeout, and give the attempt its outcome."""
         with attempt:
             if attempt.needs_thread and (seconds := attempt.time_limit()):
-                self._job = Job(partial(self.fn, *self.args, **self.kwargs))
+                self._job = make_job(partial(self.fn, *self.args, **self.kwargs), seconds)
                 result = on_a_thread(attempt, self._job, seconds)
             else:
                 result = self.fn(*self.args, **self.kwargs)

@@ -14,7 +14,7 @@ from cb_core.calls.keyed import KeyedSites
 from cb_core.calls.kinds import Kind, kind_of
 from cb_core.calls.parkable import Parkable
 from cb_core.calls.site import CallSite
-from cb_core.circuit.results import PLAIN_TYPES
+from cb_core.circuit.results import PLAIN_TYPES, is_plain
 from cb_core.config.declaration import TIMEOUT
 from cb_core.errors import ConfigError
 from cb_core.runtime import deadlines
@@ -135,9 +135,13 @@ def _function(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functio
                 raise
             with RunningFallback(path.state, error):
                 return fallback(error, *args, **kwargs)
-        if type(result) not in PLAIN_TYPES:
+        # The rest is `is_plain` and `path.succeed`, whose calls would add a third to this case.
+        try:
+            needs_a_look = type(result) not in PLAIN_TYPES
+        except TypeError:
+            needs_a_look = False
+        if needs_a_look:
             return _after_fast_result(site, result, fn, path, started, False)
-        # This is `path.succeed`, whose call would make the commonest case a sixth slower.
         path.ended = ended = now()
         took = ended - started
         path.durations.append(took)
@@ -172,7 +176,7 @@ def _coroutine(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functi
                 raise
             with RunningFallback(path.state, error):
                 return await awaited(fallback(error, *args, **kwargs))
-        if type(result) not in PLAIN_TYPES:
+        if not is_plain(result):
             return _after_fast_result(site, result, fn, path, started, True)
         ended = now()
         path.succeed(ended - started, ended)

@@ -11,7 +11,6 @@ from cb_core.calls.site import CallSite
 from cb_core.circuit.libraries import is_abort
 from cb_core.config.declaration import Declaration
 from cb_core.errors import ConfigError
-from cb_core.fleet.records import Mode
 from cb_core.runtime.worker import Worker
 from cb_core.util.text import MAX_GROUP, MAX_NAME, clean_name, quoted
 
@@ -39,7 +38,7 @@ class KeyedSites:
 
     def _site(self, worker: Worker, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> CallSite:
         name = self._name_for(worker, args, kwargs)
-        if name is None or worker.states[self._name].mode is Mode.FORCED_OPEN:
+        if name is None:
             return self._plain
         options = self._plain.options
         site = CallSite.at_run_time(worker, name, self._name, options, self._declared, is_key=True)

@@ -14,6 +14,7 @@ from uuid import uuid4
 from cb_core.calls.call import Call
 from cb_core.calls.site import CallSite
 from cb_core.errors import (
+    CallTimeoutError,
     ComponentUnavailableError,
     ConfigError,
     ParkError,
@@ -113,6 +114,8 @@ class _ParkableCall(Call):
 
     def choose_fallback(self, error: BaseException) -> Answer | None:
         answer = super().choose_fallback(error) or self._for_inner_rejection(error)
+        if answer is None and self.attempt is None and isinstance(error, CallTimeoutError):
+            answer = self.options.park  # An outer call's deadline kept it from starting.
         if not isinstance(answer, Park):
             return answer
         queue = self.site.ref.find_worker().park_queue

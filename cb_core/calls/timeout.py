@@ -1,6 +1,7 @@
 """Give up on an attempt when its time is up: cancel a coroutine, or abandon a blocking function."""
 
 import time
+from collections.abc import Callable
 from math import inf
 from typing import Any
 from weakref import ref
@@ -16,12 +17,22 @@ from cb_core.util import event_loops
 _SAME_MOMENT = 0.005
 
 
+def make_job(work: Callable[[], Any], seconds: float) -> Job:
+    """The work keeps its caller's deadlines, and stops retrying at the timeout."""
+    limits = [*deadlines.copies(), _as_deadline(seconds)]
+
+    def limited() -> Any:
+        with deadlines.only(limits):
+            return work()
+
+    job = Job(limited)
+    job.context.run(under_timeout.set, True)
+    return job
+
+
 def on_a_thread(attempt: Attempt, job: Job, seconds: float) -> Any:
     """Return the job's result, or raise its error or the timeout's."""
     pool = attempt.state.guards.get().pool
-    job.context.run(under_timeout.set, True)
-    limit = _as_deadline(seconds)
-    job.context.run(deadlines.hand_over, limit)
     if attempt.slot:
         job.context.run(
             callers_slots.set, (*callers_slots.get(), (attempt.state, ref(attempt.slot)))
@@ -33,7 +44,6 @@ def on_a_thread(attempt: Attempt, job: Job, seconds: float) -> Any:
             NoThreadError, f"{error}, so a call runs without its timeout."
         )
     except BaseException:  # The caller was aborted.
-        limit.at = -inf
         if pool.give_up(job, attempt.slot):
             attempt.slot = None
         raise
@@ -42,7 +52,6 @@ def on_a_thread(attempt: Attempt, job: Job, seconds: float) -> Any:
             attempt.slot = None
         if job.has_ended and not job.is_given_up:
             return job.outcome()
-        limit.at = -inf
         raise attempt.timed_out(seconds)
     return job.work.pop()()
 
@@ -57,7 +66,23 @@ class AsyncTimeout:
         self._seconds = attempt.time_limit() or 0.0
         option = "timeout" if attempt.policy.timeout else "deadline"
         applies = self._seconds and can_wait(attempt, option)
-        self._timeout = event_loops.timeout(self._seconds) if applies else None
+        self._timeout = None
+        if applies:
+            # A task may outlive the call whose deadline it inherited, and is then left to its own.
+            own = attempt.time_limit(inherits=False) or inf
+            grace = self._grace if self._seconds < own - _SAME_MOMENT else None
+            self._timeout = event_loops.timeout(self._seconds, grace)
+
+    def _grace(self) -> float:
+        """Return how much longer it may run, now that an inherited deadline is due."""
+        attempt = self._attempt
+        if attempt.deadline and attempt.deadline.nearest() is not attempt.deadline:
+            return 0.0
+        began, timeout = self._limit.at - self._seconds, attempt.policy.timeout or inf
+        left = attempt.deadline.own_left() if attempt.deadline else inf
+        self._limit.at = min(began + timeout, time.monotonic() + left)
+        self._seconds = self._limit.at - began
+        return self._limit.left()
 
     async def __aenter__(self) -> None:
         if self._timeout:

@@ -61,7 +61,10 @@ _DEEPEST_CAUSE = 5
 
 def lineage(thing: object) -> frozenset[str]:
     """Return the full names of its class and of that class's bases."""
-    return _class_names(type(thing).__mro__)
+    try:
+        return _class_names(type(thing).__mro__)
+    except TypeError:  # A metaclass can make a class unhashable.
+        return _class_names.__wrapped__(type(thing).__mro__)
 
 
 @lru_cache(256)
@@ -140,6 +143,13 @@ def _status(value: object) -> int | None:
 
 def is_own_answer(error: BaseException) -> bool:
     return not _OWN_ANSWERS.isdisjoint(lineage(error))
+
+
+def carries_a_reply(error: BaseException) -> bool:
+    if is_own_answer(error):
+        return False
+    has_http = any(peek(error, name) is not None for name in ("response", "headers"))
+    return has_http or is_refused_mail(error)
 
 
 def stands_for_any_status(kind: type) -> bool:

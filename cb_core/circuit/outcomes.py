@@ -16,7 +16,8 @@ class Blame(IntEnum):
 
     UNKNOWN = 0  # It shows nothing of the dependency, and is ignored.
     REQUEST = 1  # The dependency works, and refused this request. Ignored, but a good probe.
-    DEPENDENCY = 2  # A failure.
+    OURSELVES = 2  # Our own pool or files. Ignored, but a retry or a fallback may follow.
+    DEPENDENCY = 3  # A failure.
 
 
 def blame(
@@ -28,7 +29,7 @@ def blame(
 ) -> Blame:
     """Judge an exception. An error in a predicate propagates."""
     if isinstance(ignore, tuple) and isinstance(error, ignore):
-        return _unless_failure(error, policy)
+        return _when_left_out(error, policy)
     is_named = isinstance(failures, tuple) and type(error) in failures
     if isinstance(error, BaseExceptionGroup) and not is_named:
         return max(blame(each, waited, policy, failures, ignore) for each in error.exceptions)
@@ -38,16 +39,20 @@ def blame(
         counts = is_named or (hung and not isinstance(error, GeneratorExit))
         return Blame.DEPENDENCY if counts else Blame.UNKNOWN
     if callable(ignore) and ignore(error):
-        return _unless_failure(error, policy)
-    if not is_named and (is_passing_through(error) or libraries.is_own_fault(error)):
+        return _when_left_out(error, policy)
+    if not is_named and is_passing_through(error):
         return Blame.UNKNOWN
     if callable(failures):
-        counts = bool(failures(error))
-    elif failures is not None and not isinstance(error, failures):
-        counts = False
+        is_listed = bool(failures(error))
     else:
-        counts = (is_named and _is_specific(error)) or not _is_excused(error, policy)
-    return Blame.DEPENDENCY if counts else _unless_failure(error, policy)
+        is_listed = failures is None or isinstance(error, failures)
+    if not is_listed:
+        return _when_left_out(error, policy)
+    if not is_named and libraries.is_own_fault(error):
+        return Blame.OURSELVES
+    if callable(failures) or (is_named and _is_specific(error)) or not _is_excused(error, policy):
+        return Blame.DEPENDENCY
+    return Blame.UNKNOWN if libraries.is_own_answer(error) else Blame.REQUEST
 
 
 def blame_for_status(status: int, policy: Policy) -> Blame | None:
@@ -88,6 +93,7 @@ def _is_excused(error: BaseException, policy: Policy) -> bool:
     return status >= 300 and status not in policy.failure_statuses
 
 
-def _unless_failure(error: BaseException, policy: Policy) -> Blame:
-    has_answered = _is_excused(error, policy) and not libraries.is_own_answer(error)
+def _when_left_out(error: BaseException, policy: Policy) -> Blame:
+    """The user's own errors are often left out, and may have a status though nothing was sent."""
+    has_answered = libraries.carries_a_reply(error) and _is_excused(error, policy)
     return Blame.REQUEST if has_answered else Blame.UNKNOWN

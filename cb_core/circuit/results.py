@@ -1,5 +1,6 @@
 """Sort what a protected function returns: a plain value, a response, or work that is not done."""
 
+import sys
 from collections.abc import Coroutine
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ _RESPONSES = {
 }
 _QUERY_SETS = {"django.db.models.query.QuerySet", "django.db.models.query.RawQuerySet"}
 _FUTURES = {"_asyncio.Future", "asyncio.futures.Future", "concurrent.futures._base.Future"}
+_SDK_MANAGERS = ("StreamManager", "ResponseContextManager")  # They send when they are entered.
 
 
 class Deferred(NamedTuple):
@@ -32,6 +34,13 @@ _GENERATOR = Deferred("a generator", "Protect the generator function, or `yield 
 _CONTEXT = Deferred("a context manager", "Protect a function that has the whole `with` block in it")
 _QUERY_SET = Deferred("a QuerySet that has not run", "Return `list(...)` of it")
 _STREAM = Deferred("a stream", "Protect a generator that yields its items", has_begun=True)
+
+
+def is_plain(result: object) -> bool:
+    try:
+        return type(result) in PLAIN_TYPES
+    except TypeError:  # A metaclass can make a class unhashable.
+        return True
 
 
 def is_response(result: object) -> bool:
@@ -56,17 +65,17 @@ def deferred(result: object, *, was_awaited: bool) -> Deferred | None:
         return _FUTURE
     if names & {"builtins.generator", "builtins.async_generator"}:
         return _GENERATOR
-    if "contextlib._GeneratorContextManagerBase" in names or kind.__name__.endswith(
-        "StreamManager"
-    ):
+    if "contextlib._GeneratorContextManagerBase" in names or kind.__name__.endswith(_SDK_MANAGERS):
         return _CONTEXT
     if "unittest.mock.NonCallableMock" in names or is_response(result):
         return None
-    if hasattr(kind, "__await__"):  # Clients and pools that a coroutine has opened are, too.
+    members = {name for base in kind.__mro__ for name in vars(base)}
+    if "__await__" in members:  # Clients and pools that a coroutine has opened are, too.
         return _AWAITABLE if not was_awaited or isinstance(result, Coroutine) else None
-    is_iterator = hasattr(kind, "__next__") or hasattr(kind, "__anext__")
-    is_file_or_cursor = hasattr(kind, "read") or hasattr(kind, "fetchone")
-    if is_iterator and not is_file_or_cursor and kind.__module__ not in ("builtins", "itertools"):
+    is_iterator = members & {"__next__", "__anext__"}
+    is_file_or_cursor = members & {"read", "fetchone"}
+    is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+    if is_iterator and not (is_file_or_cursor or is_standard):
         return _STREAM
     if len(PLAIN_TYPES) >= _MOST_TYPES:
         PLAIN_TYPES.clear()

@@ -199,6 +199,11 @@ def _write(
             if not (found := matching([pattern], known)):
                 raise ConfigError(f"No breaker matches {pattern!r}.")
             named.update(found)
+    if audit.action == "reset":  # Keys inherit a mode and tuning, but each has its own circuit.
+        reports = by_name(worker, stored_reports(worker))
+        named |= {
+            key for key, own in reports.items() if any(r.is_keyed and r.group in named for r in own)
+        }
     names = sorted(named)
     if guards := [guard for guard in REQUIRES_OPT_IN if details.get(guard)]:
         _require_opt_in(worker, names, guards)

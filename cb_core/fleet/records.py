@@ -149,6 +149,7 @@ class WorkerReport:
     is_new: bool = False  # The process had only just begun. One that lives on reports again.
     # The policy's fields that its code and settings give. None from an earlier release.
     options: Mapping[str, Any] | None = None
+    is_keyed: bool = False  # `group` is the name that `protect` was given with `key`.
     run: int = 0  # Failures since its last success,
     run_began: float = -math.inf  # and when the first of them ended.
     blind_spot: str = ""  # Describes a call site whose work the breaker cannot follow.
@@ -177,7 +178,7 @@ class WorkerReport:
         data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
         data.update({"era": self.last_closing, "counts": json_fields.write_counts(self.counts)})
         data.update(self.origins.write(), slots=self.slots, latency=self.latency, new=self.is_new)
-        data["run"] = self.run
+        data.update(run=self.run, keyed=self.is_keyed)
         if self.declared is not None:
             data["policy"] = policy.fields_as_json(self.declared)
         if self.tally is not None:
@@ -203,6 +204,7 @@ class WorkerReport:
             last_closing=json_fields.number(fields, "era", 0),
             gone=json_fields.get(fields, "gone", bool, False),
             slots=int(json_fields.number(fields, "slots", 0)),
+            is_keyed=json_fields.get(fields, "keyed", bool, False),
             run=int(json_fields.number(fields, "run", 0)),
             origins=Origins.read(fields),
             latency=json_fields.read_latency(fields),

@@ -1,6 +1,6 @@
 """Decide which of one breaker's calls the operator's rules refuse."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cb_core.circuit import latency
 from cb_core.config.priorities import Priority
@@ -16,9 +16,13 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 class Shedder(Guard):
     def __init__(
-        self, name: str, rules: Sequence[StoredRule], recent: latency.Recent, locked: Locked
+        self,
+        names: Callable[[], list[str]],
+        rules: Sequence[StoredRule],
+        recent: latency.Recent,
+        locked: Locked,
     ) -> None:
-        self._name = name
+        self._names = names  # The breaker's own comes first.
         self._rules = rules  # Those for this service. The sync keeps the list up to date.
         self._recent = recent
         self._locked = locked
@@ -30,7 +34,10 @@ class Shedder(Guard):
 
     def in_force(self, now: float) -> list[StoredRule]:
         """Return the rules that apply to this breaker. Call it under the lock."""
-        live = [each for each in self._rules if now < each.until and each.rule.covers(self._name)]
+        names = self._names()
+        live = [
+            each for each in self._rules if now < each.until and any(map(each.rule.covers, names))
+        ]
         return [each for each in live if self._is_slow_enough(each)]
 
     def _refusal(self, rules: list[StoredRule], level: Priority, now: float) -> Rejection | None:
@@ -53,5 +60,5 @@ class Shedder(Guard):
             return True
         durations = self._recent.all()
         if sum(durations.values()) < ENOUGH_CALLS:
-            return self._name in each.slow
+            return self._names()[0] in each.slow
         return (latency.quantile(durations, 0.5) or 0) > each.rule.slower_than

@@ -33,6 +33,7 @@ from cb_core.replay.deliveries import Delivery, DeliveryLog
 from cb_core.replay.queue import ReplayQueue
 from cb_core.replay.replayed import Replayed
 from cb_core.replay.throttling import LONGEST_WAIT, Throttling
+from cb_core.runtime import deadlines
 from cb_core.runtime.worker import Worker
 from cb_core.stores.parking import Row
 from cb_core.util import clock, event_loops
@@ -278,7 +279,7 @@ class Replayer:
     def _invoke(self, call: Call, id: str, function: Parkable, *, on_trio: bool) -> Any:
         id_token, replay_token = current_id.set(id), is_replaying.set(True)
         try:
-            with self._park_queue.around_replay():
+            with self._park_queue.around_replay(), deadlines.only([]):
                 # A program that has not imported Trio has no code that needs it.
                 if function.is_async and on_trio and (trio := sys.modules.get("trio")):
                     return trio.run(call.run_async)

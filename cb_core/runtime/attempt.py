@@ -155,7 +155,7 @@ class Attempt(Permit):
     def returned(self, result: T, fn: Callable[..., Any], *, was_awaited: bool = False) -> T:
         """Judge what `fn` returned, and hand it back. A good result settles nothing yet."""
         is_refused = self.is_refused(result)
-        if type(result) not in results.PLAIN_TYPES:
+        if not results.is_plain(result):
             if results.is_response(result):
                 if is_refused or self.options.is_failure is None:  # Or it has the last word.
                     self.responded(result, recovers=is_refused)
@@ -203,12 +203,14 @@ class Attempt(Permit):
             self.success()
             self.succeeded = False  # The probe did, but not the call.
         else:
+            self.needs_recovery = blame is Blame.OURSELVES
             self.ignore()
 
-    def time_limit(self) -> float | None:
+    def time_limit(self, *, inherits: bool = True) -> float | None:
         """Return how long it may run from now, where it can be interrupted."""
-        left = max(self.deadline.left(), 1e-6) if self.deadline else inf
-        seconds = min(self.policy.timeout or inf, left)
+        seconds = self.policy.timeout or inf
+        if deadline := self.deadline:
+            seconds = min(seconds, max(deadline.left() if inherits else deadline.own_left(), 1e-6))
         return seconds if seconds < inf else None
 
     def timed_out(self, seconds: float, *, own_wait: float = 0.0) -> CallTimeoutError:
@@ -216,8 +218,9 @@ class Attempt(Permit):
 
         `own_wait` is the part of it that was spent on this side, as in a connection pool.
         """
-        timeout, deadline = self.policy.timeout or inf, self.deadline
-        limit = deadline.seconds if deadline and seconds < timeout else seconds
+        timeout = self.policy.timeout or inf
+        limit = self.deadline.nearest().seconds if self.deadline and seconds < timeout else seconds
+        limit = limit if limit < inf else seconds  # An outer call may have ended meanwhile.
         error = self.options.errors.timeout(self.state.name, limit)
         self.state.note(Counts(timeouts=1))
         # A dependency that was left less than half of the usual time is not to blame.

@@ -35,7 +35,15 @@ class WorkerContext(NamedTuple):
     recorder: Recorder
     rules: list[StoredRule]  # The shedding rules that apply to this worker's service.
 
-    def new_guards(self, name: str, recent: latency.Recent, made_at_run_time: bool) -> Guards:
+    def new_guards(
+        self,
+        name: str,
+        names: Callable[[], list[str]],
+        recent: latency.Recent,
+        made_at_run_time: bool,
+    ) -> Guards:
         warn = partial(self.warnings.once, HostSlots)
         host_slots = HostSlots(lambda: self.host_key() + name, made_at_run_time, warn)
-        return Guards(name, Shedder(name, self.rules, recent, self.locked), host_slots, self.locked)
+        return Guards(
+            name, Shedder(names, self.rules, recent, self.locked), host_slots, self.locked
+        )

@@ -1,12 +1,14 @@
 """The deadlines of the calls that this thread or task is inside, which nested calls inherit.
 
 A task that a call starts copies its context, and may live on. So a deadline binds only while its
-call is running, and a thread that the call may abandon gets a copy of its own.
+call is running, or while a thread that the call has abandoned is.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from math import inf
 
 from cb_core.util import event_loops
 
@@ -18,13 +20,23 @@ on_first_use: list[Callable[[], None]] = []
 @dataclass(eq=False, slots=True)
 class Deadline:
     now: Callable[[], float]
-    at: float
+    at: float  # Infinite if it only inherits.
     seconds: float  # As it was configured.
+    outer: "Deadline | None" = None
     is_timeout: bool = False  # An outer attempt's `timeout`, which stops only retries.
     is_binding: bool = True
 
-    def left(self) -> float:
+    def own_left(self) -> float:
         return self.at - self.now()
+
+    def nearest(self) -> "Deadline":
+        """Return itself, or an outer deadline that still binds and comes sooner."""
+        if self.outer and self.outer.is_binding:
+            return min(self, self.outer.nearest(), key=Deadline.own_left)
+        return self
+
+    def left(self) -> float:
+        return self.nearest().own_left()
 
     def bind(self) -> None:
         """Have it apply to the calls that this thread or task makes from now on."""
@@ -53,16 +65,16 @@ def note_use() -> None:
 
 
 def inherited() -> Deadline | None:
-    binding = [each for each in around() if each.is_binding and not each.is_timeout]
+    binding = [each.nearest() for each in around() if each.is_binding and not each.is_timeout]
     return min(binding, key=Deadline.left, default=None)
 
 
 def start(seconds: float | None, now: Callable[[], float], started: float) -> Deadline | None:
-    """Return a new call's deadline: its own or an outer call's, whichever comes first."""
+    """Return a new call's deadline, if it has one of its own or is inside another's."""
     outer = inherited()
-    if seconds and not (outer and outer.left() < started + seconds - now()):
-        return Deadline(now, started + seconds, seconds)
-    return outer and replace(outer)
+    if not (seconds or outer):
+        return None
+    return Deadline(now, started + (seconds or inf), seconds or inf, outer)
 
 
 def allow_a_retry(own: Deadline | None, pause: float) -> bool:
@@ -74,6 +86,19 @@ def allow_a_retry(own: Deadline | None, pause: float) -> bool:
     return all(each.left() > pause for each in (own, *outer) if each)
 
 
-def hand_over(timeout: Deadline) -> None:
-    """In the context of a thread that may be abandoned, keep every deadline for good."""
-    _current.set((*(replace(each) for each in around() if each.is_binding), timeout))
+@contextmanager
+def only(deadlines: Iterable[Deadline]) -> Iterator[None]:
+    """Run a block under these deadlines and no others, and lift them when it ends."""
+    before = around()
+    _current.set(own := tuple(deadlines))
+    try:
+        yield
+    finally:
+        for each in own:
+            each.is_binding = False
+        _current.set(before)
+
+
+def copies() -> list[Deadline]:
+    """Copy those that bind now, for a thread that may go on after its caller has left."""
+    return [replace(each.nearest(), outer=None) for each in around() if each.is_binding]

@@ -124,8 +124,8 @@ def read_options(
         return NO_OPTIONS, NO_DECLARATION
     if "key" in given:
         raise ConfigError(
-            "key goes on protect, which sees the call's arguments. Elsewhere put the key in the "
-            'name: get(f"shards/{shard}"), or give an adapter a function as its name.'
+            "key goes on protect, which sees the call's arguments. Where the keys are few, put "
+            'the key in the name: get(f"shards/{shard}"). An adapter takes a function as its name.'
         )
     named = values.known_keys(given, [*policy.FIELDS, *CALL_SITE_OPTIONS], "option")
     own = {key: named.pop(key) for key in CALL_SITE_OPTIONS if key in named}

@@ -39,7 +39,7 @@ class RuntimeNames:
             state = self._states.get(name) or self._add(name, group)
             if state:
                 self.hold(state, user)
-                if is_key and not state.is_keyed:
+                if is_key and (not state.parent or state.has_expired_switch):
                     self._table.mark_as_keyed(state, group)
         if state is None:
             self._warnings.once(
@@ -75,7 +75,7 @@ class RuntimeNames:
             name, state = members.popitem(last=False)
             if not state.made_at_run_time:
                 continue  # Code has since declared it, so it is outside the limit.
-            if state.users or not state.is_idle(state.context.now()):
+            if state.users or not state.is_idle(state.context.now(), self._table.settings(name)):
                 members[name] = state
             else:
                 state.drain()

@@ -52,11 +52,11 @@ class BreakerState:
         self.policy = Policy(**self.declared.fields)
         self.meter = Meter(Subject(name), context.recorder)
         self.guards = PerProcess(
-            lambda: context.new_guards(name, self.meter.recent, self.made_at_run_time)
+            lambda: context.new_guards(name, self._names, self.meter.recent, self.made_at_run_time)
         )
         self.fast_path: Path = FastPath(self, context.now, Ticket(0))
         self.news = 0  # Grows with everything that the fleet should hear of at once.
-        self.is_keyed = False  # `protect` has chosen it for a key.
+        self.parent = ""  # For a key's breaker: the name that `protect` was given.
         self.users: set[object] = set()  # Weak references to running calls, which keep it.
         self.dropped_probes: list[Ticket] = []  # By the garbage collector.
         self._settings = NO_SETTINGS
@@ -78,9 +78,17 @@ class BreakerState:
     def made_at_run_time(self) -> bool:
         return self.meter.subject.group is not None
 
+    def _names(self) -> list[str]:
+        """Those by which an operator's rule can mean it."""
+        return [self.name, self.parent] if self.parent else [self.name]
+
     @property
     def mode(self) -> Mode:
         return self._settings.mode_at(self.context.now())
+
+    @property
+    def has_expired_switch(self) -> bool:
+        return self._settings.mode is not self.mode
 
     @property
     def untuned(self) -> Declared:
@@ -520,7 +528,8 @@ class BreakerState:
                 slots=self.slots_in_use(),
                 origins=origins if self.made_at_run_time else Origins(origins.allows),
                 options=self.declared.options,
-                group=self.meter.subject.group or "",
+                group=self.parent or self.meter.subject.group or "",
+                is_keyed=bool(self.parent),
                 began=traffic.buckets[0][0] if traffic.buckets else now,
                 latency=self.meter.recent.all(),
                 run=self._run,
@@ -528,9 +537,9 @@ class BreakerState:
                 blind_spot=self._blind_spot,
             )
 
-    def is_idle(self, now: float) -> bool:
-        """Tell whether dropping this breaker would lose nothing that protects a call."""
-        if self._settings.tuning or self.mode is not Mode.AUTO or self.slots_in_use():
+    def is_idle(self, now: float, own: Settings) -> bool:
+        """Tell whether dropping it would lose nothing. `own` leaves out its parent's settings."""
+        if own.tuning or own.mode_at(now) is not Mode.AUTO or self.slots_in_use():
             return False
         if self._circuit.state is not State.CLOSED:
             return now - self._circuit.retry_at > ABANDONED_SECONDS

@@ -43,6 +43,7 @@ class StateTable:
         self._view = view
         self._layers = layers
         self._service = service
+        self._parents: set[str] = set()  # The names that have keys.
         self._activity = 0  # Of all the breakers, at the last renewal.
 
     def declare(self, name: str, declaration: Declaration = NO_DECLARATION) -> BreakerState:
@@ -58,17 +59,30 @@ class StateTable:
         state = BreakerState(name, self._context, layer_for(self._layers, name))
         self._states[name] = state
         self._inherit_options(state)
-        state.adopt(self.settings(name), self._view.circuit(name))
+        self._adopt(state)
         return state
 
     def mark_as_keyed(self, state: BreakerState, parent: str) -> None:
-        """Give a key's breaker the settings of the name that `protect` was given, too."""
-        state.is_keyed = True
-        if parent in self._layers:
+        """Give a key's breaker its parent's settings: at first, and when its own switch ends."""
+        if not state.parent and parent in self._layers:
             state.configure(state.declaration, layer_for(self._layers, state.name, parent))
+        state.parent = parent
+        self._parents.add(parent)
+        if self.settings(parent) is not NO_SETTINGS:
+            self._adopt(state)
 
-    def settings(self, name: str) -> Settings:
-        """Return what the operator has set, with any test's override on top."""
+    def settings(self, name: str, parent: str = "") -> Settings:
+        """Return what the operator has set. A key has its parent's, where it has none."""
+        own = self._with_overrides(name)
+        if not parent or (above := self._with_overrides(parent)) is NO_SETTINGS:
+            return own
+        now = self._context.now()
+        switched = next((each for each in (own, above) if each.mode_at(now) is not Mode.AUTO), None)
+        return replace(
+            switched or NO_SETTINGS, tuning={**above.tuning, **own.tuning}, reset=own.reset
+        )
+
+    def _with_overrides(self, name: str) -> Settings:
         settings = self._view.settings.get(name, NO_SETTINGS)
         for patterns, mode in chain(*self.overrides):
             if any(matches(pattern, name) for pattern in patterns):
@@ -79,8 +93,11 @@ class StateTable:
 
     def adopt_settings(self) -> None:
         with self._context.locked():
-            for name, state in self._states.items():
-                state.adopt(self.settings(name), self._view.circuit(name))
+            for state in self._states.values():
+                self._adopt(state)
+
+    def _adopt(self, state: BreakerState) -> None:
+        state.adopt(self.settings(state.name, state.parent), self._view.circuit(state.name))
 
     def on_change(self, kind: str, name: str) -> None:
         """Pass on a record that has changed in the store."""
@@ -98,7 +115,9 @@ class StateTable:
         elif kind != ORDER and (state := self._states.get(name)):
             fleet = self._view.circuit(name)
             if kind == SETTINGS:
-                state.adopt(self.settings(name), fleet)
+                others = list(self._states.values()) if name in self._parents else []
+                for each_state in (state, *(each for each in others if each.parent == name)):
+                    self._adopt(each_state)
             else:
                 state.follow(fleet)
             if fleet.is_closed and state.activity():

@@ -45,7 +45,7 @@ class StatusReader:
                 name,
                 declared.fields,
                 declared.origins,
-                self.table.settings(name),
+                self.table.settings(name, next((r.group for r in reports if r.is_keyed), "")),
                 (NO_FLEET if own else view.circuit(name)) if self.is_shared else None,
                 reports,
                 next(filter(None, problems), None),

@@ -150,10 +150,36 @@ def run_briefly(work: Coroutine[Any, Any, None], seconds: float, loop: str | Non
         runner.run(limited())
 
 
-def timeout(seconds: float) -> Timeout:
-    """Like `asyncio.timeout`: cancel the block after that long, and raise `TimeoutError`."""
+def timeout(seconds: float, grace: Callable[[], float] | None = None) -> Timeout:
+    """Like `asyncio.timeout`: cancel the block after that long, and raise `TimeoutError`.
+
+    On asyncio, whose tasks may outlive their parent, `grace` is first asked for more seconds.
+    """
     asyncio, trio = _library()
-    return _TrioTimeout(trio.move_on_after(seconds)) if trio else asyncio.timeout(seconds)
+    if trio:
+        return _TrioTimeout(trio.move_on_after(seconds))
+    return _LenientTimeout(asyncio, seconds, grace) if grace else asyncio.timeout(seconds)
+
+
+class _LenientTimeout:
+    def __init__(self, asyncio: Any, seconds: float, grace: Callable[[], float]) -> None:
+        self._loop, self._timeout = asyncio.get_running_loop(), asyncio.timeout(None)
+        self._seconds, self._grace = seconds, grace
+
+    def expired(self) -> bool:
+        return bool(self._timeout.expired())
+
+    async def __aenter__(self) -> None:
+        await self._timeout.__aenter__()
+        self._timer = self._loop.call_later(self._seconds, self._ask)
+
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._timer.cancel()
+        await self._timeout.__aexit__(kind, error, traceback)
+
+    def _ask(self) -> None:
+        if (seconds := self._grace()) < inf:
+            self._timeout.reschedule(self._loop.time() + seconds)
 
 
 class _TrioTimeout:

@@ -4,9 +4,11 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack, suppress
 from contextvars import Context
+from unittest.mock import create_autospec
 
 import pytest
 
+from cb_core import Breaker, CircuitOpenError
 from tests.support.calls import Down, fail, rejection, state, succeed
 
 SUCCESS, FAILURE = (None, None, None), (Down, Down(), None)
@@ -111,14 +113,42 @@ def test_a_lone_probe_that_is_entered_by_hand_counts(breaker, clock):
     assert state(breaker) == "closed"
 
 
-def test_a_block_that_never_ends_does_not_keep_the_circuit_open(breaker, clock):
+def test_a_block_that_never_ends_costs_one_probe(breaker, clock):
     end_lost, end_probe = an_old_call_and_a_probe(breaker, clock, by_hand)
     end_probe(*SUCCESS)
     assert state(breaker) == "half_open"
-    clock.advance(300)
     by_hand(breaker)(*SUCCESS)
     assert state(breaker) == "closed"
     end_lost(*SUCCESS)
+
+
+def test_blocks_that_are_entered_by_hand_and_always_overlap_still_count(breakers):
+    breaker, threads = breakers.get("a"), [Context(), Context()]
+    threads[0].run(breaker.__enter__)
+    breakers.control.reset("a")
+    with suppress(CircuitOpenError):
+        for number in range(10):
+            threads[1 - number % 2].run(breaker.__enter__)
+            threads[number % 2].run(breaker.__exit__, *FAILURE)
+    assert state(breaker) == "open"
+    threads[0].run(breaker.__exit__, *FAILURE)
+
+
+def test_an_exit_that_is_kept_serves_every_block(breakers):
+    breaker = breakers.get("a", max_concurrent=1)
+    before, after = breaker.__enter__, breaker.__exit__
+    for _ in range(5):
+        before()
+        after(*FAILURE)
+    assert (state(breaker), breaker.status().slots_in_use) == ("open", 0)
+
+
+def test_a_breaker_can_be_mocked_from_its_class():
+    async def main():
+        async with create_autospec(Breaker, instance=True):
+            return "ran"
+
+    assert asyncio.run(main()) == "ran"
 
 
 def test_a_timeout_from_the_settings_does_not_cancel_a_generators_consumer(make_registry):

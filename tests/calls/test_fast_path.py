@@ -123,7 +123,7 @@ def test_nested_blocks_and_exit_stacks_settle_their_own_permits(breakers):
             stack.enter_context(breaker).ignore()
             assert outer.unsettled
     assert counts(breaker) == (6, 3)
-    assert not blocks._entered_by_hand
+    assert not [block for block in blocks._entered_by_hand if block.manager is breaker]
 
 
 def test_a_slow_block_on_the_fast_path_counts_as_slow_and_opens_the_circuit_at_once(

@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 
 import pytest
 
-from cb_core import CircuitOpenError, ConfigError, last_good, park
+from cb_core import CircuitOpenError, ConfigError, RejectedError, last_good, park
 from tests.support.calls import Down, boom
 from tests.support.http import names
 
@@ -56,13 +56,60 @@ def test_each_key_has_its_own_guards_and_last_good_result(breakers):
     assert asyncio.run(both()) == [1, 2]
 
 
-def test_a_switch_on_the_plain_name_binds_every_key(breakers):
-    query = shards(breakers)
+@pytest.fixture
+def fleet(make_registry, tmp_path, clock):
+    """A worker's function with a key that is open, and an operator in another process."""
+    worker, operator = (make_registry(f"sqlite:///{tmp_path}/store.db") for _ in range(2))
+    break_down(query := shards(worker), "eu")
+    worker.close()
+
+    def is_refused(shard):
+        clock.advance(1)
+        with suppress(RejectedError):
+            return query(shard) != shard
+        return True
+
+    return operator.control, is_refused
+
+
+@pytest.mark.parametrize(
+    ("switch", "expected"),
+    [("force_open", True), ("force_close", False), ("shadow", False), ("reset", False)],
+)
+def test_a_switch_on_the_plain_name_reaches_every_key(fleet, switch, expected):
+    control, is_refused = fleet
+    getattr(control, switch)("shards")
+    assert control.status("shards/eu").mode == control.status("shards").mode
+    assert [is_refused("eu"), is_refused("new")] == [expected] * 2
+
+
+def test_so_does_a_rule(fleet):
+    control, is_refused = fleet
+    control.shed(1, breakers="shards", priorities="normal", duration="1m")
+    assert is_refused("new")
+
+
+def test_a_keys_own_switch_and_tuning_win(breakers, clock):
+    query, control = shards(breakers), breakers.control
     query("eu")
-    breakers.control.force_open("shards")
-    for shard in ("eu", "new"):
-        with pytest.raises(CircuitOpenError, match="forced it open"):
-            query(shard)
+    control.force_open("shards")
+    control.force_close("shards/eu", duration=10)
+    control.tune("shards", window=7, ramp_up=7)
+    control.tune("shards/eu", window=3)
+    assert query("eu") == "eu"
+    policy = control.status("shards/eu").policy
+    assert (policy.window, policy.ramp_up) == (3, 7)
+    clock.advance(10)
+    with pytest.raises(CircuitOpenError):
+        query("eu")
+
+
+def test_inherited_tuning_does_not_keep_idle_keys(make_registry):
+    breakers = make_registry(max_breakers=1)
+    query = shards(breakers)
+    breakers.control.tune("shards", window=7)
+    query("a"), query("b")
+    assert names(breakers) == ["shards", "shards/b"]
 
 
 class Region(enum.Enum):

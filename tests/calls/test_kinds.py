@@ -1,6 +1,7 @@
 """Every kind of callable through every entry point, and work that a breaker cannot follow."""
 
 import asyncio
+import csv
 import inspect
 import io
 import sqlite3
@@ -10,6 +11,7 @@ from functools import partial
 from unittest import mock
 
 import aiohttp
+import openai
 import pytest
 from django.contrib.auth.models import User
 
@@ -140,6 +142,34 @@ def test_aiohttps_request_is_unfinished_work(breakers, server, caplog):
     assert breakers.get("a").status().calls == 0
 
 
+def test_an_sdks_unsent_request_is_unfinished_work(breakers, server):
+    with openai.OpenAI(api_key="dummy", base_url=server.url) as client:
+        breakers.get("a").call(client.models.with_streaming_response.list)
+    assert "returns a context manager" in breakers.get("a").status().problem
+
+
+class Odd(type):
+    __hash__ = None
+
+    def __getattr__(cls, name):
+        raise KeyError(name)
+
+
+def test_an_odd_class_passes_unchanged(breakers):
+    result, error = Odd("Result", (), {})(), Odd("Error", (Exception,), {})()
+
+    @breakers.protect("a")
+    def work(fails):
+        if fails:
+            raise error
+        return result
+
+    assert all(work(False) is result for _ in range(2))
+    with suppress(Exception):
+        work(True)
+    assert (breakers.get("a").status().calls, breakers.get("a").status().failures) == (3, 1)
+
+
 def test_other_workers_show_the_problem(make_registry, tmp_path):
     worker, operator = (make_registry(f"sqlite:///{tmp_path}/store.db") for _ in range(2))
     worker.get("a").call(lambda: generator())
@@ -170,7 +200,7 @@ def test_finished_work_gets_no_warning(breakers, caplog):
 
     with closing(sqlite3.connect(":memory:")) as database:
         cursor = database.execute("select 1")
-        for result in (None, [1], iter([1]), io.BytesIO(), cursor, mock.MagicMock()):
+        for result in (None, [1], csv.DictReader([]), io.BytesIO(), cursor, mock.MagicMock()):
             breakers.get("a").call(lambda: result)  # noqa: B023
     asyncio.run(breakers.get("a").call_async(connect))
     assert (caplog.messages, breakers.get("a").status().calls) == ([], 7)

@@ -53,6 +53,10 @@ def recipients(*codes):
     return smtplib.SMTPRecipientsRefused({f"{n}@x": (code, b"") for n, code in enumerate(codes)})
 
 
+class Invalid(Exception):
+    status_code = 400
+
+
 CASES = {
     "any error": (Down(), {}, FAILURE),
     "500": (http_error(500), {}, FAILURE),
@@ -73,6 +77,7 @@ CASES = {
     "our own Django 404": (django.http.Http404(), {}, IGNORED),
     "our own Flask 404": (werkzeug.exceptions.NotFound(), {}, IGNORED),
     "another breaker's rejection": (CircuitOpenError("b"), {}, IGNORED),
+    "our own 400, ignored": (Invalid(), {"ignore": Invalid}, IGNORED),
     "a group": (group(Down()), {}, FAILURE),
     "a group of failures": (group(group(Down()), KeyError()), {"failures": Down}, FAILURE),
     "a group of others": (group(KeyError()), {"failures": Down}, IGNORED),
@@ -159,6 +164,15 @@ def test_a_missing_certificate_is_our_own_fault(breakers, tmp_path, argument):
         session.trust_env = False
         breakers.get("a").call(session.get, "https://127.0.0.1/", **{argument: f"{tmp_path}/no"})
     assert breakers.get("a").status().calls == 0
+
+
+def test_our_own_pool_is_still_retried_and_answered(breakers):
+    def wait_in_vain():
+        raise httpx.PoolTimeout("")
+
+    breaker = breakers.get("a", retries=1, fallback={Exception: lambda _: "fallback"})
+    assert breaker.call(wait_in_vain) == "fallback"
+    assert (breaker.status().retries, breaker.status().calls) == (1, 0)
 
 
 RESPONSES = [response, httpx.Response, httpx2.Response, lambda n: urllib3.HTTPResponse(status=n)]

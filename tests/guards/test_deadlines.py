@@ -2,12 +2,15 @@
 
 import asyncio
 import threading
-from contextlib import suppress
+import time
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
 
 import pytest
 import trio
 
-from cb_core import BulkheadFullError, CallTimeoutError
+from cb_core import BulkheadFullError, CallTimeoutError, Parked
+from cb_core.runtime import deadlines
 from tests.support.calls import Down, boom, eventually, fail, state, succeed
 
 
@@ -132,6 +135,46 @@ def test_a_task_that_outlives_the_call_is_free_of_its_deadline(breakers, clock):
         return await task
 
     assert asyncio.run(main()) == "ran"
+
+
+def test_so_is_one_that_began_inside_it(make_registry):
+    breakers = make_registry(clock=None)
+
+    async def main():
+        async with breakers.get("outer", deadline="1h"):
+            receipt = breakers.get("mail").call_async(asyncio.sleep, 0.1, "sent")
+            deadlines.inherited().at = time.monotonic() + 0.05
+            task = asyncio.create_task(receipt)
+            await asyncio.sleep(0)
+        return await task
+
+    assert asyncio.run(main()) == "sent"
+
+
+def test_so_is_what_a_timed_function_leaves_behind(breakers, clock):
+    context = breakers.get("outer", deadline=1, timeout="1h").call(copy_context)
+    clock.advance(2)
+    assert context.run(breakers.get("inner").call, str, "ran") == "ran"
+
+
+def test_a_generators_block_does_not_bind_its_consumer(breakers, clock):
+    def rows():
+        with breakers.get("db", deadline=1):
+            yield
+
+    for _ in rows():
+        clock.advance(2)
+        succeed(breakers.get("payments"))
+    with pytest.raises(CallTimeoutError), contextmanager(rows)():
+        clock.advance(2)
+        succeed(breakers.get("payments"))
+
+
+def test_a_call_with_no_time_left_is_parked_and_replayed(breakers, clock, mail):
+    with breakers.get("outer", deadline=1):
+        clock.advance(2)
+        assert isinstance(mail.send(1), Parked)
+        assert breakers.control.replay().delivered == 1
 
 
 def test_it_ends_the_wait_for_a_slot(make_registry):
