@@ -27,9 +27,10 @@ print((time.process_time() - used) / (time.monotonic() - began))
 """
 
 _ROUND_ROBIN = """
-import time
+import gc, time
 from cb_core import Registry
 
+gc.disable()  # As timeit does. Which call a full collection falls on is chance.
 registry = Registry("memory://")
 functions = [registry.protect(f"service-{number}")(lambda: None) for number in range(1000)]
 slowest, end = 0.0, time.monotonic() + 12

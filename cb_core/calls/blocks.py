@@ -72,13 +72,11 @@ class _Block:
         await self.exit_async(*exception)
 
 
-class _Lookup(threading.local):
-    """This thread's newest `__exit__`, held weakly."""
-
-    exit: Callable[[], object] = staticmethod(lambda: None)
+def _nothing() -> None:
+    return None
 
 
-_lookup = _Lookup()
+_lookup = threading.local()  # Its `exit` is a weak reference to this thread's newest `__exit__`.
 _entered_by_hand: list[_Block] = []  # And not yet ended.
 
 
@@ -105,7 +103,7 @@ class Blocks:
         self._site = site
 
     def __enter__(self) -> Permit:
-        lookup, site = _lookup.exit, self._site
+        lookup, site = getattr(_lookup, "exit", _nothing), self._site
         block: Any = getattr(lookup(), "__self__", None)
         path = site.ref.fast_path
         started = path.now()
@@ -150,8 +148,7 @@ class Blocks:
 
 def _claim_lookup(manager: Blocks) -> _Block | None:
     """Return the block that is being entered, unless that is done by hand."""
-    block: _Block | None = getattr(_lookup.exit(), "__self__", None)
-    _lookup.exit = _Lookup.exit
+    block: _Block | None = getattr(vars(_lookup).pop("exit", _nothing)(), "__self__", None)
     if block is None or block.attempt or block.manager not in (None, manager):
         return None
     # Inside a block entered by hand, the lookup may be for that one, as in `ExitStack.push`.

@@ -128,7 +128,7 @@ def _function(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functio
             if started >= path.plain_until or deadlines.around():
                 return Call(site, fn, args, kwargs).run()
         try:
-            result = fn(*args, **kwargs)
+            result = fn(*args, **kwargs) if kwargs else fn(*args)  # `**` copies a dict.
         except BaseException as error:
             fallback = _after_fast_error(site, error, path, started)
             if fallback is None:

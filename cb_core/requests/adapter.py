@@ -37,6 +37,10 @@ class Breakers(Protocol):
     def _site(self, name: str, options: CallOptions, declaration: Declaration) -> CallSite: ...
 
 
+class _User:
+    """Lives for as long as one request does, so that its host's breaker is kept."""
+
+
 class BreakerAdapter(HTTPAdapter):
     def __init__(
         self,
@@ -129,13 +133,12 @@ class BreakerAdapter(HTTPAdapter):
     ) -> Response:
         """Send a request that has no guard. Any answer but a 2xx is left to an `Exchange`."""
         state = path.state
-        ref = BreakerRef.to(worker, state.name)
-        worker.runtime_names.hold(state, ref)
+        worker.runtime_names.hold(state, _user := _User())
         try:
             response = self._transmit(request, False, timeout, route, None)
             status = response.status_code
             if is_good := status < 300 and status not in state.policy.failure_statuses:
-                _ = response.content  # A cut body must raise before a success is counted.
+                elapsed.read_body(request, response)  # A cut one must raise before it is counted.
         except BaseException as error:
             Attempt(state, path.ticket, self._options, started).raised(error)
             raise
@@ -143,7 +146,8 @@ class BreakerAdapter(HTTPAdapter):
             ended = path.now()
             path.succeed(ended - started, ended)
             return response
-        exchange = Exchange(CallSite(ref, self._options), lambda _: response, request, False, None)
+        site = CallSite(BreakerRef.to(worker, state.name), self._options)
+        exchange = Exchange(site, lambda _: response, request, False, None)
         return exchange.run_attempt(Attempt(state, path.ticket, self._options, started))
 
     @property
@@ -171,7 +175,6 @@ class BreakerAdapter(HTTPAdapter):
             with deadline.applied(self._inner or self, request, **route):
                 response = send(request, stream=stream, timeout=deadline.clip(limit), **route)
         response.connection = self  # Digest authentication sends its second request here.
-        elapsed.note_headers(request, response)
         return response
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
-"""Keep `response.elapsed` the time until the headers, although the adapter also reads the body.
+"""Read a response's body, and keep its `elapsed` the time until the headers, as in `requests`.
 
-A session sets it when `send` returns, and runs the request's hooks just afterwards.
+A session sets that when `send` returns, and runs the request's hooks just afterwards.
 """
 
 import time
@@ -9,16 +9,19 @@ from typing import Any
 
 from requests import PreparedRequest, Response
 
-_HEADERS_AT = "_breakerboard_headers_at"
+_READING = "_breakerboard_reading"
+_NEGLIGIBLE = 0.001  # Seconds. The body came with the headers.
 
 
-def note_headers(request: PreparedRequest, response: Response) -> None:
-    vars(response)[_HEADERS_AT] = time.perf_counter()
-    if _leave_out_the_body not in (hooks := request.hooks["response"]):
-        hooks.insert(0, _leave_out_the_body)
+def read_body(request: PreparedRequest, response: Response) -> None:
+    began = time.perf_counter()
+    _ = response.content
+    if (seconds := time.perf_counter() - began) > _NEGLIGIBLE:
+        vars(response)[_READING] = timedelta(seconds=seconds)
+        if _leave_out_the_body not in (hooks := request.hooks["response"]):
+            hooks.insert(0, _leave_out_the_body)
 
 
 def _leave_out_the_body(response: Response, **kwargs: Any) -> None:
-    if headers_at := vars(response).pop(_HEADERS_AT, None):
-        reading = timedelta(seconds=time.perf_counter() - headers_at)
+    if reading := vars(response).pop(_READING, None):
         response.elapsed = max(response.elapsed - reading, timedelta.resolution)

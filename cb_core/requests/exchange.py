@@ -16,7 +16,7 @@ from cb_core.circuit.libraries import retry_after
 from cb_core.errors import ConfigError, RejectedError
 from cb_core.guards.last_good import Found, LastGood
 from cb_core.http.tracing import without_tracing
-from cb_core.requests import body, errors
+from cb_core.requests import body, elapsed, errors
 from cb_core.requests.deadline import SocketDeadline
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import Answer
@@ -94,7 +94,7 @@ class Exchange(Call):
         failed = attempt.failed
         # A session ignores a redirect's broken body, so it must not raise here either.
         if not (self._stream or response.is_redirect) and (attempt.slot or not failed):
-            _ = response.content  # Otherwise a cut body would raise after we had counted a success.
+            elapsed.read_body(self._request, response)  # A cut one must raise before it is counted.
         return response if failed else attempt.returned(response, self.fn)
 
     # Retries.
