@@ -40,7 +40,7 @@ def plain_insert(address: Address) -> Callable[[int], object]:
     cursor: Any
     if isinstance(address, str):
         path = address.removeprefix("sqlite:///")
-        cursor, marks = sqlite3.connect(path, 60, isolation_level=None).cursor(), "?, ?"
+        cursor, marks = sqlite3.connect(path, timeout=60, isolation_level=None).cursor(), "?, ?"
     else:
         cursor, marks = connection.cursor(), "%s, %s"
     cursor.execute("CREATE TABLE outbox (id integer PRIMARY KEY, payload text)")

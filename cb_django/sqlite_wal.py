@@ -44,7 +44,9 @@ def is_in_wal_mode(name: object) -> bool:
     path = Path(unquote(urlsplit(text).path) if text.startswith("file:") else text)
     try:
         # Not by reading its header: closing the file would drop this process's locks on it.
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", 0, uri=True)) as db:
+        with closing(
+            sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", timeout=0, uri=True)
+        ) as db:
             return _wal_file(db) is not None
     except (sqlite3.Error, OSError):
         return False

@@ -84,7 +84,8 @@ class _PerBlock:
     """Stands for a method of `_Block`, and binds it to a new block at each lookup."""
 
     def __init__(self, method: Callable[..., Any], unbound: Callable[..., Any]) -> None:
-        self.__func__, self._unbound = method, unbound
+        self.__func__ = self.__wrapped__ = method  # So that `inspect` and mocks see through it.
+        self._unbound = unbound
 
     def __get__(self, manager: object, owner: type | None = None) -> Callable[..., Any]:
         block = _Block()

@@ -237,6 +237,9 @@ def test_real_signals_lose_no_slot_and_are_not_swallowed(bulkhead, use):
                 pass
         def abort(*_):
             raise KeyboardInterrupt
+        def repeat():  # In Python 3.13, a signal at the end of a loop can escape a `try` around it.
+            while not swallowed:
+                work()
         work = globals()[sys.argv[2]]
         work()
         signal.signal(signal.SIGALRM, abort)
@@ -244,8 +247,7 @@ def test_real_signals_lose_no_slot_and_are_not_swallowed(bulkhead, use):
         for _ in range(3000):
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-4))
-                while not swallowed:
-                    work()
+                repeat()
             except KeyboardInterrupt:
                 pass
         assert not swallowed, swallowed[0]

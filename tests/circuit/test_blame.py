@@ -17,6 +17,7 @@ import urllib3
 import werkzeug.exceptions
 
 from cb_core import CircuitOpenError
+from cb_core.supervision.checkout import finish
 from tests.support.calls import Down, fail, state, succeed
 
 FAILURE = "a failure, which reopens a half-open circuit"
@@ -111,8 +112,7 @@ def coroutine(breakers, options, work):
     async def wait():
         return work()
 
-    with suppress(StopIteration):
-        breakers.protect("a", **options)(wait)().send(None)
+    finish(breakers.protect("a", **options)(wait)())
 
 
 def generator(breakers, options, work):

@@ -275,7 +275,9 @@ def test_on_sqlite_a_first_parked_call_waits_for_another_writer(project):
         send = breakers.protect("mail", fallback=park(name="send"))(lambda: None)
         with override(breakers, "mail", "open"):
             breakers.control.statuses()
-            other = sqlite3.connect("db.sqlite3", 30, isolation_level=None, check_same_thread=False)
+            other = sqlite3.connect(
+                "db.sqlite3", timeout=30, isolation_level=None, check_same_thread=False
+            )
             other.execute("BEGIN IMMEDIATE")
             threading.Timer(0.5, other.execute, ["COMMIT"]).start()
             with transaction.atomic():
