@@ -1,8 +1,8 @@
 """One round of talking to the store, and what its success or failure means for the worker."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from math import inf
@@ -66,6 +66,16 @@ class StoreLink:
         self.busy_rounds = 0
         self.has_answered = False
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Let callers see for how long the store has kept this process waiting."""
+        outer = self.reading_since
+        self.reading_since = min(outer, time.monotonic())
+        try:
+            yield
+        finally:
+            self.reading_since = outer
+
 
 @dataclass(eq=False, repr=False)
 class Rounds:
@@ -121,7 +131,8 @@ class Rounds:
         has_just_read = link.fresh_until - self.now() > 1.5 * self.interval
         try:
             if not (stage is Stage.OUTCOMES and has_just_read):
-                retry_while_busy(self._refresh, 2 * self.interval)
+                with link.reading():  # All the tries at a locked store are one slow read.
+                    retry_while_busy(self._refresh, 2 * self.interval)
         except Exception as error:
             health.fail("read", describe_store_error(error))
             _release(self._waiters(link))
@@ -137,23 +148,22 @@ class Rounds:
         wrote = served and self._push(stage)
         if wrote:
             link.busy_rounds = 0
-        elif stage is Stage.OUTCOMES:
-            link.first_calls.end()
         if slow:
             health.slow(f"it takes over {limit:g} s to answer")
         elif wrote is not None:
             health.succeed(wrote=wrote)
+        if stage is Stage.OUTCOMES and not wrote:  # A caller has waited in vain, so spare the next.
+            link.first_calls.end()
+            health.down = True
         return True
 
     def _refresh(self, *, whole: bool = False) -> None:
         link = self._link.get()
         # The view's age counts from when the read was sent.
-        asked, link.reading_since = self.now(), time.monotonic()
-        try:
+        asked, began = self.now(), time.monotonic()
+        with link.reading():
             self.tasks.view.pull(whole=whole)
-            link.read_seconds = time.monotonic() - link.reading_since
-        finally:
-            link.reading_since = inf
+        link.read_seconds = time.monotonic() - began
         self.tasks.local_copy.save()
         link.fresh_until = asked + 2 * self.interval
         if not link.has_answered:

@@ -1,12 +1,14 @@
 """What a fleet does when its store is cut off, read-only, emptied, restored or wrong."""
 
 import logging
+import time
 
 import pytest
 
 from cb_core import Mode, StoreError
-from cb_core.stores.base import Record, Revision
-from tests.support.calls import rejection
+from cb_core.stores.base import Record, Revision, StoreBusyError
+from cb_core.util.latch import Latch
+from tests.support.calls import eventually, rejection, succeed
 
 
 @pytest.fixture
@@ -216,3 +218,24 @@ def test_jobs_wait_out_one_cool_down_after_the_stores_clock_steps_back(world, tr
     assert not world.job()
     world.run(6)
     assert world.job()
+
+
+def test_no_call_waits_for_a_file_that_the_sync_has_long_found_locked(
+    make_registry, tmp_path, clock, monkeypatch
+):
+    breakers = make_registry(f"sqlite:///{tmp_path}/store.db", sync_interval=30)
+    succeed(breakers.get("a"), 5)
+    worker, tries = breakers._worker(), []
+
+    def locked(*args, **kwargs):
+        tries.append(time.monotonic())
+        raise StoreBusyError("it is locked")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.view, "pull", locked)
+        patch.setattr(worker.sync, "max_wait", 0.05)
+        clock.advance(61)
+        worker.sync.hurry()
+        eventually(lambda: tries and tries[-1] - tries[0] > 0.05)
+        patch.setattr(Latch, "wait", lambda *_: pytest.fail("the call waited"))
+        succeed(breakers.get("a"))
