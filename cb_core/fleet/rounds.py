@@ -110,7 +110,7 @@ class Rounds:
         return now + self.interval if link.health.down else link.fresh_until
 
     def wake_at(self, moment: float) -> None:
-        """Have a round start then. Only the soonest time is kept, and only until the next round."""
+        """Have a round start then, even if another comes first. Only the soonest wish is kept."""
         link = self._link.get()
         if moment > self.now():
             link.wake = min(link.wake, moment)
@@ -126,7 +126,9 @@ class Rounds:
             _release(flushing)
 
     def _read_and_write(self, link: StoreLink, stage: Stage) -> bool:
-        health, began, link.wake = link.health, time.monotonic(), inf
+        health, began = link.health, time.monotonic()
+        if link.wake <= self.now():
+            link.wake = inf
         # A caller is waiting for the writing, which often comes just after a read.
         has_just_read = link.fresh_until - self.now() > 1.5 * self.interval
         try:

@@ -254,11 +254,15 @@ class Sync(Rounds):
             # Under gevent the thread is a greenlet, which lives on in a forked child.
             while os.getpid() == process.pid:
                 process.working_since = inf
-                timeout = min(due - time.monotonic(), self._link.get().wake - self.now())
+                link = self._link.get()
+                until_wake = link.wake - self.now()
+                timeout = min(due - time.monotonic(), until_wake)
                 try:
                     job = process.jobs.get(timeout=max(0, timeout))
                 except queue.Empty:
                     job = None
+                    if until_wake <= timeout:  # A fake clock would never reach it.
+                        link.wake = inf
                 if os.getpid() != process.pid:
                     return
                 process.working_since = time.monotonic()
