@@ -18,6 +18,11 @@ PREFIXES = (
     "tests/recipes/test_celery.py::test_a_refused_task_comes_back",
     "tests/recipes/test_celery.py::test_a_child_that_ends",
     "tests/stores/test_parking.py::test_a_full_redis",
+    "tests/calls/test_interrupts.py::test_no_slot_is_lost_wherever",
+    "tests/calls/test_interrupts.py::test_nor_while_the_program_keeps",
+    "tests/recipes/test_sentry.py",
+    "tests/test_package.py::test_strict_mypy",
+    "tests/testing/test_runners.py",
 )
 # So is a test that uses one of these fixtures,
 FIXTURES = {"redis_server"}
