@@ -186,6 +186,7 @@ def one_worker_sees_the_outage(fleet, world):
     world.run(61)
     failing, quiet, _ = fleet.workers
     fleet.call(quiet)
+    world.run(0.05)  # Two workers' calls at one instant have no order that their clocks agree on.
     fleet.fails, fleet.may_be_open, said = lambda: True, True, len(world.fleet_said())
     for _ in range(15 * 5):
         fleet.call(failing)
