@@ -154,7 +154,7 @@ class Attempt(Permit):
 
     def returned(self, result: T, fn: Callable[..., Any], *, was_awaited: bool = False) -> T:
         """Judge what `fn` returned, and hand it back. A good result settles nothing yet."""
-        is_refused = self.is_refused(result)
+        is_refused = self._is_refused(result)
         if not results.is_plain(result):
             if results.is_response(result):
                 if is_refused or self.options.is_failure is None:  # Or it has the last word.
@@ -165,8 +165,8 @@ class Attempt(Permit):
             self.fail(None, f"is_failure refused the result ({type(result).__name__})")
         return result
 
-    def is_refused(self, result: object) -> bool:
-        """Ask `is_failure`."""
+    def _is_refused(self, result: object) -> bool:
+        """Tell whether the call site's `is_failure` calls the result a failure."""
         try:
             return self.options.is_failure is not None and bool(self.options.is_failure(result))
         except Exception as error:

@@ -1,7 +1,7 @@
 """All that a healthy call, or a refused one, touches. It takes no lock.
 
 The breaker's state decides ahead of time what calls will be told, and until when. A call compares
-the clock with that deadline, and leaves its result in a buffer that the state counts later.
+the clock with that expiry, and leaves its result in a buffer that the state counts later.
 """
 
 from collections.abc import Callable

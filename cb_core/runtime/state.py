@@ -104,7 +104,7 @@ class BreakerState:
                 self.configure(merged, self.layer)
 
     def configure(self, declaration: Declaration, layer: Layer) -> None:
-        """Call it under the lock."""
+        """Work out the policy anew from what code and settings say. Call it under the lock."""
         self.declaration, self.layer = declaration, layer
         self.declared = declarations.layered(self.context.defaults, declaration, layer)
         self.adopt(self._settings, self._fleet)
@@ -168,7 +168,7 @@ class BreakerState:
             return answer
         self.refuse(
             options.errors.open(
-                self.name, answer.retry_after, self._blame() or None, answer.reason
+                self.name, answer.retry_after, self._error_to_show() or None, answer.reason
             ),
             Counts(refused=1),
             shadow=mode is Mode.SHADOW,
@@ -232,7 +232,8 @@ class BreakerState:
             return mode is Mode.FORCED_CLOSED
         return machine.admits_all(self._circuit, self.policy, now)
 
-    def _blame(self) -> str:
+    def _error_to_show(self) -> str:
+        """Return the last error: the fleet's while this worker follows it, otherwise its own."""
         return (self._member.following and self._fleet.last_error) or self._last_error
 
     # Counting outcomes.
@@ -436,7 +437,7 @@ class BreakerState:
                 self.name,
                 end,
                 answer.retry_after,
-                self._blame() or None,
+                self._error_to_show() or None,
                 answer.reason,
             )
             path.refuses_until = min(until, end - 0.001)
@@ -518,7 +519,7 @@ class BreakerState:
                 retry_at=-inf if circuit.state is State.CLOSED else circuit.retry_at,
                 reason=circuit.reason,
                 last_success=circuit.last_success,
-                last_error=self._blame(),
+                last_error=self._error_to_show(),
                 last_error_at=self._last_error_at,
                 counts=traffic.total,
                 reset=self._settings.reset,
