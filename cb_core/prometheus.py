@@ -19,7 +19,8 @@ from cb_core.errors import StoreError
 from cb_core.fleet.records import Mode
 from cb_core.history.layout import Totals, read_page
 from cb_core.history.recorder import pooled
-from cb_core.parking.parked import STATES, Backlog
+from cb_core.parking.notes import STATES
+from cb_core.parking.parked import Backlog
 from cb_core.runtime.status import Status
 from cb_core.runtime.worker import Worker
 from cb_core.stores import json_fields

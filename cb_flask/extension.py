@@ -15,7 +15,7 @@ from cb_core.events.listeners import SIGNAL_NAMES, Listener, tell_receiver
 from cb_core.http.routes import Routes
 from cb_core.registry.deferred import DeferredRegistry, read_settings
 from cb_core.runtime.worker import Worker
-from cb_core.stores import SQLiteStore
+from cb_core.stores.sqlite import SQLiteStore
 from cb_core.util.process import under_pytest
 from cb_flask import checks, cli, dashboard, errors, routes, signals
 from cb_flask.dashboard import Authorize

@@ -70,3 +70,16 @@ def test_a_package_imports_only_its_own_framework(package, loaded):
         print(sorted(sys.modules.keys() & {{"django", "flask", "redis", "requests"}}))
     """
     assert script(source).stdout == f"{loaded}\n"
+
+
+def test_a_program_that_only_protects_calls_does_not_load_what_operators_and_parking_need():
+    source = """
+        import sys, cb_core
+        cb_core.Registry().protect(abs)(1)
+        print(*sys.modules)
+        assert all(getattr(cb_core, name) and name in dir(cb_core) for name in cb_core.__all__)
+    """
+    loaded = set(script(source).stdout.split())
+    assert "cb_core.calls.call" in loaded
+    ours = {f"cb_core.{name}" for name in ("control", "runtime.status", "calls.parkable")}
+    assert not loaded & {*ours, "sqlite3", "hashlib", "uuid", "decimal", "asyncio"}

@@ -1,7 +1,7 @@
 """The handle that `get` returns."""
 
 from collections.abc import Awaitable, Callable
-from typing import ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from cb_core.calls.blocks import Blocks
 from cb_core.calls.call import Call
@@ -9,7 +9,9 @@ from cb_core.calls.generators import GeneratorCall
 from cb_core.calls.kinds import yields
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.permit import Permit
-from cb_core.runtime.status import Status
+
+if TYPE_CHECKING:
+    from cb_core.runtime.status import Status
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,7 +29,7 @@ class Breaker(Blocks):
     def __repr__(self) -> str:
         return f"<Breaker {self.name!r}>"
 
-    def status(self) -> Status:
+    def status(self) -> "Status":
         """Return this worker's view. `control.status` gives the view across all workers."""
         worker = self._site.ref.find_worker()
         return worker.statuses.own(worker.states[self.name])

@@ -1,11 +1,16 @@
 """The functions and components that a program has declared, by the names that a store knows."""
 
-from collections import ChainMap
+from __future__ import annotations
 
-from cb_core.calls.parkable import Parkable
+from collections import ChainMap
+from typing import TYPE_CHECKING
+
 from cb_core.errors import ConfigError
-from cb_core.parking.parked import Payload
 from cb_core.supervision.component import Component
+
+if TYPE_CHECKING:
+    from cb_core.calls.parkable import Parkable
+    from cb_core.parking.parked import Payload
 
 
 class Catalog:
@@ -13,7 +18,7 @@ class Catalog:
         self.functions: ChainMap[tuple[str, str], Parkable] = ChainMap()  # By breaker and name.
         self.components: ChainMap[str, Component[object]] = ChainMap()
 
-    def include(self, other: "Catalog") -> None:
+    def include(self, other: Catalog) -> None:
         self.functions.maps.append(other.functions)
         self.components.maps.append(other.components)
 

@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 
 from cb_core.calls import generators
 from cb_core.calls.call import Call, coroutine_error
+from cb_core.calls.catalog import Catalog
 from cb_core.calls.fallback import RunningFallback, awaited, fallback_for
 from cb_core.calls.keyed import KeyedSites
 from cb_core.calls.kinds import Kind, kind_of
-from cb_core.calls.parkable import Parkable
 from cb_core.calls.site import CallSite
 from cb_core.circuit.results import PLAIN_TYPES, is_plain
 from cb_core.config.declaration import TIMEOUT
@@ -58,11 +58,9 @@ def default_name(fn: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
-def wrap(
-    site: CallSite, fn: Any, keyed: KeyedSites | None, register: Callable[[Parkable], None]
-) -> Any:
+def wrap(site: CallSite, fn: Any, keyed: KeyedSites | None, catalog: Catalog) -> Any:
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(wrap(site, fn.__func__, keyed, register))
+        return type(fn)(wrap(site, fn.__func__, keyed, catalog))
     if isinstance(fn, type) or not callable(fn):
         raise ConfigError(f"protect goes on a function or a method, not on {quoted(fn)}.")
 
@@ -78,8 +76,10 @@ def wrap(
     if kind in (Kind.GENERATOR, Kind.ASYNC_GENERATOR):
         generators.check_options(options, kind)
     if options.park:
+        from cb_core.calls.parkable import Parkable  # It is slow to import.
+
         parkable = Parkable(site, fn, options.park, is_async=kind is Kind.COROUTINE)
-        register(parkable)
+        catalog.add_function(parkable)
         return functools.wraps(fn)(parkable.wrapper())
     wrappers: dict[Kind, Callable[[CallSite, Function, KeyedSites | None], Function]] = {
         Kind.FUNCTION: _function,

@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from enum import Enum
 from typing import Any
-from uuid import UUID
 
 from cb_core.calls.site import CallSite
-from cb_core.circuit.libraries import is_abort
+from cb_core.circuit.libraries import is_abort, lineage
 from cb_core.config.declaration import Declaration
 from cb_core.errors import ConfigError
 from cb_core.runtime.worker import Worker
@@ -57,7 +56,7 @@ class KeyedSites:
         else:
             key = key.value if isinstance(key, Enum) else key
             problem = f"returned {type(key).__name__}"
-            if isinstance(key, str | int | UUID):
+            if isinstance(key, str | int) or "uuid.UUID" in lineage(key):
                 try:
                     return clean_name(f"{self._name}/{clean_name(str(key))}")
                 except ValueError:

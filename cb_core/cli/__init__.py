@@ -11,7 +11,8 @@ from cb_core.cli.parser import DESCRIPTION, add_commands
 from cb_core.errors import ConfigError, StoreError
 from cb_core.registry import Registry
 from cb_core.registry.base import BaseRegistry
-from cb_core.stores import SQLiteStore, Store, open_store
+from cb_core.stores import Store, open_store
+from cb_core.stores.sqlite import SQLiteStore
 from cb_core.util.text import describe, quoted
 
 __all__ = ["DESCRIPTION", "add_commands", "main", "run"]

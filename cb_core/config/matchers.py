@@ -1,7 +1,6 @@
 """Read the options that say which exceptions count: types, their dotted paths, or a predicate."""
 
 import inspect
-import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -30,6 +29,8 @@ def _match(given: object) -> Matcher:
 def _imported(item: object) -> Any:
     if not isinstance(item, str):
         return item
+    import pkgutil  # It is slow to import, and few programs give paths.
+
     path = item.strip()
     try:
         return pkgutil.resolve_name(path if "." in path else f"builtins.{path}")

@@ -15,4 +15,5 @@ class Control(Switches, Shedding, Parking, Components):
 class HasControl(Protocol):
     """A `Registry`, Django's `breakers` or the Flask extension."""
 
-    control: Control
+    @property
+    def control(self) -> Control: ...

@@ -11,17 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from cb_core.control.statuses import Audit, Duration, Names, Statuses, matching, read_patterns
 from cb_core.errors import ConfigError, StoreError
+from cb_core.parking.notes import DEAD, FLAGGED, STATES, WAITING, Notes, revised
 from cb_core.parking.park_queue import PAGE
-from cb_core.parking.parked import (
-    DEAD,
-    FLAGGED,
-    STATES,
-    WAITING,
-    Backlog,
-    Notes,
-    ParkedCall,
-    revised,
-)
+from cb_core.parking.parked import Backlog, ParkedCall
 from cb_core.replay.replayed import Replayed
 from cb_core.stores.parking import ParkStore, QueueStats, Row
 from cb_core.util import values

@@ -1,7 +1,6 @@
 """Change a breaker's mode and tuning."""
 
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from math import inf
@@ -33,6 +32,7 @@ from cb_core.stores import json_fields
 from cb_core.stores.base import StoreBusyError
 from cb_core.util import values
 from cb_core.util.logs import log
+from cb_core.util.process import new_id
 from cb_core.util.text import clean_name
 
 # Takes a breaker's stored settings and the store's time. None deletes the breaker.
@@ -73,7 +73,7 @@ class Switches(Statuses):
 
     def reset(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
         """Close every worker's circuit and forget its calls. The mode and the tuning stay."""
-        token = os.urandom(16).hex()
+        token = new_id()
         audit = Audit.read("reset", actor, reason)
         return self._change(name, audit, lambda old, _: {**old, "reset": token})
 

@@ -6,7 +6,7 @@ from cb_core.control import wording
 from cb_core.dashboard.request import DashboardRequest, Redirect, Reply
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.records import HistoryEntry
-from cb_core.parking.parked import STATES
+from cb_core.parking.notes import STATES
 from cb_core.util.text import clean_name
 
 MOST_CALLS = 100

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import islice
 from math import inf
 from typing import NamedTuple, Protocol
-from uuid import uuid4
 
 from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
@@ -23,7 +22,7 @@ from cb_core.fleet.view import MOST_KEYS, View
 from cb_core.stores.base import JournalEntry, RecordRefusedError, Store
 from cb_core.util.grouping import grouped
 from cb_core.util.logs import Warnings
-from cb_core.util.process import PerProcess, chance
+from cb_core.util.process import PerProcess, chance, new_id
 
 HEARTBEAT_SECONDS = 5.0  # Between the reports of a healthy breaker.
 PRUNE_SECONDS = 600.0
@@ -61,7 +60,7 @@ class _Note(NamedTuple):
 class _ProcessState:
     def __init__(self) -> None:
         # A process id alone comes round again, above all in containers.
-        self.id = f"{os.getpid()}-{uuid4().hex[:6]}"
+        self.id = f"{os.getpid()}-{new_id()[:6]}"
         self.backlog: deque[_Note] = deque(maxlen=_BACKLOG)
         self.sent: dict[str, tuple[int, int]] = {}  # Each report's news and activity.
         self.present: set[str] = set()  # Reports that do not say that this worker has gone.

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
-from uuid import uuid4
 
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
@@ -23,6 +22,7 @@ from cb_core.events import StateChanged
 from cb_core.fleet.tally import read_tally, write_tally
 from cb_core.stores import json_fields
 from cb_core.stores.base import JournalEntry, Report
+from cb_core.util.process import new_id
 from cb_core.util.text import clean_name, one_line
 
 BREAKER = "breaker"  # The kind of record that lists a breaker, with the policy its code declares.
@@ -255,7 +255,7 @@ class HistoryEntry:
 
 def journal_entry(name: str, at: float, **data: Any) -> JournalEntry:
     """Make the stored form of a `HistoryEntry`."""
-    return JournalEntry(uuid4().hex, name, at, bool(data.get("actor")), json.dumps(data))
+    return JournalEntry(new_id(), name, at, bool(data.get("actor")), json.dumps(data))
 
 
 def transition_entry(change: StateChanged, at: float, worker: str) -> JournalEntry:

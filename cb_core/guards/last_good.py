@@ -11,7 +11,6 @@ from typing import Any, Protocol
 from cb_core.circuit.libraries import is_abort
 from cb_core.circuit.results import is_unread
 from cb_core.errors import ConfigError
-from cb_core.guards.keys import Keys
 from cb_core.util import event_loops, values
 from cb_core.util.clock import Clock
 from cb_core.util.logs import Warnings
@@ -55,6 +54,8 @@ class LastGood:
     def __init__(
         self, max_age: float, most: int, cache: Cache | None, key: Callable[..., object] | None
     ) -> None:
+        from cb_core.guards.keys import Keys  # It is slow to import.
+
         self.max_age = max_age
         self.most = most
         self.cache: Any = cache

@@ -142,8 +142,8 @@ class Recorder:
             if leaving:
                 while self.send():
                     pass
-            elif sends:  # A caller has no time to drain all. Each report drains its own breaker.
-                self.send(budget, drains=self.store.blocking)
+            elif sends:  # Each report has drained its own breaker, a few seconds ago at most.
+                self.send(budget, drains=False)
             is_due = leaving and process.has_unfolded and now >= process.fold_at
             process.folded_last = is_due or not sends
             if process.folded_last:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from cb_core.circuit.libraries import is_abort
 from cb_core.errors import StoreError
 from cb_core.parking.backoff import Backoff
-from cb_core.parking.parked import WAITING, Notes
+from cb_core.parking.notes import WAITING, Notes
 from cb_core.parking.store_health import StoreHealth
 from cb_core.stores.base import Store
 from cb_core.stores.busy import describe_store_error, retry_while_busy

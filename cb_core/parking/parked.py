@@ -1,23 +1,19 @@
 """A parked call as it is stored, and as operators see it."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from cb_core.parking import arguments
+from cb_core.parking.notes import DEAD, STATES, Notes
 from cb_core.stores import json_fields
 from cb_core.stores.parking import QueueStats, Row
 from cb_core.util.text import scrub
 
 FORMAT = 1  # Of a call's JSON.
-WAITING, FLAGGED, DEAD = STATES = ("waiting", "flagged", "dead")
 _SHOWN = 1000  # Characters of each argument.
-KEPT_ERRORS = 10  # The first, which is why it was parked, and the newest.
-_COUNTS = ("attempts", "strikes", "own_waits")
-_FLAGS = ("is_outrun", "is_claimed", "is_throttled", "holds_others")
 
 
 class Payload(NamedTuple):
@@ -49,52 +45,6 @@ class Payload(NamedTuple):
         )
         flags = {key: fields.get(key) is True for key in ("names_breaker", "on_trio")}
         return cls(json_fields.text(fields, "function"), args, kwargs, positional, **flags)
-
-
-class Notes(NamedTuple):
-    """A call's replay history. `due` is by the park store's clock, errors by the main store's."""
-
-    errors: Sequence[tuple[float, str]] = ()
-    attempts: int = 0  # Replays that failed,
-    strikes: int = 0  # and those of them that count toward the limit.
-    is_outrun: bool = False  # Another call has succeeded since its last error.
-    is_claimed: bool = False
-    due: float = 0.0  # When its lease ends, or else when it may be tried again.
-    problem: str = ""  # Why it is flagged, or is dead without having failed.
-    is_throttled: bool = False  # The dependency asked it to wait until `due`,
-    holds_others: bool = False  # and the breaker's other calls wait with it.
-    own_waits: int = 0  # Its earlier waits in a row during which another call succeeded.
-
-    def with_error(self, at: float, text: str) -> "Notes":
-        errors = [*self.errors, (at, text)]
-        del errors[1 : 1 - KEPT_ERRORS]
-        return self._replace(errors=errors)
-
-    def write(self) -> str:
-        return json_fields.dump({key: value for key, value in self._asdict().items() if value})
-
-    @classmethod
-    def read(cls, data: str) -> "Notes":
-        """Damaged notes count as none: they must not keep a call from being delivered."""
-        with suppress(ValueError, TypeError):
-            fields = json_fields.load(data)
-            number, text, get = json_fields.number, json_fields.text, json_fields.get
-            errors = [
-                (number({"at": at}, "at", 0), text({"text": error}, "text"))
-                for at, error in get(fields, "errors", list, [])
-            ]
-            rest: dict[str, Any] = {key: int(number(fields, key, 0)) for key in _COUNTS}
-            rest |= {key: get(fields, key, bool, False) for key in _FLAGS}
-            return cls(
-                errors, due=number(fields, "due", 0), problem=text(fields, "problem"), **rest
-            )
-        return cls()
-
-
-def revised(row: Row, notes: Notes, state: str, place: str | None = None) -> Row:
-    """Return a row's next version."""
-    place = place or row.place
-    return row._replace(state=state, place=place, notes=notes.write(), version=row.version + 1)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
-from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from cb_core.calls import decorator
@@ -14,7 +13,6 @@ from cb_core.calls.keyed import KeyedSites, check_key
 from cb_core.calls.kinds import Kind, kind_of
 from cb_core.calls.site import SHUT, BreakerRef, CallSite
 from cb_core.config.declaration import NO_DECLARATION, TIMEOUT, Declaration
-from cb_core.control import Control
 from cb_core.errors import ConfigError
 from cb_core.events.listeners import Listener, Listeners, note_a_listener
 from cb_core.runtime.options import CallOptions, read_options
@@ -22,13 +20,14 @@ from cb_core.runtime.state_table import Override
 from cb_core.runtime.worker import Worker
 from cb_core.supervision.component import Component
 from cb_core.supervision.plan import read_plan
-from cb_core.util.process import per_process_lock
+from cb_core.util.process import new_id, per_process_lock
 from cb_core.util.text import clean_name, quoted
 
 if TYPE_CHECKING:
     from requests import PreparedRequest
     from requests.adapters import BaseAdapter
 
+    from cb_core.control import Control
     from cb_core.requests import BreakerAdapter
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,14 +44,20 @@ _by_token: WeakValueDictionary[str, "BaseRegistry"] = WeakValueDictionary()
 class BaseRegistry(ABC):
     def __init__(self) -> None:
         self._catalog = Catalog()
-        self.control = Control(self._worker, self._catalog)
         self._listeners = Listeners()
         self._refs: dict[str, BreakerRef] = {}
         self._declarations: dict[str, Declaration] = {}
         self._handles: dict[str, Breaker] = {}  # Those without options.
         self._overrides: list[Override] = []
-        self._token = uuid4().hex
+        self._token = new_id()
         _by_token[self._token] = self
+
+    @cached_property
+    def control(self) -> "Control":
+        """Shows and switches the breakers of every worker."""
+        from cb_core.control import Control  # Most workers never need it.
+
+        return Control(self._worker, self._catalog)
 
     @overload
     def protect(self, name: F, /) -> F: ...
@@ -78,7 +83,7 @@ class BaseRegistry(ABC):
                 check_key(own, key, parks=call_options.park is not None)
             site = self._site(own, call_options, said)
             keyed = None if key is None else KeyedSites(site, key, said)
-            return decorator.wrap(site, fn, keyed, self._catalog.add_function)
+            return decorator.wrap(site, fn, keyed, self._catalog)
 
         return decorate(name) if bare else decorate
 

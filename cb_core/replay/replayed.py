@@ -1,4 +1,4 @@
-"""The result of a replay. It stands alone so that `import cb_core` need not load the replayer."""
+"""The result of a replay."""
 
 from dataclasses import dataclass, field
 

@@ -25,9 +25,10 @@ from cb_core.errors import (
 )
 from cb_core.fleet.records import Mode
 from cb_core.parking.backoff import MOST_IN_A_ROW
+from cb_core.parking.notes import DEAD, FLAGGED, WAITING, Notes, revised
 from cb_core.parking.park import current_id, is_replaying
 from cb_core.parking.park_queue import PAGE
-from cb_core.parking.parked import DEAD, FLAGGED, WAITING, Notes, Payload, revised
+from cb_core.parking.parked import Payload
 from cb_core.replay import results
 from cb_core.replay.deliveries import Delivery, DeliveryLog
 from cb_core.replay.queue import ReplayQueue

@@ -6,7 +6,7 @@ first call's own. The rows keep the result, so that other replayers act on it to
 
 from collections import defaultdict
 
-from cb_core.parking.parked import WAITING, Notes, revised
+from cb_core.parking.notes import WAITING, Notes, revised
 from cb_core.replay.deliveries import Delivery, DeliveryLog
 from cb_core.replay.queue import ReplayQueue
 from cb_core.replay.results import RequestedWait

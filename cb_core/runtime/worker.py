@@ -3,7 +3,8 @@
 import atexit
 import os
 from collections.abc import Mapping
-from uuid import uuid4
+from functools import cached_property
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from cb_core.config.declaration import Layer
@@ -25,13 +26,15 @@ from cb_core.runtime.context import WorkerContext
 from cb_core.runtime.runtime_names import RuntimeNames
 from cb_core.runtime.state import BreakerState
 from cb_core.runtime.state_table import StateTable
-from cb_core.runtime.status_reader import StatusReader
 from cb_core.runtime.sync_tasks import SyncTasks
 from cb_core.stores import MemoryStore, Store
 from cb_core.supervision.supervisor import Supervisor
 from cb_core.util.clock import Clock
 from cb_core.util.logs import Warnings
-from cb_core.util.process import per_process_lock
+from cb_core.util.process import new_id, per_process_lock
+
+if TYPE_CHECKING:
+    from cb_core.runtime.status_reader import StatusReader
 
 _workers: WeakSet["Worker"] = WeakSet()
 
@@ -129,16 +132,13 @@ class Worker:
             probes=self._probes if store.shared else None,
             clock=clock,
             warnings=Warnings(),
-            cache_scope=uuid4().hex,
+            cache_scope=new_id(),
             host_key=lambda: f"{store.identity}\n{host}\n",
             recorder=self.recorder,
             rules=[],
         )
         self.table = table = StateTable(self.states, context, view, layers, service)
         self.runtime_names = RuntimeNames(self.states, table, view, max_breakers)
-        self.statuses = StatusReader(
-            self.states, table, context, view, self.publisher, store.shared
-        )
         sync.tasks = SyncTasks(
             store.shared,
             sync_interval,
@@ -156,6 +156,13 @@ class Worker:
             if "*" not in name:
                 table.declare(name)
         _workers.add(self)
+
+    @cached_property
+    def statuses(self) -> "StatusReader":
+        from cb_core.runtime.status_reader import StatusReader  # Most workers never need it.
+
+        parts = (self.states, self.table, self.context, self.view, self.publisher)
+        return StatusReader(*parts, self.store.shared)
 
     def store_time(self) -> float:
         return self.now() + self.view.offset

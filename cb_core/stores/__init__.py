@@ -7,10 +7,9 @@ from cb_core.errors import ConfigError
 from cb_core.stores.base import Store
 from cb_core.stores.memory import MemoryStore
 from cb_core.stores.redis_url import SCHEMES
-from cb_core.stores.sqlite import SQLiteStore
 from cb_core.util.clock import Clock
 
-__all__ = ["MemoryStore", "SQLiteStore", "Store", "open_store"]
+__all__ = ["MemoryStore", "Store", "open_store"]
 
 
 def open_store(store: Any, clock: Clock | None = None, option: str = "store") -> Store:
@@ -26,6 +25,8 @@ def open_store(store: Any, clock: Clock | None = None, option: str = "store") ->
     if separator and (scheme, rest) in (("memory", ""), ("sqlite", "/:memory:")):
         return MemoryStore(clock)
     if scheme == "sqlite" and rest.startswith("/") and not rest.endswith("/"):
+        from cb_core.stores.sqlite import SQLiteStore
+
         return SQLiteStore(rest[1:], clock)
     # Only the scheme is shown: in a malformed URL, any other part may be a password.
     shown = f"={scheme}://..." if separator and re.fullmatch(r"[\w+.-]{1,30}", scheme) else ""

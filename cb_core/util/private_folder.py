@@ -1,7 +1,6 @@
 """The folder in which the processes of one user on one host keep the files that they share."""
 
 import errno
-import hashlib
 import os
 import stat
 from pathlib import Path
@@ -9,7 +8,8 @@ from pathlib import Path
 
 def private_path(key: str) -> Path:
     """Return the key's own path in that folder. Raise `OSError` if others could write there."""
-    import tempfile  # It is slow to import.
+    import hashlib  # These two are slow to import, and a store in memory needs neither.
+    import tempfile
 
     if not hasattr(os, "getuid"):
         raise OSError(errno.ENOTSUP, "this system is not Unix")

@@ -66,5 +66,10 @@ def per_process_lock() -> Locked:
     return PerProcess(lambda: threading.RLock()).get
 
 
+def new_id() -> str:
+    """Return 32 random hex digits."""
+    return os.urandom(16).hex()
+
+
 # Not the random module's own generator, which a child inherits and the user may have seeded.
 chance = SystemRandom()

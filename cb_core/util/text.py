@@ -1,6 +1,5 @@
 """Rules for text that reaches a store, a page or a log: names, reasons and error descriptions."""
 
-import difflib
 import inspect
 import re
 import unicodedata
@@ -149,6 +148,8 @@ def quoted(value: object) -> str:
 
 def nearest(name: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
     """Return the valid name that `name` most resembles."""
+    import difflib  # It is slow to import, and only mistakes need it.
+
     close = difflib.get_close_matches(name[:MAX_NAME], list(valid), n=1, cutoff=cutoff)
     return close[0] if close else None
 

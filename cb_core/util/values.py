@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from decimal import Decimal
 from itertools import groupby
-from typing import Any, TypeVar
+from numbers import Number
+from typing import Any, TypeVar, cast
 
 from cb_core.errors import ConfigError
 from cb_core.util.text import nearest, quoted, scrub
@@ -84,9 +84,12 @@ def number(value: object, expected: str = "a number") -> float:
             raise ValueError("a comma is ambiguous; write decimals with a point, as in 0.5")
         if not re.fullmatch(rf"[+-]?{_NUMBER}(?:e[+-]?\d+)?", value):
             raise ValueError(f"expected {expected}")
-    elif isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+    elif isinstance(value, bool | complex) or not isinstance(value, Number):
         raise ValueError(f"expected {expected}")
-    result = float(Decimal(value)) if isinstance(value, int) else float(value)
+    try:
+        result = float(cast(float, value))
+    except OverflowError:
+        result = math.inf
     if not math.isfinite(result):
         raise ValueError(f"expected {expected}")
     return result or 0.0  # Never -0.0, which would be shown as "-0s".

@@ -185,6 +185,7 @@ def options():
         "RejectedError": cb_core.RejectedError("a"),
         "CallTimeoutError": cb_core.CallTimeoutError("a", 1),
     }.items():
+        getattr(thing, "control", None)  # It is made on first use.
         yield f"attributes {name}", sorted(key for key in vars(thing) if key[0] != "_")
     yield "settings django", accepted(cb_django.conf.read)
     yield "settings flask", accepted(cb_flask.CircuitBreakers, app)

@@ -26,7 +26,8 @@ from cb_core.fleet.order import Order
 from cb_core.fleet.shed_rule import TERMS, StoredRule
 from cb_core.history import failure_groups, folding, layout
 from cb_core.http.routes import Routes
-from cb_core.parking.parked import Notes, Payload
+from cb_core.parking.notes import Notes
+from cb_core.parking.parked import Payload
 from cb_core.stores import json_fields
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.util import values

@@ -6,8 +6,9 @@ from django.apps import apps
 from django.core.management import call_command
 from django.db import connections
 
-from cb_core.stores import MemoryStore, SQLiteStore
+from cb_core.stores import MemoryStore
 from cb_core.stores.redis import RedisStore
+from cb_core.stores.sqlite import SQLiteStore
 from cb_django.store import OrmStore
 from tests.support import servers
 
