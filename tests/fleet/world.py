@@ -14,7 +14,6 @@ from itertools import cycle
 from math import inf
 from types import SimpleNamespace
 from unittest import mock
-from uuid import UUID
 
 from cb_core import Registry, RejectedError, StateChanged
 from cb_core.fleet import announcer
@@ -259,7 +258,7 @@ def simulate(seed=0, **policy):
             "cb_core.util.latch.Latch.wait",
             lambda latch, seconds: bool(world.wait_for_futures([latch], seconds).done),
         ),
-        mock.patch("cb_core.fleet.publisher.uuid4", lambda: UUID(bytes=dice.randbytes(16))),
+        mock.patch("cb_core.fleet.publisher.new_id", lambda: dice.randbytes(16).hex()),
         mock.patch.object(
             announcer.Announcer,
             "put",
