@@ -98,6 +98,8 @@ def find_rejection(error: BaseException, *, implicit: bool = True) -> RejectedEr
             continue
         seen.add(id(current))
         links: list[object] = [current.__context__ if implicit else None, *current.args]
+        if isinstance(named := getattr(current, "kwargs", None), dict):  # botocore's arguments.
+            links += named.values()
         if isinstance(current, BaseExceptionGroup):
             links += current.exceptions
         # `raise ... from` hides the context. The cause that we give a fallback's bug does not.

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from functools import cached_property
 from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from cb_core.calls.site import CallSite
-from cb_core.errors import ConfigError, RejectedError
+from cb_core.errors import RejectedError
 from cb_core.http import unavailable, uncaught
+from cb_core.http.app_routes import AppRoutes
 from cb_core.http.route_call import RouteCall
-from cb_core.http.routes import PathTest, Routes, operator_page_finders
-from cb_core.http.wsgi_stack import apps_within
 from cb_core.registry.base import BaseRegistry
 
 __all__ = ["BreakerMiddleware"]
@@ -26,35 +24,13 @@ class BreakerMiddleware:
         breakers: BaseRegistry | None = None,
         routes: Mapping[str, Any] | None = None,
     ) -> None:
-        if isinstance(app, BaseRegistry) or not callable(app):
-            raise ConfigError(f"The first argument is the WSGI app, not {type(app).__name__}.")
-        if not isinstance(breakers, BaseRegistry) and (breakers is not None or routes):
-            raise ConfigError("Routes need breakers: BreakerMiddleware(app, breakers, routes).")
         self._app = app
-        self._routes = Routes(breakers, routes) if breakers and routes else None
-        for route in self._routes.all if self._routes else ():
-            if not route.is_path:
-                raise ConfigError(
-                    f"Invalid route {route.pattern!r}: this middleware knows no view's name. "
-                    "A path starts with /."
-                )
+        self._routes = AppRoutes("WSGI", app, breakers, routes)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        return _Request(environ, start_response).run(self._app, self._site_for(environ))
-
-    def _site_for(self, environ: WSGIEnvironment) -> CallSite | None:
-        if self._routes is None:
-            return None
         # PEP 3333 gives the path's bytes as Latin-1.
         path = environ.get("PATH_INFO", "").encode("latin-1").decode(errors="replace") or "/"
-        site = self._routes.find(path)
-        return None if site and any(test(path) for test in self._operator_pages) else site
-
-    @cached_property  # At the first request, when the app has all its pages.
-    def _operator_pages(self) -> list[PathTest]:
-        """Tests for the paths that no route may close. Only the wrapped app's pages count."""
-        found = (find(app) for app in apps_within(self._app) for find in [*operator_page_finders])
-        return list(filter(None, found))
+        return _Request(environ, start_response).run(self._app, self._routes.find(path))
 
 
 class _Request:
@@ -127,13 +103,11 @@ class _Request:
         rejection = unavailable.rejection_behind(error)
         if rejection is None or self._is_head_sent:
             return None
-        preferred = unavailable.preferred(self._environ.get("HTTP_ACCEPT", ""))
-        text, headers = unavailable.answer(rejection, preferred, unavailable.plain_page)
-        body = text.encode()
-        headers["Content-Length"] = str(len(body))
+        accept, method = self._environ.get("HTTP_ACCEPT", ""), self._environ.get("REQUEST_METHOD")
+        body, headers = unavailable.plain_answer(rejection, accept, method)
         self._head = "503 Service Unavailable", list(headers.items())
         self._send_head()
-        return [b"" if self._environ.get("REQUEST_METHOD") == "HEAD" else body]
+        return [body]
 
     # What the app is given.
 

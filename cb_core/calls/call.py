@@ -33,7 +33,7 @@ from cb_core.util.logs import log_bug
 
 
 class Call:
-    """A call of a function. An HTTP client subclasses it, and overrides the hooks at its end."""
+    """A call of a function. A subclass, such as an HTTP request, overrides the hooks at its end."""
 
     __slots__ = ("_job", "_newest", "args", "attempt", "fn", "kwargs", "options", "retries", "site")
 
@@ -152,7 +152,9 @@ class Call:
         return None
 
     async def _admit_async(self) -> Attempt:
-        attempt = self._newest = await self.site.pass_circuit_async()
+        attempt = self._newest = await self.site.pass_circuit_async(
+            can_time_out=self.can_time_out()
+        )
         attempt.deadline = self.attempt.deadline if self.attempt else None
         return await admission.pass_guards_async(attempt)
 
@@ -266,6 +268,10 @@ class Call:
             async with AsyncTimeout(attempt):
                 result = await awaited(self.fn(*self.args, **self.kwargs))
             return attempt.returned(result, self.fn, was_awaited=True)
+
+    def can_time_out(self) -> bool:
+        """It is asked of an async call."""
+        return True
 
     def times_out_on_a_thread(self) -> bool:
         return TIMEOUT in self.options.named

@@ -113,7 +113,7 @@ def _after_fast_result(
 
 
 def _function(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Function:
-    ref, has_no_fallback = site.ref, site.options.fallback is None
+    ref, refuses_plainly = site.ref, site.options.refuses_plainly
 
     def general(*args: Any, **kwargs: Any) -> Any:
         return Call(keyed.choose(args, kwargs) if keyed else site, fn, args, kwargs).run()
@@ -123,7 +123,7 @@ def _function(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functio
         now = path.now
         started = now()
         if started >= path.until:
-            if started < path.refuses_until and has_no_fallback:
+            if started < path.refuses_until and refuses_plainly:
                 raise path.rejection(started)
             if started >= path.plain_until or deadlines.around():
                 return Call(site, fn, args, kwargs).run()
@@ -153,7 +153,7 @@ def _function(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functio
 
 
 def _coroutine(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Function:
-    ref, has_no_fallback = site.ref, site.options.fallback is None
+    ref, refuses_plainly = site.ref, site.options.refuses_plainly
 
     async def general(*args: Any, **kwargs: Any) -> Any:
         chosen = await keyed.choose_async(args, kwargs) if keyed else site
@@ -164,7 +164,7 @@ def _coroutine(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functi
         now = path.now
         started = now()
         if started >= path.until:
-            if started < path.refuses_until and has_no_fallback:
+            if started < path.refuses_until and refuses_plainly:
                 raise path.rejection(started)
             if started >= path.plain_until or deadlines.around():
                 return await Call(site, fn, args, kwargs).run_async()

@@ -72,6 +72,11 @@ class CallSite:
     def state(self) -> BreakerState:
         return self.ref.find_worker().states[self.ref.name]
 
+    def observe(self) -> Attempt:
+        """Return an attempt for work that is past refusing, so that its outcome is counted."""
+        state = self.state()
+        return Attempt(state, state.fast_path.ticket, self.options, state.context.now())
+
     def admit(self) -> Attempt:
         """Pass the circuit and every guard, or raise the rejection."""
         return admission.pass_guards(self.pass_circuit())

@@ -61,8 +61,19 @@ class RouteCall:
         self.end()
         return None
 
+    def began(self) -> None:
+        """Note that the headers are out, for an app that sends its body itself."""
+        attempt = self._stream.attempt
+        attempt.first_item_took = attempt.duration()
+        if attempt.ticket.probe:  # A long stream must not keep every other request waiting.
+            attempt.success()
+
     def raised(self, error: BaseException) -> None:
         self._stream.attempt.raised(error)
+
+    def abandon(self) -> None:
+        """Count it as a request that was cancelled: a failure if it hung, and otherwise nothing."""
+        self.raised(BaseException("the client left before the response"))
 
     def end(self) -> None:
         """Count a success, unless something else was counted."""

@@ -14,9 +14,9 @@ from cb_core.util.text import clean_name, matches, quoted
 
 PathTest = Callable[[str], bool]
 
-# For the WSGI middleware, which sees only paths. A framework adds a function that recognises its
-# apps. For one of those, it returns a test for the paths that an operator needs to reach the
-# switches, and that no route may close.
+# For the WSGI and ASGI middlewares, which see only paths. A framework adds a function that
+# recognises its apps. For one of those, it returns a test for the paths that an operator needs to
+# reach the switches, and that no route may close.
 operator_page_finders: set[Callable[[object], PathTest | None]] = set()
 
 

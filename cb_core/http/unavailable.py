@@ -1,4 +1,4 @@
-"""The 503 that Django, Flask and the WSGI middleware give for a rejection.
+"""The 503 that Django, Flask and the WSGI and ASGI middlewares give for a rejection.
 
 Anyone may read it, so by default it names neither the breaker nor its last error.
 """
@@ -42,9 +42,17 @@ def preferred(accept: str) -> str | None:
     return max(MEDIA_TYPES, key=weight)
 
 
-def plain_page(context: dict[str, Any]) -> str:
-    """Fill in the default template without a template engine."""
-    return DEFAULT_TEMPLATE.replace("{{ wait }}", context["wait"])
+def plain_answer(
+    rejection: RejectedError, accept: str, method: str | None
+) -> tuple[bytes, dict[str, str]]:
+    """Like `answer`, without a framework or a template engine."""
+
+    def render(context: dict[str, Any]) -> str:
+        return DEFAULT_TEMPLATE.replace("{{ wait }}", context["wait"])
+
+    text, headers = answer(rejection, preferred(accept), render)
+    body = text.encode()
+    return b"" if method == "HEAD" else body, {**headers, "Content-Length": str(len(body))}
 
 
 def answer(

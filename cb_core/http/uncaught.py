@@ -1,4 +1,4 @@
-"""Tell the WSGI middleware of a rejection that a view let out and its framework caught."""
+"""Tell the WSGI or ASGI middleware of a rejection that a view let out and its framework caught."""
 
 import sys
 from contextvars import ContextVar

@@ -1,7 +1,8 @@
 """The API that a `Registry`, Django's `breakers` and the Flask extension all offer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from weakref import WeakValueDictionary
@@ -16,6 +17,7 @@ from cb_core.config.declaration import NO_DECLARATION, TIMEOUT, Declaration
 from cb_core.errors import ConfigError
 from cb_core.events.listeners import Listener, Listeners, note_a_listener
 from cb_core.runtime.options import CallOptions, read_options
+from cb_core.runtime.state import Path
 from cb_core.runtime.state_table import Override
 from cb_core.runtime.worker import Worker
 from cb_core.supervision.component import Component
@@ -24,15 +26,17 @@ from cb_core.util.process import new_id, per_process_lock
 from cb_core.util.text import clean_name, quoted
 
 if TYPE_CHECKING:
+    from aiohttp import ClientMiddlewareType
     from requests import PreparedRequest
     from requests.adapters import BaseAdapter
 
+    from cb_core.clients.requests.adapter import BreakerAdapter
     from cb_core.control import Control
-    from cb_core.requests import BreakerAdapter
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 L = TypeVar("L", bound=Listener)
+ClientName = str | Callable[[Any], str | None] | None  # Or a function of the request.
 
 # Held while breakers are declared or registries are swapped, which may span several registries. It
 # is taken before a registry's own lock, and no call takes it.
@@ -46,6 +50,7 @@ class BaseRegistry(ABC):
         self._catalog = Catalog()
         self._listeners = Listeners()
         self._refs: dict[str, BreakerRef] = {}
+        self._origins: dict[object, Path] = {}  # The fast paths that HTTP clients have found.
         self._declarations: dict[str, Declaration] = {}
         self._handles: dict[str, Breaker] = {}  # Those without options.
         self._overrides: list[Override] = []
@@ -105,13 +110,58 @@ class BaseRegistry(ABC):
         **options: Any,
     ) -> "BreakerAdapter":
         """Return an adapter for a `requests.Session`. By default each host has a breaker."""
-        try:
-            from cb_core.requests import BreakerAdapter
-        except ModuleNotFoundError as error:
-            raise ConfigError(
-                f"The adapter needs {error.name}: install breakerboard with its requests extra."
-            ) from error
+        with _needs_extra("requests"):
+            from cb_core.clients.requests.adapter import BreakerAdapter
         return BreakerAdapter(self, name, group=group, inner=inner, **options)
+
+    def transport(
+        self,
+        name: ClientName = None,
+        *,
+        group: str | None = None,
+        inner: Any = None,
+        **options: Any,
+    ) -> Any:
+        """Return a transport for a `Client` of httpx or httpx2. By default each host has a breaker.
+
+        Such a client ignores its own `verify`, `cert`, `limits` and `proxy`, so give them here.
+        """
+        from cb_core.clients.httpx.transport import BreakerTransport
+
+        return BreakerTransport(self, name, group, inner, options)
+
+    def async_transport(
+        self,
+        name: ClientName = None,
+        *,
+        group: str | None = None,
+        inner: Any = None,
+        **options: Any,
+    ) -> Any:
+        """The same for an `AsyncClient`."""
+        from cb_core.clients.httpx.transport import AsyncBreakerTransport
+
+        return AsyncBreakerTransport(self, name, group, inner, options)
+
+    def aiohttp_middleware(
+        self, name: ClientName = None, *, group: str | None = None, **options: Any
+    ) -> "ClientMiddlewareType":
+        """Return one for `ClientSession(middlewares=[...])`. By default each host has a breaker."""
+        with _needs_extra("aiohttp"):
+            from cb_core.clients.aiohttp.middleware import BreakerClientMiddleware
+        return BreakerClientMiddleware(self, name, group, options)
+
+    def instrument(self, outgoing: Mapping[str, Any]) -> AbstractContextManager[object]:
+        """Protect the HTTP requests of every client in this process, by patterns of their hosts.
+
+        It takes effect at once. If the result is used in a `with` block, the block's end undoes it.
+        """
+        from cb_core.clients.instrument import Instrumented
+        from cb_core.clients.outgoing import Outgoing
+
+        patterns = Outgoing(self, outgoing)
+        patterns.declare(self)
+        return Instrumented(patterns)
 
     @overload
     def supervise(
@@ -203,6 +253,7 @@ class BaseRegistry(ABC):
         return worker
 
     def _forget_fast_paths(self) -> None:
+        self._origins.clear()
         for ref in self._refs.values():
             ref.fast_path = SHUT
 
@@ -217,6 +268,16 @@ class BaseRegistry(ABC):
     def _recipe(self) -> "Callable[[], BaseRegistry] | None":
         """Return a picklable way to make this registry's equal in another process."""
         return None
+
+
+@contextmanager
+def _needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"This needs {error.name}: install breakerboard with its {extra} extra."
+        ) from error
 
 
 def all_base_registries() -> list[BaseRegistry]:

@@ -60,8 +60,7 @@ class Attempt(Permit):
     probe: "Attempt | None" = None
     inner_success = False
     inner_failure = ""
-    # For a `with breaker` block.
-    watcher: object = None  # Abandons it if the end of its block is cut short.
+    watcher: object = None  # Abandons it if the end of its `with breaker` block is cut short.
     fast_path: Path | None = None  # That admitted it, if it has no guard.
 
     def __init__(

@@ -69,6 +69,11 @@ class CallOptions:
     default_failures: Matcher | None = None  # Where neither code nor settings give `failures`.
     describe: Callable[[BaseException], str] = describe
 
+    @property
+    def refuses_plainly(self) -> bool:
+        """Tell whether a refused call only raises the usual error."""
+        return self.fallback is None and self.errors is _PLAIN_ERRORS
+
     def fallback_for(self, error: BaseException, *, rejected: bool) -> Answer | None:
         if not isinstance(self.fallback, Mapping):
             return self.fallback if rejected else self.last_good

@@ -1,7 +1,6 @@
 """Keep the breakers that are named at run time, one for each host or key, within a limit."""
 
 from collections import OrderedDict, defaultdict
-from contextlib import suppress
 from weakref import ref
 
 from cb_core.config.declaration import Declaration
@@ -38,7 +37,7 @@ class RuntimeNames:
         with self._view.locked():
             state = self._states.get(name) or self._add(name, group)
             if state:
-                self.hold(state, user)
+                self._hold(state, user)
                 if is_key and (not state.parent or state.has_expired_switch):
                     self._table.mark_as_keyed(state, group)
         if state is None:
@@ -51,12 +50,10 @@ class RuntimeNames:
             self._declare(state, declaration)
         return state
 
-    def hold(self, state: BreakerState, user: object) -> None:
-        """The same without the lock, for a state that exists."""
+    def _hold(self, state: BreakerState, user: object) -> None:
         if (group := state.meter.subject.group) is not None:
             state.users.add(ref(user, state.users.discard))
-            with suppress(KeyError):  # It was dropped just now.
-                self._groups[group].move_to_end(state.name)
+            self._groups[group].move_to_end(state.name)
 
     def _add(self, name: str, group: str) -> BreakerState | None:
         members = self._groups[group]
@@ -69,15 +66,19 @@ class RuntimeNames:
         return state
 
     def _make_room(self, members: OrderedDict[str, BreakerState]) -> bool:
-        for _ in range(min(len(members), _MOST_TRIES)):
+        for _ in range(min(2 * len(members), _MOST_TRIES)):
             if len(members) < self._limit:
                 break
             name, state = members.popitem(last=False)
             if not state.made_at_run_time:
                 continue  # Code has since declared it, so it is outside the limit.
-            if state.users or not state.is_idle(state.context.now(), self._table.settings(name)):
+            if state.fast_path.durations:  # It has been used since, by its fast path.
+                state.drain()
+                members[name] = state
+            elif state.users or not state.is_idle(state.context.now(), self._table.settings(name)):
                 members[name] = state
             else:
+                state.fast_path.shut()
                 state.drain()
                 del self._states[name]
         return len(members) < self._limit

@@ -10,6 +10,7 @@ import requests
 
 from cb_core import CallRejected, CircuitOpenError
 from cb_core.calls import blocks
+from cb_core.clients import protection
 from cb_core.http.route_call import FastRouteCall, RouteCall, begin_fast
 from cb_core.runtime.fast_path import BUFFER
 from tests.support.calls import Down, boom, fail, state, succeed
@@ -149,13 +150,14 @@ def test_a_request_on_the_fast_path_is_judged_like_the_first(
     mount, server, breakers, path, expected
 ):
     session = mount("a")
-    adapter = session.get_adapter(server.url)
-    with mock.patch.object(adapter, "_send_fast", wraps=adapter._send_fast) as on_the_fast_path:
+    with mock.patch.object(
+        protection, "Exchange", wraps=protection.Exchange
+    ) as on_the_general_path:
         session.get(f"{server.url}/200")
-        assert on_the_fast_path.call_count == 0
+        assert on_the_general_path.call_count == 1
         with suppress(requests.RequestException):
             session.get(f"{server.url}/{path}")
-        assert on_the_fast_path.call_count == 1
+        assert on_the_general_path.call_count == 1
     assert counts(breakers.get("a")) == expected
 
 

@@ -11,6 +11,7 @@ from requests.adapters import BaseAdapter
 
 DRIPS = {
     "drip-body": b"200 OK\r\nContent-Length: 1000000\r\n\r\n",
+    "drip-events": b"200 OK\r\nContent-Type: text/event-stream\r\nContent-Length: 99999\r\n\r\n",
     "drip-error": b"500 Oh\r\nContent-Length: 1000000\r\n\r\n",
     "drip-chunk-size": b"200 OK\r\nTransfer-Encoding: chunked\r\n\r\n",
     "drip-header": b"200 OK\r\nLong: ",
@@ -71,8 +72,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serve():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+def serve(tls=None, handler=Handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.hits, server.finished = 0, threading.Event()
         server.statuses, server.bodies = [], []
         server.name = f"127.0.0.1:{server.server_port}"

@@ -1,7 +1,6 @@
 import copy
 import io
 import pickle
-import socket
 import traceback
 
 import pytest
@@ -16,15 +15,6 @@ from cb_core import CircuitOpenError, ConfigError, RejectedError, find_rejection
 from tests.support import http
 from tests.support.http import Canned, names
 from tests.support.projects import script
-
-
-@pytest.fixture
-def tally(breakers):
-    def tally():
-        (status,) = breakers.control.statuses()
-        return status.calls, status.failures
-
-    return tally
 
 
 def test_only_the_failing_host_opens_and_its_responses_reach_the_caller(mount, server):
@@ -50,13 +40,6 @@ def test_an_operator_can_make_429_count(mount, server, breakers, tally):
     breakers.control.tune(server.name, failure_statuses="429")
     mount().get(f"{server.url}/429")
     assert tally() == (1, 1)
-
-
-@pytest.fixture
-def dead_port():
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))
-        yield bound.getsockname()[1]
 
 
 def test_a_refused_connection_counts(mount, breakers, dead_port):

@@ -1,6 +1,6 @@
-"""Find the framework's app inside a stack of WSGI middleware.
+"""Find the framework's app inside a stack of WSGI or ASGI middleware.
 
-WSGI has no standard name for the app that a middleware wraps, so this follows every callable that
+There is no standard name for the app that a middleware wraps, so this follows every callable that
 it holds: in an attribute, a closure, or a global that its function names. It runs once, at the
 first request to a protected route, so that no route can close the pages with the switches.
 """
@@ -44,5 +44,6 @@ def _held_by(app: object) -> Iterator[object]:
             with suppress(ValueError):  # The variable has no value.
                 yield cell.cell_contents
     else:
-        yield from list(getattr(app, "__dict__", {}).values())
+        for value in list(getattr(app, "__dict__", {}).values()):
+            yield from value[:] if type(value) is list else [value]  # A router has a list.
         yield from (getattr(app, name, None) for name in getattr(type(app), "__slots__", ()))

@@ -12,7 +12,10 @@ _PREFIXES = ("x-b3-", "x-datadog-", "x-instana-", "ot-tracer-")
 
 def without_tracing(headers: Iterable[tuple[str, str | bytes]]) -> frozenset[tuple[str, object]]:
     """The names must be in lower case."""
-    kept = {k: v for k, v in headers if k not in _NAMES and not k.startswith(_PREFIXES)}
+    kept: dict[str, object] = {}
+    for name, value in headers:
+        if name not in _NAMES and not name.startswith(_PREFIXES):
+            kept[name] = (kept[name], value) if name in kept else value
     # Baggage may say who is asking, so only Sentry's part of it goes.
     if isinstance(baggage := kept.get("baggage"), str):
         items = [item.strip() for item in baggage.split(",")]

@@ -1,0 +1,3 @@
+"""Translates `aiohttp`."""
+
+import aiohttp  # noqa: F401

@@ -1,0 +1,52 @@
+"""What has no public way in aiohttp. The clients' contract tests fail if a name here changes."""
+
+import asyncio
+import inspect
+from types import SimpleNamespace
+from typing import Any
+
+from aiohttp import ClientRequest, ClientResponse, ClientSession, StreamReader
+from aiohttp.base_protocol import BaseProtocol
+from multidict import CIMultiDict, CIMultiDictProxy
+
+from cb_core.clients.request import Reply
+
+SENDING_METHOD = "_request"  # All of a session's public methods call it.
+
+
+def middlewares_of(session: ClientSession) -> Any:
+    return session._middlewares
+
+
+def has_timed_out(request: ClientRequest) -> bool:
+    """Tell whether its total timeout has passed, which reaches a middleware as a cancellation."""
+    return bool(getattr(request._timer, "_cancelled", False))
+
+
+def reader_of(content: bytes) -> StreamReader:
+    loop = asyncio.get_running_loop()
+    reader = StreamReader(BaseProtocol(loop), len(content) + 1, loop=loop)
+    reader.feed_data(content)
+    reader.feed_eof()
+    return reader
+
+
+def response_of(request: ClientRequest, reply: Reply) -> ClientResponse:
+    known = {
+        "request_info": request.request_info,
+        "traces": [],
+        "loop": request.loop,
+        "session": request.session,
+        "stream_writer": SimpleNamespace(output_size=0),
+    }
+    names = list(inspect.signature(ClientResponse).parameters)[2:]
+    arguments: dict[str, Any] = {name: known.get(name) for name in names}
+    response = ClientResponse(request.method, request.url, **arguments)
+    response.status, response.reason, response.version = *reply[:2], request.version
+    response._headers = CIMultiDictProxy(CIMultiDict(reply.headers))
+    response._raw_headers = tuple(
+        (key.encode(), value.encode(errors="surrogateescape"))
+        for key, value in reply.headers.items()
+    )
+    response.content = reader_of(reply.content)
+    return response

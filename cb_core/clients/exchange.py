@@ -1,0 +1,275 @@
+"""One request as a call: its attempts, what may be sent again, and what `last_good` keeps."""
+
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from typing import Any
+
+from cb_core.calls.call import Call
+from cb_core.calls.fallback import awaited
+from cb_core.calls.site import CallSite
+from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
+from cb_core.circuit.libraries import response_status, retry_after
+from cb_core.clients import redirects
+from cb_core.clients.body import Body
+from cb_core.clients.request import IDEMPOTENT, READS, Reply, Request, sending
+from cb_core.clients.time_limit import TimeLimit
+from cb_core.clients.tracing import without_tracing
+from cb_core.config.declaration import RETRIES, TIMEOUT
+from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
+from cb_core.guards.last_good import Found, LastGood
+from cb_core.runtime.attempt import Attempt
+from cb_core.runtime.options import Answer
+from cb_core.runtime.stream import Stream
+from cb_core.util.logs import log_bug
+
+_REDIRECTS = (301, 302, 303, 307, 308)
+# Where a client does not say whether its caller streams, these are taken to have no end,
+_ENDLESS = ("text/event-stream", "application/x-ndjson", "application/jsonl", "multipart/x-mixed")
+_SMALL = 2**20  # and a body of up to this many bytes is fetched so that it can be retried.
+
+
+def transmit(request: Request, limit: TimeLimit | None) -> Any:
+    token = sending.set(request)
+    try:
+        return request.send(limit)
+    finally:
+        sending.reset(token)
+
+
+async def transmit_async(request: Request, limit: TimeLimit | None, attempt: Attempt | None) -> Any:
+    outer = sending.get()
+    sending.set(request)
+    try:
+        return await request.send(limit)
+    except BaseException:
+        if attempt and request.has_timed_out():
+            attempt.raised(TimeoutError())
+        raise
+    finally:
+        sending.set(outer)  # Not a token's reset: the collector may close it in another context.
+
+
+def judge_head(request: Request, response: Any, attempt: Attempt) -> None:
+    is_write = request.method not in READS or request.follows_a_write
+    if is_write and request.status(response) in _REDIRECTS and "location" in response.headers:
+        redirects.expect(request.url, response.headers["location"])
+    attempt.responded(response, recovers=True)
+
+
+def watch(request: Request, response: Any, body: Body) -> Any:
+    try:
+        return request.watch(response, body)
+    except Exception as error:
+        body.attempt.ignore()
+        log_bug("The request is not counted: watching its response", error)
+        return response
+
+
+class Exchange(Call):
+    def __init__(self, site: CallSite, request: Request) -> None:
+        super().__init__(site, request.send, (request.native,), {})
+        self._request = request
+        self._can_resend = request.can_resend()  # Before a file's position moves.
+        self._response: Any = None  # The last attempt's,
+        self._whole: Any = None  # and the same with its body, if that was fetched.
+
+    def send(self) -> Any:
+        try:
+            response = self.run()
+        except RejectedError as error:
+            if not self._is_refused_redirect(error):
+                raise
+        else:
+            if response is self._response:
+                return response
+            self._drop_response()
+            return self._from_fallback(response)
+        raise self._refused_redirect()
+
+    async def send_async(self) -> Any:
+        try:
+            response = await self.run_async()
+        except RejectedError as error:
+            if not self._is_refused_redirect(error):
+                raise
+        except BaseException:  # Such as a cancellation in the pause before a retry.
+            await awaited(self._drop_response())
+            raise
+        else:
+            if response is self._response:
+                return response
+            await awaited(self._drop_response())
+            return self._from_fallback(response)
+        raise self._refused_redirect()
+
+    # One attempt.
+
+    def run_attempt(self, attempt: Attempt) -> Any:
+        limit, stream = self._limit(attempt), Stream(attempt)
+        with stream, _as_timeout(attempt, limit):
+            self._drop_response()
+            self._response = self._transmit(attempt, limit)
+            judge_head(self._request, self._response, attempt)
+            if self._wants_body(attempt):
+                self._whole = self._request.read(self._response, limit)
+            self._judge_whole(attempt)
+        return self._watch(stream.attempt, limit)
+
+    async def run_attempt_async(self, attempt: Attempt) -> Any:
+        limit, stream = self._limit(attempt), Stream(attempt)
+        timeout: AbstractAsyncContextManager[None] = (
+            AsyncTimeout(attempt) if limit else nullcontext()
+        )
+        with stream, _as_timeout(attempt, limit):
+            async with timeout:
+                await awaited(self._drop_response())
+                self._response = await transmit_async(self._request, limit, attempt)
+                judge_head(self._request, self._response, attempt)
+                if self._wants_body(attempt):
+                    self._whole = await self._request.read(self._response, limit)
+            self._judge_whole(attempt)
+        return self._watch(stream.attempt, limit)
+
+    def _limit(self, attempt: Attempt) -> TimeLimit | None:
+        seconds = self.can_time_out() and attempt.time_limit()
+        return TimeLimit(seconds) if seconds else None
+
+    def _transmit(self, attempt: Attempt, limit: TimeLimit | None) -> Any:
+        request = self._request
+        if self.retries:
+            request.rewind()
+        if not (limit and attempt.needs_thread):
+            return transmit(request, limit)
+        arrived: list[Any] = []  # Popping is atomic, so one thread gets the response.
+        is_wanted = True
+
+        def close_if_late() -> None:
+            with suppress(IndexError):
+                if not is_wanted:
+                    request.close(arrived.pop())
+
+        def work() -> None:
+            arrived.append(transmit(request, limit))
+            close_if_late()
+
+        try:
+            on_a_thread(attempt, make_job(work, limit.seconds), limit.seconds)
+            return arrived.pop()
+        finally:
+            is_wanted = False
+            close_if_late()
+
+    def _wants_body(self, attempt: Attempt) -> bool:
+        """Tell whether to fetch the body now, so that a cut one is this attempt's failure."""
+        is_streamed, headers = self._request.is_streamed, self._response.headers
+        # A client may ignore a redirect's broken body, so it must not raise here either.
+        if is_streamed or self._request.status(self._response) in (101, *_REDIRECTS):
+            return False
+        if is_streamed is False:
+            return bool(attempt.slot) or not attempt.failed
+        if attempt.failed or headers.get("content-type", "").lower().startswith(_ENDLESS):
+            return False
+        if self.options.is_failure or (self.options.last_good and self._request.method in READS):
+            return True
+        length = headers.get("content-length", "")
+        is_small = length.isdecimal() and len(length) < 10 and int(length) <= _SMALL
+        may_retry = attempt.policy.retries and self.may_repeat(self._response)
+        return is_small and bool(may_retry or isinstance(self.options.fallback, dict))
+
+    def _judge_whole(self, attempt: Attempt) -> None:
+        if not attempt.failed and self.options.is_failure:
+            attempt.returned(self._response if self._whole is None else self._whole, self.fn)
+
+    def _watch(self, attempt: Attempt, limit: TimeLimit | None) -> Any:
+        if self._whole is None and (attempt.unsettled or limit):
+            self._response = watch(self._request, self._response, Body(attempt, limit))
+        else:
+            attempt.success()
+        return self._response
+
+    def _drop_response(self) -> Any:
+        response, self._response, self._whole = self._response, None, None
+        return None if response is None else self._request.close(response)
+
+    def can_time_out(self) -> bool:
+        return TIMEOUT in self.options.named
+
+    def times_out_on_a_thread(self) -> bool:
+        return self._request.needs_thread and self._can_resend and self.can_time_out()
+
+    # Retries.
+
+    def may_repeat(self, outcome: object) -> bool:
+        request = self._request
+        error = outcome.__cause__ if isinstance(outcome, CallTimeoutError) else outcome
+        never_left = isinstance(error, BaseException) and request.never_left(error)
+        is_safe = request.method in IDEMPOTENT or never_left
+        return is_safe and self._can_resend and RETRIES in self.options.named
+
+    def deserves_retry(self, attempt: Attempt, outcome: object) -> bool:
+        # A 429 is no failure, but is retried if it has Retry-After.
+        is_throttled = outcome is self._response and response_status(outcome) == 429
+        return attempt.needs_recovery or (is_throttled and retry_after(outcome) > 0)
+
+    # Fallbacks.
+
+    def _is_refused_redirect(self, error: BaseException) -> bool:
+        is_ours = self.attempt is None and isinstance(error, RejectedError)
+        return is_ours and self._request.follows_a_write
+
+    def _refused_redirect(self) -> Exception:
+        """Not a rejection, and not chained to one: that would say that nothing ran."""
+        name = self.site.state().name
+        return self._request.broken(
+            f"The request was sent, but breaker {name!r} refused its redirect."
+        )
+
+    def choose_fallback(self, error: BaseException) -> Answer | None:
+        return None if self._is_refused_redirect(error) else super().choose_fallback(error)
+
+    def _from_fallback(self, response: Any) -> Any:
+        kind = self._request.response_type
+        if not isinstance(response, kind):
+            package = kind.__module__.partition(".")[0]
+            raise ConfigError(
+                f"This fallback must return a {package}.{kind.__name__}, "
+                f"not {type(response).__name__}."
+            )
+        return self._request.adopt(response)
+
+    def cache_key(self, last_good: LastGood) -> tuple[object, tuple[Any, ...]] | None:
+        request = self._request
+        if request.is_streamed or request.method not in READS or not (sent := request.contents()):
+            return None
+        source = (request.method, request.response_type.__module__, sent.credentials)
+        if last_good.key:
+            return source, (request.native,)
+        headers = without_tracing((name.lower(), value) for name, value in sent.headers)
+        return source, (request.url, headers, sent.body)
+
+    def to_cache(self, result: Any) -> Found:
+        is_good = super().to_cache(result) and 200 <= self._request.status(result) < 300
+        if not is_good or self._whole is None:
+            return None
+        reply = self._request.keep(self._whole)
+        headers = {k: v for k, v in reply.headers.items() if k.lower() != "set-cookie"}
+        return ((*reply._replace(headers=headers), self._time()),)
+
+    def from_cache(self, cached: Any) -> Any:
+        *fields, at = cached
+        reply, age = Reply(*fields), str(max(0, round(self._time() - at)))
+        headers = {**reply.headers, "Breakerboard-Age": age}
+        return self._request.restore(reply._replace(headers=headers))
+
+    def _time(self) -> float:
+        return self.site.state().context.clock.time()
+
+
+@contextmanager
+def _as_timeout(attempt: Attempt, limit: TimeLimit | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if limit and limit.explains(error):
+            raise attempt.timed_out(limit.seconds, own_wait=limit.pool_wait) from error
+        raise

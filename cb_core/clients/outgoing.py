@@ -1,0 +1,93 @@
+"""The `OUTGOING` setting: which breaker a request belongs to, by its host."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from cb_core.clients.names import clean_host
+from cb_core.clients.protection import OPTIONS, Breakers, Protection, remember
+from cb_core.clients.request import Request
+from cb_core.errors import ConfigError
+from cb_core.util import values
+from cb_core.util.text import clean_name, matches, quoted
+
+_PATTERN = re.compile(r"(\[[\da-f:.*]+]|[\w.*-]+)(?:\s*:\s*([\d*]{1,5}))?")
+NO_MATCH: Any = object()
+
+
+class Outgoing:
+    def __init__(self, breakers: Breakers, given: object) -> None:
+        if not isinstance(given, Mapping):
+            raise ConfigError(
+                f"OUTGOING must be a dict of hosts and breakers, not {type(given).__name__}."
+            )
+        # Tells whether it is meant for this caller. A process may have several Flask apps.
+        self.applies: Callable[[], bool] | None = None
+        self.known: dict[object, Protection] = {}  # By origin.
+        self._patterns: dict[str, Protection | None] = {}
+        for pattern, target in given.items():
+            try:
+                self._add(_pattern(pattern), _protection(breakers, target))
+            except ConfigError as error:
+                raise ConfigError(f"{error} (in OUTGOING, for {_shown(pattern)})") from None
+
+    def declare(self, breakers: Breakers) -> None:
+        for protection in filter(None, self._patterns.values()):
+            protection.declare(breakers)
+
+    def _add(self, pattern: str, protection: Protection | None) -> None:
+        for earlier in self._patterns:
+            if matches(earlier, pattern):
+                shown = earlier.removesuffix(":*")
+                raise ConfigError(
+                    f"It can never match, since {shown!r} comes before it. Put it first."
+                )
+        self._patterns[pattern] = protection
+
+    def find(self, request: Request) -> Protection | None:
+        """Return the first fit's protection, None if it is to have none, or `NO_MATCH`."""
+        host, port = request.address
+        fits = (each for key, each in self._patterns.items() if matches(key, f"{host}:{port}"))
+        found: Protection | None = next(fits, NO_MATCH) if host else None
+        if found:
+            remember(self.known, request, request.origin, found)
+        return found
+
+
+def _pattern(given: object) -> str:
+    """Return it as `host:port`."""
+    text = given.strip().casefold() if isinstance(given, str) else ""
+    if any(char in text for char in "/@?#"):
+        raise ConfigError("A pattern has no scheme, user or path. Give only the host.")
+    found = _PATTERN.fullmatch(text) if len(text) < 300 else None
+    if not (found and found[1].strip(".")):
+        raise ConfigError(
+            "A pattern is one host, such as api.example.com, *.example.com:8443 or [::1]."
+        )
+    host, port = found[1], found[2] or "*"
+    if host.startswith("."):
+        raise ConfigError(f"For its subdomains, write *{host}.")
+    if port.isdecimal() and not 0 < int(port) < 2**16:
+        raise ConfigError("A port is from 1 to 65535.")
+    return f"{clean_host(host)}:{int(port) if port.isdecimal() else port}"
+
+
+def _shown(pattern: object) -> str:
+    """Leave out what may be a password, a path or a query."""
+    if not isinstance(pattern, str):
+        return quoted(pattern)
+    return quoted(re.split("[/?#]", pattern.rpartition("@")[2].split("://")[-1])[0])
+
+
+def _protection(breakers: Breakers, target: object) -> Protection | None:
+    if target is None:
+        return None
+    if not isinstance(target, Mapping):
+        target = {"breaker": clean_name(target)}
+    options = values.known_keys(target, [*OPTIONS, "breaker", "group", "default_timeout"], "option")
+    name, group = options.pop("breaker", None), options.pop("group", None)
+    if callable(name):
+        raise ConfigError("Invalid breaker: expected a name. Leave it out for one for each host.")
+    protection = Protection(breakers, name, group, options, allows_every_guard=False)
+    protection.options.check_fallbacks_are_sync()
+    return protection

@@ -1,0 +1,221 @@
+"""The options of an adapter, a transport or an `OUTGOING` pattern, and each request's breaker."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, Protocol
+
+from cb_core.calls.site import CallSite
+from cb_core.circuit import policy
+from cb_core.circuit.libraries import lineage
+from cb_core.clients import errors, redirects
+from cb_core.clients.body import Body, FastBody
+from cb_core.clients.exchange import Exchange, judge_head, transmit, transmit_async, watch
+from cb_core.clients.names import host_name, valid_name
+from cb_core.clients.request import Request, sending
+from cb_core.clients.time_limit import TimeLimit
+from cb_core.config.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, TIMEOUT, Declaration
+from cb_core.errors import ConfigError
+from cb_core.runtime.attempt import Attempt
+from cb_core.runtime.options import CallOptions, Errors, read_options
+from cb_core.runtime.state import Path
+from cb_core.runtime.worker import Worker
+from cb_core.util import event_loops, values
+from cb_core.util.process import new_id
+from cb_core.util.text import MAX_GROUP, clean_name
+
+_MOST_ORIGINS = 1000
+OPTIONS = (*policy.FIELDS, *CALL_SITE_OPTIONS)
+Name = str | Callable[[Any], str | None] | None
+
+
+class Breakers(Protocol):
+    """What a client needs from a registry."""
+
+    _origins: dict[object, Path]
+
+    def _worker(self) -> Worker: ...
+
+    def _is_fixed(self, worker: Worker) -> bool: ...
+
+    def _site(self, name: str, options: CallOptions, declaration: Declaration) -> CallSite: ...
+
+
+class Protection:
+    def __init__(
+        self,
+        breakers: Breakers,
+        name: Name,
+        group: str | None,
+        options: Mapping[str, Any],
+        *,
+        allows_every_guard: bool = True,
+    ) -> None:
+        """Without `allows_every_guard`, a timeout or a retry applies only if `options` name it."""
+        given = dict(options)
+        self.breakers = breakers
+        self.default_timeout = values.read(
+            "default_timeout", given.pop("default_timeout", None), _timeout
+        )
+        read, declaration = read_options(given, may_retry=allows_every_guard)
+        allowed = {*REQUIRES_OPT_IN} if allows_every_guard else {*read.named}
+        allowed.update([TIMEOUT] if "deadline" in declaration.fields else [])
+        self.declaration = declaration.allowing(*allowed)
+        self.options = replace(
+            read,
+            named=frozenset(allowed),
+            describe=errors.describe,
+            default_failures=errors.is_not_the_callers_mistake,
+        )
+        self._is_plain = read.is_plain and read.fallback is None and not callable(name)
+        self._key = new_id()
+        self._by_client: dict[Errors, CallOptions] = {}
+        self._prefix = "" if group is None else clean_name(group) + "/"
+        if len(self._prefix) > MAX_GROUP + 1:
+            raise ConfigError(f"Invalid group: the limit is {MAX_GROUP} characters.")
+        is_fixed = not (name is None or callable(name))
+        self.name = clean_name(self._prefix + clean_name(name)) if is_fixed else name
+
+    def declare(self, breakers: Breakers) -> None:
+        """List its breaker before the first request, if it has just one."""
+        if isinstance(self.name, str):
+            breakers._site(self.name, self.options, self.declaration)
+
+    def name_for(self, request: Request) -> str:
+        if isinstance(self.name, str):
+            return self.name
+        if self.name and (chosen := self.name(request.native)) is not None:
+            return valid_name(self._prefix, chosen)
+        return host_name(self._prefix, *request.address)
+
+    def send(self, request: Request, worker: Worker | None = None) -> Any:
+        path, started = self._admit_fast(request)
+        if path is None:
+            worker, name = worker or self.breakers._worker(), self.name_for(request)
+            if name not in worker.states:
+                # A name that an operator has switched gets a breaker even past `max_breakers`.
+                worker.sync.wait(worker.wants_lease(name, self.options.probe))
+            with self._site(request, worker, name) as site:
+                if site:
+                    return Exchange(site, request).send()
+            return transmit(request, self._limit_without_breaker(worker))
+        token = sending.set(request)
+        try:
+            response = request.send(None)
+            if request.is_streamed is False and _is_good(request, response, path):
+                request.read(response, None)  # A cut body must raise before it is counted.
+                ended = path.now()
+                path.succeed(ended - started, ended)
+                return response
+        except BaseException as error:
+            self._attempt(request, path, started).raised(error)
+            raise
+        finally:
+            sending.reset(token)
+        return self._follow(request, response, path, started)
+
+    async def send_async(self, request: Request, worker: Worker | None = None) -> Any:
+        path, started = self._admit_fast(request)
+        if path is None:
+            worker, name = worker or self.breakers._worker(), self.name_for(request)
+            if name not in worker.states:
+                await worker.sync.wait_async(worker.wants_lease(name, self.options.probe))
+            with self._site(request, worker, name) as site:
+                if site:
+                    return await Exchange(site, request).send_async()
+            limit = self._limit_without_breaker(worker)
+            async with event_loops.timeout(limit.seconds) if limit else nullcontext():
+                return await transmit_async(request, limit, None)
+        outer = sending.get()
+        sending.set(request)
+        try:
+            response = await request.send(None)
+        except BaseException as error:
+            cause = TimeoutError() if request.has_timed_out() else error
+            self._attempt(request, path, started).raised(cause)
+            raise
+        finally:
+            sending.set(outer)
+        return self._follow(request, response, path, started)
+
+    def _admit_fast(self, request: Request) -> tuple[Path | None, float]:
+        """Prepare the request, and admit it if it has no guard to pass."""
+        request.default_timeout = self.default_timeout
+        if redirects.expected():
+            request.follows_a_write = redirects.arrives(request.url)
+        if path := self.breakers._origins.get((self._key, request.origin)):
+            started = path.now()
+            if started < path.until or path.admits_plainly(started):
+                return path, started
+        return None, 0.0
+
+    def _attempt(self, request: Request, path: Path, started: float) -> Attempt:
+        return Attempt(path.state, path.ticket, self._options_for(request), started)
+
+    def _follow(self, request: Request, response: Any, path: Path, started: float) -> Any:
+        """Judge a response on the fast path. Any but a 2xx is judged as on the general path."""
+        if _is_good(request, response, path):
+            return watch(request, response, FastBody(path, self._options_for(request), started))
+        attempt = self._attempt(request, path, started)
+        attempt.first_item_took = attempt.duration()
+        judge_head(request, response, attempt)
+        return watch(request, response, Body(attempt, None))
+
+    def _options_for(self, request: Request) -> CallOptions:
+        if (options := self._by_client.get(request.errors)) is None:
+            options = self._by_client[request.errors] = replace(self.options, errors=request.errors)
+        return options
+
+    @contextmanager
+    def _site(self, request: Request, worker: Worker, name: str) -> Iterator[CallSite | None]:
+        """Give the request's call site, unless there is no room. Then note its fast path."""
+        if isinstance(self.name, str) and name not in worker.states:
+            worker.table.declare(name)
+        options, group = self._options_for(request), self._prefix[:-1]
+        site = CallSite.at_run_time(worker, name, group, options, self.declaration)
+        yield site
+        if site and self._is_plain:
+            key, origins = (self._key, request.origin), self.breakers._origins
+            remember(origins, request, key, site.state().fast_path)
+            if not self.breakers._is_fixed(worker):
+                origins.pop(key, None)
+
+    def _limit_without_breaker(self, worker: Worker) -> TimeLimit | None:
+        """Past `max_breakers`, only the time limits apply."""
+        fields = {**worker.context.defaults.policy, **self.declaration.values}
+        seconds = min(filter(None, map(fields.get, ("timeout", "deadline"))), default=None)
+        return TimeLimit(seconds) if seconds and TIMEOUT in self.options.named else None
+
+
+def remember(cache: dict[object, Any], request: Request, key: object, value: object) -> None:
+    """Keep what was found for an origin, within a limit, unless it has a password or a query."""
+    if len(cache) >= _MOST_ORIGINS:
+        cache.clear()
+    if not any(mark in str(request.origin) for mark in "@?"):
+        cache[key] = value
+
+
+def _is_good(request: Request, response: Any, path: Path) -> bool:
+    status = getattr(response, request.status_field) or 0
+    return status < 300 and status not in path.state.policy.failure_statuses
+
+
+def _timeout(value: object) -> Any:
+    def seconds(part: object) -> float | None:
+        part = part.strip().casefold() if isinstance(part, str) else part
+        return None if values.is_off(part) else values.duration(part)
+
+    if "urllib3.util.timeout.Timeout" in lineage(value):
+        return value
+    if isinstance(value, tuple | list):
+        if len(value) != 2:
+            raise ValueError("expected one duration, or one to connect and one to read")
+        return tuple(map(seconds, value))
+    return seconds(value)
+
+
+def as_pair(timeout: Any) -> tuple[float | None, float | None]:
+    """Return a `default_timeout` as the seconds to connect, and between reads."""
+    if hasattr(timeout, "connect_timeout"):
+        return timeout.connect_timeout, timeout.read_timeout
+    return timeout if isinstance(timeout, tuple) else (timeout, timeout)

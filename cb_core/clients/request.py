@@ -1,0 +1,124 @@
+"""One request of any HTTP client, as the core sees it. Each client has a subclass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from cb_core.clients.body import Body
+from cb_core.clients.names import address_of
+from cb_core.clients.time_limit import TimeLimit
+from cb_core.runtime.options import Errors
+from cb_core.util.process import new_id
+
+READS = ("GET", "HEAD", "OPTIONS")
+IDEMPOTENT = (*READS, "PUT", "DELETE", "TRACE")
+# The request that this thread or task is sending, once a breaker has admitted it. A hook on a
+# client that lies below the first one then leaves it alone. True stands for every request.
+sending: ContextVar["Request | bool"] = ContextVar("breakerboard_sending", default=False)
+
+_tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+
+class Reply(NamedTuple):
+    """A whole response without its request, which holds credentials."""
+
+    status: int
+    reason: str
+    headers: Mapping[str, str]
+    encoding: str | None
+    content: bytes
+
+
+class Contents(NamedTuple):
+    """What tells one read from another."""
+
+    headers: Iterable[tuple[str, str | bytes]]
+    body: object
+    credentials: object  # Those outside the request, such as a client certificate.
+
+
+class Request(ABC):
+    """A `response` here is always the client's own."""
+
+    errors: Errors
+    response_type: type  # That a fallback must return.
+    native: Any  # What the user's functions are given.
+    method: str
+    origin: Hashable  # Quick to get, and equal only for requests with the same `address`.
+    status_field = "status"  # Of a response.
+    is_async = False
+    is_streamed: bool | None = None  # None: the client does not say what its caller will do.
+    needs_thread = False  # Nothing else can hold it to a timeout.
+    default_timeout: Any = None  # For a request that has none.
+    follows_a_write = False  # It is the redirect of one.
+
+    @property
+    @abstractmethod
+    def url(self) -> str: ...
+
+    @property
+    def address(self) -> tuple[str, int]:
+        """Its host, as `clean_host` spells it, and its port."""
+        return address_of(self.url)
+
+    @abstractmethod
+    def send(self, limit: TimeLimit | None) -> Any:
+        """Return the response, or if `is_async` an awaitable, as soon as the headers are in."""
+
+    def status(self, response: Any) -> int:
+        return getattr(response, self.status_field) or 0  # A mock may have none.
+
+    @abstractmethod
+    def watch(self, response: Any, body: Body) -> Any:
+        """Return the response, whose reading now tells `body` how it ends."""
+
+    @abstractmethod
+    def read(self, response: Any, limit: TimeLimit | None) -> Any:
+        """Fetch the body, leave it readable, and return a response for `is_failure` and `keep`."""
+
+    def close(self, response: Any) -> Any:
+        """Drop a response that no caller will get. If `is_async`, it may return an awaitable."""
+        return response.close()
+
+    def has_timed_out(self) -> bool:
+        """Tell whether the client's own timeout is what has cancelled it."""
+        return False
+
+    @abstractmethod
+    def broken(self, message: str) -> Exception:
+        """Return the client's error for a request that was sent and got no answer."""
+
+    # For retries.
+
+    @abstractmethod
+    def can_resend(self) -> bool:
+        """Tell whether the body can be sent again."""
+
+    def rewind(self) -> None:  # noqa: B027
+        """Make the body ready to be sent again."""
+
+    @abstractmethod
+    def never_left(self, error: BaseException) -> bool:
+        """Tell whether the error proves that nothing was sent."""
+
+    # For fallbacks.
+
+    @abstractmethod
+    def contents(self) -> Contents | None:
+        """Return None if the body is not in memory."""
+
+    @abstractmethod
+    def keep(self, whole: Any) -> Reply: ...
+
+    @abstractmethod
+    def restore(self, reply: Reply) -> Any: ...
+
+    def adopt(self, response: Any) -> Any:
+        """Make a fallback's response fit to be this request's."""
+        return response
+
+    def certificate_of(self, sender: object) -> str | None:
+        """Stand in for the client certificate that a pool may hold and does not show."""
+        return _tokens.setdefault(sender, new_id()) if self.url.startswith("https") else None

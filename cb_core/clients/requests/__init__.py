@@ -1,0 +1,3 @@
+"""Translates `requests`."""
+
+import requests  # noqa: F401

@@ -1,0 +1,3 @@
+"""Translates `urllib.request`."""
+
+import urllib.request  # noqa: F401

@@ -1,0 +1,3 @@
+"""Translates `urllib3`."""
+
+import urllib3  # noqa: F401

@@ -1,0 +1,135 @@
+"""`OUTGOING` for urllib3, and so for boto3. A request and urllib3's retries of it are one call."""
+
+import inspect
+import io
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import urllib3
+from urllib3 import HTTPConnectionPool, HTTPResponse, exceptions
+
+from cb_core.clients.body import Body
+from cb_core.clients.errors import error_types
+from cb_core.clients.hooks import Function, Hook, protecting
+from cb_core.clients.names import clean_host, default_port, origin_of
+from cb_core.clients.protection import as_pair
+from cb_core.clients.request import Contents, Reply, Request
+from cb_core.clients.time_limit import TimeLimit
+from cb_core.clients.urllib3 import pools
+from cb_core.clients.urllib3.body import failed_to_connect, watched
+
+# Those of `urlopen` after the method and the URL.
+_POSITIONAL = (
+    *("body", "headers", "retries", "redirect", "assert_same_host", "timeout", "pool_timeout"),
+    *("release_conn", "chunked", "body_pos", "preload_content", "decode_content"),
+)
+
+
+class _Refused(exceptions.MaxRetryError):
+    def __init__(self) -> None:
+        self.pool = self.url = None  # type: ignore[assignment]
+
+
+class _TimedOut(exceptions.ReadTimeoutError):
+    def __init__(self) -> None:
+        self.pool = self.url = None  # type: ignore[assignment]
+
+
+class Urllib3Call(NamedTuple):
+    """What a fallback is given, since urllib3 has no object for a request."""
+
+    method: str
+    url: str
+
+
+class Urllib3Request(Request):
+    errors = error_types(globals(), "Urllib3", _Refused, _TimedOut)
+    response_type = urllib3.BaseHTTPResponse
+
+    def __init__(
+        self, send: Function, pool: Any, method: str, url: str, *more: Any, **named: Any
+    ) -> None:
+        self._send, self._pool, self._given = send, pool, (method, url)
+        self._named = dict(zip(_POSITIONAL, more, strict=False), **named) if more else named
+        self.method, self.is_streamed = method.upper(), not self._named.get("preload_content", True)
+        # With a whole URL, the pool may be a proxy's.
+        is_whole = url[:1] != "/" and "://" in url
+        self.origin = origin_of(url) if is_whole else (pool.scheme, pool.host, pool.port)
+
+    @property
+    def native(self) -> Urllib3Call:
+        return Urllib3Call(self.method, self.url)
+
+    @property
+    def url(self) -> str:
+        url, pool = str(self._given[1]), self._pool
+        if isinstance(self.origin, str):
+            return url
+        port = pool.port or default_port(pool.scheme)
+        return f"{pool.scheme}://{clean_host(pool.host)}:{port}/{url.removeprefix('/')}"
+
+    def send(self, limit: TimeLimit | None) -> Any:
+        named = self._named
+        if self.default_timeout and "timeout" not in named and not _is_set(self._pool.timeout):
+            connect, read = as_pair(self.default_timeout)
+            named = {**named, "timeout": urllib3.Timeout(connect=connect, read=read)}
+        if limit is None:
+            return self._send(*self._given, **named)
+        pools.adapt(self._pool)
+        with limit.applied():
+            return self._send(*self._given, **named)
+
+    def watch(self, response: Any, body: Body) -> Any:
+        return watched(response, body)
+
+    def read(self, response: Any, limit: TimeLimit | None) -> Any:
+        return response  # It is asked only after `preload_content` has done it.
+
+    def close(self, response: Any) -> None:
+        response.close()
+        response.release_conn()
+
+    def broken(self, message: str) -> Exception:
+        return exceptions.ProtocolError(message)
+
+    def can_resend(self) -> bool:
+        return isinstance(self._named.get("body"), bytes | str | None)
+
+    def never_left(self, error: BaseException) -> bool:
+        retries = self._named.get("retries")
+        retries = self._pool.retries if retries is None else retries
+        # The error is that of the last try, and an earlier one may have been sent.
+        limits = [getattr(retries, kind, retries) for kind in ("total", "read", "status", "other")]
+        redirects = self._named.get("redirect", True)
+        is_only_try = limits[0] == 0 or (limits[1:] == [0, 0, 0] and not redirects)
+        return is_only_try and failed_to_connect(error)
+
+    def contents(self) -> Contents | None:
+        headers = self._named.get("headers")
+        headers = self._pool.headers if headers is None else headers
+        credentials = (self.certificate_of(self._pool), self._named.get("decode_content", True))
+        sent = Contents(headers.items(), self._named.get("body"), credentials)
+        return sent if self.can_resend() else None
+
+    def keep(self, whole: Any) -> Reply:
+        return Reply(whole.status, whole.reason, whole.headers, None, whole.data)
+
+    def restore(self, reply: Reply) -> HTTPResponse:
+        return HTTPResponse(
+            io.BytesIO(reply.content),
+            reply.headers,
+            reply.status,
+            reason=reply.reason,
+            decode_content=False,
+            enforce_content_length=False,
+        )
+
+
+def _is_set(timeout: urllib3.Timeout) -> bool:
+    return isinstance(timeout.connect_timeout, int | float)
+
+
+def hooks(library: ModuleType) -> list[Hook]:
+    if tuple(inspect.signature(HTTPConnectionPool.urlopen).parameters)[3:15] != _POSITIONAL:
+        raise TypeError("urlopen has other parameters")
+    return [Hook(HTTPConnectionPool, "urlopen", protecting(Urllib3Request, is_lowest=True))]

@@ -1,0 +1,111 @@
+"""What only httpx and httpx2 have: proxies from the environment, inner transports and pools."""
+
+import asyncio
+import pickle
+
+import httpx
+import httpx2
+import pytest
+import trio
+
+from cb_core import CallTimeoutError, ConfigError, RejectedError
+from tests.support import http
+from tests.support.http import names
+from tests.support.projects import script
+
+both = pytest.mark.parametrize("package", [httpx, httpx2], ids=["httpx", "httpx2"])
+
+
+@both
+def test_the_environments_proxies_are_kept(package, breakers, server, monkeypatch, dead_port):
+    for name in ("http_proxy", "HTTP_PROXY"):
+        monkeypatch.setenv(name, server.url)
+    monkeypatch.setenv("no_proxy", "localhost")
+    with package.Client(transport=breakers.transport(verify=False)) as client:
+        assert client.get(f"http://127.0.0.1:{dead_port}/200").text == "hello"
+        pytest.raises(package.ConnectError, client.get, f"http://localhost:{dead_port}/200")
+    assert names(breakers) == [f"127.0.0.1:{dead_port}", f"localhost:{dead_port}"]
+
+
+@both
+def test_a_wait_for_our_own_pool_is_no_evidence(package, breakers, server):
+    limits = package.Limits(max_connections=1)
+    transport = breakers.transport("a", limits=limits, timeout=30, verify=False, trust_env=False)
+    with (
+        package.Client(transport=transport, timeout=package.Timeout(30, pool=0.01)) as client,
+        client.stream("GET", f"{server.url}/drip-events"),
+    ):
+        pytest.raises(package.PoolTimeout, client.get, f"{server.url}/200")
+        assert breakers.get("a").status().calls == 0
+
+
+@both
+def test_an_inner_transport_a_name_function_a_predicate_and_a_fallback(package, breakers):
+    transport = breakers.transport(
+        lambda request: request.url.path[1:],
+        inner=package.MockTransport(lambda request: package.Response(200, json={"ok": False})),
+        is_failure=lambda response: not response.json()["ok"],
+        failure_threshold=1,
+        fallback=lambda error, request: package.Response(200, json={"ok": request.method}),
+    )
+    with package.Client(transport=transport) as client:
+        assert [client.get("http://a.invalid/b").json()["ok"] for _ in range(2)] == [False, "GET"]
+    assert names(breakers) == ["b"]
+
+
+def test_a_fallback_must_return_that_packages_response(breakers):
+    breakers.control.force_open("a")
+    transport = breakers.transport("a", verify=False, fallback=lambda *_: httpx.Response(200))
+    with httpx2.Client(transport=transport) as client, pytest.raises(ConfigError, match="httpx2"):
+        client.get("http://a.invalid/")
+
+
+def test_a_default_timeout_is_for_a_client_without_one(breakers, server):
+    transport = breakers.transport(default_timeout=(30, "20ms"), verify=False, trust_env=False)
+    with httpx.Client(transport=transport, timeout=None) as client:
+        pytest.raises(httpx.ReadTimeout, client.get, f"{server.url}/hang")
+
+
+def test_the_callers_own_mistake_is_no_evidence(breakers, server, tally):
+    with httpx.Client(transport=breakers.transport("a", verify=False, trust_env=False)) as client:
+        pytest.raises(httpx.UnsupportedProtocol, client.get, "ftp://a.invalid/")
+        pytest.raises(httpx.LocalProtocolError, client.get, server.url, headers={"A": "b\nc"})
+    assert tally() == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "run", [lambda main: asyncio.run(main()), trio.run], ids=["asyncio", "trio"]
+)
+def test_a_timeout_on_either_event_loop(breakers, server, run):
+    async def main():
+        transport = breakers.async_transport(timeout=0.1, verify=False, trust_env=False)
+        async with httpx.AsyncClient(transport=transport) as client:
+            with pytest.raises(CallTimeoutError):
+                await client.get(f"{server.url}/drip-body")
+
+    run(main)
+
+
+def test_a_rejection_can_be_unpickled_in_a_new_process(breakers):
+    breakers.control.force_open("a")
+    with (
+        httpx2.Client(transport=breakers.transport("a", verify=False)) as client,
+        pytest.raises(RejectedError) as caught,
+    ):
+        client.get("http://a.invalid/")
+    source = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1])))"
+    assert "forced it open" in script(source, pickle.dumps(caught.value).hex()).stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"inner": httpx.MockTransport(str), "verify": False}, "Give verify to the inner"),
+        ({"inner": http.Canned()}, "expected one like HTTPTransport"),
+        ({"limit": 1}, "did you mean limits"),
+        ({"fallback": asyncio.sleep}, "it is async and the call is not"),
+    ],
+)
+def test_bad_options(breakers, options, message):
+    with pytest.raises(ConfigError, match=message):
+        breakers.transport(**options)
