@@ -39,6 +39,7 @@ class Policy:
     retry_budget: float | None = 0.2
     objective: float = 0.9995
     deadline: float | None = None
+    shadow: bool = False
 
     @property
     def has_guards(self) -> bool:
@@ -88,6 +89,10 @@ def _backoff(value: object) -> float:
     if not 1 <= factor <= 100:
         raise ValueError("it must be from 1 to 100")
     return factor
+
+
+def _on_or_off(flag: bool) -> str:
+    return "on" if flag else "off"
 
 
 _time_or_none = _or_off(partial(values.duration, zero=True), 0.0)
@@ -159,7 +164,7 @@ FIELDS = {
     ),
     "shared": Field(
         values.flag,
-        lambda shared: "on" if shared else "off",
+        _on_or_off,
         "On: workers pool their failures and probe once. Off: each decides alone.",
     ),
     "timeout": Field(values.duration_or_off, values.show_duration, "The limit for one attempt."),
@@ -198,6 +203,11 @@ FIELDS = {
         values.duration_or_off,
         values.show_duration,
         "One limit for all the attempts and pauses of a call, and for the calls inside it.",
+    ),
+    "shadow": Field(
+        values.flag,
+        _on_or_off,
+        "On: count what would be refused, and refuse nothing, unless an operator switches it.",
     ),
 }
 

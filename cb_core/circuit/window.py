@@ -21,6 +21,7 @@ class Counts(NamedTuple):
     # Calls and refusals by priority. The rest were normal.
     low: int = 0
     critical: int = 0
+    limited: int = 0  # Of `shed`, those that adaptive control refused.
 
     @property
     def good(self) -> int:

@@ -11,7 +11,8 @@ from cb_core.control.components import ComponentStatus
 from cb_core.control.shedding import known_rules
 from cb_core.control.statuses import by_name, known_names
 from cb_core.errors import StoreError
-from cb_core.fleet.records import Mode, WorkerReport
+from cb_core.fleet.declarations import combined
+from cb_core.fleet.records import WorkerReport
 from cb_core.fleet.shed_rule import Rule
 from cb_core.history import layout
 from cb_core.history.availability import Period
@@ -61,7 +62,9 @@ class OperatorControl(Control):
 
         view, now = worker.view, worker.now()
         with worker.locked():
-            notable = {n for n, each in view.settings.items() if each.mode_at(now) is not Mode.AUTO}
+            notable = {n for n, each in view.settings.items() if each.applies(now)}
+            declared = view.declarations.items()
+            notable.update(n for n, each in declared if combined(each).fields.get("shadow"))
             notable.update(name for name, state in worker.states.items() if state.news)
             notable.update(view.tripped_names(), view.damaged_names())
         notable.update(row.name for row in stored if not WorkerReport.is_calm(row, with_errors))

@@ -106,7 +106,7 @@ class Reports(Statuses):
             for kind, ended in layout.read_intervals(past).items():
                 times[kind] += ended
         if self._find().store.shared and status.policy.shared:
-            if not fleet.is_closed:
+            if not (fleet.is_closed or status.policy.shadow):
                 times[intervals.OPEN].append((fleet.circuit.since + view.offset, now))
         elif status.mode is Mode.AUTO and status.state is not State.CLOSED and status.since:
             times[intervals.OPEN].append((status.since.timestamp(), now))

@@ -235,7 +235,8 @@ def _write(
             worker.table.note_interval(name, *interval)
         if not fleet.is_closed and view.circuit(name).is_closed:
             worker.table.note_interval(name, intervals.OPEN, fleet.circuit.since, worker.now())
-            shadow = view.settings[name].mode_at(worker.now()) is Mode.SHADOW
+            mode = view.settings[name].mode_under(worker.table.fleet_policy(name), worker.now())
+            shadow = mode is Mode.SHADOW
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
     return names

@@ -205,6 +205,8 @@ def mode_author(status: Status) -> str:
     """Say who set the mode, until when and why."""
     if status.mode is Mode.AUTO:
         return ""
+    if not status.mode_actor:
+        return "by its policy, until shadow is tuned off"
     return _signed(status.mode_actor, status.mode_ends_in, "until released", status.mode_reason)
 
 

@@ -71,7 +71,7 @@ def overview(request: DashboardRequest) -> Reply:
     with suppress(StoreError):
         sparks = {} if stale else request.control.sparklines([status.name for status in shown])
     minute = int(request.control.worker.store_time() // 60)
-    overrides = [status for status in notable if status.mode is not Mode.AUTO]
+    overrides = [status for status in notable if status.mode_actor]
     return request.render(
         "overview",
         "Circuit breakers",

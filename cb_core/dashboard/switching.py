@@ -32,7 +32,7 @@ def end_rule(request: DashboardRequest) -> None:
 def likely_switches(status: Status) -> list[wording.Switch]:
     """Return the switches for a row of the overview. The breaker's page has them all."""
     actions = [] if status.mode is Mode.FORCED_OPEN else ["force_open"]
-    if status.mode is not Mode.AUTO:
+    if status.mode_actor:
         actions.append("release")
     elif status.state is not State.CLOSED or wording.dissent(status):
         actions += ["force_close", "reset"]

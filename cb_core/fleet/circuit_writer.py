@@ -113,7 +113,8 @@ class CircuitWriter:
 
     def _changes(self, name: str, move: Move) -> list[StateChanged]:
         now, fleet = self.now(), move.fleet
-        shadow = self.view.settings.get(name, NO_SETTINGS).mode_at(now) is Mode.SHADOW
+        settings = self.view.settings.get(name, NO_SETTINGS)
+        shadow = settings.mode_under(self.policy(name), now) is Mode.SHADOW
         wait = max(0.0, fleet.circuit.retry_at - now)
         return [
             StateChanged(

@@ -70,6 +70,11 @@ class Settings:
     def mode_at(self, now: float) -> Mode:
         return self.mode if now < self.until else Mode.AUTO
 
+    def mode_under(self, rules: policy.Policy, now: float) -> Mode:
+        """Return the mode that calls meet: the operator's switch, or else the policy's."""
+        mode = self.mode_at(now)
+        return Mode.SHADOW if rules.shadow and mode is Mode.AUTO else mode
+
     def applies(self, now: float) -> bool:
         return bool(self.tuning) or self.mode_at(now) is not Mode.AUTO
 
@@ -153,9 +158,21 @@ class WorkerReport:
     run: int = 0  # Failures since its last success,
     run_began: float = -math.inf  # and when the first of them ended.
     blind_spot: str = ""  # Describes a call site whose work the breaker cannot follow.
+    # Adaptive control: the share of calls that it lets through now, and why, if that is not all.
+    admitted: float = 1.0
+    limit_reason: str = ""
 
     _MOMENTS = ("at", "since", "retry_at", "last_success", "last_error_at", "began", "run_began")
-    _TEXTS = ("reason", "last_error", "reset", "host", "service", "group", "blind_spot")
+    _TEXTS = (
+        "reason",
+        "last_error",
+        "reset",
+        "host",
+        "service",
+        "group",
+        "blind_spot",
+        "limit_reason",
+    )
 
     @staticmethod
     def is_calm(report: Report, or_ever: bool) -> bool:
@@ -163,10 +180,13 @@ class WorkerReport:
         try:
             fields = json_fields.load(report.data)
             has_failed = json_fields.get(fields, "counts", dict, {}).get("failures")
+            declared = (json_fields.get(fields, key, dict, {}) for key in ("options", "policy"))
+            is_shadow = any(each.get("shadow") for each in declared)
         except ValueError:
             return False
         has_failed = has_failed or (or_ever and fields.get("last_error"))
-        return fields.get("state") == State.CLOSED and not (has_failed or "blind_spot" in fields)
+        is_unusual = has_failed or is_shadow or fields.keys() & {"blind_spot", "admitted"}
+        return fields.get("state") == State.CLOSED and not is_unusual
 
     def rate(self, now: float, calls: float) -> float:
         """Turn some of its counts into calls a second."""
@@ -179,6 +199,8 @@ class WorkerReport:
         data.update({"era": self.last_closing, "counts": json_fields.write_counts(self.counts)})
         data.update(self.origins.write(), slots=self.slots, latency=self.latency, new=self.is_new)
         data.update(run=self.run, keyed=self.is_keyed)
+        if self.admitted < 1:
+            data["admitted"] = round(float(self.admitted), 4)
         if self.declared is not None:
             data["policy"] = policy.fields_as_json(self.declared)
         if self.tally is not None:
@@ -206,6 +228,7 @@ class WorkerReport:
             slots=int(json_fields.number(fields, "slots", 0)),
             is_keyed=json_fields.get(fields, "keyed", bool, False),
             run=int(json_fields.number(fields, "run", 0)),
+            admitted=min(json_fields.number(fields, "admitted", 1.0), 1.0),
             origins=Origins.read(fields),
             latency=json_fields.read_latency(fields),
             is_new=json_fields.get(fields, "new", bool, False),

@@ -84,11 +84,11 @@ class BreakerState:
 
     @property
     def mode(self) -> Mode:
-        return self._settings.mode_at(self.context.now())
+        return self._settings.mode_under(self.policy, self.context.now())
 
     @property
     def has_expired_switch(self) -> bool:
-        return self._settings.mode is not self.mode
+        return self._settings.mode is not self._settings.mode_at(self.context.now())
 
     @property
     def untuned(self) -> Declared:
@@ -155,7 +155,7 @@ class BreakerState:
         with self.context.locked():
             self._count_buffered(self.fast_path)
             now = self.context.now()
-            mode = self._settings.mode_at(now)
+            mode = self._settings.mode_under(self.policy, now)
             answer = self._decide(mode, now, options.probe)
             self._prepare_fast_path(mode, answer, now)
         try:
@@ -357,7 +357,7 @@ class BreakerState:
         """Make the machine's answer the present state, and bring the fast path in line with it."""
         before, (self._circuit, transition) = self._circuit, step
         now = self.context.now()
-        mode = self._settings.mode_at(now)
+        mode = self._settings.mode_under(self.policy, now)
         if transition:
             cool_down = self._circuit.retry_at - now if transition.new is State.OPEN else None
             change = StateChanged(
@@ -365,7 +365,7 @@ class BreakerState:
             )
             self._unannounced.append(change)
             self.context.journal(change)
-            if before.state is not State.CLOSED and not self._is_in_fleet():
+            if before.state is not State.CLOSED and not (self._is_in_fleet() or self.policy.shadow):
                 self.context.recorder.interval(
                     self.meter.subject, intervals.OPEN, before.since, now
                 )
@@ -424,7 +424,7 @@ class BreakerState:
         is_shedding = context.rules and self.guards.get().shedder.in_force(now)
         if is_shedding or context.sync.has_first_calls(self.name):
             return
-        self._mode_ends = inf if mode is Mode.AUTO else self._settings.until
+        self._mode_ends = self._settings.until if now < self._settings.until else inf
         until = min(context.sync.trusted_until(now), now + FAST_PATH_SECONDS)
         is_open = mode is Mode.AUTO and machine.state_at(self._circuit, now) is State.OPEN
         if isinstance(answer, Ticket):

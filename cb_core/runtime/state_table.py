@@ -13,6 +13,7 @@ from cb_core.fleet import declarations
 from cb_core.fleet.coordinator import ANSWERED
 from cb_core.fleet.records import BREAKER, NO_SETTINGS, ORDER, RULE, SETTINGS, Mode, Settings
 from cb_core.fleet.view import View
+from cb_core.history import intervals
 from cb_core.history.recorder import Subject
 from cb_core.runtime.context import WorkerContext
 from cb_core.runtime.state import FAST_PATH_SECONDS, BreakerState
@@ -147,6 +148,8 @@ class StateTable:
         return self._activity != before
 
     def note_interval(self, name: str, kind: str, start: float, end: float) -> None:
+        if kind == intervals.OPEN and self.fleet_policy(name).shadow:
+            return  # It refused nothing.
         state = self._states.get(name)
         subject = state.meter.subject if state else Subject(name)
         self._context.recorder.interval(subject, kind, start, end)

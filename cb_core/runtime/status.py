@@ -47,7 +47,7 @@ class Status:
     policy: Policy
     declared: Policy  # The policy without the operator's tuning.
     tuned: tuple[str, ...]  # The fields that an operator set.
-    # Who set the mode, why, and the seconds until it ends. Empty in automatic mode.
+    # Who set the mode, why, and the seconds until it ends. Empty unless an operator did.
     mode_actor: str
     mode_reason: str
     mode_ends_in: float | None
@@ -76,6 +76,9 @@ class Status:
     sources: Mapping[str, str] = field(default_factory=dict)  # Of the fields in `declared`.
     group: str = ""  # Its adapter's, or the name that `protect` was given with `key`.
     consecutive_failures: int = 0  # Since the last success. Across workers, at least this many.
+    # Adaptive control: the share of calls that it lets through, and why, if that is not all.
+    admitted: float = 1.0
+    limit_reason: str = ""
 
     @property
     def error_share(self) -> float | None:
@@ -101,14 +104,14 @@ def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
     rank = [State.OPEN, State.HALF_OPEN, State.CLOSED].index(status.state)
     failing = status.failures / (status.calls or 1)
     is_well = not status.problem and not any(worker.disagrees for worker in status.workers)
-    return rank, is_well, status.mode is Mode.AUTO, -failing, status.name
+    return rank, is_well, not status.mode_actor, -failing, status.name
 
 
 def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
     name, declared, origins, settings, fleet, reports, problem, stale, pulled_at = inputs
     policy = Policy(**{**declared, **settings.tuning})
-    mode = settings.mode_at(now)
-    overridden = mode is not Mode.AUTO
+    mode = settings.mode_under(policy, now)
+    overridden = settings.mode_at(now) is not Mode.AUTO
     ends_in = settings.until - now if overridden and isfinite(settings.until) else None
     fleet = fleet if policy.shared else None
     current = _current(reports, settings, policy, now)
