@@ -12,14 +12,26 @@ class BreakerboardConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from cb_django import checks, internals, routes, sqlite_retry
+        from cb_django import (
+            backend_checks,
+            breakers,
+            checks,
+            internals,
+            mail,
+            outgoing,
+            routes,
+            sqlite_retry,
+        )
 
         operator_page_finders.add(routes.operator_paths)
         connection_created.connect(sqlite_retry.install)
         for connection in connections.all(initialized_only=True):
             sqlite_retry.install(connection)
         register(checks.check_settings, "breakers")
+        register(backend_checks.check_backends, "breakers")
         register(checks.check_charsets, "breakers", Tags.database)
         register(checks.check_deployment, "breakers", deploy=True)
+        outgoing.apply(breakers)
+        mail.declare_for_replays()
         if internals.under_test():
             internals.isolate_tests()

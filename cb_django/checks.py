@@ -17,7 +17,7 @@ from cb_core import ConfigError, Registry
 from cb_core.dashboard.monitoring import read_token
 from cb_core.http.routes import Routes
 from cb_core.stores import Store, open_store
-from cb_django import conf
+from cb_django import conf, outgoing
 from cb_django.charsets import narrow_charset
 from cb_django.connection import CLOCKS
 from cb_django.middleware import CircuitBreakerMiddleware
@@ -35,8 +35,8 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
         return [_error(error, "E001")]
 
     stores = {key: arguments.pop(key) for key in conf.STORE_KEYS if key in arguments}
-    routes = arguments.pop("routes", None)
-    found = _check_routes(routes)
+    routes = {key: arguments.pop(key, None) for key in conf.FEATURE_KEYS}["routes"]
+    found = _check_routes(routes) + _check_outgoing()
     try:
         read_token(arguments.pop("monitor_token", None))
         registry = Registry(**arguments)
@@ -65,6 +65,8 @@ def _check_names(registry: Registry, routes: object) -> list[CheckMessage]:
         _ = get_resolver().url_patterns  # This imports the views, which declare breakers.
     with suppress(ConfigError):  # E005 reports it.
         Routes(registry, routes)
+    with suppress(ConfigError):  # And E006 this.
+        outgoing.declare(registry)
     for name in list(breakers._declarations):
         registry.get(name)
     return [_warning("W008", text) for text in registry._mistyped_settings()]
@@ -91,6 +93,19 @@ def _check_routes(given: object) -> list[CheckMessage]:
         hint = "Check its spelling, its letter case and its last slash."
         found.append(_warning("W006", text, hint))
     return found + _check_middleware("W007", "ROUTES protects nothing without the middleware.")
+
+
+def _check_outgoing() -> list[CheckMessage]:
+    registry = Registry()
+    try:
+        if outgoing.read(registry) and _has_urls():
+            _ = get_resolver().url_patterns  # The views may give a breaker other options.
+        for name, declaration in list(breakers._declarations.items()):
+            registry._declare(name, declaration)
+        outgoing.declare(registry)
+    except ConfigError as error:
+        return [_error(error, "E006")]
+    return []
 
 
 def _check_database(store: Store) -> list[CheckMessage]:

@@ -17,6 +17,8 @@ from cb_django.internals import under_test
 from cb_django.store import OrmStore
 
 SETTING = "CIRCUIT_BREAKERS"
+_FEATURES = ("ROUTES", "OUTGOING", "MAIL", "REPLICAS")
+FEATURE_KEYS = tuple(key.lower() for key in _FEATURES)
 STORE_KEYS = ("store", "park_store", "database", "test_store")
 
 
@@ -24,7 +26,7 @@ def read() -> dict[str, Any]:
     given = getattr(settings, SETTING, None)
     if not isinstance(given, Mapping | None):
         raise ConfigError(f"{SETTING} must be a dict, not {type(given).__name__}.")
-    return read_settings(given or {}, extra=("DATABASE", "TEST_STORE", "ROUTES", "MONITOR_TOKEN"))
+    return read_settings(given or {}, extra=("DATABASE", "TEST_STORE", "MONITOR_TOKEN", *_FEATURES))
 
 
 def database(arguments: Mapping[str, Any]) -> str | None:
@@ -60,8 +62,7 @@ def park_store(arguments: Mapping[str, Any], *, testing: bool) -> Any:
 
 
 def registry_arguments(*, testing: bool) -> dict[str, Any]:
-    arguments = read()
-    arguments.pop("routes", None)
+    arguments = {key: value for key, value in read().items() if key not in FEATURE_KEYS}
     read_token(arguments.pop("monitor_token", None))
     chosen = store_for_tests(arguments) if testing else store(arguments)
     rest = {key: value for key, value in arguments.items() if key not in STORE_KEYS}

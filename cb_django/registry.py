@@ -16,7 +16,7 @@ from cb_core.registry.base import BaseRegistry, configuring
 from cb_core.registry.deferred import DeferredRegistry
 from cb_core.runtime.worker import Worker
 from cb_core.util.logs import log
-from cb_django import conf, internals, parking, signals, threads
+from cb_django import conf, internals, outgoing, parking, signals, threads
 
 
 class ProjectBreakers(DeferredRegistry):
@@ -37,6 +37,7 @@ class ProjectBreakers(DeferredRegistry):
             worker.park_queue.around_replay = parking.closing_broken_connections
             worker.table.is_current = lambda: internals.under_test() == testing
             routes = Routes(new, conf.read().get("routes"))
+            outgoing.declare(new)
             with configuring():
                 if self._registry is None:
                     self._attach(new)
@@ -93,8 +94,10 @@ def _send_signal(event: Event) -> None:
 
 
 def _on_setting_changed(setting: str, **kwargs: Any) -> None:
-    if setting == conf.SETTING and (registry := breakers._unbind()):
-        registry._worker().retire()
+    if setting == conf.SETTING:
+        outgoing.apply(breakers)
+        if registry := breakers._unbind():
+            registry._worker().retire()
 
 
 breakers._listeners.add(_send_signal)

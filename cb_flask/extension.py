@@ -40,10 +40,12 @@ class CircuitBreakers(DeferredRegistry):
         registry = app.extensions.get(KEY)
         if registry is None:
             arguments = _settings(app)
-            given = arguments.pop("routes", None)
+            given, outgoing = arguments.pop("routes", None), arguments.pop("outgoing", None)
             app.extensions[dashboard.TOKEN_KEY] = read_token(arguments.pop("monitor_token", None))
             registry = Registry(**arguments)
             protected = Routes(registry, given or None)
+            if outgoing is not None:
+                _instrument(app, registry, outgoing)
             if protected.all:
                 routes.install(app, protected)
             registry._listeners.add(_signal_sender(app))
@@ -82,6 +84,17 @@ class CircuitBreakers(DeferredRegistry):
         )
 
 
+def _instrument(app: Flask, registry: Registry, given: object) -> None:
+    """For as long as the app lives, protect the requests that no other app's context makes."""
+    from cb_core.clients.instrument import Instrumented
+    from cb_core.clients.outgoing import Outgoing
+
+    outgoing = Outgoing(registry, given)
+    outgoing.declare(registry)
+    outgoing.applies = lambda: not has_app_context() or current_app.extensions.get(KEY) is registry
+    weakref.finalize(app, Instrumented(outgoing).__exit__).atexit = False
+
+
 def _finish_setting_up(app: Flask, **extra: Any) -> None:
     """Do what must wait for the app's first request, after which it gains no view or handler."""
     if pending := app.extensions.get(_PENDING_SETUP):
@@ -99,7 +112,7 @@ def _settings(app: Flask) -> dict[str, Any]:
     if PREFIX[:-1] in app.config:
         raise ConfigError(f"Flask takes flat keys, such as {PREFIX}STORE, not one dict.")
     given = {key: value for key, value in app.config.items() if key.upper().startswith(PREFIX)}
-    arguments = read_settings(given, prefix=PREFIX, extra=("ROUTES", "MONITOR_TOKEN"))
+    arguments = read_settings(given, prefix=PREFIX, extra=("ROUTES", "OUTGOING", "MONITOR_TOKEN"))
     if under_pytest() and app.instance_path == app.auto_find_instance_path():
         arguments.setdefault("store", "memory://")  # That folder is the development server's.
     if "store" not in arguments:

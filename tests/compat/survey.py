@@ -151,6 +151,7 @@ def names(checkout):
         yield f"names {path}", there
         for word in there:
             is_unique = sum(word in others for others in listed.values()) == 1
+            is_unique = is_unique or path == "cb_core.wsgi"  # It was recorded while it was.
             things[word if is_unique else f"{path}.{word}"] = getattr(module, word)
     public = [thing for thing in things.values() if inspect.isclass(thing)]
     for name, thing in things.items():
@@ -209,7 +210,7 @@ def packaging(checkout):
     project = tomllib.loads((checkout / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     yield "package scripts", sorted(project["scripts"])
     yield "package extras", sorted(project["optional-dependencies"])
-    source = (checkout / "cb_django/checks.py").read_text(encoding="utf-8")
+    source = "".join(p.read_text(encoding="utf-8") for p in checkout.glob("cb_django/*checks.py"))
     yield "django checks", sorted(set(re.findall(r'"(?:cb_django\.)?([A-Z]\d{3})"', source)))
     for name, path in project.get("entry-points", {}).get("pytest11", {}).items():
         plugin, host = import_module(path), mock.Mock()

@@ -115,20 +115,31 @@ def _server(set_up, serve, port, connect, stop_signal=signal.SIGTERM):
 
 
 @contextmanager
-def postgresql(durable=False):
+def postgresql(durable=False, replica_of=None):
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     initdb, postgres, port = program("initdb", *debian), program("postgres", *debian), free_port()
+
+    def set_up(folder):
+        if replica_of is None:
+            return [initdb, f"{folder}/data", "-Utest", "-Atrust", "-NEUTF8", "--no-locale"]
+        source = ["-h127.0.0.1", f"-p{replica_of.port}", "-Utest", "-cfast"]
+        return [program("pg_basebackup", *debian), f"-D{folder}/data", "-RN", *source]
+
+    def execute(statement="SELECT 1"):
+        with psycopg.connect(f"host=127.0.0.1 port={port} user=test dbname=postgres") as connection:
+            connection.execute(statement)
+
     with _server(
-        lambda folder: [initdb, f"{folder}/data", "-Utest", "-Atrust", "-NEUTF8", "--no-locale"],
+        set_up,
         lambda folder: [
             *(postgres, f"-D{folder}/data", f"-p{port}", f"-k{folder}"),
             *("-h127.0.0.1", f"--fsync={durable}", "-N200"),
         ],
         port,
-        lambda: psycopg.connect(f"host=127.0.0.1 port={port} user=test dbname=postgres").close(),
+        execute,
         signal.SIGINT,
     ) as server:
-        server.database = _database("postgresql", port, "test", "postgres")
+        server.database, server.execute = _database("postgresql", port, "test", "postgres"), execute
         yield server
 
 
