@@ -7,7 +7,7 @@ PROJECT := -e '.[admin-theme,flask,prometheus,redis,requests]'
 WORKERS ?= 4
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-oldest oldest lint bench guards overview parking drill cost soak uwsgi
+.PHONY: demo test test-all test-oldest oldest lint bench clients goodput guards overview parking drill cost soak uwsgi
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.demo
@@ -20,7 +20,7 @@ test-all: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
 
 # The tests of all that touches a dependency, on the oldest versions that pyproject.toml allows.
-USES_DEPENDENCIES = $(addprefix tests/,django flask requests cli monitoring stores/test_redis*.py \
+USES_DEPENDENCIES = $(addprefix tests/,django flask clients cli monitoring stores/test_redis*.py \
 	calls/test_fast_path.py guards/test_bulkheads.py guards/test_last_good.py)
 
 test-oldest: oldest
@@ -40,6 +40,12 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+clients: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.speed clients keep-alive
+
+goodput: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.goodput $(ARGS)
 
 guards: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.guards

@@ -20,7 +20,7 @@ from django.conf import settings
 from django.core.management import call_command
 
 import cb_core
-from benchmarks.speed import calls, imports, memory, web, workers
+from benchmarks.speed import calls, clients, imports, memory, web, workers
 from benchmarks.speed.peers import peers
 from benchmarks.speed.turns import FLOOR, OURS, Rounds, ratio
 from cb_core import Registry
@@ -28,6 +28,7 @@ from cb_django import breakers
 from tests.support import releases
 
 FASTEST = "circuitbreaker"
+CLIENT_PARTS = ("clients", "keep-alive")  # `make clients` runs these.
 FLAT = 1.1  # Times the memory, and
 SLACK = 20_000  # bytes besides: a few more minutes or buckets of history.
 
@@ -102,6 +103,25 @@ def web_figures(folder: Path) -> Iterator[Figure]:
         raise AssertionError("the middleware counted no request")
 
 
+def client_figures(url: str, must: float | None) -> Iterator[Figure]:
+    for name, scene in clients.SCENES.items():
+        show(name, times := scene(breakers, url))
+        if clients.PEER in times:
+            print(f"  {clients.PEER} adds {ratio(times, clients.PEER, FLOOR) - 1:.1%}")
+        yield Figure("added", ratio(times, OURS, FLOOR) - 1, must, 0.02, "{:.1%}")
+
+
+def connecting_client_figures(folder: Path) -> Iterator[Figure]:
+    """To the adapter's server, which takes a new connection for each request."""
+    with web.server(folder) as port:
+        yield from client_figures(f"http://127.0.0.1:{port}/", 0.05)
+
+
+def keep_alive_client_figures() -> Iterator[Figure]:
+    with clients.keep_alive_server() as url:
+        yield from client_figures(url, None)
+
+
 def memory_figures(folder: Path) -> Iterator[Figure]:
     print("\nmemory")
     yield Figure("for an idle breaker", memory.per_idle_breaker(folder) / 1000, 10, 4, "{:.1f} KB")
@@ -128,10 +148,12 @@ def main(folder: Path, wanted: list[str]) -> int:
         "import": import_figures(),
         "workers": worker_figures(folder),
         "web": web_figures(folder),
+        "clients": connecting_client_figures(folder),
+        "keep-alive": keep_alive_client_figures(),
         "memory": memory_figures(folder),
     }
     misses = 0
-    for part in wanted or parts:
+    for part in wanted or [name for name in parts if name not in CLIENT_PARTS]:
         for figure in parts[part]:
             print(figure, flush=True)
             misses += figure.must is not None and figure.value > figure.must
