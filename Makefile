@@ -7,7 +7,7 @@ PROJECT := -e '.[admin-theme,flask,prometheus,redis,requests]'
 WORKERS ?= 4
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-oldest oldest lint bench clients goodput guards overview parking drill cost soak uwsgi
+.PHONY: demo test test-all test-oldest oldest lint bench clients goodput overload guards overview parking drill cost soak uwsgi
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.demo
@@ -46,6 +46,9 @@ clients: $(VENV)/.dev
 
 goodput: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.goodput $(ARGS)
+
+overload: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.overload
 
 guards: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.guards

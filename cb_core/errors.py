@@ -57,7 +57,7 @@ class BulkheadFullError(RejectedError):
 
 
 class LoadShedError(RejectedError):
-    """An operator's rule refuses a share of these calls."""
+    """An operator's rule, or adaptive control, refuses a share of these calls."""
 
 
 class ComponentUnavailableError(RejectedError):

@@ -1,16 +1,19 @@
-"""A stand-in for someone else's API, which can be told to fail, hang or heal."""
+"""A stand-in for someone else's API, which can be told to fail, hang, slow down or heal."""
 
 import json
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-MODES = ("healthy", "failing", "hanging")
+MODES = ("healthy", "failing", "hanging", "overloaded")
 _LONGEST_HANG = 60.0
+_OVERLOADED_SECONDS = 0.25  # For each recommendation, one at a time. The demo asks for more.
 
 _ANSWERS: dict[str, object] = {
     "/recommendations": ["Sencha from Shizuoka", "First-flush Darjeeling", "Cast-iron teapot"],
+    "/exchange": {"USD": 1.08},
     "/charge": {"paid": True},
     "/rates": {"carrier": "Express", "price": "4.90"},
 }
@@ -23,6 +26,7 @@ class Upstream(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.mode = "healthy"
         self.mailed = 0
+        self.one_at_a_time = threading.Lock()
         self.keys: deque[str] = deque(maxlen=10_000)  # Of the newest mails.
         self.mode_changed = threading.Condition()
 
@@ -40,7 +44,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(200, server.mode if self.path == "/mode" else server.mailed)
         with server.mode_changed:
             server.mode_changed.wait_for(lambda: server.mode != "hanging", _LONGEST_HANG)
-        if server.mode != "healthy":
+        if self.path == "/recommendations":
+            with (
+                server.one_at_a_time
+            ):  # It works through its queue, even for callers who have left.
+                time.sleep(_OVERLOADED_SECONDS if server.mode == "overloaded" else 0.02)
+        if server.mode in ("failing", "hanging"):
             return self._answer(500, "out of order")
         if self.path.startswith("/mail?"):
             return self._answer(200, self._mail(self.headers["Idempotency-Key"]))

@@ -1,4 +1,4 @@
-"""Admit an attempt: shedding, then the circuit, then the guards that follow it."""
+"""Admit an attempt: shedding, the circuit, adaptive control, and then the other guards."""
 
 from collections.abc import Iterator, Sequence
 from math import inf
@@ -57,6 +57,9 @@ def pass_circuit(state: BreakerState, options: CallOptions) -> Attempt:
     ticket = state.admit(options)
     attempt.ticket = ticket if options.is_evidence else NO_EVIDENCE
     attempt.started = state.context.now()
+    is_limited = state.policy.adaptive and not (outers or ticket.probe or ticket is NO_EVIDENCE)
+    if is_limited and (rejection := state.ask_limiter(attempt)):
+        _refuse(attempt, rejection)
     return attempt
 
 
@@ -106,7 +109,7 @@ def _waits(attempt: Attempt) -> Iterator[Wait]:
             state.policy.deadline, state.context.now, attempt.started
         )
     guards: Sequence[Guard] = state.guards.get().after_circuit
-    attempt.guards = guards
+    attempt.guards = (*attempt.guards, *guards) if attempt.guards else guards
     attempt.may_wait = bool(state.policy.max_wait) and state.mode is not Mode.SHADOW
     for guard in guards:
         while isinstance(answer := guard.admit(attempt), Wait):
@@ -125,6 +128,9 @@ def _refuse(attempt: Attempt, rejection: Rejection) -> None:
     shadow = state.mode is Mode.SHADOW and not in_shadow_mode_too
     if not shadow:
         attempt.ignore()
-    error_type = getattr(attempt.options.errors, kind)
-    counts = Counts(refused=1, **{kind: 1})
+    errors, is_full = attempt.options.errors, kind == "full"
+    error_type = errors.full if is_full else errors.shed
+    counts = Counts(
+        refused=1, full=int(is_full), shed=int(not is_full), limited=int(kind == "limited")
+    )
     state.refuse(error_type(state.name, retry_after, None, reason), counts, shadow=shadow)

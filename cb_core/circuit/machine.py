@@ -8,10 +8,11 @@ from math import inf
 from typing import NamedTuple
 
 from cb_core.circuit import trip_rules
-from cb_core.circuit.policy import Policy
+from cb_core.circuit.policy import Policy, is_paced
 from cb_core.circuit.tally import NO_TALLY, Outcome, Tally
 from cb_core.circuit.window import Counts, Window
 
+CALLS_PER_PROBE = 60  # That a busy breaker refuses, unless its cool-down is set.
 RAMP_FLOOR = 0.1  # The share of calls admitted as a ramp-up begins.
 
 
@@ -215,6 +216,7 @@ def trip(
     failed_probes = 0 if was_closed else circuit.failed_probes + 1
     # The exponent is capped so that a long outage cannot overflow a float.
     grown = policy.reset_timeout * policy.backoff ** min(failed_probes, 100)
+    grown = min(grown, _busy_cool_down(circuit, outcome, policy))
     cool_down = min(grown, policy.longest_cool_down) * (1 + outcome.jitter_draw * policy.jitter)
     asked = min(max(outcome.retry_after, circuit.tally.quiet_until - now), policy.longest_cool_down)
     opened = _next_generation(circuit)._replace(
@@ -225,6 +227,18 @@ def trip(
         failed_probes=failed_probes,
     )
     return opened, Transition(circuit.state, State.OPEN, reason)
+
+
+def _busy_cool_down(circuit: Circuit, outcome: Outcome, policy: Policy) -> float:
+    """Where calls are many, frequent probes are a tiny share of them and end an outage sooner."""
+    if not is_paced(policy) or (circuit.state is State.CLOSED and not policy.adaptive):
+        return inf
+    traffic = circuit.traffic.at(outcome.ended, policy.window).total
+    demand = max(
+        outcome.demand, (traffic.calls + traffic.refused + traffic.shadowed) / policy.window
+    )
+    calls_per_probe, shortest = (30, 1.0) if policy.adaptive else (CALLS_PER_PROBE, 2.0)
+    return max(shortest, calls_per_probe / demand) if demand else inf
 
 
 def _next_generation(circuit: Circuit) -> Circuit:

@@ -40,6 +40,7 @@ class Policy:
     objective: float = 0.9995
     deadline: float | None = None
     shadow: bool = False
+    adaptive: bool = False
 
     @property
     def has_guards(self) -> bool:
@@ -53,6 +54,29 @@ class Policy:
     @property
     def longest_cool_down(self) -> float:
         return max(self.max_reset_timeout, self.reset_timeout)
+
+
+class _PacedPolicy(Policy):
+    """Nobody has set its cool-down, which may therefore follow the traffic."""
+
+    __slots__ = ()
+
+
+_COOL_DOWN = frozenset({"reset_timeout", "backoff", "max_reset_timeout"})
+
+
+def in_effect(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Adaptive control answers a share of errors, unless the fields say when that should open."""
+    return {"failure_rate": None, **given} if given.get("adaptive") else given
+
+
+def running_policy(given: Mapping[str, Any]) -> Policy:
+    """Make the policy that a circuit runs by, from the fields that someone has set."""
+    return (_PacedPolicy if _COOL_DOWN.isdisjoint(given) else Policy)(**in_effect(given))
+
+
+def is_paced(rules: Policy) -> bool:
+    return isinstance(rules, _PacedPolicy)
 
 
 class Field(NamedTuple):
@@ -208,6 +232,11 @@ FIELDS = {
         values.flag,
         _on_or_off,
         "On: count what would be refused, and refuse nothing, unless an operator switches it.",
+    ),
+    "adaptive": Field(
+        values.flag,
+        _on_or_off,
+        "On: find how much the dependency can take, and refuse the rest.",
     ),
 }
 

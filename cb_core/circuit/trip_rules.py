@@ -1,5 +1,6 @@
 """The trip rules: given the evidence, should a closed circuit open, and why?"""
 
+from math import ceil, log
 from typing import NamedTuple
 
 from cb_core.circuit.policy import Policy
@@ -8,6 +9,7 @@ from cb_core.util.values import show_duration
 
 AUTO_RUN = 5  # Failures in a row that `auto` asks for,
 AUTO_SECONDS = 1.0  # and how long they must last on a busy breaker.
+_CHANCE = 1e-5  # With `adaptive`, it asks for a run that is this unlikely at the recent errors.
 BUSY_CALLS = 20  # A breaker is busy when its window saw this many calls besides the run.
 
 # A minute of healthy calls hides a brownout for most of the next minute. So shares are also
@@ -52,10 +54,19 @@ def _run(evidence: Evidence, policy: Policy) -> str | None:
     if threshold == "auto":
         if evidence.busy and evidence.run_seconds < AUTO_SECONDS:
             return None
-        threshold = AUTO_RUN
+        threshold = _run_beyond_chance(evidence) if policy.adaptive else AUTO_RUN
     if threshold is None or evidence.run < threshold:
         return None
     return f"{evidence.run} failures in a row" if evidence.run > 1 else "a call failed"
+
+
+def _run_beyond_chance(evidence: Evidence) -> int:
+    """An adaptive breaker stays closed through many errors, among which runs are common."""
+    shares = (
+        (counts.failures - evidence.run) / max(counts.calls - evidence.run, 1)
+        for counts in (evidence.window, evidence.burst)
+    )
+    return ceil(log(_CHANCE) / log(min(max(*shares, 0.1), 0.8)) - 1e-9)
 
 
 def _budget(counts: Counts, policy: Policy) -> str | None:

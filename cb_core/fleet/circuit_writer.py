@@ -42,13 +42,17 @@ class CircuitWriter:
         # Writes whose reply never came, and the timestamp of the record that they would replace.
         self._unconfirmed: PerProcess[dict[str, tuple[float, list[Move]]]] = PerProcess(dict)
 
-    def reports(self, names: Sequence[str]) -> dict[str, list[WorkerReport]]:
+    def reports(
+        self, names: Sequence[str], *, of_any_closing: bool = False
+    ) -> dict[str, list[WorkerReport]]:
         """Return the reports that are evidence about each breaker's present fleet circuit."""
         now, offset = self.now(), self.view.offset
         found: dict[str, list[WorkerReport]] = {name: [] for name in names}
         for report in records.read_reports(self.store.reports(now + offset, names), offset):
             fleet = self.view.circuit(report.name)
-            is_current = report.reset == fleet.reset and report.last_closing >= fleet.last_closing
+            is_current = report.reset == fleet.reset and (
+                of_any_closing or report.last_closing >= fleet.last_closing
+            )
             if is_current and report.tally is not None and report.at <= now + _CLOCK_SLACK:
                 found.get(report.name, []).append(report)
         return found

@@ -11,7 +11,7 @@ fleet would never decide. If one ends during its poll, as a forked job does, the
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import inf, sqrt
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cb_core.circuit import machine
 from cb_core.fleet import verdict
@@ -20,6 +20,9 @@ from cb_core.fleet.fleet_circuit import TICK, FleetCircuit
 from cb_core.fleet.records import Reports, WorkerReport
 from cb_core.stores.base import new_mark
 from cb_core.util.process import PerProcess, chance
+
+if TYPE_CHECKING:
+    from cb_core.fleet.limit_keeper import LimitKeeper
 
 # In sync intervals after a poll begins:
 ANSWERED = 1.25  # every worker that is calling, known or new, has had a round;
@@ -45,6 +48,7 @@ class _ProcessState:
         self.unseen: dict[str, float] = {}  # When failures that no turn has seen were reported.
         self.noted: dict[str, tuple[object, ...]] = {}  # A summary of the last such report.
         self.polls: dict[str, _Poll] = {}
+        self.limits: LimitKeeper | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -66,6 +70,11 @@ class Coordinator:
     def note(self, report: WorkerReport) -> None:
         """Plan a turn, if a report that this worker has published could open the circuit."""
         process, name, now = self._process.get(), report.name, self.writer.now()
+        if report.own_load and report.tally is not None:
+            from cb_core.fleet.limit_keeper import LimitKeeper  # Only `adaptive` needs it.
+
+            process.limits = process.limits or LimitKeeper(self.writer, self.interval)
+            process.limits.note(name, report.own_load)
         if report.tally is None or not verdict.could_matter(report, self.writer.policy(name), now):
             process.noted.pop(name, None)
             return
@@ -82,6 +91,8 @@ class Coordinator:
     def run(self, *, leaving: bool, last: bool) -> None:
         """A worker that is leaving does not wait for its turn, and at `last` not for answers."""
         process = self._process.get()
+        if process.limits and not leaving:
+            process.limits.run()
         if not process.unseen and not process.polls:
             return
         polled = self._due_polls(process, last)

@@ -45,6 +45,7 @@ class FleetCircuit(NamedTuple):
     unclaimed: int = 0  # Leases in a row that came too late for their call.
     excluded: str = ""  # The worker or host that must leave the next probe to others.
     excluded_until: float = -inf
+    limit: Mapping[str, Any] = {}  # Adaptive control's, as it is stored.
 
     @property
     def is_closed(self) -> bool:
@@ -62,6 +63,7 @@ class FleetCircuit(NamedTuple):
                 "leases": [
                     (n, end + offset, self.holders[n][1] + offset) for n, end in circuit.leases
                 ],
+                **({"limit": self.limit} if self.limit else {}),
                 "holders": {n: self.holders[n][0] for n, _ in circuit.leases},
             }
         )
@@ -99,6 +101,7 @@ class FleetCircuit(NamedTuple):
             circuit,
             writes=tuple(json_fields.texts(data, "writes")),
             holders={n: (json_fields.text(workers, str(n)), at) for n, _, at in leases},
+            limit=json_fields.get(data, "limit", dict, {}),
             **counts("pool", "unclaimed"),
             **plain,
         )

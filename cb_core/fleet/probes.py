@@ -8,6 +8,7 @@ from cb_core.circuit import machine
 from cb_core.circuit.machine import State, Ticket, Transition
 from cb_core.circuit.tally import Outcome
 from cb_core.circuit.window import Counts
+from cb_core.fleet import verdict
 from cb_core.fleet.circuit_writer import CircuitWriter, Move
 from cb_core.fleet.fleet_circuit import EVERYONE, FleetCircuit
 from cb_core.fleet.records import Reports
@@ -165,9 +166,10 @@ class Probes:
         for transition_id, lease, outcome, error in results:
             if transition or fleet.is_closed or transition_id != fleet.transition_id:
                 continue
-            ticket, policy = Ticket(fleet.circuit.generation, lease), self.writer.policy(name)
-            after, transition = machine.settle(fleet.circuit, ticket, outcome, policy)
             unclaimed = fleet.unclaimed + 1 if outcome is _UNUSED else 0
+            ticket, policy = Ticket(fleet.circuit.generation, lease), self.writer.policy(name)
+            outcome = outcome._replace(demand=verdict.demand(reports, policy, self.writer.now()))
+            after, transition = machine.settle(fleet.circuit, ticket, outcome, policy)
             fleet = fleet._replace(circuit=after, unclaimed=unclaimed)
             if transition and transition.new is State.OPEN:
                 fleet = self._excluding_self(fleet, reports, policy.window, outcome.ended)

@@ -16,7 +16,7 @@ from cb_core.fleet.compaction import compacted
 from cb_core.fleet.coordinator import Coordinator
 from cb_core.fleet.declarations import Declared
 from cb_core.fleet.declarer import Declarer
-from cb_core.fleet.records import WorkerReport
+from cb_core.fleet.records import HEARTBEAT_SECONDS, WorkerReport
 from cb_core.fleet.rounds import Stage
 from cb_core.fleet.view import MOST_KEYS, View
 from cb_core.stores.base import JournalEntry, RecordRefusedError, Store
@@ -24,7 +24,6 @@ from cb_core.util.grouping import grouped
 from cb_core.util.logs import Warnings
 from cb_core.util.process import PerProcess, chance, new_id
 
-HEARTBEAT_SECONDS = 5.0  # Between the reports of a healthy breaker.
 PRUNE_SECONDS = 600.0
 _PRUNING_SHARE = 0.04  # Of new processes prune the store before their first call returns.
 JOURNAL_SECONDS = 30 * 86400.0  # Transitions are kept for this long,

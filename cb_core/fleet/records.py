@@ -31,6 +31,7 @@ CIRCUIT = "circuit"  # The kind that holds the fleet's circuit.
 RULE = "rule"  # The kind that holds a rule for shedding, under its id.
 ORDER = "order"  # The kind that holds an operator's last order to a component.
 SHEDDING = "(load shedding)"  # What the journal's entries about rules have as their name.
+HEARTBEAT_SECONDS = 5.0  # Between the reports of a healthy breaker.
 
 
 def keep_for(state: State, rules: policy.Policy) -> float:
@@ -161,6 +162,8 @@ class WorkerReport:
     # Adaptive control: the share of calls that it lets through now, and why, if that is not all.
     admitted: float = 1.0
     limit_reason: str = ""
+    load: Mapping[str, Any] = field(default_factory=dict)  # Its evidence, as it is stored.
+    own_load: Any = None  # The same and more, in the worker that made the report.
 
     _MOMENTS = ("at", "since", "retry_at", "last_success", "last_error_at", "began", "run_began")
     _TEXTS = (
@@ -199,6 +202,7 @@ class WorkerReport:
         data.update({"era": self.last_closing, "counts": json_fields.write_counts(self.counts)})
         data.update(self.origins.write(), slots=self.slots, latency=self.latency, new=self.is_new)
         data.update(run=self.run, keyed=self.is_keyed)
+        data["load"] = self.own_load.write(offset) if self.own_load else self.load
         if self.admitted < 1:
             data["admitted"] = round(float(self.admitted), 4)
         if self.declared is not None:
@@ -228,6 +232,7 @@ class WorkerReport:
             slots=int(json_fields.number(fields, "slots", 0)),
             is_keyed=json_fields.get(fields, "keyed", bool, False),
             run=int(json_fields.number(fields, "run", 0)),
+            load=json_fields.get(fields, "load", dict, {}),
             admitted=min(json_fields.number(fields, "admitted", 1.0), 1.0),
             origins=Origins.read(fields),
             latency=json_fields.read_latency(fields),

@@ -89,13 +89,20 @@ def decide(
     ended = now if ended == -inf else ended
     wait = max(tally.quiet_until for tally in tallies) - ended
     # Where workers' circuits opened first, the deadline that their callers were told stands.
-    if own := [share.report.retry_at - ended for share in shares if share.tripped]:
+    if own := [
+        share.report.retry_at - ended for share in shares if share.tripped and not policy.adaptive
+    ]:
         longest = policy.reset_timeout * (1 + policy.jitter)
         wait, jitter_draw = max(wait, min(max(own), longest)), 0.0
     newest = max((share.report for share in shares), key=lambda report: report.last_error_at)
-    return FleetVerdict(
-        reason, newest.last_error, Outcome(Counts(), ended, ended, wait, jitter_draw)
-    )
+    outcome = Outcome(Counts(), ended, ended, wait, jitter_draw, demand(reports, policy, now))
+    return FleetVerdict(reason, newest.last_error, outcome)
+
+
+def demand(reports: Reports, policy: Policy, now: float) -> float:
+    """Return the fleet's calls a second over the window, refused ones included."""
+    recent = [report.counts for report in reports if now - report.at <= policy.window]
+    return sum(each.calls + each.refused + each.shadowed for each in recent) / policy.window
 
 
 def _totals(tally: Tally, policy: Policy, now: float) -> tuple[Counts, Counts]:
@@ -123,8 +130,8 @@ def _shares(
         run = [failure for failure in failures if first <= failure[0] <= run_until]
         window, burst = _totals(tally, policy, now)
         is_recent = now - report.at <= policy.window
-        demand = report.counts.calls + report.counts.refused + report.counts.shadowed
-        if run or window.calls or (is_recent and demand):
+        asked = report.counts.calls + report.counts.refused + report.counts.shadowed
+        if run or window.calls or (is_recent and asked):
             present = not report.gone and now - report.at <= SILENT_SECONDS
             share = _Share(
                 report,
@@ -133,7 +140,7 @@ def _shares(
                 run=sum(count for _, _, count in run),
                 run_started=max(success, min((started for _, started, _ in run), default=inf)),
                 run_ended=max((ended for ended, _, _ in run), default=-inf),
-                demand=demand if is_recent else 0,
+                demand=asked if is_recent else 0,
                 present=present,
                 # Without calls a circuit stays half-open, which says nothing any more.
                 tripped=present and now <= report.retry_at + SILENT_SECONDS,
@@ -156,8 +163,8 @@ def _failures_since(success: float, tally: Tally) -> list[tuple[float, float, in
 def _reason(shares: Sequence[_Share], policy: Policy, held: bool) -> str | None:
     if not shares:
         return None
-    run, demand = sum(share.run for share in shares), sum(share.demand for share in shares)
-    busy = demand - run >= trip_rules.BUSY_CALLS
+    run, asked = sum(share.run for share in shares), sum(share.demand for share in shares)
+    busy = asked - run >= trip_rules.BUSY_CALLS
     if busy and held:
         return None
     evidence = trip_rules.Evidence(

@@ -1,6 +1,7 @@
 """The interface of the guards that decide whether an attempt may start: admit, then outcome."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from cb_core.circuit.policy import Policy
@@ -20,6 +21,8 @@ class Guarded(Protocol):
     may_wait: bool
     slot: Slot | None
     waiter: Waiter | None
+    guards: Sequence["Guard"]  # Those to be told of its outcome.
+    first_item_took: float | None  # Set once a stream has begun.
     # Once it has ended. If neither is set, it was refused or its outcome was ignored.
     failed: bool
     succeeded: bool
@@ -34,7 +37,7 @@ class Guarded(Protocol):
 
 
 class Rejection(NamedTuple):
-    kind: Literal["full", "shed"]  # Chooses the error's type and the counter.
+    kind: Literal["full", "shed", "limited"]  # Chooses the error's type and the counter.
     reason: str
     retry_after: float = RETRY_AFTER
     in_shadow_mode_too: bool = False  # Otherwise shadow mode only counts it.

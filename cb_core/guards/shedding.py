@@ -14,6 +14,21 @@ RETRY_AFTER = 5.0  # What a refused caller is told, unless the rule ends sooner.
 _GOLDEN = (5**0.5 - 1) / 2
 
 
+class Dials:
+    """Numbers in [0, 1) for choosing a share of the calls of each priority.
+
+    Unlike random draws, steps of the golden ratio hit the share within a few calls. They have no
+    period, so they cannot line up with a page's own pattern of calls.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[Priority, float] = {}
+
+    def next(self, level: Priority) -> float:
+        self._last[level] = ((self._last.get(level) or chance.random()) + _GOLDEN) % 1
+        return self._last[level]
+
+
 class Shedder(Guard):
     def __init__(
         self,
@@ -26,7 +41,7 @@ class Shedder(Guard):
         self._rules = rules  # Those for this service. The sync keeps the list up to date.
         self._recent = recent
         self._locked = locked
-        self._dials: dict[Priority, float] = {}
+        self._dials = Dials()
 
     def admit(self, attempt: Guarded) -> Rejection | None:
         with self._locked():
@@ -45,11 +60,8 @@ class Shedder(Guard):
         if not named:
             return None
         strongest = max(named, key=lambda each: each.rule.share)
-        # Unlike random draws, steps of the golden ratio hit the share within a few calls. They have
-        # no period, so they cannot line up with a page's own pattern of calls.
-        dial = self._dials[level] = ((self._dials.get(level) or chance.random()) + _GOLDEN) % 1
         rule = strongest.rule
-        if dial >= rule.share:
+        if self._dials.next(level) >= rule.share:
             return None
         why = f" ({rule.reason})" if rule.reason else ""
         reason = f"an operator is shedding {show_share(rule.share)} of {level} calls{why}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cb_core.circuit import latency
 from cb_core.config.declaration import Layer
@@ -19,6 +19,9 @@ from cb_core.util.clock import Clock
 from cb_core.util.logs import Warnings
 from cb_core.util.process import Locked
 
+if TYPE_CHECKING:
+    from cb_core.guards.limiter import Limiter
+
 
 class WorkerContext(NamedTuple):
     now: Callable[[], float]
@@ -34,6 +37,15 @@ class WorkerContext(NamedTuple):
     host_key: Callable[[], str]  # Equal in the workers that share a host's slots.
     recorder: Recorder
     rules: list[StoredRule]  # The shedding rules that apply to this worker's service.
+
+    def offset(self) -> float:
+        """Return the store's clock minus this process's."""
+        return self.recorder.view.offset
+
+    def new_limiter(self) -> "Limiter":
+        from cb_core.guards.limiter import Limiter  # Only `adaptive` needs it.
+
+        return Limiter(self.now, lambda: self.sync.is_cut_off)
 
     def new_guards(
         self,

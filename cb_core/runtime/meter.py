@@ -1,10 +1,15 @@
 """Measure one breaker's calls for the status and the history. Used under the lock."""
 
+from typing import TYPE_CHECKING
+
 from cb_core.circuit import latency
 from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts
 from cb_core.config.priorities import Priority
 from cb_core.history.recorder import Recorder, Subject
+
+if TYPE_CHECKING:
+    from cb_core.guards.limiter import Limiter
 
 
 class Meter:
@@ -14,6 +19,7 @@ class Meter:
         "_recorder",
         "activity",
         "has_priorities",
+        "limiter",
         "recent",
         "subject",
     )
@@ -23,6 +29,7 @@ class Meter:
         self.activity = 0  # Grows with everything that is counted.
         self.recent = latency.Recent()
         self.has_priorities = False
+        self.limiter: Limiter | None = None  # While the policy is adaptive.
         self._recorder = recorder
         self._low = self._critical = 0
 
@@ -38,6 +45,8 @@ class Meter:
         """Take in calls that have ended, and return their counts."""
         histogram, limit = latency.histogram(durations), policy.slow_call
         slow = 0 if limit is None else sum(took > limit for took in durations)
+        if self.limiter:
+            self.limiter.count(durations, failures, at)
         self.recent.add(histogram, at, policy.window / 2)
         counts = Counts(len(durations), failures, slow, seconds=sum(durations))
         return self.note(counts, at, histogram)

@@ -9,7 +9,7 @@ from math import inf
 
 from cb_core.circuit import machine
 from cb_core.circuit.machine import NO_EVIDENCE, Circuit, Refusal, State, Step, Ticket
-from cb_core.circuit.policy import Policy
+from cb_core.circuit.policy import running_policy
 from cb_core.circuit.tally import Outcome
 from cb_core.circuit.window import Counts
 from cb_core.config.declaration import NO_DECLARATION, Declaration, Layer
@@ -21,8 +21,15 @@ from cb_core.fleet.declarations import CIRCUIT_FIELDS, NOTHING, Declared
 from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
 from cb_core.fleet.member import Member
 from cb_core.fleet.probes import NO_LEASE
-from cb_core.fleet.publisher import HEARTBEAT_SECONDS
-from cb_core.fleet.records import NO_SETTINGS, Mode, Origins, Settings, WorkerReport
+from cb_core.fleet.records import (
+    HEARTBEAT_SECONDS,
+    NO_SETTINGS,
+    Mode,
+    Origins,
+    Settings,
+    WorkerReport,
+)
+from cb_core.guards.base import Guarded, Rejection
 from cb_core.history import failure_groups, intervals
 from cb_core.history.recorder import Subject
 from cb_core.runtime import deadlines
@@ -49,7 +56,7 @@ class BreakerState:
         self.layer = layer  # Its entry in the settings.
         self.declaration = NO_DECLARATION  # What code says of it.
         self.declared = declarations.layered(context.defaults, NO_DECLARATION, layer)
-        self.policy = Policy(**self.declared.fields)
+        self.policy = running_policy(self.declared.fields)
         self.meter = Meter(Subject(name), context.recorder)
         self.guards = PerProcess(
             lambda: context.new_guards(name, self._names, self.meter.recent, self.made_at_run_time)
@@ -121,7 +128,9 @@ class BreakerState:
             self._count_buffered(self.fast_path)
             was_reset = settings.reset not in ("", self._settings.reset)
             self._settings = settings
-            self.policy = Policy(**{**self.untuned.fields, **settings.tuning})
+            self.policy = running_policy({**self.untuned.fields, **settings.tuning})
+            if was_reset or self.policy.adaptive != bool(self.meter.limiter):
+                self.meter.limiter = self.context.new_limiter() if self.policy.adaptive else None
             if self.policy.deadline:
                 deadlines.note_use()
             if was_reset and self.meter.activity:
@@ -142,6 +151,8 @@ class BreakerState:
             self._fleet, member = fleet, self._member
             if not self.policy.shared:
                 fleet = NO_FLEET
+            if self.meter.limiter:
+                self.meter.limiter.follow(fleet.limit, self.context.offset())
             is_polled = fleet.is_closed and fleet.poll_id != member.fleet.poll_id
             after = member.follow(self._circuit, fleet, self.policy)
             if self.meter.activity and (is_polled or after.generation != self._circuit.generation):
@@ -185,6 +196,15 @@ class BreakerState:
                 raise error
             finally:
                 del error  # Or this frame and the error's traceback would keep each other alive.
+
+    def ask_limiter(self, attempt: Guarded) -> Rejection | None:
+        with self.context.locked():
+            limiter = self.meter.limiter
+            if not (limiter and limiter.is_limiting) or self.mode is Mode.FORCED_CLOSED:
+                return None
+            self.news += 1
+            attempt.guards = (limiter,)
+            return limiter.admit(attempt)
 
     def lets_calls_through(self) -> bool:
         mode, is_closed = self.mode, self._circuit.state is State.CLOSED
@@ -230,7 +250,8 @@ class BreakerState:
     def _admits_all(self, mode: Mode, now: float) -> bool:
         if mode not in _CIRCUIT_MODES:
             return mode is Mode.FORCED_CLOSED
-        return machine.admits_all(self._circuit, self.policy, now)
+        is_limited = self.meter.limiter and self.meter.limiter.is_limiting
+        return not is_limited and machine.admits_all(self._circuit, self.policy, now)
 
     def _error_to_show(self) -> str:
         """Return the last error: the fleet's while this worker follows it, otherwise its own."""
@@ -333,7 +354,8 @@ class BreakerState:
         member, probes = self._member, self.context.probes
         after, transition = machine.settle(self._circuit, ticket, outcome, self.policy)
         if probes:
-            if outcome.counts.slow or (member.tally.run and outcome.counts.calls):
+            is_alert = self.meter.limiter and self.meter.limiter.is_alert
+            if outcome.counts.slow or is_alert or (member.tally.run and outcome.counts.calls):
                 self.news += 1
             if self.context.sync.is_fair_evidence(self.name):
                 member.count(ticket, outcome, self.policy)
@@ -380,6 +402,11 @@ class BreakerState:
         path = self.fast_path
         path.slow = self.policy.slow_call or inf
         path.limit = 0 if machine.success_may_open(self._circuit, self.policy) else BUFFER
+        if limiter := self.meter.limiter:
+            if self._circuit.generation != before.generation:
+                limiter.circuit_moved(now, is_open=self._circuit.state is not State.CLOSED)
+            path.slow = min(path.slow, limiter.slow)
+            path.limit = 0 if limiter.is_alert else path.limit
         if not self._admits_all(mode, now):
             path.shut()
 
@@ -511,6 +538,7 @@ class BreakerState:
             self._count_buffered(self.fast_path)
             now, circuit, member = self.context.now(), self._circuit, self._member
             traffic, origins = circuit.traffic.at(now, self.policy.window), self.declared.origins
+            limiter = self.meter.limiter
             return WorkerReport(
                 name=self.name,
                 at=now,
@@ -536,6 +564,9 @@ class BreakerState:
                 run=self._run,
                 run_began=self._run_began if self._run else -inf,
                 blind_spot=self._blind_spot,
+                admitted=limiter.limit.admitted if limiter else 1.0,
+                limit_reason=limiter.limit.reason if limiter else "",
+                own_load=limiter and limiter.report(),
             )
 
     def is_idle(self, now: float, own: Settings) -> bool:

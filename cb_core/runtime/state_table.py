@@ -6,7 +6,7 @@ from itertools import chain
 from math import inf
 from typing import NamedTuple
 
-from cb_core.circuit.policy import Policy
+from cb_core.circuit.policy import Policy, running_policy
 from cb_core.config import priorities
 from cb_core.config.declaration import NO_DECLARATION, Declaration, Layer, layer_for
 from cb_core.fleet import declarations
@@ -165,7 +165,7 @@ class StateTable:
         if state and (not services or fields == state.declared.fields):
             return state.policy
         tuning = self._view.settings.get(name, NO_SETTINGS).tuning
-        return Policy(**{**(fields if services else self._context.defaults.policy), **tuning})
+        return running_policy({**(fields if services else self._context.defaults.policy), **tuning})
 
     def _inherit_options(self, state: BreakerState) -> None:
         services = self._view.declarations.get(state.name, {})

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from cb_core.circuit import latency
 from cb_core.circuit.machine import State, state_at
-from cb_core.circuit.policy import Policy
+from cb_core.circuit.policy import Policy, in_effect
 from cb_core.circuit.window import Counts, added
 from cb_core.fleet.declarations import disagreement
 from cb_core.fleet.fleet_circuit import FleetCircuit
 from cb_core.fleet.records import Mode, Origins, Settings, WorkerReport
 
 _CATCHING_UP = 2.0  # Seconds that a worker is given to hear of the fleet's state.
+_LIMIT_TRUSTED = 60.0  # An adaptive limit ends after this long without calls.
 _SLOTS_TRUSTED = 12.0  # A live worker that holds a slot reports twice in this many seconds.
 
 
@@ -109,7 +110,7 @@ def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
 
 def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
     name, declared, origins, settings, fleet, reports, problem, stale, pulled_at = inputs
-    policy = Policy(**{**declared, **settings.tuning})
+    policy = Policy(**in_effect({**declared, **settings.tuning}))
     mode = settings.mode_under(policy, now)
     overridden = settings.mode_at(now) is not Mode.AUTO
     ends_in = settings.until - now if overridden and isfinite(settings.until) else None
@@ -143,6 +144,9 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
     errors = [(r.last_error_at, r.last_error) for r in reports if r.reset == settings.reset]
     if fleet and not fleet.is_closed and fleet.last_error:
         errors.append((inf, fleet.last_error))
+    is_limited = policy.adaptive and state is State.CLOSED and mode is not Mode.FORCED_CLOSED
+    fresh = [report for report in current if is_limited and now - report.at <= _LIMIT_TRUSTED]
+    newest = max(fresh, key=lambda report: report.at, default=None)
     compared = None if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED) or not fleet else state
     workers = [
         _worker(report, compared, now, policy) for report in sorted(current, key=lambda r: r.worker)
@@ -156,7 +160,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         retry_after=retry_after,
         last_error=max(errors, default=(0, ""))[1] or None,
         policy=policy,
-        declared=Policy(**declared),
+        declared=Policy(**in_effect(declared)),
         tuned=tuple(sorted(settings.tuning)),
         mode_actor=settings.actor if overridden else "",
         mode_reason=settings.reason if overridden else "",
@@ -185,6 +189,8 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         sources=dict(origins.sources),
         group=next((report.group for report in reports if report.group), ""),
         consecutive_failures=_run(current),
+        admitted=newest.admitted if newest else 1.0,
+        limit_reason=newest.limit_reason if newest else "",
     )
 
 

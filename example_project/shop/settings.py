@@ -30,6 +30,7 @@ MIDDLEWARE = [
 CIRCUIT_BREAKERS = {
     "SERVICE": "shop",
     "DEFAULTS": {"max_reset_timeout": "10s"},
+    "OUTGOING": {"localhost": {"shadow": True}},
     "ROUTES": {"checkout": {"breaker": "checkout page", "priority": "critical"}},
 }
 

@@ -35,9 +35,14 @@ def bestsellers(error: Exception) -> Picks:
     return Picks(["English Breakfast", "Earl Grey"], because=type(error).__name__)
 
 
-# A read: the fallback may answer failures as well as rejections.
+# A read: the fallback may answer failures as well as rejections. When the upstream is overloaded, it
+# gets as many calls as it can take.
 @breakers.protect(
-    "recommendations", timeout="500ms", priority="low", fallback={Exception: bestsellers}
+    "recommendations",
+    timeout="1s",
+    adaptive=True,
+    priority="low",
+    fallback={Exception: bestsellers},
 )
 def recommendations() -> Picks:
     return Picks(call("GET", "/recommendations"))

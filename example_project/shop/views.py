@@ -11,7 +11,7 @@ from django.views.decorators.http import require_POST
 from cb_core import Parked, RejectedError
 from cb_django import breakers
 from example_project import environment
-from example_project.shop import suppliers
+from example_project.shop import currency, suppliers
 from example_project.upstream import MODES
 
 
@@ -25,6 +25,7 @@ def front(request: HttpRequest) -> HttpResponse:
     context = {
         "picks": picks,
         "delivery": delivery,
+        "dollars": currency.dollars_per_euro(),
         "milliseconds": round((time.monotonic() - started) * 1000),
         "worker": os.getpid(),
         "statuses": [

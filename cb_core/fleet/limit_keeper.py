@@ -1,0 +1,93 @@
+"""Set the fleet's adaptive limit from the workers' reports. One worker does it for all.
+
+Whoever wrote the last decision makes the next. Another takes over if that is overdue.
+"""
+
+from cb_core.circuit import adaptive
+from cb_core.circuit.load import Load
+from cb_core.fleet.circuit_writer import CircuitWriter, Move
+from cb_core.fleet.limit_record import LimitRecord, LoadReport
+from cb_core.fleet.records import HEARTBEAT_SECONDS, Reports
+from cb_core.stores.base import new_mark
+from cb_core.util.process import chance
+
+_CALM_SECONDS = 20.0  # Between decisions while nothing is wrong. They only learn what is usual.
+_IDLE_SECONDS = 30.0  # A worker without calls for this long leaves the deciding to others.
+_ROUNDS = 1.9  # After so many, each worker has heard of a decision and has reported on it.
+
+
+class LimitKeeper:
+    """Runs on the sync thread."""
+
+    def __init__(self, writer: CircuitWriter, interval: float) -> None:
+        self._writer, self._interval = writer, interval
+        self._own: dict[str, tuple[float, LoadReport]] = {}  # The last that it published, and when.
+        self._patience = interval * (2 + 4 * chance.random())
+
+    def note(self, name: str, own: LoadReport) -> None:
+        self._own[name] = (self._writer.now(), own)
+
+    def run(self) -> None:
+        writer, now = self._writer, self._writer.now()
+        self._own = {
+            name: each for name, each in self._own.items() if now - each[0] < _IDLE_SECONDS
+        }
+        view, due = writer.view, {}
+        for name, (_, own) in self._own.items():
+            record = LimitRecord.read(view.circuit(name).limit, view.offset)
+            if self._is_due(record, own, now):
+                due[name] = record
+        reports = writer.reports(list(due), of_any_closing=True) if due else {}
+        for name, record in due.items():
+            after = self._next(name, record, reports[name], now)
+            after = after._replace(keeper=writer.worker(), looked_at=now)
+            writer.write({name: Move(view.circuit(name)._replace(limit=after.write(view.offset)))})
+
+    def _is_due(self, record: LimitRecord, own: LoadReport, now: float) -> bool:
+        is_urgent = record.is_watching or record.limit.cause
+        if not record.id or (own.suspects_trouble and own.id == record.id and not is_urgent):
+            return True
+        pace = _CALM_SECONDS if record.limit.usual.is_known else HEARTBEAT_SECONDS + self._interval
+        due = record.looked_at + pace
+        if is_urgent:
+            due = max(record.decided_at + _ROUNDS * self._interval, record.looked_at)
+        late = now - due - (0 if record.keeper == self._writer.worker() else self._patience)
+        return late >= 0 or record.looked_at > now + _CALM_SECONDS  # A clock may have stepped back.
+
+    def _next(self, name: str, record: LimitRecord, reports: Reports, now: float) -> LimitRecord:
+        own, fleet = self._own[name][1], self._writer.view.circuit(name)
+        calling = [each for each in reports if each.load and not each.gone]
+        workers = max(1, sum(now - each.at < 2 * _IDLE_SECONDS for each in calling))
+        is_urgent = record.is_watching or bool(record.limit.cause)
+        fresh = record._replace(id=new_mark(), workers=workers, is_watching=False, decided_at=now)
+        if not record.limit.usual.calls or workers == 1:
+            # One worker decides more often than it could through the store.
+            fresh = fresh._replace(limit=own.own_limit or record.limit)
+            if workers == 1 or not record.id:
+                return fresh
+        if not fleet.is_closed:
+            return fresh._replace(limit=adaptive.during_outage(record.limit))
+        if own.suspects_trouble and not is_urgent:
+            return fresh._replace(is_watching=True)  # The reports so far are mostly of calm times.
+        load, seconds = self._pooled(record, reports, now, is_urgent)
+        decided = adaptive.decide(record.limit, load, seconds, workers)
+        if decided is None or (
+            record.is_watching and not decided.cause and load.timed < 3 and seconds < 5
+        ):
+            return record if is_urgent else fresh._replace(is_watching=True)
+        return fresh._replace(limit=decided)
+
+    def _pooled(
+        self, record: LimitRecord, reports: Reports, now: float, is_urgent: bool
+    ) -> tuple[Load, float]:
+        """Add up the calls since the decision, and return the seconds that they cover."""
+        offset, load, spans = self._writer.view.offset, Load(), []
+        pause = self._interval if is_urgent else HEARTBEAT_SECONDS
+        for report in reports:
+            part = report.load and LoadReport.read(report.load, offset)
+            if part and part.id == record.id:
+                load.add(part.load)
+                # One that has been silent for longer than its pause has had no calls meanwhile.
+                spans.append(max(report.at, now - pause) - max(part.since, record.decided_at))
+        whole = now - record.decided_at
+        return load, max(sum(spans) / len(spans) if spans else whole, whole - 2 * pause, 0.05)
