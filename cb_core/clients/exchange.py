@@ -11,6 +11,7 @@ from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit.libraries import response_status, retry_after
 from cb_core.clients import redirects
 from cb_core.clients.body import Body
+from cb_core.clients.errors import last_status
 from cb_core.clients.request import IDEMPOTENT, READS, Reply, Request, sending
 from cb_core.clients.time_limit import TimeLimit
 from cb_core.clients.tracing import without_tracing
@@ -54,6 +55,13 @@ def judge_head(request: Request, response: Any, attempt: Attempt) -> None:
     if is_write and request.status(response) in _REDIRECTS and "location" in response.headers:
         redirects.expect(request.url, response.headers["location"])
     attempt.responded(response, recovers=True)
+
+
+def excuse_last_status(error: BaseException, attempt: Attempt) -> None:
+    """urllib3 raises when its retries run out, also for a status such as 429 that is no failure."""
+    status = last_status(error)
+    if status and status not in attempt.policy.failure_statuses and not attempt.options.failures:
+        attempt.success()
 
 
 def watch(request: Request, response: Any, body: Body) -> Any:
@@ -272,4 +280,5 @@ def _as_timeout(attempt: Attempt, limit: TimeLimit | None) -> Iterator[None]:
     except Exception as error:
         if limit and limit.explains(error):
             raise attempt.timed_out(limit.seconds, own_wait=limit.pool_wait) from error
+        excuse_last_status(error, attempt)
         raise

@@ -10,7 +10,14 @@ from cb_core.circuit import policy
 from cb_core.circuit.libraries import lineage
 from cb_core.clients import errors, redirects
 from cb_core.clients.body import Body, FastBody
-from cb_core.clients.exchange import Exchange, judge_head, transmit, transmit_async, watch
+from cb_core.clients.exchange import (
+    Exchange,
+    excuse_last_status,
+    judge_head,
+    transmit,
+    transmit_async,
+    watch,
+)
 from cb_core.clients.names import host_name, valid_name
 from cb_core.clients.request import Request, sending
 from cb_core.clients.time_limit import TimeLimit
@@ -108,7 +115,9 @@ class Protection:
                 path.succeed(ended - started, ended)
                 return response
         except BaseException as error:
-            self._attempt(request, path, started).raised(error)
+            attempt = self._attempt(request, path, started)
+            excuse_last_status(error, attempt)
+            attempt.raised(error)
             raise
         finally:
             sending.reset(token)

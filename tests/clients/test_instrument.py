@@ -1,12 +1,15 @@
 """`instrument`: its patterns, its hooks, and that in shadow mode nothing can tell it is there."""
 
 import asyncio
+import copy
 import gc
+import pickle
 import ssl
 import subprocess
 import threading
 import urllib.request
 from contextlib import closing
+from unittest import mock
 
 import aiohttp
 import flask
@@ -14,6 +17,7 @@ import httpx
 import pytest
 import requests
 import urllib3
+from django.http import UnreadablePostError
 
 from cb_core import ConfigError, RejectedError
 from cb_core.clients import hooks, instrument
@@ -224,6 +228,50 @@ def test_a_wrong_pattern_fails_init_app():
     app.config["CIRCUIT_BREAKERS_OUTGOING"] = {"a.invalid/x": "a"}
     with pytest.raises(ConfigError, match="in OUTGOING, for 'a.invalid'"):  # noqa: RUF043
         CircuitBreakers(app)
+
+
+def test_a_sessions_adapter_can_still_be_patched_mounted_and_copied(breakers, server, tally):
+    url = f"{server.url}/404"
+    with breakers.instrument({"*": "a"}), requests.Session() as session:
+        with mock.patch.object(session.get_adapter(url), "send", Canned().send):
+            assert session.get(url).status_code == 200
+        adapter = session.get_adapter(url)
+        adapter.send = spy = mock.Mock(wraps=adapter.send)
+        assert (session.get(url).status_code, spy.call_count) == (404, 1)
+        del adapter.send
+        session.mount(server.url, adapter)
+        for each in (session, copy.deepcopy(session), pickle.loads(pickle.dumps(session))):
+            with each:
+                assert each.get(url).status_code == 404
+    assert tally() == (5, 0)
+
+
+@pytest.mark.parametrize("guards", [{}, {"timeout": 30}])
+@pytest.mark.parametrize(("status", "failures"), [(429, 0), (503, 3)])
+def test_urllib3s_last_retry_is_judged_by_its_status(
+    breakers, server, tally, guards, status, failures
+):
+    url, retry = f"{server.url}/{status}", urllib3.Retry(1, status_forcelist=[status])
+    with breakers.instrument({"*": guards}), requests.Session() as session:
+        session.mount("http://", requests.adapters.HTTPAdapter(max_retries=retry))
+        for _ in range(2):
+            pytest.raises(requests.exceptions.RetryError, session.get, url)
+        with urllib3.PoolManager(retries=retry) as manager:
+            pytest.raises(urllib3.exceptions.MaxRetryError, manager.request, "GET", url)
+    assert tally()[1] == failures
+
+
+@pytest.mark.parametrize("error", [KeyError("id"), UnreadablePostError("the customer left")])
+def test_an_upload_whose_own_source_breaks_is_not_the_hosts_failure(breakers, server, tally, error):
+    def source():
+        yield b"a"
+        raise error
+
+    with breakers.instrument({"*": "a"}):
+        for post in (requests.post, lambda url, data: httpx.post(url, content=data, verify=False)):
+            with pytest.raises((type(error), requests.ConnectionError)):
+                post(f"{server.url}/hang", data=source())
+    assert tally() == (0, 0)
 
 
 # Shadow mode.

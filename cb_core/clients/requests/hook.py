@@ -1,5 +1,6 @@
 """`OUTGOING` for `requests`: whichever adapter a session chooses sends through a breaker."""
 
+from copy import copy, deepcopy
 from types import ModuleType
 from typing import Any
 
@@ -16,14 +17,36 @@ _send = protecting(RequestsRequest)
 class _Adapter(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Stands for an adapter in all but `send`. It also covers one that a mock has changed."""
 
-    def send(self, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def send(self) -> Function:
         adapter = self.__wrapped__
-        return _send(adapter.send, adapter, args, kwargs)
+        send = adapter.send  # As it is now: the caller may replace it with a wrapper of this.
+        return lambda *args, **kwargs: _send(send, adapter, args, kwargs)
+
+    @send.setter
+    def send(self, replacement: Function) -> None:
+        self.__wrapped__.send = replacement
+
+    @send.deleter
+    def send(self) -> None:
+        del self.__wrapped__.send
+
+    # It may be mounted on a session, which is then copied.
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__wrapped__.__reduce_ex__(protocol)
+
+    def __copy__(self) -> Any:
+        return copy(self.__wrapped__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return deepcopy(self.__wrapped__, memo)
 
 
 def _get_adapter(get: Function, session: object, args: Any, kwargs: Any) -> Any:
     adapter = get(*args, **kwargs)
-    return _Adapter(adapter) if in_force and not isinstance(adapter, BreakerAdapter) else adapter
+    is_protected = isinstance(adapter, BreakerAdapter | _Adapter)
+    return _Adapter(adapter) if in_force and not is_protected else adapter
 
 
 def hooks(library: ModuleType) -> list[Hook]:
