@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from asgiref.sync import sync_to_async
+from django.conf import settings
 from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, RejectedError
 from cb_core.circuit.libraries import causes, lineage
 from cb_core.util import values
-from cb_core.util.text import clean_name, describe, quoted
+from cb_core.util.text import clean_name, describe, nearest, quoted
 from cb_django import breakers
 
 # The keys that it adds to a cache's settings.
 _OWN_KEYS = ("WRAPS", "BREAKER", "SOCKET_TIMEOUT", "DROP_WHILE_DOWN")
-_DJANGOS_KEYS = ("OPTIONS", "TIMEOUT", "KEY_PREFIX", "KEY_FUNCTION", "VERSION")
 _STRICT = ("add", "incr", "delete", "clear")
 # These clients wait for ever by default. Each backend's OPTIONS have other names for the limits.
 _TIMEOUT_OPTIONS = {
@@ -49,9 +49,10 @@ class ProtectedCache(BaseCache):
     """While the cache is down, reads miss and `set` is dropped. What must be right raises."""
 
     def __init__(self, location: str, params: Mapping[str, Any]) -> None:
-        theirs = {key: params[key] for key in _DJANGOS_KEYS if key in params}
-        rest = {key: value for key, value in params.items() if key not in theirs}
-        own = values.known_keys(rest, [*_OWN_KEYS, *_DJANGOS_KEYS], "key of a ProtectedCache")
+        # A key that is nearly one of ours is a typing mistake. Any other is the real backend's.
+        ours = {k: v for k, v in params.items() if nearest(str(k).upper(), _OWN_KEYS, cutoff=0.8)}
+        theirs = {key: value for key, value in params.items() if key not in ours}
+        own = values.known_keys(ours, _OWN_KEYS, "key of a ProtectedCache")
         backend = _backend(own.get("WRAPS"))
         seconds = values.read(
             "SOCKET_TIMEOUT", own.get("SOCKET_TIMEOUT", 1), values.duration_or_off
@@ -60,13 +61,19 @@ class ProtectedCache(BaseCache):
             limits = _TIMEOUT_OPTIONS.get(f"{base.__module__}.{base.__name__}", ())
             theirs["OPTIONS"] = {**dict.fromkeys(limits, seconds), **theirs.get("OPTIONS", {})}
         super().__init__(theirs)
-        self._cache_backend = backend(location, theirs)
+        self._cache_backend = self._unprotected = backend(location, theirs)
+        # With IGNORE_EXCEPTIONS, django-redis would hide its failures from the breaker too.
+        self._is_silent = bool(getattr(self._unprotected, "_ignore_exceptions", False))
+        if self._is_silent:
+            options = {**theirs.get("OPTIONS", {}), "IGNORE_EXCEPTIONS": False}
+            self._cache_backend = backend(location, {**theirs, "OPTIONS": options})
         self._dropped = values.read("DROP_WHILE_DOWN", own.get("DROP_WHILE_DOWN", ()), _operations)
-        self._breaker = breakers.get(clean_name(own.get("BREAKER", "cache")), failures=_is_outage)
+        name = clean_name(own["BREAKER"]) if "BREAKER" in own else _default_name(location)
+        self._breaker = breakers.get(name, failures=_is_outage)
 
     def __getattr__(self, name: str) -> Any:
         """What only the wrapped backend offers, such as a lock or its client, is not protected."""
-        return getattr(vars(self).get("_cache_backend"), name)
+        return getattr(vars(self).get("_unprotected"), name)
 
     def _call(
         self, method: str, while_down: Callable[[], Any] | None, *args: Any, **kwargs: Any
@@ -80,7 +87,9 @@ class ProtectedCache(BaseCache):
         return while_down()
 
     def _strict(self, operation: str, answer: Callable[[], Any]) -> Callable[[], Any] | None:
-        return answer if operation in self._dropped else None
+        if operation in self._dropped:
+            return answer
+        return (lambda: None) if self._is_silent else None
 
     def get(self, key: Any, default: Any = None, *args: Any, **kwargs: Any) -> Any:
         return self._call("get", lambda: default, key, default, *args, **kwargs)
@@ -135,6 +144,8 @@ class ProtectedCache(BaseCache):
 
     def close(self, **kwargs: Any) -> None:
         self._cache_backend.close(**kwargs)
+        if self._is_silent:
+            self._unprotected.close(**kwargs)
 
 
 def _in_a_thread(name: str) -> Any:
@@ -155,6 +166,16 @@ for _name in (
     "delete_many",
 ):
     setattr(ProtectedCache, f"a{_name}", _in_a_thread(_name))
+
+
+def _default_name(location: object) -> str:
+    """Give each server a breaker, so that one's outage does not make the others miss."""
+    aliases = [
+        alias
+        for alias, params in settings.CACHES.items()
+        if "WRAPS" in map(str.upper, params) and params.get("LOCATION", "") == location
+    ]
+    return "cache" if not aliases or "default" in aliases else clean_name(f"cache/{aliases[0]}")
 
 
 def _backend(path: object) -> Any:

@@ -101,6 +101,39 @@ def test_a_frozen_redis_is_a_miss(make_cache, breakers, backend, redis_server):
     assert cache.get(backend) == 1
 
 
+def test_each_cache_server_has_a_breaker_of_its_own(settings, breakers):
+    own = {"BACKEND": "cb_django.cache.ProtectedCache", "WRAPS": f"{__name__}.Flaky"}
+    locations = {"pages": "one", "Sessions": "two", "default": "one"}
+    settings.CACHES = {alias: {**own, "LOCATION": each} for alias, each in locations.items()}
+    for alias in locations:
+        caches[alias].get("a")
+    found = [(status.name, status.calls) for status in breakers.control.statuses("cache*")]
+    assert sorted(found) == [("cache", 2), ("cache/sessions", 1)]
+
+
+def test_a_backends_own_keys_reach_it(make_cache):
+    cache = make_cache(WRAPS="django_redis.cache.RedisCache", REVERSE_KEY_FUNCTION="os.fspath")
+    assert run_checks(tags=["breakers"]) == []
+    assert cache()._params["REVERSE_KEY_FUNCTION"] == "os.fspath"
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_failures_that_django_redis_is_told_to_hide_stay_hidden_and_count(
+    make_cache, breakers, settings, tmp_path, is_global
+):
+    settings.DJANGO_REDIS_IGNORE_EXCEPTIONS = is_global
+    cache = make_cache(
+        WRAPS="django_redis.cache.RedisCache",
+        LOCATION=f"unix://{tmp_path}/missing",
+        OPTIONS={} if is_global else {"IGNORE_EXCEPTIONS": True},
+    )()
+    for _ in range(2):
+        assert not any([cache.get("a"), cache.add("a", 1), cache.incr("a"), cache.delete("a")])
+    assert cache.delete_pattern("a*") is None
+    status = breakers.control.status("cache")
+    assert (status.state, status.failures) == ("open", 5)
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [
