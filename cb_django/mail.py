@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from django.conf import settings
 from django.core import mail
 from django.core.mail import EmailMessage
+from django.core.mail.backends import smtp
 from django.core.mail.backends.base import BaseEmailBackend
 from django.core.mail.utils import DNS_NAME
 from django.utils.module_loading import import_string
@@ -37,6 +38,10 @@ _ERRORS = error_types(globals(), "Mail", *[smtplib.SMTPServerDisconnected] * 2)
 _live_work: ContextVar[Callable[[], Any] | None] = ContextVar("breakerboard_mail", default=None)
 
 
+class _Connected(Exception):
+    """Keeps a connection from counting as a success. Only a message that is taken is one."""
+
+
 class Options(NamedTuple):
     backend: Any
     breaker: str
@@ -58,13 +63,20 @@ def read_options(own: Mapping[str, Any]) -> Options:
     if not isinstance(backend, type) or issubclass(backend, ProtectedEmailBackend):
         raise ConfigError(f"Invalid wraps={quoted(path)}: expected the real mail backend.")
     parks = values.read("park", named.get("park", False), values.flag)
-    return Options(backend, clean_name(named.get("breaker", "mail")), parks)
+    name = clean_name(named.get("breaker", "mail"))
+    if own.get("alias") not in (None, "default") and "breaker" not in own:
+        name = clean_name(f"{name}/{own['alias']}")  # One server's outage must not stop another.
+    return Options(backend, name, parks)
 
 
 def protected_mailers() -> list[Mapping[str, Any]]:
-    """Return the OPTIONS of each mailer that uses this backend."""
-    mailers = getattr(settings, "MAILERS", None) or {"": {"BACKEND": settings.EMAIL_BACKEND}}
-    return [each.get("OPTIONS", {}) for each in mailers.values() if each.get("BACKEND") == _PATH]
+    """Return the OPTIONS and the alias of each mailer that uses this backend."""
+    mailers = getattr(settings, "MAILERS", None) or {None: {"BACKEND": settings.EMAIL_BACKEND}}
+    return [
+        {**each.get("OPTIONS", {}), "alias": alias}
+        for alias, each in mailers.items()
+        if each.get("BACKEND") == _PATH
+    ]
 
 
 def declare_for_replays() -> None:
@@ -84,11 +96,11 @@ class ProtectedEmailBackend(BaseEmailBackend):
         if getattr(self._backend, "timeout", 0) is None:
             self._backend.timeout = _SMTP_SECONDS
         # A replay could not rebuild a connection that has a server or a password of its own.
-        is_custom = self.alias is None and any(value is not None for value in theirs.values())
-        host = theirs.get("host") if is_custom else None
+        custom = _beyond_the_settings(kwargs)
+        host = custom.get("host")
         self._name = options.breaker
         self._host = None if host in (None, getattr(settings, "EMAIL_HOST", None)) else host
-        self._parks = options.parks and not is_custom
+        self._parks = options.parks and not custom
         self._stays_open = False
 
     def __getattr__(self, name: str) -> Any:
@@ -98,12 +110,17 @@ class ProtectedEmailBackend(BaseEmailBackend):
         was_open, self._stays_open = self._stays_open, True
         if not self._parks:  # Otherwise the first message connects, and is parked if it cannot.
             try:
-                self._run(self._backend.open)
+                with suppress(_Connected):
+                    self._run(self._connect)
             except Exception as error:
                 self._stays_open = was_open
                 self._raise_unless_silent(error)
                 return None
         return not was_open
+
+    def _connect(self) -> None:
+        self._backend.open()
+        raise _Connected
 
     def close(self) -> None:
         self._stays_open = False
@@ -129,6 +146,8 @@ class ProtectedEmailBackend(BaseEmailBackend):
         headers = {name.lower() for name in message.extra_headers}
         # A message that was taken just before its server died is then known as the same one.
         fixed = {"Message-ID": make_msgid(domain=str(DNS_NAME)), "Date": formatdate(localtime=True)}
+        if not isinstance(self._backend, smtp.EmailBackend):
+            fixed = {}  # Providers' APIs set these themselves, and some refuse a message with them.
         own = copy(message)
         own.extra_headers = {k: v for k, v in fixed.items() if k.lower() not in headers}
         own.extra_headers.update(message.extra_headers)
@@ -173,6 +192,13 @@ class ProtectedEmailBackend(BaseEmailBackend):
             log.warning("%s", error)
 
 
+def _beyond_the_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a connection that the one made for a replay would lack."""
+    usual = getattr(settings, "MAILERS", {}).get(given.get("alias"), {}).get("OPTIONS", {})
+    harmless = ("alias", "timeout", "park", "breaker", "_ignore_unknown_kwargs")
+    return {k: v for k, v in given.items() if k not in harmless and v not in (None, usual.get(k))}
+
+
 def _send(message: Any, mailer: str | None = None) -> Any:
     if work := _live_work.get():
         return work()
@@ -186,16 +212,17 @@ def _send(message: Any, mailer: str | None = None) -> Any:
         backend.close()
 
 
-def _is_the_messages_fault(error: Exception) -> bool:
+def _is_no_outage(error: Exception) -> bool:
     is_refused = "anymail.exceptions.AnymailRecipientsRefused" in lineage(error)
     is_malformed = isinstance(error, ValueError | TypeError) and not isinstance(error, OSError)
-    return is_refused or is_malformed or isinstance(error, smtplib.SMTPNotSupportedError)
+    is_harmless = isinstance(error, smtplib.SMTPNotSupportedError | _Connected)
+    return is_refused or is_malformed or is_harmless
 
 
 @cache
 def _protected(name: str, parks: bool, by_host: bool = False) -> Callable[..., Any]:
     fallback = {Exception: park(name="send_mail", max_bytes=_LARGEST)} if parks else None
-    given = {"ignore": _is_the_messages_fault, "fallback": fallback}
+    given = {"ignore": _is_no_outage, "fallback": fallback}
     options, declaration = read_call_options(given, may_park=True)
     site = breakers._site(name, replace(options, errors=_ERRORS), declaration)
     keyed = KeyedSites(site, lambda host: host, declaration) if by_host else None

@@ -8,6 +8,7 @@ import django
 import pytest
 from django.core import mail
 from django.core.checks import run_checks
+from django.core.mail.backends.base import BaseEmailBackend
 from django.utils.translation import gettext_lazy
 
 import cb_django.mail
@@ -132,10 +133,57 @@ def test_what_cannot_be_parked_is_not_lost_silently(smtp, parks, breakers, caplo
 def test_a_connection_with_its_own_server_has_its_own_breaker_and_keeps_its_password(
     smtp, parks, breakers
 ):
-    own = cb_django.mail.ProtectedEmailBackend(host="localhost", port=smtp.port, password="hunter2")
+    own = mail.get_connection(host="localhost", port=smtp.port, password="hunter2")
     pytest.raises(ConnectionRefusedError, send, connection=own)
     assert breakers.control.status("mail/localhost").failures == 1
     assert breakers.control.parked() == []
+
+
+class Api(BaseEmailBackend):
+    """Like a provider's HTTP backend, it has nothing to open and takes no headers."""
+
+    is_down = False
+
+    def __init__(self, **options):
+        super().__init__()
+
+    def send_messages(self, messages):
+        if Api.is_down:
+            raise ConnectionRefusedError
+        if messages[0].extra_headers:
+            raise ValueError("extra_headers are not supported")
+        return 1
+
+
+def test_opening_a_connection_is_no_success(smtp, settings, breakers, monkeypatch):
+    settings.CIRCUIT_BREAKERS = {"MAIL": {"wraps": f"{__name__}.Api"}}
+    monkeypatch.setattr(Api, "is_down", True)
+    for _ in range(5):
+        with mail.get_connection() as connection:
+            pytest.raises(ConnectionRefusedError, send, connection=connection)
+    status = breakers.control.status("mail")
+    assert (status.state, status.calls, status.failures) == ("open", 5, 5)
+
+
+def test_only_smtp_is_given_headers_of_ours(smtp, settings):
+    settings.CIRCUIT_BREAKERS = {"MAIL": {"wraps": f"{__name__}.Api", "park": True}}
+    assert send() == 1
+
+
+def test_a_timeout_of_its_own_does_not_keep_a_message_from_being_parked(smtp, parks, breakers):
+    assert send(connection=mail.get_connection(timeout=3)) == 1
+    pytest.raises(ConnectionRefusedError, send, auth_user="bob", auth_password="hunter2")
+    assert len(breakers.control.parked()) == 1
+
+
+@pytest.mark.skipif(django.VERSION < (6, 1), reason="MAILERS came with Django 6.1")
+def test_each_mailer_has_a_breaker_of_its_own(smtp, parks, settings, breakers):
+    settings.MAILERS = {**settings.MAILERS, "News": settings.MAILERS["default"]}
+    assert [send(using="News") for _ in range(6)] == [1] * 6
+    smtp.start()
+    assert (send(), len(smtp.received)) == (1, 1)
+    breakers.control.reset("mail/news")
+    assert breakers.control.replay().delivered == 6
 
 
 @pytest.mark.parametrize(
