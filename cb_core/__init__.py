@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from cb_core.control import Control
     from cb_core.control.components import ComponentStatus, ComponentWorker
     from cb_core.control.reports import FailureGroup
+    from cb_core.control.suggest import Suggestion
     from cb_core.history.availability import Availability
     from cb_core.parking.parked import Backlog, ParkedCall
     from cb_core.replay.replayed import Replayed
@@ -86,6 +87,7 @@ __all__ = [
     "StateChanged",
     "Status",
     "StoreError",
+    "Suggestion",
     "WorkerStatus",
     "find_rejection",
     "idempotency_key",
@@ -105,6 +107,7 @@ _ON_DEMAND = {
     "ParkedCall": "parking.parked",
     "Replayed": "replay.replayed",
     "Status": "runtime.status",
+    "Suggestion": "control.suggest",
     "WorkerStatus": "runtime.status",
 }
 
