@@ -190,7 +190,8 @@ def test_the_sdist_holds_the_tracked_files_and_no_junk(sources, tracked):
 
 
 def test_every_extra_has_a_test_here():
-    assert set(EXTRAS) == {"admin-theme", "django", "flask", "prometheus", "redis", "requests"}
+    frameworks, clients = {"admin-theme", "django", "flask"}, {"aiohttp", "httpx", "requests"}
+    assert set(EXTRAS) == {*frameworks, *clients, "otel", "prometheus", "redis"}
 
 
 @pytest.mark.parametrize(
@@ -234,6 +235,25 @@ def test_the_command_switches_a_plain_program(install, request, extra):
 def test_the_prometheus_extra_works_alone(install):
     scraped = install("prometheus", brings={"prometheus_client"})("python", "-c", SCRAPE)
     assert 'breakerboard_calls_total{breaker="payments",outcome="success"} 1.0' in scraped
+
+
+def test_the_otel_extra_works_alone_and_without_an_sdk(install):
+    source = (
+        "import cb_core.otel; cb_core.otel.instrument(breakers := cb_core.Registry());"
+        "print(breakers.get('payments').call(str, 'paid'))"
+    )
+    assert install("otel", brings=set())("python", "-c", source) == "paid\n"
+
+
+@pytest.mark.parametrize(
+    ("extra", "maker"), [("httpx", "transport"), ("aiohttp", "aiohttp_middleware")]
+)
+def test_a_clients_extra_works_alone(install, extra, maker):
+    source = (
+        f"import {extra}, cb_core; (breakers := cb_core.Registry()).{maker}('payments');"
+        "print(breakers.control.status('payments').state)"
+    )
+    assert install(extra, brings=set())("python", "-c", source) == "closed\n"
 
 
 def test_the_requests_extra_works_alone(install):

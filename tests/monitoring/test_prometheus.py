@@ -4,13 +4,15 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cb_core import prometheus
+from cb_core.circuit.window import Counts
+from cb_core.control import metrics
 from cb_core.prometheus import BreakerCollector
 from tests.support.calls import fail, rejection, succeed
 from tests.support.http import Canned
 from tests.support.pages import HOSTILE
 from tests.support.projects import ROOT
 from tests.support.servers import program
+from tests.support.statuses import show_as_limited
 from tests.support.stores import FaultyStore
 
 
@@ -71,7 +73,7 @@ def test_promtool_accepts_the_metrics_and_the_alerts_fire(observer):
 
 
 def test_labels_are_bounded_and_counters_never_fall(breakers, mount, clock, monkeypatch):
-    monkeypatch.setattr(prometheus, "MOST_HOSTS", 2)
+    monkeypatch.setattr(metrics, "MOST_HOSTS", 2)
     succeed(breakers.get("declared"))
     sessions = [mount(inner=Canned()), mount(inner=Canned(), group="hooks")]
     before = {}
@@ -91,3 +93,20 @@ def test_a_store_that_is_down_is_one_metric_and_no_stale_figures(make_registry):
     succeed(breakers.get("a"))
     store.read_error = OSError("refused")
     assert samples(breakers) == {("store_up",): 0}
+
+
+def test_shadow_mode_and_adaptive_control_show(breakers, monkeypatch):
+    fail(breakers.get("a", shadow=True), 7)
+    succeed(breakers.get("b"))
+    breakers._worker().states["b"].note(Counts(refused=4, shed=4, limited=3))
+    show_as_limited(monkeypatch, "b", 0.4)
+    expected = {
+        ("shadow_rejections_total", "a"): 2,
+        ("calls_total", "a", "circuit_open"): 0,
+        ("adaptive_rejections_total", "b"): 3,
+        ("calls_total", "b", "shed"): 4,
+        ("admitted_ratio", "a"): 1,
+        ("admitted_ratio", "b"): 0.4,
+    }
+    found = samples(breakers)
+    assert {key: found.get(key) for key in expected} == expected

@@ -1,0 +1,137 @@
+"""The fleet's figures, for Prometheus and OpenTelemetry. Any worker reads them from the store."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from cb_core.circuit import latency
+from cb_core.circuit.machine import State
+from cb_core.control.operator import OperatorControl
+from cb_core.errors import StoreError
+from cb_core.fleet.records import Mode
+from cb_core.history.layout import Totals, read_page
+from cb_core.history.recorder import pooled
+from cb_core.parking.notes import STATES
+from cb_core.parking.parked import Backlog
+from cb_core.runtime.status import Status
+from cb_core.runtime.worker import Worker
+from cb_core.stores import json_fields
+from cb_core.stores.base import Page
+from cb_core.util.grouping import grouped
+
+MOST_HOSTS = 100  # Names made at run time that get a label of their own.
+_BUCKETS = range(latency.PER_DECADE, 6 * latency.PER_DECADE + 1, latency.PER_DECADE // 2)
+
+
+class Metric(NamedTuple):
+    kind: Literal["gauge", "counter", "histogram"]
+    help: str
+
+
+class Sample(NamedTuple):
+    metric: str
+    labels: Mapping[str, str]
+    value: float
+    suffix: str = ""  # One of HISTOGRAM_SUFFIXES, for a histogram.
+
+
+HISTOGRAM_SUFFIXES = ("_bucket", "_count", "_sum")
+METRICS = {
+    "store_up": Metric("gauge", "1 if the store answered."),
+    "state": Metric("gauge", "Breakers in each state: 0 or 1, or more for a group."),
+    "mode": Metric("gauge", "Breakers in each mode."),
+    "slots_in_use": Metric("gauge", "Bulkhead slots in use, in all workers."),
+    "objective_ratio": Metric("gauge", "The availability aimed for."),
+    "admitted_ratio": Metric("gauge", "The share of calls that adaptive control lets through."),
+    "calls": Metric("counter", "Attempts, by how they ended."),
+    "timeouts": Metric("counter", "Attempts that passed their deadline."),
+    "retries": Metric("counter", "Attempts after a call's first."),
+    "fallbacks": Metric("counter", "Calls that a fallback answered."),
+    "shadow_rejections": Metric("counter", "Calls that shadow mode would have refused."),
+    "adaptive_rejections": Metric("counter", "Of the calls shed, those by adaptive control."),
+    "call_duration_seconds": Metric("histogram", "How long attempts took."),
+    "parked_calls": Metric("gauge", "Calls that are stored."),
+    "parked_age_seconds": Metric("gauge", "Of the oldest that is not dead."),
+    "shedding_rules": Metric("gauge", "Rules that are shedding load."),
+}
+
+
+def samples(control: OperatorControl) -> Iterator[Sample]:
+    try:
+        pages, statuses = control.all_time_totals(), control.statuses()
+    except StoreError:
+        yield Sample("store_up", {}, 0)
+        return
+    yield Sample("store_up", {}, 1)
+    labelled = _labelled(control.worker, pages)
+    by_label = grouped(statuses, lambda s: s.name if s.name in labelled else pooled(s.group))
+    totals = defaultdict(Totals, {label: Totals() for label in by_label})
+    for page in pages:
+        found = read_page(page, Totals.read)
+        totals[page.name if page.name in labelled else pooled("")].add(found.counts, found.latency)
+    for label, own in by_label.items():
+        yield from _gauges({"breaker": label}, own)
+    for label, total in totals.items():
+        yield from _counters({"breaker": label}, total)
+    for backlog in control.backlog_if_any():
+        yield from _parked({"breaker": backlog.name}, backlog)
+    yield Sample("shedding_rules", {}, len(control.cached_rules()))
+
+
+def _labelled(worker: Worker, pages: Sequence[Page]) -> set[str]:
+    """Choose the labels: every declared name and group, and the hosts that were seen first."""
+    with worker.locked():
+        named = {name for name, state in worker.states.items() if not state.made_at_run_time}
+        named.update(name for name, declared in worker.view.declarations.items() if declared)
+    named.update(page.name for page in pages if "*" in page.name)
+    hosts = sorted(
+        (read_page(page, lambda fields: json_fields.number(fields, "first", 0)), page.name)
+        for page in pages
+        if page.name not in named
+    )
+    return named | {name for _, name in hosts[:MOST_HOSTS]}
+
+
+def _gauges(labels: dict[str, str], statuses: Sequence[Status]) -> Iterator[Sample]:
+    seen = Counter([*(s.state for s in statuses), *(s.mode for s in statuses)])
+    for metric, kinds in (("state", State), ("mode", Mode)):
+        for kind in kinds:
+            yield Sample(metric, {**labels, metric: str(kind)}, seen[kind])
+    yield Sample("slots_in_use", labels, sum(status.slots_in_use for status in statuses))
+    yield Sample("objective_ratio", labels, max(status.policy.objective for status in statuses))
+    yield Sample("admitted_ratio", labels, min(status.admitted for status in statuses))
+
+
+def _parked(labels: dict[str, str], backlog: Backlog) -> Iterator[Sample]:
+    yield Sample("parked_age_seconds", labels, backlog.age or 0)
+    for state in STATES:
+        yield Sample("parked_calls", {**labels, "state": state}, getattr(backlog, state))
+
+
+def _counters(labels: dict[str, str], total: Totals) -> Iterator[Sample]:
+    counts = total.counts
+    for outcome, count in {
+        "success": counts.good,
+        "failure": counts.failures,
+        "circuit_open": counts.refused - counts.full - counts.shed,
+        "bulkhead_full": counts.full,
+        "shed": counts.shed,
+    }.items():
+        yield Sample("calls", {**labels, "outcome": outcome}, count)
+    for metric, count in {
+        "timeouts": counts.timeouts,
+        "retries": counts.retries,
+        "fallbacks": counts.fallbacks,
+        "shadow_rejections": counts.shadowed,
+        "adaptive_rejections": counts.limited,
+    }.items():
+        yield Sample(metric, labels, count)
+    buckets = {
+        f"{latency.EDGES[edge]:.3g}": sum(n for at, n in total.latency.items() if at <= edge)
+        for edge in _BUCKETS
+    }
+    buckets["+Inf"] = sum(total.latency.values())
+    for edge, count in buckets.items():
+        yield Sample("call_duration_seconds", {**labels, "le": edge}, count, "_bucket")
+    yield Sample("call_duration_seconds", labels, buckets["+Inf"], "_count")
+    yield Sample("call_duration_seconds", labels, counts.seconds, "_sum")
