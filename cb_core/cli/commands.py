@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from cb_core.circuit import policy
-from cb_core.cli import recovery
+from cb_core.cli import changes, recovery, tuning
 from cb_core.cli.invocation import Invocation, Write
 from cb_core.control import wording
 from cb_core.control.exports import as_csv, as_json
@@ -55,7 +55,7 @@ def _statuses(cli: Invocation, warn: Write) -> str:
     if warning := wording.staleness(statuses):
         warn(f"Warning: {warning}")
     if args.json:
-        single = args.command == "show" and _is_one_name(args.names)
+        single = args.command == "show" and cli.has_one_name
         return as_json(statuses[0] if single else statuses)
     rules = control.cached_rules()
     if args.command == "show":
@@ -66,13 +66,15 @@ def _statuses(cli: Invocation, warn: Write) -> str:
 
 def _history(cli: Invocation) -> None:
     names, limit = cli.args.names, values.read("limit", cli.args.limit, values.count)
-    if _is_one_name(names):
+    if cli.has_one_name:
         entries = cli.control.history(names[0], limit=limit, operators_only=cli.args.operators)
     else:
         patterns = [clean_name(name, pattern=True) for name in names]
         searched = _PATTERN_HISTORY if patterns else limit
         entries = cli.control.history(limit=searched, operators_only=cli.args.operators)
         entries = [each for each in entries if matching(patterns or ["*"], [each.name])][:limit]
+    if not entries:
+        cli.warn_if_unknown()
     cli.show(entries, cli.tables.history)
 
 
@@ -129,7 +131,7 @@ def _change(cli: Invocation) -> None:
     if getattr(args, "duration", None) is not None:
         options["duration"] = args.duration
 
-    known = [status.name for status in control.statuses()]
+    known = {status.name: status for status in control.statuses()}
     given = [clean_name(name, pattern=True) for name in args.names]
     unknown = [name for name in given if "*" not in name and name not in known]
     # A switch may be set ahead of the first call, but there is nothing there to undo.
@@ -141,7 +143,11 @@ def _change(cli: Invocation) -> None:
     if action in ("force_close", "release"):
         rules = control.cached_rules()
         _warn_of_rules([rule for rule in rules if any(map(rule.covers, names))], cli.err)
-    cli.confirm(wording.changed(action, names), action=action, names=names)
+    lines: list[str] = []
+    if names and not args.json:
+        after = {status.name: status for status in control.statuses(names[: changes.MOST])}
+        lines += changes.describe(action, names, known, after)
+    cli.confirm("\n".join([*lines, wording.changed(action, names)]), action=action, names=names)
 
 
 def _assignments(given: Sequence[str]) -> dict[str, str]:
@@ -157,8 +163,10 @@ def _assignments(given: Sequence[str]) -> dict[str, str]:
     return fields
 
 
-def _is_one_name(names: Sequence[str]) -> bool:
-    return len(names) == 1 and "*" not in names[0]
+def _doctor(cli: Invocation) -> None:
+    from cb_core.cli.doctor import doctor  # It loads the HTTP clients' core.
+
+    doctor(cli)
 
 
 _COMMANDS: dict[str, Callable[[Invocation], None]] = {
@@ -167,6 +175,9 @@ _COMMANDS: dict[str, Callable[[Invocation], None]] = {
     "history": _history,
     "failures": _failures,
     "report": _report,
+    "suggest": tuning.suggest,
+    "export": tuning.export,
+    "doctor": _doctor,
     "rules": lambda cli: cli.show(cli.control.rules(), cli.tables.rules),
     "shed": _shed,
     "reshed": _shed,

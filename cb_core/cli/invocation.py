@@ -41,6 +41,10 @@ class Invocation:
             actor = "command line"
         return {"actor": actor, "reason": self.args.reason}
 
+    @property
+    def has_one_name(self) -> bool:
+        return len(self.args.names) == 1 and "*" not in self.args.names[0]
+
     def show(self, value: T, as_text: Callable[[T], str]) -> None:
         self.out(as_json(value) if self.args.json else as_text(value))
 
@@ -54,6 +58,13 @@ class Invocation:
                 known = [status.name for status in self.control.statuses()]
                 if not matching([pattern], known):
                     raise ConfigError(f"No breaker matches {pattern!r}.{hint(pattern, known)}")
+
+    def warn_if_unknown(self) -> None:
+        """Like `require_matches`, for a command that succeeds all the same."""
+        try:
+            self.require_matches(self.args.names, [])
+        except ConfigError as error:
+            self.err(f"Warning: {error}")
 
     def warn_if_private(self) -> None:
         if not (store := self.control.worker.store).shared:

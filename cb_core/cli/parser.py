@@ -1,9 +1,12 @@
 """The commands' names, options and help."""
 
+import re
 from argparse import ArgumentParser
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import NoReturn
 
 from cb_core.control import wording
+from cb_core.util.text import hint
 
 DESCRIPTION = "See and switch circuit breakers. A change reaches every worker within a second."
 _NAME_HELP = "a breaker's name, or a pattern with * such as 'webhooks/*'"
@@ -54,8 +57,25 @@ def add_commands(parser: ArgumentParser) -> list[ArgumentParser]:
     sub.add_argument("--period", default="30d", help="such as 1h, 1d or 7d (default 30d)")
     sub.add_argument("--until", help="its end, such as 2030-01-31T14:00 in UTC; otherwise now")
     sub.add_argument("--csv", action="store_true", help="print CSV")
+    command("suggest", "Propose thresholds from the history, with reasons.", "*", changes=False)
+    command("export", "Print the operators' tuning as settings to commit.", "*", changes=False)
+    command("doctor", "Report what is wrong with the set-up; exit 1 if so.", None, changes=False)
     _add_recovery(command)
+    _hint_at_commands(parser, commands.choices)
     return list(commands.choices.values())
+
+
+def _hint_at_commands(parser: ArgumentParser, commands: Collection[str]) -> None:
+    """Answer a mistyped command with the nearest one. The parser may be a framework's own."""
+    fail = parser.error
+
+    def error(message: str) -> NoReturn:
+        typed = re.search(r"COMMAND: invalid choice: '?([^' ]+)", message)
+        if typed and (nearest := hint(typed[1].casefold(), commands)):
+            message = f"there is no command {typed[1]!r}.{nearest}"
+        fail(message)
+
+    parser.error = error  # type: ignore[method-assign]
 
 
 def _add_recovery(command: Callable[..., ArgumentParser]) -> None:

@@ -9,13 +9,16 @@ from math import inf
 from typing import Any
 
 from cb_core.cli.invocation import Invocation
+from cb_core.cli.progress import SessionWithProgress
 from cb_core.control import wording
 from cb_core.control.exports import as_json
+from cb_core.control.statuses import matching, read_patterns
 from cb_core.errors import ConfigError, StoreError
 from cb_core.parking import arguments as codec
 from cb_core.parking.parked import ParkedCall
 from cb_core.replay.replayer import ReplaySession
 from cb_core.util import values
+from cb_core.util.text import hint
 
 POLL_SECONDS = 1.0
 PASS_SECONDS = 10.0  # Then a watcher looks again at the breakers that refused it.
@@ -62,8 +65,18 @@ def _replay(cli: Invocation) -> None:
         cli.err("Warning: calls that other processes parked in memory cannot be seen from here.")
     if cli.args.watch:
         _watch(cli, given)
+        return
+    session = SessionWithProgress(_to_replay(cli, given), cli.control.worker.now, cli.err)
+    with closing(session.runner):
+        cli.show(cli.control.replay_pass(session, **given), wording.replayed)
+
+
+def _to_replay(cli: Invocation, given: dict[str, Any]) -> int:
+    if given["ids"]:
+        total = len(given["ids"].replace(",", " ").split())
     else:
-        cli.show(cli.control.replay(**given), wording.replayed)
+        total = sum(each.waiting for each in cli.control.backlog(given["name"]))
+    return min(total, values.read("limit", given["limit"] or total or 1, values.count))
 
 
 def _watch(cli: Invocation, given: dict[str, Any]) -> None:
@@ -116,7 +129,12 @@ def _move(cli: Invocation) -> None:
 
 
 def _components(cli: Invocation) -> None:
-    cli.show(cli.control.components(cli.args.names or "*"), cli.tables.components)
+    found = cli.control.components(cli.args.names or "*")
+    for pattern in read_patterns(cli.args.names) if cli.args.names else ():
+        if not matching([pattern], [status.name for status in found]):
+            known = [status.name for status in cli.control.components()]
+            cli.err(f"Warning: No component matches {pattern!r}.{hint(pattern, known)}")
+    cli.show(found, cli.tables.components)
 
 
 def _order(cli: Invocation) -> None:

@@ -20,7 +20,8 @@ from cb_core.control import wording
 from cb_core.control.components import ComponentStatus
 from cb_core.control.reports import FailureGroup
 from cb_core.control.shedding import Preview
-from cb_core.fleet.records import HistoryEntry
+from cb_core.control.suggest import Suggestion
+from cb_core.fleet.records import HistoryEntry, Mode
 from cb_core.fleet.shed_rule import Rule
 from cb_core.history.availability import Availability
 from cb_core.parking.parked import Backlog, ParkedCall
@@ -61,11 +62,12 @@ class Tables:
             for status in statuses
         ]
         head = "NAME,STATE,MODE,NEXT PROBE,CALLS/S,P50/P99,RECENT CALLS,LAST ERROR"
-        return self._table(head, rows)
+        limits = [f"{status.name}: {_limit(status)}" for status in statuses if status.admitted < 1]
+        return "\n\n".join(filter(None, [self._table(head, rows), "\n".join(limits)]))
 
     def page(self, status: Status, rules: Sequence[Rule]) -> str:
         facts = {
-            "state": f"{status.state}. {wording.summary(status)}",
+            "state": f"{status.state}. {_summary(status)}",
             "since": _timestamp(status.since) if status.since else "",
             "mode": f"{status.mode} {wording.mode_author(status)}",
             **{f"rule {r.id}": f"sheds {wording.rule(r)}" for r in rules if r.covers(status.name)},
@@ -94,6 +96,16 @@ class Tables:
         if workers:
             parts += ["workers", self._table("", workers)]
         return "\n".join([*parts, "policy", self._table("", fields)])
+
+    def suggestion(self, suggestion: Suggestion, now: policy.Policy) -> str:
+        rows = [
+            (
+                *(key, policy.show_field(key, getattr(now, key)), policy.show_field(key, value)),
+                suggestion.reasons[key],
+            )
+            for key, value in suggestion.fields.items()
+        ]
+        return self._table("FIELD,NOW,SUGGESTED,WHY", rows)
 
     def history(self, entries: Sequence[HistoryEntry]) -> str:
         rows = [
@@ -230,7 +242,24 @@ def _card(titles: Sequence[str], width: int, row: TableRow) -> str:
 
 def _state(status: Status) -> Text:
     parts = [f"{status.state} {wording.workers(status)}".strip(), wording.dissent(status)]
-    return Text("; ".join(filter(None, parts)), _STYLES[status.state])
+    is_limited = status.state is State.CLOSED and status.admitted < 1
+    style = _STYLES[State.HALF_OPEN if is_limited else status.state]
+    return Text("; ".join(filter(None, parts)), style)
+
+
+def _summary(status: Status) -> str:
+    summary = wording.summary(status)
+    if status.admitted == 1 or _limit(status) in summary:
+        return summary
+    is_all_there_is = status.state is State.CLOSED and not wording.dissent(status)
+    return _limit(status) if is_all_there_is else f"{summary} {_limit(status)}"
+
+
+def _limit(status: Status) -> str:
+    """Say how much adaptive control lets through."""
+    verb = "Would let" if status.mode is Mode.SHADOW else "Letting"
+    why = f": {status.limit_reason.rstrip('.')}" if status.limit_reason else ""
+    return f"{verb} {wording.percent(status.admitted, 0)} through{why}."
 
 
 def _latency(status: Status) -> str:

@@ -1,3 +1,4 @@
+import ast
 import json
 from types import SimpleNamespace
 
@@ -5,6 +6,7 @@ import pytest
 
 from cb_core import cli
 from tests.support.calls import fail
+from tests.support.statuses import show_as_limited
 
 
 @pytest.fixture
@@ -192,3 +194,78 @@ def test_a_rule_that_still_sheds_is_pointed_out(run):
     assert second in run("force-close", "search").err
     assert second in run("show", "search").out
     assert second in run("unshed", "all", status=1).err
+
+
+def test_each_change_says_what_it_changed(run):
+    for words, said in [
+        ("force-open search --duration 15m", "was automatic, now forced open for 15 min"),
+        ("force-open search", "still forced open until released"),
+        ("release search", "was forced open, now automatic"),
+        ("release payments", "still automatic; the circuit is open"),
+        ("reset payments", "the circuit was open, now closed"),
+        ("tune search window=2m backoff=2", "backoff is still 2; window was 1m, now 2m"),
+        ("tune search window=120", "its policy is as it was"),
+        ("untune search window", "window was 2m, now 1m"),
+        ("tune new failure_rate=25%", "failure_rate was 50%, now 25%"),
+        ("remove new", "no longer listed"),
+    ]:
+        assert run(*words.split()).out.splitlines()[0] == f"{words.split()[1]}: {said}."
+
+
+def test_a_command_that_succeeds_with_a_mistyped_name_still_points_it_out(breakers, capsys):
+    breakers.get("search")
+    breakers.supervise("broker", start=object, on={})
+    for command, typed, meant in [
+        ("history", "serch", "search"),
+        ("components", "brokr", "broker"),
+    ]:
+        assert cli.main([command, typed, "--json"], breakers) == 0
+        printed = capsys.readouterr()
+        assert (printed.out, f"Did you mean {meant!r}?" in printed.err) == ("[]\n", True)
+        assert cli.main([command, meant], breakers) == 0
+        assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("force_open", "force-open"), ("LIST", "list")])
+def test_a_mistyped_command_gets_the_nearest(breakers, capsys, typed, meant):
+    with pytest.raises(SystemExit) as caught:
+        cli.main([typed, "search"], breakers)
+    assert (caught.value.code, f"Did you mean {meant!r}?" in capsys.readouterr().err) == (2, True)
+
+
+def test_list_and_show_say_how_much_is_let_through(run, monkeypatch):
+    assert "Letting" not in run("list").out + run("show", "*").out
+    show_as_limited(monkeypatch, "search", 0.4, "calls are slow")
+    assert "search: Letting 40% through: calls are slow." in run("list").out
+    assert "closed. Letting 40% through: calls are slow." in run("show", "search").out
+    run("shadow", "search")
+    assert "Would let 40% through" in run("show", "search").out
+
+
+def test_exported_tuning_gives_the_same_policies_as_settings(run, url, make_registry):
+    assert tuple(run("export")) == ("{}\n", "Nothing is tuned.\n")
+    name = 'caf\xe9 "\U0001f375"'
+    run("tune", name, "shadow=on", "failure_rate=off", "failure_statuses=429,5xx", "backoff=1.5")
+    run("tune", "search", "window=90s", "minimum_calls=7", "jitter=12.5%", "slow_call=250ms")
+    run("force-open", "payments")
+    printed = run("export").out
+    settings = ast.literal_eval(printed)
+    assert settings == json.loads(printed) and [*settings] == [name, "search"]
+    tuned, deployed = make_registry(url, clock=None), make_registry(breakers=settings)
+    for each in settings:
+        assert deployed.control.status(each).policy == tuned.control.status(each).policy
+    assert [*json.loads(run("export", "s*", "--json").out)] == ["search"]
+    for command in ("export", "suggest"):
+        assert "Did you mean 'search'?" in run(command, "serch", status=1).err
+    assert "Too little history" in run("suggest", "search").out
+
+
+def test_a_long_replay_shows_its_progress_apart_from_its_json(breakers, mail, capsys):
+    mail.park(*"abcdefghijkl")
+    assert cli.main(["replay", "--rate", "1", "--json"], breakers) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["delivered"] == 12
+    assert [line for line in printed.err.splitlines() if "Warning" not in line] == [
+        "Tried 5 of 12 parked calls; about 7 s to go.",
+        "Tried 10 of 12 parked calls; about 2 s to go.",
+    ]

@@ -27,6 +27,7 @@ list:
 show: pay
 show PATTERN: *
 history:
+export:
 untune: pay
 release: pay
 reset: pay
@@ -34,6 +35,9 @@ force-open: maps
 remove: maps
 failures:
 report:
+suggest: steady
+suggest PATTERN: *
+doctor:
 shed --preview: 50% --breakers pay
 shed: 50% --breakers feeds/* --slower-than 2s --duration 1h
 rules:
@@ -94,6 +98,20 @@ def keep_busy(breakers):
             raise ConnectionError("no route")
 
 
+def give_history(breakers, name):
+    """Record a quarter of an hour of healthy calls."""
+    from cb_core.circuit.window import Counts
+    from cb_core.history.recorder import Subject
+
+    breakers.get(name)
+    worker = breakers._worker()
+    breakers.control.statuses()  # For the store's time.
+    with worker.locked():
+        for minute in range(15):
+            at = worker.now() - 60 * minute
+            worker.recorder.count(Subject(name), at, Counts(100, seconds=10), {60: 100})
+
+
 def parsers():
     from cb_core import cli
 
@@ -137,12 +155,15 @@ def command_output(scratch):
 
     def run(*words):
         with redirect_stdout(io.StringIO()) as out:
-            assert cli.main(words, breakers) == 0, words
+            assert cli.main(words, breakers) == (words[0] == "doctor"), words
         return out.getvalue()
 
     commands, rule = parsers()[1], ""
-    with closing(Registry(f"sqlite:///{scratch}/store.db", max_store_wait=30)) as breakers:
+    store, settings = f"sqlite:///{scratch}/store.db", {"for the doctor": {}}
+    with closing(Registry(store, breakers=settings, max_store_wait=30)) as breakers:
         keep_busy(breakers)
+        if "suggest" in commands:
+            give_history(breakers, "steady")
         control = breakers.control
         eventually(lambda: any(entry.fleet for entry in control.history("pay")))
         if "components" in commands:

@@ -1,0 +1,173 @@
+"""The `doctor` command: find what is wrong with a set-up."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+from types import SimpleNamespace
+from typing import Any
+
+from cb_core.circuit.machine import State
+from cb_core.cli.invocation import Invocation
+from cb_core.clients import hooks
+from cb_core.control import wording
+from cb_core.control.operator import OperatorControl
+from cb_core.control.statuses import matching
+from cb_core.errors import ConfigError, StoreError
+from cb_core.fleet.declarations import disagreement
+from cb_core.fleet.records import Mode
+from cb_core.history.layout import DAY
+from cb_core.registry import all_registries
+from cb_core.runtime.status import Status
+from cb_core.util.text import hint
+from cb_core.util.values import show_duration
+
+_UNCALLED_DAYS = 30
+_UNREPLAYED_SECONDS = 600
+_FORGOTTEN_SECONDS = DAY
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    check: str
+    name: str  # The breaker's, pattern's or rule's. Empty if it is about a store.
+    problem: str  # What is wrong, and what to do.
+
+
+def doctor(cli: Invocation) -> None:
+    findings: list[Finding] = []
+    try:
+        for check in (_store, _breakers, _switches, _uncalled, _backlog):
+            findings += check(cli.control)
+    except StoreError as error:
+        findings.append(Finding("store", "", f"{error} The remaining checks need it."))
+    cli.show(findings, _as_text)
+    if findings:
+        raise ConfigError(f"Found {len(findings)} problem{'s' * (len(findings) > 1)}.")
+
+
+def _as_text(findings: Sequence[Finding]) -> str:
+    lines = [f"{each.name}: {each.problem}" if each.name else each.problem for each in findings]
+    return "\n".join(f"- {line}" for line in lines) or "No problems found."
+
+
+def _store(control: OperatorControl) -> Iterator[Finding]:
+    worker = control.worker
+    store, limit = worker.store, worker.sync.max_wait
+
+    def timed_read() -> float:
+        began = worker.now()
+        store.select([], [("settings", "doctor")])
+        return worker.now() - began
+
+    if not store.shared:
+        why = f"No other process sees {store}, so each worker is alone and no switch reaches it."
+        yield Finding("store", "", f"{why} Give the workers one database, file or Redis.")
+    if caveat := store.caveat():
+        yield Finding("store", "", caveat)
+    took = median(worker.sync.run(timed_read) for _ in range(3))
+    if limit and took > limit / 2:
+        yield Finding(
+            "store",
+            "",
+            f"A read of {store} takes {wording.took(took)}, and a new or idle worker waits "
+            f"{show_duration(limit)} at most, so its first calls may miss a switch. "
+            "Use a nearer store, or raise max_store_wait.",
+        )
+
+
+def _breakers(control: OperatorControl) -> Iterator[Finding]:
+    """A status has one problem at most, and only of its window. Here all are looked for."""
+    statuses, reports = control._survey("*")
+    view = control.worker.view
+    for status in statuses:
+        with view.locked():
+            services = dict(view.declarations.get(status.name, {}))
+        declared: list[Any] = [
+            SimpleNamespace(service=service, options=each.options)
+            for service, each in services.items()
+            if service and each.fields.get("shared", True)
+        ]
+        blind_spots = sorted({report.blind_spot for report in reports[status.name]} - {None, ""})
+        others = {disagreement(declared, status.tuned), status.problem} - {None, *blind_spots}
+        for problem in [*blind_spots, *sorted(map(str, others))]:
+            yield Finding("breaker", status.name, str(problem))
+
+
+def _switches(control: OperatorControl) -> Iterator[Finding]:
+    worker = control.worker
+    with worker.locked():
+        switched = sorted(worker.view.settings.items())
+    for name, settings in switched:
+        age = min(worker.now() - settings.since, worker.store_time())
+        if settings.mode is Mode.AUTO or settings.stored.get("until") or age < _FORGOTTEN_SECONDS:
+            continue
+        yield Finding(
+            "switch",
+            name,
+            f"{wording.MODES[settings.mode]} by {settings.actor} for {wording.span(age)}, with no "
+            "end. Release it, or switch it again with a duration.",
+        )
+    for rule in control.cached_rules():
+        age = worker.store_time() - rule.since.timestamp()
+        if rule.ends_in is None and age >= _FORGOTTEN_SECONDS:
+            yield Finding(
+                "switch",
+                rule.id,
+                f"This rule has shed {wording.rule(rule)} for {wording.span(age)}, with no end. "
+                "Unshed it, or give it a duration.",
+            )
+
+
+def _uncalled(control: OperatorControl) -> Iterator[Finding]:
+    worker = control.worker
+    registry = next(each for each in all_registries() if each._own is worker)
+    called = {row.name for row in control.report(period=_UNCALLED_DAYS * DAY) if row.calls}
+    called.update(status.name for status in control.statuses() if status.calls)
+    used = called | registry._names_in_code
+    unused = f"nothing has called it in {_UNCALLED_DAYS} days"
+    for name in worker.table._layers:
+        # Before the first call, a pattern has had no chance to fit.
+        if not matching([name, f"{name}/*"], used) and (called or "*" not in name):
+            why = f"It has settings, but no code here declares it, and {unused}."
+            yield Finding("unused", name, why + (hint(name, used) or " Correct or remove it."))
+    named = {
+        protection.name
+        for outgoing in hooks.in_force
+        for protection in filter(None, outgoing._patterns.values())
+        if isinstance(protection.name, str) and protection.breakers._worker() is worker
+    }
+    for name in sorted(named - called) if called else ():
+        yield Finding("unused", name, f"It is in OUTGOING, but {unused}. Check its host.")
+
+
+def _backlog(control: OperatorControl) -> Iterator[Finding]:
+    parks = bool(control.catalog.functions)
+    try:
+        backlog = control.backlog()
+    except StoreError:
+        if parks:
+            raise
+        return
+    if parks and not control.worker.park_queue.store.durable:
+        why = "Parked calls are kept in memory, and are lost when their process ends."
+        yield Finding("backlog", "", f"{why} Set park_store to a database, file or Redis.")
+    for each in backlog:
+        if stuck := each.dead + each.flagged:
+            why = f"{wording.parked_calls(stuck)} cannot be delivered: dead or flagged."
+            yield Finding("backlog", each.name, f"{why} See why with `parked`.")
+        is_old = each.waiting and (each.age or 0) >= _UNREPLAYED_SECONDS
+        if is_old and not _excuses_backlog(control, each.name, control.status(each.name)):
+            why = f"Nothing is replaying its parked calls ({wording.backlog(each)})."
+            yield Finding("backlog", each.name, f"{why} Run `replay --watch`.")
+
+
+def _excuses_backlog(control: OperatorControl, name: str, status: Status | None) -> bool:
+    """Tell whether a replayer has been at it lately, or could not have been."""
+    if status and status.state is State.OPEN and status.mode is not Mode.SHADOW:
+        return True
+    since = control.worker.store_time() - _UNREPLAYED_SECONDS
+    return any(
+        entry.action in ("replay", "release", "reset", "requeue", State.CLOSED)
+        for entry in control.history(name)
+        if entry.at.timestamp() > since
+    )
