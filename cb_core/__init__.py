@@ -25,6 +25,8 @@ from cb_core.events import (
     CallRetried,
     Event,
     FallbackUsed,
+    IncidentEnded,
+    IncidentStarted,
     SettingsChanged,
     StateChanged,
 )
@@ -40,6 +42,7 @@ from cb_core.supervision.plan import ESCALATE, RESTART, RESUME, STOP
 if TYPE_CHECKING:
     from cb_core.control import Control
     from cb_core.control.components import ComponentStatus, ComponentWorker
+    from cb_core.control.incidents import Incident
     from cb_core.control.reports import FailureGroup
     from cb_core.control.suggest import Suggestion
     from cb_core.history.availability import Availability
@@ -71,6 +74,9 @@ __all__ = [
     "FailureGroup",
     "FallbackUsed",
     "HistoryEntry",
+    "Incident",
+    "IncidentEnded",
+    "IncidentStarted",
     "LoadShedError",
     "Mode",
     "ParkError",
@@ -104,6 +110,7 @@ _ON_DEMAND = {
     "ComponentWorker": "control.components",
     "Control": "control",
     "FailureGroup": "control.reports",
+    "Incident": "control.incidents",
     "ParkedCall": "parking.parked",
     "Replayed": "replay.replayed",
     "Status": "runtime.status",

@@ -10,6 +10,7 @@ from django.db.backends.base.creation import TEST_DATABASE_PREFIX
 
 from cb_core import ConfigError, StoreError
 from cb_core.dashboard.monitoring import read_token
+from cb_core.registry import UncheckedUrls
 from cb_core.registry.deferred import read_settings
 from cb_core.stores import Store, open_store
 from cb_core.util.text import nearest, quoted
@@ -64,6 +65,8 @@ def park_store(arguments: Mapping[str, Any], *, testing: bool) -> Any:
 def registry_arguments(*, testing: bool) -> dict[str, Any]:
     arguments = {key: value for key, value in read().items() if key not in FEATURE_KEYS}
     read_token(arguments.pop("monitor_token", None))
+    # A circuit that a test opens must wake nobody. The system check reports a wrong URL.
+    arguments["notify"] = None if testing else UncheckedUrls(arguments.get("notify"))
     chosen = store_for_tests(arguments) if testing else store(arguments)
     rest = {key: value for key, value in arguments.items() if key not in STORE_KEYS}
     return {**rest, "store": chosen, "park_store": park_store(arguments, testing=testing)}

@@ -11,6 +11,8 @@ __all__ = [
     "call_rejected",
     "call_retried",
     "fallback_used",
+    "incident_ended",
+    "incident_started",
     "settings_changed",
     "state_changed",
 ]
@@ -30,3 +32,5 @@ call_rejected: Signal = _OnDemand()
 call_retried = Signal()
 fallback_used = Signal()
 settings_changed = Signal()
+incident_started = Signal()
+incident_ended = Signal()

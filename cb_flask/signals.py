@@ -9,6 +9,8 @@ __all__ = [
     "call_rejected",
     "call_retried",
     "fallback_used",
+    "incident_ended",
+    "incident_started",
     "settings_changed",
     "state_changed",
 ]
@@ -21,6 +23,8 @@ call_rejected = _signals.signal("call_rejected")
 call_retried = _signals.signal("call_retried")
 fallback_used = _signals.signal("fallback_used")
 settings_changed = _signals.signal("settings_changed")
+incident_started = _signals.signal("incident_started")
+incident_ended = _signals.signal("incident_ended")
 
 call_failed.receiver_connected.connect(note_a_listener)
 call_rejected.receiver_connected.connect(note_a_listener)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from cb_core.circuit.machine import State
@@ -67,3 +68,31 @@ class SettingsChanged(Event):
     actor: str
     reason: str
     details: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class IncidentStarted(Event):
+    """Callers began to be refused. One worker in the fleet is told, once for each incident."""
+
+    id: str
+    started: datetime
+    cause: str
+    last_error: str | None
+    injected: bool  # An operator was rehearsing a fault.
+
+
+@dataclass(frozen=True, slots=True)
+class IncidentEnded(Event):
+    """No caller has been refused for a while. One worker in the fleet is told."""
+
+    id: str
+    started: datetime
+    cause: str
+    last_error: str | None
+    injected: bool
+    ended: datetime
+    duration: float
+    outcome: str  # "recovered", "overridden" or "no_calls".
+    failed: int
+    refused: int
+    fallbacks: int

@@ -13,6 +13,8 @@ from cb_core.events import (
     CallRetried,
     Event,
     FallbackUsed,
+    IncidentEnded,
+    IncidentStarted,
     SettingsChanged,
     StateChanged,
 )
@@ -32,7 +34,10 @@ SIGNAL_NAMES: dict[type[Event], str] = {
     CallRetried: "call_retried",
     FallbackUsed: "fallback_used",
     SettingsChanged: "settings_changed",
+    IncidentStarted: "incident_started",
+    IncidentEnded: "incident_ended",
 }
+_NOT_OF_A_CALL = (StateChanged, SettingsChanged, IncidentStarted, IncidentEnded)
 
 # Until some code in this process listens, no event is made for each refusal and failure.
 anyone_listens = False
@@ -62,6 +67,12 @@ class Listeners:
         self._all: tuple[Listener, ...] = ()
         self._locked = per_process_lock()
         self._warnings = Warnings()
+        # For each breaker whose opening a caller has yet to announce, the events that follow it.
+        self._held: dict[str, list[Event]] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._all
 
     def add(self, listener: Listener) -> None:
         if not callable(listener) or inspect.iscoroutinefunction(listener):
@@ -74,19 +85,33 @@ class Listeners:
         with self._locked():
             self._all = tuple(other for other in self._all if other != listener)
 
+    def expect_opening(self, name: str) -> None:
+        with self._locked():
+            self._held.setdefault(name, [])
+
+    def hold(self, event: Event) -> bool:
+        """Keep an event until its breaker's opening is announced. Tell whether one is expected."""
+        with self._locked():
+            self._held.get(event.name, []).append(event)
+            return event.name in self._held
+
+    def take_held(self, name: str) -> list[Event]:
+        with self._locked():
+            return self._held.pop(name, [])
+
     def emit(self, event: Event) -> None:
         if not self._all:
             return
         # A listener that reports each refusal through a refused call would never end.
         outer = _delivery.get()
         is_nested = outer and outer.running.locked() and outer.thread == threading.get_ident()
-        if not is_nested or isinstance(event, StateChanged | SettingsChanged):
+        if not is_nested or isinstance(event, _NOT_OF_A_CALL):
             self.forward(event)
 
     def forward(self, event: Event) -> None:
         """Deliver an event that another set of listeners is emitting."""
         outer = _delivery.get()
-        is_of_a_call = not isinstance(event, StateChanged | SettingsChanged)
+        is_of_a_call = not isinstance(event, _NOT_OF_A_CALL)
         causes = outer.causes if outer and is_of_a_call else ()
         for listener in self._all:
             if causes.count(listener) >= _MOST_ROUNDS:

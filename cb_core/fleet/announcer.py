@@ -1,11 +1,11 @@
-"""Log transitions, and tell listeners of the fleet's."""
+"""Log transitions, and tell listeners of the fleet's, and of incidents."""
 
 import threading
 from collections import deque
 from contextlib import suppress
 
 from cb_core.circuit.machine import State
-from cb_core.events import StateChanged
+from cb_core.events import Event, StateChanged
 from cb_core.events.listeners import Listeners
 from cb_core.util.logs import log
 from cb_core.util.process import Locked, PerProcess
@@ -14,7 +14,16 @@ THREAD_NAME = "breakerboard-announcer"
 FINISH_SECONDS = 5.0  # How long `close` waits for a listener.
 
 
-def announce(change: StateChanged, listeners: Listeners) -> None:
+def announce(event: Event, listeners: Listeners) -> None:
+    if isinstance(event, StateChanged):
+        _log(event)
+    listeners.emit(event)
+    if isinstance(event, StateChanged) and event.new is State.OPEN:
+        for later in listeners.take_held(event.name):
+            listeners.emit(later)
+
+
+def _log(change: StateChanged) -> None:
     where = " for the fleet" if change.fleet else ""
     where += " (shadow mode: nothing is refused)" if change.shadow else ""
     if change.new is State.OPEN:
@@ -26,12 +35,11 @@ def announce(change: StateChanged, listeners: Listeners) -> None:
     else:
         verb = "closed" if change.new is State.CLOSED else "is half-open"
         log.info("Breaker %r %s%s: %s.", change.name, verb, where, change.reason)
-    listeners.emit(change)
 
 
 class _ProcessState:
     def __init__(self) -> None:
-        self.changes: deque[StateChanged] = deque()
+        self.changes: deque[Event] = deque()
         self.thread: threading.Thread | None = None
 
 
@@ -43,7 +51,7 @@ class Announcer:
         self._listeners = listeners
         self._process = PerProcess(_ProcessState)
 
-    def put(self, change: StateChanged) -> None:
+    def put(self, change: Event) -> None:
         process = self._process.get()
         with self._locked():
             process.changes.append(change)
@@ -78,7 +86,7 @@ class Announcer:
             process.thread = None
             raise
 
-    def _next(self, process: _ProcessState) -> StateChanged | None:
+    def _next(self, process: _ProcessState) -> Event | None:
         with self._locked():
             if process.changes:
                 return process.changes.popleft()

@@ -4,11 +4,13 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from typing import Any
 
 from cb_core.fleet import declarations, settings_merge
 from cb_core.fleet.declarations import ByService
+from cb_core.fleet.documents import DOCUMENT_KINDS, NO_DOCUMENT, Document
 from cb_core.fleet.fleet_circuit import EVERYONE, NO_FLEET, FleetCircuit
 from cb_core.fleet.order import NO_ORDER, Order
 from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, ORDER, RULE, SETTINGS, Settings
@@ -21,7 +23,7 @@ from cb_core.util.process import Locked
 from cb_core.util.text import clean_name, quoted, scrub
 
 Key = tuple[str, str]  # A record's kind and name.
-Content = str | FleetCircuit | StoredRule | None
+Content = str | FleetCircuit | StoredRule | Document | None
 
 OPERATORS_KINDS = (SETTINGS, RULE, ORDER)  # The records that only operators change.
 AWAY_SECONDS = 30.0  # After this long without a read, a circuit known as open may have closed.
@@ -43,10 +45,12 @@ class RecordCache:
         self.declarations: dict[str, ByService] = {}
         self.rules: dict[str, StoredRule] = {}
         self.orders: dict[str, Order] = {}
+        self.documents: dict[Key, Document] = {}
         self.damaged: dict[Key, str] = {}
         self.offset = self.clock.time() - self.clock.monotonic()  # Until the store has answered.
         self.pulled_at = -inf
         self.changes = 0  # Grows whenever an operator's record changes.
+        self.document_changes = 0
         self._now = self.clock.monotonic
         self._circuits: dict[str, FleetCircuit] = {}
         self._records: dict[Key, Record] = {}
@@ -55,12 +59,13 @@ class RecordCache:
         self._copied: set[Key] = set()  # From the local copy, since the last read.
         self._recalled: set[Key] = set()  # Of those, the ones that the store will overrule.
         # Each tells whether it took the record, or knows a newer one.
-        self._appliers = {
+        self._appliers: dict[str, Callable[[str, str | None], bool]] = {
             BREAKER: self._apply_declarations,
             SETTINGS: self._apply_settings,
             CIRCUIT: self._apply_circuit,
             RULE: self._apply_rule,
             ORDER: self._apply_order,
+            **{kind: partial(self._apply_document, kind) for kind in DOCUMENT_KINDS},
         }
 
     def circuit(self, name: str) -> FleetCircuit:
@@ -76,9 +81,8 @@ class RecordCache:
 
     def damaged_names(self) -> list[str]:
         """Return the breakers with a damaged record, unless the name itself is the damage."""
-        return [
-            name for kind, name in self.damaged if kind not in (RULE, ORDER) and _is_clean(name)
-        ]
+        kinds = (BREAKER, SETTINGS, CIRCUIT)
+        return [name for kind, name in self.damaged if kind in kinds and _is_clean(name)]
 
     def _follow_clock_step(self, step: float) -> None:
         """Let a timed switch end when new workers think it does, and never later than was meant."""
@@ -134,6 +138,8 @@ class RecordCache:
     def _known(self, kind: str, name: str) -> Content:
         if kind == SETTINGS:
             return json.dumps(self.settings[name].stored)
+        if kind in DOCUMENT_KINDS:
+            return self.documents[kind, name]
         if kind == ORDER:
             return self.orders[name].write()
         return self.rules[name] if kind == RULE else self._circuits[name]
@@ -143,6 +149,8 @@ class RecordCache:
             return record._replace(data=new.write(self.offset), expires=new.expires + self.offset)
         if isinstance(new, StoredRule):
             return record._replace(data=json.dumps(new.stored), expires=new.expires)
+        if isinstance(new, Document):
+            return record._replace(data=new.write(), expires=new.expires)
         return record._replace(data=new)
 
     def _of_kind(self, kind: str) -> dict[str, Any]:
@@ -210,7 +218,10 @@ class RecordCache:
 
     def _changed(self, kind: str, name: str) -> None:
         self.changes += kind in OPERATORS_KINDS
-        self.on_change(kind, name)
+        if kind in DOCUMENT_KINDS:
+            self.document_changes += 1
+        else:
+            self.on_change(kind, name)
 
     def _apply_declarations(self, name: str, data: str | None) -> bool:
         if data is None:
@@ -254,6 +265,18 @@ class RecordCache:
         if rule:
             self.rules[id] = rule
         return True
+
+    def _apply_document(self, kind: str, name: str, data: str | None) -> bool:
+        found, known = NO_DOCUMENT, self.documents.pop((kind, name), NO_DOCUMENT)
+        with suppress(ValueError):  # A damaged one counts as lost.
+            found = found if data is None else Document.read(data)
+        # While this worker was away, a newer one may have come and been pruned.
+        now = self._now()
+        is_current = now - self.pulled_at <= AWAY_SECONDS and now + self.offset + 60 < known.expires
+        newest = known if is_current and found.timestamp < known.timestamp else found
+        if newest is not NO_DOCUMENT:
+            self.documents[kind, name] = newest
+        return newest is found
 
     def _apply_circuit(self, name: str, data: str | None) -> bool:
         now, known = self._now(), self._circuits.get(name, NO_FLEET)

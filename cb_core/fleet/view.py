@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import inf
 
 from cb_core.fleet import records
+from cb_core.fleet.documents import DOCUMENT_KINDS
 from cb_core.fleet.record_cache import AWAY_SECONDS, CLOCK_STEP, Content, Key, RecordCache
 from cb_core.fleet.records import BREAKER, CIRCUIT, ORDER, RULE, SETTINGS
 from cb_core.stores.base import Changes, JournalEntry, Record, Revision
@@ -12,7 +13,8 @@ from cb_core.util.logs import log
 from cb_core.util.process import chance
 
 MOST_KEYS = 200  # That are asked for by name at once.
-_URGENT_KINDS = (SETTINGS, RULE, ORDER, CIRCUIT)  # A call may depend on these.
+# A call may depend on the first four. A short-lived process may have to write the rest.
+_URGENT_KINDS = (SETTINGS, RULE, ORDER, CIRCUIT, *DOCUMENT_KINDS)
 _RELOAD_SECONDS = 3600.0  # Pruning tells no reader, so a full read finds what is gone.
 _RECHECK_SECONDS = 5.0  # Nor does an edit by hand, so the switches in force are read again.
 

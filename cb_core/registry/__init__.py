@@ -5,10 +5,11 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cb_core.config.declaration import Declaration, read_layer, read_layers
 from cb_core.config.mistyped import mistyped_settings
+from cb_core.errors import ConfigError
 from cb_core.registry.base import BaseRegistry, all_base_registries, configuring
 from cb_core.runtime.worker import Worker
 from cb_core.stores import Store, open_store
@@ -21,9 +22,17 @@ from cb_core.util.text import clean_name, clean_note
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster
 
+    from cb_core.incidents.receivers import Receivers
+
 
 # While a test has put one here, registries in memory that have no clock of their own get the last.
 stand_in_clocks: list[Clock] = []
+
+
+class UncheckedUrls(NamedTuple):
+    """For a registry that a call makes: it must not wait for Apprise, or fail for a wrong URL."""
+
+    urls: object
 
 
 class Registry(BaseRegistry):
@@ -46,6 +55,8 @@ class Registry(BaseRegistry):
         sync_interval: float | str = 0.5,
         max_store_wait: float | str = 0.25,
         max_breakers: int | str = 1000,
+        notify: Sequence[str] | str | None = None,
+        dashboard_url: str | None = None,
     ) -> None:
         super().__init__()
         self._arguments: dict[str, Any] = {
@@ -60,6 +71,8 @@ class Registry(BaseRegistry):
             "max_store_wait": max_store_wait,
             "max_breakers": max_breakers,
         }
+        # Not among the arguments, which a pickle carries: the URLs are secrets.
+        self._receivers = _read_receivers(notify, dashboard_url)
         self._own = self._new_worker(store, park_store)
         self._own.table.overrides.append(self._overrides)
         self._names_in_settings = dict.fromkeys(
@@ -100,6 +113,7 @@ class Registry(BaseRegistry):
                 "max_store_wait", given["max_store_wait"], partial(values.duration, zero=True)
             ),
             max_breakers=values.read("max_breakers", given["max_breakers"], values.count),
+            receivers=self._receivers,
         )
 
     def _renew(self, switches: Sequence[Record] = ()) -> None:
@@ -154,6 +168,25 @@ class Registry(BaseRegistry):
             for store in stores
         )
         return partial(Registry, **self._arguments) if by_url else None
+
+
+def _read_receivers(notify: object, dashboard_url: object) -> "Receivers | None":
+    address = "" if dashboard_url is None else str(dashboard_url).strip()
+    if address and not re.fullmatch(r"(?i)https?://[^\s/?#@<>]+(/[^\s?#<>]*)?", address):
+        raise ConfigError(
+            "Invalid dashboard_url: expected the address of the dashboard's overview, with no "
+            "password or query, such as https://shop.example/admin/cb_django/circuitbreaker/."
+        )
+    urls = notify.urls if isinstance(notify, UncheckedUrls) else notify
+    if not urls:
+        return None
+    from cb_core.clients.request import sending
+    from cb_core.incidents.receivers import read_receivers
+
+    receivers = read_receivers(urls, address and address.rstrip("/") + "/", sending)
+    for receiver in receivers.all if receivers and urls is notify else ():
+        receiver.check()
+    return receivers
 
 
 def all_registries() -> list[Registry]:

@@ -21,6 +21,8 @@ SETTINGS = (
     "SYNC_INTERVAL",
     "MAX_STORE_WAIT",
     "MAX_BREAKERS",
+    "NOTIFY",
+    "DASHBOARD_URL",
 )
 
 

@@ -10,6 +10,7 @@ from cb_core.fleet.publisher import Publisher
 from cb_core.fleet.rounds import Stage
 from cb_core.fleet.view import View
 from cb_core.history.recorder import Recorder
+from cb_core.incidents.monitor import Monitor
 from cb_core.runtime.state_table import StateTable
 from cb_core.supervision.supervisor import Supervisor
 
@@ -30,6 +31,7 @@ class SyncTasks:
     supervisor: Supervisor
     recorder: Recorder
     announcer: Announcer
+    incidents: Monitor
 
     def renew(self) -> bool:
         return self.table.renew_fast_paths()
@@ -54,6 +56,7 @@ class SyncTasks:
         if stage is not Stage.FLUSH:
             self.recorder.send_and_fold(leaving=stage >= Stage.OUTCOMES)
         self.publisher.prune(stage)
+        self.incidents.run(stage)
         if stage is Stage.OUTCOMES and self.announcer.is_busy:
             self.announcer.finish(_ANNOUNCING_SECONDS)
 

@@ -2,24 +2,29 @@
 
 import atexit
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from cb_core.circuit.machine import State
 from cb_core.config.declaration import Layer
+from cb_core.events import Event, IncidentStarted, StateChanged
 from cb_core.events.listeners import Listeners
 from cb_core.fleet.announcer import Announcer
 from cb_core.fleet.circuit_writer import CircuitWriter
 from cb_core.fleet.coordinator import Coordinator
 from cb_core.fleet.local_copy import LocalCopy
 from cb_core.fleet.probes import Probes
-from cb_core.fleet.publisher import Publisher
-from cb_core.fleet.records import Settings
+from cb_core.fleet.publisher import Publisher, Source
+from cb_core.fleet.record_cache import OPERATORS_KINDS
+from cb_core.fleet.records import CIRCUIT, Settings, WorkerReport
 from cb_core.fleet.sync import Sync
 from cb_core.fleet.view import View
 from cb_core.history import intervals
 from cb_core.history.recorder import Recorder
+from cb_core.incidents.context import IncidentContext
+from cb_core.incidents.monitor import Monitor
 from cb_core.parking.park_queue import ParkQueue
 from cb_core.runtime import deadlines
 from cb_core.runtime.context import WorkerContext
@@ -29,11 +34,12 @@ from cb_core.runtime.state_table import StateTable
 from cb_core.runtime.sync_tasks import SyncTasks
 from cb_core.stores import MemoryStore, Store
 from cb_core.supervision.supervisor import Supervisor
-from cb_core.util.clock import Clock
+from cb_core.util.clock import Clock, SystemClock
 from cb_core.util.logs import Warnings
 from cb_core.util.process import new_id, per_process_lock
 
 if TYPE_CHECKING:
+    from cb_core.incidents.receivers import Receivers
     from cb_core.runtime.status_reader import StatusReader
 
 _workers: WeakSet["Worker"] = WeakSet()
@@ -64,6 +70,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_the_parents_calls)
 
 
+class _ObservedPublisher(Publisher):
+    on_report: Callable[[WorkerReport, int], None]
+
+    def report(self, source: Source) -> WorkerReport:
+        report = super().report(source)
+        self.on_report(report, source.activity())
+        return report
+
+
 class Worker:
     table: StateTable
     publisher: Publisher
@@ -82,6 +97,7 @@ class Worker:
         sync_interval: float,
         max_store_wait: float,
         max_breakers: int,
+        receivers: "Receivers | None" = None,
     ) -> None:
         self.store = store
         self.clock = clock
@@ -104,7 +120,7 @@ class Worker:
             clock,
             locked,
             sync_interval,
-            lambda *key: self.table.on_change(*key),
+            self._on_change,
             self.states,
         )
         self.sync = sync = Sync(store, now, locked, sync_interval, max_store_wait)
@@ -121,14 +137,33 @@ class Worker:
         )
         coordinator = Coordinator(writer, sync_interval, sync.wake_at)
         self._probes = Probes(writer, sync, host, lambda name: self.table.would_probe(name))
-        self.publisher = Publisher(store, view, now, self.states, coordinator, host, service)
+        self.incidents = Monitor(
+            IncidentContext(
+                store,
+                view,
+                sync,
+                self.recorder,
+                self.states,
+                lambda name, parent: self.table.settings(name, parent),
+                now,
+                self._announce_incident,
+            ),
+            receivers,
+            # An alarm goes by the real clock.
+            lambda: (
+                isinstance(clock, SystemClock)
+                and bool(store.blocking or receivers or not listeners.is_empty)
+            ),
+        )
+        publisher = _ObservedPublisher(store, view, now, self.states, coordinator, host, service)
+        self.publisher, publisher.on_report = publisher, self.incidents.note_report
         self.context = context = WorkerContext(
             now=now,
             locked=locked,
             defaults=defaults,
             sync=sync,
             listeners=listeners,
-            journal=self.publisher.note,
+            journal=self._on_transition,
             probes=self._probes if store.shared else None,
             clock=clock,
             warnings=Warnings(),
@@ -151,11 +186,31 @@ class Worker:
             self.supervisor,
             self.recorder,
             self.announcer,
+            self.incidents,
         )
         for name in layers:
             if "*" not in name:
                 table.declare(name)
         _workers.add(self)
+
+    def _on_change(self, kind: str, name: str) -> None:
+        self.table.on_change(kind, name)
+        if kind == CIRCUIT:
+            self.incidents.note_fleet_circuit(name)
+        elif kind in OPERATORS_KINDS:
+            self.incidents.note_switch()
+
+    def _on_transition(self, change: StateChanged) -> None:
+        self.publisher.note(change)
+        self.incidents.note_transition(change.name)
+        if change.old is State.CLOSED and not self.store.blocking:
+            self.listeners.expect_opening(change.name)
+
+    def _announce_incident(self, event: Event) -> None:
+        """With a memory store, a start follows its opening on the caller's thread."""
+        is_held = isinstance(event, IncidentStarted) and self.listeners.hold(event)
+        if not (is_held or self.listeners.is_empty):
+            self.announcer.put(event)
 
     @cached_property
     def statuses(self) -> "StatusReader":
@@ -185,9 +240,14 @@ class Worker:
         self.supervisor.close()
         if self.sync.is_running:
             self.close()
+        elif not self.store.blocking:
+            self.incidents.deliver()
+        self.incidents.stop()
 
     def close(self) -> None:
+        self.incidents.deliver()
         self.sync.close()
+        self.incidents.stop()
         if self.park_queue.origin is not self.store:
             self.park_queue.origin.close()
         self.announcer.finish()

@@ -293,11 +293,11 @@ def test_listeners_may_read_the_status_and_may_raise(breakers, caplog):
     breakers.subscribe(lambda _: 1 / 0)
     listener = breakers.subscribe(lambda _: states.append(state(breaker)))
     fail(breaker)
-    assert states == ["open", "open"]
+    assert states == ["open"] * 3  # The failure, the opening and the incident.
     assert "A listener of breaker 'a' raised ZeroDivisionError" in caplog.text
     breakers.unsubscribe(listener)
     rejection(breaker)
-    assert len(states) == 2
+    assert len(states) == 3
 
 
 def test_a_listener_that_is_refused_does_not_hear_of_it(breakers, events):

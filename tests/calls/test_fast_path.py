@@ -139,7 +139,8 @@ def test_a_slow_block_on_the_fast_path_counts_as_slow_and_opens_the_circuit_at_o
         permits.append(bool(permit.fast_path))
     assert permits[1:] == [True] * 5
     # Before the status is read, since that would count what the fast path had left uncounted.
-    assert [event.new for event in events] == ["open"]
+    opening, incident = events
+    assert (opening.new, incident.cause) == ("open", opening.reason)
     assert breaker.status().slow_calls == 3
 
 

@@ -72,7 +72,7 @@ def test_tuning_reaches_existing_decorators_and_keeps_state_and_listeners(breake
             breakers.control.tune("a", failure_threshold="3")
         with pytest.raises(Down):
             call()
-    assert events[-1].new == "open"
+    assert events[-2].new == "open"  # The incident's start follows it.
 
 
 def test_untune_gives_fields_back(breakers):

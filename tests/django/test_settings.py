@@ -120,7 +120,8 @@ def test_every_event_is_a_signal_and_a_broken_receiver_hurts_no_call(breakers, c
         for name in signals.__all__:
             getattr(signals, name).disconnect(broken)
             getattr(signals, name).disconnect(receive)
-    kinds = ["CallFailed", "StateChanged", "CallRejected", "FallbackUsed", "SettingsChanged"]
+    kinds = ["CallFailed", "StateChanged", "IncidentStarted"]
+    kinds += ["CallRejected", "FallbackUsed", "SettingsChanged"]
     assert [sender.__name__ for sender, _ in seen] == kinds
     assert dict(seen)[StateChanged].new == "open"
     assert "a bug in a receiver" in caplog.text

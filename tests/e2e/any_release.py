@@ -54,6 +54,10 @@ def has_tripped(name):
     return any(entry.action == "open" and entry.details["fleet"] for entry in history)
 
 
+def causes(name):
+    return [incident.cause for incident in breakers.control.incidents(name)]
+
+
 for line in sys.stdin:
     function, arguments, options = json.loads(line)
     print(json.dumps(globals()[function](*arguments, **options)), flush=True)

@@ -75,3 +75,13 @@ def test_each_obeys_the_others_trip(pair, name):
     eventually(lambda: "5 failures in a row" in other("call", name))
     other("switch", "reset", name)
     eventually(lambda: one("call", name) == "ran")
+
+
+def test_an_old_workers_trip_is_an_incident_for_a_new_one(workers, name):
+    old, new = workers["old"], workers["new"]
+    assert new("threshold", name)
+    eventually(lambda: old("call", name, fails=True) != "ran")
+    eventually(lambda: new("causes", name))
+    old("switch", "reset", name)  # It reads past the incident's record.
+    eventually(lambda: old("call", name) == "ran")
+    assert len(new("causes", name)) == 1

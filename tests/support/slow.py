@@ -15,6 +15,8 @@ PREFIXES = (
     "tests/guards/test_timeouts.py::test_ten_thousand_timeouts",
     "tests/django/test_projects.py::test_on_sqlite_no_transaction_of_the_projects",
     "tests/fleet/test_simulation.py",
+    "tests/incidents/test_flapping.py",
+    "tests/incidents/test_processes.py",
     "tests/recipes/test_celery.py::test_a_refused_task_comes_back",
     "tests/recipes/test_celery.py::test_a_child_that_ends",
     "tests/stores/test_parking.py::test_a_full_redis",

@@ -1,0 +1,1 @@
+"""Turn a breaker's openings into incidents, and tell people of each one once."""

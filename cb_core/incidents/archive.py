@@ -1,0 +1,98 @@
+"""Keep ended incidents, each with its calls, for longer than the history keeps single minutes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cb_core.circuit.window import Counts, added
+from cb_core.history.availability import Period
+from cb_core.history.layout import DAYS, TIERS, Totals, read_page
+from cb_core.incidents.record import IncidentRecord
+from cb_core.stores import json_fields
+from cb_core.stores.base import Page, Store
+
+_LEAD_SECONDS = 10.0  # The failures that open a circuit come just before the incident starts.
+_MARGIN_STEPS = 5  # A chart shows this many before an incident and after it.
+
+
+class Series(NamedTuple):
+    """One breaker's calls in each step of a period."""
+
+    period: Period
+    totals: Sequence[Totals]
+
+    def during(self, incident: IncidentRecord, now: float) -> Counts:
+        """Add up the whole steps that the incident touches."""
+        tier = self.period.tier
+        first = tier.number(incident.started - _LEAD_SECONDS)
+        last = tier.number(incident.ended or now)
+        steps = zip(self.period.numbers, self.totals, strict=True)
+        return added(totals.counts for number, totals in steps if first <= number <= last)
+
+
+class Archived(NamedTuple):
+    incident: IncidentRecord
+    series: Series
+
+    def page(self) -> Page:
+        period, day = self.series.period, DAYS.number(self.incident.started)
+        fields = {
+            "incident": self.incident._asdict(),
+            "step": period.tier.step,
+            "first": period.numbers.start,
+            "totals": [totals.write() for totals in self.series.totals],
+        }
+        return Page(_partition(day), self.incident.id, json_fields.dump(fields), DAYS.expires(day))
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> "Archived | None":
+        if not fields:
+            return None
+        tier = next((each for each in TIERS if each.step == fields.get("step")), None)
+        rows = json_fields.get(fields, "totals", list, [])
+        first = int(json_fields.number(fields, "first", 0))
+        if not (tier and rows and all(isinstance(row, dict) for row in rows)):
+            raise ValueError("its totals are of the wrong type")
+        incident = IncidentRecord.read(json_fields.get(fields, "incident", dict, {}))
+        if first > tier.number(incident.started):
+            raise ValueError("its totals begin after it")
+        period = Period(tier, range(first, first + len(rows)))
+        return cls(incident, Series(period, list(map(Totals.read, rows))))
+
+
+def archived(store: Store, now: float) -> list[Archived]:
+    days = range(DAYS.number(now) - DAYS.steps_kept, DAYS.number(now) + 1)
+    pages = store.pages([_partition(day) for day in days])
+    return [found for page in pages if (found := read_page(page, Archived.read))]
+
+
+def period_around(incident: IncidentRecord, now: float) -> Period:
+    """Choose the finest steps in which the history still has all of it."""
+    for tier in TIERS:
+        oldest = tier.number(now) - tier.steps_kept
+        first = tier.number(min(incident.started, now) - _LEAD_SECONDS)
+        if first >= oldest:
+            break
+    last = min(tier.number(incident.ended or now) + _MARGIN_STEPS, tier.number(now))
+    first = max(first - _MARGIN_STEPS, oldest)
+    return Period(tier, range(first, max(first, last) + 1))
+
+
+def from_history(
+    store: Store, incidents: Sequence[IncidentRecord], now: float
+) -> dict[str, Series]:
+    """Return the calls around each incident, by its id."""
+    periods = {incident.id: period_around(incident, now) for incident in incidents}
+    partitions = sorted({key for period in periods.values() for key in period.partitions})
+    names = sorted({incident.name for incident in incidents})
+    pages = {page[:2]: page for page in store.pages(partitions, names)} if names else {}
+
+    def series(name: str, period: Period) -> Series:
+        found = (pages.get((key, name)) for key in period.partitions)
+        return Series(period, [read_page(page, Totals.read) for page in found])
+
+    return {incident.id: series(incident.name, periods[incident.id]) for incident in incidents}
+
+
+def _partition(day: int) -> str:
+    """A day's pages expire together, so any release's pruning deletes them."""
+    return f"incidents:{day}"

@@ -1,0 +1,131 @@
+"""The words of notifications."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cb_core.fleet.records import HistoryEntry
+from cb_core.incidents.outbox import ENDED, STARTED, SWITCHED, Notice
+from cb_core.incidents.record import NO_CALLS, OVERRIDDEN, RECOVERED, IncidentRecord
+from cb_core.stores.json_fields import utc
+from cb_core.util import values
+
+OUTCOMES = {
+    RECOVERED: "Calls are no longer refused.",
+    OVERRIDDEN: "An operator let every call through, so the dependency may still be failing.",
+    NO_CALLS: "Calls stopped before the circuit closed, so the dependency may still be down.",
+}
+# The operators' actions that change what a call meets.
+SWITCHES = {
+    "force_open": "forced open",
+    "force_close": "forced closed",
+    "shadow": "put in shadow mode",
+    "release": "released",
+    "reset": "reset",
+    "remove": "removed",
+    "shed": "began shedding calls to",
+    "reshed": "changed a rule that sheds calls to",
+    "unshed": "stopped shedding calls to",
+    "stop": "stopped the component",
+    "restart": "restarted the component",
+    "inject": "injected a fault into",
+    "uninject": "ended the injected fault in",
+}
+_NAMES_IN_TITLE = 3
+_NAMES_IN_BODY = 50
+_DETAILS = 5  # Notices that a message gives in full.
+# Chat services read <!channel>, <@user>, @everyone and [label](link) in any text.
+_HARMLESS = str.maketrans(
+    {
+        "<": "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}",
+        ">": "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}",
+        "@": "@\N{ZERO WIDTH SPACE}",
+        "&": "&\N{ZERO WIDTH SPACE}",  # Apprise takes &lt; and &gt; for the signs themselves.
+    }
+)
+
+
+class Message(NamedTuple):
+    title: str
+    body: str
+    level: str  # One of Apprise's: info, success, warning or failure.
+
+
+def started(incident: IncidentRecord) -> Notice:
+    since = f"{utc(incident.started):%Y-%m-%d %H:%M:%S} UTC"
+    text = f"{incident.name} began refusing calls at {since}: {incident.cause}."
+    text += f" Last error: {incident.last_error}" if incident.last_error else ""
+    return _about(incident, STARTED, text)
+
+
+def ended(incident: IncidentRecord) -> Notice:
+    text = (
+        f"{incident.name}: it ended at {utc(incident.ended):%Y-%m-%d %H:%M:%S} UTC, after "
+        f"{duration(incident.ended - incident.started)}. {OUTCOMES.get(incident.outcome, '')}"
+    )
+    if incident.failed or incident.refused:
+        text += (
+            f" Calls: {incident.failed:,} failed, {incident.refused:,} refused, "
+            f"{incident.fallbacks:,} answered by a fallback."
+        )
+    return _about(incident, ENDED, f"{text} Cause: {incident.cause}.")
+
+
+def _about(incident: IncidentRecord, kind: str, text: str) -> Notice:
+    text = f"Injected fault: {text}" if incident.injected else text
+    id = f"{incident.id}:{kind}"
+    return Notice(id, kind, incident.name, text, incident.id, incident.injected)
+
+
+def switched(entries: Sequence[HistoryEntry]) -> Notice:
+    """Describe one action, which has an entry for each of its breakers."""
+    first = entries[0]
+    patterns = first.details.get("breakers")
+    given = map(str, patterns) if isinstance(patterns, list) else (each.name for each in entries)
+    names = sorted(given)
+    text = f"{first.actor} {SWITCHES[first.action]} {_some(names, _NAMES_IN_BODY)}"
+    seconds = first.details.get("duration")
+    if isinstance(seconds, int | float) and 0 < seconds <= values.YEAR:
+        text += f" for {duration(seconds)}"
+    text += f" at {first.at:%Y-%m-%d %H:%M:%S} UTC."
+    text += f" Reason: {first.reason}" if first.reason else ""
+    id = f"{first.at.timestamp():.6f}:{first.action}"
+    return Notice(id, SWITCHED, _some(names, _NAMES_IN_TITLE), text)
+
+
+def combined(notices: Sequence[Notice], dashboard_url: str) -> Message:
+    """Make one message of notices of one kind."""
+    first, names = notices[0], sorted({notice.name for notice in notices})
+    lines = [notice.text for notice in notices[:_DETAILS]]
+    if rest := notices[_DETAILS:]:
+        lines.append(f"Also: {_some(sorted({notice.name for notice in rest}), _NAMES_IN_BODY)}.")
+    if first.kind == SWITCHED:
+        title, level, path = "Switched by an operator", "warning", ""
+    else:
+        subject = "Incident" if len(notices) == 1 else f"{len(notices)} incidents"
+        is_injected = all(notice.injected for notice in notices)
+        title = f"{subject} {first.kind}{' (injected fault)' if is_injected else ''}"
+        level = "failure" if first.kind == STARTED else "success"
+        path = f"incidents/?id={first.incident}" if len(notices) == 1 else "incidents/"
+    link = [dashboard_url + path] if dashboard_url else []
+    title = _as_text(f"{title}: {_some(names, _NAMES_IN_TITLE)}")
+    return Message(title, "\n".join([*map(_as_text, lines), *link]), level)
+
+
+def for_a_test(dashboard_url: str) -> Message:
+    text = "This is a test, and nothing is wrong. Incidents and operators' switches arrive here."
+    return Message("Test from Breakerboard", f"{text}\n{dashboard_url}".strip(), "info")
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    parts = zip((*divmod(minutes, 60), rest), ("h", "min", "s"), strict=True)
+    return " ".join(f"{count} {unit}" for count, unit in parts if count) or "under 1 s"
+
+
+def _some(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def _as_text(text: str) -> str:
+    return text.translate(_HARMLESS).replace("](", "]\N{ZERO WIDTH SPACE}(")

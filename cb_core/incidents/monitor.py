@@ -1,0 +1,148 @@
+"""A worker's part in incidents. It loads the rest only when there is trouble or news."""
+
+from collections.abc import Callable
+from math import inf
+from typing import TYPE_CHECKING
+
+from cb_core.circuit.machine import State
+from cb_core.fleet.records import WorkerReport
+from cb_core.fleet.rounds import Stage
+from cb_core.incidents.context import Breaker, IncidentContext, OwnCircuit
+from cb_core.util.process import PerProcess
+
+if TYPE_CHECKING:
+    from cb_core.incidents.alarm import Alarm
+    from cb_core.incidents.notifier import Notifier
+    from cb_core.incidents.receivers import Receivers
+    from cb_core.incidents.tracker import Tracker
+
+
+class _ProcessState:
+    def __init__(self) -> None:
+        self.troubled: set[str] = set()  # Breakers that may have begun an incident.
+        self.moved: set[str] = set()  # Those whose own circuit has, since their last report.
+        self.own: dict[str, OwnCircuit] = {}
+        self.seen = (0, 0)  # The view's counts of changes, as of the last look.
+        self.is_busy = False  # An incident has not ended, or a message is not delivered.
+        self.tracker: Tracker | None = None
+        self.notifier: Notifier | None = None
+        self.alarm: Alarm | None = None
+
+
+class Monitor:
+    def __init__(
+        self,
+        context: IncidentContext,
+        receivers: "Receivers | None",
+        may_wake: Callable[[], bool],  # Tells whether an incident's end is worth a thread.
+    ) -> None:
+        self.receivers = receivers
+        self._context = context
+        self._may_wake = may_wake
+        self._process = PerProcess(_ProcessState)
+
+    # Under the lock.
+
+    def note_fleet_circuit(self, name: str) -> None:
+        if name in self._context.breakers and not self._context.view.circuit(name).is_closed:
+            self._process.get().troubled.add(name)
+
+    def note_transition(self, name: str) -> None:
+        self._process.get().moved.add(name)
+
+    def note_switch(self) -> None:
+        if self.receivers and not self._context.store.blocking:
+            self._set_alarm(self._process.get(), 0)
+
+    # On any thread.
+
+    def note_report(self, report: WorkerReport, activity: int) -> None:
+        process, name = self._process.get(), report.name
+        is_refusing = report.state is not State.CLOSED or report.admitted < 1
+        if not (is_refusing or name in process.own):
+            return
+        with self._context.view.locked():
+            own = process.own.get(name, OwnCircuit(report, 0, -inf, ""))
+            # A limit refuses nobody while there are no calls.
+            if report.admitted < 1 and activity != own.activity:
+                own = own._replace(limited=report.at, reason=report.limit_reason)
+            process.own[name] = own._replace(report=report, activity=activity)
+            process.troubled.add(name)
+
+    # In the sync's rounds.
+
+    def run(self, stage: Stage) -> None:
+        process, view = self._process.get(), self._context.view
+        seen = (view.document_changes, view.changes if self.receivers else 0)
+        if not (process.is_busy or process.troubled or process.moved or seen != process.seen):
+            return
+        process.is_busy, process.seen = True, seen
+        due = self._track(process)
+        if notifier := self._notifier(process):
+            assert process.tracker
+            due = min(due, notifier.run(process.tracker.incidents, sends=stage is Stage.ROUTINE))
+        ongoing = process.tracker and not all(i.ended for i in process.tracker.incidents.values())
+        process.is_busy = due < inf or bool(ongoing)
+        # No round is coming if the sync thread is about to end, or if there is none.
+        if stage >= Stage.LEAVING or not self._context.store.blocking:
+            self._set_alarm(process, due - self._context.store_time())
+
+    def _track(self, process: _ProcessState) -> float:
+        """Return when to look again, on the store's clock."""
+        context = self._context
+        if process.tracker is None:
+            from cb_core.incidents.tracker import Tracker
+
+            process.tracker = Tracker(context)
+        with context.view.locked():
+            moved: list[Breaker | None] = [context.breakers.get(name) for name in process.moved]
+            process.moved = set()
+            for breaker in filter(None, moved):
+                self.note_report(breaker.report(), breaker.activity())
+            troubled, process.troubled, own = process.troubled, set(), dict(process.own)
+        due = None
+        try:
+            due = process.tracker.run(troubled, own)
+        finally:
+            with context.view.locked():
+                if due is None:
+                    process.troubled |= troubled
+                else:
+                    self._forget(process, own)
+        return context.store_time() if due is None else due
+
+    def _forget(self, process: _ProcessState, taken: dict[str, OwnCircuit]) -> None:
+        """Drop the reports that the tracker has taken in, and that show nothing wrong."""
+        for name, own in taken.items():
+            is_well = own.report.state is State.CLOSED and own.report.admitted == 1
+            if process.own.get(name) is own and (is_well or name not in self._context.breakers):
+                del process.own[name]
+
+    def _notifier(self, process: _ProcessState) -> "Notifier | None":
+        if self.receivers and process.notifier is None:
+            from cb_core.incidents.notifier import Notifier
+
+            process.notifier = Notifier(self._context, self.receivers)
+        return process.notifier
+
+    def _set_alarm(self, process: _ProcessState, seconds: float) -> None:
+        if process.alarm is None and seconds < inf and self._may_wake():
+            from cb_core.incidents.alarm import Alarm
+
+            process.alarm = Alarm(self._context.sync.hurry)
+        if process.alarm:
+            process.alarm.set(seconds)
+
+    # When the worker closes.
+
+    def deliver(self) -> None:
+        """Give the messages that are waiting a few seconds to go out."""
+        process, view = self._process.get(), self._context.view
+        if self.receivers and (process.is_busy or view.changes != process.seen[1]):
+            notifier = self._notifier(process)
+            assert notifier
+            notifier.finish()
+
+    def stop(self) -> None:
+        if alarm := self._process.get().alarm:
+            alarm.set(inf)

@@ -1,0 +1,237 @@
+"""Queue notices in the store, and send them on threads of their own.
+
+Each receiver has an outbox, so one that is down holds up no other. A worker takes its lease, sends
+one message, and then deletes the notices. If it dies, the lease runs out and another sends them.
+"""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from math import inf
+
+from cb_core.errors import StoreError
+from cb_core.fleet.documents import NO_DOCUMENT, OUTBOX
+from cb_core.fleet.records import HistoryEntry
+from cb_core.history.layout import DAY
+from cb_core.incidents import messages
+from cb_core.incidents.context import IncidentContext
+from cb_core.incidents.outbox import STARTED, Notice, Outbox
+from cb_core.incidents.receivers import Receiver, Receivers
+from cb_core.incidents.record import IncidentRecord, latest_incidents
+from cb_core.stores.base import new_mark
+from cb_core.util.grouping import grouped
+from cb_core.util.logs import log
+from cb_core.util.process import uwsgi_will_fork
+
+GATHER_SECONDS = 3.0  # A message waits until no notice has joined it for this long,
+_LONGEST_GATHER = 15.0  # or for this long in all.
+LEASE_SECONDS = 10.0  # It is renewed while the message is being sent,
+_HUNG_SECONDS = 120.0  # for this long at most.
+_LONGEST_PAUSE = 300.0  # Between tries. The first is 2 s, and each is twice the last.
+_GIVE_UP_SECONDS = 6 * 3600.0
+_NEWS_SECONDS = 600.0  # What happened longer ago than this is not queued.
+_FINISH_SECONDS = 5.0  # How long `close` waits for receivers.
+# A process that is younger than this may be a job, which would end in the middle of sending.
+_YOUNG_SECONDS = 1.0
+_MOST_WAITING = 1000
+_JOURNAL_ENTRIES = 1000
+_KEEP = 30 * DAY
+
+
+class Attempt:
+    """One try at sending one message."""
+
+    def __init__(self, receiver: Receiver, notices: Sequence[Notice], now: float) -> None:
+        self.receiver, self.notices, self.began = receiver, notices, now
+        self.lease = new_mark()
+        self.thread: threading.Thread | None = None
+        self.is_started = self.is_done = False
+        self.problem: str | None = None
+
+
+class Notifier:
+    """Runs in the rounds of one process's sync, and never waits for a receiver there."""
+
+    def __init__(self, context: IncidentContext, receivers: Receivers) -> None:
+        self._context, self._view, self._receivers = context, context.view, receivers
+        self._attempts: dict[Receiver, Attempt] = {}
+        self._switches: list[Notice] = []
+        self._switches_as_of = 0
+        self._began = context.now()
+        self._is_closing = False
+
+    def run(self, incidents: Mapping[str, IncidentRecord], *, sends: bool) -> float:
+        """Return when to run again, on the store's clock."""
+        self._read_switches()
+        sends = sends and not uwsgi_will_fork()
+        return min(self._serve(receiver, incidents, sends) for receiver in self._receivers.all)
+
+    def finish(self) -> None:
+        """Send what is waiting now, since a command that made a switch is about to end."""
+        sync, deadline = self._context.sync, time.monotonic() + _FINISH_SECONDS
+
+        def step(sends: bool) -> list[Attempt]:
+            self.run(latest_incidents(self._view), sends=sends)
+            return list(self._attempts.values())
+
+        self._is_closing = True
+        with suppress(StoreError):
+            while not sync.is_cut_off:
+                has_time = time.monotonic() < deadline
+                attempts = sync.run(lambda: step(time.monotonic() < deadline), briefly=True)
+                if not (attempts and has_time):
+                    break
+                for attempt in attempts:
+                    if attempt.thread:
+                        attempt.thread.join(max(0, deadline - time.monotonic()))
+                    elif attempt.is_started and not attempt.is_done:
+                        self._send(attempt)  # Python 3.12 starts no thread once it is exiting.
+        self._is_closing = False
+
+    # What there is to tell.
+
+    def _read_switches(self) -> None:
+        """Go by the journal, since the process that made a switch may have no receivers."""
+        view, since = self._view, self._context.store_time() - _NEWS_SECONDS
+        with view.locked():
+            changes = view.changes
+            if changes == self._switches_as_of:
+                return
+            timestamps = [each.timestamp for each in view.settings.values()]
+            timestamps += [each.timestamp for each in view.rules.values()]
+            timestamps += [each.timestamp for each in view.orders.values()]
+        entries = []
+        if max(timestamps, default=-inf) > since:
+            for stored in self._context.store.journal(None, _JOURNAL_ENTRIES, True):
+                with suppress(ValueError):
+                    entry = HistoryEntry.read(stored)
+                    if entry.action in messages.SWITCHES and stored.at > since:
+                        entries.append(entry)
+        actions = grouped(reversed(entries), lambda entry: f"{entry.at} {entry.action}")
+        self._switches = [
+            messages.switched(same)._replace(queued=same[0].at.timestamp())
+            for same in actions.values()
+        ]
+        self._switches_as_of = changes
+
+    def _with_news(
+        self, outbox: Outbox, incidents: Mapping[str, IncidentRecord], now: float
+    ) -> Outbox:
+        since = now - _NEWS_SECONDS
+        news, current = [], set()
+        for incident in incidents.values():
+            start = f"{incident.id}:{STARTED}"
+            is_unknown = start not in outbox.known
+            if incident.ended and incident.confirmed < since and is_unknown:
+                continue
+            end = [messages.ended(incident)] if incident.ended else []
+            current |= {start, *(notice.id for notice in end)}
+            news += [messages.started(incident), *end] if is_unknown else end
+        news += [notice for notice in self._switches if notice.queued > since]
+        news = [notice._replace(queued=now) for notice in news if notice.id not in outbox.known]
+        if not news:
+            return outbox
+        known = {
+            id: at for id, at in outbox.known.items() if id in current or at > since - _NEWS_SECONDS
+        }
+        return outbox._replace(
+            waiting=(*outbox.waiting, *news)[-_MOST_WAITING:],
+            known=known | {notice.id: now for notice in news},
+        )
+
+    # One receiver's outbox.
+
+    def _serve(
+        self, receiver: Receiver, incidents: Mapping[str, IncidentRecord], sends: bool
+    ) -> float:
+        # Making a key takes a moment, and the rounds of a memory store are on callers' threads.
+        position = str(self._receivers.all.index(receiver))
+        key = (OUTBOX, receiver.key if self._context.store.shared else position)
+        document, now = self._view.documents.get(key, NO_DOCUMENT), self._context.store_time()
+        try:
+            before = Outbox.read(document.content)
+        except ValueError:
+            before = Outbox()  # It is damaged, and the next notice replaces it.
+        outbox, attempt = self._with_news(before, incidents, now), self._attempts.get(receiver)
+        if attempt and not attempt.is_started and outbox.lease != attempt.lease:
+            attempt = None  # Its lease was never written.
+        is_over = attempt is not None and (attempt.is_done or now - attempt.began > _HUNG_SECONDS)
+        if attempt and is_over:
+            outbox = self._after(attempt, outbox, now)
+        elif attempt:
+            if outbox.lease == attempt.lease and outbox.free_at - now < 0.7 * LEASE_SECONDS:
+                outbox = outbox._replace(free_at=now + LEASE_SECONDS)
+        elif sends and now >= self._send_at(outbox, now):
+            attempt = self._attempts[receiver] = Attempt(receiver, outbox.next_message(), now)
+            outbox = outbox._replace(lease=attempt.lease, free_at=now + LEASE_SECONDS)
+
+        written = document.followed_by(outbox.write(), now, _KEEP)
+        if outbox != before and not self._view.write({key: written}):
+            return now
+        if attempt and not is_over:
+            self._start(attempt)
+            return now + 0.3 * LEASE_SECONDS
+        self._attempts.pop(receiver, None)
+        if attempt:
+            _log_outcome(attempt, before, outbox)
+            if self._is_closing:
+                return self._serve(receiver, incidents, sends)
+        return self._send_at(outbox, now)
+
+    def _send_at(self, outbox: Outbox, now: float) -> float:
+        if not outbox.waiting:
+            return inf
+        # A time far ahead was written before the store's clock stepped back.
+        free_at = outbox.free_at if outbox.free_at <= now + _LONGEST_PAUSE + 5 else now
+        if self._is_closing:
+            return free_at
+        queued = [notice.queued for notice in outbox.next_message() if notice.queued < now + 5]
+        gathered = min(max(queued) + GATHER_SECONDS, min(queued) + _LONGEST_GATHER) if queued else 0
+        return max(free_at, gathered, self._began + _YOUNG_SECONDS + self._view.offset)
+
+    def _after(self, attempt: Attempt, outbox: Outbox, now: float) -> Outbox:
+        if attempt.is_done and not attempt.problem:
+            sent = {notice.id for notice in attempt.notices}
+            waiting = tuple(notice for notice in outbox.waiting if notice.id not in sent)
+            failures, free_at = 0, 0.0
+        else:
+            waiting = tuple(each for each in outbox.waiting if now - each.queued < _GIVE_UP_SECONDS)
+            failures = outbox.failures + 1
+            free_at = now + min(2.0 ** min(failures, 20), _LONGEST_PAUSE)
+        outbox = outbox._replace(waiting=waiting)
+        if outbox.lease != attempt.lease:  # Another worker has taken over.
+            return outbox
+        return outbox._replace(lease="", failures=failures, free_at=free_at)
+
+    def _start(self, attempt: Attempt) -> None:
+        if attempt.is_started:
+            return
+        attempt.is_started = True
+        thread = threading.Thread(
+            target=self._send, args=[attempt], name="breakerboard-notifier", daemon=True
+        )
+        try:
+            thread.start()
+            attempt.thread = thread
+        except RuntimeError:
+            if not self._is_closing:
+                attempt.problem, attempt.is_done = "no thread could be started", True
+
+    def _send(self, attempt: Attempt) -> None:
+        message = messages.combined(attempt.notices, self._receivers.dashboard_url)
+        attempt.problem = attempt.receiver.send(message)
+        attempt.is_done = True
+        if not self._is_closing:
+            self._context.sync.hurry()  # Until the store knows, a crash would have it sent again.
+
+
+def _log_outcome(attempt: Attempt, before: Outbox, after: Outbox) -> None:
+    problem = attempt.problem if attempt.is_done else "it does not answer"
+    label = attempt.receiver.label
+    if problem and {each.id for each in before.waiting} - {each.id for each in after.waiting}:
+        log.error("Gave up on a notification to %s after 6 hours: %s.", label, problem)
+    elif problem and not before.failures:
+        log.warning("Cannot send a notification to %s: %s. It will be retried.", label, problem)
+    elif not problem and before.failures:
+        log.info("Can send notifications to %s again.", label)
