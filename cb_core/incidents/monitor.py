@@ -63,8 +63,8 @@ class Monitor:
             return
         with self._context.view.locked():
             own = process.own.get(name, OwnCircuit(report, 0, -inf, ""))
-            # A limit refuses nobody while there are no calls.
-            if report.admitted < 1 and activity != own.activity:
+            # A limit refuses nobody while there are no calls, or while the circuit is open.
+            if report.admitted < 1 and report.state is State.CLOSED and activity != own.activity:
                 own = own._replace(limited=report.at, reason=report.limit_reason)
             process.own[name] = own._replace(report=report, activity=activity)
             process.troubled.add(name)
