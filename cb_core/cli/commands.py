@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from cb_core.circuit import policy
-from cb_core.cli import changes, recovery, tuning
+from cb_core.cli import changes, incidents, recovery, tuning
 from cb_core.cli.invocation import Invocation, Write
 from cb_core.control import wording
 from cb_core.control.exports import as_csv, as_json
@@ -183,4 +183,5 @@ _COMMANDS: dict[str, Callable[[Invocation], None]] = {
     "reshed": _shed,
     "unshed": _unshed,
     **recovery.COMMANDS,
+    **incidents.COMMANDS,
 }

@@ -5,6 +5,7 @@ from argparse import ArgumentParser
 from collections.abc import Callable, Collection
 from typing import NoReturn
 
+from cb_core.cli import incidents
 from cb_core.control import wording
 from cb_core.util.text import hint
 
@@ -57,6 +58,7 @@ def add_commands(parser: ArgumentParser) -> list[ArgumentParser]:
     sub.add_argument("--period", default="30d", help="such as 1h, 1d or 7d (default 30d)")
     sub.add_argument("--until", help="its end, such as 2030-01-31T14:00 in UTC; otherwise now")
     sub.add_argument("--csv", action="store_true", help="print CSV")
+    incidents.add_commands(command)
     command("suggest", "Propose thresholds from the history, with reasons.", "*", changes=False)
     command("export", "Print the operators' tuning as settings to commit.", "*", changes=False)
     command("doctor", "Report what is wrong with the set-up; exit 1 if so.", None, changes=False)

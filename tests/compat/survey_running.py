@@ -27,6 +27,8 @@ list:
 show: pay
 show PATTERN: *
 history:
+incidents:
+test-notification:
 export:
 untune: pay
 release: pay
@@ -154,7 +156,10 @@ def command_output(scratch):
     from tests.support.calls import eventually
 
     def run(*words):
-        with redirect_stdout(io.StringIO()) as out:
+        sent = mock.patch.object(
+            type(control), "send_test_notification", lambda _: {"URL 1": None}, create=True
+        )
+        with sent, redirect_stdout(io.StringIO()) as out:
             assert cli.main(words, breakers) == (words[0] == "doctor"), words
         return out.getvalue()
 
