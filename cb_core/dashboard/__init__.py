@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from cb_core.dashboard import breaker, components, overview, parked, reports, shedding
+from cb_core.dashboard import breaker, components, incidents, overview, parked, reports, shedding
 from cb_core.dashboard.request import DashboardRequest, Forbidden, Html, Redirect, Reply, asset
 from cb_core.errors import StoreError
 
@@ -15,6 +15,7 @@ _VIEWS: dict[str, Callable[..., Reply]] = {
     "shedding": shedding.shedding,
     "parked": parked.parked,
     "components": components.components,
+    "incidents": incidents.incidents,
     "failures": reports.failures,
     "report": reports.report,
     "styles": lambda _: asset("room.css"),

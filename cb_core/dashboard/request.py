@@ -32,6 +32,7 @@ PATHS = {
     "shedding": "shedding/",
     "parked": "parked/",
     "components": "components/",
+    "incidents": "incidents/",
     "failures": "failures/",
     "report": "report/",
     "styles": "assets/room.css",
