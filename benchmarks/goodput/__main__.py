@@ -4,13 +4,14 @@ Arguments: `tuning` for the scenes that the constants were chosen on, `ours` to 
 peers, and the names of incidents to run only those.
 """
 
+import logging
 import sys
 from multiprocessing import Pool
 from statistics import mean
 
 from benchmarks.goodput import simulation
 from benchmarks.goodput.contenders import CONTENDERS, PEERS
-from benchmarks.goodput.scenes import HARDEST, INCIDENTS, REPORTED, TUNING, Scene
+from benchmarks.goodput.scenes import EXTREMES, INCIDENTS, REPORTED, TUNING, Scene
 from benchmarks.goodput.simulation import Result
 
 # For an outage: the least score of the plain breaker, and the most calls that each may send.
@@ -19,6 +20,7 @@ Run = tuple[Scene, str, str]
 
 
 def _run(run: Run) -> Result:
+    logging.disable(logging.CRITICAL)
     return simulation.run(run[0], INCIDENTS[run[1]], run[2])
 
 
@@ -34,7 +36,7 @@ def _misses(name: str, score: dict[str, float], sent: dict[str, float]) -> list[
 
 
 def main(arguments: list[str]) -> int:
-    scenes, hardest = (TUNING, []) if "tuning" in arguments else (REPORTED, HARDEST)
+    scenes, extremes = (TUNING, []) if "tuning" in arguments else (REPORTED, EXTREMES)
     names = [name for name in INCIDENTS if name in arguments] or list(INCIDENTS)
     contenders = [who for who in CONTENDERS if "ours" not in arguments or who not in PEERS]
     results: dict[Run, Result] = {}
@@ -43,7 +45,7 @@ def main(arguments: list[str]) -> int:
     with Pool() as pool:
         for name in names:
             runs = [(scene, name, who) for who in reversed(contenders) for scene in scenes]
-            runs += [(scene, name, "adaptive") for scene in hardest]
+            runs += [(scene, name, "adaptive") for scene in extremes]
             results.update(zip(runs, pool.map(_run, runs, 1), strict=True))
             for processes in sorted({scene.processes for scene in scenes}):
                 alike = [scene for scene in scenes if scene.processes == processes]
@@ -64,11 +66,16 @@ def main(arguments: list[str]) -> int:
                     *(f"MISSED: {text}" for text in missed),
                     flush=True,
                 )
+    for scene in extremes:
+        scores = (f"{name} {results[scene, name, 'adaptive'].score:.0f}" for name in names)
+        print(f"\n{scene}: {', '.join(scores)}")
     print("\nWhere adaptive control does worst:")
     ours = sorted(
-        (result.score, n, str(s)) for (s, n, who), result in results.items() if who == "adaptive"
+        (result.score, n, str(s))
+        for (s, n, who), result in results.items()
+        if who == "adaptive" and s in scenes
     )
-    for worst, name, scene in ours[:12]:
+    for worst, name, scene in ours[:6]:
         print(f"{worst:6.1f}  {INCIDENTS[name].title}: {scene}")
     return bool(misses)
 

@@ -9,7 +9,16 @@ from unittest import mock
 import circuitbreaker
 import interlock
 import purgatory
+from purgatory.domain.model import OpenedState
 
+from cb_core import RejectedError
+
+REFUSALS = (
+    RejectedError,
+    circuitbreaker.CircuitBreakerError,
+    OpenedState,
+    interlock.CircuitOpenError,
+)
 Guard = Callable[[Callable[[], None]], object]  # Runs a function through one process's breaker.
 Contender = Callable[[Any, int, ExitStack], Guard]  # Takes the world and the process's number.
 

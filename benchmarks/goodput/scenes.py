@@ -52,7 +52,7 @@ class Scene(NamedTuple):
 
     @property
     def before(self) -> float:
-        return max(45.0, 200 / self.rate, 6 * self.latency)
+        return max(20.0, 300 / self.rate, 6 * self.latency)
 
     def timeout(self, incident: Incident) -> float:
         """The caller's. In the slow incident it is long enough for there to be no errors."""
@@ -84,17 +84,23 @@ TUNING = [
     Scene(8, 30, 0.05, "heavy", 80),
     Scene(8, 10, 0.15, "even", 120),
     Scene(24, 40, 0.08, "two", 70),
-]
-REPORTED = [
-    Scene(1, 2000, 0.005, "even", 60),
     Scene(1, 200, 0.03, "two", 90),
     Scene(1, 50, 0.1, "even", 120),
-    Scene(1, 20, 0.5, "heavy", 180),
-    Scene(8, 60, 0.02, "two", 90),
-    Scene(8, 20, 0.08, "even", 150),
     Scene(8, 8, 0.2, "heavy", 180),
-    Scene(64, 100, 0.05, "even", 60),
-    Scene(64, 30, 0.2, "heavy", 120),
 ]
-# With so few calls, or so few round trips, an incident is over before much can be known of it.
-HARDEST = [Scene(1, 1, 1.0, "even", 180), Scene(1, 5, 20.0, "even", 180)]
+REPORTED = [
+    Scene(1, 150, 0.02, "heavy", 60),
+    Scene(1, 60, 0.15, "two", 120),
+    Scene(1, 15, 0.8, "even", 180),
+    Scene(8, 50, 0.025, "two", 90),
+    Scene(8, 20, 0.08, "even", 150),
+    Scene(8, 12, 0.12, "heavy", 180),
+    Scene(64, 80, 0.06, "even", 90),
+    Scene(64, 25, 0.25, "heavy", 150),
+]
+# The ends of the range, for adaptive control alone.
+EXTREMES = [
+    Scene(1, 2000, 0.005, "even", 60),
+    Scene(1, 1, 1.0, "even", 180),
+    Scene(1, 5, 20.0, "even", 180),
+]

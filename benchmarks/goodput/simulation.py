@@ -1,6 +1,5 @@
 """A site and its dependency, which has slots and a queue, and works on for callers who left."""
 
-import logging
 import random
 from collections import deque
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
-from benchmarks.goodput.contenders import CONTENDERS, Guard
+from benchmarks.goodput.contenders import CONTENDERS, REFUSALS, Guard
 from benchmarks.goodput.scenes import AFTERWARDS, UNLIMITED, USUAL_CAPACITY, Incident, Scene
 from tests.fleet.scheduler import Owner
 from tests.fleet.world import simulate
@@ -126,7 +125,7 @@ class Site:
                 world.sleep(inf, self._idle.append)
             request = self._backlog.popleft()
             if world.now - request.at <= _PATIENCE:
-                with suppress(Exception):
+                with suppress(OSError, *REFUSALS):
                     if request.calls:
                         guard(partial(self._dependency.call, request))
                     else:
@@ -164,7 +163,6 @@ def _possible(requests: list[Request], scene: Scene, incident: Incident, slots: 
 def run(
     scene: Scene, incident: Incident, contender: str, seed: int = 0, watch: Any = None
 ) -> Result:
-    logging.disable(logging.CRITICAL)
     requests = _requests(scene, incident, seed)
     with simulate(seed) as world, ExitStack() as stack:
         guards = [CONTENDERS[contender](world, number, stack) for number in range(scene.processes)]

@@ -49,6 +49,7 @@ class Limit(NamedTuple):
     stalls: float = 0  # For how long sending less has not helped, in latencies or decisions.
     worst: float = 0.0  # The latency or the share of errors that explains the limit.
     age: float = 0.0  # Seconds since the trouble began.
+    free_for: float = 0.0  # Seconds for which nothing has had to be refused.
     rest: float = 0.0  # Seconds until errors may start a limit again.
     is_hasty: bool = False  # It rests on a few calls, so the first good ones end it.
     crowded: float = 0.0  # The share of calls that were refused because too many were running.
@@ -120,7 +121,9 @@ def decide(limit: Limit, load: Load, seconds: float, workers: int = 1) -> Limit 
         limit = _drain(limit._replace(cause=Cause.LATENCY, is_hasty=False), load, seconds)
     else:
         limit = _grow(limit, load, seconds)
-    return _spare_workers(limit, load, seconds, workers) if limit.base else limit
+    limit = _accept(limit, load, seconds) if limit.base else limit
+    is_slow_at_any_load = limit.base or limit.stalls
+    return _spare_workers(limit, load, workers) if is_slow_at_any_load else limit
 
 
 def with_demand(limit: Limit, load: Load, seconds: float) -> Limit:
@@ -250,24 +253,34 @@ def _grow(limit: Limit, load: Load, seconds: float) -> Limit:
         )
         rate = (1 + step) * min(limit.rate, 1.3 * max(capacity, good))
         limit = limit._replace(rate=rate, capacity=capacity, step=min(1.0, 2 * step))
-    is_over = limit.rate > 1.5 * limit.offered and not (load.crowded or limit.base)
-    return Limit(usual) if is_over else limit
+    # It ends once everything has gone through for a while, and no queue has formed.
+    is_free = limit.rate > 1.3 * limit.offered and not (load.crowded or limit.base or is_filling)
+    free_for = limit.free_for + seconds if is_free else 0.0
+    return (
+        Limit(usual) if free_for > max(1.5, 6 * usual.mean) else limit._replace(free_for=free_for)
+    )
 
 
-def _spare_workers(limit: Limit, load: Load, seconds: float, workers: int) -> Limit:
-    """It is slow at any load. The slower it is, the fewer workers may wait for it."""
+def _accept(limit: Limit, load: Load, seconds: float) -> Limit:
+    """It is slow at any load. If that lasts and nothing fails, it becomes usual."""
     usual = limit.usual
     if limit.age > _LASTING and load.error_share <= usual.errors + 0.01:
         usual = learned(usual, load, seconds)._replace(rate=usual.rate)
-        limit = limit._replace(usual=usual)
-    times = limit.base / usual.latency
-    if times < _QUEUED:
-        return Limit(usual)
+    return Limit(usual) if limit.base < _QUEUED * usual.latency else limit._replace(usual=usual)
+
+
+def _spare_workers(limit: Limit, load: Load, workers: int) -> Limit:
+    """The slower it is, the fewer workers may wait for it."""
+    usual = limit.usual
+    latency = limit.base or limit.latency
+    times, usually_held = latency / usual.latency, usual.rate * usual.mean
     if times <= _MANY_TIMES or load.on_a_loop > load.offered / 2:
-        return limit  # It goes on growing.
-    held = usual.rate * usual.mean * max(2.5, _MANY_TIMES**2 / times)
-    rate = min(limit.rate, max(held, workers / 4, 1) / (times * usual.mean))
-    return limit._replace(rate=rate, latency=max(limit.latency, limit.base), worst=limit.base)
+        return limit
+    held = usually_held * max(2.5, _MANY_TIMES**2 / times)
+    if workers > max(3, 2 * usually_held):  # They seem to run one call at a time.
+        held = max(workers / 4, min(held, workers / 3))
+    rate = min(limit.rate, max(held, 1) / (times * usual.mean))
+    return limit._replace(rate=rate, latency=max(limit.latency, latency), worst=latency)
 
 
 def _follow_quota(limit: Limit, load: Load, seconds: float) -> Limit:

@@ -237,7 +237,7 @@ def _busy_cool_down(circuit: Circuit, outcome: Outcome, policy: Policy) -> float
     demand = max(
         outcome.demand, (traffic.calls + traffic.refused + traffic.shadowed) / policy.window
     )
-    calls_per_probe, shortest = (30, 1.0) if policy.adaptive else (CALLS_PER_PROBE, 2.0)
+    calls_per_probe, shortest = (30, 1.0) if policy.adaptive else (CALLS_PER_PROBE, 3.5)
     return max(shortest, calls_per_probe / demand) if demand else inf
 
 

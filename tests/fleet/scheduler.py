@@ -128,7 +128,8 @@ class Scheduler:
 
         give_waker(wake)
         if is_thread:
-            self.at(self.now + seconds, wake)
+            if seconds < inf:
+                self.at(self.now + seconds, wake)
             waiter.parent.switch()
         else:
             self.run(seconds, until=lambda: woken)

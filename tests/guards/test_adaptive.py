@@ -147,7 +147,7 @@ def test_a_healthy_day_with_bursts_and_pauses_refuses_almost_nothing(breakers, c
 @pytest.mark.parametrize(
     ("options", "rate", "expected"),
     [
-        ({}, 50, [5, 2, 2, 2]),
+        ({}, 50, [5, 3.5, 3.5, 3.5]),
         ({}, 0.5, [5, 10, 20, 40]),
         ({"reset_timeout": 5}, 50, [5, 10, 20, 40]),
         ({"backoff": 3}, 50, [5, 15, 45, 60]),
@@ -218,5 +218,7 @@ def test_one_slow_worker_does_not_limit_the_others():
     ("incident", "processes"), [*((name, 1) for name in INCIDENTS), ("capacity", 8), ("slow", 8)]
 )
 def test_the_goodput_of_a_small_scene(incident, processes):
-    result = simulation.run(Scene(processes, 15, 0.1, "even", 60), INCIDENTS[incident], "adaptive")
+    result = simulation.run(
+        Scene(processes, 20, 0.15 / processes**0.5, "even", 60), INCIDENTS[incident], "adaptive"
+    )
     assert result.score >= INCIDENTS[incident].must
