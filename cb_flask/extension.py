@@ -113,6 +113,8 @@ def _settings(app: Flask) -> dict[str, Any]:
         raise ConfigError(f"Flask takes flat keys, such as {PREFIX}STORE, not one dict.")
     given = {key: value for key, value in app.config.items() if key.upper().startswith(PREFIX)}
     arguments = read_settings(given, prefix=PREFIX, extra=("ROUTES", "OUTGOING", "MONITOR_TOKEN"))
+    if under_pytest():
+        arguments.pop("notify", None)  # A test must wake nobody.
     if under_pytest() and app.instance_path == app.auto_find_instance_path():
         arguments.setdefault("store", "memory://")  # That folder is the development server's.
     if "store" not in arguments:

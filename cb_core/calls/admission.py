@@ -9,6 +9,7 @@ from cb_core.config.priorities import NORMAL, ambient
 from cb_core.errors import CircuitOpenError
 from cb_core.fleet.records import Mode
 from cb_core.guards.base import Guard, Rejection, Wait
+from cb_core.parking.park import is_replaying
 from cb_core.runtime import deadlines
 from cb_core.runtime.attempt import Attempt, entered
 from cb_core.runtime.options import CallOptions
@@ -60,6 +61,8 @@ def pass_circuit(state: BreakerState, options: CallOptions) -> Attempt:
     is_limited = state.policy.adaptive and not (outers or ticket.probe or ticket is NO_EVIDENCE)
     if is_limited and (rejection := state.ask_limiter(attempt)):
         _refuse(attempt, rejection)
+    if not (outers or is_replaying.get()):
+        attempt.fault = state.draw_fault(attempt.priority)
     return attempt
 
 

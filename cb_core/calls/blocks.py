@@ -20,6 +20,7 @@ from typing import Any
 from weakref import ref
 
 from cb_core.calls import admission
+from cb_core.calls.rehearsal import strike, strike_async
 from cb_core.calls.site import CallSite
 from cb_core.calls.timeout import AsyncTimeout
 from cb_core.config.declaration import TIMEOUT
@@ -117,7 +118,8 @@ class Blocks:
         site.options.check_fits("a blocking `with` block")
         attempt = site.pass_circuit()
         _watch(attempt, lookup if block else None)
-        return self._begin(block, admission.pass_guards(attempt), None)
+        strike(admission.pass_guards(attempt))
+        return self._begin(block, attempt, None)
 
     async def __aenter__(self) -> Permit:
         block, site = _claim_lookup(self), self._site
@@ -128,6 +130,8 @@ class Blocks:
         attempt = await site.pass_circuit_async(can_time_out=can_time_out)
         _watch(attempt, ref(block) if block else None)  # The exit's coroutine outlives its method.
         await admission.pass_guards_async(attempt)
+        if attempt.fault:
+            await strike_async(attempt, attempt.time_limit() if can_time_out else None)
         timeout = AsyncTimeout(attempt) if can_time_out else None
         if timeout:
             await timeout.__aenter__()

@@ -13,6 +13,7 @@ from typing import Any
 
 from cb_core.calls import admission
 from cb_core.calls.fallback import RunningFallback, awaited, fallback_for
+from cb_core.calls.rehearsal import strike, strike_async
 from cb_core.calls.site import CallSite
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit import outcomes
@@ -203,18 +204,21 @@ class Call:
         try:
             yield
         except RejectedError:
-            last.state.note(Counts(hidden=1))
+            last.state.note(Counts(hidden=int(not last.state.is_rehearsing())))
         except CallTimeoutError:
             pass  # An outer call's deadline has just passed.
 
     def _retrying(self, attempt: Attempt, outcome: object, pause: float) -> Attempt:
-        hidden = int(bool(self.attempt and self.attempt.failed))
+        is_injected = bool(self.attempt and self.attempt.fault)
+        hidden = int(bool(self.attempt and self.attempt.failed) and not is_injected)
         self.attempt, state = attempt, attempt.state
         self.retries += 1
         error = outcome if isinstance(outcome, BaseException) else None
         try:
             state.note(Counts(retries=1, hidden=hidden))
-            state.context.listeners.emit(CallRetried(state.name, error, self.retries, pause))
+            state.context.listeners.emit(
+                CallRetried(state.name, error, self.retries, pause, injected=is_injected)
+            )
         except BaseException:  # A listener was aborted.
             attempt.ignore()
             raise
@@ -253,6 +257,8 @@ class Call:
     def run_attempt(self, attempt: Attempt) -> Any:
         """Do the work once, within the timeout, and give the attempt its outcome."""
         with attempt:
+            if attempt.fault:
+                strike(attempt, attempt.time_limit() if attempt.needs_thread else None)
             if attempt.needs_thread and (seconds := attempt.time_limit()):
                 self._job = make_job(partial(self.fn, *self.args, **self.kwargs), seconds)
                 result = on_a_thread(attempt, self._job, seconds)
@@ -265,6 +271,8 @@ class Call:
 
     async def run_attempt_async(self, attempt: Attempt) -> Any:
         with attempt:
+            if attempt.fault:
+                await strike_async(attempt, attempt.time_limit())
             async with AsyncTimeout(attempt):
                 result = await awaited(self.fn(*self.args, **self.kwargs))
             return attempt.returned(result, self.fn, was_awaited=True)

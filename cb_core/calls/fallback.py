@@ -52,7 +52,10 @@ class RunningFallback:
         self._original = original
 
     def __enter__(self) -> None:
-        self._state.context.listeners.emit(FallbackUsed(self._state.name, self._original))
+        state = self._state
+        state.context.listeners.emit(
+            FallbackUsed(state.name, self._original, injected=state.is_rehearsing())
+        )
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception):

@@ -9,6 +9,7 @@ from cb_core.calls.call import Call
 from cb_core.calls.fallback import RunningFallback, awaited, fallback_for
 from cb_core.calls.keyed import KeyedSites
 from cb_core.calls.kinds import Kind, kind_of
+from cb_core.calls.rehearsal import strike, strike_async
 from cb_core.calls.site import CallSite
 from cb_core.calls.timeout import AsyncTimeout
 from cb_core.errors import ConfigError
@@ -53,7 +54,8 @@ def wrap_sync(
         site, stream = keyed.choose(args, kwargs) if keyed else plain, None
         items = _made(fn, args, kwargs, admitted)
         try:
-            stream = Stream(_restarted(admitted) or site.admit())
+            stream = Stream(_restarted(admitted) or site.admit(strikes=False))
+            strike(stream.attempt)
             resume, value = items.send, None
             while True:
                 with stream:
@@ -81,7 +83,10 @@ def wrap_async(
         site, stream = await keyed.choose_async(args, kwargs) if keyed else plain, None
         items = _made(fn, args, kwargs, admitted)
         try:
-            stream = Stream(_restarted(admitted) or await site.admit_async(can_time_out=True))
+            stream = Stream(
+                _restarted(admitted) or await site.admit_async(can_time_out=True, strikes=False)
+            )
+            await strike_async(stream.attempt, stream.attempt.time_limit())
             resume, value = partial(_start_untracked, items), None
             while True:
                 async with flushed:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import cast
 
 from cb_core.calls import admission
+from cb_core.calls.rehearsal import strike, strike_async
 from cb_core.circuit.machine import NO_EVIDENCE
 from cb_core.config.declaration import NO_DECLARATION, REQUIRES_OPT_IN, TIMEOUT, Declaration
 from cb_core.fleet.flush import flushed
@@ -77,13 +78,19 @@ class CallSite:
         state = self.state()
         return Attempt(state, state.fast_path.ticket, self.options, state.context.now())
 
-    def admit(self) -> Attempt:
-        """Pass the circuit and every guard, or raise the rejection."""
-        return admission.pass_guards(self.pass_circuit())
+    def admit(self, *, strikes: bool = True) -> Attempt:
+        """Pass the circuit and every guard, or raise the rejection or an injected error."""
+        attempt = admission.pass_guards(self.pass_circuit())
+        if attempt.fault and strikes:
+            strike(attempt)
+        return attempt
 
-    async def admit_async(self, *, can_time_out: bool) -> Attempt:
+    async def admit_async(self, *, can_time_out: bool, strikes: bool = True) -> Attempt:
         attempt = await self.pass_circuit_async(can_time_out=can_time_out)
-        return await admission.pass_guards_async(attempt)
+        await admission.pass_guards_async(attempt)
+        if attempt.fault and strikes:
+            await strike_async(attempt)
+        return attempt
 
     def pass_circuit(self) -> Attempt:
         if deadlines.around():

@@ -22,6 +22,8 @@ class Counts(NamedTuple):
     low: int = 0
     critical: int = 0
     limited: int = 0  # Of `shed`, those that adaptive control refused.
+    injected: int = 0  # Failures and refusals that a rehearsal caused,
+    injected_fallbacks: int = 0  # and the fallbacks that answered meanwhile.
 
     @property
     def good(self) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from cb_core.circuit import policy
-from cb_core.cli import changes, incidents, recovery, tuning
+from cb_core.cli import changes, incidents, recovery, rehearsals, tuning
 from cb_core.cli.invocation import Invocation, Write
 from cb_core.control import wording
 from cb_core.control.exports import as_csv, as_json
@@ -176,6 +176,8 @@ _COMMANDS: dict[str, Callable[[Invocation], None]] = {
     "failures": _failures,
     "report": _report,
     "suggest": tuning.suggest,
+    "inject": rehearsals.inject,
+    "uninject": rehearsals.uninject,
     "export": tuning.export,
     "doctor": _doctor,
     "rules": lambda cli: cli.show(cli.control.rules(), cli.tables.rules),

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
-from cb_core.control import wording
+from cb_core.control import rehearsals, wording
 from cb_core.control.components import ComponentStatus
 from cb_core.control.reports import FailureGroup
 from cb_core.control.shedding import Preview
@@ -63,6 +63,7 @@ class Tables:
         ]
         head = "NAME,STATE,MODE,NEXT PROBE,CALLS/S,P50/P99,RECENT CALLS,LAST ERROR"
         limits = [f"{status.name}: {_limit(status)}" for status in statuses if status.admitted < 1]
+        limits += [f"{s.name}: {rehearsals.in_words(s)}" for s in statuses if s.injection]
         return "\n\n".join(filter(None, [self._table(head, rows), "\n".join(limits)]))
 
     def page(self, status: Status, rules: Sequence[Rule]) -> str:
@@ -248,7 +249,7 @@ def _state(status: Status) -> Text:
 
 
 def _summary(status: Status) -> str:
-    summary = wording.summary(status)
+    summary = f"{wording.summary(status)} {rehearsals.in_words(status)}".rstrip()
     if status.admitted == 1 or _limit(status) in summary:
         return summary
     is_all_there_is = status.state is State.CLOSED and not wording.dissent(status)

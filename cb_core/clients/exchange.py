@@ -6,6 +6,7 @@ from typing import Any
 
 from cb_core.calls.call import Call
 from cb_core.calls.fallback import awaited
+from cb_core.calls.rehearsal import strike, strike_async
 from cb_core.calls.site import CallSite
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit.libraries import response_status, retry_after
@@ -17,6 +18,7 @@ from cb_core.clients.time_limit import TimeLimit
 from cb_core.clients.tracing import without_tracing
 from cb_core.config.declaration import RETRIES, TIMEOUT
 from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
+from cb_core.fleet.injection import MARK, Fault
 from cb_core.guards.last_good import Found, LastGood
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import Answer
@@ -113,6 +115,9 @@ class Exchange(Call):
     # One attempt.
 
     def run_attempt(self, attempt: Attempt) -> Any:
+        if attempt.fault:
+            self._drop_response()
+            strike(attempt, self._patience(attempt), self._injected_error)
         limit, stream = self._limit(attempt), Stream(attempt)
         with stream, _as_timeout(attempt, limit):
             self._drop_response()
@@ -124,6 +129,9 @@ class Exchange(Call):
         return self._watch(stream.attempt, limit)
 
     async def run_attempt_async(self, attempt: Attempt) -> Any:
+        if attempt.fault:
+            await awaited(self._drop_response())
+            await strike_async(attempt, self._patience(attempt), self._injected_error)
         limit, stream = self._limit(attempt), Stream(attempt)
         timeout: AbstractAsyncContextManager[None] = (
             AsyncTimeout(attempt) if limit else nullcontext()
@@ -131,12 +139,17 @@ class Exchange(Call):
         with stream, _as_timeout(attempt, limit):
             async with timeout:
                 await awaited(self._drop_response())
-                self._response = await transmit_async(self._request, limit, attempt)
+                self._response = await self._transmit_async(attempt, limit)
                 judge_head(self._request, self._response, attempt)
                 if self._wants_body(attempt):
                     self._whole = await self._request.read(self._response, limit)
             self._judge_whole(attempt)
         return self._watch(stream.attempt, limit)
+
+    async def _transmit_async(self, attempt: Attempt, limit: TimeLimit | None) -> Any:
+        if attempt.fault and isinstance(attempt.fault.error, int):
+            return self._injected_response(attempt.fault.error)
+        return await transmit_async(self._request, limit, attempt)
 
     def _limit(self, attempt: Attempt) -> TimeLimit | None:
         seconds = self.can_time_out() and attempt.time_limit()
@@ -144,6 +157,8 @@ class Exchange(Call):
 
     def _transmit(self, attempt: Attempt, limit: TimeLimit | None) -> Any:
         request = self._request
+        if attempt.fault and isinstance(attempt.fault.error, int):
+            return self._injected_response(attempt.fault.error)
         if self.retries:
             request.rewind()
         if not (limit and attempt.needs_thread):
@@ -204,6 +219,23 @@ class Exchange(Call):
 
     def times_out_on_a_thread(self) -> bool:
         return self._request.needs_thread and self._can_resend and self.can_time_out()
+
+    # Rehearsals. A fault comes as the client's own error or response would.
+
+    def _patience(self, attempt: Attempt) -> float | None:
+        limits = (self.can_time_out() and attempt.time_limit(), self._request.read_timeout())
+        return min(filter(None, limits), default=None)
+
+    def _injected_error(self, fault: Fault) -> Exception | None:
+        if fault.error_type is TimeoutError:
+            return self.options.errors.timeout(self.site.ref.name, fault.latency or 0)
+        return self._request.broken(f"{fault.error} {MARK}") if fault.error_type else None
+
+    def _injected_response(self, status: int) -> Any:
+        headers = {"Content-Length": "0", "Breakerboard-Injected": "true"}
+        return self._request.adopt(
+            self._request.restore(Reply(status, "Injected", headers, None, b""))
+        )
 
     # Retries.
 

@@ -82,6 +82,10 @@ class Request(ABC):
         """Drop a response that no caller will get. If `is_async`, it may return an awaitable."""
         return response.close()
 
+    def read_timeout(self) -> float | None:
+        """Return how long the client would wait for the response, if that is known."""
+        return None
+
     def has_timed_out(self) -> bool:
         """Tell whether the client's own timeout is what has cancelled it."""
         return False

@@ -5,12 +5,12 @@ from typing import Protocol
 from cb_core.control.components import Components
 from cb_core.control.incidents import Incidents
 from cb_core.control.parking import Parking
+from cb_core.control.rehearsals import Rehearsals
 from cb_core.control.shedding import Shedding
 from cb_core.control.suggest import Suggestions
-from cb_core.control.switches import Switches
 
 
-class Control(Switches, Shedding, Parking, Components, Suggestions, Incidents):
+class Control(Rehearsals, Shedding, Parking, Components, Suggestions, Incidents):
     """Each method waits for the store, and raises `StoreError` if it does not answer."""
 
 

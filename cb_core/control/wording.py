@@ -67,6 +67,8 @@ ACTIONS = {
     "discard": "Discarded",
     "restart": "Restarted",
     "stop": "Stopped",
+    "inject": "Began a rehearsal",
+    "uninject": "Ended a rehearsal",
     "restore": "Settings put back",
     State.OPEN: "Opened",
     State.HALF_OPEN: "Began probing",

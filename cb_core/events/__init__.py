@@ -1,7 +1,7 @@
 """What a listener is told. A success sends nothing, so listening costs a healthy call nothing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -12,6 +12,7 @@ from cb_core.errors import RejectedError
 @dataclass(frozen=True, slots=True)
 class Event:
     name: str  # The breaker's.
+    injected: bool = field(default=False, kw_only=True)  # An operator's rehearsal caused it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +79,6 @@ class IncidentStarted(Event):
     started: datetime
     cause: str
     last_error: str | None
-    injected: bool  # An operator was rehearsing a fault.
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +89,6 @@ class IncidentEnded(Event):
     started: datetime
     cause: str
     last_error: str | None
-    injected: bool
     ended: datetime
     duration: float
     outcome: str  # "recovered", "overridden" or "no_calls".

@@ -10,6 +10,7 @@ from cb_core.circuit.policy import Policy
 from cb_core.events import StateChanged
 from cb_core.fleet import records
 from cb_core.fleet.fleet_circuit import FleetCircuit
+from cb_core.fleet.injection import MARK
 from cb_core.fleet.records import CIRCUIT, NO_SETTINGS, Mode, WorkerReport
 from cb_core.fleet.view import View
 from cb_core.stores.base import Store, new_mark
@@ -128,6 +129,7 @@ class CircuitWriter:
                 fleet.last_error or None,
                 shadow,
                 fleet=True,
+                injected=MARK in fleet.last_error or bool(settings.injection_at(now)),
             )
             for transition in move.transitions
         ]

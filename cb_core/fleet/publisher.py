@@ -86,6 +86,8 @@ class Publisher:
         self._process = PerProcess(_ProcessState)
         self._declarer = Declarer(self.store, self.view, self.now, self.service)
         self._warnings = Warnings()
+        # Is shown each report that is made, with its breaker's activity.
+        self.on_report: Callable[[WorkerReport, int], None] = lambda *_: None
 
     @property
     def worker(self) -> str:
@@ -94,6 +96,7 @@ class Publisher:
     def report(self, source: Source) -> WorkerReport:
         report = source.report()
         report.worker, report.host, report.service = self.worker, self.host, self.service
+        self.on_report(report, source.activity())
         return report
 
     def note(self, change: StateChanged) -> None:

@@ -19,6 +19,7 @@ from cb_core.circuit.machine import State
 from cb_core.circuit.tally import Tally
 from cb_core.circuit.window import Counts
 from cb_core.events import StateChanged
+from cb_core.fleet.injection import Injection
 from cb_core.fleet.tally import read_tally, write_tally
 from cb_core.stores import json_fields
 from cb_core.stores.base import JournalEntry, Report
@@ -67,6 +68,10 @@ class Settings:
     removed: bool = False  # Then the record only says that older copies are void.
     stored: Mapping[str, Any] = field(default_factory=dict)  # The JSON that an edit starts from.
     unreadable: tuple[str, ...] = ()  # Tuned fields that were skipped. The mode holds without them.
+    injection: Injection | None = None  # It may have ended.
+
+    def injection_at(self, now: float) -> Injection | None:
+        return self.injection if self.injection and now < self.injection.until else None
 
     def mode_at(self, now: float) -> Mode:
         return self.mode if now < self.until else Mode.AUTO
@@ -77,7 +82,7 @@ class Settings:
         return Mode.SHADOW if rules.shadow and mode is Mode.AUTO else mode
 
     def applies(self, now: float) -> bool:
-        return bool(self.tuning) or self.mode_at(now) is not Mode.AUTO
+        return bool(self.tuning or self.injection_at(now)) or self.mode_at(now) is not Mode.AUTO
 
     @classmethod
     def read(cls, data: str, offset: float) -> "Settings":
@@ -99,6 +104,7 @@ class Settings:
             timestamp=json_fields.number(fields, "edition", 0),
             removed=json_fields.get(fields, "removed", bool, False),
             stored=fields,
+            injection=Injection.read(fields, offset) if "inject" in fields else None,
         )
 
 
@@ -288,6 +294,7 @@ def journal_entry(name: str, at: float, **data: Any) -> JournalEntry:
 
 def transition_entry(change: StateChanged, at: float, worker: str) -> JournalEntry:
     details = {key: getattr(change, key) for key in ("old", "last_error", "shadow", "fleet")}
+    details |= {"injected": True} if change.injected else {}
     return journal_entry(
         change.name, at, action=change.new, reason=change.reason, worker=worker, details=details
     )

@@ -1,7 +1,8 @@
 """Merge two copies of a breaker's settings record, after a store has lost one of them.
 
-The record has parts that operators change separately: the mode, the last reset, and each tuned
-field. Under "changed" it keeps each part's timestamp, so the newer of each can be kept.
+The record has parts that operators change separately: the mode, the last reset, a rehearsal, and
+each tuned field.
+Under "changed" it keeps each part's timestamp, so the newer of each can be kept.
 """
 
 from collections.abc import Iterable, Mapping
@@ -13,7 +14,7 @@ from cb_core.stores import json_fields
 Fields = Mapping[str, Any]  # A record's JSON.
 
 MODE_KEYS = ("mode", "since", "until", "actor", "reason", "switched")
-_KEYS = {"mode": MODE_KEYS, "reset": ("reset",)}
+_KEYS = {"mode": MODE_KEYS, "reset": ("reset",), "inject": ("inject",)}
 _TUNED = "tuning."  # With a field's name after it, names that part.
 _REST = "rest"  # Stands for every part that is not listed.
 
@@ -42,7 +43,7 @@ def merged(known: Fields, found: Fields) -> Fields:
         return known
 
     newest = max(found, known, key=_timestamp)
-    both = {key: value for key, value in newest.items() if key not in (*MODE_KEYS, "reset")}
+    both = {key: value for key, value in newest.items() if key not in (*MODE_KEYS, *_KEYS)}
     both["tuning"] = {}
     for part, (our, their) in pairs.items():
         value = _value(known if our > their else found, part)

@@ -124,7 +124,7 @@ class Tracker:
             cause,
             evidence.last_error,
             breaker.parent,
-            injected=any(each and each.stored.get("inject") for each in settings),
+            injected=any(each and each.injection_at(self._context.now()) for each in settings),
             last_refusing=started,
         )
 
@@ -174,12 +174,14 @@ class Tracker:
             last_error, injected = incident.last_error or None, incident.injected
             if incident.id in self._unconfirmed:
                 del self._unconfirmed[incident.id]
-                self._context.announce(IncidentStarted(*facts, last_error, injected))
+                self._context.announce(IncidentStarted(*facts, last_error, injected=injected))
             if incident.end_id in self._unconfirmed:
                 del self._unconfirmed[incident.end_id]
                 end = (utc(incident.ended), incident.ended - incident.started, incident.outcome)
                 calls = (incident.failed, incident.refused, incident.fallbacks)
-                self._context.announce(IncidentEnded(*facts, last_error, injected, *end, *calls))
+                self._context.announce(
+                    IncidentEnded(*facts, last_error, *end, *calls, injected=injected)
+                )
 
 
 def _key(name: str) -> Key:

@@ -57,6 +57,7 @@ class Registry(BaseRegistry):
         max_breakers: int | str = 1000,
         notify: Sequence[str] | str | None = None,
         dashboard_url: str | None = None,
+        allow_injection: bool | str = False,
     ) -> None:
         super().__init__()
         self._arguments: dict[str, Any] = {
@@ -70,6 +71,7 @@ class Registry(BaseRegistry):
             "sync_interval": sync_interval,
             "max_store_wait": max_store_wait,
             "max_breakers": max_breakers,
+            "allow_injection": allow_injection,
         }
         # Not among the arguments, which a pickle carries: the URLs are secrets.
         self._receivers = _read_receivers(notify, dashboard_url)
@@ -114,6 +116,7 @@ class Registry(BaseRegistry):
             ),
             max_breakers=values.read("max_breakers", given["max_breakers"], values.count),
             receivers=self._receivers,
+            allows_injection=values.read("allow_injection", given["allow_injection"], values.flag),
         )
 
     def _renew(self, switches: Sequence[Record] = ()) -> None:

@@ -23,6 +23,7 @@ SETTINGS = (
     "MAX_BREAKERS",
     "NOTIFY",
     "DASHBOARD_URL",
+    "ALLOW_INJECTION",
 )
 
 

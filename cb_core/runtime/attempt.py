@@ -13,6 +13,7 @@ from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts
 from cb_core.config.priorities import NORMAL
 from cb_core.errors import CallTimeoutError
+from cb_core.fleet.injection import MARK, Fault
 from cb_core.guards.base import Guard
 from cb_core.guards.slots import Slot, Waiter
 from cb_core.parking.park import is_replaying
@@ -52,6 +53,9 @@ class Attempt(Permit):
     may_wait = True
     slot: Slot | None = None
     waiter: Waiter | None = None
+    # In a rehearsal.
+    fault: Fault | None = None
+    delay = 0.0  # The seconds of its timeout that the fault has used.
     # For a stream.
     first_item_took: float | None = None
     waiting_since: float | None = None  # For the next item.
@@ -207,7 +211,7 @@ class Attempt(Permit):
 
     def time_limit(self, *, inherits: bool = True) -> float | None:
         """Return how long it may run from now, where it can be interrupted."""
-        seconds = self.policy.timeout or inf
+        seconds = max((self.policy.timeout or inf) - self.delay, 1e-6)
         if deadline := self.deadline:
             seconds = min(seconds, max(deadline.left() if inherits else deadline.own_left(), 1e-6))
         return seconds if seconds < inf else None
@@ -218,6 +222,7 @@ class Attempt(Permit):
         `own_wait` is the part of it that was spent on this side, as in a connection pool.
         """
         timeout = self.policy.timeout or inf
+        seconds = min(seconds + self.delay, timeout)
         limit = self.deadline.nearest().seconds if self.deadline and seconds < timeout else seconds
         limit = limit if limit < inf else seconds  # An outer call may have ended meanwhile.
         error = self.options.errors.timeout(self.state.name, limit)
@@ -285,6 +290,8 @@ class Attempt(Permit):
         if is_replaying.get():
             self.state.ignore(ticket)
             ticket = NO_EVIDENCE
+        if self.fault and MARK not in description:
+            description = f"{description} {MARK}"
         self.state.fail(ticket, self.started, took, error, description, retry_after)
 
     def _matcher(self, option: str, in_code: Matcher | None) -> Matcher | None:

@@ -37,6 +37,7 @@ class WorkerContext(NamedTuple):
     host_key: Callable[[], str]  # Equal in the workers that share a host's slots.
     recorder: Recorder
     rules: list[StoredRule]  # The shedding rules that apply to this worker's service.
+    allows_injection: bool = False
 
     def offset(self) -> float:
         """Return the store's clock minus this process's."""

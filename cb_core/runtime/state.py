@@ -13,12 +13,14 @@ from cb_core.circuit.policy import running_policy
 from cb_core.circuit.tally import Outcome
 from cb_core.circuit.window import Counts
 from cb_core.config.declaration import NO_DECLARATION, Declaration, Layer
+from cb_core.config.priorities import Priority
 from cb_core.errors import RejectedError
 from cb_core.events import CallFailed, CallRejected, StateChanged, listeners
 from cb_core.fleet import declarations
 from cb_core.fleet.announcer import announce
 from cb_core.fleet.declarations import CIRCUIT_FIELDS, NOTHING, Declared
 from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
+from cb_core.fleet.injection import ALLOWED, MARK, Fault, Injection
 from cb_core.fleet.member import Member
 from cb_core.fleet.probes import NO_LEASE
 from cb_core.fleet.records import (
@@ -30,6 +32,7 @@ from cb_core.fleet.records import (
     WorkerReport,
 )
 from cb_core.guards.base import Guarded, Rejection
+from cb_core.guards.shedding import Dials
 from cb_core.history import failure_groups, intervals
 from cb_core.history.recorder import Subject
 from cb_core.runtime import deadlines
@@ -55,7 +58,7 @@ class BreakerState:
         self.context = context
         self.layer = layer  # Its entry in the settings.
         self.declaration = NO_DECLARATION  # What code says of it.
-        self.declared = declarations.layered(context.defaults, NO_DECLARATION, layer)
+        self.declared = self._layered()
         self.policy = running_policy(self.declared.fields)
         self.meter = Meter(Subject(name), context.recorder)
         self.guards = PerProcess(
@@ -74,6 +77,7 @@ class BreakerState:
         self._last_error, self._last_error_at = "", -inf
         self._run = 0  # Failures since the last success. The circuit forgets them as it opens.
         self._run_began = self._run_ended = -inf
+        self._fault_dials = Dials()
         self._blind_spot = ""  # A call site whose work it cannot follow.
         self._unannounced: list[StateChanged] = []
         self._mode_ends = inf  # Of the mode in which the fast path was opened.
@@ -113,8 +117,13 @@ class BreakerState:
     def configure(self, declaration: Declaration, layer: Layer) -> None:
         """Work out the policy anew from what code and settings say. Call it under the lock."""
         self.declaration, self.layer = declaration, layer
-        self.declared = declarations.layered(self.context.defaults, declaration, layer)
+        self.declared = self._layered()
         self.adopt(self._settings, self._fleet)
+
+    def _layered(self) -> Declared:
+        context, code = self.context, self.declaration
+        code = code.allowing(ALLOWED) if context.allows_injection else code
+        return declarations.layered(context.defaults, code, self.layer)
 
     def inherit(self, declared_by_others: Declared) -> None:
         with self.context.locked():
@@ -206,6 +215,26 @@ class BreakerState:
             attempt.guards = (limiter,)
             return limiter.admit(attempt)
 
+    def draw_fault(self, level: Priority) -> Fault | None:
+        """Return the fault that a rehearsal has for this call, if any."""
+        injection = self._injection_here()
+        if injection is None:
+            return None
+        with self.context.locked():
+            is_chosen = self._fault_dials.next(level) < injection.fault.share
+        return injection.fault if is_chosen else None
+
+    def _injection_here(self) -> Injection | None:
+        injection = self._settings.injection and self._settings.injection_at(self.context.now())
+        is_allowed = injection and (injection.is_a_tests or self.context.allows_injection)
+        return injection if is_allowed else None
+
+    def is_rehearsing(self) -> bool:
+        """Tell whether a rehearsal, in any worker, is why calls are refused now."""
+        is_still_open = self._circuit.state is not State.CLOSED and MARK in self._error_to_show()
+        is_live = self._settings.injection_at(self.context.now()) is not None
+        return (is_live or is_still_open) and self.mode is not Mode.FORCED_OPEN
+
     def lets_calls_through(self) -> bool:
         mode, is_closed = self.mode, self._circuit.state is State.CLOSED
         return is_closed if mode is Mode.AUTO else mode is not Mode.FORCED_OPEN
@@ -248,6 +277,8 @@ class BreakerState:
         return Refusal(f"an operator forced it open{why}", wait)
 
     def _admits_all(self, mode: Mode, now: float) -> bool:
+        if self._injection_here():
+            return False
         if mode not in _CIRCUIT_MODES:
             return mode is Mode.FORCED_CLOSED
         is_limited = self.meter.limiter and self.meter.limiter.is_limiting
@@ -284,6 +315,8 @@ class BreakerState:
             self._last_error, self._last_error_at = description, now
             context.recorder.fail(self.meter.subject, now, group, description)
             self.news += 1
+            if is_injected := MARK in description:
+                self._note(Counts(injected=1), now)
             is_buffered = not retry_after and self._buffer_failure(ticket, started, took, now)
             if not is_buffered:
                 # A server may ask for any pause, but a stored report holds only plausible times.
@@ -291,7 +324,9 @@ class BreakerState:
         if is_first or ticket.probe:
             context.sync.hurry()
         if listeners.anyone_listens:
-            context.listeners.emit(CallFailed(self.name, error, description, took))
+            context.listeners.emit(
+                CallFailed(self.name, error, description, took, injected=is_injected)
+            )
         self.announce()
         if not is_buffered:
             context.sync.flush_outcome(self.name, is_probe=bool(ticket.probe))
@@ -326,9 +361,13 @@ class BreakerState:
             announce(change, self.context.listeners)
 
     def announce_rejection(self, error: RejectedError, *, shadow: bool) -> None:
-        self.context.listeners.emit(CallRejected(self.name, error, shadow))
+        self.context.listeners.emit(
+            CallRejected(self.name, error, shadow, injected=self.is_rehearsing())
+        )
 
     def _note(self, counts: Counts, now: float) -> None:
+        if (counts.refused or counts.fallbacks) and self.is_rehearsing():
+            counts = counts._replace(injected=counts.refused, injected_fallbacks=counts.fallbacks)
         counts = self.meter.note(counts, now)
         self._circuit = machine.observe(self._circuit, counts, self.policy, now)
 
@@ -383,7 +422,12 @@ class BreakerState:
         if transition:
             cool_down = self._circuit.retry_at - now if transition.new is State.OPEN else None
             change = StateChanged(
-                self.name, *transition, cool_down, self._last_error or None, mode is Mode.SHADOW
+                self.name,
+                *transition,
+                cool_down,
+                self._last_error or None,
+                mode is Mode.SHADOW,
+                injected=MARK in self._last_error or bool(self._injection_here()),
             )
             self._unannounced.append(change)
             self.context.journal(change)
@@ -571,7 +615,7 @@ class BreakerState:
 
     def is_idle(self, now: float, own: Settings) -> bool:
         """Tell whether dropping it would lose nothing. `own` leaves out its parent's settings."""
-        if own.tuning or own.mode_at(now) is not Mode.AUTO or self.slots_in_use():
+        if own.applies(now) or self.slots_in_use():
             return False
         if self._circuit.state is not State.CLOSED:
             return now - self._circuit.retry_at > ABANDONED_SECONDS

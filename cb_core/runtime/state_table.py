@@ -11,6 +11,7 @@ from cb_core.config import priorities
 from cb_core.config.declaration import NO_DECLARATION, Declaration, Layer, layer_for
 from cb_core.fleet import declarations
 from cb_core.fleet.coordinator import ANSWERED
+from cb_core.fleet.injection import Injection
 from cb_core.fleet.records import BREAKER, NO_SETTINGS, ORDER, RULE, SETTINGS, Mode, Settings
 from cb_core.fleet.view import View
 from cb_core.history import intervals
@@ -21,10 +22,11 @@ from cb_core.util.text import matches
 
 
 class Override(NamedTuple):
-    """A mode that a test has set, in this process alone."""
+    """A mode or a fault that a test has set, in this process alone."""
 
     patterns: Sequence[str]
-    mode: Mode
+    mode: Mode | None = None
+    injection: Injection | None = None
 
 
 class StateTable:
@@ -80,16 +82,23 @@ class StateTable:
         now = self._context.now()
         switched = next((each for each in (own, above) if each.mode_at(now) is not Mode.AUTO), None)
         return replace(
-            switched or NO_SETTINGS, tuning={**above.tuning, **own.tuning}, reset=own.reset
+            switched or NO_SETTINGS,
+            tuning={**above.tuning, **own.tuning},
+            reset=own.reset,
+            injection=own.injection_at(now) or above.injection,
         )
 
     def _with_overrides(self, name: str) -> Settings:
         settings = self._view.settings.get(name, NO_SETTINGS)
-        for patterns, mode in chain(*self.overrides):
-            if any(matches(pattern, name) for pattern in patterns):
+        for patterns, mode, injection in chain(*self.overrides):
+            if not any(matches(pattern, name) for pattern in patterns):
+                continue
+            if mode:
                 settings = replace(
                     settings, mode=mode, until=inf, actor="tests", reason="in a test"
                 )
+            if injection:
+                settings = replace(settings, injection=injection)
         return settings
 
     def adopt_settings(self) -> None:

@@ -80,6 +80,8 @@ class Status:
     # Adaptive control: the share of calls that it lets through, and why, if that is not all.
     admitted: float = 1.0
     limit_reason: str = ""
+    injection: str = ""  # The fault that is being rehearsed, in words,
+    injection_ends_in: float | None = None  # and the seconds until it ends.
 
     @property
     def error_share(self) -> float | None:
@@ -147,6 +149,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
     is_limited = policy.adaptive and state is State.CLOSED and mode is not Mode.FORCED_CLOSED
     fresh = [report for report in current if is_limited and now - report.at <= _LIMIT_TRUSTED]
     newest = max(fresh, key=lambda report: report.at, default=None)
+    injection = settings.injection_at(now)
     compared = None if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED) or not fleet else state
     workers = [
         _worker(report, compared, now, policy) for report in sorted(current, key=lambda r: r.worker)
@@ -191,6 +194,10 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         consecutive_failures=_run(current),
         admitted=newest.admitted if newest else 1.0,
         limit_reason=newest.limit_reason if newest else "",
+        injection=str(injection.fault) if injection else "",
+        injection_ends_in=injection.until - now
+        if injection and isfinite(injection.until)
+        else None,
     )
 
 

@@ -34,7 +34,7 @@ class Stream:
     def _begin(self) -> None:
         self.has_begun = True
         first = self.attempt
-        first.first_item_took = first.duration()
+        first.first_item_took, first.delay, first.fault = first.duration(), 0.0, None
         if first.ticket.probe and first.unsettled:
             slot, guards, first.slot, first.guards = first.slot, first.guards, None, ()
             first.success()

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -16,9 +16,9 @@ from cb_core.fleet.circuit_writer import CircuitWriter
 from cb_core.fleet.coordinator import Coordinator
 from cb_core.fleet.local_copy import LocalCopy
 from cb_core.fleet.probes import Probes
-from cb_core.fleet.publisher import Publisher, Source
+from cb_core.fleet.publisher import Publisher
 from cb_core.fleet.record_cache import OPERATORS_KINDS
-from cb_core.fleet.records import CIRCUIT, Settings, WorkerReport
+from cb_core.fleet.records import CIRCUIT, Settings
 from cb_core.fleet.sync import Sync
 from cb_core.fleet.view import View
 from cb_core.history import intervals
@@ -70,15 +70,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_the_parents_calls)
 
 
-class _ObservedPublisher(Publisher):
-    on_report: Callable[[WorkerReport, int], None]
-
-    def report(self, source: Source) -> WorkerReport:
-        report = super().report(source)
-        self.on_report(report, source.activity())
-        return report
-
-
 class Worker:
     table: StateTable
     publisher: Publisher
@@ -98,6 +89,7 @@ class Worker:
         max_store_wait: float,
         max_breakers: int,
         receivers: "Receivers | None" = None,
+        allows_injection: bool = False,
     ) -> None:
         self.store = store
         self.clock = clock
@@ -155,7 +147,7 @@ class Worker:
                 and bool(store.blocking or receivers or not listeners.is_empty)
             ),
         )
-        publisher = _ObservedPublisher(store, view, now, self.states, coordinator, host, service)
+        publisher = Publisher(store, view, now, self.states, coordinator, host, service)
         self.publisher, publisher.on_report = publisher, self.incidents.note_report
         self.context = context = WorkerContext(
             now=now,
@@ -171,6 +163,7 @@ class Worker:
             host_key=lambda: f"{store.identity}\n{host}\n",
             recorder=self.recorder,
             rules=[],
+            allows_injection=allows_injection,
         )
         self.table = table = StateTable(self.states, context, view, layers, service)
         self.runtime_names = RuntimeNames(self.states, table, view, max_breakers)

@@ -133,5 +133,7 @@ def _own_actions(control: Control, worker: Worker) -> list[HistoryEntry]:
 def _undo_action(control: Control, entry: HistoryEntry) -> None:
     if entry.action == "shed" and entry.details["rule"] in [rule.id for rule in control.rules()]:
         control.unshed(entry.details["rule"], **_AUDIT)
+    elif entry.action == "inject":
+        control.uninject(entry.name, **_AUDIT)
     elif entry.action == "stop":
         control.restart(entry.name, **_AUDIT)

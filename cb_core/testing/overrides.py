@@ -1,4 +1,4 @@
-"""Put breakers in a mode for the length of a test."""
+"""Put breakers in a mode, or give them a fault, for the length of a test."""
 
 import functools
 import inspect
@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
 from warnings import warn
 
-from cb_core.control.statuses import Names, matching, read_patterns
+from cb_core.control.statuses import Duration, Names, matching, read_patterns
 from cb_core.errors import ConfigError
+from cb_core.fleet.injection import Fault, Injection
 from cb_core.fleet.records import Mode
 from cb_core.registry import all_registries
 from cb_core.registry.base import BaseRegistry, configuring
@@ -25,19 +26,16 @@ _ALIASES = {
 }
 
 
-class override:
-    """Hold breakers in a mode, in this process alone. The store is not written.
+class _ForATest:
+    """A context manager, or a decorator for a test or a class of tests."""
 
-    A context manager, or a decorator for a test or a class of tests. `name` may be a pattern.
-    """
-
-    def __init__(self, breakers: BaseRegistry, name: Names, mode: Mode | str) -> None:
+    def __init__(self, breakers: BaseRegistry, read: Callable[[], Override]) -> None:
         if not isinstance(breakers, BaseRegistry):
             raise ConfigError(
-                f"override takes your breakers first, then a name; not {quoted(breakers)}."
+                f"{type(self).__name__} takes your breakers first, then a name; "
+                f"not {quoted(breakers)}."
             )
-        self._overrides = breakers._overrides
-        self._override = Override(read_patterns(name), values.read("mode", mode, _mode))
+        self._overrides, self._override = breakers._overrides, read()
 
     def __enter__(self) -> Self:
         with configuring():
@@ -55,7 +53,8 @@ class override:
         for pattern in self._override.patterns:
             if not matching([pattern], known) and (close := nearest(pattern, known, cutoff=0.8)):
                 warn(
-                    f"override({pattern!r}) held no breaker. Did you mean {close!r}?", stacklevel=2
+                    f"{type(self).__name__}({pattern!r}) held no breaker. Did you mean {close!r}?",
+                    stacklevel=2,
                 )
 
     def __call__(self, test: F) -> F:
@@ -66,7 +65,9 @@ class override:
                     setattr(test, name, staticmethod(self(method)) if is_static else self(method))
             return test
         if inspect.isgeneratorfunction(test) or inspect.isasyncgenfunction(test):
-            raise ConfigError("override cannot decorate a generator. Use `with` around its yield.")
+            raise ConfigError(
+                f"{type(self).__name__} cannot decorate a generator. Use `with` around its yield."
+            )
 
         def overridden(*args: Any, **kwargs: Any) -> Any:
             with self:
@@ -78,6 +79,34 @@ class override:
 
         wrapper = overridden_async if inspect.iscoroutinefunction(test) else overridden
         return cast(F, functools.wraps(test)(wrapper))
+
+
+class override(_ForATest):
+    """Hold breakers in a mode, in this process alone. The store is not written.
+
+    A context manager, or a decorator for a test or a class of tests. `name` may be a pattern.
+    """
+
+    def __init__(self, breakers: BaseRegistry, name: Names, mode: Mode | str) -> None:
+        super().__init__(
+            breakers, lambda: Override(read_patterns(name), values.read("mode", mode, _mode))
+        )
+
+
+class inject(_ForATest):
+    """Like `override`, with a fault as `control.inject` takes it. It needs no `allow_injection`."""
+
+    def __init__(
+        self,
+        breakers: BaseRegistry,
+        name: Names,
+        *,
+        error: str | int | type[Exception] | None = None,
+        latency: Duration = None,
+        share: float | str = 1,
+    ) -> None:
+        injection = Injection(Fault.read(error, latency, share), is_a_tests=True)
+        super().__init__(breakers, lambda: Override(read_patterns(name), None, injection))
 
 
 def _mode(given: object) -> Mode:

@@ -31,6 +31,7 @@ CIRCUIT_BREAKERS = {
     "SERVICE": "shop",
     "DEFAULTS": {"max_reset_timeout": "10s"},
     "OUTGOING": {"localhost": {"shadow": True}},
+    "ALLOW_INJECTION": True,
     "ROUTES": {"checkout": {"breaker": "checkout page", "priority": "critical"}},
 }
 

@@ -35,8 +35,8 @@ def bestsellers(error: Exception) -> Picks:
     return Picks(["English Breakfast", "Earl Grey"], because=type(error).__name__)
 
 
-# A read: the fallback may answer failures as well as rejections. When the upstream is overloaded, it
-# gets as many calls as it can take.
+# A read: the fallback may answer failures as well as rejections. When the upstream is overloaded,
+# it gets as many calls as it can take.
 @breakers.protect(
     "recommendations",
     timeout="1s",

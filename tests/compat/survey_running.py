@@ -30,6 +30,8 @@ history:
 incidents:
 test-notification:
 export:
+inject: pay --error 503 --duration 1m
+uninject: pay
 untune: pay
 release: pay
 reset: pay
@@ -165,7 +167,10 @@ def command_output(scratch):
 
     commands, rule = parsers()[1], ""
     store, settings = f"sqlite:///{scratch}/store.db", {"for the doctor": {}}
-    with closing(Registry(store, breakers=settings, max_store_wait=30)) as breakers:
+    import cb_core
+
+    rehearses = {"allow_injection": True} if hasattr(cb_core.Control, "inject") else {}
+    with closing(Registry(store, breakers=settings, max_store_wait=30, **rehearses)) as breakers:
         keep_busy(breakers)
         if "suggest" in commands:
             give_history(breakers, "steady")

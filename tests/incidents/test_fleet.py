@@ -86,7 +86,9 @@ def test_adaptive_control_starts_one_that_ends_when_calls_stop(make_world, monke
 def test_a_rehearsal_is_marked(world, workers):
     workers[0].control.tune("a", window=60)
     (record,) = world.store.select([SETTINGS], []).records
-    data = json.dumps({**json.loads(record.data), "inject": {"error": "TimeoutError"}})
+    data = json.dumps(
+        {**json.loads(record.data), "inject": {"error": "TimeoutError", "share": 1, "until": 2e9}}
+    )
     world.store.write([record._replace(data=data)], [])
     world.trip(workers)
     world.run(4)

@@ -86,6 +86,10 @@ class HttpxRequest(Request):
         whole.read()
         return whole
 
+    def read_timeout(self) -> float | None:
+        own: float | None = self.native.extensions.get("timeout", {}).get("read")
+        return own or as_pair(self.default_timeout)[1]
+
     def broken(self, message: str) -> Exception:
         error: Exception = self._package.module.NetworkError(message)
         return error

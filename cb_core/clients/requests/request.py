@@ -14,6 +14,7 @@ from requests.structures import CaseInsensitiveDict
 
 from cb_core.clients.body import Body
 from cb_core.clients.names import origin_of
+from cb_core.clients.protection import as_pair
 from cb_core.clients.request import Contents, Reply, Request
 from cb_core.clients.requests import elapsed, errors
 from cb_core.clients.time_limit import TimeLimit
@@ -78,6 +79,10 @@ class RequestsRequest(Request):
     def read(self, response: Response, limit: TimeLimit | None) -> Response:
         elapsed.read_body(self.native, response)
         return response
+
+    def read_timeout(self) -> float | None:
+        seconds = as_pair(self.default_timeout if self._timeout is None else self._timeout)[-1]
+        return seconds if isinstance(seconds, int | float) else None
 
     def broken(self, message: str) -> Exception:
         return requests.ConnectionError(message)

@@ -1,0 +1,65 @@
+"""Give an attempt the fault that an operator has injected, in place of its work or before it."""
+
+from collections.abc import Callable
+from math import inf
+
+from cb_core.fleet.injection import MARK, Fault
+from cb_core.runtime.attempt import Attempt
+from cb_core.util import clock
+
+MakeError = Callable[[Fault], Exception | None]
+
+
+class InjectedStatusError(Exception):
+    """Stands for an HTTP error, where the call is no HTTP client's."""
+
+    def __init__(self, status_code: int) -> None:
+        super().__init__(status_code)
+        self.status_code = status_code
+
+    def __str__(self) -> str:
+        return f"HTTP {self.status_code} {MARK}"
+
+
+def plain_error(fault: Fault) -> Exception | None:
+    if isinstance(fault.error, int):
+        return InjectedStatusError(fault.error)
+    return fault.error_type(f"a rehearsal {MARK}") if fault.error_type else None
+
+
+def strike(attempt: Attempt, limit: float | None = None, make: MakeError = plain_error) -> None:
+    """Wait for the latency, and raise the error or the timeout. `limit` is the attempt's."""
+    if fault := attempt.fault:
+        try:
+            clock.sleep(attempt.state.context.clock, min(fault.latency or 0, limit or inf))
+        except BaseException as error:
+            attempt.raised(error)
+            raise
+        _after_latency(attempt, fault, limit, make)
+
+
+async def strike_async(
+    attempt: Attempt, limit: float | None = None, make: MakeError = plain_error
+) -> None:
+    if fault := attempt.fault:
+        try:
+            await clock.sleep_async(
+                attempt.state.context.clock, min(fault.latency or 0, limit or inf)
+            )
+        except BaseException as error:
+            attempt.raised(error)
+            raise
+        _after_latency(attempt, fault, limit, make)
+
+
+def _after_latency(attempt: Attempt, fault: Fault, limit: float | None, make: MakeError) -> None:
+    if limit and (fault.latency or 0) >= limit:
+        raise attempt.timed_out(limit)
+    attempt.delay = fault.latency or 0.0
+    if error := make(fault):
+        # It stands for the dependency's failure, whichever types `failures` names.
+        is_excused = (
+            isinstance(fault.error, int) and fault.error not in attempt.policy.failure_statuses
+        )
+        attempt.raised(error) if is_excused else attempt.failure(error)
+        raise error
