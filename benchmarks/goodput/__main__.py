@@ -75,8 +75,8 @@ def main(arguments: list[str]) -> int:
         for (s, n, who), result in results.items()
         if who == "adaptive" and s in scenes
     )
-    for worst, name, scene in ours[:6]:
-        print(f"{worst:6.1f}  {INCIDENTS[name].title}: {scene}")
+    for worst, name, where in ours[:6]:
+        print(f"{worst:6.1f}  {INCIDENTS[name].title}: {where}")
     return bool(misses)
 
 

@@ -16,8 +16,9 @@ from cb_core.fleet.records import BREAKER, NO_SETTINGS, ORDER, RULE, SETTINGS, M
 from cb_core.fleet.view import View
 from cb_core.history import intervals
 from cb_core.history.recorder import Subject
+from cb_core.runtime.circuit_state import FAST_PATH_SECONDS
 from cb_core.runtime.context import WorkerContext
-from cb_core.runtime.state import FAST_PATH_SECONDS, BreakerState
+from cb_core.runtime.state import BreakerState
 from cb_core.util.text import matches
 
 
