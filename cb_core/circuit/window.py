@@ -17,22 +17,29 @@ class Counts(NamedTuple):
     retries: int = 0
     fallbacks: int = 0
     shed: int = 0  # Of `refused`, those that a rule shed.
-    hidden: int = 0  # Failures and refusals that were not their caller's outcome, for a retry.
+    hidden: int = 0  # Failures and refusals that no caller got: a retry followed, or a replay did.
     # Calls and refusals by priority. The rest were normal.
     low: int = 0
     critical: int = 0
     limited: int = 0  # Of `shed`, those that adaptive control refused.
     injected: int = 0  # Failures and refusals that a rehearsal caused,
     injected_fallbacks: int = 0  # and the fallbacks that answered meanwhile.
+    replayed: int = 0  # Of the successes, those of parked calls, whose callers are counted already.
+    refused_inside: int = 0  # Admitted, and then refused by a breaker or component inside the call.
 
     @property
     def good(self) -> int:
         return self.calls - self.failures
 
     @property
+    def served(self) -> int:
+        """The callers that got a good answer from the dependency."""
+        return max(0, self.good - self.replayed)
+
+    @property
     def bad(self) -> int:
         """The callers that got no good answer from the dependency."""
-        return max(0, self.failures + self.refused - self.hidden)
+        return max(0, self.failures + self.refused + self.refused_inside - self.hidden)
 
     def plus(self, other: "Counts") -> "Counts":
         return Counts._make(map(add, self, other))

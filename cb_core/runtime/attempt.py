@@ -12,7 +12,7 @@ from cb_core.circuit.outcomes import Blame, Matcher
 from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts
 from cb_core.config.priorities import NORMAL
-from cb_core.errors import CallTimeoutError
+from cb_core.errors import CallTimeoutError, as_rejection
 from cb_core.fleet.injection import MARK, Fault
 from cb_core.guards.base import Guard
 from cb_core.guards.slots import Slot, Waiter
@@ -205,9 +205,12 @@ class Attempt(Permit):
         elif blame is Blame.REQUEST and (self.ticket.probe or self.probe):
             self.success()
             self.succeeded = False  # The probe did, but not the call.
+            self.is_success_counted = True
         else:
             self.needs_recovery = blame is Blame.OURSELVES
             self.ignore()
+            if as_rejection(error) and not (self.probe or self.inner_failure or is_replaying.get()):
+                self.state.note(Counts(refused_inside=1))  # No evidence, but a caller was refused.
 
     def time_limit(self, *, inherits: bool = True) -> float | None:
         """Return how long it may run from now, where it can be interrupted."""
