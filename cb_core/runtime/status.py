@@ -1,6 +1,7 @@
 """What a breaker is doing, put together from its settings and its workers' reports."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from math import inf, isfinite
@@ -13,6 +14,8 @@ from cb_core.circuit.window import Counts, added
 from cb_core.fleet.declarations import disagreement
 from cb_core.fleet.fleet_circuit import FleetCircuit
 from cb_core.fleet.records import Mode, Origins, Settings, WorkerReport
+from cb_core.history.intervals import FORCED
+from cb_core.stores import json_fields
 
 _CATCHING_UP = 2.0  # Seconds that a worker is given to hear of the fleet's state.
 _LIMIT_TRUSTED = 60.0  # An adaptive limit ends after this long without calls.
@@ -138,7 +141,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
     else:
         state, reason, retry_after = State.CLOSED, "", None
         closed = (report.since for report in current if report.state is State.CLOSED)
-        since = max(closed, default=-inf)
+        since = max(_forced_opening_ended(settings, offset), max(closed, default=-inf))
 
     recent = [report for report in current if now - report.at <= policy.window]
     counts = added(report.counts for report in recent)
@@ -199,6 +202,16 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         if injection and isfinite(injection.until)
         else None,
     )
+
+
+def _forced_opening_ended(settings: Settings, offset: float) -> float:
+    """Return when the last one did, for a breaker that is not forced open now."""
+    if settings.mode is Mode.FORCED_OPEN:
+        return settings.until
+    with suppress(ValueError):
+        past = json_fields.rows(json_fields.get(settings.stored, "past", dict, {}), FORCED, 2)
+        return max((end - offset for _, end in past), default=-inf)
+    return -inf
 
 
 def _run(reports: Sequence[WorkerReport]) -> int:
