@@ -4,6 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from math import inf
 from operator import attrgetter, methodcaller
 from typing import TypeVar
 
@@ -36,6 +37,7 @@ class ParkQueue:
         # Entered around each replayed call. Flask puts its app context here, for example.
         self.around_replay: Callable[[], AbstractContextManager[object]] = nullcontext
         self.backoffs: defaultdict[str, Backoff] = defaultdict(Backoff)  # They outlast a replay.
+        self.last_parked = -inf
         self._store: ParkStore | None = None
         self._allowed: dict[tuple[str, int], int] = {}  # Calls until a backlog is counted again.
         self._last_place = 0
@@ -75,6 +77,7 @@ class ParkQueue:
         notes = Notes().with_error(now, error).write()
         row = Row(id, name, WAITING, self.place_at_back(id), now, 1, notes, call)
         self._ask_unless_down(lambda store: store.add(row))
+        self.last_parked = now
         for parked in list(watchers.values()):
             parked.append((self, id))
         if not self.store.durable:

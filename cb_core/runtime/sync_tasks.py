@@ -11,6 +11,7 @@ from cb_core.fleet.rounds import Stage
 from cb_core.fleet.view import View
 from cb_core.history.recorder import Recorder
 from cb_core.incidents.monitor import Monitor
+from cb_core.parking.locations import Locations
 from cb_core.runtime.state_table import StateTable
 from cb_core.supervision.supervisor import Supervisor
 
@@ -29,6 +30,7 @@ class SyncTasks:
     publisher: Publisher
     coordinator: Coordinator
     supervisor: Supervisor
+    park_locations: Locations
     recorder: Recorder
     announcer: Announcer
     incidents: Monitor
@@ -53,6 +55,7 @@ class SyncTasks:
         if leaving and not self.coordinator.is_polling:
             self.publisher.push(stage, hold=0)
         self.supervisor.publish()
+        self.park_locations.publish()
         if stage is not Stage.FLUSH:
             self.recorder.send_and_fold(leaving=stage >= Stage.OUTCOMES)
         self.publisher.prune(stage)

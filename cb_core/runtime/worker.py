@@ -25,6 +25,7 @@ from cb_core.history import intervals
 from cb_core.history.recorder import Recorder
 from cb_core.incidents.context import IncidentContext
 from cb_core.incidents.monitor import Monitor
+from cb_core.parking.locations import Locations
 from cb_core.parking.park_queue import ParkQueue
 from cb_core.runtime import deadlines
 from cb_core.runtime.context import WorkerContext
@@ -104,6 +105,9 @@ class Worker:
         self.states: dict[str, BreakerState] = {}
         self.overwritten: dict[str, Settings] = {}  # What a test's end puts back.
         self.park_queue = ParkQueue(park_store, self.store_time, locked)
+        self.park_locations = Locations(
+            store, park_store, service, self.store_time, lambda: self.park_queue.last_parked
+        )
         self.announcer = Announcer(listeners, locked)
 
         # Lambdas stand for the parts that are made further down.
@@ -177,6 +181,7 @@ class Worker:
             self.publisher,
             coordinator,
             self.supervisor,
+            self.park_locations,
             self.recorder,
             self.announcer,
             self.incidents,

@@ -79,6 +79,7 @@ class Report(NamedTuple):
 
 
 COMPONENTS = "components"  # The partition with a page for each worker that supervises any.
+PARKING = "parking"  # And one with a page for each place in which a service parks calls.
 
 
 class Page(NamedTuple):
