@@ -134,6 +134,7 @@ class FlaskRequest(DashboardRequest):
         self.base = url_for(".changelist")
         self.is_post = request.method == "POST"
         self.is_live = LIVE_HEADER in request.headers
+        self.accept = request.headers.get("Accept", "")
         self.query = request.args
         self.form = request.form
         self.actor = switcher or viewer
@@ -150,6 +151,7 @@ class FlaskRequest(DashboardRequest):
     def may_see_arguments(self) -> bool:
         return bool(_may(self._authorize, "arguments"))
 
-    def flash(self, level: str, text: str) -> None:
-        if not self.is_live:
-            session[_MESSAGES] = [*session.get(_MESSAGES, [])[:3], (level, text[:_LONGEST_MESSAGE])]
+    def show_message(self, level: str, text: str) -> None:
+        waiting, message = session.get(_MESSAGES, [])[:3], (level, text[:_LONGEST_MESSAGE])
+        if message not in map(tuple, waiting):
+            session[_MESSAGES] = [*waiting, message]

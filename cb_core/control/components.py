@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from cb_core.control.reports import Reports
-from cb_core.control.statuses import Audit, Names, matching, read_patterns
+from cb_core.control.statuses import Audit, ConflictError, Names, matching, read_patterns
 from cb_core.errors import ConfigError
 from cb_core.fleet import records
 from cb_core.fleet.order import NO_ORDER, Order
@@ -17,6 +17,7 @@ from cb_core.history.layout import read_page
 from cb_core.stores import json_fields
 from cb_core.stores.base import COMPONENTS, StoreBusyError
 from cb_core.supervision.lifecycle import IDLE, RESTARTING, RUNNING, STOPPED
+from cb_core.supervision.supervisor import HEARTBEAT_SECONDS, LIVE_HEARTBEATS
 from cb_core.util.logs import log
 from cb_core.util.text import clean_name, hint, one_line
 
@@ -58,11 +59,11 @@ class Components(Reports):
         with view.locked():
             orders = dict(view.orders)
         parents: dict[str, str] = {key: "" for key, order in orders.items() if order.stopped}
-        workers = defaultdict(list)
+        workers: defaultdict[str, list[ComponentWorker]] = defaultdict(list)
         for page in sorted(page for page in pages if page.expires > now):
             for key, parent, seen in read_page(page, partial(_read, page.name, orders, now)):
                 parents[key] = parent
-                workers[key].append(seen)
+                workers[key] += [seen] if seen else []
         for key, component in self._catalog.components.items():
             parents[key] = above.name if (above := component._plan.parent) else ""
         return [
@@ -92,9 +93,9 @@ class Components(Reports):
             data = {}
             for key in names:
                 old = view.orders.get(key, NO_ORDER)
-                if old.timestamp > self._seen_at:
+                if old.timestamp > self._seen_at(key):
                     done = "stopped" if old.stopped else "restarted"
-                    raise ConfigError(f"Since you looked, {old.actor} has {done} {key}.")
+                    raise ConflictError(f"Since you looked, {old.actor} has {done} {key}.")
                 timestamp = records.next_timestamp(old.timestamp, now)
                 data[ORDER, key] = Order(timestamp, action == "stop", actor, reason).write()
             if not view.write(data, [audit.entry(worker, key, now) for key in names]):
@@ -117,8 +118,11 @@ def lineage(parents: Mapping[str, str | None], name: str) -> list[str]:
 
 def _read(
     worker: str, orders: Mapping[str, Order], now: float, page: Mapping[str, Any]
-) -> list[tuple[str, str, ComponentWorker]]:
+) -> list[tuple[str, str, ComponentWorker | None]]:
+    """Return each component's name and parent, and its state if the worker is still reporting."""
     found = []
+    at = json_fields.number(page, "at", 0)
+    is_live = now < json_fields.number(page, "live_until", at + LIVE_HEARTBEATS * HEARTBEAT_SECONDS)
     summaries = json_fields.get(page, "components", dict, {})
     for name in summaries:
         own = json_fields.get(summaries, name, dict, {})
@@ -133,9 +137,9 @@ def _read(
             reason=json_fields.text(own, "reason"),
             last_error=json_fields.text(own, "last_error") or None,
             is_behind=json_fields.number(own, "order", 0) < orders.get(name, NO_ORDER).timestamp,
-            age=max(0.0, now - json_fields.number(page, "at", 0)),
+            age=max(0.0, now - at),
         )
-        found.append((clean_name(name), json_fields.text(own, "parent"), seen))
+        found.append((clean_name(name), json_fields.text(own, "parent"), seen if is_live else None))
     return found
 
 

@@ -17,9 +17,10 @@ from cb_core.fleet.shed_rule import Rule
 from cb_core.history import layout
 from cb_core.history.availability import Period
 from cb_core.history.layout import Spark, Totals, read_page
+from cb_core.parking.locations import Location
 from cb_core.parking.parked import Backlog
 from cb_core.runtime.status import Status, worst_first
-from cb_core.stores.base import Page
+from cb_core.stores.base import PARKING, Page
 from cb_core.supervision.lifecycle import RESTARTING, STOPPED
 from cb_core.util.grouping import grouped
 
@@ -33,22 +34,12 @@ class Overview(NamedTuple):
 class OperatorControl(Control):
     """One is made for each request, command or scrape."""
 
-    def __init__(self, control: Control, seen_at: float = inf) -> None:
+    def __init__(self, control: Control) -> None:
         super().__init__(control._find, control._catalog)
-        self.worker, self.catalog, self._seen_at = self._find(), self._catalog, seen_at
-        self.shown_timestamp: float | None = None  # The newest at first read: the next `seen_at`.
+        self.worker, self.catalog = self._find(), self._catalog
 
     # These are private in `Control` only because they are no part of the public API.
     preview, retune, replay_pass = Control._preview, Control._retune, Control._replay
-
-    def _note_reading(self) -> None:
-        view = self.worker.view
-        if self.shown_timestamp is None:
-            with view.locked():
-                timestamps = [each.timestamp for each in view.settings.values()]
-                timestamps += [each.timestamp for each in view.rules.values()]
-                timestamps += [each.timestamp for each in view.orders.values()]
-            self.shown_timestamp = max([0.0, *timestamps])
 
     def overview(self, *, with_errors: bool) -> Overview:
         """Like `statuses`, for a page that shows few of many. It parses fewer reports."""
@@ -100,6 +91,13 @@ class OperatorControl(Control):
         with suppress(StoreError):
             return self.backlog() if self.catalog.functions else []
         return []
+
+    def parked_elsewhere(self) -> list[Location]:
+        """Return where other services have lately parked calls that this one cannot read."""
+        own, now = self.worker.park_locations.own, self.worker.store_time()
+        pages = [page for page in self._pages([PARKING], ["*"]) if page.expires > now]
+        found = {read_page(page, Location.read) for page in pages}
+        return sorted({each._replace(key="") for each in found if each.key not in ("", own.key)})
 
     def failing_components(self) -> list[ComponentStatus]:
         """It never raises, and a program that supervises nothing makes no query."""

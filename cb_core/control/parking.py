@@ -122,8 +122,12 @@ class Parking(Statuses):
                 rows.append(row)
                 continue
             if is_strict:
-                raise ConfigError(f"The call {id} {problem}.")
+                self._unsuitable(id, problem)
         return iter(sorted(rows, key=lambda row: row.place))
+
+    def _unsuitable(self, id: str, problem: str) -> None:
+        """A subclass may return, so that the action goes on with the other calls."""
+        raise ConfigError(f"The call {id} {problem}.")
 
     def _act(
         self,
@@ -230,8 +234,7 @@ class Parking(Statuses):
 
 
 def _fresh(row: Row, place: str) -> Row:
-    old = Notes.read(row.notes)
-    return revised(row, Notes(old.errors, old.attempts), WAITING, place)
+    return revised(row, Notes(Notes.read(row.notes).errors), WAITING, place)
 
 
 def _states(given: object) -> Sequence[str]:

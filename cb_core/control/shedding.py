@@ -9,7 +9,7 @@ from typing import Any
 
 from cb_core.config.priorities import Priority
 from cb_core.control import wording
-from cb_core.control.statuses import Audit, Duration, Names, Statuses
+from cb_core.control.statuses import Audit, ConflictError, Duration, Names, Statuses
 from cb_core.errors import ConfigError
 from cb_core.fleet import records
 from cb_core.fleet.records import RULE, SHEDDING, Mode
@@ -95,9 +95,12 @@ class Shedding(Statuses):
                 continue
             recent = [r for r in reports[status.name] if now - r.at <= status.policy.window]
             bound = [report for report in recent if rule.binds(report.service)]
-            if bound or not recent:
-                rate = sum(r.rate(now, _demand(r, rule.priorities)) for r in bound)
-                services = sorted({report.service for report in bound})
+            fitting = [report for report in bound if _demand(report, rule.priorities)]
+            # Without calls to go by, take them to be normal, as they are unless code says so.
+            is_idle = (bound or not recent) and not any(_demand(r, Priority) for r in bound)
+            if fitting or (is_idle and Priority.NORMAL in rule.priorities):
+                rate = sum(r.rate(now, _demand(r, rule.priorities)) for r in fitting)
+                services = sorted({report.service for report in fitting})
                 is_shadow = status.mode is Mode.SHADOW
                 hits.append(Hit(status.name, services, rate, status.p50, is_shadow))
         hits.sort(key=lambda hit: (-hit.calls_per_second, hit.name))
@@ -169,8 +172,9 @@ class Shedding(Statuses):
             running = ", ".join(rule.id for rule in known_rules(worker)) or "none"
             problem = f"The rule {id} has ended" if old else f"There is no rule {quoted(id)}"
             raise ConfigError(f"{problem}. Rules in force: {running}.")
-        if old.timestamp > self._seen_at:
-            raise ConfigError(f"Since you looked, {old.rule.actor} has changed the rule {id}.")
+        if old.timestamp > self._seen_at(id):
+            change = f"{old.rule.actor} has changed the rule {id} to {wording.rule(old.rule)}"
+            raise ConflictError(f"Since you looked, {change}.")
         return old
 
 

@@ -8,12 +8,14 @@ from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 from cb_core.calls.catalog import Catalog
+from cb_core.control.expiries import expiries
 from cb_core.errors import ConfigError, StoreError
 from cb_core.events import SettingsChanged
 from cb_core.fleet.records import SHEDDING, HistoryEntry, WorkerReport, journal_entry
 from cb_core.runtime.status import Status, worst_first
 from cb_core.runtime.worker import Worker
 from cb_core.stores.base import JournalEntry, Report
+from cb_core.stores.json_fields import utc
 from cb_core.util import values
 from cb_core.util.grouping import grouped
 from cb_core.util.logs import log
@@ -24,6 +26,10 @@ T = TypeVar("T")
 
 Names = str | Iterable[str]  # A name, a pattern with `*`, or several of either.
 Duration = float | str | timedelta | None
+
+
+class ConflictError(ConfigError):
+    """Someone else has changed it since the operator looked. The message names each change."""
 
 
 class Audit(NamedTuple):
@@ -49,9 +55,6 @@ class Audit(NamedTuple):
 
 
 class Statuses:
-    # A change with a later timestamp than this is not overwritten. The dashboard sets it.
-    _seen_at = inf
-
     def __init__(self, find: Callable[[], Worker], catalog: Catalog) -> None:
         self._find = find
         self._catalog = catalog
@@ -87,6 +90,10 @@ class Statuses:
     def _note_reading(self) -> None:
         """Called after each read of the store, for a subclass that must know what it has shown."""
 
+    def _seen_at(self, name: str) -> float:
+        """Return the timestamp after which a change is not to be overwritten, as a page asks."""
+        return inf
+
     def status(self, name: str) -> Status | None:
         """Return one breaker's status across all workers, or None if it is not known."""
         return next(iter(self.statuses(clean_name(name))), None)
@@ -103,10 +110,20 @@ class Statuses:
             unsent = [] if operators_only else worker.publisher.unsent()
             own = [entry for entry in reversed(unsent) if key in (None, entry.name)]
             rules = worker.store.journal(SHEDDING, most, True) if key else ()
-            return [*own, *worker.store.journal(key, most, operators_only), *rules]
+            found = worker.store.journal(key, most, operators_only)
+            # A timed switch may lie beyond the limit, and its end within it.
+            is_cut = len(found) == most and not operators_only
+            return [
+                *own,
+                *found,
+                *rules,
+                *(worker.store.journal(key, most, True) if is_cut else ()),
+            ]
 
         rows = {entry.id: entry for entry in worker.sync.run(read, briefly=True)}
         entries = _readable(list(rows.values()), HistoryEntry.read, "history entry")
+        if not operators_only:
+            entries += expiries(entries[::-1], utc(worker.store_time()))
         entries = [entry for entry in entries if key is None or is_about(entry, key)]
         # A worker's own transitions reach the store a little late.
         return sorted(entries, key=lambda entry: entry.at, reverse=True)[:most]

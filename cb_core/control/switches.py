@@ -11,6 +11,7 @@ from cb_core.circuit.machine import State
 from cb_core.config.declaration import REQUIRES_OPT_IN
 from cb_core.control.statuses import (
     Audit,
+    ConflictError,
     Duration,
     Names,
     Statuses,
@@ -94,7 +95,7 @@ class Switches(Statuses):
     def remove(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
         """Drop a breaker's mode and tuning, and unlist it unless code still uses it."""
         audit = Audit.read("remove", actor, reason)
-        return self._change(name, audit, lambda old, _: self._require_seen(old))
+        return self._change(name, audit, lambda old, _: None)
 
     def _restore(self, name: str, old: Settings, *, actor: str, reason: str) -> None:
         """Put back an earlier mode, with its author and end, and the earlier tuning."""
@@ -110,13 +111,17 @@ class Switches(Statuses):
             audit = Audit.read("tune" if old.tuning else "untune", actor, reason)
             self._retune(name, audit, old.tuning, None)
 
-    def _require_seen(self, old: Mapping[str, Any]) -> None:
-        """Refuse to overwrite a switch that was made after the operator's page was drawn."""
-        # An earlier release writes no "switched".
-        moments = (old.get(key) for key in ("switched", "since"))
-        if any(isinstance(moment, int | float) and moment > self._seen_at for moment in moments):
-            mode = str(old.get("mode")).replace("_", " ")
-            raise ConfigError(f"Since you looked, {old.get('actor')} has switched it to {mode}.")
+    def _require_seen(self, names: Sequence[str], action: str) -> None:
+        """Refuse to undo what others have done since the operator's page was drawn."""
+        settings = self._find().view.settings
+        conflicts = [
+            conflict
+            for name in names
+            if name in settings
+            and (conflict := _conflict(name, settings[name], self._seen_at(name), action))
+        ]
+        if conflicts:
+            raise ConflictError(f"Since you looked, {'; '.join(conflicts)}.")
 
     def _set_mode(
         self, name: Names, mode: Mode, duration: Duration, actor: str, reason: str
@@ -125,7 +130,6 @@ class Switches(Statuses):
         audit = Audit.read(_SWITCH_TO[mode], actor, reason)
 
         def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
-            self._require_seen(old)
             until = None if seconds is None else now + seconds
             timestamp = records.next_timestamp(json_fields.number(old, "edition", 0), now)
             new = (mode, now, until, audit.actor, audit.reason, timestamp)
@@ -149,12 +153,13 @@ class Switches(Statuses):
         dropped = list(values.known_keys(dict.fromkeys(untune or (), ...), policy.FIELDS, "option"))
 
         def edit(old: Mapping[str, Any], _: float) -> Mapping[str, Any]:
-            for key, text in (seen or {}).items():
-                if (found := _shown(key, old.get("tuning", {}))) not in (text, _shown(key, given)):
-                    raise ConfigError(
-                        f"Someone has {f'tuned {key} to {found}' if found else f'untuned {key}'} "
-                        "since you looked."
-                    )
+            conflicts = [
+                tuning_conflict(key, found)
+                for key, text in (seen or {}).items()
+                if (found := _shown(key, old.get("tuning", {}))) not in (text, _shown(key, given))
+            ]
+            if conflicts:
+                raise ConflictError(" ".join(conflicts))
             before = {} if untune is None else old.get("tuning", {})
             kept = {key: value for key, value in before.items() if key not in dropped}
             return {**old, "tuning": {**kept, **given}}
@@ -173,7 +178,9 @@ class Switches(Statuses):
     ) -> list[str]:
         """`fields` are the policy fields that are tuned or untuned. `details` has their values."""
         worker, patterns, details = self._find(), read_patterns(name), details or {}
-        names = worker.sync.run(lambda: _write(worker, patterns, edit, audit, details, fields))
+        names = worker.sync.run(
+            lambda: _write(worker, patterns, edit, audit, details, fields, self._require_seen)
+        )
         for key in names:
             log.info("Breaker %r: %s", key, str(audit))
             audit.emit(worker, key, details)
@@ -189,6 +196,7 @@ def _write(
     audit: Audit,
     details: Mapping[str, Any],
     fields: Sequence[str],
+    check: Callable[[Sequence[str], str], None],
 ) -> list[str]:
     """Make a change, on the sync thread, from a view that has just been refreshed."""
     view = worker.view
@@ -205,6 +213,7 @@ def _write(
             key for key, own in reports.items() if any(r.is_keyed and r.group in named for r in own)
         }
     names = sorted(named)
+    check(names, audit.action)
     if guards := [guard for guard in REQUIRES_OPT_IN if details.get(guard)]:
         _require_opt_in(worker, names, guards)
 
@@ -240,6 +249,26 @@ def _write(
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
     return names
+
+
+def _conflict(name: str, old: Settings, seen_at: float, action: str) -> str:
+    """Describe a change after `seen_at` that this action would undo, if there is one."""
+    if old.timestamp <= seen_at or action == "add":
+        return ""
+    if old.removed:
+        return f"someone has removed {name}"
+    # An earlier release writes no "switched".
+    moments = (old.stored.get(key) for key in ("switched", "since"))
+    is_switched = any(isinstance(moment, int | float) and moment > seen_at for moment in moments)
+    if is_switched and action in ("remove", *_SWITCH_TO.values()):
+        return f"{old.actor} has switched {name} to {old.mode.replace('_', ' ')}"
+    return f"someone has changed the settings of {name}" if action == "remove" else ""
+
+
+def tuning_conflict(key: str, tuned: str) -> str:
+    return (
+        f"Someone has {f'tuned {key} to {tuned}' if tuned else f'untuned {key}'} since you looked."
+    )
 
 
 def _shown(key: str, tuning: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
 from cb_core.control.components import ComponentStatus, ComponentWorker
+from cb_core.control.expiries import EXPIRE
 from cb_core.fleet.records import HistoryEntry, Mode
 from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
 from cb_core.parking.parked import Backlog
@@ -36,7 +37,7 @@ class Switch(NamedTuple):
     @property
     def timed(self) -> bool:
         """Tell whether it takes a duration."""
-        return self.action not in ("release", "reset")
+        return self.action not in ("release", "reset", "enforce")
 
 
 SWITCHES = {
@@ -49,7 +50,11 @@ SWITCHES = {
         Switch("reset", "Reset", "Close the circuit now and forget its failures. The mode stays."),
     ]
 }
+# For a breaker whose policy has `shadow` on, which Release would leave as it is.
+ENFORCE = Switch("enforce", "Enforce", "Tune shadow off, so that it refuses calls when it must.")
 ACTIONS = {
+    "enforce": "Enforced",
+    EXPIRE: "Time ran out",
     "force_open": "Forced open",
     "force_close": "Forced closed",
     "shadow": "Put in shadow mode",
@@ -152,12 +157,22 @@ def rule_changed(action: str, changed: Rule) -> str:
     return f"{done} {rule(changed)} (rule {changed.id}){ending}."
 
 
+def is_limited(status: Status) -> bool:
+    """Tell whether its circuit is closed, and adaptive control refuses a share of its calls."""
+    is_closed = status.state is State.CLOSED and status.mode is not Mode.FORCED_CLOSED
+    return is_closed and status.admitted < 1
+
+
 def summary(status: Status) -> str:
     """Say what happens to calls now, and why."""
     if status.mode is Mode.FORCED_OPEN:
         return "Every call is refused."
     if status.mode is Mode.FORCED_CLOSED:
         return "Every call goes through, however many fail."
+    if is_limited(status):
+        verb = "Would let" if status.mode is Mode.SHADOW else "Letting"
+        why = f": {status.limit_reason.rstrip('.')}" if status.limit_reason else ""
+        return f"{verb} {percent(status.admitted, 0)} through{why}."
     if status.state is State.CLOSED:
         but = f", but it is {dissent(status)}" if dissent(status) else ""
         return f"Calls go through{but}.{' Some were shed lately.' if status.shed else ''}"
@@ -200,6 +215,8 @@ def staleness(statuses: Sequence[Status]) -> str:
 
 
 def author(entry: HistoryEntry) -> str:
+    if entry.action == EXPIRE:
+        return "the clock"
     return entry.actor or ("the fleet" if entry.fleet else f"worker {entry.worker}")
 
 
@@ -260,8 +277,8 @@ def details(entry: HistoryEntry) -> str:
             parts.append(parked_calls(value))
         elif key == "ids" and isinstance(value, list):
             parts += map(str, value)
-        elif key == "shadow" and value:
-            parts.append("in shadow mode")
+        elif key == "shadow" and not entry.actor:  # Of a transition, not the policy's field.
+            parts += ["in shadow mode"] if value else []
         elif key in policy.FIELDS:
             parts.append(f"{key}={policy.show_stored(key, value, str(value))}")
     return one_line(", ".join(parts))

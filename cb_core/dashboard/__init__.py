@@ -3,8 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
-from cb_core.dashboard import breaker, components, incidents, overview, parked, reports, shedding
-from cb_core.dashboard.request import DashboardRequest, Forbidden, Html, Redirect, Reply, asset
+from cb_core.dashboard import (
+    breaker,
+    components,
+    incidents,
+    overview,
+    parked,
+    reports,
+    shedding,
+    submissions,
+)
+from cb_core.dashboard.request import (
+    DashboardRequest,
+    Forbidden,
+    Html,
+    Redirect,
+    Reply,
+    asset,
+    name_in,
+)
 from cb_core.errors import StoreError
 
 __all__ = ["Forbidden", "Html", "Redirect", "serve"]
@@ -33,12 +50,21 @@ def serve(page: str, request: DashboardRequest, **arguments: Any) -> Reply:
         request.require(_NEEDS.get(page, "view"))
     if request.is_post and page != "add":
         request.require("change")
+    url = request.url(page, name_in(arguments.get("object_id", "")))
+    try:
+        reply = submissions.once(request, url, lambda: _view(page, request, arguments))
+    except StoreError as error:
+        if request.is_post and not request.messages:
+            request.flash("error", "The change was not confirmed.")
+        return request.render("unavailable", "Circuit breakers", error=error)
+    if request.is_live and isinstance(reply, Redirect):  # What the open page shows is gone.
+        return request.render("gone", "Circuit breakers")
+    return reply
+
+
+def _view(page: str, request: DashboardRequest, arguments: dict[str, Any]) -> Reply:
     try:
         return _VIEWS[page](request, **arguments)
     except breaker.UnknownBreakerError as error:
         request.flash("warning", str(error))
         return Redirect(request.url("changelist"))
-    except StoreError as error:
-        if request.is_post:
-            request.flash("error", "The change was not confirmed.")
-        return request.render("unavailable", "Circuit breakers", error=error)

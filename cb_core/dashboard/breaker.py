@@ -56,6 +56,7 @@ def detail(request: DashboardRequest, object_id: str) -> Reply:
         ranges=RANGES,
         chosen=chosen,
         is_switch=is_switch,
+        switches=switching.all_switches(status),
         form=form,
         **past,
     )
@@ -113,5 +114,6 @@ def _name(object_id: str) -> str:
 def _find(request: DashboardRequest, object_id: str) -> Status:
     name = _name(object_id)
     if (status := request.control.status(name)) is None:
-        raise UnknownBreakerError(f"There is no breaker named {name!r}.")
+        request.control.rules()  # It raises if the store is down, and so could not tell.
+        raise UnknownBreakerError(f"There is no breaker named {name!r}. It may have been removed.")
     return status

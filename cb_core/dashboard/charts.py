@@ -48,16 +48,18 @@ class Charts(NamedTuple):
 
 
 def charts(period: Period, series: Sequence[Totals]) -> Charts:
-    most = max(totals.counts.calls + totals.counts.refused for totals in series)
+    # To its caller, a call that was refused further in was refused like any other.
+    counts = [t.counts._replace(refused=t.counts.refused + t.counts.refused_inside) for t in series]
+    most = max(each.calls + each.refused for each in counts)
     steps = [
         Step(
             datetime.fromtimestamp(number * period.tier.step, UTC),
-            totals.counts,
-            _bars(totals.counts, most),
+            each,
+            _bars(each, most),
             latency.quantile(totals.latency, 0.5),
             latency.quantile(totals.latency, 0.99),
         )
-        for number, totals in zip(period.numbers, series, strict=True)
+        for number, totals, each in zip(period.numbers, series, counts, strict=True)
     ]
     slowest = max(step.p99 or 0 for step in steps)
     lines = {key: _line([getattr(step, key) for step in steps], slowest) for key in ("p99", "p50")}

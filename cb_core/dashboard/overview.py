@@ -1,6 +1,6 @@
 """Every breaker at a glance."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 from cb_core.circuit.machine import State
 from cb_core.control import wording
 from cb_core.dashboard import charts, switching
+from cb_core.dashboard.health import Health
 from cb_core.dashboard.request import DashboardRequest, Redirect, Reply
+from cb_core.dashboard.service_map import service_map
 from cb_core.errors import StoreError
 from cb_core.fleet.records import Mode
 from cb_core.history.layout import Spark
-from cb_core.runtime.status import Status, WorkerStatus
-from cb_core.util.grouping import grouped
+from cb_core.stores.json_fields import utc
 
 PER_PAGE = 100
-MOST_SERVICES = 12  # Columns of the grid.
+MOST_NAMED = 8  # Broken breakers, in the headline.
 MOST_OVERRIDES = 10  # At the top. The mode's filter has the rest.
 
 
@@ -29,14 +30,6 @@ class Searchable(NamedTuple):
     last_error: str | None
 
 
-class ServiceTraffic(NamedTuple):
-    """One service's calls to one breaker."""
-
-    calls_per_second: float
-    error_share: float | None
-    state: State
-
-
 def overview(request: DashboardRequest) -> Reply:
     selected = request.form.getlist("_selected_action")
     if request.is_post and request.attempt(_submit, request, selected):
@@ -44,6 +37,8 @@ def overview(request: DashboardRequest) -> Reply:
 
     words = request.param("q").casefold().split()
     notable, calm, read = request.control.overview(with_errors=bool(words))
+    notable.sort(key=lambda status: not Health.of(status).is_broken)
+    broken = [status for status in notable if Health.of(status).is_broken]
     everything = [Searchable(s.name, s.state, s.mode, s.last_error) for s in notable]
     everything += [Searchable(name, State.CLOSED, Mode.AUTO, None) for name in calm]
     found = [
@@ -80,27 +75,30 @@ def overview(request: DashboardRequest) -> Reply:
                 status,
                 request.url("change", status.name),
                 charts.sparkline(sparks.get(status.name, {}), minute),
-                switching.likely_switches(status),
+                switching.main_switch(status),
             )
             for status in shown
         ],
         paging={"number": number, "last": last, "first": (number - 1) * size + 1, "of": len(found)},
         total=len(everything),
-        states=Counter(line.state for line in everything),
+        broken=broken,
+        today=request.when(utc(60 * minute), "%Y-%m-%d"),
+        most_named=MOST_NAMED,
         overrides=overrides[:MOST_OVERRIDES],
         more_overrides=len(overrides[MOST_OVERRIDES:]),
         rules=request.control.cached_rules(),
         backlog=[] if stale else request.control.backlog_if_any(),
         failing_components=[] if stale else request.control.failing_components(),
-        grid=_grid(shown),
+        map=service_map(shown),
         stale=stale,
         filters=filters,
         selected=set(selected),
+        switches=switching.ACTIONS,
     )
 
 
 def _submit(request: DashboardRequest, selected: Sequence[str]) -> None:
-    # A row's button names its own breaker; the bar above the table takes the ticked ones.
+    # A row's button names its own breaker; the bar below the table takes the ticked ones.
     action, _, name = request.posted("row").partition(":")
     if "unshed" in request.form:
         switching.end_rule(request)
@@ -121,28 +119,3 @@ def _filter(
         for value, label in {"": "All", **labels}.items()
     ]
     return {"key": key, "chosen": chosen, "choices": choices}
-
-
-def _grid(statuses: Sequence[Status]) -> dict[str, Any]:
-    """Say which service calls which dependency."""
-    rows = []
-    busiest: defaultdict[str, float] = defaultdict(float)
-    for status in statuses:
-        for worker in status.workers:
-            busiest[worker.service] += worker.calls_per_second
-        if workers := grouped(status.workers, lambda worker: worker.service):
-            rows.append((status.name, {key: _traffic(status, ws) for key, ws in workers.items()}))
-    services = sorted(busiest, key=busiest.__getitem__, reverse=True)
-    return {
-        "services": sorted(services[:MOST_SERVICES]),
-        "more": len(services[MOST_SERVICES:]),
-        "rows": rows,
-    }
-
-
-def _traffic(status: Status, workers: Sequence[WorkerStatus]) -> ServiceTraffic:
-    rate = sum(worker.calls_per_second for worker in workers)
-    failing = sum(worker.calls_per_second * (worker.error_share or 0) for worker in workers)
-    is_cut_off = all(worker.disagrees for worker in workers) and status.state is State.CLOSED
-    state = State.OPEN if is_cut_off else status.state
-    return ServiceTraffic(rate, failing / rate if rate else None, state)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from cb_core.circuit import policy
 from cb_core.circuit.policy import Policy
 from cb_core.control.statuses import Audit
+from cb_core.control.switches import tuning_conflict
 from cb_core.dashboard.request import DashboardRequest
 from cb_core.errors import ConfigError
 from cb_core.runtime.status import Status
@@ -18,6 +19,7 @@ class Box(NamedTuple):
     tuned: str  # In the store now.
     typed: str
     error: str
+    conflict: str
 
 
 class PolicyForm:
@@ -29,22 +31,28 @@ class PolicyForm:
         self._errors: dict[str, str] = {}
         self._edited: dict[str, str] = {}
         for name in policy.FIELDS if is_sent else ():
-            typed = "" if request.posted("undo") == name else request.posted(name)
-            if typed != request.posted(f"initial-{name}"):
-                self._edited[name] = typed
+            if request.posted(name) != request.posted(f"initial-{name}"):
+                self._edited[name] = request.posted(name)
 
     @property
     def boxes(self) -> list[Box]:
         status, boxes = self._status, []
-        in_code = status.declared if status else Policy()
+        defaults = self._request.control.worker.context.defaults.policy
+        in_code = status.declared if status else Policy(**defaults)
+        sources = status.sources if status else dict.fromkeys(defaults, "defaults")
         for name, field in policy.FIELDS.items():
             declared = policy.show_field(name, getattr(in_code, name))
             tuned = ""
             if status and name in status.tuned:
                 tuned = policy.show_field(name, getattr(status.policy, name))
-            source = (status.sources if status else {}).get(name, "built in")
+            source = sources.get(name, "built in")
             typed, error = self._edited.get(name, tuned), self._errors.get(name, "")
-            boxes.append(Box(name, field.help, declared, source, tuned, typed, error))
+            # The form now goes by the present tuning, so each change must be shown, whatever else
+            # was wrong with it.
+            seen = self._request.posted(f"initial-{name}")
+            is_overtaken = name in self._edited and tuned not in (seen, typed)
+            conflict = tuning_conflict(name, tuned) if is_overtaken else ""
+            boxes.append(Box(name, field.help, declared, source, tuned, typed, error, conflict))
         return boxes
 
     def edits(self) -> dict[str, str]:
@@ -61,6 +69,9 @@ class PolicyForm:
 
     def save(self, breaker: str) -> None:
         request = self._request
+        if "undo" in request.form:
+            self._undo(breaker, request.posted("undo"))
+            return
         if not self._edited:
             request.flash("warning", "No field was edited.")
             return
@@ -69,3 +80,13 @@ class PolicyForm:
         seen = {name: request.posted(f"initial-{name}") for name in self._edited}
         fields, audit = self.edits(), Audit.read(action, **request.signed)
         request.confirm(action, request.control.retune(breaker, audit, fields, untune, seen))
+
+    def _undo(self, breaker: str, field: str) -> None:
+        """Untune the one field whose button was pressed, whatever is typed in the others."""
+        request = self._request
+        audit, seen = Audit.read("untune", **request.signed), request.posted(f"initial-{field}")
+        request.confirm(
+            "untune", request.control.retune(breaker, audit, {}, [field], {field: seen})
+        )
+        if rest := [f"{name}={typed}" for name, typed in self._edited.items() if name != field]:
+            request.flash("warning", f"Only {field} was changed. Not saved: {', '.join(rest)}.")

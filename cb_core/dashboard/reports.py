@@ -29,18 +29,21 @@ def report(request: DashboardRequest) -> Reply:
     period, until = request.param("period") or "30d", request.param("until") or None
     form, problem = request.param("format").lower(), ""
     is_file = form in ("csv", "json")
+    is_for_a_program = is_file and "text/html" not in request.accept  # A person gets the form back.
     try:
         rows = request.control.report(names, period=period, until=until)
     except ConfigError as error:
-        if is_file:
+        if is_for_a_program:
             return monitoring.failed(error, 400)
         rows, problem = [], str(error)
     except StoreError as error:
-        if is_file:
+        if is_for_a_program:
             return monitoring.failed(error, 503)
         raise
-    if is_file and request.param("name") and not rows:
-        return monitoring.failed(ConfigError("No breaker matches that name."), 404)
+    if is_file and not rows and (problem or request.param("name")):
+        if is_for_a_program:
+            return monitoring.failed(ConfigError("No breaker matches that name."), 404)
+        form = ""
     if form == "json":
         return File(exports.as_json(rows), "application/json")
     if form == "csv":

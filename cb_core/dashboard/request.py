@@ -2,8 +2,9 @@
 
 import hashlib
 import re
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
 from functools import cache, cached_property
@@ -15,7 +16,9 @@ from urllib.parse import quote, urlencode
 from cb_core.circuit import policy
 from cb_core.control import wording
 from cb_core.control.exports import File
-from cb_core.control.operator import OperatorControl
+from cb_core.control.statuses import ConflictError
+from cb_core.dashboard.health import Health
+from cb_core.dashboard.page_control import PageControl
 from cb_core.errors import ConfigError, StoreError
 from cb_core.registry.base import BaseRegistry
 from cb_core.util import values
@@ -41,6 +44,17 @@ PATHS = {
     "delete": "<path:object_id>/delete/",
     "change": "<path:object_id>/change/",
 }
+# The pages that have a tab, and its label.
+TABS = {
+    "changelist": "Overview",
+    "incidents": "Incidents",
+    "shedding": "Load shedding",
+    "parked": "Parked calls",
+    "components": "Components",
+    "failures": "Failures",
+    "report": "Availability",
+}
+SUBMISSION = "submission"  # The field with a form's token, by which it takes effect only once.
 LIVE_HEADER = "Breakerboard-Live"  # The script asks with it, and gets the page without its frame.
 
 # A name in a URL is escaped as Django's admin does it, whose own log links to these pages.
@@ -70,6 +84,8 @@ class Fields(Protocol):
 
     def getlist(self, key: str, /) -> list[str]: ...
 
+    def keys(self) -> Iterable[str]: ...
+
     def __contains__(self, key: object, /) -> bool: ...
 
 
@@ -78,24 +94,47 @@ class DashboardRequest(ABC):
     base: str  # The overview's URL.
     is_post: bool
     is_live: bool
+    accept: str  # The header.
     query: Mapping[str, str]
     form: Fields
     actor: str
     may: Mapping[str, bool]  # view, change, add and delete.
     zone: tzinfo = UTC
     command: str  # How its operators reach the command line.
+    has_shown_conflicts = False
 
     @abstractmethod
     def csrf(self) -> Mapping[str, str]:
         """Return the hidden fields that a form must send back."""
 
     @abstractmethod
-    def flash(self, level: str, text: str) -> None:
-        """Show a success, warning or error on the next page. A live refresh shows none."""
+    def show_message(self, level: str, text: str) -> None:
+        """Add a message to the next page, unless the same one is waiting to be shown."""
 
     @abstractmethod
     def may_see_arguments(self) -> bool:
         """Tell whether parked calls' arguments may be shown. They may hold customers' data."""
+
+    @cached_property
+    def messages(self) -> list[tuple[str, str]]:
+        """The level and text of each that this request has flashed."""
+        return []
+
+    def flash(self, level: str, text: str) -> None:
+        """Show a success, warning or error on the next page. A live refresh shows none."""
+        self.messages.append((level, text))
+        if not self.is_live:
+            self.show_message(level, text)
+
+    def hidden_fields(self) -> Mapping[str, str]:
+        """Return what every form that changes something must send back."""
+        return {**self.csrf(), SUBMISSION: secrets.token_hex(16)}
+
+    def sent(self) -> list[tuple[str, str]]:
+        """Return the fields of the form that was sent, without its `hidden_fields`."""
+        hidden = self.hidden_fields()
+        keys = [key for key in list(self.form.keys()) if key not in hidden]
+        return [(key, value) for key in keys for value in self.form.getlist(key)]
 
     def confirm(self, action: str, names: Sequence[str]) -> None:
         """Tell the operator of a change that the store took."""
@@ -106,16 +145,30 @@ class DashboardRequest(ABC):
             raise Forbidden
 
     @cached_property
-    def control(self) -> OperatorControl:
+    def control(self) -> PageControl:
         """It refuses to overwrite what others have changed since the form was drawn."""
-        seen = inf
-        with suppress(ValueError):
-            seen = values.number(self.posted("seen"))
-        return OperatorControl(self.breakers.control, seen)
+        return PageControl(self.breakers.control, self.seen_at)
+
+    def seen_at(self, name: str) -> float:
+        """Return how new the page was when the operator chose this breaker, rule or component.
+
+        A form sends a `seen` from each live part, and `seen:NAME` for a row that was ticked
+        before a refresh. The oldest counts.
+        """
+        moments = [inf]
+        for text in (*self.form.getlist("seen"), *self.form.getlist(f"seen:{name}")):
+            with suppress(ValueError):
+                moments.append(values.number(text))
+        return min(moments)
 
     def seen(self) -> str:
         """Return what a form sends back to say how new the page was."""
         return repr(self.control.shown_timestamp or 0.0)
+
+    def still_seen(self, name: str) -> str:
+        """Like `seen`, for a choice kept from a refused form. Only a named conflict is seen."""
+        sent = self.seen_at(name)
+        return self.seen() if self.has_shown_conflicts or sent == inf else repr(sent)
 
     @property
     def signed(self) -> dict[str, Any]:
@@ -134,6 +187,7 @@ class DashboardRequest(ABC):
             change(*args, **kwargs)
             return True
         except ConfigError as error:
+            self.has_shown_conflicts = isinstance(error, ConflictError)
             self.flash("error", f"{error} Nothing was changed.")
         except StoreError as error:
             self.flash("error", f"The change was not confirmed. {error}")
@@ -189,5 +243,7 @@ def templates() -> "Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(words=wording, values=values, policy=policy)
+    environment.globals.update(
+        words=wording, values=values, policy=policy, health=Health.of, tabs=TABS
+    )
     return environment

@@ -21,20 +21,18 @@ _TEXTS = ("share", "breakers", "services", "slower_than", "duration", "reason")
 def shedding(request: DashboardRequest) -> Reply:
     done = Redirect(request.url("shedding"))
     is_sent = request.is_post and "unshed" not in request.form
+    is_saved = is_sent and "save" in request.form
     if request.is_post and not is_sent and request.attempt(switching.end_rule, request):
         return done
     rules = request.control.rules()
     edited = next((rule for rule in rules if rule.id == request.param("rule")), None)
     if request.param("rule") and not edited:
-        request.flash("error", "That rule has ended. Nothing was changed.")
+        request.flash("error", "That rule has ended." + " Nothing was changed." * is_saved)
         return done
 
     drawn = _initial(request, edited)
     touched = _touched(request) if is_sent else {}
     typed = {**drawn, **touched}
-    # A refused save shows the other operator's change, so it counts as seen. A preview does not.
-    seen = request.posted("seen") if is_sent and "save" not in request.form else request.seen()
-    is_saved = is_sent and "save" in request.form
     if is_saved and request.attempt(_save, request, typed, touched, edited):
         return done
     preview, problem = _preview(request, typed)
@@ -46,7 +44,7 @@ def shedding(request: DashboardRequest) -> Reply:
         edited=edited,
         typed=typed,
         drawn={key: _text(value) for key, value in drawn.items()},
-        seen=seen,
+        seen=request.still_seen(edited.id) if edited and is_sent else request.seen(),
         preview=preview,
         problem=problem,
         most_hits=MOST_HITS,

@@ -10,30 +10,50 @@ from cb_core.fleet.records import Mode
 from cb_core.runtime.status import Status
 from cb_core.util.text import clean_name
 
+ACTIONS = {**wording.SWITCHES, wording.ENFORCE.action: wording.ENFORCE}
+
 
 def switch(request: DashboardRequest, action: str, names: Sequence[str]) -> None:
-    chosen, duration = wording.SWITCHES.get(action), request.posted("duration")
+    chosen, duration = ACTIONS.get(action), request.posted("duration")
     if chosen is None:
         raise ConfigError("Choose a switch.")
     if not names:
         raise ConfigError("Tick the breakers to switch.")
-    if duration and not chosen.timed:
-        raise ConfigError(f"{chosen.label} takes no duration.")
-    options = {"duration": duration} if duration else {}
     names = list(map(clean_name, names))  # It refuses a pattern: the operator saw only these.
-    request.confirm(action, getattr(request.control, action)(names, **request.signed, **options))
+    if chosen is wording.ENFORCE:
+        done = request.control.tune(names, **request.signed, shadow=False)
+    else:
+        options = {"duration": duration} if duration and chosen.timed else {}
+        done = getattr(request.control, action)(names, **request.signed, **options)
+    request.confirm(action, done)
+    if duration and not chosen.timed:
+        request.flash("warning", f"{chosen.label} takes no duration, so that was left out.")
 
 
 def end_rule(request: DashboardRequest) -> None:
-    rule = request.control.unshed(request.posted("unshed"), actor=request.actor)
+    rule = request.control.unshed(request.posted("unshed"), **request.signed)
     request.flash("success", wording.rule_changed("unshed", rule))
 
 
-def likely_switches(status: Status) -> list[wording.Switch]:
-    """Return the switches for a row of the overview. The breaker's page has them all."""
-    actions = [] if status.mode is Mode.FORCED_OPEN else ["force_open"]
+def is_shadow_by_policy(status: Status) -> bool:
+    return status.mode is Mode.SHADOW and not status.mode_actor
+
+
+def main_switch(status: Status) -> wording.Switch:
+    """Return the switch for a row of the overview. The breaker's page has them all."""
     if status.mode_actor:
-        actions.append("release")
-    elif status.state is not State.CLOSED or wording.dissent(status):
-        actions += ["force_close", "reset"]
-    return [wording.SWITCHES[action] for action in actions]
+        return ACTIONS["release"]
+    if is_shadow_by_policy(status):
+        return wording.ENFORCE
+    if status.state is not State.CLOSED or wording.dissent(status):
+        return ACTIONS["reset"]
+    return ACTIONS["force_open"]
+
+
+def all_switches(status: Status) -> list[wording.Switch]:
+    """Return the switches for a breaker's page."""
+    if not status.policy.shadow:
+        return list(wording.SWITCHES.values())
+    if not is_shadow_by_policy(status):
+        return list(ACTIONS.values())
+    return [wording.ENFORCE, *(s for s in wording.SWITCHES.values() if s.action != "release")]

@@ -52,7 +52,7 @@ class Availability:
     name: str
     since: datetime
     until: datetime
-    calls: int  # As callers made them: a call and its retries are one.
+    calls: int  # As callers made them: a call, its retries and its replays are one.
     failed: int
     shed: int  # Of `failed`.
     availability: float | None
@@ -85,8 +85,8 @@ def assess(
         for (_, end), parts in outages
         if end <= until and end < now
     ]
-    calls = counts.good + counts.bad
-    answered = counts.good + min(counts.fallbacks, counts.bad)
+    calls = counts.served + counts.bad
+    answered = counts.served + min(counts.fallbacks, counts.bad)
     return Availability(
         name=name,
         since=utc(since),
@@ -94,7 +94,7 @@ def assess(
         calls=calls,
         failed=counts.bad,
         shed=min(counts.shed, counts.bad),
-        availability=counts.good / calls if calls else None,
+        availability=counts.served / calls if calls else None,
         availability_with_fallbacks=answered / calls if calls else None,
         objective=objective,
         budget_left=round(1 - counts.bad / calls / (1 - objective), 9) if calls else None,

@@ -192,7 +192,8 @@ class _Fold:
         for minute, totals in delta.minutes.items():
             good, bad = spark.get(minute, (0, 0))
             new = totals.counts  # Not `bad`: a retry that hides a failure may be in a later delta.
-            spark[minute] = (good + new.good, bad + new.failures + new.refused - new.hidden)
+            bad += new.failures + new.refused + new.refused_inside - new.hidden
+            spark[minute] = (max(0, good + new.good - new.replayed), bad)
         oldest = self.now // 60 - layout.SPARK_MINUTES
         return {"minutes": [(minute, *calls) for minute, calls in spark.items() if minute > oldest]}
 

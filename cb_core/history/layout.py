@@ -13,7 +13,7 @@ from cb_core.circuit.latency import Histogram
 from cb_core.circuit.window import Counts
 from cb_core.history import failure_groups, intervals
 from cb_core.stores import json_fields
-from cb_core.stores.base import COMPONENTS, Page
+from cb_core.stores.base import COMPONENTS, PARKING, Page
 from cb_core.util.logs import log
 from cb_core.util.text import quoted, scrub
 
@@ -31,7 +31,11 @@ SPARKS = "sparks"  # A breaker's last minutes, for its sparkline.
 FAILURES = "failures"
 INTERVALS = "spells"  # When a breaker was open or forced.
 TOTALS = "totals"  # All time, by metrics label.
-MIXED = (HEAD, DELTAS, RECEIPTS, SPARKS, FAILURES, INTERVALS, TOTALS, COMPONENTS)
+SUBMISSIONS = "submissions"  # The control room's forms that have been sent.
+MIXED = (
+    *(HEAD, DELTAS, RECEIPTS, SPARKS, FAILURES, INTERVALS, TOTALS),
+    *(COMPONENTS, PARKING, SUBMISSIONS),
+)
 
 
 class Tier(NamedTuple):

@@ -61,6 +61,8 @@ class ParkedCall:
     args: tuple[Any, ...] = field(repr=False)
     kwargs: Mapping[str, Any] = field(repr=False)
     _positional: Sequence[str] = field(repr=False, default=())
+    # It is left alone until then by a replayer that keeps running. None: it need not wait.
+    next_try: datetime | None = None
 
     @classmethod
     def read(cls, row: Row) -> "ParkedCall":
@@ -81,6 +83,7 @@ class ParkedCall:
             args=tuple(payload.args),
             kwargs=payload.kwargs,
             _positional=payload.positional or (),
+            next_try=json_fields.utc(notes.due) if notes.due and row.state != DEAD else None,
         )
 
     def _arguments(self) -> list[str]:

@@ -16,6 +16,7 @@ from cb_core.calls.catalog import Catalog
 from cb_core.calls.parkable import Parkable
 from cb_core.circuit.libraries import is_abort, response_status
 from cb_core.circuit.machine import State
+from cb_core.circuit.window import Counts
 from cb_core.errors import (
     ComponentUnavailableError,
     ConfigError,
@@ -242,6 +243,7 @@ class Replayer:
         except BaseException as error:
             # Nobody can cancel a replay's task, so a cancellation has leaked from one of its own.
             if isinstance(error, Exception | asyncio.CancelledError) and not is_abort(error):
+                self._discount(function, call, error)
                 self._raised(delivery, call, error)
                 return
             with suppress(StoreError):  # Then the lease ends by itself.
@@ -251,6 +253,7 @@ class Replayer:
                     notes = self._deliveries.after_failure(delivery, describe(error))
                     self._deliveries.put_back(claim, notes, function)
             raise
+        self._discount(function, call, None)
         self.tried[row.name] += 1
         queue.inner_refusals = 0
         failure = results.undelivered(call.attempt, result)
@@ -263,6 +266,17 @@ class Replayer:
         else:
             is_mistake = 400 <= (response_status(result) or 0) < 500
             self._undelivered(delivery, result, failure.why, may_be_outage=not is_mistake)
+
+    def _discount(self, function: Parkable, call: Call, error: BaseException | None) -> None:
+        """Keep a replay out of the reports, which counted its caller when it was parked."""
+        attempt, state = call.attempt, self.worker.states[function.breaker_name]
+        if attempt is None:
+            if isinstance(error, RejectedError):
+                state.note(Counts(hidden=1))
+        elif attempt.failed or (attempt.inner_failure and not attempt.inner_success):
+            state.note(Counts(hidden=1))
+        elif attempt.succeeded or attempt.is_success_counted:
+            state.note(Counts(replayed=1))
 
     def _delivered(self, queue: ReplayQueue, row: Row) -> None:
         self._deliveries.succeeded[row.name] = self._park_queue.now()

@@ -9,14 +9,16 @@ from cb_core.fleet.view import View
 from cb_core.stores import json_fields
 from cb_core.stores.base import COMPONENTS, Page, Store, StoreBusyError
 from cb_core.supervision.checkout import Checkout, finish
-from cb_core.supervision.lifecycle import Lifecycle
+from cb_core.supervision.lifecycle import RESTARTING, STOPPED, Lifecycle
 from cb_core.supervision.plan import Plan
 from cb_core.util import event_loops
 from cb_core.util.clock import Clock
 
 HEARTBEAT_SECONDS = 30.0
+_BROKEN_HEARTBEAT_SECONDS = 5.0  # Operators are watching then, and may be restarting workers.
+LIVE_HEARTBEATS = 2.5  # A worker that has been silent for this many has ended, or is idle.
 STOP_SECONDS = 3.0  # How long `close` waits for async stops, outside a loop.
-KEEP_SECONDS = 600.0  # A worker that has published nothing for this long is no longer listed.
+KEEP_SECONDS = 600.0  # A component that no worker has published for this long is not listed.
 
 
 class Supervisor:
@@ -32,6 +34,7 @@ class Supervisor:
         self._lifecycles: dict[int, dict[Plan, Lifecycle]] = {}
         self._published: object = None
         self._published_at = -inf
+        self._is_closed = False
 
     @property
     def lifecycles(self) -> dict[Plan, Lifecycle]:
@@ -39,7 +42,7 @@ class Supervisor:
 
     def lifecycle(self, plan: Plan) -> Lifecycle:
         with self._view.locked():
-            known = self.lifecycles
+            known, self._is_closed = self.lifecycles, False
             if plan not in known:
                 parent = self.lifecycle(plan.parent) if plan.parent else None
                 known[plan] = Lifecycle(plan, parent, self._view)
@@ -48,6 +51,7 @@ class Supervisor:
     def close(self) -> None:
         """Stop every instance, now or when its last user leaves. A later use builds a new one."""
         with self._view.locked():
+            self._is_closed = True
             roots = [lifecycle for lifecycle in self.lifecycles.values() if not lifecycle.parent]
             for lifecycle in roots:
                 lifecycle.retire()
@@ -64,8 +68,10 @@ class Supervisor:
         with self._view.locked():
             summaries = {plan.name: _summary(each) for plan, each in self.lifecycles.items()}
         now, offset = self._clock.monotonic(), self._view.offset
-        content = (self._worker(), self._view.resets, summaries)
-        is_due = content != self._published or now - self._published_at >= HEARTBEAT_SECONDS
+        content = (self._worker(), self._view.resets, summaries, self._is_closed)
+        is_broken = any(each["state"] in (RESTARTING, STOPPED) for each in summaries.values())
+        heartbeat = _BROKEN_HEARTBEAT_SECONDS if is_broken else HEARTBEAT_SECONDS
+        is_due = content != self._published or now - self._published_at >= heartbeat
         if not (summaries and is_due):
             return
         shifted = {
@@ -73,7 +79,9 @@ class Supervisor:
             for name, summary in summaries.items()
         }
         at = now + offset
-        data = json_fields.dump({"at": at, "service": self._service, "components": shifted})
+        fields = {"at": at, "service": self._service, "components": shifted}
+        fields["live_until"] = 0 if self._is_closed else at + LIVE_HEARTBEATS * heartbeat
+        data = json_fields.dump(fields)
         try:
             self._store.write_pages([Page(COMPONENTS, content[0], data, at + KEEP_SECONDS)])
         except StoreBusyError:

@@ -34,6 +34,7 @@ class AdminRequest(DashboardRequest):
         self.base = reverse("admin:cb_django_circuitbreaker_changelist", current_app=site)
         self.is_post = request.method == "POST"
         self.is_live = LIVE_HEADER in request.headers
+        self.accept = request.headers.get("Accept", "")
         self.query = {key: request.GET.get(key, "") for key in request.GET}
         self.form = request.POST
         self.actor = _name_of(request.user)
@@ -73,8 +74,12 @@ class AdminRequest(DashboardRequest):
         user: Any = self.request.user
         return bool(user.has_perm("cb_django.view_parked_arguments"))
 
-    def flash(self, level: str, text: str) -> None:
-        if not self.is_live:
+    def show_message(self, level: str, text: str) -> None:
+        waiting: Any = messages.get_messages(self.request)
+        is_waiting = any(each.message == text for each in waiting)
+        if hasattr(waiting, "used"):
+            waiting.used = False  # Reading them would otherwise count as showing them.
+        if not is_waiting:
             getattr(messages, level)(self.request, text)
 
     def confirm(self, action: str, names: Sequence[str]) -> None:

@@ -118,7 +118,9 @@ def test_every_change_is_audited_and_announced(breakers, events, clock):
     clock.advance(61)
     fail(breakers.get("a", failure_threshold=1))
     breakers.control.tune("a", failure_rate="25%")
-    newest, transition, oldest = breakers.control.history("a")
+    history = breakers.control.history("a")
+    assert [entry.action for entry in history].count("expire") == 1
+    newest, transition, oldest = (entry for entry in history if entry.action != "expire")
     assert (oldest.action, oldest.actor, oldest.reason) == ("force_open", "ops", "line one")
     assert (transition.action, transition.actor) == ("open", "")
     assert (newest.actor, newest.details) == ("code", {"failure_rate": 0.25})

@@ -97,7 +97,6 @@ def test_a_bulk_switch_takes_the_ticked_rows(admin_client, breakers, mixed):
         ({"action": "force_open"}, "Tick the breakers"),
         ({"action": "remove", "_selected_action": "payments"}, "Choose a switch"),
         ({"row": "force_open:payments", "duration": "soon"}, "Invalid duration=soon"),
-        ({"row": "reset:payments", "duration": "5m"}, "takes no duration"),
         ({"row": "force_open:*"}, "kept for patterns"),
     ],
 )

@@ -120,9 +120,10 @@ def test_a_switch_does_not_overwrite_one_made_since_the_page_was_drawn(site, rou
     seen = hidden(site.operator.get(route), "seen")
     site.control.force_open("payments", actor="bob")
     page = site.operator.post(route, {**form, "seen": seen})
-    assert "Since you looked, bob has switched it to forced open. Nothing was" in words(page)
+    assert "Since you looked, bob has switched payments to forced open. Nothing was" in words(page)
     assert site.control.status("payments").mode == "forced_open"
-    site.control.tune("payments", window=9)  # That is no clash.
+    if "delete" not in route:  # Only a removal would undo it.
+        site.control.tune("payments", window=9)
     site.operator.post(route, {**form, "seen": hidden(page, "seen")})
     assert site.control.status("payments").mode != "forced_open"
 

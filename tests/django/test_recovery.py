@@ -24,19 +24,17 @@ def mail(site):
     return Mail(site.breakers, park(max_attempts=1))
 
 
-def test_the_backlog_is_shown_and_the_arguments_need_their_own_permission(site, mail):
+def test_the_backlog_is_shown_and_the_arguments_and_errors_need_their_own_permission(site, mail):
     (receipt,) = mail.park(HOSTILE, api_key="hunter2")
     viewer, page = site.viewer, f"parked/?call={receipt.id}"
     assert "mail: 1 waiting; the oldest was parked" in words(viewer.get())
     assert receipt.id in viewer.get("parked/").text
     for visitor in (viewer, site.visitor("view", "change", "delete")):
-        text = words(visitor.get(page))
-        assert ("forced it open" in text, "1+1" in text + visitor.get("parked/").text) == (
-            True,
-            False,
-        )
+        text = words(visitor.get(page)) + visitor.get("parked/").text
+        assert ("forced it open" in text, "1+1" in text) == (False, False)
     shown = site.visitor("view", "arguments").get(page)
     assert f"to={HOSTILE!r}" in words(shown)
+    assert "forced it open" in shown.text
     assert ("<b>x" in shown.text, "hunter2" in shown.text) == (False, False)
     assert "not parked any more" in words(viewer.get("parked/?call=" + "0" * 32))
     assert (
@@ -54,10 +52,12 @@ def test_replay_requeue_and_discard_from_the_page(site, mail):
     assert "Delivered 1 parked call, 2 failed, 2 now dead; 0 left." in press(row="replay:mail")
     assert "Tick some calls" in press(action="requeue")
     assert "Requeued 1 parked call." in press(action="requeue", _selected_action=bad.id)
-    assert "This deletes every dead call of mail" in press(row="discard:mail")
+    question = operator.post("parked/", {"row": "discard:mail"})
+    assert "This deletes the 1 parked call below" in words(question)
+    confirmed = {"action": "discard", "listed": hidden(question, "listed")}
     assert mail.queue("dead") == ["worse"]
-    assert "Discarded 1 parked call." in press(row="discard:mail", confirmed="")
-    assert "is not parked" in press(action="discard", _selected_action=worse.id, confirmed="")
+    assert "Discarded 1 parked call." in press(**confirmed)
+    assert f"{worse.id[:8]} is not parked" in press(**confirmed)
     assert mail.queue() == ["bad"]
     entries = site.control.history("mail", operators_only=True)[:3]
     assert [(e.action, e.actor, e.reason) for e in entries] == [
@@ -73,13 +73,13 @@ def test_a_viewer_can_do_none_of_it(site, mail):
         ("parked/", "discard:mail"),
         ("components/", "stop:db"),
     ]:
-        assert viewer.post(page, {"row": row, "confirmed": ""}).status_code == 403
+        assert viewer.post(page, {"row": row}).status_code == 403
     assert (mail.queue(), db.get()) == (["ann"], "db1")
 
 
 def test_in_the_admin_discarding_needs_the_permission_to_delete(breakers, staff):
     (receipt,) = Mail(breakers).park("ann")
-    form = {"action": "discard", "_selected_action": receipt.id, "confirmed": ""}
+    form = {"action": "discard", "listed": f"waiting:{receipt.id}"}
     assert staff("change").post("/admin/cb_django/circuitbreaker/parked/", form).status_code == 403
 
 

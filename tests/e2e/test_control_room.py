@@ -111,7 +111,7 @@ def test_an_incident_in_the_live_pages(site, page, framework):
     page.keyboard.type("ence")
     expect(page.get_by_label("Reason")).to_have_value("half a sentence")
     expect(page.get_by_label("Tick mail")).to_be_checked()
-    expect(page.locator(".bb-grid")).to_contain_text("from batch")
+    expect(page.locator(".bb-map")).to_contain_text("from batch")
     page.get_by_label("Ticked breakers").select_option(label="Force open")
     page.get_by_role("button", name="Apply").click()
     expect(page.get_by_role("list", name="Overrides")).to_contain_text("half a sentence")

@@ -88,7 +88,8 @@ def test_the_largest_share_applies_and_a_rule_can_change_end_and_expire(breakers
     assert (shed_of(call), control.rules()[1].id) == (about(200), small.id)
     clock.advance(0.11)
     assert (shed_of(call), len(control.rules())) == (0, 1)
-    assert [entry.action for entry in control.history("a")] == ["unshed", "reshed", *["shed"] * 3]
+    actions = [entry.action for entry in control.history("a")]
+    assert actions == ["expire", "unshed", "reshed", *["shed"] * 3]
 
 
 def test_a_rule_is_in_the_history_of_the_breakers_that_it_fits(breakers, events):
