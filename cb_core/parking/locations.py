@@ -5,7 +5,6 @@ Services that share a store for their breakers may each keep parked calls somewh
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from hashlib import sha256
 from math import inf
 from typing import Any, NamedTuple
 
@@ -44,20 +43,24 @@ class Locations:
             identity += self.service
         elif identity == self.store.identity:
             identity = ""  # Each service may reach the shared store by another address.
-        key = sha256(identity.encode(errors="replace")).hexdigest()[:16]
-        return Location(self.service, str(self.park_store), key)
+        return Location(self.service, str(self.park_store), _digest(identity))
 
     def publish(self) -> None:
         """Run on the sync thread. A process that parks nothing writes nothing."""
         if self.last_parked() <= self._published_at + _RENEW_SECONDS:
             return
         own, now = self.own, self.now()
-        name = sha256(repr(own).encode()).hexdigest()[:32]
         try:
             data = json_fields.dump(own._asdict())
-            self.store.write_pages([Page(PARKING, name, data, now + KEEP_SECONDS)])
+            self.store.write_pages([Page(PARKING, _digest(own), data, now + KEEP_SECONDS)])
         except StoreBusyError:
             raise
         except Exception:  # No call depends on it. A call parked in a minute tries again.
             now += 60 - _RENEW_SECONDS
         self._published_at = now
+
+
+def _digest(value: object) -> str:
+    from hashlib import sha256  # Most processes park nothing.
+
+    return sha256(ascii(value).encode()).hexdigest()[:32]

@@ -97,6 +97,14 @@ class Scene:
         self.control.replay(ids=ids)
         return ids
 
+    def take_orders(self, sent, parked):
+        """All in one worker, which then sends its history."""
+        for _ in range(sent):
+            self.send("good")
+        self.park(*["good"] * parked)
+        self.control.replay()
+        self.control.report()
+
     def break_broker(self):
         with suppress(OSError, RejectedError), self.broker.use():
             raise OSError("the connection was lost")

@@ -126,7 +126,7 @@ def test_an_incident_in_the_live_pages(site, page, framework):
     site.control.tune("payments", window="3m")
     expect(page.locator("[data-live=timeline]")).to_contain_text("window=3m")
     page.get_by_label("window", exact=True).press("Enter")
-    expect(page.get_by_text("Someone has tuned window to 3m since you looked")).to_be_visible()
+    expect(page.get_by_text("tuned window to 3m since you looked. Nothing was")).to_be_visible()
     page.get_by_role("button", name="Back to 1m").click()
     expect(page.get_by_text("Untuned: payments.")).to_be_visible()
 

@@ -285,9 +285,7 @@ def test_the_forms_and_the_history_show_true_values(room, page):
 
 
 @pytest.mark.parametrize("framework", ["admin", "flask"])
-def test_a_restart_forgets_a_broken_component_and_a_dead_store_keeps_a_form(
-    framework, page, tmp_path
-):
+def test_the_pages_after_a_restart_a_replay_and_the_loss_of_the_store(framework, page, tmp_path):
     with ExitStack() as store, ExitStack() as site:
         url = store.enter_context(servers.redis_server()).url
         with rooms.room("flask", rooms.sqlite(tmp_path), url) as old:
@@ -296,6 +294,11 @@ def test_a_restart_forgets_a_broken_component_and_a_dead_store_keeps_a_form(
         room = site.enter_context(rooms.room(framework, rooms.sqlite(tmp_path), url))
         room.enter(page, "components/")
         expect(row(page, "broker")).to_contain_text("no worker has used it lately")
+
+        room.take_orders(sent=20, parked=5)
+        page.goto(room.base + "report/?name=mail")
+        for label, figure in {"Calls": "25", "Available": "80%", "With fallbacks": "100%"}.items():
+            expect(page.locator(f"[data-label='{label}']")).to_have_text(figure)
 
         page.goto(room.base + "shedding/")
         page.get_by_label("Share to refuse").fill("40%")
