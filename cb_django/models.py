@@ -53,6 +53,7 @@ class CircuitBreaker(Record):
 
     class Meta:
         proxy = True
+        permissions = [("inject_faults", "Can inject faults into calls")]
 
 
 class Report(_WithoutPermissions):

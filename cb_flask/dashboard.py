@@ -36,8 +36,8 @@ _HEADERS = {
 def blueprint(breakers: BaseRegistry, authorize: Authorize | None) -> Blueprint:
     if not callable(authorize):
         raise ConfigError(
-            "The dashboard needs authorize=, a function that is given 'view', 'change' or "
-            "'arguments', and returns the operator's name if they may."
+            "The dashboard needs authorize=, a function that is given 'view', 'change', "
+            "'arguments' or 'inject', and returns the operator's name if they may."
         )
     pages = Blueprint("breakerboard", __name__, url_prefix="/breakers")
     for page, route in PATHS.items():
@@ -150,6 +150,9 @@ class FlaskRequest(DashboardRequest):
 
     def may_see_arguments(self) -> bool:
         return bool(_may(self._authorize, "arguments"))
+
+    def may_inject(self) -> bool:
+        return bool(_may(self._authorize, "inject"))
 
     def show_message(self, level: str, text: str) -> None:
         waiting, message = session.get(_MESSAGES, [])[:3], (level, text[:_LONGEST_MESSAGE])

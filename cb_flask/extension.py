@@ -60,8 +60,8 @@ class CircuitBreakers(DeferredRegistry):
     def dashboard(self, authorize: Authorize | None = None) -> Blueprint:
         """Return the dashboard as a blueprint, at /breakers/ unless it is given a prefix.
 
-        `authorize` is called with "view", "change" or "arguments", and returns the operator's name
-        if they may.
+        `authorize` is called with "view", "change", "arguments" or "inject", and returns the
+        operator's name if they may.
         """
         return dashboard.blueprint(self, authorize)
 

@@ -161,7 +161,8 @@ class Tables:
             "NAME,CALLS,AVAILABLE,WITH FALLBACKS,OBJECTIVE,BUDGET LEFT,OPEN,ALLOWED,INCIDENTS,MTTR"
         )
         period = f"From {_timestamp(report[0].since)} to {_timestamp(report[0].until)}"
-        return f"{period}\n{self._table(head, rows)}"
+        asides = [f"{row.name}: {aside}." for row in report for aside in wording.asides(row)]
+        return "\n".join([period, self._table(head, rows), *asides])
 
     def backlog(self, backlog: Sequence[Backlog]) -> str:
         rows = [

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from math import inf
 from typing import NamedTuple
 
-from cb_core.control import Control
+from cb_core.control import Control, rehearsals
 from cb_core.control.components import ComponentStatus
 from cb_core.control.shedding import known_rules
 from cb_core.control.statuses import by_name, known_names
@@ -79,6 +79,12 @@ class OperatorControl(Control):
     def cached_rules(self) -> list[Rule]:
         """Like `rules`, without asking the store."""
         return known_rules(self.worker)
+
+    def cached_rehearsals(self) -> dict[str, str]:
+        return rehearsals.in_force(self.worker)
+
+    def is_injection_allowed(self) -> bool:
+        return rehearsals.is_known_to_be_allowed(self.worker)
 
     def rule_warnings(self, rule: Rule) -> list[str]:
         """Say if a rule that is in force hits nothing."""

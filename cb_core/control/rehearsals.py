@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from cb_core.control import wording
@@ -70,13 +71,28 @@ def in_words(status: Status) -> str:
     return f"A rehearsal injects {status.injection}{ends}."
 
 
-def _is_allowed_anywhere(worker: Worker) -> bool:
-    if worker.context.allows_injection:
-        return True
+def in_force(worker: Worker) -> dict[str, str]:
+    """Describe each breaker's rehearsal, as the worker last read them."""
+    now = worker.now()
     with worker.locked():
-        declared = [
-            each for by_service in worker.view.declarations.values() for each in by_service.values()
-        ]
-    reports = read_reports(stored_reports(worker), worker.view.offset)
-    origins = [*(each.origins for each in declared), *(each.origins for each in reports)]
-    return any(injection.ALLOWED in each.allows for each in origins)
+        found = {name: each.injection_at(now) for name, each in worker.view.settings.items()}
+    return {
+        name: f"{each.fault}, {wording.signed(each.actor, each.until - now, '', each.reason)}"
+        for name, each in sorted(found.items())
+        if each and not each.is_a_tests
+    }
+
+
+def is_known_to_be_allowed(worker: Worker) -> bool:
+    """Tell, without asking the store, whether this worker or any service allows injection."""
+    with worker.locked():
+        services = [by_service.values() for by_service in worker.view.declarations.values()]
+        is_declared = any(injection.ALLOWED in each.origins.allows for each in chain(*services))
+    return is_declared or worker.context.allows_injection
+
+
+def _is_allowed_anywhere(worker: Worker) -> bool:
+    return is_known_to_be_allowed(worker) or any(
+        injection.ALLOWED in report.origins.allows
+        for report in read_reports(stored_reports(worker), worker.view.offset)
+    )

@@ -11,8 +11,10 @@ from cb_core.circuit import policy
 from cb_core.circuit.machine import State
 from cb_core.control.components import ComponentStatus, ComponentWorker
 from cb_core.control.expiries import EXPIRE
+from cb_core.fleet.injection import Fault
 from cb_core.fleet.records import HistoryEntry, Mode
 from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
+from cb_core.history.availability import Availability
 from cb_core.parking.parked import Backlog
 from cb_core.replay.replayed import Replayed
 from cb_core.runtime.status import Status
@@ -128,6 +130,15 @@ def budget(left: float | None) -> str:
     return f"none; {float(f'{1 - left:.3g}'):,g} times spent"
 
 
+def asides(report: Availability) -> list[str]:
+    """Say what the report's figures leave out: shadow mode's evidence, and rehearsals."""
+    counts = {
+        "would have been refused in shadow mode": report.shadow_rejections,
+        "failed in rehearsals, and spent no budget": report.injected,
+    }
+    return [f"{count:,} {words}" for words, count in counts.items() if count]
+
+
 def rule(rule: Rule) -> str:
     """Say what a rule refuses."""
     return _terms(asdict(rule))
@@ -142,10 +153,10 @@ def _terms(terms: Mapping[str, Any]) -> str:
 
 
 def rule_author(rule: Rule) -> str:
-    return _signed(rule.actor, rule.ends_in, "until ended", rule.reason)
+    return signed(rule.actor, rule.ends_in, "until ended", rule.reason)
 
 
-def _signed(actor: str | None, ends_in: float | None, if_endless: str, reason: str | None) -> str:
+def signed(actor: str | None, ends_in: float | None, if_endless: str, reason: str | None) -> str:
     until = if_endless if ends_in is None else f"for another {span(ends_in)}"
     return f"by {actor}, {until}" + (f": {reason}" if reason else "")
 
@@ -226,7 +237,7 @@ def mode_author(status: Status) -> str:
         return ""
     if not status.mode_actor:
         return "by its policy, until shadow is tuned off"
-    return _signed(status.mode_actor, status.mode_ends_in, "until released", status.mode_reason)
+    return signed(status.mode_actor, status.mode_ends_in, "until released", status.mode_reason)
 
 
 def next_probe(status: Status) -> str:
@@ -264,6 +275,8 @@ def details(entry: HistoryEntry) -> str:
     with suppress(KeyError, ValueError):
         terms = read_terms({key: entry.details[key] for key in TERMS})
         parts.append(f"rule {entry.details['rule']}: {_terms(terms)}")
+    with suppress(ValueError):
+        parts.append(str(Fault.read(*map(entry.details.get, Fault._fields))))
     for key, value in entry.details.items():
         if key == "duration" and isinstance(value, int | float) and 0 < value <= values.YEAR:
             parts.append(f"for {values.show_duration(value)}")
@@ -279,6 +292,8 @@ def details(entry: HistoryEntry) -> str:
             parts += map(str, value)
         elif key == "shadow" and not entry.actor:  # Of a transition, not the policy's field.
             parts += ["in shadow mode"] if value else []
+        elif key == "injected":
+            parts.append("in a rehearsal")
         elif key in policy.FIELDS:
             parts.append(f"{key}={policy.show_stored(key, value, str(value))}")
     return one_line(", ".join(parts))

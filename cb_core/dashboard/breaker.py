@@ -5,8 +5,8 @@ from typing import Any
 from cb_core.circuit import policy
 from cb_core.control import wording
 from cb_core.dashboard import charts, switching
-from cb_core.dashboard.policy_form import PolicyForm
-from cb_core.dashboard.request import DashboardRequest, Redirect, Reply, name_in
+from cb_core.dashboard.policy_form import PolicyForm, apply_suggested
+from cb_core.dashboard.request import DashboardRequest, Forbidden, Redirect, Reply, name_in
 from cb_core.errors import ConfigError, StoreError
 from cb_core.runtime.status import Status
 from cb_core.util.text import clean_name
@@ -22,14 +22,16 @@ class UnknownBreakerError(Exception):
 
 def detail(request: DashboardRequest, object_id: str) -> Reply:
     status = _find(request, object_id)
-    name, is_switch = status.name, "action" in request.form or "unshed" in request.form
-    form = PolicyForm(request, status, is_sent=request.is_post and not is_switch)
+    name, sent = status.name, _form_sent(request)
+    form = PolicyForm(request, status, is_sent=sent == "policy")
 
     def submit() -> None:
-        if "unshed" in request.form:
-            switching.end_rule(request)
-        elif is_switch:
-            switching.switch(request, request.posted("action"), [name])
+        if sent == "switch":
+            _switch(request, name)
+        elif sent == "inject":
+            _inject(request, name)
+        elif sent == "apply":
+            apply_suggested(request, name)
         else:
             form.save(name)
 
@@ -37,7 +39,8 @@ def detail(request: DashboardRequest, object_id: str) -> Reply:
         return Redirect(request.url("change", name, range=request.param("range")))
 
     chosen = request.param("range") if request.param("range") in RANGES else "1h"
-    past: dict[str, Any] = {"entries": None, "charts": None, "failures": [], "trouble": ""}
+    past: dict[str, Any] = dict.fromkeys(("entries", "charts", "suggestion"))
+    past |= {"failures": [], "trouble": ""}
     try:
         if not status.stale:
             control, seconds = request.control, RANGES[chosen][1]
@@ -45,6 +48,8 @@ def detail(request: DashboardRequest, object_id: str) -> Reply:
             past["failures"] = control.failures(name)
             past["report"] = next(iter(control.report(name, period=seconds)), None)
             past["charts"] = charts.charts(*control.series(name, seconds))
+            if not request.is_live:  # It reads weeks of history, and a refresh does not show it.
+                past["suggestion"] = control.suggest(name)
     except StoreError as error:
         past["trouble"] = str(error)
     return request.render(
@@ -55,11 +60,43 @@ def detail(request: DashboardRequest, object_id: str) -> Reply:
         stale=wording.staleness([status]),
         ranges=RANGES,
         chosen=chosen,
-        is_switch=is_switch,
+        typed=lambda in_form, field: request.posted(field) if in_form == sent else "",
+        may_inject=request.may["change"] and _may_inject(request),
         switches=switching.all_switches(status),
         form=form,
         **past,
     )
+
+
+def _form_sent(request: DashboardRequest) -> str | None:
+    """Tell which of the forms on a breaker's page this request sends."""
+    if not request.is_post:
+        return None
+    if "action" in request.form or "unshed" in request.form:
+        return "switch"
+    return next((button for button in ("inject", "apply") if button in request.form), "policy")
+
+
+def _switch(request: DashboardRequest, name: str) -> None:
+    if "unshed" in request.form:
+        switching.end_rule(request)
+    elif request.posted("action") == "uninject":
+        request.confirm("uninject", request.control.uninject(name, **request.signed))
+    else:
+        switching.switch(request, request.posted("action"), [name])
+
+
+def _may_inject(request: DashboardRequest) -> bool:
+    # In this order, a project that has no rehearsals is never asked about their permission.
+    return request.control.is_injection_allowed() and request.may_inject()
+
+
+def _inject(request: DashboardRequest, name: str) -> None:
+    if not _may_inject(request):
+        raise Forbidden
+    given: dict[str, Any] = {key: request.posted(key) for key in ("error", "latency", "duration")}
+    share = request.posted("share") or 1
+    request.confirm("inject", request.control.inject(name, **given, share=share, **request.signed))
 
 
 def history(request: DashboardRequest, object_id: str) -> Reply:

@@ -90,3 +90,13 @@ class PolicyForm:
         )
         if rest := [f"{name}={typed}" for name, typed in self._edited.items() if name != field]:
             request.flash("warning", f"Only {field} was changed. Not saved: {', '.join(rest)}.")
+
+
+def apply_suggested(request: DashboardRequest, breaker: str) -> None:
+    """Tune the suggested values that were ticked. Each box sends `field=value`."""
+    fields = dict(each.partition("=")[::2] for each in request.form.getlist("suggested"))
+    if not fields:
+        raise ConfigError("Tick the values to apply.")
+    seen = {name: request.posted(f"initial-{name}") for name in fields}
+    audit = Audit.read("tune", request.actor, "as suggested")
+    request.confirm("tune", request.control.retune(breaker, audit, fields, [], seen))

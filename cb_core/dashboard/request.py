@@ -115,6 +115,10 @@ class DashboardRequest(ABC):
     def may_see_arguments(self) -> bool:
         """Tell whether parked calls' arguments may be shown. They may hold customers' data."""
 
+    @abstractmethod
+    def may_inject(self) -> bool:
+        """Tell whether the operator may make real calls fail, to rehearse a fault."""
+
     @cached_property
     def messages(self) -> list[tuple[str, str]]:
         """The level and text of each that this request has flashed."""

@@ -65,6 +65,8 @@ class Availability:
     incidents: int
     mean_time_to_recover: float | None  # Seconds.
     is_complete: bool  # False: it opened so often that the earliest times are no longer kept.
+    shadow_rejections: int = 0  # Of `calls`, those that shadow mode would have refused.
+    injected: int = 0  # Failures and refusals that rehearsals caused. They are not in `calls`.
 
 
 def assess(
@@ -85,19 +87,21 @@ def assess(
         for (_, end), parts in outages
         if end <= until and end < now
     ]
-    calls = counts.served + counts.bad
-    answered = counts.served + min(counts.fallbacks, counts.bad)
+    injected = min(counts.injected, counts.bad)
+    failed = counts.bad - injected
+    calls = counts.served + failed
+    answered = counts.served + min(counts.fallbacks - counts.injected_fallbacks, failed)
     return Availability(
         name=name,
         since=utc(since),
         until=utc(until),
         calls=calls,
-        failed=counts.bad,
-        shed=min(counts.shed, counts.bad),
+        failed=failed,
+        shed=min(counts.shed, failed),
         availability=counts.served / calls if calls else None,
         availability_with_fallbacks=answered / calls if calls else None,
         objective=objective,
-        budget_left=round(1 - counts.bad / calls / (1 - objective), 9) if calls else None,
+        budget_left=round(1 - failed / calls / (1 - objective), 9) if calls else None,
         minutes_open=intervals.seconds(refusing, since, until) / 60,
         minutes_forced_open=intervals.seconds(forced, since, until) / 60,
         minutes_allowed=round((1 - objective) * (until - since) / 60, 9),
@@ -106,4 +110,6 @@ def assess(
         is_complete=not any(
             len(each) >= intervals.MOST and min(each)[0] > since for each in times.values()
         ),
+        shadow_rejections=counts.shadowed,
+        injected=injected,
     )

@@ -74,6 +74,10 @@ class AdminRequest(DashboardRequest):
         user: Any = self.request.user
         return bool(user.has_perm("cb_django.view_parked_arguments"))
 
+    def may_inject(self) -> bool:
+        user: Any = self.request.user
+        return bool(user.has_perm("cb_django.inject_faults"))
+
     def show_message(self, level: str, text: str) -> None:
         waiting: Any = messages.get_messages(self.request)
         is_waiting = any(each.message == text for each in waiting)

@@ -202,3 +202,16 @@ def test_the_commands(breakers, capsys):
     assert cli.main(["inject", "paymnets", "--error=503", "--duration=1m"], breakers) == 1
     assert cli.main(["uninject", "payments"], breakers) == 0
     assert breakers.control.status("payments").injection == ""
+
+
+def test_the_history_shows_a_rehearsal_that_ran_out_and_not_one_that_was_ended(breakers, clock):
+    control = breakers.control
+    for name in "abc":
+        control.inject(name, error=503, duration=60)
+    clock.advance(1)
+    control.force_open("a")
+    control.uninject("b")
+    control.remove("c")
+    clock.advance(60)
+    (ended,) = [entry for entry in control.history() if entry.action == "expire"]
+    assert (ended.name, ended.reason[:13]) == ("a", "the rehearsal")

@@ -29,6 +29,7 @@ def staff(django_user_model):
         user = django_user_model.objects.create_user("-".join(["u", *permissions]), is_staff=True)
         codes = [f"{permission}_circuitbreaker" for permission in permissions]
         codes += ["view_parked_arguments"] * ("arguments" in permissions)
+        codes += ["inject_faults"] * ("inject" in permissions)
         user.user_permissions.set(Permission.objects.filter(codename__in=codes))
         client = Client()
         client.force_login(user)
@@ -54,10 +55,15 @@ def store():
     return FaultyStore()
 
 
+@pytest.fixture
+def site_settings():
+    return {}
+
+
 @pytest.fixture(params=["admin", "flask"])
-def site(request, store, settings, breakers, staff):
+def site(request, store, settings, breakers, staff, site_settings):
     """Give the breakers, and visitors by what they may do."""
-    given = {"MAX_STORE_WAIT": 30, "MONITOR_TOKEN": TOKEN, "ROUTES": {"*": "site"}}
+    given = {"MAX_STORE_WAIT": 30, "MONITOR_TOKEN": TOKEN, "ROUTES": {"*": "site"}, **site_settings}
     if request.param == "admin":
         settings.CIRCUIT_BREAKERS = {"TEST_STORE": store, **given}
 

@@ -45,6 +45,7 @@ settings.configure(
         "SERVICE": "shop",
         "MAX_STORE_WAIT": 10,
         "MONITOR_TOKEN": TOKEN,
+        "ALLOW_INJECTION": bool(os.environ.get("SITE_INJECTION")),
     },
     DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": os.environ["SITE_DB"]}},
     INSTALLED_APPS=[
@@ -80,7 +81,13 @@ def make_calls(breakers, times):
     return shed
 
 
+def quote(breakers):
+    breaker = breakers.get("quotes", reset_timeout=1, fallback=lambda error: "cached")
+    return {"worker": os.getpid(), "quote": breaker.call(lambda: "live")}
+
+
 urlpatterns = [
+    path("quote", lambda _: JsonResponse(quote(cb_django.breakers))),
     path("admin/", admin.site.urls),
     path("breakers/", include("cb_django.urls")),
     path("calls/<int:times>", lambda _, times: JsonResponse(make_calls(cb_django.breakers, times))),
@@ -98,6 +105,7 @@ service.config.update(
 extension = CircuitBreakers(service)
 service.register_blueprint(extension.dashboard(lambda permission: "flo"))
 service.get("/calls/<int:times>")(lambda times: make_calls(extension, times))
+service.get("/quote", endpoint="quote")(lambda: quote(extension))
 
 if __name__ == "__main__":
     from django.contrib.auth.models import User
