@@ -11,7 +11,7 @@ from cb_core.circuit import policy
 from tests.support.mail import Mail
 from tests.support.projects import ROOT, python, script
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = {
     f"{page.stem}-{number}": source
     for page in PAGES
@@ -23,6 +23,11 @@ import os, django.conf, django.core.wsgi, flask
 app = flask.Flask("shop", instance_path=os.getcwd())
 INSTALLED_APPS, MIDDLEWARE, CIRCUIT_BREAKERS = [], [], {}
 os.environ.update(OPENAI_API_KEY="dummy", ANTHROPIC_API_KEY="dummy")
+"""
+# The README shows where this comes from, and the other pages take it as given.
+BREAKERS = """
+import cb_core
+breakers = cb_core.Registry()
 """
 CHECK = """
 django.conf.settings.configure(
@@ -42,7 +47,8 @@ def rows(page, heading):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(name, tmp_path):
-    assert "Traceback" not in script(PROJECT + EXAMPLES[name] + CHECK, cwd=tmp_path).stderr
+    given = PROJECT if name.startswith("README") else PROJECT + BREAKERS
+    assert "Traceback" not in script(given + EXAMPLES[name] + CHECK, cwd=tmp_path).stderr
 
 
 def test_every_policy_field_is_listed_with_its_default():
@@ -74,7 +80,7 @@ def test_the_example_tests_pass(tmp_path):
     )
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "runbook.md"])
+@pytest.mark.parametrize("page", ["tutorial.md", "guides/on-call.md"])
 def test_the_commands_are_taken_as_written(page, breakers):
     Mail(breakers, name="payments")
     breakers.supervise("payments", start=object, on={})

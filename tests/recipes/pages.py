@@ -1,4 +1,4 @@
-"""The code blocks of the manual, as a reader would copy them."""
+"""The code blocks of the guides, as a reader would copy them."""
 
 import re
 
@@ -6,10 +6,10 @@ from tests.support.projects import ROOT
 
 
 def blocks(page, heading):
-    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs/guides" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     return re.findall(r"```python\n(.*?)```", section, re.S)
 
 
-def recipe(heading):
-    [source] = blocks("recipes.md", heading)
+def recipe(page, heading):
+    [source] = blocks(page, heading)
     return source

@@ -16,7 +16,7 @@ OTHER_ERROR = {"error": {"type": "api_error", "message": "No."}}
 def shop(load, upstream, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))  # The SDK keeps an id there.
     monkeypatch.setattr(stripe.HTTPClient, "INITIAL_DELAY", 0)
-    module = load(recipe("Stripe"))
+    module = load(recipe("packages.md", "Stripe"))
     with module.session as session:
         session.mount(upstream.url, session.adapters["https://"])  # The upstream has no TLS.
         module.client = module.make_client("sk_test_dummy", base_addresses={"api": upstream.url})
