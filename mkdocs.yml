@@ -18,6 +18,8 @@ theme:
   font: false  # It would be loaded from another host.
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

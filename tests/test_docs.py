@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import suppress
 from importlib import import_module
 
 import pytest
@@ -35,6 +36,8 @@ django.conf.settings.configure(
     DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "db"}},
 )
 django.core.wsgi.get_wsgi_application()
+import cb_django.conf
+cb_django.conf.read()
 """
 
 
@@ -43,6 +46,10 @@ def rows(page, heading):
     section = (ROOT / "docs" / page).read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
     lines = [line.split("|")[1:] for line in section.splitlines() if line.startswith("| `")]
     return [[re.findall("`(.*?)`", cell) for cell in line] for line in lines]
+
+
+def slug(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -67,7 +74,7 @@ def test_the_public_names_are_those_that_the_modules_export():
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text(errors="replace")
-        headings = [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.M)]
+        headings = map(slug, re.findall(r"^#+ (.*)", text, re.M))
         assert anchor in ["", *headings], (path, anchor)
 
 
@@ -80,7 +87,7 @@ def test_the_example_tests_pass(tmp_path):
     )
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "guides/on-call.md"])
+@pytest.mark.parametrize("page", ["tutorial.md", "guides/on-call.md", "guides/rollout.md"])
 def test_the_commands_are_taken_as_written(page, breakers):
     Mail(breakers, name="payments")
     breakers.supervise("payments", start=object, on={})
@@ -88,4 +95,24 @@ def test_the_commands_are_taken_as_written(page, breakers):
     lines = re.findall(r"(?:`|manage )breakers ([^`\n]+)", text)
     assert len(lines) >= 5
     for line in lines:
-        assert cli.main(shlex.split(line.removesuffix("--watch")), breakers) == 0, line
+        expected = line == "doctor"  # It objects to the test's store, which is in memory.
+        assert cli.main(shlex.split(line.removesuffix("--watch")), breakers) == expected, line
+
+
+def test_every_command_is_in_the_reference(breakers, capsys):
+    with suppress(SystemExit):
+        cli.main(["--help"], breakers)
+    commands = re.findall(r"^    ([a-z-]+)", capsys.readouterr().out, re.M)
+    assert len(commands) > 20
+    text = (ROOT / "docs/operating.md").read_text()
+    assert [name for name in commands if not re.search(f"`{name}[` ]", text)] == []
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    text = "".join(page.read_text() for page in PAGES)
+    paths = re.findall(r"`([\w/]+/\w+\.py|[\w/]+/)`", (ROOT / "docs/architecture.md").read_text())
+    paths += re.findall(r"(?:tests|example_project)/[\w/]+\.py", text)
+    assert len(paths) > 30
+    assert [
+        p for p in paths if not (ROOT / p).exists() and not (ROOT / "cb_core" / p).exists()
+    ] == []

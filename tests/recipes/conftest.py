@@ -1,6 +1,6 @@
 import json
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import ModuleType
 
@@ -43,14 +43,22 @@ class Upstream(ThreadingHTTPServer):
         return len(self.bodies)
 
 
+@contextmanager
+def serving():
+    with Upstream() as server:
+        threading.Thread(target=server.serve_forever, args=[0.005]).start()
+        try:
+            yield server
+        finally:
+            server.finished.set()
+            server.shutdown()
+
+
 @pytest.fixture
 def upstream(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    with Upstream() as server:
-        threading.Thread(target=server.serve_forever, args=[0.005]).start()
+    with serving() as server:
         yield server
-        server.finished.set()
-        server.shutdown()
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ from tests.support.projects import ROOT
 
 
 def blocks(page, heading):
-    section = (ROOT / "docs/guides" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    text = (ROOT / "docs/guides" / page).read_text()
+    section = text.split(f"# {heading}\n")[1].split("\n## ")[0]
     return re.findall(r"```python\n(.*?)```", section, re.S)
 
 
