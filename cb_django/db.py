@@ -10,7 +10,9 @@ from django.db import DEFAULT_DB_ALIAS as PRIMARY
 from django.db import Error, InterfaceError, OperationalError, connections
 
 from cb_core import ConfigError, RejectedError
+from cb_core.calls.rehearsal import strike
 from cb_core.calls.site import CallSite
+from cb_core.runtime.attempt import Attempt
 from cb_core.util import event_loops
 from cb_core.util.process import chance
 from cb_core.util.text import nearest, quoted
@@ -83,7 +85,9 @@ class ReplicaRouter:
                 }
                 connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
         try:
-            with site.admit() as attempt:
+            with site.admit(strikes=False) as attempt:
+                if not _survives_rehearsal(attempt):
+                    return False
                 is_suspect = connection.errors_occurred or attempt.ticket.probe
                 if connection.connection and is_suspect and not connection.is_usable():
                     _close(connection)
@@ -94,6 +98,16 @@ class ReplicaRouter:
         except (RejectedError, *_OUTAGES):
             return False
         return True
+
+
+def _survives_rehearsal(attempt: Attempt) -> bool:
+    """An injected error sends the read elsewhere, as a failure to connect does."""
+    try:
+        strike(attempt)
+    except Exception:
+        attempt.ignore()
+        return False
+    return True
 
 
 def _execute(

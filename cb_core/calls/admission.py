@@ -62,7 +62,7 @@ def pass_circuit(state: BreakerState, options: CallOptions) -> Attempt:
     if is_limited and (rejection := state.ask_limiter(attempt)):
         _refuse(attempt, rejection)
     if not (outers or is_replaying.get()):
-        attempt.fault = state.draw_fault(attempt.priority)
+        attempt.fault = state.draw_fault(attempt.priority, is_probe=bool(ticket.probe))
     return attempt
 
 

@@ -1,6 +1,6 @@
 """Give an attempt the fault that an operator has injected, in place of its work or before it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import inf
 
 from cb_core.fleet.injection import MARK, Fault
@@ -8,6 +8,7 @@ from cb_core.runtime.attempt import Attempt
 from cb_core.util import clock
 
 MakeError = Callable[[Fault], Exception | None]
+_PAUSE = 1.0  # Seconds of a delay, after which it looks whether the rehearsal has ended.
 
 
 class InjectedStatusError(Exception):
@@ -31,7 +32,8 @@ def strike(attempt: Attempt, limit: float | None = None, make: MakeError = plain
     """Wait for the latency, and raise the error or the timeout. `limit` is the attempt's."""
     if fault := attempt.fault:
         try:
-            clock.sleep(attempt.state.context.clock, min(fault.latency or 0, limit or inf))
+            for seconds in _pauses(attempt, fault, limit):
+                clock.sleep(attempt.state.context.clock, seconds)
         except BaseException as error:
             attempt.raised(error)
             raise
@@ -43,23 +45,32 @@ async def strike_async(
 ) -> None:
     if fault := attempt.fault:
         try:
-            await clock.sleep_async(
-                attempt.state.context.clock, min(fault.latency or 0, limit or inf)
-            )
+            for seconds in _pauses(attempt, fault, limit):
+                await clock.sleep_async(attempt.state.context.clock, seconds)
         except BaseException as error:
             attempt.raised(error)
             raise
         _after_latency(attempt, fault, limit, make)
 
 
+def _pauses(attempt: Attempt, fault: Fault, limit: float | None) -> Iterator[float]:
+    """Split the delay. If the rehearsal ends meanwhile, the attempt goes on without its fault."""
+    left = min(fault.latency or 0, limit or inf)
+    while left > 0:
+        yield min(left, _PAUSE)
+        left -= _PAUSE
+        if left > 0 and not attempt.state.injects(fault):
+            attempt.fault, attempt.started = None, attempt.state.context.now()
+            return
+
+
 def _after_latency(attempt: Attempt, fault: Fault, limit: float | None, make: MakeError) -> None:
+    if not attempt.fault:
+        return
     if limit and (fault.latency or 0) >= limit:
         raise attempt.timed_out(limit)
     attempt.delay = fault.latency or 0.0
     if error := make(fault):
         # It stands for the dependency's failure, whichever types `failures` names.
-        is_excused = (
-            isinstance(fault.error, int) and fault.error not in attempt.policy.failure_statuses
-        )
-        attempt.raised(error) if is_excused else attempt.failure(error)
+        attempt.raised(error) if fault.is_excused(attempt.policy) else attempt.failure(error)
         raise error

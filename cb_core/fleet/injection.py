@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any, NamedTuple
 
+from cb_core.circuit.policy import Policy
 from cb_core.errors import ConfigError
 from cb_core.stores import json_fields
 from cb_core.util import values
@@ -38,6 +39,10 @@ class Fault(NamedTuple):
     @property
     def error_type(self) -> type[Exception] | None:
         return getattr(builtins, self.error) if isinstance(self.error, str) else None
+
+    def is_excused(self, policy: Policy) -> bool:
+        """Tell whether it is a status that the policy counts as no failure."""
+        return isinstance(self.error, int) and self.error not in policy.failure_statuses
 
     def __str__(self) -> str:
         delay = f"a delay of {values.show_duration(self.latency)}" if self.latency else None

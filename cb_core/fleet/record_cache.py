@@ -91,9 +91,9 @@ class RecordCache:
             timed = [((SETTINGS, name), each.stored) for name, each in self.settings.items()]
             timed += [((RULE, id), each.stored) for id, each in self.rules.items()]
             for key, fields in timed:
-                if not fields.get("until"):
+                if not (end := settings_merge.last_end(fields)):
                     continue
-                if step < 0 and fields["until"] > store_time and key not in self._copied:
+                if step < 0 and end > store_time and key not in self._copied:
                     fields = settings_merge.moved_in_time(fields, step)
                     self._misdated.add(key)
                 with suppress(ValueError):

@@ -53,13 +53,34 @@ def merged(known: Fields, found: Fields) -> Fields:
 
 
 def moved_in_time(fields: Fields, seconds: float) -> Fields:
-    """Move the start and end of a timed mode or rule, as the store's clock has moved."""
+    """Move the start and end of a timed mode, rehearsal or rule, as the store's clock has moved."""
     # By less than any operator's change, which must win.
     timestamp = _timestamp(fields) + 0.0001
-    times = {key: fields[key] + seconds for key in ("since", "until") if fields.get(key)}
-    if "mode" not in fields:
+    times = _moved(fields, seconds)
+    if rehearsal := _rehearsal(fields):
+        times["inject"] = {**rehearsal, **_moved(rehearsal, seconds)}
+    elif "mode" not in fields:
         return {**fields, **times, "edition": timestamp}
     return stamped(fields, {**fields, **times}, timestamp)
+
+
+def last_end(fields: Fields) -> float:
+    """Return when the last of its timed parts ends, or 0 if it has none."""
+    return max(fields.get("until") or 0, _rehearsal(fields).get("until", 0))
+
+
+def _moved(fields: Fields, seconds: float) -> dict[str, Any]:
+    keys = ("since", "until") if fields.get("until") else ()
+    return {key: fields[key] + seconds for key in keys if fields.get(key)}
+
+
+def _rehearsal(fields: Fields) -> Fields:
+    """One that is damaged has no times to move."""
+    with suppress(ValueError):
+        rehearsal: Fields = json_fields.get(fields, "inject", dict, {})
+        if all(json_fields.number(rehearsal, key, 0) for key in ("since", "until")):
+            return rehearsal
+    return {}
 
 
 def _parts(*records: Fields) -> set[str]:

@@ -293,7 +293,9 @@ class Attempt(Permit):
         if is_replaying.get():
             self.state.ignore(ticket)
             ticket = NO_EVIDENCE
-        if self.fault and MARK not in description:
+        # After a delay alone the work has run, so only a timeout is the rehearsal's doing.
+        is_injected = self.fault and (self.fault.error or isinstance(error, CallTimeoutError))
+        if is_injected and MARK not in description:
             description = f"{description} {MARK}"
         self.state.fail(ticket, self.started, took, error, description, retry_after)
 

@@ -158,13 +158,16 @@ class CircuitState:
         mode = self._settings.mode_under(self.policy, now)
         if transition:
             cool_down = self._circuit.retry_at - now if transition.new is State.OPEN else None
+            is_recent = (
+                before.state is not State.CLOSED or now - self._last_error_at <= self.policy.window
+            )
             change = StateChanged(
                 self.name,
                 *transition,
                 cool_down,
                 self._last_error or None,
                 mode is Mode.SHADOW,
-                injected=MARK in self._last_error or bool(self._injection_here()),
+                injected=(is_recent and MARK in self._last_error) or bool(self._injection_here()),
             )
             self._unannounced.append(change)
             self.context.journal(change)

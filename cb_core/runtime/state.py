@@ -181,14 +181,19 @@ class BreakerState(CircuitState):
             attempt.guards = (limiter,)
             return limiter.admit(attempt)
 
-    def draw_fault(self, level: Priority) -> Fault | None:
+    def draw_fault(self, level: Priority, *, is_probe: bool) -> Fault | None:
         """Return the fault that a rehearsal has for this call, if any."""
         injection = self._injection_here()
-        if injection is None:
-            return None
+        if injection is None or (is_probe and injection.fault.is_excused(self.policy)):
+            return None  # A made-up answer must not close the circuit.
         with self.context.locked():
             is_chosen = self._fault_dials.next(level) < injection.fault.share
         return injection.fault if is_chosen else None
+
+    def injects(self, fault: Fault) -> bool:
+        """Tell whether the rehearsal that had this fault is still going on."""
+        injection = self._injection_here()
+        return injection is not None and injection.fault == fault
 
     def lets_calls_through(self) -> bool:
         mode, is_closed = self.mode, self._circuit.state is State.CLOSED
@@ -340,7 +345,8 @@ class BreakerState(CircuitState):
             self._count_buffered(self.fast_path)
             now, circuit, member = self.context.now(), self._circuit, self._member
             traffic, origins = circuit.traffic.at(now, self.policy.window), self.declared.origins
-            limiter = self.meter.limiter
+            if limiter := self.meter.limiter:
+                limiter.forget_if_idle(now)
             return WorkerReport(
                 name=self.name,
                 at=now,

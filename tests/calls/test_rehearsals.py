@@ -215,3 +215,59 @@ def test_the_history_shows_a_rehearsal_that_ran_out_and_not_one_that_was_ended(b
     clock.advance(60)
     (ended,) = [entry for entry in control.history() if entry.action == "expire"]
     assert (ended.name, ended.reason[:13]) == ("a", "the rehearsal")
+
+
+def test_a_delay_ends_with_its_rehearsal(breakers, clock):
+    breakers.control.inject("a", latency="10m", error=503, duration=30)
+    assert breakers.get("a").call(int) == 0
+    assert clock.monotonic() == pytest.approx(30, abs=1)
+
+
+def test_ending_a_rehearsal_frees_the_calls_that_it_delays():
+    with simulate() as world:
+        worker, operator, ended = world.start(), world.start(), []
+        for each in (worker, operator):
+            each.worker.context = each.worker.context._replace(allows_injection=True)
+        worker.worker.states["a"].context = worker.worker.context
+        operator.control.inject("a", latency="10m", duration="1h")
+        world.spawn(worker, lambda: ended.append(worker.call()))
+        world.run(10)
+        assert not ended
+        operator.control.uninject("a")
+        world.run(3)
+        assert ended
+
+
+def test_a_step_of_the_stores_clock_does_not_prolong_it():
+    with simulate() as world:
+        operator = world.start()
+        operator.worker.context = operator.worker.context._replace(allows_injection=True)
+        operator.control.inject("a", error=500, duration=10)
+        world.store_clock.skew = -3600
+        world.in_turn([operator], 25, gap=1)
+        assert operator.breaker.status().injection == world.status().injection == ""
+
+
+def test_a_real_error_after_an_injected_delay_is_not_called_injected(breakers, events):
+    breakers.control.inject("a", latency=1, duration="1h")
+    fail(breakers.get("a"))
+    assert [event.injected for event in events if isinstance(event, CallFailed)] == [False]
+
+
+def test_an_injected_status_that_is_no_failure_cannot_close_the_circuit(breakers, clock):
+    fail(breaker := breakers.get("a"), 5)
+    breakers.control.inject("a", error=404, duration="1h")
+    clock.advance(10)
+    with pytest.raises(ZeroDivisionError):
+        breaker.call(lambda: 1 / 0)
+    assert breaker.status().state == "open"
+
+
+def test_an_old_rehearsal_does_not_mark_a_later_opening(breakers, events, clock):
+    breaker = breakers.get("a", slow_call=1, slow_call_rate=0.5, minimum_calls=3)
+    breakers.control.inject("a", error="OSError", duration=1)
+    pytest.raises(OSError, breaker.acquire)
+    clock.advance(3600)
+    for _ in range(3):
+        breaker.call(clock.advance, 2)
+    assert [event.injected for event in events if isinstance(event, StateChanged)] == [False]

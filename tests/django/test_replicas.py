@@ -23,6 +23,7 @@ call_command("check")
 STORY = """
 from django.contrib.auth.models import Group, User
 from django.db import transaction
+from cb_core.testing import inject
 from cb_django import breakers
 from cb_django.models import ParkedCall
 call_command("migrate", verbosity=0)
@@ -46,6 +47,10 @@ group.name = "coffee"
 User.objects.create(username="ann").groups.add(group)
 group.save()
 assert [Group.objects.using(db).get().name for db in ("default", "two")] == ["coffee", "tea"]
+for error in (503, "TimeoutError"):
+    with inject(breakers, "db/two", error=error):
+        assert source() == "default"
+assert source() == "two"
 breakers.control.force_open("db/two")
 assert source() == "default"
 """
