@@ -26,7 +26,7 @@ _ERRORS_REST = 60.0  # Seconds for which errors are left alone, once sending les
 _MANY_TIMES = 10.0  # Calls that are slower than this many times the usual tie up workers.
 _LONGEST_WAIT = 10.0  # Seconds, for the effect of a change on a slow dependency.
 _LASTING = 900.0  # Seconds after which slowness without errors begins to become usual.
-FORGOTTEN = 60.0  # A limit ends after this long without calls.
+FORGOTTEN = 60.0  # A limit ends after this long without calls, or without enough to judge.
 
 
 class Cause(StrEnum):
@@ -53,6 +53,7 @@ class Limit(NamedTuple):
     rest: float = 0.0  # Seconds until errors may start a limit again.
     is_hasty: bool = False  # It rests on a few calls, so the first good ones end it.
     crowded: float = 0.0  # The share of calls that were refused because too many were running.
+    extra_room: float = 0.0  # Calls that may run on top, since bursts of them have made no queue.
 
     @property
     def running(self) -> float:
@@ -62,7 +63,8 @@ class Limit(NamedTuple):
         """
         if self.cause is not Cause.LATENCY:
             return inf
-        return 3 + _ROOM * self.capacity * self.usual.mean * max(1, self.base / self.usual.latency)
+        at_capacity = self.capacity * self.usual.mean * max(1, self.base / self.usual.latency)
+        return 3 + _ROOM * at_capacity + self.extra_room
 
     @property
     def admitted(self) -> float:
@@ -113,7 +115,7 @@ def decide(limit: Limit, load: Load, seconds: float, workers: int = 1) -> Limit 
         return Limit(limit.usual)
     limit = limit._replace(rate=max(limit.rate, _LEAST_RATE))
     if not _is_enough(limit, load, seconds):
-        return None
+        return Limit(limit.usual) if seconds > FORGOTTEN + 3 * limit.latency else None
     limit = with_demand(limit, load, seconds)._replace(age=limit.age + seconds)
     if limit.cause is Cause.ERRORS and not _is_congested(limit.usual, load):
         return _follow_quota(limit, load, seconds)
@@ -130,7 +132,7 @@ def with_demand(limit: Limit, load: Load, seconds: float) -> Limit:
     """Keep the rate, and follow the traffic."""
     if not load.offered:
         return limit
-    weight = min(1.0, load.offered / 50)
+    weight = min(1.0, max(load.offered / 50, seconds / 30))
     offered = limit.offered + weight * (load.offered / seconds - limit.offered)
     if not limit.step:  # Workers that are stuck in a queue ask for less than their users do.
         offered = max(offered, limit.offered)
@@ -222,6 +224,7 @@ def _drain(limit: Limit, load: Load, seconds: float) -> Limit:
     limit = limit._replace(
         rate=max(rate, least), capacity=max(capacity, least), step=0, latency=latency, worst=latency
     )
+    limit = limit._replace(extra_room=0)
     if stalls >= 4:
         return limit._replace(base=latency, rate=limit.capacity, step=1, stalls=0)
     return limit._replace(stalls=stalls)
@@ -244,7 +247,7 @@ def _grow(limit: Limit, load: Load, seconds: float) -> Limit:
     if is_filling:
         capacity = limit.capacity + weight * (good - limit.capacity)
         rate = min(limit.rate * 1.03, 1.1 * capacity)
-        limit = limit._replace(rate=rate, capacity=capacity, step=_FIRST_STEP)
+        limit = limit._replace(rate=rate, capacity=capacity, step=_FIRST_STEP, extra_room=0)
     else:
         # The fewer the calls, the less harm a step does, and the longer the next one takes.
         step = max(limit.step, min(0.3, 1.5 / load.timed, seconds / 10))
@@ -252,7 +255,13 @@ def _grow(limit: Limit, load: Load, seconds: float) -> Limit:
             limit.capacity, limit.capacity + min(1, 2 * weight) * (good - limit.capacity)
         )
         rate = (1 + step) * min(limit.rate, 1.3 * max(capacity, good))
-        limit = limit._replace(rate=rate, capacity=capacity, step=min(1.0, 2 * step))
+        # Crowded out though replies are as quick as ever: the calls come in bursts, or mostly
+        # from one worker.
+        is_bursty = load.crowded and not load.is_slower(base or usual.latency, 1.2, usual, 1)
+        room = limit.extra_room + (step * limit.running if is_bursty else 0)
+        limit = limit._replace(
+            rate=rate, capacity=capacity, step=min(1.0, 2 * step), extra_room=room
+        )
     # It ends once everything has gone through for a while, and no queue has formed.
     is_free = limit.rate > 1.3 * limit.offered and not (load.crowded or limit.base or is_filling)
     free_for = limit.free_for + seconds if is_free else 0.0

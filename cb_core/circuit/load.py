@@ -120,7 +120,7 @@ def learned(usual: Usual, load: Load, seconds: float) -> Usual:
         calls=kept + load.timed,
         latency=exp(centre),
         spread=sqrt(max(square - centre**2, 0)),
-        mean=toward(usual.mean, load.held / load.timed),
+        mean=toward(usual.mean, max(load.held / load.timed, _SHORTEST)),
         longest=max(usual.longest * exp(-seconds / (12 * _MEMORY)), load.longest),
         errors=toward(usual.errors, load.error_share),
         rate=usual.rate + max(weight, 1 - exp(-seconds / 30)) * (rate - usual.rate),

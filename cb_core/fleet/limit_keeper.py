@@ -4,14 +4,17 @@ Whoever wrote the last decision makes the next. Another takes over if that is ov
 """
 
 from cb_core.circuit import adaptive
+from cb_core.circuit.adaptive import Limit
 from cb_core.circuit.load import Load
 from cb_core.fleet.circuit_writer import CircuitWriter, Move
 from cb_core.fleet.limit_record import LimitRecord, LoadReport
 from cb_core.fleet.records import HEARTBEAT_SECONDS, Reports
 from cb_core.stores.base import new_mark
+from cb_core.util.logs import log_bug
 from cb_core.util.process import chance
 
 _CALM_SECONDS = 20.0  # Between decisions while nothing is wrong. They only learn what is usual.
+_CALM_BATCH = 1  # Such decisions that a worker makes in a round, however many keys it calls.
 _IDLE_SECONDS = 30.0  # A worker without calls for this long leaves the deciding to others.
 _ROUNDS = 1.9  # After so many, each worker has heard of a decision and has reported on it.
 
@@ -32,14 +35,23 @@ class LimitKeeper:
         self._own = {
             name: each for name, each in self._own.items() if now - each[0] < _IDLE_SECONDS
         }
-        view, due = writer.view, {}
+        view, due, calm = writer.view, {}, {}
         for name, (_, own) in self._own.items():
             record = LimitRecord.read(view.circuit(name).limit, view.offset)
             if self._is_due(record, own, now):
                 due[name] = record
+                if not (record.is_watching or record.limit.cause or own.suspects_trouble):
+                    calm[name] = own.load.timed
+        for name in sorted(calm, key=calm.__getitem__)[:-_CALM_BATCH]:
+            del due[name]
         reports = writer.reports(list(due), of_any_closing=True) if due else {}
         for name, record in due.items():
-            after = self._next(name, record, reports[name], now)
+            try:
+                after = self._next(name, record, reports[name], now)
+            except Exception as error:
+                after = LimitRecord(new_mark(), Limit(record.limit.usual), record.workers)
+                after = after._replace(decided_at=now)
+                log_bug(f"Its limit is dropped: adaptive control of breaker {name!r}", error)
             after = after._replace(keeper=writer.worker(), looked_at=now)
             writer.write({name: Move(view.circuit(name)._replace(limit=after.write(view.offset)))})
 
@@ -60,10 +72,16 @@ class LimitKeeper:
         workers = max(1, sum(now - each.at < 2 * _IDLE_SECONDS for each in calling))
         is_urgent = record.is_watching or bool(record.limit.cause)
         fresh = record._replace(id=new_mark(), workers=workers, is_watching=False, decided_at=now)
-        if not record.limit.usual.calls or workers == 1:
-            # One worker decides more often than it could through the store.
-            fresh = fresh._replace(limit=own.own_limit or record.limit)
-            if workers == 1 or not record.id:
+        if record.limit.cause and abs(now - record.looked_at) > adaptive.FORGOTTEN:
+            return fresh._replace(limit=Limit(record.limit.usual))  # Nobody has called meanwhile.
+        # One worker decides more often than it could through the store. But a process that ends
+        # after one job would only hand on the limit that it was given.
+        own_limit = own.own_limit or record.limit
+        is_inherited = own_limit.cause and record.limit.cause and own_limit.age == record.limit.age
+        decides_alone = workers == 1 and not is_inherited
+        if not record.limit.usual.calls or decides_alone:
+            fresh = fresh._replace(limit=own_limit)
+            if decides_alone or not record.id:
                 return fresh
         if not fleet.is_closed:
             return fresh._replace(limit=adaptive.during_outage(record.limit))

@@ -14,6 +14,7 @@ from cb_core.circuit.load import FIELDS, Load, Usual
 from cb_core.stores import json_fields
 
 Fields = Mapping[str, Any]
+_WIDEST_SPREAD = 20.0  # More than that of durations from a millisecond to a year.
 
 
 class LimitRecord(NamedTuple):
@@ -40,6 +41,8 @@ class LimitRecord(NamedTuple):
                 k: max(json_fields.number(limit, k, 0), 0) for k in Limit._fields[2:]
             }
             known = Usual._make(max(json_fields.number(usual, key, 0), 0) for key in Usual._fields)
+            if known.spread > _WIDEST_SPREAD or known.errors > 1:
+                raise ValueError("no calls can have given it")
             cause = Cause(json_fields.text(limit, "cause") if known.is_known and known.mean else "")
             return cls(
                 json_fields.text(fields, "id"),

@@ -16,10 +16,12 @@ from cb_core.fleet.limit_record import Fields, LimitRecord, LoadReport
 from cb_core.guards.base import Guard, Guarded, Rejection
 from cb_core.guards.shedding import Dials
 from cb_core.util import event_loops
+from cb_core.util.logs import log_bug
 
 _SHORTEST = 0.1  # Seconds between two decisions,
 _CALM = 0.5  # and while nothing is wrong.
 _ROOM_FOR = {Priority.LOW: 0.7, Priority.NORMAL: 1.0, Priority.CRITICAL: 1.5}
+_OVERDUE = 3.0  # Times the gap between calls that the rate allows.
 _TRUSTED = 5.0  # A fleet's limit that nobody has looked at for this long is not kept up.
 
 
@@ -34,6 +36,7 @@ class Limiter(Guard):
         self._running: set[ref[Guarded]] = set()  # Of the calls that it has admitted.
         self._is_suspicious = self._is_open = False
         self._followed_demand_at = self._last_call = -inf
+        self._last_admitted = now()  # Or when the limit began.
 
     @property
     def is_limiting(self) -> bool:
@@ -52,8 +55,7 @@ class Limiter(Guard):
 
     def admit(self, attempt: Guarded) -> Rejection | None:
         now, level = attempt.started, attempt.priority
-        if now - self._last_call > adaptive.FORGOTTEN and self._is_alone(now):
-            self._start(Limit(self.limit.usual), now)
+        self.forget_if_idle(now)
         self._last_call, on_a_loop = now, event_loops.has_asyncio_loop()
         for load in (self._own, self._pooled):
             load.offered += 1
@@ -62,8 +64,9 @@ class Limiter(Guard):
             load.on_a_loop += on_a_loop
         self._decide(now)
         limit = self.limit
-        if self._dials.next(level) < limit.share_for(level):
+        if self._dials.next(level) < limit.share_for(level) or self._is_overdue(now):
             if self._has_room(level):
+                self._last_admitted = now
                 self._running.add(ref(attempt, self._running.discard))
                 return None
             self._own.crowded += 1
@@ -73,6 +76,15 @@ class Limiter(Guard):
 
     def outcome(self, attempt: Guarded) -> None:
         self._running.discard(ref(attempt))
+
+    def forget_if_idle(self, now: float) -> None:
+        if self.is_limiting and now - self._last_call > adaptive.FORGOTTEN and self._is_alone(now):
+            self._start(Limit(self.limit.usual), now)
+
+    def _is_overdue(self, now: float) -> bool:
+        """The share is of the traffic that was. If that has gone, the rate has room for a call."""
+        earned = (now - self._last_admitted) * self.limit.rate / max(self._fleet.workers, 1)
+        return earned > _OVERDUE and now - self._last_admitted > 1
 
     def _has_room(self, level: Priority) -> bool:
         most = max(self.limit.running * _ROOM_FOR[level] / max(self._fleet.workers, 1) ** 0.5, 1)
@@ -92,6 +104,7 @@ class Limiter(Guard):
             load.count(durations[:split], late, failures - len(late))
             load.offered += 0 if self.is_limiting else len(durations)
         self._last_call = max(self._last_call, now)
+        self._last_admitted = self._last_admitted if self.is_limiting else now
         self._decide(now)
 
     def circuit_moved(self, now: float, *, is_open: bool) -> None:
@@ -128,6 +141,13 @@ class Limiter(Guard):
         return fleet.workers <= 1 or not is_kept_up or self._is_cut_off()
 
     def _decide(self, now: float) -> None:
+        try:
+            self._judge(now)
+        except Exception as error:
+            self._start(Limit(), now)
+            log_bug("No call is limited until it has learned afresh: adaptive control", error)
+
+    def _judge(self, now: float) -> None:
         limit, load, seconds = self.limit, self._own, now - self._own_since
         if limit.cause and not self._is_alone(now):
             return
