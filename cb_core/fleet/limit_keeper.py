@@ -76,11 +76,9 @@ class LimitKeeper:
             return fresh._replace(limit=Limit(record.limit.usual))  # Nobody has called meanwhile.
         # One worker decides more often than it could through the store. But a process that ends
         # after one job would only hand on the limit that it was given.
-        own_limit = own.own_limit or record.limit
-        is_inherited = own_limit.cause and record.limit.cause and own_limit.age == record.limit.age
-        decides_alone = workers == 1 and not is_inherited
+        decides_alone = workers == 1 and not (own.is_inherited and record.limit.cause)
         if not record.limit.usual.calls or decides_alone:
-            fresh = fresh._replace(limit=own_limit)
+            fresh = fresh._replace(limit=own.own_limit or record.limit)
             if decides_alone or not record.id:
                 return fresh
         if not fleet.is_closed:

@@ -61,7 +61,8 @@ class LoadReport(NamedTuple):
     since: float
     load: Load
     suspects_trouble: bool
-    own_limit: Limit | None = None  # It is not stored.
+    own_limit: Limit | None = None  # It is not stored,
+    is_inherited: bool = False  # nor whether it is the fleet's, which this worker has not judged.
 
     def write(self, offset: float) -> Fields:
         counts = {key: round(value, 4) for key in FIELDS if (value := getattr(self.load, key))}

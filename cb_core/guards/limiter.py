@@ -34,7 +34,7 @@ class Limiter(Guard):
         self._own, self._own_since = Load(), now()  # Since this worker last decided,
         self._pooled, self._pooled_since = Load(), now()  # and since the fleet did.
         self._running: set[ref[Guarded]] = set()  # Of the calls that it has admitted.
-        self._is_suspicious = self._is_open = False
+        self._is_suspicious = self._is_open = self._is_inherited = False
         self._followed_demand_at = self._last_call = -inf
         self._last_admitted = now()  # Or when the limit began.
 
@@ -125,13 +125,20 @@ class Limiter(Guard):
         is_pending = self.is_limiting and fleet.is_watching and not fleet.limit.cause
         if fleet.limit.usual.calls and not (is_own or is_pending):
             self.limit = fleet.limit if is_current else Limit(fleet.limit.usual)
-            self._last_call = now
+            self._last_call, self._is_inherited = now, True
             if known.is_watching or known.limit.cause:
                 self._start(self.limit, now)
 
     def report(self) -> LoadReport:
         is_wrong = self._is_suspicious or self.is_limiting
-        return LoadReport(self._fleet.id, self._pooled_since, self._pooled, is_wrong, self.limit)
+        return LoadReport(
+            self._fleet.id,
+            self._pooled_since,
+            self._pooled,
+            is_wrong,
+            self.limit,
+            self._is_inherited,
+        )
 
     def _is_alone(self, now: float) -> bool:
         fleet = self._fleet
@@ -159,6 +166,7 @@ class Limiter(Guard):
         part = _scaled(limit, 1 / workers)
         if (decided := adaptive.decide(part, load, seconds)) is not None:
             self._start(_scaled(decided, workers), now)
+            self._is_inherited = False
         elif limit.cause and now - self._followed_demand_at >= _SHORTEST:
             self.limit = _scaled(adaptive.with_demand(part, load, seconds), workers)
             self._followed_demand_at = now
