@@ -191,7 +191,7 @@ def test_the_sdist_holds_the_tracked_files_and_no_junk(sources, tracked):
 
 def test_every_extra_has_a_test_here():
     frameworks, clients = {"admin-theme", "django", "flask"}, {"aiohttp", "httpx", "requests"}
-    assert set(EXTRAS) == {*frameworks, *clients, "otel", "prometheus", "redis"}
+    assert set(EXTRAS) == {*frameworks, *clients, "notify", "otel", "prometheus", "redis"}
 
 
 @pytest.mark.parametrize(
@@ -235,6 +235,16 @@ def test_the_command_switches_a_plain_program(install, request, extra):
 def test_the_prometheus_extra_works_alone(install):
     scraped = install("prometheus", brings={"prometheus_client"})("python", "-c", SCRAPE)
     assert 'breakerboard_calls_total{breaker="payments",outcome="success"} 1.0' in scraped
+
+
+def test_the_notify_extra_works_alone(install):
+    there = install("notify", brings={"requests"})
+    source = (
+        "import sys, cb_core.cli; breakers = cb_core.Registry(notify=[sys.argv[1]]);"
+        "sys.exit(cb_core.cli.main(['test-notification'], breakers))"
+    )
+    with http.serve() as server:
+        assert "sent." in there("python", "-c", source, server.url.replace("http", "json", 1))
 
 
 def test_the_otel_extra_works_alone_and_without_an_sdk(install):

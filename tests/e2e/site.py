@@ -82,7 +82,7 @@ def make_calls(breakers, times):
 
 
 def quote(breakers):
-    breaker = breakers.get("quotes", reset_timeout=1, fallback=lambda error: "cached")
+    breaker = breakers.get("quotes", reset_timeout=1, fallback={Exception: lambda error: "cached"})
     return {"worker": os.getpid(), "quote": breaker.call(lambda: "live")}
 
 

@@ -63,6 +63,6 @@ def test_it_reaches_every_worker_that_allows_it_and_ends_on_time(redis_url, tmp_
         assert control.status("quotes").last_error.endswith("(injected)")
 
         control.force_close("quotes")  # Likewise.
-        time.sleep(max(PROMISE, ends_at - time.monotonic()))
+        time.sleep(max(0, ends_at - time.monotonic()) + PROMISE)
         assert quotes_of_every_worker(shop, 4) == {"live"}
         expect(page.get_by_text("Rehearsal on quotes")).to_be_hidden()
