@@ -176,14 +176,15 @@ def test_a_timeout_of_its_own_does_not_keep_a_message_from_being_parked(smtp, pa
     assert len(breakers.control.parked()) == 1
 
 
-@pytest.mark.skipif(django.VERSION < (6, 1), reason="MAILERS came with Django 6.1")
-def test_each_mailer_has_a_breaker_of_its_own(smtp, parks, settings, breakers):
-    settings.MAILERS = {**settings.MAILERS, "News": settings.MAILERS["default"]}
-    assert [send(using="News") for _ in range(6)] == [1] * 6
-    smtp.start()
-    assert (send(), len(smtp.received)) == (1, 1)
-    breakers.control.reset("mail/news")
-    assert breakers.control.replay().delivered == 6
+if django.VERSION >= (6, 1):  # MAILERS came with it.
+
+    def test_each_mailer_has_a_breaker_of_its_own(smtp, parks, settings, breakers):
+        settings.MAILERS = {**settings.MAILERS, "News": settings.MAILERS["default"]}
+        assert [send(using="News") for _ in range(6)] == [1] * 6
+        smtp.start()
+        assert (send(), len(smtp.received)) == (1, 1)
+        breakers.control.reset("mail/news")
+        assert breakers.control.replay().delivered == 6
 
 
 @pytest.mark.parametrize(
