@@ -87,6 +87,8 @@ TUNING = [
     Scene(1, 200, 0.03, "two", 90),
     Scene(1, 50, 0.1, "even", 120),
     Scene(8, 8, 0.2, "heavy", 180),
+    Scene(48, 50, 0.12, "even", 70),
+    Scene(48, 20, 0.3, "two", 100),
 ]
 REPORTED = [
     Scene(1, 150, 0.02, "heavy", 60),

@@ -116,23 +116,26 @@ def decide(limit: Limit, load: Load, seconds: float, workers: int = 1) -> Limit 
     limit = limit._replace(rate=max(limit.rate, _LEAST_RATE))
     if not _is_enough(limit, load, seconds):
         return Limit(limit.usual) if seconds > FORGOTTEN + 3 * limit.latency else None
-    limit = with_demand(limit, load, seconds)._replace(age=limit.age + seconds)
+    # So many workers can build a long queue before the next decision reaches them.
+    is_large_fleet = workers > 2 * limit.running
+    limit = with_demand(limit, load, seconds, 150 if is_large_fleet else 50)
+    limit = limit._replace(age=limit.age + seconds)
     if limit.cause is Cause.ERRORS and not _is_congested(limit.usual, load):
         return _follow_quota(limit, load, seconds)
     if _has_queue(limit, load, _QUEUED, 5, sureness=0.7) or load.late_share > 0.5:
         limit = _drain(limit._replace(cause=Cause.LATENCY, is_hasty=False), load, seconds)
     else:
-        limit = _grow(limit, load, seconds)
+        limit = _grow(limit, load, seconds, is_large_fleet)
     limit = _accept(limit, load, seconds) if limit.base else limit
     is_slow_at_any_load = limit.base or limit.stalls
     return _spare_workers(limit, load, workers) if is_slow_at_any_load else limit
 
 
-def with_demand(limit: Limit, load: Load, seconds: float) -> Limit:
-    """Keep the rate, and follow the traffic."""
+def with_demand(limit: Limit, load: Load, seconds: float, calls: int = 50) -> Limit:
+    """Keep the rate, and follow the traffic, as a mean over about so many `calls`."""
     if not load.offered:
         return limit
-    weight = min(1.0, max(load.offered / 50, seconds / 30))
+    weight = min(1.0, max(load.offered / calls, seconds / 30))
     offered = limit.offered + weight * (load.offered / seconds - limit.offered)
     if not limit.step:  # Workers that are stuck in a queue ask for less than their users do.
         offered = max(offered, limit.offered)
@@ -143,7 +146,8 @@ def with_demand(limit: Limit, load: Load, seconds: float) -> Limit:
 def during_outage(limit: Limit) -> Limit:
     """While the circuit is open, get ready for the traffic that follows a good probe."""
     if limit.cause is Cause.LATENCY and not limit.step:
-        return limit._replace(rate=limit.capacity, step=0.25, stalls=0)
+        capacity = 0.8 * limit.capacity  # The last guess has ended in an outage.
+        return limit._replace(rate=capacity, capacity=capacity, step=2 * _FIRST_STEP, stalls=0)
     return Limit(limit.usual) if limit.cause is Cause.ERRORS else limit
 
 
@@ -230,7 +234,7 @@ def _drain(limit: Limit, load: Load, seconds: float) -> Limit:
     return limit._replace(stalls=stalls)
 
 
-def _grow(limit: Limit, load: Load, seconds: float) -> Limit:
+def _grow(limit: Limit, load: Load, seconds: float, is_large_fleet: bool) -> Limit:
     usual, latency = limit.usual, load.latency
     if not load.timed or limit.is_hasty:  # Quick failures alone are the circuit's to judge.
         return Limit(usual)
@@ -246,7 +250,8 @@ def _grow(limit: Limit, load: Load, seconds: float) -> Limit:
     good, weight = load.good / seconds, load.good / (load.good + 15)
     if is_filling:
         capacity = limit.capacity + weight * (good - limit.capacity)
-        rate = min(limit.rate * 1.03, 1.1 * capacity)
+        must_shrink = is_large_fleet and _has_queue(limit, load, 2, 2.5, sureness=0)
+        rate = min(limit.rate * 1.03, (0.85 if must_shrink else 1.1) * capacity)
         limit = limit._replace(rate=rate, capacity=capacity, step=_FIRST_STEP, extra_room=0)
     else:
         # The fewer the calls, the less harm a step does, and the longer the next one takes.

@@ -103,7 +103,9 @@ class LimitKeeper:
             part = report.load and LoadReport.read(report.load, offset)
             if part and part.id == record.id:
                 load.add(part.load)
-                # One that has been silent for longer than its pause has had no calls meanwhile.
-                spans.append(max(report.at, now - pause) - max(part.since, record.decided_at))
+                # One that has been silent for longer than its pause had had no calls by its last
+                # round, which was half a pause ago on average.
+                until = report.at if report.at > now - pause else now - pause / 2
+                spans.append(until - max(part.since, record.decided_at))
         whole = now - record.decided_at
         return load, max(sum(spans) / len(spans) if spans else whole, whole - 2 * pause, 0.05)
