@@ -85,7 +85,11 @@ class Suggestions(Reports):
         lengths = {tier.partition(n): tier.step for tier, own in numbers.items() for n in own}
         pages = {page.partition: page for page in self._pages(list(lengths), [name])}
         totals = {key: read_page(pages.get(key), Totals.read) for key in lengths}
-        return [Step(lengths[key], each.counts, each.latency) for key, each in totals.items()]
+        return [
+            Step(lengths[key], each.counts, each.latency)
+            for key, each in totals.items()
+            if not each.counts.injected  # A rehearsal says nothing of the dependency.
+        ]
 
     def _allows_a_timeout(self, name: str, reports: Sequence[WorkerReport]) -> bool:
         worker = self._find()

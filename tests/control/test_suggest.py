@@ -173,3 +173,15 @@ def test_the_command_prints_a_tune_that_is_taken(breakers, clock, capsys, option
     status = breakers.control.status("my api")
     tuned = {key: getattr(status.policy, key) for key in status.tuned}
     assert tuned == {k: v for k, v in suggestion.fields.items() if options or k != "timeout"}
+
+
+def test_a_rehearsal_changes_no_suggestion(make_registry, clock):
+    breakers = make_registry(allow_injection=True)
+    breakers.get("a")
+    record(breakers, clock, Story(12, 100, 0.1))
+    clock.advance(60)
+    before = breakers.control.suggest("a")
+    breakers.control.inject("a", error="OSError", latency=3, duration=30)
+    with suppress(OSError):
+        breakers.get("a").call(int)
+    assert before.fields and breakers.control.suggest("a") == before
