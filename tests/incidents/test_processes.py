@@ -54,6 +54,7 @@ def test_eight_workers_send_one_start_and_one_end_though_each_sender_is_killed(w
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
         assert [worker.stdout.readline() for worker in workers] == [b"ready\n"] * 8
+        wait_for(lambda: reader.control.status("payments"))  # None until a worker has synced.
         for _ in range(3):
             down.touch()
             wait_for(lambda: kill_the_sender() or state() == "open")
