@@ -50,6 +50,7 @@ class Limit(NamedTuple):
     worst: float = 0.0  # The latency or the share of errors that explains the limit.
     age: float = 0.0  # Seconds since the trouble began.
     free_for: float = 0.0  # Seconds for which nothing has had to be refused.
+    steady_for: float = 0.0  # Seconds since a queue last had to be drained.
     rest: float = 0.0  # Seconds until errors may start a limit again.
     is_hasty: bool = False  # It rests on a few calls, so the first good ones end it.
     crowded: float = 0.0  # The share of calls that were refused because too many were running.
@@ -228,7 +229,7 @@ def _drain(limit: Limit, load: Load, seconds: float) -> Limit:
     limit = limit._replace(
         rate=max(rate, least), capacity=max(capacity, least), step=0, latency=latency, worst=latency
     )
-    limit = limit._replace(extra_room=0)
+    limit = limit._replace(extra_room=0, steady_for=0)
     if stalls >= 4:
         return limit._replace(base=latency, rate=limit.capacity, step=1, stalls=0)
     return limit._replace(stalls=stalls)
@@ -240,6 +241,10 @@ def _grow(limit: Limit, load: Load, seconds: float, is_large_fleet: bool) -> Lim
         return Limit(usual)
     if limit.base and latency < _QUEUED * usual.latency:
         return Limit(usual)  # The slowness has passed.
+    limit = limit._replace(steady_for=limit.steady_for + seconds)
+    if limit.steady_for > max(FORGOTTEN, 30 * latency) and not limit.base:
+        # It may only be a little slower than it was. A real overload soon shows itself again.
+        return Limit(usual)
     base = limit.base and limit.base * (latency / limit.base) ** (
         0.2 if latency > limit.base else 0.4
     )
@@ -260,9 +265,10 @@ def _grow(limit: Limit, load: Load, seconds: float, is_large_fleet: bool) -> Lim
             limit.capacity, limit.capacity + min(1, 2 * weight) * (good - limit.capacity)
         )
         rate = (1 + step) * min(limit.rate, 1.3 * max(capacity, good))
-        # Crowded out though replies are as quick as ever: the calls come in bursts, or mostly
-        # from one worker.
-        is_bursty = load.crowded and not load.is_slower(base or usual.latency, 1.2, usual, 1)
+        # Crowded out though replies are as quick as ever, or the rate has room for all: the calls
+        # come in bursts, or mostly from one worker.
+        is_quick = not load.is_slower(base or usual.latency, 1.2, usual, 1)
+        is_bursty = load.crowded and (is_quick or limit.rate > limit.offered)
         room = limit.extra_room + (step * limit.running if is_bursty else 0)
         limit = limit._replace(
             rate=rate, capacity=capacity, step=min(1.0, 2 * step), extra_room=room

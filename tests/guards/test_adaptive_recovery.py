@@ -173,3 +173,15 @@ def test_the_stores_load_does_not_grow_with_the_number_of_calm_keys():
             draw.choice(work)(draw.randrange(200))
             world.run(0.05)
         assert world.trips / 30 < 12 * len(workers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 4])
+def test_a_dependency_that_comes_back_a_little_slower_gets_everything_again(processes):
+    with simulate(adaptive=True) as world:
+        workers = world.start_many(processes, hosts=1)
+        world.in_turn(workers, 600, gap=0.025, seconds=0.2)
+        assert len(world.in_turn(workers, 200, gap=0.025, seconds=2)) < 200
+        world.in_turn(workers, 5200, gap=0.025, seconds=0.5)
+        assert len(world.in_turn(workers, 400, gap=0.025, seconds=0.5)) == 400
+        assert not workers[0].worker.states["a"].meter.limiter.is_limiting
