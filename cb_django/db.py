@@ -65,7 +65,10 @@ class ReplicaRouter:
         return True if self._is_ours(first) and self._is_ours(second) else None
 
     def allow_migrate(self, db: str, app_label: str, **hints: Any) -> bool | None:
-        return False if db in self._replicas else None
+        try:
+            return False if db in self._replicas else None
+        except ConfigError:  # Django's model checks ask too. Ours reports it, and stops `migrate`.
+            return None
 
     def _is_ours(self, instance: Any) -> bool:
         return instance is None or instance._state.db in (None, PRIMARY, *self._replicas)

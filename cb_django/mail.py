@@ -1,6 +1,7 @@
 """A mail backend that puts the project's own behind a breaker, and can park its messages."""
 
 import smtplib
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -71,7 +72,10 @@ def read_options(own: Mapping[str, Any]) -> Options:
 
 def protected_mailers() -> list[Mapping[str, Any]]:
     """Return the OPTIONS and the alias of each mailer that uses this backend."""
-    mailers = getattr(settings, "MAILERS", None) or {None: {"BACKEND": settings.EMAIL_BACKEND}}
+    # Django 6.1 warns whoever reads EMAIL_BACKEND, even in a project that does not set it.
+    with warnings.catch_warnings(action="ignore"):
+        single: dict[Any, Any] = {None: {"BACKEND": getattr(settings, "EMAIL_BACKEND", None)}}
+    mailers = getattr(settings, "MAILERS", None) or single
     return [
         {**each.get("OPTIONS", {}), "alias": alias}
         for alias, each in mailers.items()

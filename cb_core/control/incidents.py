@@ -103,7 +103,7 @@ class Incidents(Reports):
         def read() -> list[Charted]:
             store, now = worker.store, worker.store_time()
             kept = {each.incident.id: each for each in archive.archived(store, now)}
-            records = {id: each.incident for id, each in kept.items()}
+            records = {key: each.incident for key, each in kept.items()}
             records |= {each.id: each for each in latest_incidents(worker.view).values()}
             names = set(matching(patterns, {record.name for record in records.values()}))
             wanted = [

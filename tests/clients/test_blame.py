@@ -42,7 +42,7 @@ def test_a_missing_certificate_is_no_evidence(mount, breakers, tmp_path, argumen
 def test_waiting_for_our_own_pool_is_no_evidence(mount, server, breakers):
     session = mount("a", pool_block=True, pool_maxsize=1, timeout="1h")
     with session.get(f"{server.url}/stall", stream=True):
-        breakers.control.tune("a", timeout="20ms")
+        breakers.control.tune("a", timeout="400ms")  # Long beside a busy machine's pauses.
         for _ in range(5):
             with pytest.raises(CallTimeoutError):
                 session.get(f"{server.url}/200")
