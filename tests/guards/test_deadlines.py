@@ -108,7 +108,12 @@ def test_a_fallback_is_not_bound_by_its_own_calls_deadline(breakers, clock):
 
 
 @pytest.mark.parametrize(("spent", "failures"), [(0.0, 1), (0.04, 0)])
-def test_a_dependency_is_blamed_only_if_it_had_most_of_the_time(breakers, clock, spent, failures):
+def test_a_dependency_is_blamed_only_if_it_had_most_of_the_time(
+    breakers, clock, monkeypatch, spent, failures
+):
+    # Timers are real, and the fake clock misses the time that passes between setting the two.
+    monkeypatch.setattr("cb_core.calls.timeout._SAME_MOMENT", 1)
+
     @breakers.protect("outer", deadline="50ms")
     async def page():
         clock.advance(spent)
