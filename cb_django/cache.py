@@ -11,7 +11,7 @@ from django.utils.module_loading import import_string
 from cb_core import ConfigError, RejectedError
 from cb_core.circuit.libraries import causes, lineage
 from cb_core.util import values
-from cb_core.util.text import clean_name, describe, nearest, quoted
+from cb_core.util.text import clean_name, nearest, quoted, type_and_text
 from cb_django import breakers
 
 # The keys that it adds to a cache's settings.
@@ -185,7 +185,7 @@ def _backend(path: object) -> Any:
     try:
         backend = import_string(path.strip())
     except ImportError as error:
-        raise ConfigError(f"Cannot import WRAPS={quoted(path)} ({describe(error)}).") from None
+        raise ConfigError(f"Cannot import WRAPS={quoted(path)} ({type_and_text(error)}).") from None
     if not isinstance(backend, type) or issubclass(backend, ProtectedCache):
         raise ConfigError(f"Invalid WRAPS={quoted(path)}: expected a real backend, {example}.")
     return backend

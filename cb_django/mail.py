@@ -27,7 +27,7 @@ from cb_core.clients.errors import error_types
 from cb_core.runtime.options import read_options as read_call_options
 from cb_core.util import values
 from cb_core.util.logs import log
-from cb_core.util.text import clean_name, describe, quoted
+from cb_core.util.text import clean_name, quoted, type_and_text
 from cb_django import breakers, conf, stored_mail
 
 _PATH = f"{__name__}.ProtectedEmailBackend"
@@ -60,7 +60,7 @@ def read_options(own: Mapping[str, Any]) -> Options:
     try:
         backend = import_string(path)
     except ImportError as error:
-        raise ConfigError(f"Cannot import wraps={quoted(path)} ({describe(error)}).") from None
+        raise ConfigError(f"Cannot import wraps={quoted(path)} ({type_and_text(error)}).") from None
     if not isinstance(backend, type) or issubclass(backend, ProtectedEmailBackend):
         raise ConfigError(f"Invalid wraps={quoted(path)}: expected the real mail backend.")
     parks = values.read("park", named.get("park", False), values.flag)

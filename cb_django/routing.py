@@ -8,7 +8,7 @@ from django.apps import apps
 from django.db import router
 
 from cb_core.errors import StoreError
-from cb_core.util.text import describe
+from cb_core.util.text import type_and_text
 
 _ADVICE = (
     "Set CIRCUIT_BREAKERS['DATABASE'] to one alias, and pass the tenant in the call's arguments"
@@ -39,7 +39,7 @@ class Database:
         if isinstance(answers[0], Exception):
             raise StoreError(
                 f"outside a request, as in a replayer, the database routers raise "
-                f"{describe(answers[0])}. {_ADVICE}"
+                f"{type_and_text(answers[0])}. {_ADVICE}"
             )
         return answers[0]
 

@@ -16,7 +16,7 @@ from cb_core.stores.base import Changes, JournalEntry, Keys, Page, Record, Repor
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.sqlite_file import sqlite_caveat, using_sqlite
 from cb_core.util.process import PerProcess
-from cb_core.util.text import describe
+from cb_core.util.text import type_and_text
 from cb_django import sqlite_wal
 from cb_django.charsets import is_charset_error
 from cb_django.connection import ALIAS, CLOCKS, Connection, lost_a_race
@@ -90,7 +90,7 @@ class OrmStore(Store):
                 if lost_a_race(error):
                     raise base.StoreBusyError("another transaction was in the way") from error
                 if is_charset_error(error):
-                    raise base.RecordRefusedError(describe(error)) from error
+                    raise base.RecordRefusedError(type_and_text(error)) from error
                 raise
             finally:
                 database.queries_log.clear()

@@ -13,6 +13,7 @@ from uuid import uuid4
 
 from cb_core.calls.call import Call
 from cb_core.calls.site import CallSite
+from cb_core.circuit.descriptions import describe
 from cb_core.errors import (
     CallTimeoutError,
     ComponentUnavailableError,
@@ -25,7 +26,7 @@ from cb_core.errors import (
 from cb_core.parking import arguments
 from cb_core.parking.park import Park, Parked, current_id
 from cb_core.parking.parked import Payload
-from cb_core.runtime.options import Answer, CallOptions
+from cb_core.runtime.options import Answer
 from cb_core.stores.parking import UnknownResultError
 from cb_core.util import event_loops
 from cb_core.util.text import scrub
@@ -120,10 +121,16 @@ class _ParkableCall(Call):
             return answer
         queue = self.site.ref.find_worker().park_queue
         on_trio = self._function.is_async and event_loops.running() == "trio"
-        store = partial(self._store, queue.add, _why_parked(error, self.options), on_trio)
+        store = partial(self._store, queue.add, self._why_parked(error), on_trio)
         return lambda *_, **__: (
             queue.store.run_in_thread(store) if self._function.is_async else store()
         )
+
+    def _why_parked(self, error: BaseException) -> str:
+        if not isinstance(error, RejectedError):
+            return describe(error, with_text=self.site.state().context.error_text)
+        last = f" Last error: {error.last_error}" if error.last_error else ""
+        return scrub(f"{type(error).__name__}: {error.reason or 'it was refused'}.{last}")
 
     def _for_inner_rejection(self, error: BaseException) -> Park | None:
         """The function has begun by then, so plain `park` answers only a component's."""
@@ -182,13 +189,6 @@ class _ParkableCall(Call):
 def _positional(signature: inspect.Signature, count: int, /, *keywords: str) -> list[str]:
     signature.bind(*range(count), **dict.fromkeys(keywords))
     return list(signature.bind_partial(*range(count)).arguments)
-
-
-def _why_parked(error: BaseException, options: CallOptions) -> str:
-    if not isinstance(error, RejectedError):
-        return options.describe(error)
-    last = f" Last error: {error.last_error}" if error.last_error else ""
-    return scrub(f"{type(error).__name__}: {error.reason or 'it was refused'}.{last}")
 
 
 def _stored_name(fn: Any) -> str:

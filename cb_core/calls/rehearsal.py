@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from math import inf
 
-from cb_core.fleet.injection import MARK, Fault
+from cb_core.circuit.descriptions import MARK
+from cb_core.fleet.injection import Fault
 from cb_core.runtime.attempt import Attempt
 from cb_core.util import clock
 

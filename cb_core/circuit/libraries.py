@@ -82,6 +82,17 @@ def causes(error: BaseException) -> Iterator[BaseException]:
         current = current.__cause__
 
 
+def wrapped_errors(error: BaseException) -> list[BaseException]:
+    """Return the error, the one that it wraps, and so on down to the root cause."""
+    chain = [error]
+    for outer in chain:  # It grows by one cause at a time.
+        members = outer.exceptions if isinstance(outer, BaseExceptionGroup) else ()
+        inner = [outer.__cause__, peek(outer, "reason"), *outer.args, *members]
+        is_new = (e for e in inner if all(e is not known for known in chain))
+        chain += [e for e in is_new if isinstance(e, BaseException)][:1]
+    return chain
+
+
 def peek(holder: object, name: str) -> object:
     try:
         if isinstance(holder, BaseException) or not isinstance(holder, Mapping):

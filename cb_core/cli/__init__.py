@@ -13,7 +13,7 @@ from cb_core.registry import Registry
 from cb_core.registry.base import BaseRegistry
 from cb_core.stores import Store, open_store
 from cb_core.stores.sqlite import SQLiteStore
-from cb_core.util.text import describe, quoted
+from cb_core.util.text import quoted, type_and_text
 
 __all__ = ["DESCRIPTION", "add_commands", "main", "run"]
 
@@ -62,7 +62,7 @@ def _imported(path: str) -> BaseRegistry:
     try:
         found = pkgutil.resolve_name(path.strip() + ("" if ":" in path else ":breakers"))
     except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"Cannot import {quoted(path)}: {describe(error)}") from None
+        raise ConfigError(f"Cannot import {quoted(path)}: {type_and_text(error)}") from None
     if not isinstance(found, BaseRegistry):
         raise ConfigError(f"Invalid --app: {quoted(path)} is not a Registry.")
     return found

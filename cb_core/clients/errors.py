@@ -1,9 +1,9 @@
-"""The exceptions that a client is given, and how its own are judged and described."""
+"""The exceptions that a client is given, and how its own are judged."""
 
 import re
 from typing import Any
 
-from cb_core.circuit.libraries import lineage
+from cb_core.circuit.libraries import lineage, wrapped_errors
 from cb_core.errors import BulkheadFullError, CallTimeoutError, CircuitOpenError, LoadShedError
 from cb_core.runtime.options import Errors
 
@@ -45,28 +45,14 @@ def is_not_the_callers_mistake(error: Exception) -> bool:
     """A malformed URL, header, body or timeout says nothing about the host."""
     if any(not _FROM_THE_SERVER.isdisjoint(lineage(each)) for each in (error, *error.args)):
         return True
-    if any(not _SOURCE_LEFT.isdisjoint(lineage(each)) for each in _chain(error)):
+    if any(not _SOURCE_LEFT.isdisjoint(lineage(each)) for each in wrapped_errors(error)):
         return False
     return _MISTAKES.isdisjoint(lineage(error)) and not isinstance(error, _BUGS)
 
 
 def last_status(error: BaseException) -> int | None:
     """Return the status that used up urllib3's retries. Only its error's message has it."""
-    root = _chain(error)[-1]
+    root = wrapped_errors(error)[-1]
     is_about_a_status = "urllib3.exceptions.ResponseError" in lineage(root)
     found = is_about_a_status and re.search(r"\b\d{3}\b", str(root))
     return int(found[0]) if found else None
-
-
-def describe(error: BaseException) -> str:
-    """Name an error and its root cause. Their messages have the URL's path and query in them."""
-    root = _chain(error)[-1]
-    return type(error).__name__ + ("" if root is error else f" ({type(root).__name__})")
-
-
-def _chain(error: BaseException) -> list[BaseException]:
-    chain = [error]
-    for outer in chain:  # It grows by one cause at a time.
-        inner = [outer.__cause__, getattr(outer, "reason", None), *outer.args]
-        chain += [e for e in inner if isinstance(e, BaseException) and e not in chain][:1]
-    return chain

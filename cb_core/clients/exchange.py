@@ -9,6 +9,7 @@ from cb_core.calls.fallback import awaited
 from cb_core.calls.rehearsal import strike, strike_async
 from cb_core.calls.site import CallSite
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
+from cb_core.circuit.descriptions import MARK
 from cb_core.circuit.libraries import response_status, retry_after
 from cb_core.clients import redirects
 from cb_core.clients.body import Body
@@ -18,7 +19,7 @@ from cb_core.clients.time_limit import TimeLimit
 from cb_core.clients.tracing import without_tracing
 from cb_core.config.declaration import RETRIES, TIMEOUT
 from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
-from cb_core.fleet.injection import MARK, Fault
+from cb_core.fleet.injection import Fault
 from cb_core.guards.last_good import Found, LastGood
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import Answer

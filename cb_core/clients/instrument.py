@@ -15,7 +15,7 @@ import wrapt
 from cb_core.clients import hooks
 from cb_core.clients.hooks import Hook
 from cb_core.clients.outgoing import Outgoing
-from cb_core.util.text import describe
+from cb_core.util.text import type_and_text
 
 # Each library, and our folder whose `hook` module has a function `hooks` for it.
 _CLIENTS = {
@@ -68,7 +68,7 @@ def _install(library: ModuleType) -> None:
         version = getattr(library, "__version__", "")
         hooks.warnings.once(
             library.__name__,
-            f"OUTGOING cannot hook {library.__name__} {version} ({describe(error)}), so it is "
+            f"OUTGOING cannot hook {library.__name__} {version} ({type_and_text(error)}), so it is "
             "left alone. Upgrade it, or Breakerboard.",
         )
         return

@@ -71,7 +71,6 @@ class Protection:
         self.options = replace(
             read,
             named=frozenset(allowed),
-            describe=errors.describe,
             default_failures=errors.is_not_the_callers_mistake,
         )
         self._is_plain = read.is_plain and read.fallback is None and not callable(name)

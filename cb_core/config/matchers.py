@@ -6,7 +6,7 @@ from typing import Any
 
 from cb_core.circuit.outcomes import Matcher
 from cb_core.util import values
-from cb_core.util.text import describe, quoted
+from cb_core.util.text import quoted, type_and_text
 
 
 def read_matcher(option: str, given: object) -> Matcher | None:
@@ -35,7 +35,7 @@ def _imported(item: object) -> Any:
     try:
         return pkgutil.resolve_name(path if "." in path else f"builtins.{path}")
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"cannot import {quoted(path)} ({describe(error)})") from None
+        raise ValueError(f"cannot import {quoted(path)} ({type_and_text(error)})") from None
 
 
 def _is_exception_type(item: object) -> bool:

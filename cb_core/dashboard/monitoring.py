@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from hmac import compare_digest
 
+from cb_core.control.error_texts import withheld
 from cb_core.control.exports import File, as_json
 from cb_core.control.operator import OperatorControl
 from cb_core.errors import ConfigError, StoreError
@@ -40,7 +41,7 @@ def serve(
 def status(breakers: BaseRegistry) -> File:
     control = OperatorControl(breakers.control)
     try:
-        statuses = control.statuses()
+        statuses = [withheld(each) for each in control.statuses()]
     except StoreError as error:
         return failed(error, 503)
     is_stale = any(each.stale for each in statuses)

@@ -1,19 +1,62 @@
-"""`Control` for a page, which checks each change against what the operator saw."""
+"""`Control` for a page, which knows what the operator saw and what they may see."""
 
 from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
 
 from cb_core.control import Control
-from cb_core.control.operator import OperatorControl
+from cb_core.control.components import ComponentStatus
+from cb_core.control.error_texts import withheld
+from cb_core.control.incidents import Charted
+from cb_core.control.operator import OperatorControl, Overview
+from cb_core.control.reports import FailureGroup
+from cb_core.control.statuses import Names
+from cb_core.fleet.records import HistoryEntry
+from cb_core.runtime.status import Status
+
+T = TypeVar("T")
 
 
 class PageControl(OperatorControl):
     """`seen_at` gives, for a breaker, rule or component, the `shown_timestamp` of the form sent."""
 
-    def __init__(self, control: Control, seen_at: Callable[[str], float]) -> None:
+    def __init__(
+        self, control: Control, seen_at: Callable[[str], float], may_see_texts: Callable[[], bool]
+    ) -> None:
         super().__init__(control)
         self._find_seen_at = seen_at
+        self._may_see_texts = cache(may_see_texts)
         self.shown_timestamp: float | None = None  # Of the newest change, at the first read.
         self.skipped: list[str] = []  # The parked calls that an action did not suit, and why.
+
+    # Each read that can return an exception's text.
+
+    def statuses(self, name: Names = "*") -> list[Status]:
+        return self._permitted(super().statuses(name))
+
+    def overview(self, *, with_errors: bool) -> Overview:
+        notable, calm, read = super().overview(with_errors=with_errors)
+        return Overview(self._permitted(notable), calm, lambda names: self._permitted(read(names)))
+
+    def history(self, name: str | None = None, **options: Any) -> list[HistoryEntry]:
+        return self._permitted(super().history(name, **options))
+
+    def failures(self, name: Names = "*") -> list[FailureGroup]:
+        return self._permitted(super().failures(name))
+
+    def components(self, name: Names = "*") -> list[ComponentStatus]:
+        return self._permitted(super().components(name))
+
+    def _incidents(self, *args: Any, **options: Any) -> list[Charted]:
+        found = super()._incidents(*args, **options)
+        incidents = self._permitted([each.incident for each in found])
+        return [Charted(each, old.series) for each, old in zip(incidents, found, strict=True)]
+
+    def _permitted(self, rows: list[T]) -> list[T]:
+        without_texts = [withheld(row) for row in rows]
+        return rows if without_texts == rows or self._may_see_texts() else without_texts
+
+    # What the operator saw.
 
     def _seen_at(self, name: str) -> float:
         return self._find_seen_at(name)

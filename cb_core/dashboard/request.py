@@ -113,7 +113,7 @@ class DashboardRequest(ABC):
 
     @abstractmethod
     def may_see_arguments(self) -> bool:
-        """Tell whether parked calls' arguments may be shown. They may hold customers' data."""
+        """Tell whether parked arguments and errors' texts, with customers' data, may be shown."""
 
     @abstractmethod
     def may_inject(self) -> bool:
@@ -151,7 +151,7 @@ class DashboardRequest(ABC):
     @cached_property
     def control(self) -> PageControl:
         """It refuses to overwrite what others have changed since the form was drawn."""
-        return PageControl(self.breakers.control, self.seen_at)
+        return PageControl(self.breakers.control, self.seen_at, self.may_see_arguments)
 
     def seen_at(self, name: str) -> float:
         """Return how new the page was when the operator chose this breaker, rule or component.

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 
+from cb_core.circuit.descriptions import without_text
 from cb_core.circuit.machine import State
 from cb_core.events import Event, StateChanged
 from cb_core.events.listeners import Listeners
@@ -27,7 +28,7 @@ def _log(change: StateChanged) -> None:
     where = " for the fleet" if change.fleet else ""
     where += " (shadow mode: nothing is refused)" if change.shadow else ""
     if change.new is State.OPEN:
-        last_error = f" Last error: {change.last_error}" if change.last_error else ""
+        last_error = f" Last error: {without_text(change.last_error)}" if change.last_error else ""
         log.warning(
             "Breaker %r opened%s: %s. Next probe in %.1f s.%s",
             *(change.name, where, change.reason, change.retry_after, last_error),

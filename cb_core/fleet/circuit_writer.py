@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
+from cb_core.circuit.descriptions import MARK
 from cb_core.circuit.machine import State, Transition
 from cb_core.circuit.policy import Policy
 from cb_core.events import StateChanged
 from cb_core.fleet import records
 from cb_core.fleet.fleet_circuit import FleetCircuit
-from cb_core.fleet.injection import MARK
 from cb_core.fleet.records import CIRCUIT, NO_SETTINGS, Mode, WorkerReport
 from cb_core.fleet.view import View
 from cb_core.stores.base import Store, new_mark

@@ -11,7 +11,6 @@ from cb_core.stores import json_fields
 from cb_core.util import values
 
 ALLOWED = "injection"  # Among what a worker's report allows, if it has `allow_injection`.
-MARK = "(injected)"  # Ends the description of a failure that a rehearsal caused.
 LONGEST = 86400.0
 # Stored text only chooses among these, so it never causes an import.
 ERRORS = (

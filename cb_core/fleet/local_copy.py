@@ -17,7 +17,7 @@ from cb_core.stores.base import Record, Store
 from cb_core.util.clock import Clock
 from cb_core.util.logs import Warnings
 from cb_core.util.private_folder import private_path
-from cb_core.util.text import describe
+from cb_core.util.text import type_and_text
 
 TRUSTED_SECONDS = 600.0
 _REFRESH_SECONDS = 30.0
@@ -49,8 +49,8 @@ class LocalCopy:
         except OSError as error:
             self._warnings.once(
                 "save",
-                f"Cannot keep a local copy of the switches ({describe(error)}), so a worker that "
-                "starts while the store is down will not obey them. Set TMPDIR to a writable "
+                f"Cannot keep a local copy of the switches ({type_and_text(error)}), so a worker "
+                "that starts while the store is down will not obey them. Set TMPDIR to a writable "
                 "local folder.",
             )
         self._saved_changes, self._confirmed_at = view.changes, now

@@ -11,7 +11,7 @@ from types import ModuleType
 from weakref import ref
 
 from cb_core.util.private_folder import private_path
-from cb_core.util.text import describe
+from cb_core.util.text import type_and_text
 
 
 class _SlotFile(FileIO):
@@ -56,8 +56,8 @@ class HostSlots:
             return self._lock_one(limit, files)
         except OSError as error:
             self._warn(
-                f"Cannot lock a host's slots ({describe(error)}), so they are counted per process. "
-                "Set TMPDIR to a local folder that this user can write to."
+                f"Cannot lock a host's slots ({type_and_text(error)}), so they are counted per "
+                "process. Set TMPDIR to a local folder that this user can write to."
             )
             return True
 

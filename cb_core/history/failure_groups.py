@@ -10,6 +10,7 @@ from itertools import chain
 from types import FrameType
 from typing import Any, NamedTuple
 
+from cb_core.circuit.descriptions import MARKED_AS_FAILURE
 from cb_core.stores import json_fields
 from cb_core.util.text import one_line
 
@@ -24,7 +25,7 @@ class Occurrences(NamedTuple):
     times: int
     first: float
     last: float
-    sample: str  # The newest, scrubbed.
+    sample: str  # The newest one's description.
 
     def plus(self, other: "Occurrences") -> "Occurrences":
         newer = self if self.last > other.last else other
@@ -48,7 +49,7 @@ def group(error: BaseException | None, description: str) -> tuple[str, str]:
     elif known := re.fullmatch(r"HTTP \d+|is_failure refused .*", description):
         kind = known[0]
     else:
-        kind = "marked as a failure"
+        kind = MARKED_AS_FAILURE
     raised = list(traceback.walk_tb(error.__traceback__ if error else None))
     place = _place(chain(reversed(raised), traceback.walk_stack(inspect.currentframe())))
     return one_line(kind)[:100], one_line(place)[:200]

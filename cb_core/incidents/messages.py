@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cb_core.circuit.descriptions import without_text
 from cb_core.fleet.records import HistoryEntry
 from cb_core.incidents.outbox import ENDED, STARTED, SWITCHED, Notice
 from cb_core.incidents.record import NO_CALLS, OVERRIDDEN, RECOVERED, IncidentRecord
@@ -53,7 +54,7 @@ class Message(NamedTuple):
 def started(incident: IncidentRecord) -> Notice:
     since = f"{utc(incident.started):%Y-%m-%d %H:%M:%S} UTC"
     text = f"{incident.name} began refusing calls at {since}: {incident.cause}."
-    text += f" Last error: {incident.last_error}" if incident.last_error else ""
+    text += f" Last error: {without_text(incident.last_error)}" if incident.last_error else ""
     return _about(incident, STARTED, text)
 
 

@@ -58,6 +58,7 @@ class Registry(BaseRegistry):
         notify: Sequence[str] | str | None = None,
         dashboard_url: str | None = None,
         allow_injection: bool | str = False,
+        error_text: bool | str = False,
     ) -> None:
         super().__init__()
         self._arguments: dict[str, Any] = {
@@ -72,6 +73,7 @@ class Registry(BaseRegistry):
             "max_store_wait": max_store_wait,
             "max_breakers": max_breakers,
             "allow_injection": allow_injection,
+            "error_text": error_text,
         }
         # Not among the arguments, which a pickle carries: the URLs are secrets.
         self._receivers = _read_receivers(notify, dashboard_url)
@@ -117,6 +119,7 @@ class Registry(BaseRegistry):
             max_breakers=values.read("max_breakers", given["max_breakers"], values.count),
             receivers=self._receivers,
             allows_injection=values.read("allow_injection", given["allow_injection"], values.flag),
+            error_text=values.read("error_text", given["error_text"], values.flag),
         )
 
     def _renew(self, switches: Sequence[Record] = ()) -> None:

@@ -24,6 +24,7 @@ SETTINGS = (
     "NOTIFY",
     "DASHBOARD_URL",
     "ALLOW_INJECTION",
+    "ERROR_TEXT",
 )
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from cb_core.calls.call import Call
 from cb_core.calls.catalog import Catalog
 from cb_core.calls.parkable import Parkable
+from cb_core.circuit.descriptions import describe
 from cb_core.circuit.libraries import is_abort, response_status
 from cb_core.circuit.machine import State
 from cb_core.circuit.window import Counts
@@ -40,7 +41,6 @@ from cb_core.runtime.worker import Worker
 from cb_core.stores.parking import Row
 from cb_core.util import clock, event_loops
 from cb_core.util.logs import log
-from cb_core.util.text import describe
 
 _SLOW_DOWN = "the dependency asked for a pause"
 _MAX_INNER_REFUSALS = 20  # In a row, by a breaker inside the function. Then its queue is skipped.

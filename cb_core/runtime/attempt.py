@@ -7,13 +7,14 @@ from typing import Any, Self, TypeVar
 from weakref import ref
 
 from cb_core.circuit import libraries, outcomes, results
+from cb_core.circuit.descriptions import MARK, describe, describe_note
 from cb_core.circuit.machine import NO_EVIDENCE, Ticket
 from cb_core.circuit.outcomes import Blame, Matcher
 from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts
 from cb_core.config.priorities import NORMAL
 from cb_core.errors import CallTimeoutError, as_rejection
-from cb_core.fleet.injection import MARK, Fault
+from cb_core.fleet.injection import Fault
 from cb_core.guards.base import Guard
 from cb_core.guards.slots import Slot, Waiter
 from cb_core.parking.park import is_replaying
@@ -22,7 +23,7 @@ from cb_core.runtime.options import CallOptions
 from cb_core.runtime.permit import Permit
 from cb_core.runtime.state import BreakerState, Path
 from cb_core.util.logs import log_bug
-from cb_core.util.text import place_of, scrub
+from cb_core.util.text import place_of
 
 T = TypeVar("T")
 
@@ -132,10 +133,11 @@ class Attempt(Permit):
             self.state.succeed(self.ticket, self.started, self.duration())
 
     def failure(self, error: BaseException | str | None = None) -> None:
+        with_text = self.state.context.error_text
         if isinstance(error, BaseException):
-            self.fail(error, self.options.describe(error), libraries.retry_after(error))
+            self.fail(error, describe(error, with_text=with_text), libraries.retry_after(error))
         else:
-            self.fail(None, scrub(str(error or "")) or "marked as a failure")
+            self.fail(None, describe_note(str(error or ""), with_text=with_text))
 
     def ignore(self) -> None:
         if not self._settle():
@@ -232,7 +234,7 @@ class Attempt(Permit):
         self.state.note(Counts(timeouts=1))
         # A dependency that was left less than half of the usual time is not to blame.
         if seconds - own_wait >= min(timeout, limit) / 2:
-            self.fail(error, f"CallTimeoutError: no answer in {limit:g} s")
+            self.fail(error, f"CallTimeoutError (no answer in {limit:g} s)")
         else:
             self.needs_recovery = self.needs_recovery or bool(self.unsettled)
             self.ignore()

@@ -8,6 +8,7 @@ from math import inf
 from typing import Any, Self
 
 from cb_core.circuit import machine
+from cb_core.circuit.descriptions import MARK
 from cb_core.circuit.machine import NO_EVIDENCE, Circuit, State, Step, Ticket
 from cb_core.circuit.policy import Policy
 from cb_core.circuit.tally import Outcome
@@ -16,7 +17,7 @@ from cb_core.errors import RejectedError
 from cb_core.events import CallRejected, StateChanged
 from cb_core.fleet.announcer import announce
 from cb_core.fleet.fleet_circuit import NO_FLEET
-from cb_core.fleet.injection import MARK, Injection
+from cb_core.fleet.injection import Injection
 from cb_core.fleet.member import Member
 from cb_core.fleet.probes import NO_LEASE
 from cb_core.fleet.records import (

@@ -38,6 +38,7 @@ class WorkerContext(NamedTuple):
     recorder: Recorder
     rules: list[StoredRule]  # The shedding rules that apply to this worker's service.
     allows_injection: bool = False
+    error_text: bool = False  # Failures are recorded with their exceptions' texts.
 
     def offset(self) -> float:
         """Return the store's clock minus this process's."""

@@ -29,7 +29,6 @@ from cb_core.errors import (
 from cb_core.guards.last_good import LastGood, last_good
 from cb_core.parking.park import Park
 from cb_core.util import values
-from cb_core.util.text import describe
 
 Fallback = Callable[..., Any]
 Answer = Fallback | LastGood
@@ -64,10 +63,8 @@ class CallOptions:
     named: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that its code names,
     wanted: frozenset[str] = frozenset()  # and those that it also turns on.
     is_plain: bool = True  # It asks for nothing that the fast path leaves out.
-    # The requests adapter has its own errors, and keeps URLs out of descriptions.
-    errors: Errors = _PLAIN_ERRORS
+    errors: Errors = _PLAIN_ERRORS  # An HTTP client has its own.
     default_failures: Matcher | None = None  # Where neither code nor settings give `failures`.
-    describe: Callable[[BaseException], str] = describe
 
     @property
     def refuses_plainly(self) -> bool:

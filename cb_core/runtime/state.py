@@ -3,6 +3,7 @@
 from math import inf
 
 from cb_core.circuit import machine
+from cb_core.circuit.descriptions import MARK, without_text
 from cb_core.circuit.machine import NO_EVIDENCE, Refusal, State, Ticket
 from cb_core.circuit.policy import running_policy
 from cb_core.circuit.window import Counts
@@ -13,7 +14,7 @@ from cb_core.events import CallFailed, listeners
 from cb_core.fleet import declarations
 from cb_core.fleet.declarations import CIRCUIT_FIELDS, NOTHING, Declared
 from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
-from cb_core.fleet.injection import ALLOWED, MARK, Fault
+from cb_core.fleet.injection import ALLOWED, Fault
 from cb_core.fleet.records import (
     HEARTBEAT_SECONDS,
     Mode,
@@ -152,10 +153,9 @@ class BreakerState(CircuitState):
             raise
         if isinstance(answer, Ticket):
             return answer
+        last_error = without_text(self._error_to_show()) or None
         self.refuse(
-            options.errors.open(
-                self.name, answer.retry_after, self._error_to_show() or None, answer.reason
-            ),
+            options.errors.open(self.name, answer.retry_after, last_error, answer.reason),
             Counts(refused=1),
             shadow=mode is Mode.SHADOW,
         )
@@ -255,7 +255,7 @@ class BreakerState(CircuitState):
                 self.name,
                 end,
                 answer.retry_after,
-                self._error_to_show() or None,
+                without_text(self._error_to_show()) or None,
                 answer.reason,
             )
             path.refuses_until = min(until, end - 0.001)

@@ -91,6 +91,7 @@ class Worker:
         max_breakers: int,
         receivers: "Receivers | None" = None,
         allows_injection: bool = False,
+        error_text: bool = False,
     ) -> None:
         self.store = store
         self.clock = clock
@@ -121,7 +122,9 @@ class Worker:
         )
         self.sync = sync = Sync(store, now, locked, sync_interval, max_store_wait)
         self.recorder = Recorder(store, view, now, max_breakers, lambda: self.table.drain())
-        self.supervisor = Supervisor(store, view, clock, lambda: self.publisher.worker, service)
+        self.supervisor = Supervisor(
+            store, view, clock, lambda: self.publisher.worker, service, error_text
+        )
         writer = CircuitWriter(
             store,
             view,
@@ -168,6 +171,7 @@ class Worker:
             recorder=self.recorder,
             rules=[],
             allows_injection=allows_injection,
+            error_text=error_text,
         )
         self.table = table = StateTable(self.states, context, view, layers, service)
         self.runtime_names = RuntimeNames(self.states, table, view, max_breakers)

@@ -7,7 +7,7 @@ from typing import TypeVar
 from cb_core.errors import StoreError
 from cb_core.stores.base import StoreBusyError
 from cb_core.util.process import chance
-from cb_core.util.text import describe
+from cb_core.util.text import type_and_text
 
 T = TypeVar("T")
 
@@ -25,4 +25,4 @@ def retry_while_busy(action: Callable[[], T], seconds: float) -> T:
 
 
 def describe_store_error(error: Exception) -> str:
-    return str(error) if isinstance(error, StoreError) else describe(error).rstrip(".")
+    return str(error) if isinstance(error, StoreError) else type_and_text(error).rstrip(".")

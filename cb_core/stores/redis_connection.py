@@ -13,7 +13,7 @@ from typing import Any
 
 from cb_core.errors import StoreError
 from cb_core.util.process import per_process_lock
-from cb_core.util.text import describe
+from cb_core.util.text import type_and_text
 
 # Seconds. An old primary that was never demoted gives no sign of it, so no connection is kept long.
 MAX_AGE = 30.0
@@ -83,7 +83,8 @@ class RedisConnection:
         except self.library.RedisError as error:
             if _LACKS_PERMISSION.search(str(error)):
                 raise StoreError(
-                    f"its ACL user needs `~{self.key_prefix}:* {_COMMANDS}` ({describe(error)})"
+                    f"its ACL user needs `~{self.key_prefix}:* {_COMMANDS}` "
+                    f"({type_and_text(error)})"
                 ) from None
             # The pool's other connections most likely share this one's fate.
             is_lost = isinstance(error, self.library.ConnectionError | self.library.TimeoutError)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from cb_core.stores.parking import ParkStore, QueueStats, Row, UnknownResultError
 from cb_core.stores.redis_connection import RedisConnection
-from cb_core.util.text import describe
+from cb_core.util.text import type_and_text
 
 KEYS = (
     "parked",  # A hash: id to "name\nstate\nplace\nparked_at\nversion\nnotes".
@@ -114,7 +114,7 @@ class RedisParking(ParkStore):
         except Exception as error:
             if not _may_have_landed(error):
                 raise
-            raise UnknownResultError(describe(error).rstrip(".")) from None
+            raise UnknownResultError(type_and_text(error).rstrip(".")) from None
 
     def count(self, name: str) -> int:
         return int(self._run("count", f"[{name}\n", f"({name}\v")[0][0])

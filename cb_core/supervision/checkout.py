@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from inspect import isawaitable, iscoroutine
 from typing import Any, TypeVar, cast
 
+from cb_core.circuit.descriptions import without_text
 from cb_core.circuit.libraries import is_abort
 from cb_core.errors import ComponentUnavailableError, ConfigError, RejectedError
 from cb_core.supervision.lifecycle import Instance, Lifecycle, PendingStart
@@ -17,7 +18,6 @@ from cb_core.util import clock, event_loops
 from cb_core.util.clock import Clock
 from cb_core.util.latch import Latch
 from cb_core.util.logs import log, log_bug
-from cb_core.util.text import describe
 
 T = TypeVar("T")
 
@@ -169,12 +169,12 @@ async def _finish_stopping(instance: Instance) -> None:
 
 
 def _start_failed(lifecycle: Lifecycle, pending: PendingStart, error: Exception) -> None:
-    description, messages = describe(error), []
+    messages = []
     with lifecycle.locked():
         for directive in (lifecycle.plan.directive(error) or RESUME, RESTART):
             # There is no instance to resume, so restart if the directive changed nothing.
             if pending.generation == lifecycle.generation and not lifecycle.instance:
-                messages.append(lifecycle.fail(directive, error, description))
+                messages.append(lifecycle.fail(directive, error))
     for line in filter(None, messages):
         log.warning("%s", line)
 
@@ -186,4 +186,5 @@ def _rejection(lifecycle: Lifecycle, cool_down: float) -> ComponentUnavailableEr
     else:
         reason = "it is restarting" if lifecycle.is_recovering else "it is still starting"
         wait = cool_down if cool_down > 0 else 1.0
-    return ComponentUnavailableError(plan.name, wait, lifecycle.last_error or None, reason)
+    last_error = without_text(lifecycle.last_error) or None
+    return ComponentUnavailableError(plan.name, wait, last_error, reason)

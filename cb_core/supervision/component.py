@@ -12,7 +12,6 @@ from cb_core.supervision.plan import Plan
 from cb_core.supervision.supervisor import Supervisor
 from cb_core.util.clock import Clock
 from cb_core.util.logs import log
-from cb_core.util.text import describe
 
 T = TypeVar("T", covariant=True)
 
@@ -96,10 +95,9 @@ class Use(Generic[T]):
             decision = lifecycle.decide(error)
         if decision is None:
             return
-        description = describe(decision.error)
         with lifecycle.locked():
             is_current = instance.is_current_for(decision.directive)
-            message = is_current and lifecycle.fail(*decision, description)
+            message = is_current and lifecycle.fail(*decision)
         if message:
             log.warning("%s", message)
             self._worker.sync.hurry()

@@ -7,6 +7,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from cb_core.circuit import machine
+from cb_core.circuit.descriptions import describe, without_text
 from cb_core.circuit.machine import Circuit, State
 from cb_core.circuit.tally import Outcome
 from cb_core.circuit.window import Counts
@@ -56,8 +57,11 @@ class PendingStart(NamedTuple):
 
 
 class Lifecycle:
-    def __init__(self, plan: Plan, parent: "Lifecycle | None", view: View) -> None:
+    def __init__(
+        self, plan: Plan, parent: "Lifecycle | None", view: View, error_text: bool
+    ) -> None:
         self.locked = view.locked
+        self._error_text = error_text
         self.plan = plan
         self.parent = parent
         self.now = view.clock.monotonic
@@ -164,14 +168,15 @@ class Lifecycle:
             ancestor = ancestor.parent
         return max(decisions, key=lambda each: list(Directive).index(each.directive), default=None)
 
-    def fail(self, directive: Directive, error: BaseException, description: str) -> str:
+    def fail(self, directive: Directive, error: BaseException) -> str:
         """Apply a directive, and return a line for the log if it changed anything."""
-        self.last_error = description
+        self.last_error = describe(error, with_text=self._error_text)
+        description = without_text(self.last_error)
         name = f"Component {self.plan.name!r}"
         if directive is ESCALATE and self.parent:
             # A parent whose `on` does not name the error restarts.
             decided = self.parent.plan.directive(error) or RESTART
-            message = self.parent.fail(decided, error, description)
+            message = self.parent.fail(decided, error)
             return message and f"{name} escalated. {message}"
         if directive is RESTART and (seconds := self._cool_down()) is not None:
             return f"{name} restarts in {seconds:.1f} s, after {description}"

@@ -23,8 +23,15 @@ KEEP_SECONDS = 600.0  # A component that no worker has published for this long i
 
 class Supervisor:
     def __init__(
-        self, store: Store, view: View, clock: Clock, worker: Callable[[], str], service: str
+        self,
+        store: Store,
+        view: View,
+        clock: Clock,
+        worker: Callable[[], str],
+        service: str,
+        error_text: bool,
     ) -> None:
+        self._error_text = error_text
         self._store = store
         self._view = view
         self._clock = clock
@@ -45,7 +52,7 @@ class Supervisor:
             known, self._is_closed = self.lifecycles, False
             if plan not in known:
                 parent = self.lifecycle(plan.parent) if plan.parent else None
-                known[plan] = Lifecycle(plan, parent, self._view)
+                known[plan] = Lifecycle(plan, parent, self._view, self._error_text)
             return known[plan]
 
     def close(self) -> None:

@@ -2,8 +2,6 @@
 
 import logging
 
-from cb_core.util.text import describe
-
 log = logging.getLogger("breakerboard")
 
 
@@ -22,12 +20,12 @@ class Warnings:
 def log_bug(culprit: str, error: BaseException) -> None:
     """Log an error in a user's callback.
 
-    There is no traceback: it would print the dependency's own exception, secrets and all, as the
-    context of this one.
+    It gives only the type and the place. The text may quote a call's arguments, and a traceback
+    would print the dependency's own exception, secrets and all, as the context of this one.
     """
     place = ""
     trace = error.__traceback__
     while trace:
         place = f" at {trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
         trace = trace.tb_next
-    log.error("%s raised %s%s", culprit, describe(error), place)
+    log.error("%s raised %s%s", culprit, type(error).__name__, place)

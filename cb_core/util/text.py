@@ -122,8 +122,8 @@ def _origin(match: re.Match[str]) -> str:
     return f"{scheme}://{host}"
 
 
-def describe(error: BaseException) -> str:
-    """Return an exception's type and scrubbed message."""
+def type_and_text(error: BaseException) -> str:
+    """Describe a fault of our own store, files or imports. Never use it on a protected call's."""
     try:
         message = scrub(str(error))
     except Exception:

@@ -18,7 +18,7 @@ from cb_core import dashboard
 from cb_core.control import wording
 from cb_core.dashboard.request import LIVE_HEADER, DashboardRequest
 from cb_core.util.logs import log
-from cb_core.util.text import MAX_NOTE, describe, one_line
+from cb_core.util.text import MAX_NOTE, one_line, type_and_text
 from cb_django import breakers
 from cb_django.views import respond
 
@@ -100,7 +100,7 @@ class AdminRequest(DashboardRequest):
             )
         except Exception as error:
             # The change is made and is in the breaker's history. An error page would deny it.
-            log.warning("Cannot add to the admin's log: %s", describe(error))
+            log.warning("Cannot add to the admin's log: %s", type_and_text(error))
 
 
 def _name_of(user: Any) -> str:

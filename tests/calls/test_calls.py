@@ -248,7 +248,7 @@ def test_the_first_outcome_given_to_a_permit_stands(breakers):
         permit.ignore()
         raise Down
     status = breaker.status()
-    assert (status.calls, status.failures, status.last_error) == (1, 1, "declined by a proxy")
+    assert (status.calls, status.failures, status.last_error) == (1, 1, "marked as a failure")
 
 
 def test_tasks_that_share_a_handle_settle_their_own_permits(breakers, clock, events):

@@ -156,7 +156,7 @@ def test_a_rejection_says_which_why_what_and_when(breakers, clock):
     assert isinstance(error, CircuitOpenError)
     assert str(error) == (
         "Breaker 'payments' refused the call: it is open (2 failures in a row). "
-        "Try again in 3.0 s. Last error: Down: the dependency is down"
+        "Try again in 3.0 s. Last error: Down"
     )
 
 

@@ -150,7 +150,7 @@ def test_a_cancelled_probe_frees_its_slot(half_open):
 def test_a_predicates_bug_is_logged_and_frees_the_slot(breakers, half_open, caplog):
     assert breakers.get("a", is_failure=lambda _: 1 / 0).call(lambda: "result") == "result"
     fail(breakers.get("a", failures=lambda _: 1 / 0))
-    assert caplog.text.count("ZeroDivisionError: division by zero at " + __file__) == 2
+    assert caplog.text.count("ZeroDivisionError at " + __file__) == 2
     assert state(half_open) == "half_open"
     succeed(half_open)
 
@@ -234,8 +234,7 @@ def test_each_transition_is_one_event_and_one_log_line(breakers, events, clock, 
         ("half_open", "closed", None),
     ]
     assert caplog.messages == [
-        "Breaker 'a' opened: a call failed. Next probe in 5.0 s. "
-        "Last error: Down: the dependency is down",
+        "Breaker 'a' opened: a call failed. Next probe in 5.0 s. Last error: Down",
         "Breaker 'a' is half-open: the cool-down ended.",
         "Breaker 'a' closed: the probe succeeded.",
     ]

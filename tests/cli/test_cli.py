@@ -31,7 +31,7 @@ def run(url, capsys, make_registry):
 def test_list_puts_the_worst_first(run):
     _, first, second = (line.split() for line in run("list").out.splitlines())
     assert (first[:3], second[:3]) == (["payments", "open", "auto"], ["search", "closed", "auto"])
-    assert "Down:" in first
+    assert "Down" in first
 
 
 @pytest.mark.parametrize(

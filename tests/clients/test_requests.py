@@ -1,4 +1,5 @@
 import copy
+import errno
 import io
 import pickle
 import traceback
@@ -45,7 +46,9 @@ def test_an_operator_can_make_429_count(mount, server, breakers, tally):
 def test_a_refused_connection_counts(mount, breakers, dead_port):
     with pytest.raises(requests.ConnectionError):
         mount().get(f"http://127.0.0.1:{dead_port}/")
-    assert breakers.control.statuses()[0].last_error == "ConnectionError (ConnectionRefusedError)"
+    assert breakers.control.statuses()[0].last_error == (
+        f"ConnectionError (ConnectionRefusedError, errno {errno.ECONNREFUSED}, Connection refused)"
+    )
 
 
 def test_the_fifth_timeout_reaches_its_caller(mount, server):

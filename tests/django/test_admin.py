@@ -46,7 +46,7 @@ def test_the_index_links_to_a_breaker_that_was_never_called(admin_client):
 def test_the_list_is_worst_first_and_says_what_is_wrong(admin_client, mixed):
     response = admin_client.get(LIST)
     assert names(response, "list/") == ["list/c open", "list/b shadow", "list/a calm"]
-    for text in ("5 failures in a row", "Down: no route", "Shadow"):
+    for text in ("5 failures in a row", "Last error: Down", "Shadow"):
         assert text in response.text
     assert re.search(r"in 6\d min", pages.words(response))
 
@@ -55,7 +55,7 @@ def test_the_list_is_worst_first_and_says_what_is_wrong(admin_client, mixed):
     ("query", "found"),
     [
         ("q=+LIST+Calm", ["list/a calm"]),
-        ("q=no+route", ["list/c open"]),
+        ("q=down", ["list/c open"]),
         ("state=open", ["list/c open"]),
         ("mode=shadow", ["list/b shadow"]),
         ("mode=shadow&state=open", []),

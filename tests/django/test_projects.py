@@ -122,7 +122,7 @@ def test_under_atomic_requests_the_trip_stays_and_the_views_writes_go(project):
     """
     assert shell(project, source).stdout == "[500, 500, 500, 500, 500, 503] 0\n"
     status = json.loads(manage(project, "breakers", "show", "payments", "--json").stdout)
-    assert (status["state"], status["last_error"]) == ("open", "ConnectionError: no route")
+    assert (status["state"], status["last_error"]) == ("open", "ConnectionError")
 
 
 @pytest.mark.parametrize(

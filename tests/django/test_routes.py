@@ -67,7 +67,7 @@ def test_an_open_route_answers_503_without_running_the_view(breakers, get):
     assert [get("/shop/raise").status_code for _ in range(6)] == [500] * 5 + [503]
     assert get("/async/200")["Retry-After"] in "56"
     assert len(ran) == 5
-    assert "the dependency is down" in breakers.get("site").status().last_error
+    assert breakers.get("site").status().last_error == "Down"
 
 
 @pytest.mark.parametrize("views", ["shop", "async"])

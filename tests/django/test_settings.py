@@ -124,7 +124,7 @@ def test_every_event_is_a_signal_and_a_broken_receiver_hurts_no_call(breakers, c
     kinds += ["CallRejected", "FallbackUsed", "SettingsChanged"]
     assert [sender.__name__ for sender, _ in seen] == kinds
     assert dict(seen)[StateChanged].new == "open"
-    assert "a bug in a receiver" in caplog.text
+    assert "raised RuntimeError at" in caplog.text
     assert "Traceback" not in caplog.text, "it would show the dependency's error unscrubbed"
 
 

@@ -121,7 +121,7 @@ def test_an_incident_in_the_live_pages(site, page, framework):
     row(page, "payments").get_by_role("link").click()
     page.get_by_role("link", name="Day", exact=True).click()
     expect(page.locator(".bb-charts")).to_contain_text("5 failed")
-    expect(page.locator("[data-live=failures]")).to_contain_text("Down: no route")
+    expect(page.locator("[data-live=failures]")).to_contain_text("Down")
     page.get_by_label("window", exact=True).fill("2m")
     site.control.tune("payments", window="3m")
     expect(page.locator("[data-live=timeline]")).to_contain_text("window=3m")

@@ -140,7 +140,7 @@ def test_a_route_judges_an_exception_that_a_handler_took(app, breakers, view):
     assert [app.test_client().get(path).status_code for path in paths] == [500, 503, 500]
     assert breakers.get("lenient").status().failures == 0
     site = breakers.get("site").status()
-    assert (site.failures, "the dependency is down" in site.last_error) == (1, True)
+    assert (site.failures, site.last_error) == (1, "Down")
 
 
 def test_a_route_frees_its_slot_when_the_apps_own_hooks_raise(app, breakers):

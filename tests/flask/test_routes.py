@@ -75,7 +75,7 @@ def test_an_open_route_answers_503_without_running_the_view(app, breakers, caplo
     client = app.test_client()
     assert [client.get("/do/raise").status_code for _ in range(6)] == [500] * 5 + [503]
     assert (len(app.ran), client.get("/free").status_code) == (5, 200)
-    assert "the dependency is down" in breakers.get("site").status().last_error
+    assert breakers.get("site").status().last_error == "Down"
     assert caplog.text.count("'typo' fits no endpoint") == 1
 
 

@@ -131,7 +131,7 @@ def test_the_register_stays_bounded_in_a_storm_and_loses_no_count(breakers, cloc
         clock.advance(0.05)
     groups = breakers.control.failures()
     assert (len(groups), sum(group.count for group in groups)) == (failure_groups.GROUPS + 1, 2000)
-    assert groups[0].sample == "Error599: 1999"
+    assert groups[0].sample == "Error599"
 
 
 def test_history_is_rolled_up_and_pruned_by_the_workers_to_the_stated_size(make_registry, clock):

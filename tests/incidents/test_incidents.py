@@ -78,7 +78,7 @@ def test_its_text_and_counts_outlive_the_historys_minutes(breakers, clock):
         f"Ended: {end}. Calls are no longer refused.",
         "Duration: 3 s",
         "Cause: 5 failures in a row",
-        "Last error: ConnectionError: no route",
+        "Last error: ConnectionError",
         "Times the circuit opened: 1",
         "Calls failed: 5",
         "Calls refused: 7",

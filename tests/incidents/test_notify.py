@@ -36,7 +36,7 @@ def test_the_messages_say_what_broke_and_link_to_it(make_registry, clock, webhoo
         ("success", "Incident ended: payments"),
     ]
     start, _, end = (each["message"] for each in webhook.bodies)
-    assert "5 failures in a row. Last error: ConnectionError: no route" in start
+    assert "5 failures in a row. Last error: ConnectionError" in start
     assert "5 failed, 7 refused, 3 answered by a fallback" in end
     (incident,) = breakers.control.incidents()
     assert start.endswith(f"\nhttps://shop.example/cb/incidents/?id={incident.id}")

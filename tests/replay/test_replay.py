@@ -81,7 +81,7 @@ def test_a_long_outage_kills_nothing(breakers, clock):
     assert (len(errors), errors[0][:16], errors[-1]) == (
         10,
         "CircuitOpenError",
-        "Down: no mail today",
+        "Down",
     )
 
 

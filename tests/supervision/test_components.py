@@ -45,7 +45,7 @@ def test_the_most_specific_type_decides(db, clock):
     rejection = pickle.loads(pickle.dumps(refusal(db)))
     assert str(rejection) == (
         "Component 'db' refused the call: it is restarting. Try again in 3.0 s. "
-        "Last error: ConnectionError: lost"
+        "Last error: ConnectionError"
     )
     clock.advance(3)
     db.fail(PermissionError())
@@ -89,7 +89,7 @@ def test_the_limit_stops_it_until_an_operator_restarts_it(breakers, clock):
 def test_a_start_that_fails_backs_off_too(db, clock):
     db.error = Down("password=hunter2")
     first = refusal(db)
-    assert (first.__cause__, first.last_error) == (db.error, "Down: password=[hidden]")
+    assert (first.__cause__, first.last_error) == (db.error, "Down")
     clock.advance(3)
     assert refusal(db).retry_after == 6
     db.error = PermissionError()
