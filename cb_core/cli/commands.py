@@ -61,6 +61,8 @@ def _statuses(cli: Invocation, warn: Write) -> str:
     if args.command == "show":
         return "\n\n".join(tables.page(status, rules) for status in statuses)
     listed = tables.statuses(statuses) if statuses else f"No breakers in {control.worker.store}."
+    for pattern, (mode, author) in control.cached_patterns().items():
+        listed += f"\n{wording.MODES[mode]}: {pattern} and its later names, {author}"
     return f"{listed}\n\n{tables.rules(rules)}" if rules else listed
 
 
@@ -140,6 +142,10 @@ def _change(cli: Invocation) -> None:
     names = getattr(control, action)(args.names, *fields, **cli.signed, **options)
     for name in unknown:
         cli.err(f"Warning: no worker has used {name!r}, so it was added.{hint(name, known)}")
+    patterns = [name for name in given if "*" in name]
+    for pattern in patterns if action not in ("release", "untune", "remove") else ():
+        if not matching([pattern], names):
+            cli.err(f"Warning: no breaker matches {pattern!r} yet.{hint(pattern, known)}")
     if action in ("force_close", "release"):
         rules = control.cached_rules()
         _warn_of_rules([rule for rule in rules if any(map(rule.covers, names))], cli.err)
@@ -147,7 +153,9 @@ def _change(cli: Invocation) -> None:
     if names and not args.json:
         after = {status.name: status for status in control.statuses(names[: changes.MOST])}
         lines += changes.describe(action, names, known, after)
-    cli.confirm("\n".join([*lines, wording.changed(action, names)]), action=action, names=names)
+    cli.confirm(
+        "\n".join([*lines, wording.changed(action, names or patterns)]), action=action, names=names
+    )
 
 
 def _assignments(given: Sequence[str]) -> dict[str, str]:

@@ -52,9 +52,10 @@ def _as_text(findings: Sequence[Finding]) -> str:
 
 def _store(control: OperatorControl) -> Iterator[Finding]:
     worker = control.worker
-    store, limit = worker.store, worker.sync.max_wait
+    store, limit = worker.store, worker.sync.connect_wait
 
     def timed_read() -> float:
+        store.close()  # A new or idle worker has to connect first.
         began = worker.now()
         store.select([], [("settings", "doctor")])
         return worker.now() - began
@@ -69,9 +70,9 @@ def _store(control: OperatorControl) -> Iterator[Finding]:
         yield Finding(
             "store",
             "",
-            f"A read of {store} takes {wording.took(took)}, and a new or idle worker waits "
-            f"{show_duration(limit)} at most, so its first calls may miss a switch. "
-            "Use a nearer store, or raise max_store_wait.",
+            f"Connecting to {store} and reading takes {wording.took(took)}, and a new or idle "
+            f"worker waits {show_duration(limit)} at most, so its first calls may miss a "
+            "switch. Use a nearer store, or raise max_store_wait.",
         )
 
 

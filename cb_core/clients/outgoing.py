@@ -27,7 +27,9 @@ class Outgoing:
         self._patterns: dict[str, Protection | None] = {}
         for pattern, target in given.items():
             try:
-                self._add(_pattern(pattern), _protection(breakers, target))
+                address = _pattern(pattern)
+                is_one_host = "*" not in address.rpartition(":")[0]
+                self._add(address, _protection(breakers, target, is_one_host))
             except ConfigError as error:
                 raise ConfigError(f"{error} (in OUTGOING, for {_shown(pattern)})") from None
 
@@ -79,7 +81,7 @@ def _shown(pattern: object) -> str:
     return quoted(re.split("[/?#]", pattern.rpartition("@")[2].split("://")[-1])[0])
 
 
-def _protection(breakers: Breakers, target: object) -> Protection | None:
+def _protection(breakers: Breakers, target: object, is_one_host: bool) -> Protection | None:
     if target is None:
         return None
     if not isinstance(target, Mapping):
@@ -88,6 +90,8 @@ def _protection(breakers: Breakers, target: object) -> Protection | None:
     name, group = options.pop("breaker", None), options.pop("group", None)
     if callable(name):
         raise ConfigError("Invalid breaker: expected a name. Leave it out for one for each host.")
-    protection = Protection(breakers, name, group, options, allows_every_guard=False)
+    protection = Protection(
+        breakers, name, group, options, allows_every_guard=False, is_one_host=is_one_host
+    )
     protection.options.check_fallbacks_are_sync()
     return protection

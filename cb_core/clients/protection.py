@@ -57,10 +57,15 @@ class Protection:
         options: Mapping[str, Any],
         *,
         allows_every_guard: bool = True,
+        is_one_host: bool = False,
     ) -> None:
-        """Without `allows_every_guard`, a timeout or a retry applies only if `options` name it."""
+        """Without `allows_every_guard`, a timeout or a retry applies only if `options` name it.
+
+        The breaker of one host that the project has named is outside `max_breakers`.
+        """
         given = dict(options)
         self.breakers = breakers
+        self._is_one_host = is_one_host
         self.default_timeout = values.read(
             "default_timeout", given.pop("default_timeout", None), _timeout
         )
@@ -177,7 +182,7 @@ class Protection:
     @contextmanager
     def _site(self, request: Request, worker: Worker, name: str) -> Iterator[CallSite | None]:
         """Give the request's call site, unless there is no room. Then note its fast path."""
-        if isinstance(self.name, str) and name not in worker.states:
+        if (isinstance(self.name, str) or self._is_one_host) and name not in worker.states:
             worker.table.declare(name)
         options, group = self._options_for(request), self._prefix[:-1]
         site = CallSite.at_run_time(worker, name, group, options, self.declaration)

@@ -6,13 +6,13 @@ from dataclasses import asdict
 from math import inf
 from typing import NamedTuple
 
-from cb_core.control import Control, rehearsals
+from cb_core.control import Control, rehearsals, wording
 from cb_core.control.components import ComponentStatus
 from cb_core.control.shedding import known_rules
-from cb_core.control.statuses import by_name, known_names
+from cb_core.control.statuses import by_name, known_names, matching
 from cb_core.errors import StoreError
 from cb_core.fleet.declarations import combined
-from cb_core.fleet.records import WorkerReport
+from cb_core.fleet.records import Mode, WorkerReport
 from cb_core.fleet.shed_rule import Rule
 from cb_core.history import layout
 from cb_core.history.availability import Period
@@ -51,15 +51,16 @@ class OperatorControl(Control):
             known = known_names(worker, reports)
             return [worker.statuses.of(n, reports[n], stale=stale) for n in names if n in known]
 
-        view, now = worker.view, worker.now()
+        view, now, known = worker.view, worker.now(), known_names(worker, rows)
         with worker.locked():
-            notable = {n for n, each in view.settings.items() if each.applies(now)}
+            switched = {n for n, each in view.settings.items() if each.applies(now)}
+            notable = {*switched, *matching([*switched & view.patterns], known)}
             declared = view.declarations.items()
             notable.update(n for n, each in declared if combined(each).fields.get("shadow"))
             notable.update(name for name, state in worker.states.items() if state.news)
             notable.update(view.tripped_names(), view.damaged_names())
         notable.update(row.name for row in stored if not WorkerReport.is_calm(row, with_errors))
-        calm = sorted(known_names(worker, rows) - notable)
+        calm = sorted(known - notable)
         return Overview(sorted(read(notable), key=worst_first), calm, read)
 
     def series(self, name: str, seconds: float) -> tuple[Period, list[Totals]]:
@@ -79,6 +80,18 @@ class OperatorControl(Control):
     def cached_rules(self) -> list[Rule]:
         """Like `rules`, without asking the store."""
         return known_rules(self.worker)
+
+    def cached_patterns(self) -> dict[str, tuple[Mode, str]]:
+        """Return each pattern that is switched: its mode, and who set that, until when and why."""
+        view, now, found = self.worker.view, self.worker.now(), {}
+        with view.locked():
+            patterns = {name: view.settings[name] for name in sorted(view.patterns)}
+        for name, each in patterns.items():
+            if each.mode_at(now) is not Mode.AUTO:
+                ends_in = each.until - now if each.until < inf else None
+                author = wording.signed(each.actor, ends_in, "until released", each.reason)
+                found[name] = each.mode, author
+        return found
 
     def cached_rehearsals(self) -> dict[str, str]:
         return rehearsals.in_force(self.worker)

@@ -12,7 +12,7 @@ from cb_core.circuit.window import Counts, added
 from cb_core.control.statuses import Duration, Names, Statuses, matching, read_patterns
 from cb_core.control.switches import mode_interval
 from cb_core.errors import StoreError
-from cb_core.fleet.records import NO_SETTINGS, Mode
+from cb_core.fleet.records import Mode
 from cb_core.history import failure_groups, intervals, layout
 from cb_core.history.availability import Availability, Period, assess
 from cb_core.history.layout import IntervalsByKind, read_page
@@ -98,7 +98,7 @@ class Reports(Statuses):
         """Add the time open or forced that the history does not hold yet."""
         view = self._find().view
         with view.locked():
-            fleet, settings = view.circuit(status.name), view.settings.get(status.name, NO_SETTINGS)
+            fleet, settings = view.circuit(status.name), view.settings_of(status.name)
         if interval := mode_interval(settings, now - view.offset):
             times[interval[0]].append((interval[1] + view.offset, interval[2] + view.offset))
         with suppress(ValueError):

@@ -111,11 +111,20 @@ class Statuses:
             own = [entry for entry in reversed(unsent) if key in (None, entry.name)]
             rules = worker.store.journal(SHEDDING, most, True) if key else ()
             found = worker.store.journal(key, most, operators_only)
+            # A breaker that was known when its pattern was switched has an entry of its own.
+            moments = {entry.at for entry in found}
+            wider = [
+                entry
+                for pattern in (worker.view.patterns_for(key) if key else ())
+                for entry in worker.store.journal(pattern, most, True)
+                if entry.at not in moments
+            ]
             # A timed switch may lie beyond the limit, and its end within it.
             is_cut = len(found) == most and not operators_only
             return [
                 *own,
                 *found,
+                *wider,
                 *rules,
                 *(worker.store.journal(key, most, True) if is_cut else ()),
             ]
@@ -148,7 +157,7 @@ def is_about(entry: HistoryEntry, name: str) -> bool:
     patterns = entry.details.get("breakers")
     if entry.name == SHEDDING != name and isinstance(patterns, list):
         return any(matches(str(pattern), name) for pattern in patterns)
-    return entry.name == name
+    return matches(entry.name, name)
 
 
 def read_patterns(names: Names) -> list[str]:
@@ -187,7 +196,7 @@ def known_names(worker: Worker, reported: Iterable[str]) -> set[str]:
     with worker.locked():
         switched = (name for name, settings in view.settings.items() if not settings.removed)
         stored = (*view.declarations, *switched, *view.tripped_names(), *view.damaged_names())
-        return {*worker.states, *stored, *reported}
+        return {*worker.states, *stored, *reported} - view.patterns
 
 
 def _readable(rows: Sequence[Stored], read: Callable[[Stored], T], kind: str) -> list[T]:

@@ -45,10 +45,15 @@ _SWITCH_TO = {
     Mode.FORCED_CLOSED: "force_close",
     Mode.SHADOW: "shadow",
 }
+_SETTING = ("force_open", "force_close", "shadow", "tune")  # These need no breaker yet.
+_UNDOING = ("release", "untune", "remove")
 
 
 class Switches(Statuses):
-    """A change applies to all the breakers named or to none, and returns their names."""
+    """A change applies to all the breakers named or to none, and returns their names.
+
+    A pattern's mode and tuning are also stored under the pattern, for names that come later.
+    """
 
     def force_open(
         self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
@@ -113,12 +118,11 @@ class Switches(Statuses):
 
     def _require_seen(self, names: Sequence[str], action: str) -> None:
         """Refuse to undo what others have done since the operator's page was drawn."""
-        settings = self._find().view.settings
+        settings_of = self._find().view.settings_of
         conflicts = [
             conflict
             for name in names
-            if name in settings
-            and (conflict := _conflict(name, settings[name], self._seen_at(name), action))
+            if (conflict := _conflict(name, settings_of(name), self._seen_at(name), action))
         ]
         if conflicts:
             raise ConflictError(f"Since you looked, {'; '.join(conflicts)}.")
@@ -186,7 +190,29 @@ class Switches(Statuses):
             audit.emit(worker, key, details)
             if state := worker.states.get(key):
                 state.announce()
-        return names
+        return [key for key in names if "*" not in key]
+
+
+def _affected(worker: Worker, given: Sequence[str], action: str) -> list[str]:
+    """Return the names and patterns whose settings a change writes."""
+    view, named = worker.view, {each for each in given if "*" not in each}
+    patterns = [each for each in given if "*" in each]
+    reports = by_name(worker, stored_reports(worker)) if patterns or action == "reset" else {}
+    known = known_names(worker, reports) if patterns else set()
+    for pattern in patterns:
+        found = matching([pattern], known)
+        if action in _SETTING or action in _UNDOING:
+            found += matching([pattern], view.patterns)
+            if found or action in _SETTING or view.patterns_for(pattern):
+                found.append(pattern)
+        if not found:
+            raise ConfigError(f"No breaker matches {pattern!r}.")
+        named.update(found)
+    if action == "reset":  # Keys inherit a mode and tuning, but each has its own circuit.
+        named |= {
+            key for key, own in reports.items() if any(r.is_keyed and r.group in named for r in own)
+        }
+    return sorted(named)
 
 
 def _write(
@@ -199,23 +225,11 @@ def _write(
     check: Callable[[Sequence[str], str], None],
 ) -> list[str]:
     """Make a change, on the sync thread, from a view that has just been refreshed."""
-    view = worker.view
-    named = {pattern for pattern in patterns if "*" not in pattern}
-    if wildcards := [pattern for pattern in patterns if "*" in pattern]:
-        known = known_names(worker, by_name(worker, stored_reports(worker)))
-        for pattern in wildcards:
-            if not (found := matching([pattern], known)):
-                raise ConfigError(f"No breaker matches {pattern!r}.")
-            named.update(found)
-    if audit.action == "reset":  # Keys inherit a mode and tuning, but each has its own circuit.
-        reports = by_name(worker, stored_reports(worker))
-        named |= {
-            key for key, own in reports.items() if any(r.is_keyed and r.group in named for r in own)
-        }
-    names = sorted(named)
+    view, names = worker.view, _affected(worker, patterns, audit.action)
+    breakers = [name for name in names if "*" not in name]
     check(names, audit.action)
     if guards := [guard for guard in REQUIRES_OPT_IN if details.get(guard)]:
-        _require_opt_in(worker, names, guards)
+        _require_opt_in(worker, breakers, guards)
 
     now = worker.store_time()
     data: dict[tuple[str, str], str | None] = {}
@@ -225,9 +239,11 @@ def _write(
         settings = edit({k: v for k, v in old.stored.items() if k != "removed"}, now)
         kept = {"removed": True, "reset": old.reset} if settings is None else settings
         kept = {**kept, "past": _past(old, kept, worker.now(), view.offset)}
-        timestamp = records.next_timestamp(old.timestamp, now)
+        timestamp = records.next_timestamp(view.settings_of(name).timestamp, now)
         stamped = settings_merge.stamped(old.stored, kept, timestamp, fields)
         data[SETTINGS, name] = json.dumps(stamped)
+        if "*" in name:
+            continue
         if (CIRCUIT, name) in view.damaged:
             data[CIRCUIT, name] = None
         if settings is None:
@@ -235,8 +251,8 @@ def _write(
         elif name not in view.declarations or (BREAKER, name) in view.damaged:
             data[BREAKER, name] = "{}"
     entries = [audit.entry(worker, name, now, details=details) for name in names]
-    before = {name: view.circuit(name) for name in names}
-    modes = {n: mode_interval(view.settings.get(n, NO_SETTINGS), worker.now()) for n in names}
+    before = {name: view.circuit(name) for name in breakers}
+    modes = {n: mode_interval(view.settings_of(n), worker.now()) for n in breakers}
     if not view.write(data, entries):
         raise StoreBusyError("others kept changing the same breakers")
     for name, fleet in before.items():
@@ -244,7 +260,7 @@ def _write(
             worker.table.note_interval(name, *interval)
         if not fleet.is_closed and view.circuit(name).is_closed:
             worker.table.note_interval(name, intervals.OPEN, fleet.circuit.since, worker.now())
-            mode = view.settings[name].mode_under(worker.table.fleet_policy(name), worker.now())
+            mode = view.settings_of(name).mode_under(worker.table.fleet_policy(name), worker.now())
             shadow = mode is Mode.SHADOW
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))

@@ -86,6 +86,7 @@ def overview(request: DashboardRequest) -> Reply:
         most_named=MOST_NAMED,
         overrides=overrides[:MOST_OVERRIDES],
         more_overrides=len(overrides[MOST_OVERRIDES:]),
+        patterns=request.control.cached_patterns(),
         rules=request.control.cached_rules(),
         backlog=[] if stale else request.control.backlog_if_any(),
         failing_components=[] if stale else request.control.failing_components(),
@@ -102,6 +103,9 @@ def _submit(request: DashboardRequest, selected: Sequence[str]) -> None:
     action, _, name = request.posted("row").partition(":")
     if "unshed" in request.form:
         switching.end_rule(request)
+    elif action == "release" and "*" in name:
+        request.control.release(name, **request.signed)
+        request.confirm(action, [name])
     elif name:
         switching.switch(request, action, [name])
     else:

@@ -11,7 +11,7 @@ from cb_core.circuit.policy import Policy
 from cb_core.events import StateChanged
 from cb_core.fleet import records
 from cb_core.fleet.fleet_circuit import FleetCircuit
-from cb_core.fleet.records import CIRCUIT, NO_SETTINGS, Mode, WorkerReport
+from cb_core.fleet.records import CIRCUIT, Mode, WorkerReport
 from cb_core.fleet.view import View
 from cb_core.stores.base import Store, new_mark
 from cb_core.util.process import PerProcess
@@ -118,7 +118,7 @@ class CircuitWriter:
 
     def _changes(self, name: str, move: Move) -> list[StateChanged]:
         now, fleet = self.now(), move.fleet
-        settings = self.view.settings.get(name, NO_SETTINGS)
+        settings = self.view.settings_of(name)
         shadow = settings.mode_under(self.policy(name), now) is Mode.SHADOW
         wait = max(0.0, fleet.circuit.retry_at - now)
         return [

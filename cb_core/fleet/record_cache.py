@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from math import inf
 from typing import Any
 
@@ -20,7 +20,7 @@ from cb_core.stores.base import Record, Store
 from cb_core.util.clock import Clock
 from cb_core.util.logs import log
 from cb_core.util.process import Locked
-from cb_core.util.text import clean_name, quoted, scrub
+from cb_core.util.text import clean_name, matches, quoted, scrub
 
 Key = tuple[str, str]  # A record's kind and name.
 Content = str | FleetCircuit | StoredRule | Document | None
@@ -42,6 +42,7 @@ class RecordCache:
 
     def __post_init__(self) -> None:
         self.settings: dict[str, Settings] = {}
+        self.patterns: set[str] = set()  # The keys of `settings` that have a `*`.
         self.declarations: dict[str, ByService] = {}
         self.rules: dict[str, StoredRule] = {}
         self.orders: dict[str, Order] = {}
@@ -67,6 +68,21 @@ class RecordCache:
             ORDER: self._apply_order,
             **{kind: partial(self._apply_document, kind) for kind in DOCUMENT_KINDS},
         }
+
+    def settings_of(self, name: str) -> Settings:
+        """Return what operators have set on it or on a pattern that it fits. The later wins."""
+        with self.locked():
+            own = self.settings.get(name, NO_SETTINGS)
+            wider = [self.settings[each].stored for each in self.patterns_for(name)]
+        if not wider:
+            return own
+        merged = reduce(settings_merge.merged, wider, own.stored)
+        settings = Settings.read(json.dumps(merged), self.offset)
+        return replace(settings, reset=own.reset, injection=own.injection)
+
+    def patterns_for(self, name: str) -> list[str]:
+        with self.locked():
+            return sorted(each for each in self.patterns if matches(each, name))
 
     def circuit(self, name: str) -> FleetCircuit:
         """Return the fleet's circuit. One from before the operator's last reset is closed."""
@@ -204,7 +220,7 @@ class RecordCache:
         kind, name, data = record[:3]
         if kind not in self._appliers:
             return
-        if data is not None and not _is_clean(name):
+        if data is not None and not _is_clean(name, pattern=kind == SETTINGS):
             raise ValueError("its name is not a valid one in lower case")
         self._misdated.discard((kind, name))
         if (kind, name) in self._recalled:  # The store overrules the local copy.
@@ -218,6 +234,8 @@ class RecordCache:
 
     def _changed(self, kind: str, name: str) -> None:
         self.changes += kind in OPERATORS_KINDS
+        if kind == SETTINGS and "*" in name:
+            (self.patterns.add if name in self.settings else self.patterns.discard)(name)
         if kind in DOCUMENT_KINDS:
             self.document_changes += 1
         else:
@@ -299,8 +317,8 @@ class RecordCache:
         return True
 
 
-def _is_clean(name: str) -> bool:
+def _is_clean(name: str, *, pattern: bool = False) -> bool:
     try:
-        return clean_name(name) == name
+        return clean_name(name, pattern=pattern) == name
     except ValueError:
         return False

@@ -280,7 +280,7 @@ class HistoryEntry:
         fields = json_fields.load(entry.data)
         texts = ("action", "actor", "reason", "worker")
         return cls(
-            name=clean_name(entry.name),
+            name=clean_name(entry.name, pattern=True),
             at=json_fields.utc(json_fields.number({"at": entry.at}, "at", 0)),
             details=json_fields.get(fields, "details", dict, {}),
             **{key: json_fields.text(fields, key) for key in texts},

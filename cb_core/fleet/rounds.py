@@ -65,6 +65,7 @@ class StoreLink:
         self.read_seconds = 0.0  # That the last read took.
         self.busy_rounds = 0
         self.has_answered = False
+        self.is_connecting = True  # Until a new or idle process's first read has ended.
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -84,10 +85,16 @@ class Rounds:
     locked: Locked  # Gives the registry's lock.
     interval: float
     max_wait: float
+    connect_wait: float  # Takes its place while the process connects, in several round trips.
     tasks: Tasks = field(init=False)  # Set by the worker, once it has made the parts that do them.
 
     def __post_init__(self) -> None:
         self._link = PerProcess(lambda: StoreLink(self.store, self.locked))
+
+    @property
+    def patience(self) -> float:
+        """The longest that a call waits for a read."""
+        return self.connect_wait if self._link.get().is_connecting else self.max_wait
 
     @property
     def is_fresh(self) -> bool:
@@ -126,7 +133,7 @@ class Rounds:
             _release(flushing)
 
     def _read_and_write(self, link: StoreLink, stage: Stage) -> bool:
-        health, began = link.health, time.monotonic()
+        health, began, limit = link.health, time.monotonic(), self.patience or self.interval
         if link.wake <= self.now():
             link.wake = inf
         # A caller is waiting for the writing, which often comes just after a read.
@@ -139,7 +146,6 @@ class Rounds:
             health.fail("read", describe_store_error(error))
             _release(self._waiters(link))
             return False
-        limit = self.max_wait or self.interval
         slow = time.monotonic() - began > limit
         # A read from before the caller came may be stale already. Then it waits for the next.
         waiters = self._waiters(link) if slow or self.is_fresh else None
@@ -165,6 +171,7 @@ class Rounds:
         asked, began = self.now(), time.monotonic()
         with link.reading():
             self.tasks.view.pull(whole=whole)
+        link.is_connecting = False
         link.read_seconds = time.monotonic() - began
         self.tasks.local_copy.save()
         link.fresh_until = asked + 2 * self.interval

@@ -21,6 +21,7 @@ from cb_core.util.process import PerProcess, uwsgi_will_fork
 
 T = TypeVar("T")
 
+DEFAULT_WAITS = (0.25, 2.0)  # Without `max_store_wait`: for a read, and for one that must connect.
 IDLE_SECONDS = 60.0  # Without calls for this long, the thread ends.
 CONTROL_SECONDS = 5.0  # How long an operator waits for the store.
 CLOSE_SECONDS = 3.0  # How long `close` waits for the last flush.
@@ -56,15 +57,13 @@ class Sync(Rounds):
 
     def wait(self, for_lease: bool = False) -> None:
         """Wait, up to `max_store_wait`, for a stale view to be refreshed or a lease to be won."""
-        waiting = self._request_round(for_lease)
-        self._after_waiting(
-            timed_out=bool(waiting and not waiting.wait(self.max_wait * _WAIT_SHARE))
-        )
+        seconds, waiting = self.patience * _WAIT_SHARE, self._request_round(for_lease)
+        self._after_waiting(timed_out=bool(waiting and not waiting.wait(seconds)))
 
     async def wait_async(self, for_lease: bool = False) -> None:
-        timed_out = False
+        seconds, timed_out = self.patience * _WAIT_SHARE, False
         if (waiting := self._request_round(for_lease)) and event_loops.running():
-            timed_out = not await event_loops.wait(waiting, self.max_wait * _WAIT_SHARE)
+            timed_out = not await event_loops.wait(waiting, seconds)
         self._after_waiting(timed_out=timed_out)
 
     def _after_waiting(self, *, timed_out: bool) -> None:
@@ -116,7 +115,7 @@ class Sync(Rounds):
     def _request_round(self, for_lease: bool) -> Latch | None:
         process, link = self._process.get(), self._link.get()
         waiting = None
-        if time.monotonic() - link.reading_since > self.max_wait > 0 and not link.health.down:
+        if time.monotonic() - link.reading_since > self.patience > 0 and not link.health.down:
             self._give_up()
         with self.locked():
             if (for_lease or not self.is_fresh) and not link.health.down:
@@ -129,7 +128,7 @@ class Sync(Rounds):
         health = self._link.get().health
         health.down = True
         if not self.is_fresh:
-            health.fail("read", f"it did not answer in {self.max_wait:g} s")
+            health.fail("read", f"it did not answer in {self.patience:g} s")
 
     # For operators.
 
@@ -310,5 +309,6 @@ class Sync(Rounds):
                 return False
             # Nobody watches the store from here on, so the next call should wait for it again.
             process.thread, process.working_since = None, inf
-            self._link.get().health.down = False
+            link = self._link.get()
+            link.health.down, link.is_connecting = False, True
             return True

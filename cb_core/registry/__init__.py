@@ -53,7 +53,7 @@ class Registry(BaseRegistry):
         park_store: "str | Store | Redis | RedisCluster | None" = None,
         clock: Clock | None = None,
         sync_interval: float | str = 0.5,
-        max_store_wait: float | str = 0.25,
+        max_store_wait: float | str | None = None,
         max_breakers: int | str = 1000,
         notify: Sequence[str] | str | None = None,
         dashboard_url: str | None = None,
@@ -113,9 +113,7 @@ class Registry(BaseRegistry):
             defaults=read_layer(given["defaults"], "the defaults"),
             layers=read_layers(given["breakers"]),
             sync_interval=values.read("sync_interval", given["sync_interval"], values.duration),
-            max_store_wait=values.read(
-                "max_store_wait", given["max_store_wait"], partial(values.duration, zero=True)
-            ),
+            max_store_wait=values.read("max_store_wait", given["max_store_wait"], _wait),
             max_breakers=values.read("max_breakers", given["max_breakers"], values.count),
             receivers=self._receivers,
             allows_injection=values.read("allow_injection", given["allow_injection"], values.flag),
@@ -174,6 +172,10 @@ class Registry(BaseRegistry):
             for store in stores
         )
         return partial(Registry, **self._arguments) if by_url else None
+
+
+def _wait(given: object) -> float | None:
+    return None if given is None else values.duration(given, zero=True)
 
 
 def _read_receivers(notify: object, dashboard_url: object) -> "Receivers | None":

@@ -33,8 +33,6 @@ from cb_core.runtime.options import CallOptions
 from cb_core.util.process import PerProcess
 from cb_core.util.values import YEAR
 
-ABANDONED_SECONDS = 3600.0  # A circuit that nobody has probed for this long may be dropped.
-
 Path = FastPath["BreakerState"]
 
 
@@ -49,6 +47,7 @@ class BreakerState(CircuitState):
             lambda: context.new_guards(name, self._names, self.meter.recent, self.made_at_run_time)
         )
         self.parent = ""  # For a key's breaker: the name that `protect` was given.
+        self.last_used = -inf  # For a name made at run time.
         self.users: set[object] = set()  # Weak references to running calls, which keep it.
         self._declared_by_others = NOTHING
         self._fault_dials = Dials()
@@ -319,6 +318,10 @@ class BreakerState(CircuitState):
             self.news += 1
         self.meter.activity += 1
 
+    @property
+    def failed_at(self) -> float:
+        return self._last_error_at
+
     def has_failed_lately(self) -> bool:
         return self.context.now() - self._last_error_at <= self.policy.window
 
@@ -377,10 +380,5 @@ class BreakerState(CircuitState):
                 own_load=limiter and limiter.report(),
             )
 
-    def is_idle(self, now: float, own: Settings) -> bool:
-        """Tell whether dropping it would lose nothing. `own` leaves out its parent's settings."""
-        if own.applies(now) or self.slots_in_use():
-            return False
-        if self._circuit.state is not State.CLOSED:
-            return now - self._circuit.retry_at > ABANDONED_SECONDS
-        return not self.has_failed_lately()
+    def is_healthy(self) -> bool:
+        return self._circuit.state is State.CLOSED and not self.has_failed_lately()

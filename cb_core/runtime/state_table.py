@@ -90,7 +90,7 @@ class StateTable:
         )
 
     def _with_overrides(self, name: str) -> Settings:
-        settings = self._view.settings.get(name, NO_SETTINGS)
+        settings = self._view.settings_of(name)
         for patterns, mode, injection in chain(*self.overrides):
             if not any(matches(pattern, name) for pattern in patterns):
                 continue
@@ -121,6 +121,8 @@ class StateTable:
             ]
             for each_state in list(self._states.values()):
                 each_state.fast_path.shut()
+        elif kind == SETTINGS and "*" in name:
+            self.adopt_settings()
         elif kind == BREAKER and (state := self._states.get(name)):
             self._inherit_options(state)
         elif kind != ORDER and (state := self._states.get(name)):
@@ -174,7 +176,7 @@ class StateTable:
         fields = declarations.combined(services).fields
         if state and (not services or fields == state.declared.fields):
             return state.policy
-        tuning = self._view.settings.get(name, NO_SETTINGS).tuning
+        tuning = self._view.settings_of(name).tuning
         return running_policy({**(fields if services else self._context.defaults.policy), **tuning})
 
     def _inherit_options(self, state: BreakerState) -> None:

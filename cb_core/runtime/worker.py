@@ -19,7 +19,7 @@ from cb_core.fleet.probes import Probes
 from cb_core.fleet.publisher import Publisher
 from cb_core.fleet.record_cache import OPERATORS_KINDS
 from cb_core.fleet.records import CIRCUIT, Settings
-from cb_core.fleet.sync import Sync
+from cb_core.fleet.sync import DEFAULT_WAITS, Sync
 from cb_core.fleet.view import View
 from cb_core.history import intervals
 from cb_core.history.recorder import Recorder
@@ -87,7 +87,7 @@ class Worker:
         defaults: Layer,
         layers: Mapping[str, Layer],
         sync_interval: float,
-        max_store_wait: float,
+        max_store_wait: float | None,
         max_breakers: int,
         receivers: "Receivers | None" = None,
         allows_injection: bool = False,
@@ -120,7 +120,8 @@ class Worker:
             self._on_change,
             self.states,
         )
-        self.sync = sync = Sync(store, now, locked, sync_interval, max_store_wait)
+        waits = DEFAULT_WAITS if max_store_wait is None else (max_store_wait, max_store_wait)
+        self.sync = sync = Sync(store, now, locked, sync_interval, *waits)
         self.recorder = Recorder(store, view, now, max_breakers, lambda: self.table.drain())
         self.supervisor = Supervisor(
             store, view, clock, lambda: self.publisher.worker, service, error_text

@@ -96,7 +96,8 @@ class Isolation:
         for entry in _own_actions(registry.control, worker):
             if entry not in self._earlier_actions:
                 _undo_action(registry.control, entry)
-        for name, settings in list(worker.overwritten.items()):
+        # Patterns first, since each also changes the names that it matches.
+        for name, settings in sorted(worker.overwritten.items(), key=lambda x: "*" not in x[0]):
             registry.control._restore(name, settings, **_AUDIT)
 
     def _discard_parked(self, parking: park_queue.ParkQueue) -> None:

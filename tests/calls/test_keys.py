@@ -156,7 +156,7 @@ def test_keys_past_the_cap_keep_their_fallback_and_cut_nobody_off(make_registry,
         query(shard, fails=True)
     assert [query("c", fails=True) for _ in range(30)] == ["fallback"] * 30
     assert query("d") == "d"
-    assert names(breakers) == ["shards", "shards/a", "shards/b"]
+    assert names(breakers) == ["shards", "shards/(unprotected)", "shards/a", "shards/b"]
     assert caplog.text.count("Raise max_breakers") == 1
 
 

@@ -79,7 +79,7 @@ def test_a_likely_typo_is_pointed_out_and_can_be_removed(run):
         (["tune", "search", "window"], "Expected FIELD=VALUE"),
         (["force-open", "search", "--duration", "soon"], "Invalid duration=soon"),
         (["force-open", "search", "--duration", ""], "Invalid duration=''"),
-        (["force-open", "search", "x*"], "No breaker matches 'x*'"),
+        (["release", "search", "x*"], "No breaker matches 'x*'"),
         (["release", "serch"], "Did you mean 'search'?"),
         (["show", "serch"], "Did you mean 'search'?"),
     ],

@@ -94,7 +94,7 @@ def test_untune_gives_fields_back(breakers):
         (lambda c: c.untune("a", "windw"), "Unknown option windw; did you mean window"),
         (lambda c: c.force_open("a", duration=0), "Invalid duration=0"),
         (lambda c: c.force_open("a", reason="x" * 501), "the limit is 500"),
-        (lambda c: c.force_open(["a", "nothing*"]), "No breaker matches 'nothing"),
+        (lambda c: c.reset(["a", "nothing*"]), "No breaker matches 'nothing"),
         (lambda c: c.force_open([]), "No breaker was named"),
     ],
 )

@@ -58,3 +58,11 @@ def test_a_components_workers_past_five_are_counted(site, store, make_registry):
         worker.control.components()
     page = words(site.viewer.get("components/"))
     assert (page.count("it stopped after a failure"), "and 2 more" in page) == (5, True)
+
+
+def test_a_switched_pattern_is_shown_and_can_be_released(site):
+    site.control.force_open("webhooks/*", actor="ada")
+    assert "webhooks/* and its later names, by ada" in pages.words(site.viewer.get())
+    site.operator.post("", {"row": "release:webhooks/*"})
+    assert "webhooks/* and" not in pages.words(site.viewer.get())
+    assert site.breakers.get("webhooks/a").call(str) == ""

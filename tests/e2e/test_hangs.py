@@ -59,4 +59,4 @@ def test_a_worker_that_gunicorn_aborts_leaves_a_counted_failure(tmp_path):
         eventually(lambda: operator.control.status("reports").failures)
         status = operator.control.status("reports")
         operator.close()
-    assert (status.calls, status.failures, status.last_error) == (1, 1, "SystemExit: 1")
+    assert (status.calls, status.failures, status.last_error) == (1, 1, "SystemExit")

@@ -26,7 +26,7 @@ def stored(world, kind="settings"):
 
 
 def break_the_store(world, fault):
-    setattr(world, *{"slow": ("latency", 1), "frozen": ("is_frozen", 1)}.get(fault, (fault, 1)))
+    setattr(world, *{"slow": ("latency", 3), "frozen": ("is_frozen", 1)}.get(fault, (fault, 1)))
 
 
 every_fault = pytest.mark.parametrize("fault", ["slow", "frozen", "is_stopped"])

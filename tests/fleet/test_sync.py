@@ -56,7 +56,7 @@ def test_healthy_calls_add_no_round_trips(make_registry, store):
 def test_the_first_failure_is_published_at_once(make_registry, store):
     breaker = make_registry(store, sync_interval="1h").get("a")
     fail(breaker)
-    assert eventually(lambda: [r for r in store.reports(0) if "is down" in r.data])
+    assert eventually(lambda: [r for r in store.reports(0) if "Down" in r.data])
 
 
 def test_an_idle_process_lets_go_and_obeys_what_it_missed(make_registry, store, clock):

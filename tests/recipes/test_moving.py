@@ -176,7 +176,7 @@ def test_a_predicates_arguments_and_the_status(breakers):
     assert seen == [(Down, error), (error,)]
     assert (old.state, old.last_failure) == ("open", error)
     status = ours.status()
-    assert (status.state, status.retry_after, status.last_error) == ("open", 5, "Down: no")
+    assert (status.state, status.retry_after, status.last_error) == ("open", 5, "Down")
 
 
 def test_only_we_limit_probes(breakers, clock, monkeypatch):

@@ -57,7 +57,7 @@ def test_the_operator_sees_a_trip_and_new_workers_change_nothing(start):
     fail(worker.get("a", reset_timeout="1h"), 5)
     worker.close()
     before = start().control.status("a")
-    assert (before.state, before.last_error) == ("open", "Down: the dependency is down")
+    assert (before.state, before.last_error) == ("open", "Down")
     assert [(w.host, w.service, w.state) for w in before.workers] == [("web1", "shop", "open")]
     for newcomer in (start(), start()):
         newcomer.get("a", reset_timeout="1h")

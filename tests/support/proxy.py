@@ -3,11 +3,14 @@
 import socket
 import socketserver
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 
 class Proxy(socketserver.ThreadingTCPServer):
     """New connections go to the port `target`. Those already open stay where they are."""
+
+    delay = 0  # Seconds that it adds to each round trip.
 
     def __init__(self, target):
         super().__init__(("127.0.0.1", 0), Relay)
@@ -35,13 +38,14 @@ class Relay(socketserver.BaseRequestHandler):
                 target=_copy, args=[upstream, self.request, lambda: self.loses_reply]
             )
             replies.start()
-            _copy(self.request, upstream, lambda: self.is_forgotten)
+            _copy(self.request, upstream, lambda: self.is_forgotten, self.server.delay)
             replies.join()
 
 
-def _copy(source, destination, is_cut):
+def _copy(source, destination, is_cut, delay=0):
     with suppress(OSError):
         while (data := source.recv(65536)) and not is_cut():
+            time.sleep(delay)
             destination.sendall(data)
     _cut(source)
     _cut(destination)
