@@ -256,11 +256,12 @@ def test_the_otel_extra_works_alone_and_without_an_sdk(install):
 
 
 @pytest.mark.parametrize(
-    ("extra", "maker"), [("httpx", "transport"), ("aiohttp", "aiohttp_middleware")]
+    ("extra", "call"),
+    [("httpx", "wrap(httpx.Client(), 'payments')"), ("aiohttp", "aiohttp_middleware('payments')")],
 )
-def test_a_clients_extra_works_alone(install, extra, maker):
+def test_a_clients_extra_works_alone(install, extra, call):
     source = (
-        f"import {extra}, cb_core; (breakers := cb_core.Registry()).{maker}('payments');"
+        f"import {extra}, cb_core; (breakers := cb_core.Registry()).{call};"
         "print(breakers.control.status('payments').state)"
     )
     assert install(extra, brings=set())("python", "-c", source) == "closed\n"

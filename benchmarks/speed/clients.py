@@ -68,7 +68,7 @@ def httpx(name: str, breakers: BaseRegistry, url: str) -> Rounds:
     package, peer = import_module(name), import_module(f"interlock.integrations.{name}")
     transports = {
         FLOOR: package.HTTPTransport(),
-        OURS: breakers.transport(trust_env=False),
+        OURS: package.HTTPTransport(),
         PEER: peer.CircuitBreakerTransport(package.HTTPTransport()),
     }
 
@@ -76,6 +76,7 @@ def httpx(name: str, breakers: BaseRegistry, url: str) -> Rounds:
         return bytes(client.get(url).content)
 
     clients = {who: package.Client(transport=each) for who, each in transports.items()}
+    breakers.wrap(clients[OURS])
     return _race({who: partial(_repeat, partial(get, each)) for who, each in clients.items()})
 
 
@@ -83,7 +84,7 @@ def async_httpx(name: str, breakers: BaseRegistry, url: str) -> Rounds:
     package, peer = import_module(name), import_module(f"interlock.integrations.{name}")
     transports = {
         FLOOR: package.AsyncHTTPTransport(),
-        OURS: breakers.async_transport(trust_env=False),
+        OURS: package.AsyncHTTPTransport(),
         PEER: peer.AsyncCircuitBreakerTransport(package.AsyncHTTPTransport()),
     }
 
@@ -91,6 +92,7 @@ def async_httpx(name: str, breakers: BaseRegistry, url: str) -> Rounds:
         return bytes((await client.get(url)).content)
 
     clients = {who: package.AsyncClient(transport=each) for who, each in transports.items()}
+    breakers.wrap(clients[OURS])
     with asyncio.Runner() as runner:
         times = _race_async(runner, {who: partial(get, each) for who, each in clients.items()})
         for client in clients.values():

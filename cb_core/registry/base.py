@@ -101,6 +101,18 @@ class BaseRegistry(ABC):
             self._handles[name] = breaker
         return breaker
 
+    def wrap(
+        self, client: T, name: ClientName = None, *, group: str | None = None, **options: Any
+    ) -> T:
+        """Protect a client of httpx or httpx2, or a session of requests or aiohttp, and return it.
+
+        All of its own settings still hold. By default each host has a breaker.
+        """
+        from cb_core.clients.wrap import wrap
+
+        wrap(self, client, name, group, options)
+        return client
+
     def adapter(
         self,
         name: "str | Callable[[PreparedRequest], str | None] | None" = None,
@@ -114,35 +126,6 @@ class BaseRegistry(ABC):
             from cb_core.clients.requests.adapter import BreakerAdapter
         return BreakerAdapter(self, name, group=group, inner=inner, **options)
 
-    def transport(
-        self,
-        name: ClientName = None,
-        *,
-        group: str | None = None,
-        inner: Any = None,
-        **options: Any,
-    ) -> Any:
-        """Return a transport for a `Client` of httpx or httpx2. By default each host has a breaker.
-
-        Such a client ignores its own `verify`, `cert`, `limits` and `proxy`, so give them here.
-        """
-        from cb_core.clients.httpx.transport import BreakerTransport
-
-        return BreakerTransport(self, name, group, inner, options)
-
-    def async_transport(
-        self,
-        name: ClientName = None,
-        *,
-        group: str | None = None,
-        inner: Any = None,
-        **options: Any,
-    ) -> Any:
-        """The same for an `AsyncClient`."""
-        from cb_core.clients.httpx.transport import AsyncBreakerTransport
-
-        return AsyncBreakerTransport(self, name, group, inner, options)
-
     def aiohttp_middleware(
         self, name: ClientName = None, *, group: str | None = None, **options: Any
     ) -> "ClientMiddlewareType":
@@ -150,6 +133,16 @@ class BaseRegistry(ABC):
         with _needs_extra("aiohttp"):
             from cb_core.clients.aiohttp.middleware import BreakerClientMiddleware
         return BreakerClientMiddleware(self, name, group, options)
+
+    if not TYPE_CHECKING:  # Or a type checker would accept every misspelt name.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("transport", "async_transport"):
+                raise AttributeError(
+                    f"{name} is replaced by wrap. Give the client its own settings, and write "
+                    'breakers.wrap(httpx.Client(...), "name").'
+                )
+            return object.__getattribute__(self, name)  # For its usual error.
 
     def instrument(self, outgoing: Mapping[str, Any]) -> AbstractContextManager[object]:
         """Protect the HTTP requests of every client in this process, by patterns of their hosts.

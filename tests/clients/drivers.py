@@ -40,6 +40,12 @@ class Requests:
         self.client.close()
 
 
+class WrappedRequests(Requests):
+    def __init__(self, breakers, **options):
+        super().__init__()
+        breakers.wrap(self.client, **options)
+
+
 class Httpx:
     package = httpx
 
@@ -47,14 +53,12 @@ class Httpx:
         self.unreachable, self.timed_out = self.package.ConnectError, self.package.TimeoutException
         # Loading the system's certificates would take most of each test's time.
         quick = {"verify": False, "trust_env": False}
-        transport = self.protect(breakers)(**quick, **options) if breakers else None
-        self.client = self.kind()(transport=transport, follow_redirects=True, **quick)
+        self.client = self.kind()(follow_redirects=True, **quick)
+        if breakers:
+            breakers.wrap(self.client, **options)
 
     def kind(self):
         return self.package.Client
-
-    def protect(self, breakers):
-        return breakers.transport
 
     def send(self, url, method="GET", data=None, headers=None, timeout=30):
         r = self.run(
@@ -98,9 +102,6 @@ class OnALoop:
 class AsyncHttpx(OnALoop, Httpx):
     def kind(self):
         return self.package.AsyncClient
-
-    def protect(self, breakers):
-        return breakers.async_transport
 
     @contextmanager
     def stream(self, url, timeout=30):
@@ -154,6 +155,12 @@ class Aiohttp(OnALoop):
         self._runner.close()
 
 
+class WrappedAiohttp(Aiohttp):
+    def __init__(self, breakers, **options):
+        super().__init__()
+        breakers.wrap(self.client, **options)
+
+
 class Urllib3:
     unreachable, timed_out = urllib3.exceptions.MaxRetryError, urllib3.exceptions.HTTPError
 
@@ -199,5 +206,6 @@ class Urllib:
         pass
 
 
-MOUNTED = (Requests, Httpx, Httpx2, AsyncHttpx, AsyncHttpx2, Aiohttp)
-HOOKED = (*MOUNTED, Urllib3, Urllib)
+_EITHER_WAY = (Requests, Httpx, Httpx2, AsyncHttpx, AsyncHttpx2, Aiohttp)
+MOUNTED = (*_EITHER_WAY, WrappedRequests, WrappedAiohttp)
+HOOKED = (*_EITHER_WAY, Urllib3, Urllib)

@@ -1,4 +1,4 @@
-"""What only httpx and httpx2 have: proxies from the environment, inner transports and pools."""
+"""What only httpx and httpx2 have: proxies from the environment, own transports and pools."""
 
 import asyncio
 import pickle
@@ -9,10 +9,10 @@ import pytest
 import trio
 
 from cb_core import CallTimeoutError, ConfigError, RejectedError
-from tests.support import http
 from tests.support.http import names
 from tests.support.projects import script
 
+QUICK = {"verify": False, "trust_env": False}
 both = pytest.mark.parametrize("package", [httpx, httpx2], ids=["httpx", "httpx2"])
 
 
@@ -21,7 +21,7 @@ def test_the_environments_proxies_are_kept(package, breakers, server, monkeypatc
     for name in ("http_proxy", "HTTP_PROXY"):
         monkeypatch.setenv(name, server.url)
     monkeypatch.setenv("no_proxy", "localhost")
-    with package.Client(transport=breakers.transport(verify=False)) as client:
+    with breakers.wrap(package.Client(verify=False)) as client:
         assert client.get(f"http://127.0.0.1:{dead_port}/200").text == "hello"
         pytest.raises(package.ConnectError, client.get, f"http://localhost:{dead_port}/200")
     assert names(breakers) == [f"127.0.0.1:{dead_port}", f"localhost:{dead_port}"]
@@ -30,9 +30,9 @@ def test_the_environments_proxies_are_kept(package, breakers, server, monkeypatc
 @both
 def test_a_wait_for_our_own_pool_is_no_evidence(package, breakers, server):
     limits = package.Limits(max_connections=1)
-    transport = breakers.transport("a", limits=limits, timeout=30, verify=False, trust_env=False)
+    client = package.Client(limits=limits, timeout=package.Timeout(30, pool=0.01), **QUICK)
     with (
-        package.Client(transport=transport, timeout=package.Timeout(30, pool=0.01)) as client,
+        breakers.wrap(client, "a", timeout=30),
         client.stream("GET", f"{server.url}/drip-events"),
     ):
         pytest.raises(package.PoolTimeout, client.get, f"{server.url}/200")
@@ -40,34 +40,34 @@ def test_a_wait_for_our_own_pool_is_no_evidence(package, breakers, server):
 
 
 @both
-def test_an_inner_transport_a_name_function_a_predicate_and_a_fallback(package, breakers):
-    transport = breakers.transport(
+def test_a_mock_transport_a_name_function_a_predicate_and_a_fallback(package, breakers):
+    transport = package.MockTransport(lambda request: package.Response(200, json={"ok": False}))
+    client = breakers.wrap(
+        package.Client(transport=transport),
         lambda request: request.url.path[1:],
-        inner=package.MockTransport(lambda request: package.Response(200, json={"ok": False})),
         is_failure=lambda response: not response.json()["ok"],
         failure_threshold=1,
         fallback=lambda error, request: package.Response(200, json={"ok": request.method}),
     )
-    with package.Client(transport=transport) as client:
+    with client:
         assert [client.get("http://a.invalid/b").json()["ok"] for _ in range(2)] == [False, "GET"]
     assert names(breakers) == ["b"]
 
 
 def test_a_fallback_must_return_that_packages_response(breakers):
     breakers.control.force_open("a")
-    transport = breakers.transport("a", verify=False, fallback=lambda *_: httpx.Response(200))
-    with httpx2.Client(transport=transport) as client, pytest.raises(ConfigError, match="httpx2"):
+    client = breakers.wrap(httpx2.Client(**QUICK), "a", fallback=lambda *_: httpx.Response(200))
+    with client, pytest.raises(ConfigError, match="httpx2"):
         client.get("http://a.invalid/")
 
 
 def test_a_default_timeout_is_for_a_client_without_one(breakers, server):
-    transport = breakers.transport(default_timeout=(30, "20ms"), verify=False, trust_env=False)
-    with httpx.Client(transport=transport, timeout=None) as client:
+    with breakers.wrap(httpx.Client(timeout=None, **QUICK), default_timeout=(30, "20ms")) as client:
         pytest.raises(httpx.ReadTimeout, client.get, f"{server.url}/hang")
 
 
 def test_the_callers_own_mistake_is_no_evidence(breakers, server, tally):
-    with httpx.Client(transport=breakers.transport("a", verify=False, trust_env=False)) as client:
+    with breakers.wrap(httpx.Client(**QUICK), "a") as client:
         pytest.raises(httpx.UnsupportedProtocol, client.get, "ftp://a.invalid/")
         pytest.raises(httpx.LocalProtocolError, client.get, server.url, headers={"A": "b\nc"})
     assert tally() == (0, 0)
@@ -78,8 +78,7 @@ def test_the_callers_own_mistake_is_no_evidence(breakers, server, tally):
 )
 def test_a_timeout_on_either_event_loop(breakers, server, run):
     async def main():
-        transport = breakers.async_transport(timeout=0.1, verify=False, trust_env=False)
-        async with httpx.AsyncClient(transport=transport) as client:
+        async with breakers.wrap(httpx.AsyncClient(**QUICK), timeout=0.1) as client:
             with pytest.raises(CallTimeoutError):
                 await client.get(f"{server.url}/drip-body")
 
@@ -89,7 +88,7 @@ def test_a_timeout_on_either_event_loop(breakers, server, run):
 def test_a_rejection_can_be_unpickled_in_a_new_process(breakers):
     breakers.control.force_open("a")
     with (
-        httpx2.Client(transport=breakers.transport("a", verify=False)) as client,
+        breakers.wrap(httpx2.Client(**QUICK), "a") as client,
         pytest.raises(RejectedError) as caught,
     ):
         client.get("http://a.invalid/")
@@ -100,12 +99,11 @@ def test_a_rejection_can_be_unpickled_in_a_new_process(breakers):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"inner": httpx.MockTransport(str), "verify": False}, "Give verify to the inner"),
-        ({"inner": http.Canned()}, "expected one like HTTPTransport"),
-        ({"limit": 1}, "did you mean limits"),
+        ({"verify": False}, "Give verify to the client"),
+        ({"timeuot": 1}, "did you mean timeout"),
         ({"fallback": asyncio.sleep}, "it is async and the call is not"),
     ],
 )
 def test_bad_options(breakers, options, message):
     with pytest.raises(ConfigError, match=message):
-        breakers.transport(**options)
+        breakers.wrap(httpx.Client(**QUICK), **options)

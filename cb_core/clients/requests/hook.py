@@ -14,14 +14,18 @@ from cb_core.clients.requests.request import RequestsRequest
 _send = protecting(RequestsRequest)
 
 
-class _Adapter(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class AdapterProxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Stands for an adapter in all but `send`. It also covers one that a mock has changed."""
+
+    def __init__(self, adapter: Any, wrapper: Function) -> None:
+        super().__init__(adapter)
+        self._self_wrapper = wrapper  # wrapt keeps names with this prefix on the proxy.
 
     @property
     def send(self) -> Function:
         adapter = self.__wrapped__
         send = adapter.send  # As it is now: the caller may replace it with a wrapper of this.
-        return lambda *args, **kwargs: _send(send, adapter, args, kwargs)
+        return lambda *args, **kwargs: self._self_wrapper(send, adapter, args, kwargs)
 
     @send.setter
     def send(self, replacement: Function) -> None:
@@ -45,8 +49,8 @@ class _Adapter(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 def _get_adapter(get: Function, session: object, args: Any, kwargs: Any) -> Any:
     adapter = get(*args, **kwargs)
-    is_protected = isinstance(adapter, BreakerAdapter | _Adapter)
-    return _Adapter(adapter) if in_force and not is_protected else adapter
+    is_protected = isinstance(adapter, BreakerAdapter | AdapterProxy)
+    return AdapterProxy(adapter, _send) if in_force and not is_protected else adapter
 
 
 def hooks(library: ModuleType) -> list[Hook]:
