@@ -173,8 +173,8 @@ def test_a_rejection_is_found_however_it_is_wrapped():
     wrappers = [
         ours,
         Down("text", ours),
-        caused(Down(), by=caused(Down(), during=ours)),
-        ExceptionGroup("", [Down(), ours]),
+        caused(Down(), by=caused(Down(), by=ours)),
+        ExceptionGroup("", [Down(ours), ours]),
     ]
     assert [find_rejection(error) for error in wrappers] == [ours] * 4
     loop = Down()
