@@ -7,7 +7,6 @@ from cb_core.circuit.machine import NO_EVIDENCE
 from cb_core.circuit.window import Counts
 from cb_core.config.priorities import NORMAL, ambient
 from cb_core.errors import CircuitOpenError
-from cb_core.fleet.records import Mode
 from cb_core.guards.base import Guard, Rejection, Wait
 from cb_core.parking.park import is_replaying
 from cb_core.runtime import deadlines
@@ -113,7 +112,7 @@ def _waits(attempt: Attempt) -> Iterator[Wait]:
         )
     guards: Sequence[Guard] = state.guards.get().after_circuit
     attempt.guards = (*attempt.guards, *guards) if attempt.guards else guards
-    attempt.may_wait = bool(state.policy.max_wait) and state.mode is not Mode.SHADOW
+    attempt.may_wait = bool(state.policy.max_wait) and not state.is_shadowed(attempt.options)
     for guard in guards:
         while isinstance(answer := guard.admit(attempt), Wait):
             left = attempt.deadline.left() if attempt.deadline else inf
@@ -128,7 +127,7 @@ def _waits(attempt: Attempt) -> Iterator[Wait]:
 def _refuse(attempt: Attempt, rejection: Rejection) -> None:
     """Raise a guard's rejection, which is no evidence against the dependency."""
     state, (kind, reason, retry_after, in_shadow_mode_too) = attempt.state, rejection
-    shadow = state.mode is Mode.SHADOW and not in_shadow_mode_too
+    shadow = state.is_shadowed(attempt.options) and not in_shadow_mode_too
     if not shadow:
         attempt.ignore()
     errors, is_full = attempt.options.errors, kind == "full"

@@ -123,6 +123,10 @@ class CallSite:
     def _pass_circuit(self, worker: Worker) -> Attempt:
         ref = self.ref
         state = worker.states[ref.name]
+        if state.declaration.is_only_watched and not self.options.only_watches:
+            state.declare(
+                NO_DECLARATION.enforcing()
+            )  # Not sooner: a handle may be only for status.
         if state.declared.fields:
             _warn_of_idle_guards(state)
         try:

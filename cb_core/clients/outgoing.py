@@ -13,6 +13,9 @@ from cb_core.util.text import clean_name, matches, quoted
 
 _PATTERN = re.compile(r"(\[[\da-f:.*]+]|[\w.*-]+)(?:\s*:\s*([\d*]{1,5}))?")
 NO_MATCH: Any = object()
+# Taken as a name, each of these would put all of a pattern's hosts behind one enforcing breaker.
+_OFF = ("off", "none", "null", "false", "no", "disabled")
+_ON = ("on", "true", "yes", "enabled", "auto", "enforce")
 
 
 class Outgoing:
@@ -82,8 +85,15 @@ def _shown(pattern: object) -> str:
 
 
 def _protection(breakers: Breakers, target: object, is_one_host: bool) -> Protection | None:
-    if target is None:
+    word = str(target).strip().casefold() if isinstance(target, str | bool | None) else None
+    if word in _OFF:
         return None
+    if word in _ON:
+        raise ConfigError(
+            f"{quoted(target)} is not a breaker's name. For a breaker for each host, give {{}}."
+        )
+    if word == "shadow":
+        target = {"shadow": True}
     if not isinstance(target, Mapping):
         target = {"breaker": clean_name(target)}
     options = values.known_keys(target, [*OPTIONS, "breaker", "group", "default_timeout"], "option")
@@ -91,7 +101,7 @@ def _protection(breakers: Breakers, target: object, is_one_host: bool) -> Protec
     if callable(name):
         raise ConfigError("Invalid breaker: expected a name. Leave it out for one for each host.")
     protection = Protection(
-        breakers, name, group, options, allows_every_guard=False, is_one_host=is_one_host
+        breakers, name, group, options, is_pattern=True, is_one_host=is_one_host
     )
     protection.options.check_fallbacks_are_sync()
     return protection

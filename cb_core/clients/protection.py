@@ -1,4 +1,4 @@
-"""The options of an adapter, a transport or an `OUTGOING` pattern, and each request's breaker."""
+"""The options of one protected client or `OUTGOING` pattern, and each request's breaker."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from cb_core.calls.site import CallSite
 from cb_core.circuit import policy
 from cb_core.circuit.libraries import lineage
-from cb_core.clients import errors, redirects
+from cb_core.clients import errors, redirects, sdk_retries
 from cb_core.clients.body import Body, FastBody
 from cb_core.clients.exchange import (
     Exchange,
@@ -19,10 +19,10 @@ from cb_core.clients.exchange import (
     watch,
 )
 from cb_core.clients.names import host_name, valid_name
-from cb_core.clients.request import Request, sending
+from cb_core.clients.request import READS, Request, sending
 from cb_core.clients.time_limit import TimeLimit
 from cb_core.config.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, TIMEOUT, Declaration
-from cb_core.errors import ConfigError
+from cb_core.errors import ConfigError, RejectedError
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import CallOptions, Errors, read_options
 from cb_core.runtime.state import Path
@@ -56,12 +56,13 @@ class Protection:
         group: str | None,
         options: Mapping[str, Any],
         *,
-        allows_every_guard: bool = True,
+        is_pattern: bool = False,
         is_one_host: bool = False,
     ) -> None:
-        """Without `allows_every_guard`, a timeout or a retry applies only if `options` name it.
+        """A pattern catches code that never asked for a breaker.
 
-        The breaker of one host that the project has named is outside `max_breakers`.
+        So a timeout or a retry applies to it only if `options` name it, and its `shadow` does not
+        extend to the code that did ask. The breaker of a pattern for one host is never capped.
         """
         given = dict(options)
         self.breakers = breakers
@@ -69,13 +70,16 @@ class Protection:
         self.default_timeout = values.read(
             "default_timeout", given.pop("default_timeout", None), _timeout
         )
-        read, declaration = read_options(given, may_retry=allows_every_guard)
-        allowed = {*REQUIRES_OPT_IN} if allows_every_guard else {*read.named}
+        read, declaration = read_options(given, may_retry=not is_pattern)
+        allowed = {*read.named} if is_pattern else {*REQUIRES_OPT_IN}
         allowed.update([TIMEOUT] if "deadline" in declaration.fields else [])
+        only_watches = is_pattern and declaration.values.get("shadow") is True
+        declaration = declaration.watching() if only_watches else declaration.enforcing()
         self.declaration = declaration.allowing(*allowed)
         self.options = replace(
             read,
             named=frozenset(allowed),
+            only_watches=only_watches,
             default_failures=errors.is_not_the_callers_mistake,
         )
         self._is_plain = read.is_plain and read.fallback is None and not callable(name)
@@ -108,7 +112,8 @@ class Protection:
                 worker.sync.wait(worker.wants_lease(name, self.options.probe))
             with self._site(request, worker, name) as site:
                 if site:
-                    return Exchange(site, request).send()
+                    with self._exchange(site, request, worker) as exchange:
+                        return exchange.send()
             return transmit(request, self._limit_without_breaker(worker))
         token = sending.set(request)
         try:
@@ -125,6 +130,8 @@ class Protection:
             raise
         finally:
             sending.reset(token)
+            if request.method not in READS:
+                self._note_write(request, path)
         return self._follow(request, response, path, started)
 
     async def send_async(self, request: Request, worker: Worker | None = None) -> Any:
@@ -135,7 +142,8 @@ class Protection:
                 await worker.sync.wait_async(worker.wants_lease(name, self.options.probe))
             with self._site(request, worker, name) as site:
                 if site:
-                    return await Exchange(site, request).send_async()
+                    with self._exchange(site, request, worker) as exchange:
+                        return await exchange.send_async()
             limit = self._limit_without_breaker(worker)
             async with event_loops.timeout(limit.seconds) if limit else nullcontext():
                 return await transmit_async(request, limit, None)
@@ -149,6 +157,8 @@ class Protection:
             raise
         finally:
             sending.set(outer)
+            if request.method not in READS:
+                self._note_write(request, path)
         return self._follow(request, response, path, started)
 
     def _admit_fast(self, request: Request) -> tuple[Path | None, float]:
@@ -161,6 +171,28 @@ class Protection:
             if started < path.until or path.admits_plainly(started):
                 return path, started
         return None, 0.0
+
+    @contextmanager
+    def _exchange(self, site: CallSite, request: Request, worker: Worker) -> Iterator[Exchange]:
+        """Give a request's exchange, and keep its refusal from hiding an earlier write."""
+        exchange, now = Exchange(site, request), worker.context.now
+        if request.method in READS:
+            yield exchange
+            return
+        write = sdk_retries.begin_write(request, self._key, now())
+        request.follows_a_write = request.follows_a_write or write.is_retry
+        try:
+            yield exchange
+        except RejectedError as rejection:
+            rejection._may_be_a_retry = write.may_be_a_retry
+            raise
+        finally:
+            if exchange.attempt:
+                write.note_sent(now())
+
+    def _note_write(self, request: Request, path: Path) -> None:
+        now = path.now()
+        sdk_retries.begin_write(request, self._key, now).note_sent(now)
 
     def _attempt(self, request: Request, path: Path, started: float) -> Attempt:
         return Attempt(path.state, path.ticket, self._options_for(request), started)

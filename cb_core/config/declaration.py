@@ -29,10 +29,18 @@ class Declaration(NamedTuple):
 
     fields: Mapping[str, tuple[Any, str]] = {}  # Each field's value, and the place that gave it.
     allows: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that some call site can obey.
+    # An OUTGOING pattern's `shadow` is the whole breaker's only until other code uses the breaker.
+    is_watched: bool = False
+    is_enforced: bool = False
 
     @property
     def values(self) -> dict[str, Any]:
-        return {key: value for key, (value, _) in self.fields.items()}
+        given = {key: value for key, (value, _) in self.fields.items()}
+        return {"shadow": True, **given} if self.is_only_watched else given
+
+    @property
+    def is_only_watched(self) -> bool:
+        return self.is_watched and not self.is_enforced
 
     def merged(self, other: "Declaration", name: str) -> "Declaration":
         for key in self.fields.keys() & other.fields.keys():
@@ -46,17 +54,30 @@ class Declaration(NamedTuple):
                 )
         if other.is_in(self):
             return self
-        return Declaration({**other.fields, **self.fields}, self.allows | other.allows)
+        return Declaration(
+            {**other.fields, **self.fields},
+            self.allows | other.allows,
+            self.is_watched or other.is_watched,
+            self.is_enforced or other.is_enforced,
+        )
 
     def is_in(self, other: "Declaration") -> bool:
         """Tell whether the other says all that this one does, with the same values."""
         for key, (value, _) in self.fields.items():
             if key not in other.fields or other.fields[key][0] != value:
                 return False
-        return self.allows <= other.allows
+        has_its_uses = self.is_watched <= other.is_watched and self.is_enforced <= other.is_enforced
+        return has_its_uses and self.allows <= other.allows
 
     def allowing(self, *guards: str) -> "Declaration":
         return self._replace(allows=self.allows.union(guards))
+
+    def watching(self) -> "Declaration":
+        fields = {key: each for key, each in self.fields.items() if key != "shadow"}
+        return self._replace(fields=fields, is_watched=True)
+
+    def enforcing(self) -> "Declaration":
+        return self._replace(is_enforced=True)
 
 
 @dataclass(frozen=True, slots=True)

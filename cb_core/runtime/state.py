@@ -156,9 +156,19 @@ class BreakerState(CircuitState):
         self.refuse(
             options.errors.open(self.name, answer.retry_after, last_error, answer.reason),
             Counts(refused=1),
-            shadow=mode is Mode.SHADOW,
+            shadow=self._is_shadowed(mode, options),
         )
         return NO_EVIDENCE
+
+    def is_shadowed(self, options: CallOptions) -> bool:
+        """Tell whether this call site's rejections are only counted."""
+        return self._is_shadowed(self.mode, options)
+
+    def _is_shadowed(self, mode: Mode, options: CallOptions) -> bool:
+        if mode is Mode.AUTO and options.only_watches:
+            # The operator and the breaker's own settings have the last word.
+            return "shadow" not in self._settings.tuning and "shadow" not in self.layer.policy
+        return mode is Mode.SHADOW
 
     def refuse(self, error: RejectedError, counts: Counts, *, shadow: bool) -> None:
         """Count, announce and raise a rejection. In shadow mode it is not raised."""

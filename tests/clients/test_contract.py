@@ -161,6 +161,12 @@ def test_retries_repeat_what_is_safe_to_repeat(connect, server):
     assert server.hits == 7
 
 
+@pytest.mark.parametrize("wait", ["0", "Thu,%2001%20Jan%202015%2000:00:00%20GMT"])
+def test_a_429_that_asks_for_no_wait_is_retried(connect, server, wait):
+    server.statuses[:] = [429, 200]
+    assert connect(retries=1).send(f"{server.url}/next?Retry-After={wait}").status == 200
+
+
 def test_a_post_that_never_left_is_retried(connect, dead_port, tally):
     client = connect(retries=2)
     with pytest.raises(client.unreachable):
@@ -210,6 +216,19 @@ def test_a_refused_redirect_does_not_say_that_a_post_never_ran(connect, server, 
             client.send(url, "POST")
         assert find_rejection(caught.value) is None
         pytest.raises(RejectedError, client.send, url)
+
+
+def test_a_refused_repeat_of_a_write_does_not_say_that_it_never_ran(connect, server):
+    client = connect(failure_threshold=1)
+
+    def post(key):
+        return client.send(f"{server.url}/500", "POST", headers={"Idempotency-Key": key})
+
+    post("order-1")
+    with pytest.raises(Exception, match="was sent") as caught:
+        post("order-1")
+    assert find_rejection(caught.value) is None
+    pytest.raises(RejectedError, post, "order-2")
 
 
 def test_hosts_past_the_cap_pass_and_are_not_kept(connect, server, breakers):

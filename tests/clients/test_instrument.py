@@ -86,7 +86,7 @@ def test_the_first_pattern_that_fits_wins(breakers, get, url, expected):
         ({"a.invalid:70000": "a"}, "from 1 to 65535"),
         ({"*": None, "a.invalid": "a"}, "can never match"),
         ({"a.invalid": None, "A.invalid:443": "a"}, "can never match"),
-        ({"a.invalid": True}, "must be text"),
+        ({"a.invalid": 7}, "must be text"),
         ({"a.invalid": {"shadw": True}}, "did you mean shadow"),
         ({"a.invalid": {"timeout": "soon"}}, "Invalid timeout=soon"),
         ({"a.invalid": {"retry_on": OSError}}, "does nothing without retries"),

@@ -68,6 +68,11 @@ class Urllib3Request(Request):
         port = pool.port or default_port(pool.scheme)
         return f"{pool.scheme}://{clean_host(pool.host)}:{port}/{url.removeprefix('/')}"
 
+    @property
+    def headers(self) -> Any:
+        headers = self._named.get("headers")
+        return self._pool.headers if headers is None else headers
+
     def send(self, limit: TimeLimit | None) -> Any:
         named = self._named
         if self.default_timeout and "timeout" not in named and not _is_set(self._pool.timeout):
@@ -105,10 +110,8 @@ class Urllib3Request(Request):
         return is_only_try and failed_to_connect(error)
 
     def contents(self) -> Contents | None:
-        headers = self._named.get("headers")
-        headers = self._pool.headers if headers is None else headers
         credentials = (self.certificate_of(self._pool), self._named.get("decode_content", True))
-        sent = Contents(headers.items(), self._named.get("body"), credentials)
+        sent = Contents(self.headers.items(), self._named.get("body"), credentials)
         return sent if self.can_resend() else None
 
     def keep(self, whole: Any) -> Reply:
