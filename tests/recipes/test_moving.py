@@ -258,7 +258,6 @@ def test_our_cool_down_grows_unless_it_is_fixed(breakers, clock, options, second
 def test_a_trial_in_shadow_mode(load, upstream, breakers, old):
     [source] = blocks("moving.md", "Try it in shadow mode")
     trial = load("from circuitbreaker import circuit\n" + source.replace("@old_breaker", old))
-    trial.start_trial()
     upstream.answer(500)
     seen = outcomes(trial.rate, 12, upstream.url, "EUR")
     assert (set(seen), upstream.hits) == ({"HTTPError", "CircuitBreakerError"}, 10)

@@ -17,10 +17,11 @@ def shop(load, upstream, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))  # The SDK keeps an id there.
     monkeypatch.setattr(stripe.HTTPClient, "INITIAL_DELAY", 0)
     module = load(recipe("packages.md", "Stripe"))
-    with module.session as session:
-        session.mount(upstream.url, session.adapters["https://"])  # The upstream has no TLS.
+    with module.session:
         module.client = module.make_client("sk_test_dummy", base_addresses={"api": upstream.url})
-        module.pay = lambda client=module.client: module.charge(client, 7, 500, "pm_card")
+        module.pay = lambda client=module.client, order=7: module.charge(
+            client, order, 500, "pm_card"
+        )
         yield module
 
 
@@ -54,15 +55,15 @@ def test_declined_cards_are_no_outage(shop, upstream, breakers):
     [
         (400, stripe.InvalidRequestError, 0),
         (429, stripe.RateLimitError, 0),
-        (500, stripe.APIError, 1),
-        ("drop", stripe.APIConnectionError, 1),
+        (500, stripe.APIError, 3),  # With the SDK's two retries.
+        ("drop", stripe.APIConnectionError, 3),
     ],
 )
 def test_what_counts(shop, upstream, breakers, status, error, counted):
     upstream.answer(status, OTHER_ERROR)
     with pytest.raises(error):
         shop.pay()
-    assert (failures(breakers), upstream.hits) == (counted, 1)
+    assert (failures(breakers), upstream.hits) == (counted, counted or 1)
 
 
 def test_a_timeout_counts(shop, upstream, breakers):
@@ -72,7 +73,7 @@ def test_a_timeout_counts(shop, upstream, breakers):
     assert failures(breakers) == 1
 
 
-def test_the_sdks_timeout_overrides_the_adapters(shop, upstream, monkeypatch):
+def test_the_sdks_timeout_overrides_the_default(shop, upstream, monkeypatch):
     timeouts, send = [], requests.adapters.HTTPAdapter.send
 
     def noted(self, request, **options):
@@ -88,10 +89,9 @@ def test_the_sdks_timeout_overrides_the_adapters(shop, upstream, monkeypatch):
 
 def test_an_outage_ends_in_a_wrapped_rejection_that_is_still_a_503(shop, upstream, rf):
     upstream.answer(500, OTHER_ERROR)
-    for _ in range(5):
-        with pytest.raises(stripe.APIError):
-            shop.pay()
-    assert shop.pay() == "not sent"
+    pytest.raises(stripe.APIError, shop.pay, order=1)
+    pytest.raises(stripe.APIConnectionError, shop.pay, order=2)  # Its last retry is refused.
+    assert shop.pay(order=3) == "not sent"
     with pytest.raises(stripe.APIConnectionError) as caught:
         shop.client.v1.customers.list()
     assert isinstance(find_rejection(caught.value), CircuitOpenError)
@@ -100,10 +100,11 @@ def test_an_outage_ends_in_a_wrapped_rejection_that_is_still_a_503(shop, upstrea
     assert middleware.process_exception(rf.get("/"), caught.value).status_code == 503
 
 
-def test_the_sdks_retries_each_count_and_can_hide_a_sent_attempt(shop, upstream, breakers, events):
+def test_the_sdks_retries_each_count_and_hide_no_sent_attempt(shop, upstream, breakers, events):
     breakers.get("stripe", failure_threshold=2)
     upstream.answer(500, OTHER_ERROR)
-    assert shop.pay(other_client(upstream, shop.session, retries=3)) == "not sent"
+    with pytest.raises(stripe.APIConnectionError, match="was sent"):
+        shop.pay(other_client(upstream, shop.session, retries=3))
     assert (upstream.hits, failures(breakers)) == (2, 2)
     assert sum(isinstance(event, CallRejected) for event in events) == 2
 
