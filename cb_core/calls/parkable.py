@@ -21,7 +21,7 @@ from cb_core.errors import (
     ParkError,
     RejectedError,
     StoreError,
-    as_rejection,
+    find_rejection,
 )
 from cb_core.parking import arguments
 from cb_core.parking.park import Park, Parked, current_id
@@ -134,7 +134,7 @@ class _ParkableCall(Call):
 
     def _for_inner_rejection(self, error: BaseException) -> Park | None:
         """The function has begun by then, so plain `park` answers only a component's."""
-        inner, options = as_rejection(error), self.options
+        inner, options = find_rejection(error), self.options
         if inner is None:
             return None
         if isinstance(inner, ComponentUnavailableError) or isinstance(options.fallback, Mapping):

@@ -10,7 +10,7 @@ from cb_core.calls.rehearsal import strike, strike_async
 from cb_core.calls.site import CallSite
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit.descriptions import MARK
-from cb_core.circuit.libraries import response_status, retry_after
+from cb_core.circuit.libraries import response_status
 from cb_core.clients import redirects
 from cb_core.clients.body import Body
 from cb_core.clients.errors import last_status
@@ -250,7 +250,7 @@ class Exchange(Call):
     def deserves_retry(self, attempt: Attempt, outcome: object) -> bool:
         # A 429 is no failure, but is retried if it has Retry-After.
         is_throttled = outcome is self._response and response_status(outcome) == 429
-        return attempt.needs_recovery or (is_throttled and retry_after(outcome) > 0)
+        return attempt.needs_recovery or (is_throttled and "retry-after" in self._response.headers)
 
     # Fallbacks.
 
@@ -262,7 +262,7 @@ class Exchange(Call):
         """Not a rejection, and not chained to one: that would say that nothing ran."""
         name = self.site.state().name
         return self._request.broken(
-            f"The request was sent, but breaker {name!r} refused its redirect."
+            f"The request was sent, but breaker {name!r} refused its redirect or retry."
         )
 
     def choose_fallback(self, error: BaseException) -> Answer | None:

@@ -52,11 +52,16 @@ class Request(ABC):
     is_streamed: bool | None = None  # None: the client does not say what its caller will do.
     needs_thread = False  # Nothing else can hold it to a timeout.
     default_timeout: Any = None  # For a request that has none.
-    follows_a_write = False  # It is the redirect of one.
+    follows_a_write = False  # It is the redirect of one, or an SDK's retry.
 
     @property
     @abstractmethod
     def url(self) -> str: ...
+
+    @property
+    def headers(self) -> Mapping[str, Any]:
+        headers: Mapping[str, Any] = self.native.headers
+        return headers
 
     @property
     def address(self) -> tuple[str, int]:

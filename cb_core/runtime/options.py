@@ -59,6 +59,7 @@ class CallOptions:
     last_good: LastGood | None = None  # The one among the fallbacks.
     park: Park | None = None  # The same.
     priority: Priority | None = None
+    only_watches: bool = False  # It is in shadow mode, even where its breaker is not.
     is_evidence: bool = True  # Its outcomes may move the circuit.
     named: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that its code names,
     wanted: frozenset[str] = frozenset()  # and those that it also turns on.
