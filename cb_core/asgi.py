@@ -6,6 +6,7 @@ from typing import Any
 
 from cb_core.errors import RejectedError
 from cb_core.fleet.flush import flushed
+from cb_core.guards.visitors.current import serving
 from cb_core.http import unavailable, uncaught
 from cb_core.http.app_routes import AppRoutes
 from cb_core.http.route_call import RouteCall
@@ -30,8 +31,10 @@ class BreakerMiddleware:
         self._routes = AppRoutes("ASGI", app, breakers, routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+        with serving(None if scope["type"] == "lifespan" else scope):
+            await (self._serve if scope["type"] == "http" else self._app)(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, site = _Request(scope, send), self._routes.find(_path(scope))
         uncaught.connect_signals()
         uncaught.rejections.set(request.rejections)

@@ -7,6 +7,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from cb_core.calls.site import CallSite
 from cb_core.errors import RejectedError
+from cb_core.guards.visitors.current import serving
 from cb_core.http import unavailable, uncaught
 from cb_core.http.app_routes import AppRoutes
 from cb_core.http.route_call import RouteCall
@@ -75,7 +76,8 @@ class _Request:
         if self._call:
             self._call.enter()
         try:
-            self._body = app(self._environ, self._start_response)
+            with serving(self._environ):
+                self._body = app(self._environ, self._start_response)
         finally:
             if self._call:
                 self._call.leave()
@@ -135,7 +137,7 @@ class _Request:
 
     def __next__(self) -> bytes:
         try:
-            with self._call or nullcontext():
+            with self._call or nullcontext(), serving(self._environ):
                 if self._chunks is None:
                     self._chunks = iter(self._body)
                 chunk = next(self._chunks, None)

@@ -23,7 +23,7 @@ from cb_core.config.declaration import RETRIES, TIMEOUT
 from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
 from cb_core.events import CallRetried
 from cb_core.fleet.flush import flushed
-from cb_core.guards import retry
+from cb_core.guards import answers, retry
 from cb_core.guards.last_good import Entry, Found, LastGood
 from cb_core.guards.pool import Job
 from cb_core.runtime import deadlines
@@ -63,17 +63,20 @@ class Call:
             with flushed:
                 result = self._run_attempts()
         except BaseException as error:
-            fallback = self._after_error(error)
+            fallback = self._after_error(error, entry)
+            if entry and _is_an_outcome(error):
+                entry.flush()
             if isinstance(fallback, LastGood):
                 fallback = self._recall(entry.find() if entry else None)
             if fallback is None:
                 raise
             with RunningFallback(self.site.state(), error):
                 return fallback(error, *self.args, **self.kwargs)
-        if entry and self._wants_last_good():
-            return self._last_good_or(entry.find(), result)
-        if entry and (good := self.to_cache(result)):
-            entry.keep(*good)
+        if entry:
+            self.note_result(entry, result)
+            entry.flush()
+            if self._wants_last_good():
+                return self._last_good_or(entry.find(), result)
         return result
 
     def _run_attempts(self) -> Any:
@@ -116,17 +119,20 @@ class Call:
             async with flushed:
                 result = await self._run_attempts_async()
         except BaseException as error:
-            fallback = self._after_error(error)
+            fallback = self._after_error(error, entry)
+            if entry and _is_an_outcome(error):
+                await entry.flush_async()
             if isinstance(fallback, LastGood):
                 fallback = self._recall(await entry.find_async() if entry else None)
             if fallback is None:
                 raise
             with RunningFallback(self.site.state(), error):
                 return await awaited(fallback(error, *self.args, **self.kwargs))
-        if entry and self._wants_last_good():
-            return self._last_good_or(await entry.find_async(), result)
-        if entry and (good := self.to_cache(result)):
-            await entry.keep_async(*good)
+        if entry:
+            self.note_result(entry, result)
+            await entry.flush_async()
+            if self._wants_last_good():
+                return self._last_good_or(await entry.find_async(), result)
         return result
 
     async def _run_attempts_async(self) -> Any:
@@ -226,16 +232,22 @@ class Call:
 
     # Fallbacks.
 
-    def _after_error(self, error: BaseException) -> Answer | None:
+    def _after_error(self, error: BaseException, entry: Entry | None) -> Answer | None:
         if self._newest:  # A signal handler may have raised outside the attempt's `with`.
             self._newest.abandon()
+        if entry and self.has_run():
+            self.note_error(entry, error)
         return self.choose_fallback(error)
 
-    def _cache_entry(self, last_good: LastGood) -> Entry | None:
-        """Called before the work, which may change its arguments."""
-        state, key = self.site.state(), self.cache_key(last_good)
-        clock, scope = state.context.clock, state.context.cache_scope
-        return key and last_good.entry(state.name, clock, scope, *key, self.kwargs)
+    def has_run(self) -> bool:
+        """Tell whether the last attempt's outcome is the work's own, and not a rehearsal's."""
+        return self.attempt is not None and not (self.attempt.fault and self.attempt.fault.error)
+
+    def _cache_entry(self, last_good: LastGood) -> Entry:
+        state = self.site.state()
+        entry = Entry(last_good, state.name, state.context.clock, state.context.cache_scope)
+        self.place(entry)
+        return entry
 
     def _recall(self, found: Found) -> Fallback | None:
         return found and (lambda *_, **__: self.from_cache(*found))
@@ -295,15 +307,34 @@ class Call:
     def choose_fallback(self, error: BaseException) -> Answer | None:
         return fallback_for(self.options, error, self.attempt)
 
-    def cache_key(self, last_good: LastGood) -> tuple[object, tuple[Any, ...]] | None:
-        """Return what is called and with what arguments, or None if nothing may be cached."""
-        return self.fn, self.args
+    def place(self, entry: Entry) -> None:
+        """Tell `last_good` what is called, and with what arguments."""
+        entry.place(self.fn, self.args, self.kwargs)
 
-    def to_cache(self, result: Any) -> Found:
-        return None if self.attempt and self.attempt.failed else (result,)
+    def note_result(self, entry: Entry, result: Any) -> None:
+        """Have `last_good` keep the result, or let go of the one that it withdraws."""
+        status, headers = answers.head_of(result)
+        if answers.is_withdrawal(status):
+            entry.withdraw()
+        elif status >= 300 or (self.attempt and self.attempt.failed):
+            return
+        elif answers.forbids_keeping(headers) or answers.sets_a_cookie(headers):
+            entry.skip("the response sets a cookie, or has no-store")
+            entry.withdraw()
+        else:
+            entry.keep(result, is_private=answers.is_private(headers))
+
+    def note_error(self, entry: Entry, error: BaseException) -> None:
+        if answers.withdraws(error, is_failure=bool(self.attempt and self.attempt.needs_recovery)):
+            entry.withdraw()
 
     def from_cache(self, cached: Any) -> Any:
         return cached
+
+
+def _is_an_outcome(error: BaseException) -> bool:
+    """Tell whether it is no order to stop, which must not wait for a cache."""
+    return isinstance(error, Exception) and not is_abort(error)
 
 
 def coroutine_error(name: str, coroutine: "CoroutineType[Any, Any, Any]") -> ConfigError:

@@ -14,13 +14,13 @@ from cb_core.circuit.libraries import response_status
 from cb_core.clients import redirects
 from cb_core.clients.body import Body
 from cb_core.clients.errors import last_status
+from cb_core.clients.keeping import Keeping
 from cb_core.clients.request import IDEMPOTENT, READS, Reply, Request, sending
 from cb_core.clients.time_limit import TimeLimit
-from cb_core.clients.tracing import without_tracing
 from cb_core.config.declaration import RETRIES, TIMEOUT
 from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
 from cb_core.fleet.injection import Fault
-from cb_core.guards.last_good import Found, LastGood
+from cb_core.guards.last_good import Entry
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import Answer
 from cb_core.runtime.stream import Stream
@@ -278,32 +278,22 @@ class Exchange(Call):
             )
         return self._request.adopt(response)
 
-    def cache_key(self, last_good: LastGood) -> tuple[object, tuple[Any, ...]] | None:
-        request = self._request
-        if request.is_streamed or request.method not in READS or not (sent := request.contents()):
-            return None
-        source = (request.method, request.response_type.__module__, sent.credentials)
-        if last_good.key:
-            return source, (request.native,)
-        headers = without_tracing((name.lower(), value) for name, value in sent.headers)
-        return source, (request.url, headers, sent.body)
+    def place(self, entry: Entry) -> None:
+        self._keeping = Keeping(entry, self._request, self.site.state().context.clock)
 
-    def to_cache(self, result: Any) -> Found:
-        is_good = super().to_cache(result) and 200 <= self._request.status(result) < 300
-        if not is_good or self._whole is None:
-            return None
-        reply = self._request.keep(self._whole)
-        headers = {k: v for k, v in reply.headers.items() if k.lower() != "set-cookie"}
-        return ((*reply._replace(headers=headers), self._time()),)
+    def note_result(self, entry: Entry, result: Any) -> None:
+        if self.has_run():
+            is_failure = bool(self.attempt and self.attempt.failed)
+            self._keeping.answered(result, self._whole, is_failure=is_failure)
+
+    def note_error(self, entry: Entry, error: BaseException) -> None:
+        if self._response is not None:  # Its body broke.
+            self._keeping.answered(self._response, None, is_failure=True)
+        elif self.retries or not self._request.never_left(error):
+            self._keeping.unanswered()
 
     def from_cache(self, cached: Any) -> Any:
-        *fields, at = cached
-        reply, age = Reply(*fields), str(max(0, round(self._time() - at)))
-        headers = {**reply.headers, "Breakerboard-Age": age}
-        return self._request.restore(reply._replace(headers=headers))
-
-    def _time(self) -> float:
-        return self.site.state().context.clock.time()
+        return self._keeping.restore(cached)
 
 
 @contextmanager

@@ -37,6 +37,8 @@ class Contents(NamedTuple):
     headers: Iterable[tuple[str, str | bytes]]
     body: object
     credentials: object  # Those outside the request, such as a client certificate.
+    # The user's own adapter or transport, if that sends it. It may add credentials unseen.
+    sender: object = None
 
 
 class Request(ABC):

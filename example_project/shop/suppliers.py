@@ -48,8 +48,8 @@ def recommendations() -> Picks:
     return Picks(call("GET", "/recommendations"))
 
 
-# A read that is safe to repeat, and whose last answer is good enough for a while.
-@breakers.protect("delivery", timeout="500ms", retries=2, fallback=last_good(max_age="10m"))
+# A read that is safe to repeat, and whose last answer is good enough for everyone for a while.
+@breakers.protect("delivery", timeout="500ms", retries=2, fallback=last_good("10m", shared=True))
 def delivery_price() -> str:
     return str(call("GET", "/rates")["price"])
 

@@ -178,9 +178,9 @@ def test_last_good_answers_the_same_request_of_the_same_user(breakers, mount, se
     server.statuses = [200, 200, 500, 500]
     session.get(url, headers=ann, auth=("ann", "secret"))
     session.cookies.clear()
-    session.post(url, headers=ann, auth=("ann", "secret"))
+    session.post(f"{server.url}/next/other", headers=ann, auth=("ann", "secret"))
     session.cookies.clear()
-    assert len(cache._cache) == 1
+    assert len(cache._cache) == 2  # The response, and the time of the write.
     assert not any(b"secret" in kept or b"Basic" in kept for kept in cache._cache.values())
 
     def ask(method="GET", password="secret"):

@@ -1,13 +1,17 @@
 import asyncio
+import hashlib
 import threading
 from collections import namedtuple
-from contextvars import ContextVar
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
 from dataclasses import make_dataclass
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 from django.contrib.auth.models import User
 from django.core.cache.backends.locmem import LocMemCache
+from django.http import HttpResponse
 from werkzeug.local import LocalProxy
 
 from cb_core import CircuitOpenError, ConfigError, FallbackUsed, find_rejection, last_good
@@ -81,6 +85,101 @@ def test_an_ignored_error_is_not_answered(fetch, source):
     source.error.status_code = 403
     with pytest.raises(Down):
         fetch()
+
+
+def with_status(status):
+    error = Down()
+    error.status_code = status
+    return error
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 410, 429, 503])
+def test_an_error_that_is_an_answer_withdraws_the_result(breakers, fetch, source, status):
+    fetch("x"), fetch("y")
+    source.error = with_status(status)
+    with suppress(Down):
+        fetch("x")
+    breakers.control.force_open("a")
+    assert fetch("y") == [2]
+    if status in (429, 503):
+        assert fetch("x") == [1]
+    else:
+        pytest.raises(CircuitOpenError, fetch, "x")
+
+
+def test_a_refusal_is_not_hidden_by_the_error_that_wraps_it(fetch, source):
+    fetch()
+    source.error = Down()
+    source.error.__cause__ = with_status(403)
+    pytest.raises(Down, fetch)
+
+
+def test_an_ignored_error_withdraws_the_result_but_an_inner_rejection_does_not(breakers, source):
+    call = breakers.protect("a", ignore=LookupError, fallback=last_good(60))(source)
+    call("x"), call("y")
+    source.error = LookupError()
+    pytest.raises(LookupError, call, "x")
+    breakers.control.force_open("b")
+    source.error = pytest.raises(CircuitOpenError, breakers.get("b").call, list).value
+    pytest.raises(CircuitOpenError, call, "y")
+    breakers.control.force_open("a")
+    pytest.raises(CircuitOpenError, call, "x")
+    assert call("y") == [2]
+
+
+def test_a_views_own_error_page_is_not_a_good_result(breakers):
+    pages = [HttpResponse(status=500), HttpResponse("tea")]
+    view = breakers.protect("a", fallback=last_good(60))(lambda: pages.pop())
+    view(), view()
+    breakers.control.force_open("a")
+    assert view().content == b"tea"
+
+
+@pytest.mark.parametrize("wrap", [str, lambda name: {"tenant": [name]}])
+def test_outside_a_request_the_context_variables_say_who_is_asking(fetch, source, wrap):
+    tenant, trace = ContextVar("tenant"), ContextVar("request_id")
+
+    def job(name):
+        tenant.set(wrap(name)), trace.set(object())
+        return fetch()
+
+    copy_context().run(job, "acme")
+    source.error = Down()
+    assert copy_context().run(job, "acme") == [1]
+    pytest.raises(Down, copy_context().run, job, "other")
+    pytest.raises(Down, fetch)
+
+
+def test_what_an_earlier_release_left_in_the_cache_is_not_served(breakers, tmp_path, clock):
+    cache = LocMemCache(str(tmp_path), {})
+    old_key = hashlib.sha256(b"('a','',<builtins:str>,((),()))").hexdigest()
+    cache.set(f"breakerboard:{old_key}", (clock.time(), "ann's"))
+    breakers.control.force_open("a")
+    for shared in (False, True):
+        with pytest.raises(CircuitOpenError):
+            breakers.get("a", fallback=last_good(60, cache=cache, shared=shared)).call(str)
+
+
+ERRORS = {}
+
+
+def look_up(name):
+    if name in ERRORS:
+        raise ERRORS[name]
+    return name
+
+
+def test_a_cache_without_delete_lets_go_too(breakers, monkeypatch):
+    items = {}
+    cache = SimpleNamespace(get=items.get, set=lambda key, item, _: items.update({key: item}))
+    one, other = (
+        breakers.protect("a", fallback=last_good(60, cache=cache))(look_up) for _ in range(2)
+    )
+    one("x")
+    monkeypatch.setitem(ERRORS, "x", with_status(404))
+    pytest.raises(Down, other, "x")
+    breakers.control.force_open("a")
+    pytest.raises(CircuitOpenError, one, "x")
 
 
 Pair = namedtuple("Pair", "user")
@@ -272,6 +371,7 @@ def test_processes_share_results_through_a_cache(tmp_path):
         (lambda b: b.get("a", fallback=last_good), "call it"),
         (lambda b: last_good(max_age="soon"), "Invalid max_age"),
         (lambda b: last_good(1, cache={}), "get and set"),
+        (lambda b: last_good(1, shared="maybe"), "Invalid shared"),
         (lambda b: last_good(1, key="q"), "a function"),
         (lambda b: b.get("a", fallback={Down: last_good(1), OSError: last_good(2)}), "one last_g"),
         (lambda b: b.protect("a", fallback=last_good(1))(lambda: (yield)), "no result to keep"),

@@ -13,7 +13,7 @@ from cb_core.clients.hooks import Function, Hook, in_force, note_fault, protecti
 _send = protecting(AiohttpRequest)
 
 
-def _middleware(request: ClientRequest, handler: Handler) -> Any:
+def outgoing_middleware(request: ClientRequest, handler: Handler) -> Any:
     return _send(handler, None, (request,), {})
 
 
@@ -22,7 +22,7 @@ def _request(send: Function, session: ClientSession, args: Any, kwargs: Any) -> 
         if in_force:
             own = kwargs.get("middlewares")  # They replace the session's.
             own = internals.middlewares_of(session) if own is None else own
-            kwargs = {**kwargs, "middlewares": (*(own or ()), _middleware)}
+            kwargs = {**kwargs, "middlewares": (*(own or ()), outgoing_middleware)}
     except Exception as error:
         note_fault(error)
     return send(*args, **kwargs)

@@ -18,6 +18,19 @@ def middlewares_of(session: ClientSession) -> Any:
     return session._middlewares
 
 
+def unchain(handler: Any) -> tuple[list[Any], Any]:
+    """Return the middlewares that a handler would run, and the handler that then sends."""
+    middlewares = []
+    while getattr(handler, "__module__", None) == "aiohttp.client_middlewares":
+        cells = zip(handler.__code__.co_freevars, handler.__closure__, strict=True)
+        held = {name: cell.cell_contents for name, cell in cells}
+        if held.keys() != {"mw", "next_h"}:
+            break
+        middlewares.append(held["mw"])
+        handler = held["next_h"]
+    return middlewares, handler
+
+
 def has_timed_out(request: ClientRequest) -> bool:
     """Tell whether its total timeout has passed, which reaches a middleware as a cancellation."""
     return bool(getattr(request._timer, "_cancelled", False))

@@ -14,6 +14,7 @@ from cb_core.clients.body import Body, Watched
 from cb_core.clients.errors import error_types
 from cb_core.clients.request import Contents, Reply, Request
 from cb_core.clients.time_limit import TimeLimit
+from cb_core.util.headers import lowered
 
 Handler = Callable[[ClientRequest], Awaitable[ClientResponse]]
 
@@ -90,7 +91,12 @@ class AiohttpRequest(Request):
     def contents(self) -> Contents | None:
         request = self.native
         ssl = None if isinstance(request.ssl, bool) else self.certificate_of(request.ssl)
-        credentials = (self.certificate_of(request.session.connector), ssl, str(request.proxy))
+        connector = request.session.connector
+        for_proxy = lowered((request.proxy_headers or {}).items())  # The connector adds Host.
+        account = frozenset(pair for pair in for_proxy if pair[0] != "host")
+        proxy = (str(request.proxy), repr(request.proxy_auth), account)
+        socket = getattr(connector, "path", None)  # Behind a Unix socket, the host says nothing.
+        credentials = (self.certificate_of(connector), ssl, proxy, socket)
         return None if request.body else Contents(request.headers.items(), b"", credentials)
 
     def keep(self, whole: ClientResponse) -> Reply:
