@@ -8,6 +8,7 @@ from contextvars import ContextVar
 import httpx
 import pytest
 from fastapi import FastAPI
+from starlette.authentication import SimpleUser
 from starlette.middleware.sessions import SessionMiddleware
 from starlette.requests import Request
 
@@ -112,3 +113,26 @@ def test_the_asgi_middleware_reaches_a_thread_and_sees_the_session(breakers):
     assert [get(app, "/", host=host) for host in ("one", "two")] == ["ann", REFUSED]
     member[0] = "bob"
     assert get(app, "/", host="one") == REFUSED
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda name: {"extensions": {"tls": {"client_cert_chain": [name]}}},
+        lambda name: {"user": SimpleUser(name)},
+    ],
+)
+def test_asgi_credentials_that_are_not_headers(breakers, fields):
+    read, pages = breakers.protect("a", fallback=last_good(60))(lambda: "ann's"), []
+
+    async def app(scope, receive, send):
+        pages.append(await asyncio.to_thread(or_refused, read))
+
+    def visit(name):
+        scope = {"type": "http", "method": "GET", "path": "/", "headers": [], **fields(name)}
+        asyncio.run(asgi.BreakerMiddleware(app, breakers)(scope, None, None))
+
+    visit("ann")
+    breakers.control.force_open("a")
+    visit("ann"), visit("bob")
+    assert pages == ["ann's", "ann's", REFUSED]

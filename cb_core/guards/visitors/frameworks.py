@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeVar
 
-from cb_core.circuit.libraries import lineage
+from cb_core.circuit.libraries import lineage, peek
 from cb_core.guards.keys import frozen
 from cb_core.guards.visitors import incoming
 from cb_core.guards.visitors.visitor import CSRF, Visitor
@@ -33,7 +33,7 @@ class AppVisitor(Visitor):
     def fact(self, name: str) -> object:
         value = self._fields.get(name)
         if name == "user":
-            return getattr(value, "is_authenticated", None), getattr(value, "display_name", None)
+            return peek(value, "is_authenticated"), peek(value, "display_name")
         return frozen(value)
 
     def is_request(self, argument: object) -> bool:
