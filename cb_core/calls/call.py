@@ -15,6 +15,7 @@ from cb_core.calls import admission
 from cb_core.calls.fallback import RunningFallback, awaited, fallback_for
 from cb_core.calls.rehearsal import strike, strike_async
 from cb_core.calls.site import CallSite
+from cb_core.calls.streams import Streams
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit import outcomes
 from cb_core.circuit.libraries import is_abort, retry_after
@@ -36,7 +37,18 @@ from cb_core.util.logs import log_bug
 class Call:
     """A call of a function. A subclass, such as an HTTP request, overrides the hooks at its end."""
 
-    __slots__ = ("_job", "_newest", "args", "attempt", "fn", "kwargs", "options", "retries", "site")
+    __slots__ = (
+        "_job",
+        "_newest",
+        "_streams",
+        "args",
+        "attempt",
+        "fn",
+        "kwargs",
+        "options",
+        "retries",
+        "site",
+    )
 
     def __init__(
         self,
@@ -54,11 +66,12 @@ class Call:
         self.retries = 0  # Made so far.
         self._newest: Attempt | None = None  # It may still be waiting for a guard.
         self._job: Job | None = None  # The last attempt's, if it ran on another thread.
+        self._streams: Streams | None = None  # Among its arguments, if it may be retried.
 
     # Blocking.
 
     def run(self) -> Any:
-        entry = self.options.last_good and self._cache_entry(self.options.last_good)
+        entry = self._cache_entry(self.options.last_good) if self.options.last_good else None
         try:
             with flushed:
                 result = self._run_attempts()
@@ -80,6 +93,7 @@ class Call:
         return result
 
     def _run_attempts(self) -> Any:
+        self._note_streams()
         attempt = self._first(self._admit())
         while True:
             try:
@@ -100,7 +114,7 @@ class Call:
         if self._job and self._job.is_given_up and not self._job.has_ended:
             return None
         with self._unless_refused(last):
-            if deadlines.allow_a_retry(last.deadline, 0):
+            if deadlines.allow_a_retry(last.deadline, 0) and self._rewind(last):
                 return self._retrying(self._admit(), outcome, pause)
         return None
 
@@ -114,7 +128,7 @@ class Call:
     # Async.
 
     async def run_async(self) -> Any:
-        entry = self.options.last_good and self._cache_entry(self.options.last_good)
+        entry = self._cache_entry(self.options.last_good) if self.options.last_good else None
         try:
             async with flushed:
                 result = await self._run_attempts_async()
@@ -136,6 +150,7 @@ class Call:
         return result
 
     async def _run_attempts_async(self) -> Any:
+        self._note_streams()
         attempt = self._first(await self._admit_async())
         while True:
             try:
@@ -154,7 +169,7 @@ class Call:
             return None
         await clock.sleep_async(last.state.context.clock, pause)
         with self._unless_refused(last):
-            if deadlines.allow_a_retry(last.deadline, 0):
+            if deadlines.allow_a_retry(last.deadline, 0) and self._rewind(last):
                 return self._retrying(await self._admit_async(), outcome, pause)
         return None
 
@@ -172,6 +187,20 @@ class Call:
         if attempt.policy.retries:
             attempt.state.guards.get().budget.count_call(attempt.started)
         return attempt
+
+    def _note_streams(self) -> None:
+        if RETRIES in self.options.named:
+            self._streams = Streams((*self.args, *self.kwargs.values()))
+
+    def _rewind(self, last: Attempt) -> bool:
+        if self._streams is None or self._streams.rewind():
+            return True
+        message = (
+            f"Breaker {last.state.name!r} did not retry a call, since an argument is an iterator "
+            "or a stream that cannot be read again. Pass a list or bytes."
+        )
+        last.state.context.warnings.once(message, message)
+        return False
 
     def _pause(self, last: Attempt, outcome: object) -> float | None:
         """Return the time to wait before a retry, or None if there is to be none."""
