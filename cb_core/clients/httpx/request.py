@@ -107,7 +107,9 @@ class HttpxRequest(Request):
         if not self.can_resend():
             return None
         headers, body = self.native.headers.multi_items(), b"".join(self.native.stream)
-        return Contents(headers, body, self.certificate_of(self._transport))
+        is_plain = type(self._transport).__module__.partition(".")[0] in ("httpx", "httpx2")
+        sender = None if is_plain else self._transport
+        return Contents(headers, body, self.certificate_of(self._transport), sender)
 
     def keep(self, whole: Any) -> Reply:
         headers = {key: value for key, value in whole.headers.items() if key not in _ENCODING}

@@ -111,8 +111,10 @@ class RequestsRequest(Request):
         # An adapter of the user's own class may add credentials.
         is_plain = type(self._sender).__module__.startswith(("requests.", "cb_core."))
         sender = None if is_plain else self._sender
-        credentials = (sender, repr(route.get("cert")), repr(route.get("proxies") or None))
-        return Contents(self.native.headers.items(), self.native.body, credentials)
+        pool = getattr(getattr(self._sender, "poolmanager", None), "connection_pool_kw", {})
+        certificates = (repr(route.get("cert")), pool.get("ssl_context"), pool.get("cert_file"))
+        credentials = (certificates, repr(route.get("proxies") or None))
+        return Contents(self.native.headers.items(), self.native.body, credentials, sender)
 
     def keep(self, whole: Response) -> Reply:
         return Reply(whole.status_code, whole.reason, whole.headers, whole.encoding, whole.content)
