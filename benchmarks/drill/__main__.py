@@ -4,6 +4,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from math import inf
 from typing import NamedTuple
@@ -29,7 +30,8 @@ COLUMNS = [
     Column("dead: calls", faults.dead_dependency, str, 0, 12),
     Column("probes", faults.end_of_cool_down, str, 1, 1),
     Column("sick: refused", faults.sick_worker, "{:.0%}".format, 0, 0),
-    Column("frozen: time", faults.frozen_store, _seconds, 0, 0.25),
+    Column("frozen: running", partial(faults.frozen_store, warm=faults.WORKERS), _seconds, 0, 0.25),
+    Column("frozen: new", faults.frozen_store, _seconds, 0, 2),
 ]
 ROWS: list[tuple[str, Contender, str]] = [
     (f"circuitbreaker {version('circuitbreaker')}, per process", contenders.per_process, "redis"),
@@ -44,7 +46,7 @@ ROWS: list[tuple[str, Contender, str]] = [
 
 
 def _print_row(label: str, cells: list[str]) -> None:
-    print(f"{label:36}" + "".join(f"{cell:>15}" for cell in cells), flush=True)
+    print(f"{label:36}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
 
 
 def main() -> int:

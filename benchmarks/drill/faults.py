@@ -57,12 +57,12 @@ def sick_worker(contender: Contender, store: Running) -> float:
     return reached.count(False) / len(reached)
 
 
-def frozen_store(contender: Contender, store: Running) -> float:
+def frozen_store(contender: Contender, store: Running, warm: int = WORKERS // 2) -> float:
     """Return the most seconds that a worker spends in 20 calls, which do nothing, 0.1 s apart.
 
-    Half the workers make their first call after the store has frozen.
+    All but `warm` workers make their first call after the store has frozen.
     """
-    with fleet(contender, store, warm=WORKERS // 2) as crew, store.frozen():
+    with fleet(contender, store, warm=warm) as crew, store.frozen():
         timings = [crew.send(number, worker.time_in_calls, 20, 0.1) for number in range(WORKERS)]
         if wait(timings, HANGS_AFTER).not_done:
             return inf

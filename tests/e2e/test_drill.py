@@ -42,7 +42,7 @@ def test_a_sick_worker_has_no_healthy_call_refused(store):
 @every_store
 def test_a_frozen_store_makes_a_worker_wait_once_at_most(store):
     # The wait is long so that load cannot pass for a second one, and ends before a store's own
-    # timeout does. `make drill` holds the default wait to its promise of 0.25 s.
+    # timeout does. `make drill` holds the default wait to its promises.
     wait = 1.5
     assert faults.frozen_store(partial(contenders.ours, max_store_wait=wait), store) < 1.5 * wait
 
