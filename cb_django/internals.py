@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import asgiref.sync
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.dispatch import Signal
 
 from cb_core.util.process import under_pytest
@@ -34,6 +36,34 @@ def adopt_context() -> None:
     asgiref hides them until it has moved them, and its public way needs an event loop per call.
     """
     asgiref.sync._restore_context(copy_context())
+
+
+def on_new_connection(adapt: Callable[[BaseDatabaseWrapper], None]) -> None:
+    """Call `adapt` with each connection object that Django makes, on the thread that will use it.
+
+    The signal `connection_created` comes too late: by then it has connected, or waited for a pool.
+    """
+    create = connections.create_connection
+
+    def create_and_adapt(alias: str) -> BaseDatabaseWrapper:
+        connection = create(alias)
+        adapt(connection)
+        return connection
+
+    connections.create_connection = create_and_adapt  # type: ignore[method-assign]
+
+
+def before_each_use(connection: BaseDatabaseWrapper, check: Callable[[], None]) -> None:
+    """Call `check` before each query, `atomic` and `on_commit`.
+
+    An execute wrapper would miss the last two, and would run only after connecting.
+    """
+
+    def ensure_connection() -> None:
+        check()
+        type(connection).ensure_connection(connection)
+
+    connection.ensure_connection = ensure_connection  # type: ignore[method-assign]
 
 
 def under_test() -> bool:

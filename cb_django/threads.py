@@ -1,47 +1,48 @@
-"""Make a timeout's thread look like the caller's, except for its connections."""
+"""Give a timeout's thread its caller's language and time zone, and none of its connections."""
 
+import threading
 from contextlib import suppress
 
 from django.conf import settings
 from django.core.cache import caches
-from django.db import connections
+from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from cb_core.guards import pool
+from cb_core.util import queries
 from cb_django import internals
 
 
 def install() -> None:
     pool.preparations.append(_prepare_thread)
-    pool.cleanups += [_close_connections, _close_caches]  # No request ends on that thread.
+    internals.on_new_connection(_adapt_connection)
 
 
-def _prepare_thread() -> None:
+def _prepare_thread() -> pool.Cleanup | None:
     if not settings.configured:  # The call belongs to another app in this process.
-        return
+        return None
     internals.adopt_context()
     # An abandoned call runs beside its caller, and a cache's client may not be thread-safe.
     for alias in caches:
         with suppress(AttributeError):
             del caches[alias]
-    for alias, database in connections.settings.items():
-        if database["OPTIONS"].get("pool"):
-            connections[alias] = _outside_the_pool(alias)
+    return _clean_up
 
 
-def _outside_the_pool(alias: str) -> BaseDatabaseWrapper:
-    """Callers hold their connections while they wait, so the pool may have none left for this."""
-    connection = connections.create_connection(alias)
-    options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}
-    connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
-    return connection
+def _adapt_connection(connection: BaseDatabaseWrapper) -> None:
+    if threading.current_thread().name.startswith(pool.THREAD_NAME):
+        internals.before_each_use(connection, queries.check)
+        # Callers hold their connections while they wait, so a pool may have none left for this.
+        options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}
+        connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
 
 
-def _close_connections() -> None:
-    if settings.configured:
-        connections.close_all()
-
-
-def _close_caches() -> None:
-    if settings.configured:
-        caches.close_all()
+def _clean_up(error: BaseException | None) -> None:
+    """No request ends on this thread to close what the call opened."""
+    for connection in connections.all(initialized_only=True):
+        # The next caller must not find what this one set on the object, such as a tenant.
+        del connections[connection.alias]
+        with suppress(Error):
+            connection.close()
+            BaseDatabaseWrapper.close(connection)  # SQLite's `close` skips a database in memory.
+    caches.close_all()

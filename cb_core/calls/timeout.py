@@ -12,7 +12,7 @@ from cb_core.guards.pool import Job, NoThreadError
 from cb_core.runtime import deadlines
 from cb_core.runtime.attempt import Attempt, callers_slots
 from cb_core.runtime.deadlines import Deadline
-from cb_core.util import event_loops
+from cb_core.util import event_loops, queries
 
 _SAME_MOMENT = 0.005
 
@@ -33,6 +33,8 @@ def make_job(work: Callable[[], Any], seconds: float) -> Job:
 def on_a_thread(attempt: Attempt, job: Job, seconds: float) -> Any:
     """Return the job's result, or raise its error or the timeout's."""
     pool = attempt.state.guards.get().pool
+    call = queries.TimedCall(attempt.state.name, attempt.options.own_connection)
+    job.context.run(queries.timed_call.set, call)
     if attempt.slot:
         job.context.run(
             callers_slots.set, (*callers_slots.get(), (attempt.state, ref(attempt.slot)))
@@ -51,6 +53,7 @@ def on_a_thread(attempt: Attempt, job: Job, seconds: float) -> Any:
         if not job.has_ended and pool.give_up(job, attempt.slot):
             attempt.slot = None
         if job.has_ended and not job.is_given_up:
+            job.error = call.error or job.error  # Even if the function caught it.
             return job.outcome()
         raise attempt.timed_out(seconds)
     return job.work.pop()()

@@ -7,6 +7,7 @@ from typing import Any
 from cb_core.circuit import libraries
 from cb_core.circuit.policy import Policy
 from cb_core.errors import as_rejection
+from cb_core.util.queries import TimedQueryError
 
 Matcher = tuple[type[BaseException], ...] | Callable[[Any], object]
 
@@ -63,7 +64,9 @@ def blame_for_status(status: int, policy: Policy) -> Blame | None:
 
 
 def is_passing_through(error: BaseException) -> bool:
-    """Tell whether it is another breaker's rejection, or a task queue's control flow."""
+    """Tell whether it is another breaker's rejection, a refused query, or a task's control flow."""
+    if any(isinstance(each, TimedQueryError) for each in libraries.causes(error)):
+        return True
     return as_rejection(error) is not None or libraries.is_task_control(error)
 
 

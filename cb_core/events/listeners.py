@@ -18,6 +18,7 @@ from cb_core.events import (
     SettingsChanged,
     StateChanged,
 )
+from cb_core.util import queries
 from cb_core.util.event_loops import has_asyncio_loop, in_background
 from cb_core.util.logs import Warnings, log_bug
 from cb_core.util.process import per_process_lock
@@ -123,7 +124,7 @@ class Listeners:
                 )
                 continue
             delivery = _Delivery(threading.get_ident(), threading.Lock(), (*causes, listener))
-            with delivery.running:
+            with delivery.running, queries.allowed():
                 try:
                     _delivery.set(delivery)
                     listener(event)

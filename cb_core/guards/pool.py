@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from cb_core.guards.base import Guard, Guarded, Rejection
 from cb_core.guards.slots import Slot
+from cb_core.util import queries
 from cb_core.util.logs import log_bug
 from cb_core.util.process import Locked, uwsgi_will_fork
 
@@ -21,9 +22,12 @@ MAX_ABANDONED = 32  # Or `max_concurrent`, if that is more.
 IDLE_SECONDS = 10.0  # A thread without work ends after this long.
 LATE_SECONDS = 600.0  # A caller that chose a thread and then sent no job was aborted.
 
-# What a framework must do on the thread, in the caller's context, before and after each call.
-preparations: list[Callable[[], object]] = []
-cleanups: list[Callable[[], object]] = []
+THREAD_NAME = "breakerboard-timeout"  # The breaker's name follows.
+
+# What a framework must do on the thread, in the caller's context, before each call. It may return
+# a cleanup, which is given the call's error or None.
+Cleanup = Callable[[BaseException | None], object]
+preparations: list[Callable[[], Cleanup | None]] = []
 
 
 class NoThreadError(Exception):
@@ -78,7 +82,7 @@ class Pool(Guard):
         try:
             inbox = self._idle.pop()
         except IndexError:
-            inbox, name = queue.SimpleQueue(), f"breakerboard-timeout {self._name}"
+            inbox, name = queue.SimpleQueue(), f"{THREAD_NAME} {self._name}"
             thread = threading.Thread(target=self._serve, args=[inbox], name=name, daemon=True)
             inbox.put(job)
             try:
@@ -139,19 +143,19 @@ def _pop(items: list[T]) -> T | None:
 
 
 def _perform(job: Job, work: Callable[[], Any]) -> None:
-    if preparations:
-        _run_hooks(preparations)
+    cleanups = [_run_hook(prepare) for prepare in preparations]
     try:
         job.result = work()
     except BaseException as error:
         job.error = error
-    if cleanups:
-        _run_hooks(cleanups)
+    for cleanup in filter(None, reversed(cleanups)):
+        with queries.allowed():  # An app's teardown may commit.
+            _run_hook(cleanup, job.error)
 
 
-def _run_hooks(hooks: list[Callable[[], object]]) -> None:
-    for hook in hooks:
-        try:
-            hook()
-        except Exception as error:
-            log_bug("Preparing or cleaning up a timeout's thread", error)
+def _run_hook(hook: Callable[..., T], *args: object) -> T | None:
+    try:
+        return hook(*args)
+    except Exception as error:
+        log_bug("Preparing or cleaning up a timeout's thread", error)
+        return None

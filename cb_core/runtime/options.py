@@ -60,6 +60,7 @@ class CallOptions:
     park: Park | None = None  # The same.
     priority: Priority | None = None
     only_watches: bool = False  # It is in shadow mode, even where its breaker is not.
+    own_connection: bool = False  # It may query on a timeout's thread.
     is_evidence: bool = True  # Its outcomes may move the circuit.
     named: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that its code names,
     wanted: frozenset[str] = frozenset()  # and those that it also turns on.
@@ -144,6 +145,7 @@ def read_options(
         last_good=next((a for a in _answers(fallback) if isinstance(a, LastGood)), None),
         park=next((a for a in _answers(fallback) if isinstance(a, Park)), None),
         priority=None if own.get("priority") is None else read_priority(own["priority"]),
+        own_connection=values.read("own_connection", own.get("own_connection", False), values.flag),
         named=frozenset(REQUIRES_OPT_IN.keys() & fields.keys()),
         wanted=frozenset(filter(fields.get, REQUIRES_OPT_IN)),
     )
@@ -158,6 +160,11 @@ def read_options(
         raise ConfigError(
             "retry_on does nothing without retries. Add retries=2, or retries=0 to leave the "
             "number to the settings."
+        )
+    if options.own_connection and not (may_retry or TIMEOUT in options.named):
+        raise ConfigError(
+            'own_connection does nothing without a timeout. Add timeout="2s", or timeout=None to '
+            "leave it to the settings."
         )
     if options.park and not may_park:
         raise ConfigError(

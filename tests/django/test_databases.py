@@ -228,7 +228,7 @@ def test_timed_calls_do_not_wait_for_a_pool_that_their_callers_have_emptied(run,
 
         all_connected = Barrier(4)
 
-        @breakers.protect("reports", timeout=20)
+        @breakers.protect("reports", timeout=20, own_connection=True)
         def report():
             return query("SHOW TimeZone")[0][0]
 
