@@ -1,4 +1,4 @@
-"""Protect the routes in the settings, and turn a rejection into a 503."""
+"""Protect the routes in the settings, turn a rejection into a 503, and let reads use replicas."""
 
 from asyncio import CancelledError
 from functools import partial
@@ -14,6 +14,7 @@ from cb_core import RejectedError
 from cb_core.calls.site import CallSite
 from cb_core.http import unavailable, uncaught
 from cb_core.http.route_call import AsyncBody, Body, RouteCall, begin_fast
+from cb_django import db, read_your_writes
 from cb_django.registry import breakers
 from cb_django.routes import is_operator_page
 
@@ -21,11 +22,14 @@ _CALL = "_breakerboard_call"  # The request's attribute that holds its route cal
 
 
 class CircuitBreakerMiddleware(MiddlewareMixin):
-    """Works under WSGI and ASGI. Without routes it does nothing until a call is refused."""
+    """Works under WSGI and ASGI. Without routes or replicas it only answers rejections."""
 
     def __init__(self, get_response: Any) -> None:
-        super().__init__(get_response)
         # A server runs no system checks. Wrong settings should stop it now, not fail its calls.
+        if db.has_router():
+            db.read_replicas()
+            get_response = read_your_writes.in_visits(get_response)
+        super().__init__(get_response)
         if breakers._bound_routes().all:
             self._inner = get_response
             is_async = iscoroutinefunction(get_response)
