@@ -16,6 +16,7 @@ class BreakerboardConfig(AppConfig):
             backend_checks,
             breakers,
             checks,
+            db,
             internals,
             mail,
             outgoing,
@@ -23,6 +24,7 @@ class BreakerboardConfig(AppConfig):
             sqlite_retry,
         )
 
+        db.check_setup()
         operator_page_finders.add(routes.operator_paths)
         connection_created.connect(sqlite_retry.install)
         for connection in connections.all(initialized_only=True):

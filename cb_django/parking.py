@@ -15,7 +15,7 @@ from django.db.models import Count, Max, Min, QuerySet
 from cb_core.errors import StoreError
 from cb_core.stores.busy import describe_store_error
 from cb_core.stores.parking import NO_ID, ParkStore, QueueStats, Row, UnknownResultError
-from cb_core.util import event_loops
+from cb_core.util import event_loops, queries
 from cb_django.connection import CLOCKS, Connection
 from cb_django.routing import Database
 from cb_django.tables import hashed, lacks_table, unmigrated
@@ -63,7 +63,7 @@ class OrmParking(ParkStore):
         # Each connection in a pool may be as old as this one.
         spare = 1 + getattr(getattr(connection, "pool", None), "max_size", 0)
         try:
-            with limit.running() if limit else nullcontext():
+            with queries.allowed(), limit.running() if limit else nullcontext():
                 while True:
                     try:
                         return _once(work, connection, several_writes=several_writes)

@@ -14,7 +14,15 @@ from cb_core.util import values
 from cb_core.util.text import clean_name, matches, quoted
 
 _MATCHERS = ("failures", "ignore")
-CALL_SITE_OPTIONS = (*_MATCHERS, "retry_on", "is_failure", "probe", "fallback", "priority")
+CALL_SITE_OPTIONS = (
+    *_MATCHERS,
+    "retry_on",
+    "is_failure",
+    "probe",
+    "fallback",
+    "priority",
+    "own_connection",
+)
 
 # These change how or how often the work runs, so they act only where the call site allows them.
 TIMEOUT, RETRIES = "timeout", "retries"
