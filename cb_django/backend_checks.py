@@ -12,6 +12,7 @@ from django.db import router
 
 from cb_core import ConfigError
 from cb_django import conf, db, mail
+from cb_django.cache import ProtectedCache
 
 
 def check_backends(**kwargs: Any) -> list[CheckMessage]:
@@ -21,7 +22,7 @@ def check_backends(**kwargs: Any) -> list[CheckMessage]:
         return []  # check_settings reports it.
     has_router = any(isinstance(each, db.ReplicaRouter) for each in router.routers)
     readers: list[tuple[str, Callable[[], object]]] = [
-        ("E007", partial(caches.create_connection, alias))
+        ("E007", partial(_check_cache, alias))
         for alias, params in settings.CACHES.items()
         if str(params.get("BACKEND")).startswith("cb_django.")
     ]
@@ -42,3 +43,15 @@ def check_backends(**kwargs: Any) -> list[CheckMessage]:
             text = f"{conf.SETTING}[{key!r}] does nothing."
             found.append(CheckWarning(text, hint=hint, id="cb_django.W010"))
     return found
+
+
+def _check_cache(alias: str) -> None:
+    made = caches.create_connection(alias)
+    is_their_only_copy = settings.SESSION_ENGINE == "django.contrib.sessions.backends.cache"
+    holds_sessions = is_their_only_copy and alias == settings.SESSION_CACHE_ALIAS
+    if holds_sessions and isinstance(made, ProtectedCache) and made._dropped & {"set", "delete"}:
+        raise ConfigError(
+            f"The cache {alias!r} holds the only copy of each session, so with set or delete in "
+            "DROP_WHILE_DOWN a sign-out could be lost. Remove those, or set SESSION_ENGINE = "
+            "'django.contrib.sessions.backends.cached_db'."
+        )

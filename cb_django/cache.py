@@ -1,6 +1,8 @@
 """A cache backend that puts the project's own behind a breaker."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -9,105 +11,122 @@ from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, RejectedError
-from cb_core.circuit.libraries import causes, lineage
+from cb_core.calls.breaker import Breaker
+from cb_core.calls.rehearsal import InjectedStatusError
+from cb_core.runtime.options import read_options
 from cb_core.util import values
 from cb_core.util.text import clean_name, nearest, quoted, type_and_text
 from cb_django import breakers
+from cb_django.cache_clients import client_for, is_outage
+from cb_django.cache_generations import Generations, generations_of
 
 # The keys that it adds to a cache's settings.
 _OWN_KEYS = ("WRAPS", "BREAKER", "SOCKET_TIMEOUT", "DROP_WHILE_DOWN")
-_STRICT = ("add", "incr", "delete", "clear")
-# These clients wait for ever by default. Each backend's OPTIONS have other names for the limits.
-_TIMEOUT_OPTIONS = {
-    "django.core.cache.backends.redis.RedisCache": ("socket_timeout", "socket_connect_timeout"),
-    "django.core.cache.backends.memcached.PyMemcacheCache": ("timeout", "connect_timeout"),
-    "django_redis.cache.RedisCache": ("SOCKET_TIMEOUT", "SOCKET_CONNECT_TIMEOUT"),
+# What DROP_WHILE_DOWN may name, and the methods that each name stands for.
+_OPERATIONS = {
+    "get": ("get", "get_many", "has_key"),
+    "set": ("set", "set_many", "touch"),
+    "add": ("add",),
+    "incr": ("incr", "decr", "incr_version"),
+    "delete": ("delete", "delete_many"),
+    "clear": ("clear",),
 }
-_OUTAGES = {
-    "builtins.OSError",
-    "pylibmc.Error",
-    "pymemcache.exceptions.MemcacheUnexpectedCloseError",
-    *(
-        f"{package}.exceptions.{name}"
-        for package in ("redis", "valkey")
-        for name in ("ConnectionError", "TimeoutError", "ReadOnlyError", "OutOfMemoryError")
-    ),
-}
+_BACKEND_SETTINGS = ("default_timeout", "key_prefix", "version", "key_func")
 
 
-def _is_outage(error: BaseException) -> bool:
-    """Others, such as a missing key or a value that cannot be pickled, are the caller's."""
-    has_no_server = "pymemcache.exceptions.MemcacheError" in lineage(error) and "down" in str(error)
-    return has_no_server or any(not _OUTAGES.isdisjoint(lineage(each)) for each in causes(error))
-
-
-def _no_such_key() -> None:
-    raise ValueError("The cache is down, so the key is taken to be missing.")
+def _is_down(error: Exception) -> bool:
+    return isinstance(error, RejectedError | InjectedStatusError) or is_outage(error)
 
 
 class ProtectedCache(BaseCache):
-    """While the cache is down, reads miss and `set` is dropped. What must be right raises."""
+    """While the cache is down it fails fast, except for pages, fragments and cached sessions."""
 
     def __init__(self, location: str, params: Mapping[str, Any]) -> None:
-        # A key that is nearly one of ours is a typing mistake. Any other is the real backend's.
-        ours = {k: v for k, v in params.items() if nearest(str(k).upper(), _OWN_KEYS, cutoff=0.8)}
-        theirs = {key: value for key, value in params.items() if key not in ours}
-        own = values.known_keys(ours, _OWN_KEYS, "key of a ProtectedCache")
-        backend = _backend(own.get("WRAPS"))
+        own = _own_settings(params)
+        theirs = {key: value for key, value in params.items() if not _is_ours(key)}
+        kind = _backend(own.get("WRAPS"))
         seconds = values.read(
             "SOCKET_TIMEOUT", own.get("SOCKET_TIMEOUT", 1), values.duration_or_off
         )
-        for base in backend.__mro__ if seconds else ():
-            limits = _TIMEOUT_OPTIONS.get(f"{base.__module__}.{base.__name__}", ())
-            theirs["OPTIONS"] = {**dict.fromkeys(limits, seconds), **theirs.get("OPTIONS", {})}
-        super().__init__(theirs)
-        self._cache_backend = self._unprotected = backend(location, theirs)
-        # With IGNORE_EXCEPTIONS, django-redis would hide its failures from the breaker too.
-        self._is_silent = bool(getattr(self._unprotected, "_ignore_exceptions", False))
-        if self._is_silent:
-            options = {**theirs.get("OPTIONS", {}), "IGNORE_EXCEPTIONS": False}
-            self._cache_backend = backend(location, {**theirs, "OPTIONS": options})
-        self._dropped = values.read("DROP_WHILE_DOWN", own.get("DROP_WHILE_DOWN", ()), _operations)
-        name = clean_name(own["BREAKER"]) if "BREAKER" in own else _default_name(location)
-        self._breaker = breakers.get(name, failures=_is_outage)
+        dropped = values.read("DROP_WHILE_DOWN", own.get("DROP_WHILE_DOWN", ()), _operations)
+        self._dropped = {method for each in dropped for method in _OPERATIONS[each]}
+        self._clients = client_for(kind)(kind, location, theirs, seconds)
+        options, declaration = read_options({"failures": is_outage})
+        options = replace(options, errors=self._clients.rejections())
+        self._breaker = Breaker(
+            breakers._site(_breaker_name(location, params), options, declaration)
+        )
+
+    # It stands in for the backend. What only that offers, such as a lock, is not protected.
 
     def __getattr__(self, name: str) -> Any:
-        """What only the wrapped backend offers, such as a lock or its client, is not protected."""
-        return getattr(vars(self).get("_unprotected"), name)
+        if name == "_clients":
+            raise AttributeError(name)
+        return getattr(self._clients.plain, name)
 
-    def _call(
-        self, method: str, while_down: Callable[[], Any] | None, *args: Any, **kwargs: Any
-    ) -> Any:
-        try:
-            with self._breaker:
-                return getattr(self._cache_backend, method)(*args, **kwargs)
-        except Exception as error:
-            if while_down is None or not (isinstance(error, RejectedError) or _is_outage(error)):
-                raise
-        return while_down()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _BACKEND_SETTINGS:
+            setattr(self._clients.plain, name, value)
+            setattr(self._clients.watched, name, value)
+        else:
+            super().__setattr__(name, value)
 
-    def _strict(self, operation: str, answer: Callable[[], Any]) -> Callable[[], Any] | None:
-        if operation in self._dropped:
-            return answer
-        return (lambda: None) if self._is_silent else None
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Django finds its own backends with `isinstance`, as in `createcachetable`."""
+        return type(self._clients.plain)
+
+    def make_key(self, *args: Any, **kwargs: Any) -> Any:
+        return self._clients.plain.make_key(*args, **kwargs)
+
+    def close(self, **kwargs: Any) -> None:
+        self._clients.close(**kwargs)
+
+    # Django's operations. Each names its answer for when it may be dropped.
 
     def get(self, key: Any, default: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return self._call("get", lambda: default, key, default, *args, **kwargs)
-
-    def get_many(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("get_many", dict, *args, **kwargs)
+        return self._read("get", default, key, default, *args, **kwargs)
 
     def has_key(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("has_key", bool, *args, **kwargs)
+        return self._read("has_key", False, *args, **kwargs)
 
     def set(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("set", lambda: None, *args, **kwargs)
+        return self._write("set", None, *args, **kwargs)
 
-    def set_many(self, data: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._call("set_many", lambda: list(data), data, *args, **kwargs)
+    def add(self, *args: Any, **kwargs: Any) -> Any:
+        return self._write("add", False, *args, **kwargs)
+
+    def delete(self, *args: Any, **kwargs: Any) -> Any:
+        return self._write("delete", False, *args, **kwargs)
 
     def touch(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("touch", bool, *args, **kwargs)
+        return self._change("touch", False, *args, **kwargs)
+
+    def incr(self, *args: Any, **kwargs: Any) -> Any:
+        return self._change("incr", _no_such_key(), *args, **kwargs)
+
+    def decr(self, *args: Any, **kwargs: Any) -> Any:
+        return self._change("decr", _no_such_key(), *args, **kwargs)
+
+    def incr_version(self, *args: Any, **kwargs: Any) -> Any:
+        return self._change("incr_version", _no_such_key(), *args, **kwargs)
+
+    def clear(self) -> Any:
+        return self._call("clear", None)
+
+    def get_many(self, *args: Any, **kwargs: Any) -> Any:
+        return self._get_many(*args, **kwargs)
+
+    def set_many(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        disposable, rest = self._split(data)
+        for key in disposable:
+            self.set(key, data[key], *args, **kwargs)
+        if disposable and not rest:
+            return []
+        return self._call("set_many", rest, {key: data[key] for key in rest}, *args, **kwargs)
+
+    def delete_many(self, *args: Any, **kwargs: Any) -> Any:
+        return self._delete_many(*args, **kwargs)
 
     def get_or_set(
         self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
@@ -115,37 +134,113 @@ class ProtectedCache(BaseCache):
         if (found := self.get(key, missing := object(), version=version)) is not missing:
             return found
         value = default() if callable(default) else default  # Outside the breaker.
-        is_settled = self._call("add", lambda: True, key, value, timeout=timeout, version=version)
-        return value if is_settled else self.get(key, value, version=version)
+        try:
+            if self.add(key, value, timeout=timeout, version=version):
+                return value
+        except Exception as error:
+            if _is_down(error) and not self._dropped.isdisjoint({"get", "set"}):
+                return value
+            raise
+        return self.get(key, value, version=version)
 
-    def add(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("add", self._strict("add", bool), *args, **kwargs)
+    # The project's own keys.
 
-    def incr(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("incr", self._strict("incr", _no_such_key), *args, **kwargs)
+    def _call(self, method: str, if_dropped: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._protected(method, *args, **kwargs)
+        except Exception as error:
+            is_hidden = self._is_hidden(error)
+            if not (is_hidden or (method in self._dropped and _is_down(error))):
+                raise
+        if is_hidden and method not in (*self._dropped, "get", "get_many", "set_many"):
+            return self._clients.hidden_answer
+        if method in _OPERATIONS["incr"]:
+            raise if_dropped
+        return if_dropped
 
-    def decr(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("decr", self._strict("incr", _no_such_key), *args, **kwargs)
+    def _protected(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        with self._breaker:
+            return getattr(self._clients.watched, method)(*args, **kwargs)
 
-    def incr_version(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("incr_version", self._strict("incr", _no_such_key), *args, **kwargs)
+    def _is_hidden(self, error: Exception) -> bool:
+        if isinstance(error, RejectedError | InjectedStatusError):
+            return self._clients.hides_errors
+        return self._clients.hide(error)
 
-    def delete(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("delete", self._strict("delete", bool), *args, **kwargs)
+    # Keys that may be pages, fragments or sessions.
 
-    def delete_many(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("delete_many", self._strict("delete", lambda: None), *args, **kwargs)
+    def _generations(self, key: Any) -> Generations | None:
+        return generations_of(key, self._breaker.name, self._clients.plain)
 
-    def clear(self) -> Any:
-        return self._call("clear", self._strict("clear", lambda: None))
+    def _split(self, keys: Any) -> tuple[list[Any], list[Any]]:
+        disposable: list[Any] = []
+        rest: list[Any] = []
+        for key in keys:
+            (disposable if self._generations(key) else rest).append(key)
+        return disposable, rest
 
-    def make_key(self, *args: Any, **kwargs: Any) -> Any:
-        return self._cache_backend.make_key(*args, **kwargs)
+    def _get_many(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        disposable, rest = self._split(keys)
+        missing = object()
+        each = {key: self.get(key, missing, *args, **kwargs) for key in disposable}
+        found = self._call("get_many", {}, rest, *args, **kwargs) if rest else {}
+        return {**found, **{key: value for key, value in each.items() if value is not missing}}
 
-    def close(self, **kwargs: Any) -> None:
-        self._cache_backend.close(**kwargs)
-        if self._is_silent:
-            self._unprotected.close(**kwargs)
+    def _delete_many(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        disposable, rest = self._split(keys)
+        deleted = sum(bool(self.delete(key, *args, **kwargs)) for key in disposable)
+        if disposable and not rest:
+            return deleted
+        count = self._call("delete_many", None, rest, *args, **kwargs)
+        return count if count is None else count + deleted  # Django's own backends give no count.
+
+    def _read(self, method: str, miss: Any, /, key: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (generations := self._generations(key)):
+            return self._call(method, miss, key, *args, **kwargs)
+        if (current := generations.key_to_read(key)) is None:
+            return miss
+        try:
+            return self._protected(method, current, *args, **kwargs)
+        except Exception as error:
+            if self._is_hidden(error) or _is_down(error):
+                return miss
+            raise
+
+    def _write(self, method: str, if_dropped: Any, /, key: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (generations := self._generations(key)):
+            return self._call(method, if_dropped, key, *args, **kwargs)
+        current, may_store = generations.key_to_write(key)
+        try:
+            if may_store:
+                return self._protected(method, current, *args, **kwargs)
+            self._protected("delete", current, version=_version(method, args, kwargs))
+        except Exception as error:
+            is_hidden = self._is_hidden(error)
+            if not (is_hidden or _is_down(error)):
+                raise
+            # A page that is not stored is only a miss. One that is not deleted is wrong.
+            must_be_noted = method == "delete" and not (is_hidden or method in self._dropped)
+            if not generations.note_dropped_write() and must_be_noted:
+                raise
+        else:
+            generations.settle()
+        return if_dropped
+
+    def _change(self, method: str, if_dropped: Any, /, key: Any, *args: Any, **kwargs: Any) -> Any:
+        """Django never does these to its own keys, so they fail as they would for any other."""
+        if generations := self._generations(key):
+            key, _ = generations.key_to_write(key)
+        return self._call(method, if_dropped, key, *args, **kwargs)
+
+
+def _no_such_key() -> ValueError:
+    return ValueError("The cache is down, so the key is taken to be missing.")
+
+
+def _version(method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Find that argument among those that follow the key."""
+    names = ["version"] if method == "delete" else ["value", "timeout", "version"]
+    return {**dict(zip(names, args, strict=False)), **kwargs}.get("version")
 
 
 def _in_a_thread(name: str) -> Any:
@@ -168,13 +263,29 @@ for _name in (
     setattr(ProtectedCache, f"a{_name}", _in_a_thread(_name))
 
 
-def _default_name(location: object) -> str:
-    """Give each server a breaker, so that one's outage does not make the others miss."""
-    aliases = [
-        alias
-        for alias, params in settings.CACHES.items()
-        if "WRAPS" in map(str.upper, params) and params.get("LOCATION", "") == location
-    ]
+def _protected_caches() -> dict[str, Mapping[str, Any]]:
+    caches: Mapping[str, Mapping[str, Any]] = settings.CACHES
+    return {alias: each for alias, each in caches.items() if "WRAPS" in map(str.upper, each)}
+
+
+def _own_settings(params: Mapping[str, Any]) -> dict[str, Any]:
+    return values.known_keys(
+        {key: params[key] for key in filter(_is_ours, params)}, _OWN_KEYS, "key of a ProtectedCache"
+    )
+
+
+@cache  # Under ASGI, each request makes its own backends.
+def _is_ours(key: object) -> bool:
+    """A key that is nearly one of ours is a typing mistake. Any other is the real backend's."""
+    return bool(nearest(str(key).upper(), _OWN_KEYS, cutoff=0.8))
+
+
+def _breaker_name(location: object, params: Mapping[str, Any]) -> str:
+    """Give each server a breaker, so that one's outage does not make the others fail."""
+    if "BREAKER" in (own := _own_settings(params)):
+        return clean_name(own["BREAKER"])
+    caches = _protected_caches()
+    aliases = [alias for alias, each in caches.items() if each.get("LOCATION", "") == location]
     return "cache" if not aliases or "default" in aliases else clean_name(f"cache/{aliases[0]}")
 
 
@@ -195,5 +306,5 @@ def _operations(given: Any) -> list[str]:
     if isinstance(given, str):
         given = given.replace(",", " ").split()
     if not isinstance(given, list | tuple | set | frozenset):
-        raise ValueError(f"expected a list of {', '.join(_STRICT)}")
-    return [values.choice(str(each).strip().casefold(), _STRICT) for each in given]
+        raise ValueError(f"expected a list of {', '.join(_OPERATIONS)}")
+    return [values.choice(str(each).strip().casefold(), [*_OPERATIONS]) for each in given]

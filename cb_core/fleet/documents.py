@@ -1,4 +1,4 @@
-"""Records that workers write for each other, and that no call depends on."""
+"""Records that workers write for each other, and that no circuit depends on."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,7 +8,8 @@ from cb_core.stores import json_fields
 
 INCIDENT = "incident"  # The kind of record that holds a breaker's latest incident.
 OUTBOX = "outbox"  # The kind that holds the messages for one receiver of notifications.
-DOCUMENT_KINDS = (INCIDENT, OUTBOX)
+CACHE_PAUSE = "cache_pause"  # The kind that says until when a cache's pages are not stored.
+DOCUMENT_KINDS = (INCIDENT, OUTBOX, CACHE_PAUSE)
 
 
 class Document(NamedTuple):

@@ -2,13 +2,18 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 
 import pytest
+import redis
 from django.core.cache import caches
 from django.core.cache.backends.locmem import LocMemCache
 from django.core.checks import run_checks
+from django.core.management import call_command
+from django.db import connection
 
 from cb_core import RejectedError
+from cb_django.cache import ProtectedCache
 
 
 class Flaky(LocMemCache):
@@ -56,22 +61,76 @@ def refuse():
     raise ConnectionRefusedError
 
 
-@pytest.mark.parametrize("is_open", [False, True])
-def test_while_down_reads_miss_and_what_must_be_right_raises(make_cache, breakers, is_open):
-    cache, Flaky.is_down = make_cache()(), True
-    (breakers.control.force_open if is_open else breakers.control.force_close)("cache")
-    before = Flaky.calls
+@pytest.fixture(params=["an outage", "its circuit", "a switch", "a rule"])
+def refusal(request, breakers):
+    """Give a function that keeps calls from the cache, and returns the error that they get."""
+
+    def refuse_calls():
+        Flaky.is_down = request.param in ("an outage", "its circuit")
+        if request.param == "an outage":
+            breakers.control.force_close("cache")
+            return ConnectionRefusedError
+        if request.param == "its circuit":
+            for _ in range(5):
+                with suppress(ConnectionRefusedError):
+                    caches["default"].get("a")
+            Flaky.is_down = False
+        elif request.param == "a switch":
+            breakers.control.force_open("cache")
+        else:
+            breakers.control.shed("100%", breakers="cache")
+        return RejectedError
+
+    return refuse_calls
+
+
+def test_no_operation_is_dropped_unseen_whatever_refuses_it(make_cache, refusal):
+    cache = make_cache()()
+    error, before = refusal(), Flaky.calls
+    for method in ("get", "has_key", "touch", "incr", "decr", "delete", "incr_version"):
+        pytest.raises(error, getattr(cache, method), "may_export")
+    for method in ("set", "add", "get_or_set"):
+        pytest.raises(error, getattr(cache, method), "may_export", False)
+        pytest.raises(error, asyncio.run, getattr(cache, f"a{method}")("may_export", False))
+    for method in ("get_many", "set_many", "delete_many"):
+        pytest.raises(error, getattr(cache, method), {"may_export": False})
+    pytest.raises(ConnectionError, cache.get, "a")  # As existing handlers expect.
+    assert (Flaky.calls == before) is (error is RejectedError)
+
+
+def test_a_project_may_choose_misses(make_cache, refusal):
+    cache = make_cache(DROP_WHILE_DOWN=["get", "set"])()
+    error = refusal()
     assert (cache.get("a", 7), cache.get_many(["a"]), "a" in cache) == (7, {}, False)
     assert (cache.set("a", 1), cache.set_many({"a": 1}), cache.touch("a")) == (None, ["a"], False)
     assert (cache.get_or_set("a", lambda: 8), asyncio.run(cache.aget_or_set("a", 9))) == (8, 9)
-    error = RejectedError if is_open else ConnectionRefusedError
-    for strict in (cache.incr, cache.decr, cache.delete, cache.delete_many, cache.incr_version):
-        pytest.raises(error, strict, "a")
     pytest.raises(error, cache.add, "a", 1)
-    pytest.raises(error, asyncio.run, cache.aincr("a"))
-    if is_open:
-        pytest.raises(error, cache.clear)
-    assert (Flaky.calls == before) is is_open
+    pytest.raises(error, cache.delete, "a")
+
+
+def test_it_passes_for_the_backend_that_it_wraps(make_cache):
+    cache = make_cache()()
+    assert isinstance(cache, LocMemCache) and isinstance(cache, ProtectedCache)
+    cache.version = 2
+    cache.set(key="a", value=1)
+    assert LocMemCache("", {"KEY_PREFIX": "shop"}).get("a", version=2) == 1
+
+
+@pytest.mark.django_db(transaction=True)
+def test_django_makes_the_table_of_a_wrapped_database_cache(make_cache):
+    cache = make_cache(WRAPS="django.core.cache.backends.db.DatabaseCache", LOCATION="cached")()
+    call_command("createcachetable")
+    try:
+        assert cache.get_or_set("a", 1) == cache.get("a") == 1
+    finally:
+        connection.cursor().execute("DROP TABLE cached")
+
+
+def test_sessions_that_are_only_in_the_cache_cannot_be_dropped(make_cache, settings):
+    settings.SESSION_ENGINE = "django.contrib.sessions.backends.cache"
+    make_cache(DROP_WHILE_DOWN="delete")
+    (found,) = run_checks(tags=["breakers"])
+    assert (found.id, "cached_db" in found.msg) == ("cb_django.E007", True)
 
 
 def test_a_project_may_drop_those_too(make_cache, breakers):
@@ -87,12 +146,13 @@ def test_a_project_may_drop_those_too(make_cache, breakers):
 @pytest.mark.parametrize(
     "backend", ["django.core.cache.backends.redis.RedisCache", "django_redis.cache.RedisCache"]
 )
-def test_a_frozen_redis_is_a_miss(make_cache, breakers, backend, redis_server):
+def test_a_frozen_redis_fails_fast(make_cache, breakers, backend, redis_server):
     cache = make_cache(WRAPS=backend, LOCATION=redis_server.url, SOCKET_TIMEOUT="200ms")()
     cache.set(backend, 1)
     redis_server.freeze()
     try:
-        assert [cache.get(backend) for _ in range(8)] == [None] * 8
+        for error in [redis.TimeoutError] * 5 + [redis.ConnectionError] * 3:
+            pytest.raises(error, cache.get, backend)
     finally:
         redis_server.thaw()
     status = breakers.control.status("cache")
@@ -140,7 +200,7 @@ def test_failures_that_django_redis_is_told_to_hide_stay_hidden_and_count(
         ({"WRAPS": None}, "needs WRAPS"),
         ({"WRAPS": "no.such.Backend"}, "Cannot import WRAPS"),
         ({"WRAPS": "cb_django.cache.ProtectedCache"}, "expected a real backend"),
-        ({"DROP_WHILE_DOWN": ["get"]}, "expected add, incr, delete or clear"),
+        ({"DROP_WHILE_DOWN": ["put"]}, "expected get, set, add, incr, delete or clear"),
         ({"SOCKET_TIMOUT": 1}, "did you mean SOCKET_TIMEOUT"),
     ],
 )

@@ -123,6 +123,7 @@ def test_the_shop_serves_with_its_cache_frozen_its_replica_stopped_and_its_mail_
                     "BACKEND": "cb_django.cache.ProtectedCache",
                     "WRAPS": "django.core.cache.backends.redis.RedisCache",
                     "LOCATION": redis.url,
+                    "DROP_WHILE_DOWN": ["get", "set"],
                 }
             },
             **mail_settings(

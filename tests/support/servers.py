@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -185,4 +186,25 @@ def redis_server(*options, name="redis-server"):
         None, lambda folder: [daemon, f"{folder}/empty.conf", *where, *saving, *options], port, ping
     ) as server:
         server.url = f"redis://127.0.0.1:{port}/0"
+        yield server
+
+
+@contextmanager
+def memcached():
+    """`stop_and_save` keeps its items for the next start. SIGTERM, SIGINT and SIGKILL lose them."""
+    daemon, port = program("memcached"), free_port()
+    with _server(
+        None,
+        lambda folder: [daemon, "-l127.0.0.1", f"-p{port}", "-t1", f"-e{folder}/items"],
+        port,
+        lambda: None,
+        signal.SIGKILL,
+    ) as server:
+
+        def stop_and_save():
+            server.process.send_signal(signal.SIGUSR1)
+            server.process.wait()
+            time.sleep(1 - time.time() % 1)  # Started within the same second, it discards them.
+
+        server.url, server.stop_and_save = f"127.0.0.1:{port}", stop_and_save
         yield server
