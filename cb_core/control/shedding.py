@@ -120,6 +120,9 @@ class Shedding(Statuses):
         ]
         if not hits and not warnings:
             warnings.append(f"No breaker fits all the terms now; {_LATER}")
+        fitting_names = [s.name for s in statuses if any(matches(p, s.name) for p in rule.breakers)]
+        if spared := sorted(name for name in fitting_names if not rule.covers(name)):
+            warnings.append(f"Only a rule that names them sheds {', '.join(spared)}.")
         refusable = sum(hit.calls_per_second for hit in hits if not hit.is_shadow)
         return Preview(hits, rule.share * refusable, warnings, wording.rule(rule))
 

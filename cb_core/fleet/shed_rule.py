@@ -15,6 +15,10 @@ from cb_core.util.text import MAX_NAME, clean_name, matches, quoted
 MOST_PATTERNS = 50
 _REMEMBERED = 7 * 86400.0  # An ended rule's record stays, so that no worker puts back an older one.
 
+# Patterns for the breakers that a bare `*` leaves alone. An integration lists those that the
+# program itself stands on, such as its cache, where a refusal adds load or loses a report of it.
+shed_only_by_name: set[str] = set()
+
 
 @dataclass(frozen=True, slots=True)
 class Rule:
@@ -30,7 +34,9 @@ class Rule:
     ends_in: float | None  # Seconds, as of when it was read.
 
     def covers(self, name: str) -> bool:
-        return any(matches(pattern, name) for pattern in self.breakers)
+        fitting = [pattern for pattern in self.breakers if matches(pattern, name)]
+        is_named = any(pattern.strip("*/") for pattern in fitting)
+        return is_named or (bool(fitting) and not is_shed_only_by_name(name))
 
     def binds(self, service: str) -> bool:
         return any(matches(pattern, service.casefold()) for pattern in self.services)
@@ -64,6 +70,10 @@ class StoredRule:
         )
         slow = frozenset(json_fields.texts(fields, "slow"))
         return cls(rule, json_fields.number(fields, "until", inf) - offset, timestamp, slow, fields)
+
+
+def is_shed_only_by_name(name: str) -> bool:
+    return any(matches(pattern, name) for pattern in tuple(shed_only_by_name))
 
 
 def _items(term: str, given: object) -> list[object]:
