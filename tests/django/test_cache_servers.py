@@ -1,6 +1,7 @@
 """`ProtectedCache` in front of real servers, which stop and come back with their data."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import pytest
@@ -166,7 +167,8 @@ def test_a_redis_that_cannot_save_counts_as_down(
     wrap, client, breakers, settings, caplog, is_hidden
 ):
     settings.DJANGO_REDIS_LOG_IGNORED_EXCEPTIONS = True
-    with servers.redis_server("--save", "3600 1") as server:
+    with servers.redis_server("--save", "3600 1") as server, ExitStack() as stack:
+        stack.callback(server.kill)  # It would not stop without saving.
         wrap(DJANGO_REDIS, server.url, OPTIONS={"IGNORE_EXCEPTIONS": is_hidden})
         (server.folder / "dump.rdb").mkdir()
         raw = get_redis_connection()
@@ -177,7 +179,6 @@ def test_a_redis_that_cannot_save_counts_as_down(
         assert breakers.control.status("cache").failures == 2
         assert ("Exception ignored" in caplog.text) is is_hidden
         assert [client.get("/page").status_code for _ in range(20)] == [200] * 20
-        server.kill()  # It would not stop without saving.
 
 
 def test_django_redis_still_hides_a_mistake_which_is_no_failure(wrap, breakers, redis_server):
