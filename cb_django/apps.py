@@ -21,6 +21,7 @@ class BreakerboardConfig(AppConfig):
             mail,
             outgoing,
             routes,
+            shedding,
             sqlite_retry,
         )
 
@@ -35,5 +36,6 @@ class BreakerboardConfig(AppConfig):
         register(checks.check_deployment, "breakers", deploy=True)
         outgoing.apply(breakers)
         mail.declare_for_replays()
+        shedding.install()
         if internals.under_test():
             internals.isolate_tests()

@@ -24,6 +24,7 @@ from cb_core.calls import decorator
 from cb_core.calls.keyed import KeyedSites
 from cb_core.circuit.libraries import is_abort, lineage
 from cb_core.clients.errors import error_types
+from cb_core.fleet.shed_rule import shed_only_by_name
 from cb_core.runtime.options import read_options as read_call_options
 from cb_core.util import values
 from cb_core.util.logs import log
@@ -94,6 +95,7 @@ class ProtectedEmailBackend(BaseEmailBackend):
     def __init__(self, fail_silently: bool = False, **kwargs: Any) -> None:
         self.fail_silently, self.alias = fail_silently, kwargs.get("alias")
         options = read_options(kwargs)
+        shed_only_by_name.add(options.breaker)  # The settings may not name this connection.
         theirs = {key: value for key, value in kwargs.items() if key not in _OWN_OPTIONS}
         # It must raise, so that its failures are counted.
         self._backend = options.backend(**theirs)
