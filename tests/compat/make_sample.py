@@ -1,18 +1,20 @@
 """Fill each store with a released version, and keep what it wrote as a sample.
 
     git archive COMMIT | tar -x -C FOLDER
-    python -m tests.compat.make_sample FOLDER 3-what-it-adds
+    python -m tests.compat.make_sample FOLDER release-COMMIT
 
 For a new kind of data, add a `@part` here and a `@check` of the same name in test_stored_data.py.
 Never make a released sample again, and never change what an existing part stores.
 """
 
+import inspect
 import json
 import sqlite3
 import sys
 import tempfile
+import threading
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -20,12 +22,15 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import django
+import flask
 import pytest
 import redis
 from django.conf import settings
+from django.core import mail
 from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
+from django.test import override_settings
 
 from tests.compat.clocks import MADE_AT, set_clocks
 
@@ -43,6 +48,74 @@ ENCLOSED = {  # A parked call's keyword arguments.
     "lines": [("Zoë\n🔥", 2, 0.5, None, True), {"tags": {"new"}}, frozenset({7}), float("inf")],
     "odd_keys": {1: "a number", "$": "the tag"},
 }
+PERSONAL = "no mailbox buyer@example.com"  # An exception's text that not every viewer may see.
+RECEIVER = "sample://team"
+
+
+class Fleet:
+    """Starts workers on one store, for plain Python, Django or Flask."""
+
+    def __init__(self, connect, clock, host):
+        self._connect, self._clock, self._host = connect, clock, host
+
+    def worker(self, **options):
+        from cb_core import Registry
+
+        if "park_store" in inspect.signature(Registry).parameters:
+            options["park_store"] = self._connect()
+        given = {"service": "shop", "host": self._host, "max_store_wait": 30, **options}
+        return closing(Registry(self._connect(), clock=self._clock, **given))
+
+    def _settings(self):
+        from cb_core.stores import open_store
+
+        store = open_store(self._connect(), self._clock)
+        worker = {"SERVICE": "shop", "HOST": self._host, "MAX_STORE_WAIT": 30}
+        return {"STORE": store, "PARK_STORE": store, **worker}
+
+    @contextmanager
+    def django_mailer(self):
+        from cb_django import breakers
+
+        given = self._settings()
+        wraps = "django.core.mail.backends.locmem.EmailBackend"
+        given["MAIL"] = {"wraps": wraps, "breaker": "letters", "park": True}
+        given["TEST_STORE"] = given["STORE"]
+        backend = "cb_django.mail.ProtectedEmailBackend"
+        mailer = {"MAILERS": {"default": {"BACKEND": backend}}}
+        mailer = mailer if django.VERSION >= (6, 1) else {"EMAIL_BACKEND": backend, "MAILERS": {}}
+        with override_settings(CIRCUIT_BREAKERS=given, **mailer), closing(breakers):
+            yield breakers
+
+    def send_form(self, **fields):
+        """Send the same form of the overview each time."""
+        from cb_flask import CircuitBreakers
+
+        app = flask.Flask("shop")
+        app.config.update({f"CIRCUIT_BREAKERS_{k}": v for k, v in self._settings().items()})
+        app.secret_key = "for the sample"
+        with closing(CircuitBreakers(app)) as breakers:
+            app.register_blueprint(breakers.dashboard(lambda permission: "ann"))
+            client = app.test_client()
+            with client.session_transaction() as session:
+                session["breakerboard_csrf"] = "token"
+            form = {"breakerboard_csrf": "token", "submission": "first", **fields}
+            return client.post("/breakers/", data=form, follow_redirects=True).text
+
+
+@contextmanager
+def receiver(*, is_up):
+    """Stand in for Apprise's service at RECEIVER, and give the messages that are sent to it."""
+    messages = []
+
+    class Service:
+        def notify(self, title, body, **rest):
+            messages.append(f"{title}\n{body}")
+            return is_up
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cb_core.incidents.receivers.Receiver._service", lambda self: Service())
+        yield messages
 
 
 def part(needs=None):
@@ -55,23 +128,23 @@ def part(needs=None):
     return register
 
 
-def call(breaker, good=0, bad=0):
+def call(breaker, good=0, bad=0, text="no route"):
     for _ in range(good):
         breaker.call(str)
     for _ in range(bad):
         with suppress(ConnectionError), breaker:
-            raise ConnectionError("no route")
+            raise ConnectionError(text)
 
 
 @part()
-def declared(breakers):
+def declared(breakers, fleet):
     search = breakers.get("search", window="1h", failure_rate="25%", failure_statuses="429, 5xx")
     call(search, good=7, bad=2)
     breakers.get("Café/Menü", failure_threshold=None, shared=False)
 
 
 @part()
-def modes(breakers):
+def modes(breakers, fleet):
     control = breakers.control
     control.force_open("payments", actor="ann", reason='Zoë\'s "drill" \\ 100% 🔥')
     control.force_close("mail", duration="2h", actor="bob", reason="flaky checks")
@@ -79,13 +152,13 @@ def modes(breakers):
 
 
 @part()
-def tuning(breakers):
+def tuning(breakers, fleet):
     breakers.get("stock", minimum_calls=5, reset_timeout=10)
     breakers.control.tune("stock", reset_timeout="45s", failure_rate="off", actor="ann")
 
 
 @part()
-def circuit(breakers):
+def circuit(breakers, fleet):
     from tests.support.calls import eventually
 
     call(breakers.get("ledger", failure_threshold=3, reset_timeout="1h", jitter=0), bad=3)
@@ -93,20 +166,20 @@ def circuit(breakers):
 
 
 @part()
-def journal(breakers):
+def journal(breakers, fleet):
     breakers.control.add("legacy", window="5m", actor="ann", reason="ahead of the deploy")
     breakers.control.reset("legacy", actor="bob")
     breakers.control.remove("legacy", actor="cy", reason="retired")
 
 
 @part(needs="shed")  # No method of `control` came with the guards, but one release brought both.
-def guards(breakers):
+def guards(breakers, fleet):
     breakers.get("quotes", timeout=2, retries=3, max_concurrent=4, bulkhead="host")
     breakers.control.tune("quotes", timeout="500ms", objective="99.9%", actor="ann")
 
 
 @part(needs="shed")
-def rules(breakers):
+def rules(breakers, fleet):
     terms = {"breakers": "feeds/*", "services": "shop", "priorities": "low", "slower_than": "2s"}
     breakers.control.shed("40%", **terms, actor="ann", reason="sale")
     ended = breakers.control.shed("100%", breakers="ended", actor="bob")
@@ -114,7 +187,7 @@ def rules(breakers):
 
 
 @part(needs="report")
-def history(breakers):
+def history(breakers, fleet):
     rates = breakers.get("rates", failure_threshold=None)
     call(rates, good=6, bad=1)
     breakers.control.force_open("rates", actor="ann")
@@ -125,7 +198,7 @@ def history(breakers):
 
 
 @part(needs="parked")
-def parked(breakers):
+def parked(breakers, fleet):
     from cb_core import park
 
     control = breakers.control
@@ -153,7 +226,7 @@ def parked(breakers):
 
 
 @part(needs="components")
-def components(breakers):
+def components(breakers, fleet):
     from cb_core import STOP
     from tests.support.calls import eventually
 
@@ -167,30 +240,152 @@ def components(breakers):
     eventually(lambda: breakers.control.components("channel")[0].state == "stopped")
 
 
-def fill(store, clock):
+# The parts from here on came in one release, with `control.incidents`.
+
+
+@part(needs="incidents")
+def services(breakers, fleet):
+    with fleet.worker(service="web") as web, fleet.worker(service="jobs") as jobs:
+        call(web.get("tax", failure_threshold=4, timeout=2), good=1)
+        web.close()
+        call(jobs.get("tax", window="2h", shadow=True), good=1)
+
+
+@part(needs="incidents")
+def keys(breakers, fleet):
+    @breakers.protect("tenants", key=lambda tenant: tenant, window="1h")
+    def visit(tenant): ...
+
+    visit("north")
+    breakers.control.force_open("tenants/south", actor="ann")
+
+
+@part(needs="incidents")
+def incidents(breakers, fleet):
+    from tests.support.calls import eventually
+
+    control = breakers.control
+    for name in ("crm", "geo"):
+        breaker = breakers.get(name, failure_threshold=2, reset_timeout="1h", jitter=0)
+        call(breaker, bad=2, text=PERSONAL if name == "crm" else "no route")
+        eventually(lambda name=name: control.incidents(name))
+    control.reset("geo", actor="bob", reason="mended")
+    eventually(lambda: control.incidents("geo")[0].ended, seconds=90)
+
+
+@part(needs="incidents")
+def rehearsals(breakers, fleet):
+    from tests.support.calls import eventually
+
+    with fleet.worker(allow_injection=True) as staging:
+        labels = staging.get("labels", failure_threshold=2, reset_timeout="1h", jitter=0)
+        control = staging.control
+        control.inject("labels", error="ConnectionError", duration="2h", actor="ann")
+        call(labels, bad=2)
+        eventually(lambda: control.incidents("labels"))
+
+
+@part(needs="incidents")
+def interrupted_replay(breakers, fleet):
+    from cb_core import park
+
+    has_begun = threading.Event()
+
+    @breakers.protect("receipts", fallback={Exception: park(name="shop.receipt")})
+    def send(order):
+        if threading.current_thread() is threading.main_thread():
+            raise ConnectionError(PERSONAL)
+        has_begun.set()
+        threading.Event().wait()  # As a replayer that is killed, it never gives up its lease.
+
+    ids = [send(7).id]
+    threading.Thread(target=breakers.control.replay, kwargs={"ids": ids}, daemon=True).start()
+    assert has_begun.wait(30)
+
+
+@part(needs="incidents")
+def parked_mail(breakers, fleet):
+    message = mail.EmailMultiAlternatives(
+        "Your order, Zoë", "Thanks.", "shop@example.com", ["zoe@example.com"], ["log@example.com"]
+    )
+    message.extra_headers["X-Order"] = "7"
+    message.attach_alternative("<p>Thanks.</p>", "text/html")
+    message.attach("bill.pdf", ENCLOSED["pdf"], "application/pdf")
+    with fleet.django_mailer() as site:
+        site.control.force_open("letters", actor="ann")
+        message.send()
+        site.control.release("letters", actor="ann")
+
+
+@part(needs="incidents")
+def park_locations(breakers, fleet):
+    from cb_core import Registry, park
+
+    store = breakers._worker().store
+    with closing(Registry(store, service="kiosk", host="web-1", park_store="memory://")) as kiosk:
+        kiosk.control.force_open("tickets", actor="ann")
+        kiosk.protect("tickets", fallback=park(name="kiosk.print"))(call)(7)
+        time.sleep(1)
+
+
+@part(needs="incidents")
+def forms(breakers, fleet):
+    breakers.control.add("reviews")
+    fleet.send_form(row="force_open:reviews")
+    assert breakers.control.status("reviews").mode == "forced_open"
+
+
+@part(needs="incidents")
+def outbox(breakers, fleet):
+    from tests.support.calls import eventually
+
+    with receiver(is_up=False) as messages, fleet.worker(notify=RECEIVER) as sender:
+        sender.control.force_open("news", actor="ann")
+        eventually(lambda: messages)
+
+
+@part(needs="incidents")
+def adaptive(breakers, fleet):
+    from cb_core import RejectedError
+
+    thumbs, running = breakers.get("thumbs", adaptive=True), []
+    for latency in [0.05] * 400 + [1.5] * 250:
+        with suppress(RejectedError):
+            running.append((time.monotonic() + latency, thumbs.acquire()))
+        time.sleep(0.02)
+        while running and running[0][0] <= time.monotonic():
+            running.pop(0)[1].success()
+    for _, permit in running:
+        permit.ignore()
+    assert breakers.control.status("thumbs").admitted < 1
+
+
+def fill(connect):
     """Return the names of the parts that this version has."""
-    from cb_core import Registry
-
-    breakers = Registry(store, service="shop", host="web-1", clock=clock, max_store_wait=30)
-    held = [n for n, (needs, _) in PARTS.items() if not needs or hasattr(breakers.control, needs)]
-    with closing(breakers):
+    with ExitStack() as stack:
+        clock = set_clocks(stack.enter_context(pytest.MonkeyPatch.context()), MADE_AT)
+        fleet = Fleet(connect, clock, "web-1")
+        breakers = stack.enter_context(fleet.worker())
+        control = breakers.control
+        held = [name for name, (needs, _) in PARTS.items() if not needs or hasattr(control, needs)]
         for name in held:
-            PARTS[name][1](breakers)
+            PARTS[name][1](breakers, fleet)
     return held
 
 
-def make_sqlite(sample, scratch, clock):
-    held = fill(f"sqlite:///{scratch}/store.db", clock)
+def make_sqlite(sample, scratch):
+    held = fill(lambda: f"sqlite:///{scratch}/store.db")
     with closing(sqlite3.connect(scratch / "store.db")) as db:
-        (sample / "sqlite.sql").write_text("\n".join(db.iterdump()) + "\n", encoding="utf-8")
+        dump = "\n".join(db.iterdump()).replace(str(scratch), "/srv/shop")
+    (sample / "sqlite.sql").write_text(dump + "\n", encoding="utf-8")
     return held
 
 
-def make_orm(sample, clock):
+def make_orm(sample):
     from cb_django.store import OrmStore
 
     call_command("migrate", verbosity=0)
-    fill(OrmStore("default"), clock)
+    fill(lambda: OrmStore("default"))
     loader = MigrationLoader(connection)
     (last,) = loader.graph.leaf_nodes("cb_django")
     models = loader.project_state(last).apps.get_app_config("cb_django").get_models()
@@ -200,11 +395,11 @@ def make_orm(sample, clock):
     write(sample / "orm.json", {"migration": last[1], "rows": rows}, depth=3)
 
 
-def make_redis(sample, clock):
+def make_redis(sample):
     from tests.support.servers import redis_server
 
     with redis_server() as server, redis.from_url(server.url, decode_responses=True) as client:
-        fill(server.url, clock)
+        fill(lambda: server.url)
         readers = {
             "hash": client.hgetall,
             "zset": lambda key: dict(client.zrange(key, 0, -1, withscores=True)),
@@ -239,14 +434,13 @@ def main(checkout, name):
     if not Path(cb_core.__file__).is_relative_to(checkout):
         sys.exit(f"cb_core came from {cb_core.__file__}, not from {checkout}.")
     sample.mkdir(parents=True)
-    with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+    with tempfile.TemporaryDirectory() as scratch:
         database = {"ENGINE": "django.db.backends.sqlite3", "NAME": f"{scratch}/orm.db"}
         settings.configure(INSTALLED_APPS=["cb_django"], DATABASES={"default": database})
         django.setup()
-        clock = set_clocks(patch, MADE_AT)
-        write(sample / "parts.json", make_sqlite(sample, Path(scratch), clock), depth=0)
-        make_orm(sample, clock)
-        make_redis(sample, clock)
+        write(sample / "parts.json", make_sqlite(sample, Path(scratch)), depth=0)
+        make_orm(sample)
+        make_redis(sample)
 
 
 if __name__ == "__main__":

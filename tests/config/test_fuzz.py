@@ -251,6 +251,7 @@ REAL = list(real_data())
 # Only a crash counts in values as people type them, which are tested above; in "details", which
 # is passed on; in "pace" and "size", which are clamped; and in a call's arguments, of any type.
 LENIENT = {"policy", "options", "tuning", *TERMS, "details", "pace", "size", "args", "kwargs"}
+LENIENT |= {"inject", "limit", "load"}  # A fault is read as typed, and the others are passed on.
 PLACES = {kind: [(d, *p) for k, d in REAL if k == kind for p in places(d)] for kind in READERS}
 
 
