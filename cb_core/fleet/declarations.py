@@ -14,7 +14,7 @@ from cb_core.config.declaration import Declaration, Layer
 from cb_core.fleet.records import NO_ORIGINS, Origins, WorkerReport, read_policy
 from cb_core.stores import json_fields
 
-UNKNOWN_SERVICE = ""  # An earlier release does not say which service it is.
+UNKNOWN_SERVICE = ""  # Of a record that was stored before records named their service.
 
 # The fields that move the circuit, on which all workers should agree. The others, such as guards,
 # may differ from one service to the next.
@@ -82,21 +82,14 @@ def weight(options: Collection[str]) -> tuple[bool, bool]:
 def read(data: str) -> ByService:
     """Read a `breaker` record, or raise `ValueError`."""
     fields = json_fields.load(data)
-    if "policy" not in fields:
-        return {}
-    total, several = _read_one(fields), json_fields.get(fields, "services", dict, {})
-    each = {service: _read_one(json_fields.get(several, service, dict, {})) for service in several}
-    return each or {json_fields.text(fields, "service"): total}
+    if "policy" in fields and "services" not in fields:  # As 0.1.0 stored a lone service's.
+        return {json_fields.text(fields, "service"): _read_one(fields)}
+    services = json_fields.get(fields, "services", dict, {})
+    return {name: _read_one(json_fields.get(services, name, dict, {})) for name in services}
 
 
 def write(services: ByService) -> str:
-    """An earlier release reads only the sum, at the JSON's top level."""
-    data = _write_one(combined(services))
-    if len(services) == 1:
-        (data["service"],) = services
-    else:
-        data["services"] = {service: _write_one(each) for service, each in services.items()}
-    return json.dumps(data)
+    return json.dumps({"services": {name: _write_one(each) for name, each in services.items()}})
 
 
 def _read_one(fields: Mapping[str, Any]) -> Declared:
@@ -113,7 +106,7 @@ def disagreement(reports: Sequence[WorkerReport], tuned: Collection[str]) -> str
     """Say on which options these workers differ, unless an operator's tuning settles them."""
     said: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
     for report in reports:
-        for key, value in (report.options or {}).items():
+        for key, value in report.options.items():
             if key in CIRCUIT_FIELDS and key not in tuned:
                 said[key].add((report.service, policy.show_field(key, value)))
     clashes = [

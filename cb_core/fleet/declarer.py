@@ -72,7 +72,7 @@ class Declarer:
         for report in records.read_reports(self.store.reports(now + offset, sorted(names)), offset):
             is_named = self.service in self.view.declarations[report.name]
             is_ours = report.service == self.service or not is_named
-            has_them = report.options is None or weight(report.options) >= weights[report.name]
+            has_them = weight(report.options) >= weights[report.name]
             if is_ours and has_them and now - report.at < _UNUSED_SECONDS:
                 names.discard(report.name)
         return names

@@ -159,8 +159,8 @@ class WorkerReport:
     began: float = -math.inf  # When `counts` began.
     latency: Mapping[int, int] = field(default_factory=dict)
     is_new: bool = False  # The process had only just begun. One that lives on reports again.
-    # The policy's fields that its code and settings give. None from an earlier release.
-    options: Mapping[str, Any] | None = None
+    # The policy's fields that its code and settings give.
+    options: Mapping[str, Any] = field(default_factory=dict)
     is_keyed: bool = False  # `group` is the name that `protect` was given with `key`.
     run: int = 0  # Failures since its last success,
     run_began: float = -math.inf  # and when the first of them ended.
@@ -207,7 +207,7 @@ class WorkerReport:
         data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
         data.update({"era": self.last_closing, "counts": json_fields.write_counts(self.counts)})
         data.update(self.origins.write(), slots=self.slots, latency=self.latency, new=self.is_new)
-        data.update(run=self.run, keyed=self.is_keyed)
+        data.update(run=self.run, keyed=self.is_keyed, options=policy.fields_as_json(self.options))
         data["load"] = self.own_load.write(offset) if self.own_load else self.load
         if self.admitted < 1:
             data["admitted"] = round(float(self.admitted), 4)
@@ -217,8 +217,6 @@ class WorkerReport:
             data["tally"] = write_tally(self.tally, offset)
         expires = max(self.at, self.retry_at) + keep_for(self.state, rules) + offset
         kept = {key: value for key, value in data.items() if value or type(value) is float}
-        if self.options is not None:
-            kept["options"] = policy.fields_as_json(self.options)
         return Report(self.name, self.worker, json_fields.dump(kept), expires)
 
     @classmethod
@@ -243,7 +241,7 @@ class WorkerReport:
             origins=Origins.read(fields),
             latency=json_fields.read_latency(fields),
             is_new=json_fields.get(fields, "new", bool, False),
-            options=read_policy(fields, "options"),
+            options=read_policy(fields, "options") or {},
             **plain,
         )
 

@@ -30,8 +30,6 @@ def stamped(old: Fields, new: Fields, timestamp: float, fields: Iterable[str] = 
 
 def merged(known: Fields, found: Fields) -> Fields:
     """Return `found` if it lacks nothing, else `known` if that lacks nothing, else both."""
-    if _listed_timestamps(found) is None:  # Its writer, an earlier release, replaces every part.
-        return found if _timestamp(found) >= _timestamp(known) else known
     ours, theirs = _timestamps(known), _timestamps(found)
     pairs = {
         part: (ours.get(part, ours[_REST]), theirs.get(part, theirs[_REST]))
@@ -98,18 +96,14 @@ def _timestamp(fields: Fields) -> float:
 
 
 def _timestamps(fields: Fields) -> dict[str, float]:
-    return _listed_timestamps(fields) or {_REST: _timestamp(fields)}
-
-
-def _listed_timestamps(fields: Fields) -> dict[str, float] | None:
-    """An earlier release copies the list without bringing it up to date, which voids it."""
+    """Without a readable list, every part is as old as the record."""
+    listed: Mapping[str, float] = {}
     with suppress(ValueError):
-        listed = dict(json_fields.amounts(fields, "changed"))
-        if listed.pop("record", None) == _timestamp(fields) and _REST in listed:
-            return listed
-    return None
+        listed = json_fields.amounts(fields, "changed")
+    known = {k: n for k, n in listed.items() if k in (*_KEYS, _REST) or k.startswith(_TUNED)}
+    return {_REST: _timestamp(fields), **known}
 
 
 def _with_timestamps(fields: Fields, timestamps: Mapping[str, float], timestamp: float) -> Fields:
     listed = {part: n for part, n in timestamps.items() if part == _REST or n != timestamps[_REST]}
-    return {**fields, "edition": timestamp, "changed": {**listed, "record": timestamp}}
+    return {**fields, "edition": timestamp, "changed": listed}

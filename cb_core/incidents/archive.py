@@ -94,5 +94,5 @@ def from_history(
 
 
 def _partition(day: int) -> str:
-    """A day's pages expire together, so any release's pruning deletes them."""
+    """A day's pages expire together."""
     return f"incidents:{day}"

@@ -9,7 +9,6 @@ import pytest
 
 from cb_core import RejectedError
 from cb_core.circuit import adaptive
-from cb_core.fleet.circuit_writer import Move
 from tests.fleet.world import simulate
 from tests.guards.test_adaptive import slow_fleet, traffic
 
@@ -108,7 +107,7 @@ def test_a_process_per_job_does_not_keep_a_limit_alive(end):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trouble", ["back", "forward", "read_only", "flush", "reset", "older"])
+@pytest.mark.parametrize("trouble", ["back", "forward", "read_only", "flush", "reset"])
 def test_it_ends_whatever_happens_to_the_store(trouble):
     with simulate(adaptive=True) as world:
         workers = slow_fleet(world)
@@ -118,9 +117,6 @@ def test_it_ends_whatever_happens_to_the_store(trouble):
             world.flush_store()
         if trouble == "reset":
             workers[0].control.reset("a")
-        if trouble == "older":  # A worker of an earlier release writes the circuit without a limit.
-            sync, writer = workers[0].worker.sync, workers[0].worker.publisher.coordinator.writer
-            sync.run(lambda: writer.write({"a": Move(writer.view.circuit("a")._replace(limit={}))}))
         world.in_turn(workers, 400, gap=0.05, seconds=0.05)
         assert len(world.in_turn(workers, 50, gap=0.05, seconds=0.05)) == 50
 
