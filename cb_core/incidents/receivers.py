@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property
+from string import whitespace
 from typing import Any, NamedTuple
 
 from cb_core.errors import ConfigError
@@ -15,7 +16,9 @@ from cb_core.incidents.messages import Message
 
 # These log URLs, headers and replies.
 _LIBRARIES = ("apprise", "urllib3", "requests", "requests_oauthlib", "oauthlib")
-_BETWEEN_URLS = re.compile(r"[\s,]+(?=[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
+_SEPARATORS = whitespace + ",;|"
+_BETWEEN_URLS = re.compile(rf"[{_SEPARATORS}\s]+(?=[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
+_URL_AS_AN_OPTION = re.compile(r"=https?://", re.IGNORECASE)  # Such as an avatar's or a link's.
 _STATUS = re.compile(r"\berror[= ]+([1-5]\d\d)\b", re.IGNORECASE)
 _KEY_ROUNDS = 20_000
 
@@ -28,8 +31,15 @@ class Receiver:
         self._position = position
         scheme = re.match(r"([a-z][a-z0-9]{0,19})://", url, re.IGNORECASE)
         self.label = f"URL {position}" + (f" ({scheme[1].lower()})" if scheme else "")
+        # The second one would be sent to the first one's host.
+        self._has_two_urls = _URL_AS_AN_OPTION.sub("", url).count("://") > 1
 
     def check(self) -> None:
+        if self._has_two_urls:
+            raise ConfigError(
+                f"Invalid notify: URL number {self._position} has another URL inside it. "
+                "Put a comma between them, or give a list."
+            )
         try:
             # Loading Apprise's plugins gives one, which a test suite may turn into an error.
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -81,6 +91,8 @@ class Receiver:
     def _service(self) -> Any:
         from apprise import Apprise
 
+        if self._has_two_urls:
+            return None
         with _logs_withheld(), suppress(Exception):
             return Apprise.instantiate(self._url)
         return None
@@ -92,12 +104,16 @@ class Receivers(NamedTuple):
 
 
 def read_receivers(given: object, dashboard_url: str, sending: ContextVar[Any]) -> Receivers | None:
-    """Take a list of URLs, or one text with commas or spaces between them."""
+    """Take a list of URLs, or one text with commas, semicolons or spaces between them."""
     listed = [given] if isinstance(given, str) else given
     if not isinstance(listed, list | tuple) or not all(isinstance(x, str | None) for x in listed):
         raise ConfigError("Invalid notify: it must be a list of Apprise URLs, each as text.")
     # An empty one is what an environment variable that is not set gives.
-    urls = [url for text in listed for url in _BETWEEN_URLS.split((text or "").strip())]
+    urls = [
+        url
+        for text in listed
+        for url in _BETWEEN_URLS.split((text or "").strip().strip(_SEPARATORS))
+    ]
     unique = dict.fromkeys(filter(None, urls))
     receivers = [Receiver(url, urls.index(url) + 1, sending) for url in unique]
     return Receivers(receivers, dashboard_url) if receivers else None
