@@ -30,6 +30,7 @@ from cb_django.url_shapes import url_shapes
 
 def check_settings(**kwargs: Any) -> list[CheckMessage]:
     try:
+        conf.refuse_misnamed()
         arguments = conf.read()
     except ConfigError as error:
         return [_error(error, "E001")]

@@ -9,9 +9,10 @@ from django.db import connections
 from django.db.backends.base.creation import TEST_DATABASE_PREFIX
 
 from cb_core import ConfigError, StoreError
+from cb_core.config.misnamed import LIKE_OURS, misnamed
 from cb_core.dashboard.monitoring import read_token
 from cb_core.registry import UncheckedUrls
-from cb_core.registry.deferred import read_settings
+from cb_core.registry.deferred import SETTINGS, read_settings
 from cb_core.stores import Store, open_store
 from cb_core.util.text import nearest, quoted
 from cb_django.internals import under_test
@@ -19,6 +20,7 @@ from cb_django.store import OrmStore
 
 SETTING = "CIRCUIT_BREAKERS"
 _FEATURES = ("ROUTES", "OUTGOING", "MAIL", "REPLICAS")
+_EXTRA = ("DATABASE", "TEST_STORE", "MONITOR_TOKEN", *_FEATURES)
 FEATURE_KEYS = tuple(key.lower() for key in _FEATURES)
 STORE_KEYS = ("store", "park_store", "database", "test_store")
 
@@ -27,7 +29,15 @@ def read() -> dict[str, Any]:
     given = getattr(settings, SETTING, None)
     if not isinstance(given, Mapping | None):
         raise ConfigError(f"{SETTING} must be a dict, not {type(given).__name__}.")
-    return read_settings(given or {}, extra=("DATABASE", "TEST_STORE", "MONITOR_TOKEN", *_FEATURES))
+    return read_settings(given or {}, extra=_EXTRA)
+
+
+def refuse_misnamed() -> None:
+    """Raise `ConfigError` for a setting that is meant for us, under a name that is not read."""
+    names = [name for name in dir(settings) if name != SETTING and LIKE_OURS.fullmatch(name)]
+    others = {name: getattr(settings, name) for name in names}
+    for name, key in misnamed(others, (*SETTINGS, *_EXTRA), read()):
+        raise ConfigError(f"{name} is not read. Set {SETTING}[{key!r}] instead.")
 
 
 def database(arguments: Mapping[str, Any]) -> str | None:

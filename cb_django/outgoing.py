@@ -1,7 +1,11 @@
 """Keep the `OUTGOING` setting in force."""
 
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from django.apps import apps
 
 from cb_core import ConfigError, Registry
 from cb_core.registry.base import BaseRegistry
@@ -31,11 +35,22 @@ def declare(registry: Registry) -> None:
 def apply(breakers: BaseRegistry) -> None:
     _in_force.close()
     try:
+        if not apps.ready:
+            conf.refuse_misnamed()
         outgoing = read(breakers)
-    except ConfigError as error:  # Raising would keep the system check from reporting it.
-        log.error("Outgoing requests are not protected. %s", error)
+    except ConfigError as error:
+        # A server or a script runs no system checks, so it must not start. A management command
+        # goes on to report every mistake, as does a test that has overridden the settings.
+        if not (apps.ready or _is_management_command()):
+            raise
+        log.error("The breakers' settings are wrong, so OUTGOING protects nothing. %s", error)
         return
     if outgoing:
         from cb_core.clients.instrument import Instrumented
 
         _in_force.enter_context(Instrumented(outgoing))
+
+
+def _is_management_command() -> bool:
+    program = Path(sys.argv[0])
+    return program.stem in ("manage", "django-admin") or program.match("django/__main__.py")

@@ -1,8 +1,11 @@
 """`flask breakers`, which passes its arguments to the shared commands."""
 
 import click
+from flask import current_app
+from flask.cli import with_appcontext
 
-from cb_core import Registry, cli
+from cb_core import ConfigError, Registry, cli
+from cb_flask import config
 
 
 def command_for(registry: Registry) -> click.Command:
@@ -14,7 +17,12 @@ def command_for(registry: Registry) -> click.Command:
     )
     @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
     @click.pass_context
+    @with_appcontext
     def breakers(context: click.Context, arguments: tuple[str, ...]) -> None:
+        try:
+            config.refuse_late_changes(current_app)
+        except ConfigError as error:  # Or a switch could go to another store than was meant.
+            raise click.ClickException(str(error)) from None
         context.exit(cli.main(arguments, registry, prog="flask breakers"))
 
     return breakers

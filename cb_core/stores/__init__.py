@@ -24,6 +24,11 @@ def open_store(store: Any, clock: Clock | None = None, option: str = "store") ->
         return RedisStore(store)
     if separator and (scheme, rest) in (("memory", ""), ("sqlite", "/:memory:")):
         return MemoryStore(clock)
+    if scheme == "sqlite" and "?" in rest:
+        raise ConfigError(
+            f"Invalid {option}: a SQLite URL takes no options, so remove the ? and all after it. "
+            "If a file has that in its name, rename the file too."
+        )
     if scheme == "sqlite" and rest.startswith("/") and not rest.endswith("/"):
         from cb_core.stores.sqlite import SQLiteStore
 
