@@ -26,6 +26,8 @@ def failures(request: DashboardRequest) -> Reply:
 
 def report(request: DashboardRequest) -> Reply:
     names = [name for name in request.param("name").split(",") if name.strip()] or ["*"]
+    if request.param("name").casefold() == "all":  # As the box suggests.
+        names = ["*"]
     period, until = request.param("period") or "30d", request.param("until") or None
     form, problem = request.param("format").lower(), ""
     is_file = form in ("csv", "json")

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
 from warnings import warn
 
-from cb_core.control.statuses import Duration, Names, matching, read_patterns
+from cb_core.config.host_names import covers
+from cb_core.control.statuses import Duration, Names, read_patterns
 from cb_core.errors import ConfigError
 from cb_core.fleet.injection import Fault, Injection
 from cb_core.fleet.records import Mode
@@ -51,7 +52,8 @@ class _ForATest:
         # From copies, since another thread's call may add a name.
         known = {name for each in all_registries() for name in each._worker().states.copy()}
         for pattern in self._override.patterns:
-            if not matching([pattern], known) and (close := nearest(pattern, known, cutoff=0.8)):
+            is_used = any(covers(pattern, name) for name in known)
+            if not is_used and (close := nearest(pattern, known, cutoff=0.8)):
                 warn(
                     f"{type(self).__name__}({pattern!r}) held no breaker. Did you mean {close!r}?",
                     stacklevel=2,
