@@ -17,11 +17,11 @@ from cb_core.registry.deferred import DeferredRegistry, read_settings
 from cb_core.runtime.worker import Worker
 from cb_core.stores.sqlite import SQLiteStore
 from cb_core.util.process import under_pytest
-from cb_flask import checks, cli, dashboard, errors, routes, signals
+from cb_flask import checks, cli, config, dashboard, errors, routes, signals
+from cb_flask.config import EXTRA, PREFIX
 from cb_flask.dashboard import Authorize
 
 KEY = "circuit_breakers"
-PREFIX = "CIRCUIT_BREAKERS_"
 _PENDING_SETUP = "breakerboard.pending_setup"  # In the app's extensions, until its first request.
 
 
@@ -40,6 +40,7 @@ class CircuitBreakers(DeferredRegistry):
         registry = app.extensions.get(KEY)
         if registry is None:
             arguments = _settings(app)
+            config.watch(app)
             given, outgoing = arguments.pop("routes", None), arguments.pop("outgoing", None)
             app.extensions[dashboard.TOKEN_KEY] = read_token(arguments.pop("monitor_token", None))
             registry = Registry(**arguments)
@@ -112,7 +113,7 @@ def _settings(app: Flask) -> dict[str, Any]:
     if PREFIX[:-1] in app.config:
         raise ConfigError(f"Flask takes flat keys, such as {PREFIX}STORE, not one dict.")
     given = {key: value for key, value in app.config.items() if key.upper().startswith(PREFIX)}
-    arguments = read_settings(given, prefix=PREFIX, extra=("ROUTES", "OUTGOING", "MONITOR_TOKEN"))
+    arguments = read_settings(given, prefix=PREFIX, extra=EXTRA)
     if under_pytest():
         arguments.pop("notify", None)  # A test must wake nobody.
     if under_pytest() and app.instance_path == app.auto_find_instance_path():

@@ -10,6 +10,7 @@ from typing import Any
 from cb_core.circuit import policy
 from cb_core.cli import changes, incidents, recovery, rehearsals, tuning
 from cb_core.cli.invocation import Invocation, Write
+from cb_core.config.host_names import covers, without_port
 from cb_core.control import wording
 from cb_core.control.exports import as_csv, as_json
 from cb_core.control.operator import OperatorControl
@@ -135,7 +136,8 @@ def _change(cli: Invocation) -> None:
 
     known = {status.name: status for status in control.statuses()}
     given = [clean_name(name, pattern=True) for name in args.names]
-    unknown = [name for name in given if "*" not in name and name not in known]
+    used = {*known, *map(without_port, known)}
+    unknown = [name for name in given if "*" not in name and name not in used]
     # A switch may be set ahead of the first call, but there is nothing there to undo.
     if action in ("release", "reset", "untune", "remove"):
         cli.require_matches(unknown, known)
@@ -144,7 +146,7 @@ def _change(cli: Invocation) -> None:
         cli.err(f"Warning: no worker has used {name!r}, so it was added.{hint(name, known)}")
     patterns = [name for name in given if "*" in name]
     for pattern in patterns if action not in ("release", "untune", "remove") else ():
-        if not matching([pattern], names):
+        if not any(covers(pattern, name) for name in names):
             cli.err(f"Warning: no breaker matches {pattern!r} yet.{hint(pattern, known)}")
     if action in ("force_close", "release"):
         rules = control.cached_rules()

@@ -128,7 +128,7 @@ def _uncalled(control: OperatorControl) -> Iterator[Finding]:
     unused = f"nothing has called it in {_UNCALLED_DAYS} days"
     for name in worker.table._layers:
         # Before the first call, a pattern has had no chance to fit.
-        if not matching([name, f"{name}/*"], used) and (called or "*" not in name):
+        if not matching([name, f"{name}/*", f"{name}:*"], used) and (called or "*" not in name):
             why = f"It has settings, but no code here declares it, and {unused}."
             yield Finding("unused", name, why + (hint(name, used) or " Correct or remove it."))
     named = {

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from cb_core.circuit import policy
 from cb_core.circuit.outcomes import Matcher
+from cb_core.config.host_names import covers, refuse_url, without_port
 from cb_core.config.matchers import read_matcher
 from cb_core.errors import ConfigError
 from cb_core.util import values
-from cb_core.util.text import clean_name, matches, quoted
+from cb_core.util.text import clean_name, quoted
 
 _MATCHERS = ("failures", "ignore")
 CALL_SITE_OPTIONS = (
@@ -124,6 +125,7 @@ def read_layers(given: object) -> dict[str, Layer]:
     layers = {}
     for raw, options in given.items():
         name = clean_name(raw, pattern=True)
+        refuse_url(name)
         if name in layers:
             raise ConfigError(f"The settings of breaker {name!r} are given twice.")
         layers[name] = read_layer(options, f"the settings of breaker {name!r}")
@@ -136,10 +138,11 @@ def layer_for(layers: Mapping[str, Layer], name: str, parent: str | None = None)
     Its exact name beats a pattern, and a longer pattern a shorter one. `parent` is the name that
     `protect` was given with `key`, which counts as the pattern `parent/*`, but loses to that.
     """
-    ranks = {key: (len(key), 1) for key in reversed([*layers]) if "*" in key and matches(key, name)}
+    ranks = {key: (len(key), 1) for key in reversed([*layers]) if "*" in key and covers(key, name)}
     if parent and parent in layers:
         ranks[parent] = (len(f"{parent}/*"), 0)
-    found = [layers[key] for key in (*sorted(ranks, key=ranks.__getitem__), name) if key in layers]
+    keys = (*sorted(ranks, key=ranks.__getitem__), without_port(name), name)
+    found = [layers[key] for key in keys if key in layers]
     if len(found) <= 1:
         return found[0] if found else NO_LAYER
     return Layer(

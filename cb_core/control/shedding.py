@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from math import isfinite
 from typing import Any
 
+from cb_core.config.host_names import covers
 from cb_core.config.priorities import Priority
 from cb_core.control import wording
 from cb_core.control.statuses import Audit, ConflictError, Duration, Names, Statuses
+from cb_core.control.typed_terms import as_meant
 from cb_core.errors import ConfigError
 from cb_core.fleet import records
 from cb_core.fleet.records import RULE, SHEDDING, Mode
@@ -18,7 +20,7 @@ from cb_core.runtime.worker import Worker
 from cb_core.stores.base import StoreBusyError
 from cb_core.util import values
 from cb_core.util.logs import log
-from cb_core.util.text import matches, nearest, quoted
+from cb_core.util.text import nearest, quoted
 
 MOST_RULES = 50
 _LATER = "the rule covers any that does later."
@@ -85,6 +87,7 @@ class Shedding(Statuses):
 
     def _preview(self, terms: Mapping[str, Any]) -> Preview:
         """Say what a rule with these checked terms would hit, going by the last window's calls."""
+        terms = as_meant(terms, self)
         statuses, reports = self._survey("*")
         rule = StoredRule.read("", json.dumps({key: terms[key] for key in TERMS}), 0).rule
         now = self._find().now()
@@ -115,12 +118,12 @@ class Shedding(Statuses):
             + (f" Did you mean {close!r}?" if (close := nearest(pattern, names, 0.7)) else "")
             for kind, (patterns, names) in known.items()
             for pattern in patterns
-            if not any(matches(pattern, name) for name in names)
+            if not any(covers(pattern, name) for name in names)
             and (kind, pattern) != ("service", "*")
         ]
         if not hits and not warnings:
             warnings.append(f"No breaker fits all the terms now; {_LATER}")
-        fitting_names = [s.name for s in statuses if any(matches(p, s.name) for p in rule.breakers)]
+        fitting_names = [s.name for s in statuses if any(covers(p, s.name) for p in rule.breakers)]
         if spared := sorted(name for name in fitting_names if not rule.covers(name)):
             warnings.append(f"Only a rule that names them sheds {', '.join(spared)}.")
         refusable = sum(hit.calls_per_second for hit in hits if not hit.is_shadow)
@@ -130,6 +133,7 @@ class Shedding(Statuses):
         """A `duration` of `...` keeps the rule's end as it is."""
         worker, id = self._find(), str(id).strip().casefold()
         action, actor, reason = audit
+        terms = as_meant(terms, self)
         if duration is not ...:
             duration = values.read("duration", duration, values.duration_or_off)
         slow: list[str] | None = None

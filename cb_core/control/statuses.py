@@ -8,6 +8,7 @@ from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 from cb_core.calls.catalog import Catalog
+from cb_core.config.host_names import covers
 from cb_core.control.expiries import expiries
 from cb_core.errors import ConfigError, StoreError
 from cb_core.events import SettingsChanged
@@ -156,8 +157,8 @@ class Statuses:
 def is_about(entry: HistoryEntry, name: str) -> bool:
     patterns = entry.details.get("breakers")
     if entry.name == SHEDDING != name and isinstance(patterns, list):
-        return any(matches(str(pattern), name) for pattern in patterns)
-    return matches(entry.name, name)
+        return any(covers(str(pattern), name) for pattern in patterns)
+    return covers(entry.name, name)
 
 
 def read_patterns(names: Names) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
 from cb_core.config.declaration import REQUIRES_OPT_IN
+from cb_core.config.host_names import covers, may_be_a_host, refuse_url, without_port
 from cb_core.control.statuses import (
     Audit,
     ConflictError,
@@ -197,10 +198,15 @@ def _affected(worker: Worker, given: Sequence[str], action: str) -> list[str]:
     """Return the names and patterns whose settings a change writes."""
     view, named = worker.view, {each for each in given if "*" not in each}
     patterns = [each for each in given if "*" in each]
-    reports = by_name(worker, stored_reports(worker)) if patterns or action == "reset" else {}
-    known = known_names(worker, reports) if patterns else set()
+    is_wide = patterns or any(may_be_a_host(each) or "://" in each for each in named)
+    reports = by_name(worker, stored_reports(worker)) if is_wide or action == "reset" else {}
+    known = known_names(worker, reports) if is_wide else set()
+    for each in given:
+        if not any(covers(each, name) for name in known):
+            refuse_url(each)
+    named |= {name for name in known if without_port(name) in named}
     for pattern in patterns:
-        found = matching([pattern], known)
+        found = [name for name in known if covers(pattern, name)]
         if action in _SETTING or action in _UNDOING:
             found += matching([pattern], view.patterns)
             if found or action in _SETTING or view.patterns_for(pattern):
@@ -273,9 +279,8 @@ def _conflict(name: str, old: Settings, seen_at: float, action: str) -> str:
         return ""
     if old.removed:
         return f"someone has removed {name}"
-    # An earlier release writes no "switched".
-    moments = (old.stored.get(key) for key in ("switched", "since"))
-    is_switched = any(isinstance(moment, int | float) and moment > seen_at for moment in moments)
+    switched = old.stored.get("switched")
+    is_switched = isinstance(switched, int | float) and switched > seen_at
     if is_switched and action in ("remove", *_SWITCH_TO.values()):
         return f"{old.actor} has switched {name} to {old.mode.replace('_', ' ')}"
     return f"someone has changed the settings of {name}" if action == "remove" else ""

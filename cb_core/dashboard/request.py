@@ -99,7 +99,7 @@ class DashboardRequest(ABC):
     form: Fields
     actor: str
     may: Mapping[str, bool]  # view, change, add and delete.
-    zone: tzinfo = UTC
+    zone: tzinfo | None = UTC  # None is the system's.
     command: str  # How its operators reach the command line.
     has_shown_conflicts = False
 

@@ -8,6 +8,7 @@ from functools import partial, reduce
 from math import inf
 from typing import Any
 
+from cb_core.config.host_names import covers, without_port
 from cb_core.fleet import declarations, settings_merge
 from cb_core.fleet.declarations import ByService
 from cb_core.fleet.documents import DOCUMENT_KINDS, NO_DOCUMENT, Document
@@ -20,7 +21,7 @@ from cb_core.stores.base import Record, Store
 from cb_core.util.clock import Clock
 from cb_core.util.logs import log
 from cb_core.util.process import Locked
-from cb_core.util.text import clean_name, matches, quoted, scrub
+from cb_core.util.text import clean_name, quoted, scrub
 
 Key = tuple[str, str]  # A record's kind and name.
 Content = str | FleetCircuit | StoredRule | Document | None
@@ -82,7 +83,8 @@ class RecordCache:
 
     def patterns_for(self, name: str) -> list[str]:
         with self.locked():
-            return sorted(each for each in self.patterns if matches(each, name))
+            host = {without_port(name)} & self.settings.keys()
+            return sorted(each for each in (*self.patterns, *host) if covers(each, name))
 
     def circuit(self, name: str) -> FleetCircuit:
         """Return the fleet's circuit. One from before the operator's last reset is closed."""

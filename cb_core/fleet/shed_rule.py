@@ -6,6 +6,7 @@ from datetime import datetime
 from math import inf
 from typing import Any
 
+from cb_core.config.host_names import covers
 from cb_core.config.priorities import Priority, read_priority
 from cb_core.errors import ConfigError
 from cb_core.stores import json_fields
@@ -34,7 +35,7 @@ class Rule:
     ends_in: float | None  # Seconds, as of when it was read.
 
     def covers(self, name: str) -> bool:
-        fitting = [pattern for pattern in self.breakers if matches(pattern, name)]
+        fitting = [pattern for pattern in self.breakers if covers(pattern, name)]
         is_named = any(pattern.strip("*/") for pattern in fitting)
         return is_named or (bool(fitting) and not is_shed_only_by_name(name))
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from cb_core.circuit.policy import Policy, running_policy
 from cb_core.config import priorities
 from cb_core.config.declaration import NO_DECLARATION, Declaration, Layer, layer_for
+from cb_core.config.host_names import covers, may_be_a_host, without_port
 from cb_core.fleet import declarations
 from cb_core.fleet.coordinator import ANSWERED
 from cb_core.fleet.injection import Injection
@@ -19,7 +20,6 @@ from cb_core.history.recorder import Subject
 from cb_core.runtime.circuit_state import FAST_PATH_SECONDS
 from cb_core.runtime.context import WorkerContext
 from cb_core.runtime.state import BreakerState
-from cb_core.util.text import matches
 
 
 class Override(NamedTuple):
@@ -92,7 +92,7 @@ class StateTable:
     def _with_overrides(self, name: str) -> Settings:
         settings = self._view.settings_of(name)
         for patterns, mode, injection in chain(*self.overrides):
-            if not any(matches(pattern, name) for pattern in patterns):
+            if not any(covers(pattern, name) for pattern in patterns):
                 continue
             if mode:
                 settings = replace(
@@ -113,6 +113,9 @@ class StateTable:
     def on_change(self, kind: str, name: str) -> None:
         """Pass on a record that has changed in the store."""
         context = self._context
+        if kind == SETTINGS and may_be_a_host(name):
+            for port in [each for key, each in self._states.items() if without_port(key) == name]:
+                self._adopt(port)
         if kind == RULE:
             context.rules[:] = [
                 each

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import django
+from django.conf import settings
 from django.contrib import admin, messages
 from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
 from django.core.exceptions import PermissionDenied
@@ -38,7 +39,8 @@ class AdminRequest(DashboardRequest):
         self.query = {key: request.GET.get(key, "") for key in request.GET}
         self.form = request.POST
         self.actor = _name_of(request.user)
-        self.zone = timezone.get_current_timezone()
+        # Without TIME_ZONE, Django goes by the system's time and has no current zone.
+        self.zone = timezone.get_current_timezone() if settings.TIME_ZONE else None
         self.may = {
             "view": model_admin.has_view_or_change_permission(request),
             "change": model_admin.has_change_permission(request),
