@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from cb_core.circuit.descriptions import without_text
 from cb_core.stores import json_fields
 
 STARTED, ENDED, SWITCHED = "started", "ended", "switched"
@@ -25,6 +26,9 @@ class Notice(NamedTuple):
         if not isinstance(fields, dict):
             raise ValueError("a notice is of the wrong type")
         texts: dict[str, Any] = {key: json_fields.text(fields, key) for key in _NOTICE_TEXTS}
+        if texts["kind"] == STARTED:  # One that waited through an upgrade has the error's text.
+            news, label, error = texts["text"].partition(" Last error: ")
+            texts["text"] = news + label + without_text(error)
         injected = json_fields.get(fields, "injected", bool, False)
         return cls(**texts, injected=injected, queued=json_fields.number(fields, "queued", 0))
 

@@ -3,15 +3,17 @@
 import hashlib
 import json
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from unittest import mock
 
+import flask
 import pytest
 from django.core import mail
 
 import cb_django.mail
 from cb_core import ComponentUnavailableError, Policy, Replayed, idempotency_key, park
 from cb_core.control.operator import OperatorControl
+from cb_flask import CircuitBreakers
 from tests.compat.clocks import MADE_AT, set_clocks
 from tests.compat.make_sample import ENCLOSED, PARTS, PERSONAL, RECEIVER, SAMPLES, Fleet, receiver
 from tests.support.calls import eventually, fail, rejection, succeed
@@ -287,6 +289,8 @@ def outbox(breakers, fleet):
     with receiver(is_up=True) as messages, fleet.worker(notify=RECEIVER) as sender:
         sender.control.force_open("later")
         eventually(lambda: any("news" in text for text in messages))
+    assert "Last error: ConnectionError" in "".join(messages)
+    assert "no mailbox" not in "".join(messages)
 
 
 @check
@@ -377,6 +381,22 @@ def test_an_ended_incident_is_read_from_the_archive(fleet_at, start):
     first.close()  # It prunes the incident's record.
     (ended,) = start(fleet).control.incidents("geo")
     assert (ended.outcome, ended.cause, ended.failed) == ("recovered", "2 failures in a row", 2)
+
+
+@pytest.mark.parametrize("sample", ["release-047c0e4"], indirect=True)
+def test_old_error_texts_are_only_for_those_who_may_see_arguments(fleet_at, start):
+    fleet, app = fleet_at(AGE), flask.Flask("shop")
+    app.config.update({f"CIRCUIT_BREAKERS_{k}": v for k, v in fleet._settings().items()})
+    app.secret_key = "for tests only"
+    with closing(CircuitBreakers(app)) as breakers:
+        app.register_blueprint(breakers.dashboard(lambda may: may in flask.request.args["may"]))
+        for page in ("crm/change/", "crm/history/", "failures/", "incidents/"):
+            shown = [
+                "no mailbox" in app.test_client().get(f"/breakers/{page}?may={may}").text
+                for may in ("view,arguments", "view,change")
+            ]
+            assert shown == [True, False], page
+    assert rejection(start(fleet).get("crm")).last_error == "ConnectionError"
 
 
 def test_every_part_is_in_a_sample_and_has_a_check():
