@@ -44,6 +44,10 @@ class _Connected(Exception):
     """Keeps a connection from counting as a success. Only a message that is taken is one."""
 
 
+class _NotSentError(Exception):
+    """The backend raised nothing for a replayed message, but did not count it as sent."""
+
+
 class Options(NamedTuple):
     backend: Any
     breaker: str
@@ -212,10 +216,14 @@ def _send(message: Any, mailer: str | None = None) -> Any:
     try:
         rebuilt = stored_mail.read(message)
         if isinstance(backend, ProtectedEmailBackend):
-            return backend._transmit(rebuilt)
-        return backend.send_messages([rebuilt])
+            sent = backend._transmit(rebuilt)
+        else:
+            sent = backend.send_messages([rebuilt])
     finally:
         backend.close()
+    if sent == 0:
+        raise _NotSentError
+    return sent
 
 
 def _is_no_outage(error: Exception) -> bool:

@@ -1,5 +1,6 @@
 """A mail message as the arguments of a parked call."""
 
+import sys
 from collections.abc import Mapping
 from email import message_from_bytes, policy
 from email.message import Message, MIMEPart
@@ -9,37 +10,38 @@ from typing import Any
 from django.core.mail import EmailMessage, EmailMultiAlternatives
 from django.utils.functional import Promise
 
-_ARGUMENTS = ("subject", "body", "from_email", "to", "cc", "bcc", "reply_to")
-_ATTRIBUTES = (
-    *("extra_headers", "content_subtype", "mixed_subtype", "alternative_subtype", "encoding"),
-    # django-anymail's.
-    *("envelope_sender", "esp_extra", "metadata", "send_at", "tags", "template_id"),
-    *("merge_data", "merge_global_data", "merge_headers", "merge_metadata"),
-    *("track_clicks", "track_opens"),
-)
+_PARTS = ("alternatives", "attachments")
+# How it is sent and what came of that, which are no part of the message.
+_LEFT_OUT = ("connection", "_connection", "anymail_status")
 
 
 def write(message: EmailMessage) -> dict[str, Any]:
-    """Raise `ValueError` if a copy that is made from the result would differ."""
+    """Raise `ValueError` if a copy that is made from the result would differ.
+
+    Every attribute is kept, since a backend or a signal's receiver may read any of them.
+    """
+    names = set(vars(message))
     for kind in type(message).__mro__:
-        builds = any(
-            n in ("message", "recipients") or n.startswith(("_create_", "_add_"))
-            for n in vars(kind)
-        )
-        if builds and not kind.__module__.startswith("django."):
-            raise ValueError(f"{kind.__name__} builds its messages in a way of its own")
-    fields = {name: getattr(message, name, None) for name in (*_ARGUMENTS, *_ATTRIBUTES)}
-    is_set = {name: value for name, value in fields.items() if _is_set(message, name, value)}
-    is_set["alternatives"] = [list(each) for each in getattr(message, "alternatives", ())]
-    is_set["attachments"] = [_write_attachment(each) for each in message.attachments]
-    stored: dict[str, Any] = _plain(is_set)
-    return stored
+        if not kind.__module__.startswith("django."):
+            names.update(_class_attributes(kind))
+    alternatives = [list(each) for each in getattr(message, "alternatives", ())]
+    if alternatives and not isinstance(message, EmailMultiAlternatives):
+        raise ValueError("it has alternatives, but is no EmailMultiAlternatives")
+    # Anymail marks an option that was not given. None is different: it overrides a default.
+    unset = getattr(sys.modules.get("anymail.utils"), "UNSET", object())
+    try:
+        fields = {name: getattr(message, name) for name in names.difference(_PARTS, _LEFT_OUT)}
+        fields = {name: _plain(value) for name, value in fields.items() if value is not unset}
+    except Exception as error:  # A property that raises, or a value that holds itself.
+        raise ValueError(f"reading its attributes raised {type(error).__name__}") from None
+    attachments = [_write_attachment(each) for each in message.attachments]
+    return {**fields, "alternatives": _plain(alternatives), "attachments": _plain(attachments)}
 
 
 def read(stored: Mapping[str, Any]) -> EmailMessage:
-    message = EmailMultiAlternatives(**{key: stored[key] for key in _ARGUMENTS if key in stored})
-    for name in stored.keys() & set(_ATTRIBUTES):
-        setattr(message, name, stored[name])
+    message = EmailMultiAlternatives()
+    # Not as arguments, where Django would replace a sender of None with its default one.
+    vars(message).update({name: value for name, value in stored.items() if name not in _PARTS})
     for content, mimetype in stored["alternatives"]:
         message.attach_alternative(content, mimetype)
     for each in stored["attachments"]:
@@ -47,10 +49,16 @@ def read(stored: Mapping[str, Any]) -> EmailMessage:
     return message
 
 
-def _is_set(message: EmailMessage, name: str, value: object) -> bool:
-    """Leave out Django's defaults, and the marker that anymail has for an option not given."""
-    is_default = value is getattr(EmailMultiAlternatives, name, None)
-    return not is_default and type(value) is not object
+def _class_attributes(kind: type) -> list[str]:
+    """Return the names of a subclass's constants and properties."""
+    own = vars(kind)
+    if any(n in ("message", "recipients") or n.startswith(("_create_", "_add_")) for n in own):
+        raise ValueError(f"{kind.__name__} builds its messages in a way of its own")
+    return [
+        name
+        for name, value in own.items()
+        if not (name.startswith("_") or callable(value) or isinstance(value, classmethod))
+    ]
 
 
 def _plain(value: Any) -> Any:
@@ -58,7 +66,7 @@ def _plain(value: Any) -> Any:
         return str(value)
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
 
 
 def _write_attachment(attachment: Any) -> Any:
