@@ -29,6 +29,10 @@ class NoAppError(ConfigError, RuntimeError):
     """It is a `RuntimeError` too, as Flask's own error outside an app context is."""
 
 
+class _InstanceFile(SQLiteStore):
+    durable = False  # In a container, each deploy begins with an empty instance folder.
+
+
 class CircuitBreakers(DeferredRegistry):
     def __init__(self, app: Flask | None = None) -> None:
         super().__init__()
@@ -44,6 +48,7 @@ class CircuitBreakers(DeferredRegistry):
             given, outgoing = arguments.pop("routes", None), arguments.pop("outgoing", None)
             app.extensions[dashboard.TOKEN_KEY] = read_token(arguments.pop("monitor_token", None))
             registry = Registry(**arguments)
+            registry._park_store_line = f'app.config["{PREFIX}PARK_STORE"] = "{{}}"'
             protected = Routes(registry, given or None)
             if outgoing is not None:
                 _instrument(app, registry, outgoing)
@@ -116,14 +121,15 @@ def _settings(app: Flask) -> dict[str, Any]:
     arguments = read_settings(given, prefix=PREFIX, extra=EXTRA)
     if under_pytest():
         arguments.pop("notify", None)  # A test must wake nobody.
+    if "store" in arguments:
+        return arguments
     if under_pytest() and app.instance_path == app.auto_find_instance_path():
-        arguments.setdefault("store", "memory://")  # That folder is the development server's.
-    if "store" not in arguments:
-        folder = Path(app.instance_path)
-        with suppress(OSError):  # Calls work without it, and the store logs why it cannot be read.
-            folder.mkdir(parents=True, exist_ok=True)
-        arguments["store"] = SQLiteStore(folder / "breakers.db")
-    return arguments
+        # That folder is the development server's.
+        return {"store": "memory://", "park_store": "memory://", **arguments}
+    folder = Path(app.instance_path)
+    with suppress(OSError):  # Calls work without it, and the store logs why it cannot be read.
+        folder.mkdir(parents=True, exist_ok=True)
+    return {**arguments, "store": _InstanceFile(folder / "breakers.db")}
 
 
 def _context_maker(app: Flask) -> Callable[[], AbstractContextManager[object]]:

@@ -7,10 +7,12 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from cb_core.calls.site import CallSite
 from cb_core.config.declaration import Declaration, read_layer, read_layers
 from cb_core.config.mistyped import mistyped_settings
 from cb_core.errors import ConfigError
 from cb_core.registry.base import BaseRegistry, all_base_registries, configuring
+from cb_core.runtime.options import CallOptions
 from cb_core.runtime.worker import Worker
 from cb_core.stores import Store, open_store
 from cb_core.stores.base import Record
@@ -41,6 +43,7 @@ class Registry(BaseRegistry):
     # For users' tests. Of several apps, a call outside any context means the most recent.
     _recency = inf
     _was_closed = False
+    _park_store_line = 'park_store="{}"'  # How the user sets it. A framework has its own way.
 
     def __init__(
         self,
@@ -105,7 +108,9 @@ class Registry(BaseRegistry):
             store = open_store(wanted, clock)
         return Worker(
             store,
-            store if parking is None else open_store(parking, clock, "park_store"),
+            store
+            if parking is None or parking == wanted
+            else open_store(parking, clock, "park_store"),
             clock,
             self._listeners,
             service=clean_note("service", given["service"]) or "default",
@@ -142,6 +147,23 @@ class Registry(BaseRegistry):
 
     def _is_fixed(self, worker: Worker) -> bool:
         return worker is self._own
+
+    def _site(self, name: str, options: CallOptions, declaration: Declaration) -> CallSite:
+        if options.park:
+            self._prepare_to_park(name)
+        return super()._site(name, options, declaration)
+
+    def _prepare_to_park(self, name: str) -> None:
+        """Raise `ConfigError` if calls would be parked, by default, where they can be lost."""
+        store = self._own.store
+        if self._arguments["park_store"] is None and not store.durable:
+            line = self._park_store_line.format("sqlite:////var/lib/myapp/parked.db")
+            raise ConfigError(
+                f"Breaker {name!r} parks calls, but {store} could lose them in a restart or a "
+                f"deploy. Say where to keep them, as in {line}. To accept this store, or to "
+                f"replay calls that it already holds, set it to {store.url_for_messages}."
+            )
+        self._own.park_locations.expect_calls()
 
     def _declare(self, name: str, declaration: Declaration) -> None:
         self._own.table.declare(name, declaration)

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import ref
 
+from cb_core.calls.site import CallSite
 from cb_core.config.declaration import NO_DECLARATION, Declaration
 from cb_core.registry import Registry
 from cb_core.registry.base import BaseRegistry, configuring
+from cb_core.runtime.options import CallOptions
 from cb_core.runtime.worker import Worker
 from cb_core.util import values
 
@@ -57,6 +59,8 @@ class DeferredRegistry(BaseRegistry):
 
     def _attach(self, registry: Registry) -> None:
         with configuring():
+            for function in self._catalog.functions.values():
+                registry._prepare_to_park(function.breaker_name)
             for name, declaration in self._declarations.items():
                 registry._declare(name, declaration)
             registry._catalog.include(self._catalog)
@@ -79,6 +83,12 @@ class DeferredRegistry(BaseRegistry):
     def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
         for registry in self._registries:
             registry._warn_of_mistyped_settings(name)
+
+    def _site(self, name: str, options: CallOptions, declaration: Declaration) -> CallSite:
+        if options.park:
+            for registry in self._registries:
+                registry._prepare_to_park(name)
+        return super()._site(name, options, declaration)
 
     def _declare(self, name: str, declaration: Declaration) -> None:
         self._declarations.get(name, NO_DECLARATION).merged(declaration, name)  # It may raise.

@@ -80,6 +80,7 @@ class Report(NamedTuple):
 
 COMPONENTS = "components"  # The partition with a page for each worker that supervises any.
 PARKING = "parking"  # And one with a page for each place in which a service parks calls.
+REPLAYERS = "replayers"  # And one with a page for each backlog that a replayer attends to.
 
 
 class Page(NamedTuple):
@@ -96,6 +97,7 @@ class Store(ABC):
 
     shared = True  # False: no other process sees it, so there is no fleet.
     blocking = True  # False: it does no I/O, so it needs no sync thread.
+    durable = True  # False: it can lose data, so calls are parked in it only if the user says so.
 
     @property
     def identity(self) -> str:
@@ -106,6 +108,11 @@ class Store(ABC):
     def address(self) -> str | None:
         """Text that no other store has, without secrets. None if that cannot be promised."""
         return None
+
+    @property
+    def url_for_messages(self) -> str:
+        """Its URL, or words that stand for one that may have a password."""
+        return "the same value as the store"
 
     @abstractmethod
     def changes(self, since: Revision) -> Changes:
@@ -164,6 +171,14 @@ class Store(ABC):
     def parking(self) -> ParkStore:
         """Return the parked calls that are kept in the same place."""
         raise StoreError("it cannot hold parked calls")
+
+    def parking_refusal(self) -> str | None:
+        """Ask the server whether it is set up to drop parked calls, and if so say how."""
+        return None
+
+    def parking_risks(self) -> Sequence[str]:
+        """Say how the parked calls that it accepts could be lost or read, and what to change."""
+        return []
 
     def caveat(self) -> str | None:
         """Return a warning, if the store reaches fewer workers than its user may think."""

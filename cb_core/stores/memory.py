@@ -11,7 +11,7 @@ from cb_core.util.process import per_process_lock
 
 
 class MemoryStore(Store):
-    shared = blocking = False
+    shared = blocking = durable = False
 
     def __init__(self, clock: Clock | None = None) -> None:
         self._clock = clock or SystemClock()
@@ -26,8 +26,18 @@ class MemoryStore(Store):
     def __str__(self) -> str:
         return "the memory store"
 
+    @property
+    def url_for_messages(self) -> str:
+        return "memory://"
+
     def parking(self) -> ParkStore:
         return self._parking
+
+    def parking_risks(self) -> Sequence[str]:
+        return [
+            "Parked calls are kept in memory, and are lost when their process ends. "
+            "Set park_store to a database, file or Redis."
+        ]
 
     def changes(self, since: Revision) -> Changes:
         with self.locked():

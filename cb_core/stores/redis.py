@@ -2,8 +2,8 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from cb_core.errors import ConfigError
 from cb_core.stores import base
 from cb_core.stores.base import Changes, JournalEntry, Keys, Page, Record, Report, Revision, Store
-from cb_core.stores.parking import ParkStore
 from cb_core.stores.redis_connection import RedisConnection
 from cb_core.stores.redis_parking import RedisParking, as_text
 from cb_core.stores.redis_scripts import KEYS, SCRIPTS
+from cb_core.stores.redis_sentinel import SentinelConnection, Sentinels
 from cb_core.stores.redis_url import RedisUrl
 from cb_core.util.process import PerProcess
 from cb_core.util.text import quoted
@@ -33,8 +33,11 @@ _READS = {"changes", "select", "reports", "journal", "pages"}
 class RedisStore(Store):
     """Takes a URL, or a redis-py or valkey-py client such as a Sentinel's master or a cluster's.
 
-    A ready client keeps its own timeouts and retries, and is never closed.
+    A ready client keeps its own timeouts and retries, and is never closed. Of a Sentinel's, only
+    the settings are used.
     """
+
+    durable = False  # A stock Redis saves only now and then, and is often someone's cache.
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class RedisStore(Store):
         *,
         prefix: str | None = None,
     ) -> None:
+        connection: Callable[..., RedisConnection]
         if isinstance(server, str):
             url = RedisUrl(server)
             if prefix is not None and url.prefix is not None:
@@ -54,7 +58,12 @@ class RedisStore(Store):
         else:
             self._where = ""
             library = _library_of(server)
-            connection = partial(RedisConnection, library, lambda: server, is_ours=False)
+            pool = getattr(server, "connection_pool", None)
+            if isinstance(pool, library.SentinelConnectionPool):
+                sentinels = PerProcess(partial(Sentinels, library, pool))
+                connection = partial(SentinelConnection, library, pool, sentinels)
+            else:
+                connection = partial(RedisConnection, library, lambda: server, is_ours=False)
             self._server = _server_of(server)
         prefix = PREFIX if prefix is None else prefix
         if not isinstance(prefix, str) or not re.fullmatch(r"[\w.:/-]{1,100}", prefix.strip()):
@@ -82,12 +91,17 @@ class RedisStore(Store):
     def _run(self, script: str, partitions: Keys = (), /, **given: object) -> list[str]:
         keys = [*self._keys, *(f"{self._tag}:pages:{partition}" for partition in partitions)]
         reply = self._client.get().run(SCRIPTS[script], keys, given, only_reads=script in _READS)
-        found, *rest = map(as_text, reply)
-        base.check_format(int(found))
-        return rest
+        return _checked(reply)
 
-    def parking(self) -> ParkStore:
+    def parking(self) -> RedisParking:
         return RedisParking(self._parking_client.get, self._tag, str(self))
+
+    def parking_refusal(self) -> str | None:
+        with closing(self._parking_client.get()):  # This process may never park a call.
+            return self.parking().refusal()
+
+    def parking_risks(self) -> Sequence[str]:
+        return self.parking().risks()
 
     def close(self) -> None:
         for client in (self._client.peek(), self._parking_client.peek()):
@@ -111,8 +125,18 @@ class RedisStore(Store):
             for record in records
         ]
         audit, mark = any(entry.audit for entry in entries), base.new_mark()
-        reply = self._run("write", records=rows, entries=_rows(entries), audit=audit, mark=mark)
+        given = {"records": rows, "entries": _rows(entries), "audit": audit, "mark": mark}
+        reply = self._write_for_an_operator(given) if audit else self._run("write", **given)
         return Revision(reply[0], int(reply[1])) if reply else None
+
+    def _write_for_an_operator(self, given: dict[str, Any]) -> list[str]:
+        """Workers write their own records again if a failover loses them. A command cannot."""
+        replies = self._client.get().run_durably(SCRIPTS["write"], self._keys, given)
+        first, last = _checked(replies[0]), _checked(replies[-1])
+        # A new primary that had received the write takes its repeat for a conflict.
+        if first and not last and given["mark"] in self.select([], []).revision.marks:
+            return first
+        return last
 
     def publish(self, reports: Sequence[Report], entries: Sequence[JournalEntry]) -> None:
         rows = [(f"{r.name}\n{r.worker}", repr(r.expires), r.data) for r in reports]
@@ -181,6 +205,12 @@ def _library_of(client: object) -> ModuleType:
         "Invalid store: expected a Redis URL or a client that is not async, "
         f"not {type(client).__module__}.{type(client).__name__}."
     )
+
+
+def _checked(reply: Sequence[str | bytes]) -> list[str]:
+    found, *rest = map(as_text, reply)
+    base.check_format(int(found))
+    return rest
 
 
 def _changes(reply: Sequence[str]) -> Changes:

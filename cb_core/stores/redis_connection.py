@@ -33,7 +33,7 @@ return result"""
 # By text, since inside a script these errors have no code of their own on every version.
 _IS_A_REPLICA = re.compile(r"against a read only|Link with \w+ is down|master is now a slave")
 _LACKS_PERMISSION = re.compile(r"no permissions|user executing the script|ACL failure", re.I)
-_COMMANDS = "+@read +@write +@connection -@dangerous +evalsha +script|load +time"
+_COMMANDS = "+@read +@write +@connection -@dangerous +evalsha +script|load +time +info"
 
 
 @dataclass(eq=False, repr=False)
@@ -58,18 +58,32 @@ class RedisConnection:
 
     def run(self, lua: str, keys: Sequence[str], given: object, *, only_reads: bool = False) -> Any:
         """Run a script with `given` as its JSON argument, and retry where that is safe."""
+        return self._run(lua, keys, given, lambda script, client: script(client), only_reads)
+
+    def run_durably(self, lua: str, keys: Sequence[str], given: object) -> list[Any]:
+        """Run a write that must not be lost. Return the reply of each primary that it ran on."""
+        return [self.run(lua, keys, given)]
+
+    def _run(
+        self,
+        lua: str,
+        keys: Sequence[str],
+        given: object,
+        send: Callable[[Callable[[Any], Any], Any], Any],  # Takes the script and a client.
+        only_reads: bool = False,
+    ) -> Any:
         if lua not in self._scripts:
             self._scripts[lua] = self._current_client().register_script(_REFUSED_BY_A_REPLICA % lua)
         script, argument = self._scripts[lua], json.dumps(given)
         try:
-            return self._attempt(partial(script, keys, [argument, "primary"]))
+            return self._attempt(partial(send, partial(script, keys, [argument, "primary"])))
         except self.library.RedisError as error:
             was_cut = self.is_ours and isinstance(error, self.library.ConnectionError)
             # A replica wrote nothing. After any other fault, a write may have landed.
             if not (_IS_A_REPLICA.search(str(error)) or (was_cut and only_reads)):
                 raise
         # If the address itself leads to a replica, what it has is better than nothing.
-        return self._attempt(partial(script, keys, [argument, "any"]))
+        return self._attempt(partial(send, partial(script, keys, [argument, "any"])))
 
     def close(self) -> None:
         """Close our own connections. One that is in use is closed when its command ends."""

@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable, Sequence
 
+from cb_core.errors import StoreError
 from cb_core.stores.parking import ParkStore, QueueStats, Row, UnknownResultError
 from cb_core.stores.redis_connection import RedisConnection
 from cb_core.util.text import type_and_text
@@ -35,6 +36,16 @@ local function unindex(id, head)
   redis.call('ZREM', parked_ages, queue .. at .. id)
 end
 
+-- A field of INFO, or '' if the server or its ACL does not tell.
+local function info(section, field)
+  local text = redis.pcall('INFO', section)
+  return type(text) == 'string' and text:match(field .. ':([%w-]+)') or ''
+end
+
+local function evicting_policy()
+  return info('memory', 'maxmemory_policy'):match('^allkeys.*')
+end
+
 local function put_row(id)
   local head = redis.call('HGET', parked, id)
   if head then out[#out + 1] = {{id, head, redis.call('HGET', parked_calls, id) or ''}} end
@@ -44,6 +55,8 @@ _BODIES = {
     "add": """
 local id, head, call = unpack(given)
 if redis.call('HEXISTS', parked, id) == 1 then return out end  -- The client has sent it again.
+local policy = evicting_policy()
+if policy then return {{policy}} end
 redis.call('HSET', parked_calls, id, call)
 redis.call('HSET', parked, id, head)
 index(id, head)
@@ -90,6 +103,14 @@ for _, id in ipairs(given) do
   end
 end
 """,
+    "evicting_policy": "out[1] = {evicting_policy() or ''}\n",
+    "risks": """
+local others = ''
+for _, key in ipairs(redis.call('SCAN', 0, 'COUNT', 1000)[2]) do
+  if not key:match('^{.-}:') then others = 'yes' end
+end
+out[1] = {info('persistence', 'aof_enabled'), others}
+""",
     "now": "out[1] = redis.call('TIME')\n",
 }
 _SCRIPTS = {name: f"{_COMMON}{body}return out" for name, body in _BODIES.items()}
@@ -105,16 +126,45 @@ class RedisParking(ParkStore):
         return self._label
 
     def _run(self, script: str, *given: object) -> list[list[str]]:
-        reply = self._client().run(_SCRIPTS[script], self._keys, given)
-        return [list(map(as_text, row)) for row in reply]
+        return _texts(self._client().run(_SCRIPTS[script], self._keys, given))
+
+    def _write(self, script: str, *given: object) -> list[list[list[str]]]:
+        """Return the reply of each primary that it ran on. The last is from the present one."""
+        return list(map(_texts, self._client().run_durably(_SCRIPTS[script], self._keys, given)))
+
+    def refusal(self) -> str | None:
+        ((policy,),) = self._run("evicting_policy")
+        return _why_refused(policy) if policy else None
+
+    def risks(self) -> list[str]:
+        ((has_append_only_file, has_other_keys),) = self._run("risks")
+        risks = []
+        if not has_append_only_file:
+            risks.append(
+                f"Cannot tell whether {self} would evict parked calls or lose them in a crash, "
+                "since it refuses INFO. Give its ACL user `+info`."
+            )
+        elif has_append_only_file == "0":
+            risks.append(
+                f"A crash of {self} would lose the calls that were parked since its last "
+                "snapshot. Set `appendonly yes` and `appendfsync always`."
+            )
+        if has_other_keys:
+            risks.append(
+                f"Parked calls share a database of {self} with other keys, so a flush, such as "
+                "Django's cache.clear(), would delete them. Give them a database of their own."
+            )
+        return risks
 
     def add(self, row: Row) -> None:
         try:
-            self._run("add", row.id, _head(row), row.call)
+            refused = self._write("add", row.id, _head(row), row.call)[-1]
         except Exception as error:
             if not _may_have_landed(error):
                 raise
             raise UnknownResultError(type_and_text(error).rstrip(".")) from None
+        if refused:
+            raise StoreError(_why_refused(policy=refused[0][0]))
 
     def count(self, name: str) -> int:
         return int(self._run("count", f"[{name}\n", f"({name}\v")[0][0])
@@ -133,14 +183,22 @@ class RedisParking(ParkStore):
         return next((_row(*found) for found in self._run("get", id)), None)
 
     def replace(self, rows: Sequence[Row]) -> int:
-        return len(self._run("replace", *((r.id, _head(r), str(r.version - 1)) for r in rows)))
+        changes = [(row.id, _head(row), str(row.version - 1)) for row in rows]
+        return len(self._write("replace", *changes)[-1])
 
     def delete(self, ids: Sequence[str]) -> int:
-        return len(self._run("delete", *ids))
+        return len({id for reply in self._write("delete", *ids) for (id,) in reply})
 
     def now(self) -> float:
         ((seconds, microseconds),) = self._run("now")
         return int(seconds) + int(microseconds) / 1e6
+
+
+def _why_refused(policy: str) -> str:
+    return (
+        f"its maxmemory-policy is {policy}, which would evict parked calls; set it to noeviction, "
+        "or set park_store to another store"
+    )
 
 
 def _may_have_landed(error: Exception) -> bool:
@@ -149,6 +207,10 @@ def _may_have_landed(error: Exception) -> bool:
     kinds = {kind.__name__ for kind in type(error).__mro__}
     is_unreached = isinstance(error.__context__, _UNREACHED)
     return bool(kinds & _CLIENT_ERRORS) and not (kinds & _REFUSALS or is_unreached)
+
+
+def _texts(reply: Sequence[Sequence[str | bytes]]) -> list[list[str]]:
+    return [list(map(as_text, row)) for row in reply]
 
 
 def as_text(item: str | bytes) -> str:

@@ -50,11 +50,15 @@ class RedisUrl:
 
     def connect(self) -> Any:
         """Return a new client, which connects when it is first used."""
-        # No retries: a write that timed out may have landed, and the sync knows how to find out.
-        never = self.library.retry.Retry(self.library.backoff.NoBackoff(), 0)
+        never = no_retries(self.library)
         return self.library.from_url(
             self._url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT, retry=never
         )
+
+
+def no_retries(library: ModuleType) -> Any:
+    """A write that timed out may have landed, and the sync knows how to find out."""
+    return library.retry.Retry(library.backoff.NoBackoff(), 0)
 
 
 def _split(url: str) -> tuple[SplitResult, dict[str, str]]:

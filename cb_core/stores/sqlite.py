@@ -3,6 +3,7 @@
 import json
 import os
 import sqlite3
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from cb_core.stores import base
 from cb_core.stores.base import Changes, JournalEntry, Keys, Page, Record, Report, Revision, Store
 from cb_core.stores.parking import ParkStore
-from cb_core.stores.sqlite_file import has_table, sqlite_caveat, transaction
+from cb_core.stores.sqlite_file import has_table, hide_from_other_users, sqlite_caveat, transaction
 from cb_core.stores.sqlite_parking import SQLiteParking
 from cb_core.util.clock import Clock, SystemClock
 
@@ -48,11 +49,24 @@ class SQLiteStore(Store):
     def address(self) -> str:
         return str(self._path)
 
+    @property
+    def url_for_messages(self) -> str:
+        return f"sqlite:///{self._path}"
+
     def exists(self) -> bool:
         return self._path.exists()
 
     def parking(self) -> ParkStore:
+        hide_from_other_users(self._path)
         return SQLiteParking(self._path, self._clock)
+
+    def parking_risks(self) -> Sequence[str]:
+        if not (self.exists() and self._path.stat().st_mode & stat.S_IROTH):
+            return []
+        return [
+            f"Every user of this host can read the arguments of the calls parked in {self}. "
+            "Put its workers in one group, and give the file the mode 660."
+        ]
 
     def caveat(self) -> str | None:
         return sqlite_caveat()

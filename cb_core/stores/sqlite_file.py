@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import stat
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -50,13 +51,30 @@ def sqlite_caveat() -> str | None:
 
 @contextmanager
 def transaction(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
-    # No busy wait, which would freeze every greenlet under gevent: the caller tries again.
     # No lasting connection, which a forked child would inherit.
-    with using_sqlite(), closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as db:
+    with using_sqlite(), closing(_connect(path)) as db:
         db.text_factory = lambda raw: raw.decode(errors="replace")
         db.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
         yield db
         db.execute("COMMIT")
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    # SQLite would let every user read a new file. An existing one is not opened here, since
+    # closing it would drop this process's locks on it.
+    with suppress(OSError):  # SQLite reports a missing folder itself.
+        if not path.exists():
+            path.resolve().touch(0o600, exist_ok=False)
+    # No busy wait, which would freeze every greenlet under gevent: the caller tries again.
+    return sqlite3.connect(path, timeout=0, isolation_level=None)
+
+
+def hide_from_other_users(path: Path) -> None:
+    """Users who may read the file but not write it cannot be its workers, so they lose nothing."""
+    with suppress(OSError):  # It is not made yet, or is another user's.
+        mode = stat.S_IMODE(path.stat().st_mode)
+        if mode & stat.S_IROTH and not mode & stat.S_IWOTH:
+            path.chmod(mode & ~stat.S_IRWXO)
 
 
 def has_table(db: sqlite3.Connection, name: str) -> bool:
