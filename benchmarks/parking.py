@@ -26,7 +26,8 @@ MOST_COST, MOST_SCALING, MOST_GROWTH = 2.0, 12.0, 2.0  # The last in MB.
 
 def mailer(address: Address) -> tuple[Registry, Callable[[int], object]]:
     logging.disable(logging.WARNING)
-    breakers = Registry(connect(address), max_store_wait=5)
+    store = connect(address)
+    breakers = Registry(store, park_store=store, max_store_wait=5)
 
     @breakers.protect("mail", fallback=park(max_backlog=LARGE))
     def send(order: int, to: str, total: Decimal) -> None:

@@ -6,7 +6,6 @@ from statistics import median
 from types import SimpleNamespace
 from typing import Any
 
-from cb_core.circuit.machine import State
 from cb_core.cli.invocation import Invocation
 from cb_core.clients import hooks
 from cb_core.control import wording
@@ -17,12 +16,10 @@ from cb_core.fleet.declarations import disagreement
 from cb_core.fleet.records import Mode
 from cb_core.history.layout import DAY
 from cb_core.registry import all_registries
-from cb_core.runtime.status import Status
 from cb_core.util.text import hint
 from cb_core.util.values import show_duration
 
 _UNCALLED_DAYS = 30
-_UNREPLAYED_SECONDS = 600
 _FORGOTTEN_SECONDS = DAY
 
 
@@ -36,7 +33,7 @@ class Finding:
 def doctor(cli: Invocation) -> None:
     findings: list[Finding] = []
     try:
-        for check in (_store, _breakers, _switches, _uncalled, _backlog):
+        for check in (_store, _breakers, _switches, _uncalled, _park_store, _backlog):
             findings += check(cli.control)
     except StoreError as error:
         findings.append(Finding("store", "", f"{error} The remaining checks need it."))
@@ -141,34 +138,46 @@ def _uncalled(control: OperatorControl) -> Iterator[Finding]:
         yield Finding("unused", name, f"It is in OUTGOING, but {unused}. Check its host.")
 
 
+def _park_store(control: OperatorControl) -> Iterator[Finding]:
+    if not control.catalog.functions:
+        return
+    worker = control.worker
+    queue, store = worker.park_queue, worker.park_queue.origin
+    if refusal := queue.ask(lambda _: store.parking_refusal()):
+        yield Finding("backlog", "", f"No call can be parked in {store}: {refusal}.")
+    for risk in queue.ask(lambda _: store.parking_risks()):
+        yield Finding("backlog", "", risk)
+    if left := _left_in_the_breakers_store(control):
+        yield Finding(
+            "backlog",
+            "",
+            f"{wording.parked_calls(left)} {'was' if left == 1 else 'were'} left in "
+            f"{worker.store}, where this program's replayers do not look. Replay once with "
+            f"park_store set to {worker.store.url_for_messages}.",
+        )
+
+
+def _left_in_the_breakers_store(control: OperatorControl) -> int:
+    """Count this program's calls from before it had a `park_store`."""
+    store, queue = control.worker.store, control.worker.park_queue
+    if store.address in (None, queue.origin.address):
+        return 0
+    names = {function.breaker_name for function in control.catalog.functions.values()}
+    return control.worker.sync.run(lambda: sum(map(store.parking().count, names)))
+
+
 def _backlog(control: OperatorControl) -> Iterator[Finding]:
-    parks = bool(control.catalog.functions)
     try:
         backlog = control.backlog()
     except StoreError:
-        if parks:
+        if control.catalog.functions:
             raise
         return
-    if parks and not control.worker.park_queue.store.durable:
-        why = "Parked calls are kept in memory, and are lost when their process ends."
-        yield Finding("backlog", "", f"{why} Set park_store to a database, file or Redis.")
+    unreplayed = control.unreplayed(backlog)
     for each in backlog:
         if stuck := each.dead + each.flagged:
             why = f"{wording.parked_calls(stuck)} cannot be delivered: dead or flagged."
             yield Finding("backlog", each.name, f"{why} See why with `parked`.")
-        is_old = each.waiting and (each.age or 0) >= _UNREPLAYED_SECONDS
-        if is_old and not _excuses_backlog(control, each.name, control.status(each.name)):
-            why = f"Nothing is replaying its parked calls ({wording.backlog(each)})."
-            yield Finding("backlog", each.name, f"{why} Run `replay --watch`.")
-
-
-def _excuses_backlog(control: OperatorControl, name: str, status: Status | None) -> bool:
-    """Tell whether a replayer has been at it lately, or could not have been."""
-    if status and status.state is State.OPEN and status.mode is not Mode.SHADOW:
-        return True
-    since = control.worker.store_time() - _UNREPLAYED_SECONDS
-    return any(
-        entry.action in ("replay", "release", "reset", "requeue", State.CLOSED)
-        for entry in control.history(name)
-        if entry.at.timestamp() > since
-    )
+        if each.name in unreplayed:
+            why = f"It has parked calls ({wording.backlog(each)})"
+            yield Finding("backlog", each.name, f"{why}, and {control.worker.replayers.warning}")

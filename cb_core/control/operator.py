@@ -111,6 +111,13 @@ class OperatorControl(Control):
             return self.backlog() if self.catalog.functions else []
         return []
 
+    def unreplayed(self, backlog: Sequence[Backlog]) -> list[str]:
+        """Return the breakers whose calls are waiting while no replayer runs."""
+        names, worker = [each.name for each in backlog if each.waiting], self.worker
+        if not names:
+            return []
+        return worker.sync.run(lambda: worker.replayers.missing(names), briefly=True)
+
     def parked_elsewhere(self) -> list[Location]:
         """Return where other services have lately parked calls that this one cannot read."""
         own, now = self.worker.park_locations.own, self.worker.store_time()

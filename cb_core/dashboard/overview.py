@@ -65,6 +65,10 @@ def overview(request: DashboardRequest) -> Reply:
     sparks: Mapping[str, Spark] = {}
     with suppress(StoreError):
         sparks = {} if stale else request.control.sparklines([status.name for status in shown])
+    backlog = [] if stale else request.control.backlog_if_any()
+    unreplayed = []
+    with suppress(StoreError):
+        unreplayed = request.control.unreplayed(backlog)
     minute = int(request.control.worker.store_time() // 60)
     overrides = [status for status in notable if status.mode_actor]
     return request.render(
@@ -88,7 +92,9 @@ def overview(request: DashboardRequest) -> Reply:
         more_overrides=len(overrides[MOST_OVERRIDES:]),
         patterns=request.control.cached_patterns(),
         rules=request.control.cached_rules(),
-        backlog=[] if stale else request.control.backlog_if_any(),
+        backlog=backlog,
+        unreplayed=unreplayed,
+        replayer_warning=request.control.worker.replayers.warning,
         failing_components=[] if stale else request.control.failing_components(),
         map=service_map(shown),
         stale=stale,

@@ -13,7 +13,7 @@ from cb_core.circuit.latency import Histogram
 from cb_core.circuit.window import Counts
 from cb_core.history import failure_groups, intervals
 from cb_core.stores import json_fields
-from cb_core.stores.base import COMPONENTS, PARKING, Page
+from cb_core.stores.base import COMPONENTS, PARKING, REPLAYERS, Page
 from cb_core.util.logs import log
 from cb_core.util.text import quoted, scrub
 
@@ -34,7 +34,7 @@ TOTALS = "totals"  # All time, by metrics label.
 SUBMISSIONS = "submissions"  # The control room's forms that have been sent.
 MIXED = (
     *(HEAD, DELTAS, RECEIPTS, SPARKS, FAILURES, INTERVALS, TOTALS),
-    *(COMPONENTS, PARKING, SUBMISSIONS),
+    *(COMPONENTS, PARKING, REPLAYERS, SUBMISSIONS),
 )
 
 

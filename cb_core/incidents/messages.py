@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cb_core.circuit.descriptions import without_text
 from cb_core.fleet.records import HistoryEntry
-from cb_core.incidents.outbox import ENDED, STARTED, SWITCHED, Notice
+from cb_core.incidents.outbox import ENDED, STARTED, SWITCHED, UNREPLAYED, Notice
 from cb_core.incidents.record import NO_CALLS, OVERRIDDEN, RECOVERED, IncidentRecord
 from cb_core.stores.json_fields import utc
 from cb_core.util import values
@@ -101,6 +101,8 @@ def combined(notices: Sequence[Notice], dashboard_url: str) -> Message:
         lines.append(f"Also: {_some(sorted({notice.name for notice in rest}), _NAMES_IN_BODY)}.")
     if first.kind == SWITCHED:
         title, level, path = "Switched by an operator", "warning", ""
+    elif first.kind == UNREPLAYED:
+        title, level, path = "Parked calls have no replayer", "failure", "parked/"
     else:
         subject = "Incident" if len(notices) == 1 else f"{len(notices)} incidents"
         is_injected = all(notice.injected for notice in notices)

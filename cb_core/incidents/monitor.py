@@ -71,6 +71,12 @@ class Monitor:
 
     # In the sync's rounds.
 
+    def note_unreplayed(self, name: str, text: str) -> None:
+        process = self._process.get()
+        if notifier := self._notifier(process):
+            notifier.note_unreplayed(name, text)
+            process.is_busy = True
+
     def run(self, stage: Stage) -> None:
         process, view = self._process.get(), self._context.view
         seen = (view.document_changes, view.changes if self.receivers else 0)

@@ -16,7 +16,7 @@ from cb_core.fleet.records import HistoryEntry
 from cb_core.history.layout import DAY
 from cb_core.incidents import messages
 from cb_core.incidents.context import IncidentContext
-from cb_core.incidents.outbox import STARTED, Notice, Outbox
+from cb_core.incidents.outbox import STARTED, UNREPLAYED, Notice, Outbox
 from cb_core.incidents.receivers import Receiver, Receivers
 from cb_core.incidents.record import IncidentRecord, latest_incidents
 from cb_core.stores.base import new_mark
@@ -58,6 +58,7 @@ class Notifier:
         self._attempts: dict[Receiver, Attempt] = {}
         self._switches: list[Notice] = []
         self._switches_as_of = 0
+        self._unreplayed: dict[str, Notice] = {}
         self._began = context.now()
         self._is_closing = False
 
@@ -90,6 +91,12 @@ class Notifier:
         self._is_closing = False
 
     # What there is to tell.
+
+    def note_unreplayed(self, name: str, text: str) -> None:
+        """Workers that notice it in the same hour give it the same id, so it is sent once."""
+        now = self._context.store_time()
+        id = f"{UNREPLAYED}:{name}:{now // 3600:.0f}"
+        self._unreplayed[name] = Notice(id, UNREPLAYED, name, text, queued=now)
 
     def _read_switches(self) -> None:
         """Go by the journal, since the process that made a switch may have no receivers."""
@@ -128,7 +135,8 @@ class Notifier:
             end = [messages.ended(incident)] if incident.ended else []
             current |= {start, *(notice.id for notice in end)}
             news += [messages.started(incident), *end] if is_unknown else end
-        news += [notice for notice in self._switches if notice.queued > since]
+        others = [*self._switches, *self._unreplayed.values()]
+        news += [notice for notice in others if notice.queued > since]
         news = [notice._replace(queued=now) for notice in news if notice.id not in outbox.known]
         if not news:
             return outbox

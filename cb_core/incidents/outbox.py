@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from cb_core.circuit.descriptions import without_text
 from cb_core.stores import json_fields
 
-STARTED, ENDED, SWITCHED = "started", "ended", "switched"
+STARTED, ENDED, SWITCHED, UNREPLAYED = "started", "ended", "switched", "unreplayed"
 _NOTICE_TEXTS = ("id", "kind", "name", "text", "incident")
 
 

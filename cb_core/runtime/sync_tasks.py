@@ -12,6 +12,7 @@ from cb_core.fleet.view import View
 from cb_core.history.recorder import Recorder
 from cb_core.incidents.monitor import Monitor
 from cb_core.parking.locations import Locations
+from cb_core.parking.replayers import Replayers
 from cb_core.runtime.state_table import StateTable
 from cb_core.supervision.supervisor import Supervisor
 
@@ -31,6 +32,7 @@ class SyncTasks:
     coordinator: Coordinator
     supervisor: Supervisor
     park_locations: Locations
+    replayers: Replayers
     recorder: Recorder
     announcer: Announcer
     incidents: Monitor
@@ -56,6 +58,9 @@ class SyncTasks:
             self.publisher.push(stage, hold=0)
         self.supervisor.publish()
         self.park_locations.publish()
+        self.replayers.publish_and_check()
+        if stage is Stage.ROUTINE:
+            self.park_locations.start_check()
         if stage is not Stage.FLUSH:
             self.recorder.send_and_fold(leaving=stage >= Stage.OUTCOMES)
         self.publisher.prune(stage)

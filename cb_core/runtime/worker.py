@@ -27,6 +27,7 @@ from cb_core.incidents.context import IncidentContext
 from cb_core.incidents.monitor import Monitor
 from cb_core.parking.locations import Locations
 from cb_core.parking.park_queue import ParkQueue
+from cb_core.parking.replayers import Replayers
 from cb_core.runtime import deadlines
 from cb_core.runtime.context import WorkerContext
 from cb_core.runtime.runtime_names import RuntimeNames
@@ -155,6 +156,10 @@ class Worker:
                 and bool(store.blocking or receivers or not listeners.is_empty)
             ),
         )
+        self.replayers = Replayers(
+            self.park_locations, sync, locked, self.incidents.note_unreplayed
+        )
+        self.park_queue.on_parked = self.replayers.note_parked
         publisher = Publisher(store, view, now, self.states, coordinator, host, service)
         self.publisher, publisher.on_report = publisher, self.incidents.note_report
         self.context = context = WorkerContext(
@@ -187,6 +192,7 @@ class Worker:
             coordinator,
             self.supervisor,
             self.park_locations,
+            self.replayers,
             self.recorder,
             self.announcer,
             self.incidents,
@@ -248,6 +254,7 @@ class Worker:
         self.incidents.stop()
 
     def close(self) -> None:
+        self.replayers.finish()
         self.incidents.deliver()
         self.sync.close()
         self.incidents.stop()

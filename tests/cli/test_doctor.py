@@ -33,7 +33,8 @@ def test_a_sound_set_up_passes(make_registry, tmp_path, capsys):
     settings = {"pay": {"window": 30}, "hooks/*": {"shadow": True}}
     breakers = make_registry(f"sqlite:///{tmp_path}/b.db", breakers=settings)
     breakers.get("pay")
-    Mail(breakers).park("ann")
+    Mail(breakers).park("ann", "bob")
+    breakers.control.replay(limit=1)
     succeed(breakers.get("hooks/a"))
     breakers.control.force_open("pay")
     assert cli.main(["doctor"], breakers) == 0
@@ -124,11 +125,12 @@ def test_a_backlog_that_nothing_replays(make_registry, tmp_path, clock, examine)
     )
     Mail(breakers).park("ann", "bob", "cy")
     breakers.control.force_open("mail", duration="30m")
-    clock.advance("20m")
-    assert examine(breakers) == []
-    clock.advance("20m")
     (found,) = examine(breakers)
-    assert "Nothing is replaying its parked calls (3 waiting" in found
+    assert "It has parked calls (3 waiting" in found and "no replayer" in found
+    assert breakers.control.replay().delivered == 0
+    assert examine(breakers) == []
+    clock.advance("40m")
+    assert len(examine(breakers)) == 1
     breakers.control.replay(limit=1)
     assert examine(breakers) == []
 

@@ -258,6 +258,7 @@ def in_flask_and_wsgi():
     app = flask.Flask("shop", static_folder=None)
     app.secret_key = "for the survey"
     app.config.update(CIRCUIT_BREAKERS_STORE="memory://", CIRCUIT_BREAKERS_MONITOR_TOKEN=TOKEN)
+    app.config.update(CIRCUIT_BREAKERS_PARK_STORE="memory://")
     with closing(CircuitBreakers(app)) as breakers:
         app.register_blueprint(breakers.dashboard(lambda permission: False))
         routes = [

@@ -77,6 +77,7 @@ def site(request, store, settings, breakers, staff, site_settings):
         app = flask.Flask(__name__)
         app.config.update({f"CIRCUIT_BREAKERS_{key}": value for key, value in given.items()})
         app.config.update(CIRCUIT_BREAKERS_STORE=store, SECRET_KEY="for tests only")
+        app.config.update(CIRCUIT_BREAKERS_PARK_STORE=store)
         breakers = CircuitBreakers(app)
         breakers.get("payments")
         cookie = lambda name: flask.request.cookies.get(name, False)  # noqa: E731

@@ -11,7 +11,7 @@ from cb_core import Parked, Registry, cli, idempotency_key, park
 address, upstream, role, *rest = sys.argv[1:]
 quick = {"reset_timeout": 0.1, "max_reset_timeout": 0.2, "probe_timeout": 1, "failure_threshold": 3}
 store = connect(json.loads(address))
-breakers = Registry(store, defaults=quick, sync_interval=0.1)
+breakers = Registry(store, park_store=store, defaults=quick, sync_interval=0.1)
 opener = build_opener(ProxyHandler({}))
 
 

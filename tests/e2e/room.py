@@ -129,6 +129,7 @@ def make_service():
     app = flask.Flask(__name__)
     app.config.update({f"CIRCUIT_BREAKERS_{key}": value for key, value in OPTIONS.items()})
     app.config.update(SECRET_KEY=base.SECRET_KEY, CIRCUIT_BREAKERS_SERVICE="billing")
+    app.config.update(CIRCUIT_BREAKERS_PARK_STORE=STORE)
     logins, csrf, breakers = flask_login.LoginManager(app), CSRFProtect(app), CircuitBreakers(app)
     logins.login_view = "log_in"
     logins.user_loader(lambda id: User())
