@@ -41,6 +41,7 @@ def make_registry(clock):
     def make(store="memory://", **arguments):
         # A real store may be slow on a loaded machine, and these tests are not about that.
         base = {"clock": clock, "defaults": {"jitter": 0}, "max_store_wait": 30}
+        base["park_store"] = store  # Also where it is in memory or Redis.
         made.append(Registry(store, **{**base, **arguments}))
         return made[-1]
 

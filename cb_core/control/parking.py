@@ -104,6 +104,10 @@ class Parking(Statuses):
         stats = worker.park_queue.ask(lambda store: store.stats())
         return [stat for stat in stats if stat.state in states and matching(patterns, [stat.name])]
 
+    def _parking_breakers(self, name: Names | None) -> list[str]:
+        names = {function.breaker_name for function in self._catalog.functions.values()}
+        return matching(read_patterns("*" if name is None else name), names)
+
     def _chosen(
         self, name: Names | None, ids: Ids, states: Sequence[str], *, is_strict: bool = True
     ) -> Iterator[Row]:
@@ -218,8 +222,9 @@ class Parking(Statuses):
                 worker.park_queue.backoffs[key].forget_failures()
 
         try:
-            if stats:
-                replayer.run(rows)
+            with worker.replayers.running(self._parking_breakers(name) if ids is None else []):
+                if stats:
+                    replayer.run(rows)
         finally:
             details = {key: {"calls": count} for key, count in replayer.tried.items() if count}
             try:

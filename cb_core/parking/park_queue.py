@@ -38,6 +38,7 @@ class ParkQueue:
         self.around_replay: Callable[[], AbstractContextManager[object]] = nullcontext
         self.backoffs: defaultdict[str, Backoff] = defaultdict(Backoff)  # They outlast a replay.
         self.last_parked = -inf
+        self.on_parked: Callable[[str], None] = lambda name: None  # It takes the breaker's name.
         self._store: ParkStore | None = None
         self._allowed: dict[tuple[str, int], int] = {}  # Calls until a backlog is counted again.
         self._last_place = 0
@@ -78,6 +79,7 @@ class ParkQueue:
         row = Row(id, name, WAITING, self.place_at_back(id), now, 1, notes, call)
         self._ask_unless_down(lambda store: store.add(row))
         self.last_parked = now
+        self.on_parked(name)
         for parked in list(watchers.values()):
             parked.append((self, id))
         if not self.store.durable:
