@@ -66,3 +66,4 @@ nav:
       - fleet.md
       - architecture.md
       - development.md
+  - changelog.md

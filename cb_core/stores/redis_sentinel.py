@@ -18,7 +18,7 @@ from cb_core.stores.parking import UnknownResultError
 from cb_core.stores.redis_connection import RedisConnection
 from cb_core.stores.redis_url import TIMEOUT, no_retries
 from cb_core.util.process import PerProcess
-from cb_core.util.text import describe
+from cb_core.util.text import type_and_text
 
 # Seconds.
 SENTINEL_TIMEOUT = 0.5
@@ -92,7 +92,7 @@ class Sentinels:
             try:
                 yield sentinel, _ask(sentinel, self._service)
             except self._library.RedisError as error:
-                errors.append(describe(error))
+                errors.append(type_and_text(error))
 
 
 class SentinelConnection(RedisConnection):
