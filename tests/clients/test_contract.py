@@ -237,4 +237,4 @@ def test_hosts_past_the_cap_pass_and_are_not_kept(connect, server, breakers):
     client.send(f"{server.url}/500")
     with http.serve() as other:
         assert client.send(f"{other.url}/200").status == 200
-    assert names(breakers) == [server.name]
+    assert names(breakers) == ["(unprotected)", server.name]

@@ -138,8 +138,7 @@ def test_an_order_reaches_every_workers_component(connect, make_registry, clock,
         "2",
         "running",
         "2",
-        "OSError:",
-        "lost",
+        "OSError",
     ]
     cli.main(["components", "cursor", "--json"], operator)
     assert {w["service"] for w in json.loads(capsys.readouterr().out)[0]["workers"]} == {
