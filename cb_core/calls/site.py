@@ -124,9 +124,10 @@ class CallSite:
         ref = self.ref
         state = worker.states[ref.name]
         if state.declaration.is_only_watched and not self.options.only_watches:
-            state.declare(
-                NO_DECLARATION.enforcing()
-            )  # Not sooner: a handle may be only for status.
+            # Not sooner, since a handle may be only for reading the status.
+            state.declare(NO_DECLARATION.enforcing())
+        if state.has_expired_switch:
+            worker.table.resume_earlier_switch(state)
         if state.declared.fields:
             _warn_of_idle_guards(state)
         try:

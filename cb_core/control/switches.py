@@ -241,6 +241,8 @@ def _write(
     data: dict[tuple[str, str], str | None] = {}
     for name in names:
         old = view.settings.get(name, NO_SETTINGS)
+        if name not in patterns and _outlasts(old, worker.now(), audit.action, details):
+            continue  # The pattern's record covers it for the time being.
         worker.overwritten.setdefault(name, old)
         settings = edit({k: v for k, v in old.stored.items() if k != "removed"}, now)
         kept = {"removed": True, "reset": old.reset} if settings is None else settings
@@ -271,6 +273,12 @@ def _write(
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
     return names
+
+
+def _outlasts(old: Settings, now: float, action: str, details: Mapping[str, Any]) -> bool:
+    """Tell whether a breaker's own switch should be back in force when this timed one ends."""
+    is_timed_switch = action in _SWITCH_TO.values() and "duration" in details
+    return is_timed_switch and "mode" in old.stored and old.until > now + details["duration"]
 
 
 def _conflict(name: str, old: Settings, seen_at: float, action: str) -> str:

@@ -71,13 +71,21 @@ class RecordCache:
         }
 
     def settings_of(self, name: str) -> Settings:
-        """Return what operators have set on it or on a pattern that it fits. The later wins."""
+        """Return what operators have set on it or on a pattern that it fits.
+
+        The later change wins, until it expires.
+        """
         with self.locked():
             own = self.settings.get(name, NO_SETTINGS)
-            wider = [self.settings[each].stored for each in self.patterns_for(name)]
+            wider = [self.settings[each] for each in self.patterns_for(name)]
         if not wider:
             return own
-        merged = reduce(settings_merge.merged, wider, own.stored)
+        now = self._now()
+        records = [
+            each.stored if now < each.until else settings_merge.without_mode(each.stored)
+            for each in (own, *wider)
+        ]
+        merged = reduce(settings_merge.merged, records)
         settings = Settings.read(json.dumps(merged), self.offset)
         return replace(settings, reset=own.reset, injection=own.injection)
 

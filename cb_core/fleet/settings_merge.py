@@ -50,6 +50,12 @@ def merged(known: Fields, found: Fields) -> Fields:
     return _with_timestamps(both, timestamps, _timestamp(newest) + 0.001)
 
 
+def without_mode(fields: Fields) -> Fields:
+    """Return the record as if its mode had never been set."""
+    rest = {key: value for key, value in fields.items() if key not in MODE_KEYS}
+    return _with_timestamps(rest, _timestamps(fields) | {"mode": 0.0}, _timestamp(fields))
+
+
 def moved_in_time(fields: Fields, seconds: float) -> Fields:
     """Move the start and end of a timed mode, rehearsal or rule, as the store's clock has moved."""
     # By less than any operator's change, which must win.

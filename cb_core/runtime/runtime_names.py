@@ -49,7 +49,7 @@ class RuntimeNames:
             state = self._states.get(name) or self._add(name, group)
             if state:
                 self._hold(state, user)
-                if is_key and (not state.parent or state.has_expired_switch):
+                if is_key and not state.parent:
                     self._table.mark_as_keyed(state, group)
         if state is None:
             self._turn_away(name, group)

@@ -67,13 +67,19 @@ class StateTable:
         return state
 
     def mark_as_keyed(self, state: BreakerState, parent: str) -> None:
-        """Give a key's breaker its parent's settings: at first, and when its own switch ends."""
+        """Give a key's breaker its parent's settings."""
         if not state.parent and parent in self._layers:
             state.configure(state.declaration, layer_for(self._layers, state.name, parent))
         state.parent = parent
         self._parents.add(parent)
         if self.settings(parent) is not NO_SETTINGS:
             self._adopt(state)
+
+    def resume_earlier_switch(self, state: BreakerState) -> None:
+        """Its timed switch has ended, which may uncover a pattern's or its parent's."""
+        with self._context.locked():
+            if state.parent or self._view.patterns_for(state.name):
+                self._adopt(state)
 
     def settings(self, name: str, parent: str = "") -> Settings:
         """Return what the operator has set. A key has its parent's, where it has none."""

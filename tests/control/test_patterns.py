@@ -100,3 +100,18 @@ def test_a_test_undoes_its_pattern_and_no_other_switch(make_registry, store):
         breakers.control.force_open("shards/*")
     assert breakers.control.status("shards/1").mode == "forced_closed"
     succeed(breakers.get("shards/2"))
+
+
+@pytest.mark.parametrize(
+    ("lasting", "timed"), [("a/eu/1", "a/*"), ("a/*", "a/eu/*"), ("a/*", "a/eu/1")]
+)
+def test_a_timed_switch_gives_way_to_one_that_outlasts_it(breakers, clock, lasting, timed):
+    known = breakers.get("a/eu/1")
+    breakers.control.force_open(lasting)
+    breakers.control.force_close(timed, duration="1m")
+    succeed(known)
+    clock.advance(61)
+    rejection(known)
+    assert breakers.control.status("a/eu/1").mode == "forced_open"
+    if lasting == "a/*":
+        rejection(breakers.get("a/eu/new"))
