@@ -56,6 +56,17 @@ def _watch_sessions(orm: Any) -> None:
     listen(orm.Session, "do_orm_execute", lambda statement: _check(statement.session))
     for event in ("before_attach", "before_flush", "before_commit"):
         listen(orm.Session, event, _check)
+    # Every change to a model passes here first. SQLAlchemy's own events are for one attribute
+    # each, and cannot safely be added once other threads use the model.
+    wrapt.wrap_function_wrapper(orm.InstanceState, "_modified_event", _on_change)
+
+
+def _on_change(change: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    """The thread's own commit would not save a change to a model of its caller's."""
+    call = queries.timed_call.get()
+    if call and call.own_connection and model.session is not None:
+        _check(model.session)
+    return change(*args, **kwargs)
 
 
 def _on_begin(session: Any, transaction: Any) -> None:
@@ -72,6 +83,6 @@ def _check(session: Any, *details: Any) -> None:
         if owner != thread:
             call.refuse(
                 "which cannot share its caller's SQLAlchemy session. Pass it plain values, such "
-                "as an id, and not a session or a model that has yet to load them."
+                "as an id, and load there any model that it reads or changes."
             )
         queries.check()

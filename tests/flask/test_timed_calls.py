@@ -158,3 +158,20 @@ def test_a_connection_in_g_is_not_shared(shop):
             shop.timed(lambda: get_db().commit())
         assert shop.own(get_db) is not ours
         assert ours.execute("SELECT 1").fetchone() == (1,)
+
+
+@pytest.mark.parametrize("way", ["g", "argument"])
+def test_a_change_to_the_callers_model_is_refused_and_not_lost(shop, way):
+    def renumber(order=None):
+        (order or g.order).id += 1
+        shop.db.session.commit()
+
+    with shop.app.test_request_context():
+        shop.db.session.add(shop.Order(id=1))
+        shop.db.session.commit()
+        g.order = shop.Order.query.one()
+        with pytest.raises(ConfigError, match="its caller's SQLAlchemy session"):
+            shop.own(renumber, g.order if way == "argument" else None)
+        assert g.order.id == 1
+        shop.own(lambda: renumber(shop.Order.query.one()))
+        assert shop.db.session.scalar(select(shop.Order.id)) == 2
