@@ -15,7 +15,7 @@ from cb_core.clients import redirects
 from cb_core.clients.body import Body
 from cb_core.clients.errors import last_status
 from cb_core.clients.keeping import Keeping
-from cb_core.clients.request import IDEMPOTENT, READS, Reply, Request, sending
+from cb_core.clients.request import IDEMPOTENT, READS, REDIRECTS, Reply, Request, sending
 from cb_core.clients.time_limit import TimeLimit
 from cb_core.config.declaration import RETRIES, TIMEOUT
 from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
@@ -26,7 +26,6 @@ from cb_core.runtime.options import Answer
 from cb_core.runtime.stream import Stream
 from cb_core.util.logs import log_bug
 
-_REDIRECTS = (301, 302, 303, 307, 308)
 # Where a client does not say whether its caller streams, these are taken to have no end,
 _ENDLESS = ("text/event-stream", "application/x-ndjson", "application/jsonl", "multipart/x-mixed")
 _SMALL = 2**20  # and a body of up to this many bytes is fetched so that it can be retried.
@@ -55,7 +54,7 @@ async def transmit_async(request: Request, limit: TimeLimit | None, attempt: Att
 
 def judge_head(request: Request, response: Any, attempt: Attempt) -> None:
     is_write = request.method not in READS or request.follows_a_write
-    if is_write and request.status(response) in _REDIRECTS and "location" in response.headers:
+    if is_write and request.status(response) in REDIRECTS and "location" in response.headers:
         redirects.expect(request.url, response.headers["location"])
     attempt.responded(response, recovers=True)
 
@@ -187,7 +186,7 @@ class Exchange(Call):
         """Tell whether to fetch the body now, so that a cut one is this attempt's failure."""
         is_streamed, headers = self._request.is_streamed, self._response.headers
         # A client may ignore a redirect's broken body, so it must not raise here either.
-        if is_streamed or self._request.status(self._response) in (101, *_REDIRECTS):
+        if is_streamed or self._request.status(self._response) in (101, *REDIRECTS):
             return False
         if is_streamed is False:
             return bool(attempt.slot) or not attempt.failed

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 
 from cb_core.clients.names import address_of
-from cb_core.clients.request import READS, Reply, Request
+from cb_core.clients.request import READS, REDIRECTS, Reply, Request
 from cb_core.guards import answers
 from cb_core.guards.last_good import Entry
 from cb_core.guards.visitors.visitor import Visitor
@@ -80,15 +80,16 @@ class Keeping:
         """`whole` is the response with its body, if that was fetched."""
         entry, request = self._entry, self._request
         status, headers = request.status(response), lowered(response.headers.items())
+        location = values_of(headers, "location") if status in REDIRECTS else []
         if request.method not in READS:
             if status < 400 or status in (404, 410):
                 named = values_of(headers, "location") + values_of(headers, "content-location")
                 self._withdraw_paths(*named)
         elif status == 410:
             self._withdraw_paths()
-        elif answers.is_withdrawal(status):
+        elif answers.is_withdrawal(status) and (is_failure or not location):
             entry.withdraw()
-        elif 200 <= status < 300 and self._contents and not is_failure:
+        elif (200 <= status < 300 or location) and self._contents and not is_failure:
             if answers.forbids_keeping(headers + self._headers):
                 entry.withdraw()
             elif self._summary() != self._asked:
@@ -97,6 +98,9 @@ class Keeping:
                     "Add its credentials with the client's own auth option.",
                 )
                 entry.withdraw()
+            elif location:  # The client follows it, and the next request has its own result.
+                reply = Reply(status, "", {"Location": location[0]}, None, b"")
+                self._keep(reply, headers, is_private="?" in location[0])  # It may be signed.
             elif whole is not None:
                 self._keep(request.keep(whole), headers)
 
@@ -105,11 +109,11 @@ class Keeping:
         if self._request.method not in READS:
             self._withdraw_paths()
 
-    def _keep(self, reply: Reply, headers: Headers) -> None:
+    def _keep(self, reply: Reply, headers: Headers, *, is_private: bool = False) -> None:
         kept = {name: text for name, text in reply.headers.items() if name.lower() != "set-cookie"}
         self._entry.keep(
             (*reply._replace(headers=kept), self._clock.time()),
-            is_private=answers.is_private(headers),
+            is_private=is_private or answers.is_private(headers),
             subject=_path_of(self._request.url),
             facts=words_in(headers, "vary"),
         )

@@ -13,6 +13,7 @@ from cb_core.runtime.options import Errors
 from cb_core.util.process import new_id
 
 READS = ("GET", "HEAD", "OPTIONS")
+REDIRECTS = (301, 302, 303, 307, 308)
 IDEMPOTENT = (*READS, "PUT", "DELETE", "TRACE")
 # The request that this thread or task is sending, once a breaker has admitted it. A hook on a
 # client that lies below the first one then leaves it alone. True stands for every request.

@@ -240,8 +240,9 @@ def test_aiohttps_proxy_account_is_a_credential(breakers, api):
     async def get(account):
         ours = breakers.aiohttp_middleware("a", fallback=kept)
         proxy = {"proxy": api.url, "proxy_headers": {"Proxy-Authorization": account}}
-        async with aiohttp.ClientSession(middlewares=[ours]) as client:
-            return (await client.get(api.url, **proxy)).status
+        client = aiohttp.ClientSession(middlewares=[ours])
+        async with client, client.get(api.url, **proxy) as response:
+            return response.status
 
     kept = last_good(60)
     asyncio.run(get("ann"))
@@ -260,3 +261,23 @@ def test_a_response_that_a_function_returns_takes_no_credential_to_the_cache(
     assert not cache._cache
     breakers.control.force_open("a")
     assert read()["reply"].ok
+
+
+class Moved(Api):
+    def do_GET(self):
+        if self.path != "/old":
+            return super().do_GET()
+        self.send_response_only(302)
+        self.send_header("Location", "/item?signature=secret")
+        self.send_header("Content-Length", "0")
+        return self.end_headers()
+
+
+def test_every_client_follows_a_kept_redirect(connect, breakers, cache):  # noqa: F811
+    client = connect("a", fallback=last_good(60, cache=cache))
+    with serve(handler=Moved) as server:
+        server.status, server.extra = 200, {}
+        assert client.send(f"{server.url}/old").body == b"nobody"
+        breakers.control.force_open("a")
+        assert client.send(f"{server.url}/old").body == b"nobody"
+    assert b"secret" not in b"".join(cache._cache.values())
