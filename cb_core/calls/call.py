@@ -350,8 +350,15 @@ class Call:
         elif answers.forbids_keeping(headers) or answers.sets_a_cookie(headers):
             entry.skip("the response sets a cookie, or has no-store")
             entry.withdraw()
+        elif answers.is_unrendered(result):
+            result.add_post_render_callback(partial(self._note_rendered, entry))
         else:
             entry.keep(result, is_private=answers.is_private(headers))
+
+    def _note_rendered(self, entry: Entry, page: Any) -> None:
+        """Only now is it known whether the page reads the session or has a CSRF token."""
+        self.note_result(entry, page)
+        entry.flush()  # Django renders off the event loop.
 
     def note_error(self, entry: Entry, error: BaseException) -> None:
         if answers.withdraws(error, is_failure=bool(self.attempt and self.attempt.needs_recovery)):

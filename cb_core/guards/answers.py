@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 from typing import Any
 
 from cb_core.circuit import libraries, outcomes
@@ -13,6 +14,7 @@ _NO_NEWS = (304, 408, 425, 429)  # Like a 5xx, these say nothing against the las
 _DENIALS = (401, 403, 404, 410)
 _MISSING_ROWS = {"django.core.exceptions.ObjectDoesNotExist", "sqlalchemy.exc.NoResultFound"}
 _WERKZEUG_HEADERS = "werkzeug.datastructures.headers.Headers"
+_TEMPLATE_RESPONSE = "django.template.response.SimpleTemplateResponse"
 _PAGES = {
     "aiohttp.web_response.StreamResponse",
     "django.http.response.HttpResponseBase",
@@ -42,8 +44,8 @@ def head_of(result: Any) -> tuple[int, Headers]:
     # A Flask view may return a tuple of a body, a status and headers.
     body, *rest = result if type(result) is tuple and len(result) in (2, 3) else [result]
     status, headers = 200, []
+    given = _as_status(rest[0]) if rest else None
     if _PAGES & lineage(body):
-        given = rest[0] if rest and isinstance(rest[0], int) else None
         status = given or libraries.response_status(body) or 200
         headers = lowered(body.headers.items())
         if getattr(body, "cookies", None):  # Django and aiohttp hold them apart.
@@ -51,7 +53,25 @@ def head_of(result: Any) -> tuple[int, Headers]:
     elif is_response(body):  # A client's. Its cookies go to no visitor.
         status = libraries.response_status(body) or 200
         headers = [pair for pair in lowered(body.headers.items()) if pair[0] != "set-cookie"]
+    elif given and isinstance(body, str | bytes | dict | list) and _is_in_a_flask_request():
+        status = given
     return status, headers + _as_headers(rest[-1] if rest else None)
+
+
+def _as_status(given: object) -> int | None:
+    if isinstance(given, str) and (code := given.partition(" ")[0]).isdecimal() and len(code) == 3:
+        given = int(code)  # As in "502 Bad Gateway".
+    return given if isinstance(given, int) and 100 <= given <= 599 else None
+
+
+def _is_in_a_flask_request() -> bool:
+    flask = sys.modules.get("flask")
+    return bool(flask and flask.has_request_context())
+
+
+def is_unrendered(result: Any) -> bool:
+    """Django renders a `TemplateResponse`, or REST framework's, after the view has returned."""
+    return _TEMPLATE_RESPONSE in lineage(result) and not result.is_rendered
 
 
 def _as_headers(given: Any) -> Headers:
@@ -83,6 +103,13 @@ def pickled(result: object) -> tuple[bytes, bool]:
     pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
     pickler.dump(result)
     return file.getvalue(), pickler.met_a_response
+
+
+def unpickled(data: bytes) -> Any:
+    result = pickle.loads(data)
+    if _TEMPLATE_RESPONSE in lineage(result):  # Its pickle lacks these, which middleware may use.
+        result.template_name, result.context_data = None, {}
+    return result
 
 
 class _Pickler(pickle.Pickler):

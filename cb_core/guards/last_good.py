@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
@@ -153,10 +152,15 @@ class Entry:
             why, hint = "its key function failed", ""
             if owner.key:
                 given = owner.key(*args, **kwargs)
+            elif owner.shared and visitor.is_given_the_request(source, arguments):
+                if visitor.has_body:
+                    self.skip("the request has a body, which the result may depend on", _KEY_HINT)
+                    return
+                given = visitor.share_by_url(), _plain(visitor, args, kwargs)
             else:
-                plain = tuple(map(visitor.stand_in, arguments))
-                given = plain[: len(args)], frozenset(zip(kwargs, plain[len(args) :], strict=True))
+                given = _plain(visitor, args, kwargs)
             why, hint = "its arguments cannot be a cache key", _KEY_HINT
+            source = visitor.view_method(source) or source
             self._key = self._hash(self._name, self._scope, source, identity, given)
         except Exception as error:
             owner.skip(self._name, why, error, hint)
@@ -244,7 +248,7 @@ class Entry:
             return None
         with _Skipping(self.owner, self._name, "the result or its visitor could not be loaded"):
             if all(self._fact(name) == hashed for name, hashed in item.facts.items()):
-                return (pickle.loads(item.data),)
+                return (answers.unpickled(item.data),)
         return None
 
     async def find_async(self) -> Found:
@@ -313,6 +317,11 @@ class _Skipping(NamedTuple):
         if isinstance(error, Exception):
             self.owner.skip(self.name, self.why, error)
         return isinstance(error, Exception)
+
+
+def _plain(visitor: "Visitor", args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
+    named = frozenset((name, visitor.stand_in(value)) for name, value in kwargs.items())
+    return tuple(map(visitor.stand_in, args)), named
 
 
 def _put(table: OrderedDict[str, Any], key: str, value: object, most: int) -> None:

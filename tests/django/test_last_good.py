@@ -12,9 +12,14 @@ from django.core.cache.backends.locmem import LocMemCache
 from django.core.handlers.asgi import ASGIHandler
 from django.http import Http404, HttpResponse
 from django.middleware.csrf import get_token
+from django.template import engines
+from django.template.response import TemplateResponse
 from django.test import AsyncClient, Client, override_settings
 from django.urls import clear_url_caches, re_path
 from django.utils import timezone, translation
+from django.utils.decorators import method_decorator
+from django.views import View
+from django.views.decorators.http import require_GET
 from httpx import ASGITransport
 from httpx import AsyncClient as HttpxClient
 
@@ -306,3 +311,63 @@ def test_a_plain_registry_sees_djangos_visitors_too():
         print([client.get("/", HTTP_HOST=host).status_code for host in ("one", "two")])
     """
     assert script(program).stdout == "[200, 500]\n"
+
+
+def test_a_shared_view_answers_everyone_at_the_same_url(shop):
+    shop.serve(shop.protect(shared=True)(lambda request: HttpResponse(request.GET["q"])))
+    shop.visit(shop.browser("ann"), "/?q=tea"), shop.visit(shop.browser(), "/?q=tea", "post")
+    shop.go_down()
+    assert [shop.visit(shop.browser(), f"/?q={q}") for q in ("tea", "jam")] == ["tea", REFUSED]
+    assert shop.visit(shop.browser(), "/?q=tea", "post") == REFUSED
+
+
+def lazy_page(text):
+    return lambda request: TemplateResponse(request, engines["django"].from_string(text))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("text", ["{{ user }}", "{{ csrf_token }}"])
+def test_a_template_response_is_kept_for_whom_it_was_rendered(shop, text, shared):
+    shop.serve(shop.protect(shared=shared)(lazy_page(text)))
+    ann = shop.browser("ann")
+    page = shop.visit(ann)
+    shop.go_down()
+    assert [shop.visit(ann), shop.visit(shop.browser("bob"))] == [page, REFUSED]
+
+
+def test_a_kept_template_response_reaches_the_cache_and_takes_context(shop, tmp_path):
+    cache = LocMemCache(str(tmp_path), {})
+    inner = shop.protect(cache=cache)(lazy_page("tea"))
+
+    def view(request):
+        response = inner(request)
+        response.context_data = {**(response.context_data or {}), "title": "Menu"}
+        return response
+
+    shop.serve(view)
+    shop.visit(shop.browser())
+    shop.go_down()
+    assert cache._cache and shop.visit(shop.browser()) == "tea"
+
+
+@pytest.mark.parametrize("way", ["method", "get", "dispatch", "stacked", "rest"])
+def test_a_class_based_view_answers_each_member(shop, way):
+    from rest_framework.response import Response
+    from rest_framework.views import APIView
+
+    class Page(APIView if way == "rest" else View):
+        def get(self, request):
+            return Response(f"Hello {request.user}") if way == "rest" else greet(request)
+
+    if way in ("method", "rest"):
+        Page.get = shop.protect()(Page.get)
+    elif way == "stacked":
+        method_decorator([shop.protect(), require_GET], name="get")(Page)
+    else:
+        method_decorator(shop.protect(), name=way)(Page)
+    shop.serve(Page.as_view())
+    ann = shop.browser("ann")
+    page = shop.visit(ann)
+    shop.go_down()
+    assert "Hello ann" in page
+    assert [shop.visit(ann), shop.visit(shop.browser("bob"))] == [page, REFUSED]

@@ -8,6 +8,7 @@ import flask_babel
 import flask_login
 import pytest
 from django.core.cache.backends.locmem import LocMemCache
+from flask.views import MethodView
 from flask_wtf.csrf import generate_csrf
 
 from cb_core import CircuitOpenError, last_good
@@ -151,3 +152,32 @@ def test_a_job_follows_g_and_the_forced_locale(shop, breakers):
     assert job("acme", "de") == "acme"
     pytest.raises(CircuitOpenError, job, "acme", "fr")
     pytest.raises(CircuitOpenError, job, "other", "de")
+
+
+@pytest.mark.parametrize(
+    ("status", "left"), [(502, "good"), ("502 Oops", "good"), (429, "good"), (404, REFUSED)]
+)
+@pytest.mark.parametrize("body", ["oops", {"error": "oops"}])
+def test_a_status_in_a_tuple_counts(shop, serve, body, status, left):
+    pages = [(body, status), "good"]
+    go_down = serve(lambda: pages.pop())
+    client = shop.test_client()
+    client.get("/"), client.get("/")
+    go_down()
+    assert client.get("/").text == left
+
+
+@pytest.mark.parametrize("is_a_class", [False, True])
+def test_a_shared_view_answers_everyone_at_the_same_url(shop, breakers, is_a_class):
+    protect = breakers.protect("a", fallback=last_good(60, shared=True))
+
+    class Search(MethodView):
+        @protect
+        def get(self):
+            return flask.request.args["q"]
+
+    view = Search.as_view("page") if is_a_class else protect(lambda: flask.request.args["q"])
+    shop.add_url_rule("/", "page", view)
+    signed_in(shop, "ann").get("/?q=tea")
+    breakers.control.force_open("a")
+    assert [shop.test_client().get(f"/?q={q}").text for q in ("tea", "jam")] == ["tea", REFUSED]

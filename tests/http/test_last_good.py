@@ -136,3 +136,16 @@ def test_asgi_credentials_that_are_not_headers(breakers, fields):
     breakers.control.force_open("a")
     visit("ann"), visit("bob")
     assert pages == ["ann's", "ann's", REFUSED]
+
+
+def test_the_url_stands_for_starlettes_request_in_a_shared_call(breakers):
+    app = FastAPI()
+    read = breakers.protect("a", fallback=last_good(60, shared=True))(lambda r: r.url.query)
+
+    @app.get("/")
+    def page(request: Request):
+        return or_refused(read, request)
+
+    get(app, "/?tea", authorization="ann")
+    breakers.control.force_open("a")
+    assert [get(app, path) for path in ("/?tea", "/?jam")] == ["tea", REFUSED]

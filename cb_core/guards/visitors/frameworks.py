@@ -1,7 +1,8 @@
 """The visitor of a request in Django, in Flask, and in any other WSGI or ASGI app."""
 
+import inspect
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeVar
@@ -38,6 +39,13 @@ class AppVisitor(Visitor):
 
     def is_request(self, argument: object) -> bool:
         return is_starlettes(argument) and getattr(argument, "scope", None) is self._fields
+
+    def is_view(self, argument: object) -> bool:
+        is_endpoint = "starlette.endpoints.HTTPEndpoint" in lineage(argument)
+        return is_endpoint and peek(argument, "scope") is self._fields
+
+    def url(self) -> object:
+        return self._incoming.url()
 
 
 class DjangoVisitor(AppVisitor):
@@ -79,6 +87,10 @@ class DjangoVisitor(AppVisitor):
 
     def is_request(self, argument: object) -> bool:
         return django_request(argument) is self._request
+
+    def is_view(self, argument: object) -> bool:
+        is_a_view = "django.views.generic.base.View" in lineage(argument)
+        return is_a_view and self.is_request(peek(argument, "request"))
 
     def in_thread(self, work: Callable[[], T]) -> Awaitable[T]:
         if event_loops.running() != "asyncio":
@@ -129,6 +141,18 @@ class FlaskVisitor(AppVisitor):
     def is_request(self, argument: object) -> bool:
         request = self._flask.request
         return argument is request or argument is request._get_current_object()
+
+    def is_view(self, argument: object) -> bool:
+        is_a_view = "flask.views.View" in lineage(argument)
+        return is_a_view and type(argument) is peek(self._view_function(), "view_class")
+
+    def is_given_the_request(self, function: Any, arguments: Iterable[object]) -> bool:
+        """Flask's views have the request without being passed it."""
+        view = inspect.unwrap(self._view_function(), stop=lambda each: each is function)
+        return view is function or super().is_given_the_request(function, arguments)
+
+    def _view_function(self) -> Any:
+        return self._flask.current_app.view_functions.get(self._flask.request.endpoint)
 
     def _csrf_field(self) -> str:
         return str(self._flask.current_app.config.get("WTF_CSRF_FIELD_NAME", "csrf_token"))

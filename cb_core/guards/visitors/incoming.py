@@ -39,6 +39,11 @@ class Incoming(NamedTuple):
         is_chunked = values_of(self.headers, "transfer-encoding")
         return bool(self.method not in _READS or lengths or is_chunked)
 
+    def url(self) -> object:
+        """With the format that is asked for, since one URL may have several."""
+        names = ("host", "x-forwarded-host", "accept")
+        return self.method, self.target, tuple(tuple(values_of(self.headers, n)) for n in names)
+
     def identity(self, *, other_than: str | None = None) -> object:
         """`other_than` names a cookie that the framework's facts stand in for."""
         cookies = [

@@ -1,8 +1,10 @@
 """What `last_good` asks about a call's visitor."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
 
 from cb_core.util import event_loops
 
@@ -20,8 +22,8 @@ class Visitor(ABC):
     """
 
     has_body = False  # Its request has one, which we cannot read.
-    _is_shared = False
-    _had_a_token = False
+    _is_shared = _is_shared_by_url = False
+    _loaded_before: tuple[str, ...] = ()
 
     @abstractmethod
     def identity(self) -> object: ...
@@ -38,23 +40,53 @@ class Visitor(ABC):
         """Tell whether the argument is the request that the identity describes."""
         return False
 
+    def is_view(self, argument: object) -> bool:
+        """Tell whether the argument is the class-based view that serves the request."""
+        return False
+
+    def is_given_the_request(self, function: Any, arguments: Iterable[object]) -> bool:
+        is_passed = any(self.is_request(each) or self.is_view(each) for each in arguments)
+        return is_passed or self.view_method(function) is not None
+
+    def url(self) -> object:
+        """Return what the request asks for, whoever asks."""
+        return None
+
     def in_thread(self, work: Callable[[], T]) -> Awaitable[T]:
         """Do work that loads facts, without blocking the event loop."""
         return event_loops.in_thread(work)
 
     def share(self) -> None:
         """The result is for everyone, unless the call itself puts a CSRF token in it."""
-        self._is_shared, self._had_a_token = True, CSRF in self.loaded()
+        self._is_shared, self._loaded_before = True, tuple(self.loaded())
+
+    def share_by_url(self) -> object:
+        """Return the URL. A page that itself loads the user or the session stays theirs."""
+        self._is_shared_by_url = True
+        return self.url()
 
     def was_given_a_token(self) -> bool:
-        return not self._had_a_token and CSRF in self.loaded()
+        return CSRF not in self._loaded_before and CSRF in self.loaded()
 
     def consulted(self) -> list[str]:
         """Return the names of the facts that the result may depend on."""
+        if self._is_shared_by_url:
+            return [name for name in self.loaded() if name not in self._loaded_before]
         if self._is_shared:
             return [CSRF] if self.was_given_a_token() else []
         return self.loaded()
 
     def stand_in(self, argument: object) -> object:
-        """A request is new on each call, and the identity has all that it says."""
-        return Visitor if not self._is_shared and self.is_request(argument) else argument
+        """A request and its view are new on each call. The identity or URL stands for them."""
+        if self.is_view(argument):
+            return Visitor, type(argument)
+        return Visitor if self.is_request(argument) else argument
+
+    def view_method(self, function: Any) -> object:
+        """Name a method of the view, which Django's `method_decorator` wraps anew on each call."""
+        inner = inspect.unwrap(function, stop=lambda each: isinstance(each, partial))
+        if isinstance(inner, partial) and not (inner.args or inner.keywords):
+            function = inner.func
+        if inspect.ismethod(function) and self.is_view(function.__self__):
+            return type(function.__self__), function.__func__
+        return None
