@@ -2,7 +2,7 @@
 
 import math
 from base64 import b64decode, b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from enum import Enum
@@ -14,27 +14,49 @@ DEEPEST = 50
 TAG = "$"  # An object with this key stands for a value that JSON lacks: {"$": [kind, data]}.
 
 
-def encode(value: Any, depth: int = 0) -> Any:
-    """Raise `ValueError` for a value that would not come back as itself."""
-    kind = type(value)
-    if depth > DEEPEST:
-        raise ValueError(f"it is nested more than {DEEPEST} deep, or holds itself")
-    if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
-        return value
-    if kind is list:
-        return [encode(item, depth + 1) for item in value]
-    if kind is dict and TAG not in value and all(type(key) is str for key in value):
-        return {key: encode(item, depth + 1) for key, item in value.items()}
-    if kind is dict:
-        return {TAG: ["dict", [[encode(part, depth + 1) for part in p] for p in value.items()]]}
-    if kind in _COLLECTIONS:
-        return {TAG: [kind.__name__, [encode(item, depth + 1) for item in value]]}
-    if kind in _SCALARS:
-        return {TAG: [kind.__name__, _SCALARS[kind][0](value)]}
-    if isinstance(value, str) and not isinstance(value, Enum):  # Such as a rendered template.
-        return "".join([value, ""])
-    # Only the type: the value may be a secret.
-    raise ValueError(f"a value of type {kind.__name__} cannot be stored; pass its id or its fields")
+def encode(value: Any, max_bytes: float = math.inf) -> Any:
+    """Raise `ValueError` for a value that would not come back as itself, or is surely too large."""
+    return _Encoder(max_bytes).encode(value, 0)
+
+
+class _Encoder:
+    """It counts as it goes, since a value that holds its parts many times can be vast as JSON."""
+
+    def __init__(self, max_bytes: float) -> None:
+        self._max_bytes = self._room = max_bytes
+
+    def encode(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if depth > DEEPEST:
+            raise ValueError(f"it is nested more than {DEEPEST} deep, or holds itself")
+        self._spend(2 + len(value) if isinstance(value, str | bytes) else 2)
+        if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
+            return value
+        if kind is list:
+            return self._each(value, depth)
+        if kind is dict and TAG not in value and all(type(key) is str for key in value):
+            self._spend(sum(map(len, value)))
+            return dict(zip(value, self._each(value.values(), depth), strict=True))
+        if kind is dict:
+            return {TAG: ["dict", [self._each(pair, depth) for pair in value.items()]]}
+        if kind in _COLLECTIONS:
+            return {TAG: [kind.__name__, self._each(value, depth)]}
+        if kind in _SCALARS:
+            return {TAG: [kind.__name__, _SCALARS[kind][0](value)]}
+        if isinstance(value, str) and not isinstance(value, Enum):  # Such as a rendered template.
+            return "".join([value, ""])
+        # Only the type: the value may be a secret.
+        raise ValueError(
+            f"a value of type {kind.__name__} cannot be stored; pass its id or its fields"
+        )
+
+    def _each(self, items: Iterable[Any], depth: int) -> list[Any]:
+        return [self.encode(item, depth + 1) for item in items]
+
+    def _spend(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise ValueError(f"there is too much to store: max_bytes is {self._max_bytes:,}")
 
 
 def decode(value: Any) -> Any:
