@@ -95,12 +95,15 @@ class ParkedCall(models.Model):
     version = models.BigIntegerField()
     notes = models.TextField()
     payload = models.TextField()
+    order_key = models.CharField(max_length=32, default="", db_default="")
+    turn = models.BigIntegerField(default=0, db_default=0)
 
     class Meta:
         default_permissions = ()
         permissions = [("view_parked_arguments", "Can view the arguments of parked calls")]
         indexes = [
-            models.Index(fields=["name_key", "state", "place"], name="cb_django_parked_order")
+            models.Index(fields=["name_key", "state", "place"], name="cb_django_parked_order"),
+            models.Index(fields=["order_key", "turn"], name="cb_django_parked_line"),
         ]
 
 
@@ -110,5 +113,5 @@ def _hold_a_loaded_call(instance: ParkedCall, raw: bool, **kwargs: Any) -> None:
     if raw and instance.state != DEAD:
         problem = "It was copied here by loaddata. Requeue it if it is to be delivered from here."
         old = Notes.read(instance.notes)
-        instance.state = DEAD
+        instance.state, instance.order_key = DEAD, ""
         instance.notes = Notes(old.errors, old.attempts, problem=problem).write()

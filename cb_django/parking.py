@@ -1,9 +1,11 @@
 """Parked calls in the project's database, on the caller's own connection."""
 
+import threading
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from asgiref.sync import sync_to_async
 from django.apps import apps
@@ -14,7 +16,8 @@ from django.db.models import Count, Max, Min, QuerySet
 
 from cb_core.errors import StoreError
 from cb_core.stores.busy import describe_store_error
-from cb_core.stores.parking import NO_ID, ParkStore, QueueStats, Row, UnknownResultError
+from cb_core.stores.parking import NO_ID, REPLAYABLE, ParkStore, QueueStats, Row, UnknownResultError
+from cb_core.stores.sqlite_file import using_sqlite
 from cb_core.util import event_loops
 from cb_django.connection import CLOCKS, Connection
 from cb_django.routing import Database
@@ -26,7 +29,10 @@ T = TypeVar("T")
 CALLER_SECONDS = 3.0  # A caller's wait, for a call of the usual size, before the server is checked.
 _BYTES_A_SECOND = 1_000_000  # A larger call gets more time.
 _LARGE = 400_000  # Even if escaping doubles it, a smaller call fits a MySQL packet of 1 MB.
-_COLUMNS = ("key", *Row._fields[1:-1], "payload")  # MySQL keeps the word "call" for itself.
+# In the order of a row's fields. MySQL keeps the word "call" for itself.
+_COLUMNS = tuple({"id": "key", "call": "payload"}.get(field, field) for field in Row._fields)
+
+_REPLACED = ("state", "place", "notes", "version", "order_key")
 
 
 class _ConnectionLostError(StoreError):
@@ -39,6 +45,9 @@ class OrmParking(ParkStore):
     def __init__(self, database: Database, check_access: Callable[[str], None]) -> None:
         self._database = database
         self._check_access = check_access
+        self._own = threading.local()  # Its `connection` is for a thread that reads backlogs.
+        # The breakers that each caller has parked under, in a transaction that may still be open.
+        self._uncommitted: WeakKeyDictionary[BaseDatabaseWrapper, set[str]] = WeakKeyDictionary()
 
     def __str__(self) -> str:
         return str(self._database)
@@ -83,6 +92,8 @@ class OrmParking(ParkStore):
             nonlocal may_be_stored
             # Not through the ORM, which takes longer to build a statement than a server to run it.
             with connection.cursor() as cursor:
+                if connection.in_atomic_block:
+                    self._uncommitted.setdefault(connection, set()).add(row.name)
                 statement, values = _insert_statement(connection, cursor, row)
                 before, may_be_stored = may_be_stored, not _is_in_transaction(connection)
                 try:
@@ -105,10 +116,7 @@ class OrmParking(ParkStore):
 
     def count(self, name: str) -> int:
         def count(connection: BaseDatabaseWrapper) -> int:
-            if connection.vendor == "sqlite" and connection.in_atomic_block:
-                # An insert follows, and SQLite waits for a lock only if nothing has been read yet.
-                with connection.cursor() as cursor:
-                    cursor.execute("DELETE FROM cb_django_parkedcall WHERE 0")
+            _lock_before_reading(connection)
             return self._table().filter(name_key=hashed(name)).count()
 
         return self._run(count, seconds=CALLER_SECONDS)
@@ -125,6 +133,34 @@ class OrmParking(ParkStore):
         page = queue.order_by("place").values_list(*_COLUMNS)[:limit]
         return self._run(lambda _: list(map(Row._make, page.all())))
 
+    def line(self, order_key: str, limit: int) -> Sequence[Row]:
+        def line(connection: BaseDatabaseWrapper) -> list[Row]:
+            _lock_before_reading(connection)
+            found = self._table().filter(order_key=order_key).order_by("turn")
+            return list(map(Row._make, found.values_list(*_COLUMNS)[:limit]))
+
+        return self._run(line, seconds=CALLER_SECONDS)
+
+    def has_backlog(self, name: str) -> bool:
+        for reference in self._uncommitted.keyrefs():
+            if (caller := reference()) and caller.in_atomic_block:
+                if name in self._uncommitted.get(caller, ()):
+                    return True
+            elif caller:
+                self._uncommitted.pop(caller, None)
+        if not apps.models_ready:
+            raise StoreError("Django has not finished starting")
+        alias = self._database.alias
+        self._check_access(alias)
+        if "connection" not in vars(self._own):
+            self._own.connection = Connection(alias)  # Not from the project's pool.
+        return _has_backlog(self._own.connection, alias, name)
+
+    def end_thread(self) -> None:
+        connections.close_all()
+        if own := vars(self._own).pop("connection", None):
+            own.close()
+
     def get(self, id: str) -> Row | None:
         found = self._table().filter(key=id).values_list(*_COLUMNS)
         return self._run(lambda _: next(map(Row._make, found.all()), None))
@@ -134,7 +170,7 @@ class OrmParking(ParkStore):
             return sum(
                 self._table()
                 .filter(key=row.id, version=row.version - 1)
-                .update(state=row.state, place=row.place, notes=row.notes, version=row.version)
+                .update(**{field: getattr(row, field) for field in _REPLACED})
                 for row in rows
             )
 
@@ -239,6 +275,38 @@ def _is_in_transaction(connection: BaseDatabaseWrapper) -> bool:
     return not connection.get_autocommit() or connection.in_atomic_block
 
 
+def _lock_before_reading(connection: BaseDatabaseWrapper) -> None:
+    """A write may follow, and SQLite waits for a lock only if nothing has been read yet."""
+    if connection.vendor == "sqlite" and connection.in_atomic_block:
+        with connection.cursor() as cursor:
+            cursor.execute("DELETE FROM cb_django_parkedcall WHERE 0")
+
+
+def _has_backlog(own: Connection, alias: str, name: str) -> bool:
+    query = "SELECT 1 FROM cb_django_parkedcall WHERE name_key = %s AND state IN (%s, %s) LIMIT 1"
+    is_sqlite, is_kept = own.database.vendor == "sqlite", False
+    with using_sqlite() if is_sqlite else TimeLimit(own.database, alias, CALLER_SECONDS).running():
+        try:
+            with own.open().cursor() as cursor:
+                cursor.execute(query, [hashed(name), *REPLAYABLE])
+                is_kept = not is_sqlite  # A forked child must not inherit an open file.
+                return cursor.fetchone() is not None
+        finally:
+            own.database.queries_log.clear()
+            if not is_kept:
+                own.close()
+
+
+def _turn(connection: BaseDatabaseWrapper, row: Row) -> tuple[str, list[Any]]:
+    """Return the SQL for a turn after any other in the row's line, and its parameters."""
+    if not row.order_key:
+        return "0", []
+    if connection.vendor == "mysql":  # It may lock the rows that an insert reads.
+        return "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))", []
+    later = "SELECT MAX(turn) + 1 FROM cb_django_parkedcall WHERE order_key = %s AND turn >= %s"
+    return f"COALESCE(({later}), %s)", [row.order_key, row.turn, row.turn]
+
+
 def _insert_statement(
     connection: BaseDatabaseWrapper, cursor: CursorWrapper, row: Row
 ) -> tuple[str, list[Any]]:
@@ -254,8 +322,9 @@ def _insert_statement(
                 f"max_allowed_packet is {most:,}"
             )
     columns = ", ".join(map(connection.ops.quote_name, ("name_key", *_COLUMNS)))
-    marks = "%s, " * len(row) + mark
-    values = [hashed(row.name), *row._replace(call=call)]
+    turn, turn_values = _turn(connection, row)
+    marks = ", ".join({"payload": mark, "turn": turn}.get(c, "%s") for c in ("name_key", *_COLUMNS))
+    values = [hashed(row.name), *row._replace(call=call)[:-1], *turn_values]
     return f"INSERT INTO cb_django_parkedcall ({columns}) VALUES ({marks})", values
 
 

@@ -16,7 +16,8 @@ from cb_core.registry.base import BaseRegistry, configuring
 from cb_core.registry.deferred import DeferredRegistry
 from cb_core.runtime.worker import Worker
 from cb_core.util.logs import log
-from cb_django import conf, internals, outgoing, parking, signals, threads
+from cb_django import conf, internals, outgoing, parking, signals, surroundings, threads
+from cb_django.store import OrmStore
 
 
 class ProjectBreakers(DeferredRegistry):
@@ -35,6 +36,9 @@ class ProjectBreakers(DeferredRegistry):
             new = Registry(**conf.registry_arguments(testing=self._testing))
             worker, testing = new._worker(), self._testing
             worker.park_queue.around_replay = parking.closing_broken_connections
+            parks_in = worker.park_queue.origin
+            if testing and isinstance(parks_in, OrmStore) and parks_in is not worker.store:
+                parks_in.shared = False  # So a test that parks nothing needs no database.
             worker.table.is_current = lambda: internals.under_test() == testing
             routes = Routes(new, conf.read().get("routes"))
             outgoing.declare(new)
@@ -103,3 +107,4 @@ def _on_setting_changed(setting: str, **kwargs: Any) -> None:
 breakers._listeners.add(_send_signal)
 setting_changed.connect(_on_setting_changed)
 threads.install()
+surroundings.install()

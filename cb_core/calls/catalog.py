@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import ChainMap
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from cb_core.errors import ConfigError
+from cb_core.parking.park import park
 from cb_core.supervision.component import Component
 
 if TYPE_CHECKING:
     from cb_core.calls.parkable import Parkable
     from cb_core.parking.parked import Payload
+    from cb_core.stores.parking import Row
 
 
 class Catalog:
@@ -34,6 +37,14 @@ class Catalog:
             raise ValueError(f"the replayer has no function {call.function} with park")
         _check_fit(function, call)
         return function
+
+    def max_age_of(self, row: Row) -> float | None:
+        """Return the limit of the call's function, or the default if only others know that."""
+        from cb_core.parking.parked import Payload  # It is slow to import.
+
+        with suppress(ValueError):
+            return self.function_for(row.name, Payload.read(row.call)).park.max_age
+        return park.max_age
 
     def _renamed(self, breaker: str, call: Payload) -> Parkable | None:
         """A breaker that is named after its function is renamed with it, so go by the function."""

@@ -78,7 +78,9 @@ def wrap(site: CallSite, fn: Any, keyed: KeyedSites | None, catalog: Catalog) ->
     if options.park:
         from cb_core.calls.parkable import Parkable  # It is slow to import.
 
-        parkable = Parkable(site, fn, options.park, is_async=kind is Kind.COROUTINE)
+        parkable = Parkable(
+            site, fn, options.park, catalog.max_age_of, is_async=kind is Kind.COROUTINE
+        )
         catalog.add_function(parkable)
         return functools.wraps(fn)(parkable.wrapper())
     wrappers: dict[Kind, Callable[[CallSite, Function, KeyedSites | None], Function]] = {

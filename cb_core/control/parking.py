@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
 from math import inf
@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from cb_core.control.statuses import Audit, Duration, Names, Statuses, matching, read_patterns
 from cb_core.errors import ConfigError, StoreError
-from cb_core.parking.notes import DEAD, FLAGGED, STATES, WAITING, Notes, revised
-from cb_core.parking.park_queue import PAGE
+from cb_core.parking.claims import Claim, claim
+from cb_core.parking.notes import DEAD, FLAGGED, REPLAYABLE, STATES, WAITING, Notes, revised
+from cb_core.parking.park_queue import PAGE, ParkQueue
 from cb_core.parking.parked import Backlog, ParkedCall
 from cb_core.replay.replayed import Replayed
 from cb_core.stores.parking import ParkStore, QueueStats, Row
@@ -29,10 +30,11 @@ Ids = str | Iterable[str] | None
 
 RATE = 100.0
 _AUDITED_IDS = 10
-_REPLAYABLE = (WAITING, FLAGGED)
 
 
 class Parking(Statuses):
+    _is_in_request = False
+
     def backlog(self, name: Names | None = None) -> list[Backlog]:
         """Sum up the parked calls of each breaker that has any."""
         now, stats = self._find().store_time(), sorted(self._stats(name))
@@ -75,8 +77,8 @@ class Parking(Statuses):
         """Give dead and flagged calls a fresh start, and return how many."""
         queue = self._find().park_queue
 
-        def requeue(rows: Sequence[Row], store: ParkStore) -> int:
-            return store.replace([_fresh(row, queue.place_at_back(row.id)) for row in rows])
+        def requeue(claims: Sequence[Claim], store: ParkStore) -> int:
+            return store.replace([_fresh(each, queue) for each in claims])
 
         return self._act(Audit.read("requeue", actor, reason), requeue, name, ids, (DEAD, FLAGGED))
 
@@ -89,19 +91,22 @@ class Parking(Statuses):
         actor: str = "",
         reason: str = "",
     ) -> int:
-        """Delete calls for good, and return how many. Give their `ids`, or a `state`."""
+        """Delete calls for good, and return how many. Give their `ids`, or a `state`.
+
+        A call that a replayer is running cannot be stopped, so it is left and not counted.
+        """
         if ids is None and state is None:
             raise ConfigError("Say which calls to discard: their ids, or a state such as dead.")
 
-        def discard(rows: Sequence[Row], store: ParkStore) -> int:
-            return store.delete([row.id for row in rows])
+        def discard(claims: Sequence[Claim], store: ParkStore) -> int:
+            return store.delete([each.row.id for each in claims])
 
         return self._act(Audit.read("discard", actor, reason), discard, name, ids, _states(state))
 
     def _stats(self, name: Names | None, states: Sequence[str] = STATES) -> list[QueueStats]:
         patterns, worker = read_patterns("*" if name is None else name), self._find()
         worker.sync.wait()  # For the store's time.
-        stats = worker.park_queue.ask(lambda store: store.stats())
+        stats = worker.park_queue.stats()
         return [stat for stat in stats if stat.state in states and matching(patterns, [stat.name])]
 
     def _chosen(
@@ -132,28 +137,41 @@ class Parking(Statuses):
     def _act(
         self,
         audit: Audit,
-        change: Callable[[Sequence[Row], ParkStore], int],
+        change: Callable[[Sequence[Claim], ParkStore], int],
         name: Names | None,
         ids: Ids,
         states: Sequence[str],
     ) -> int:
-        """Apply a change to the chosen calls. It is audited first, so that none goes unrecorded."""
-        queue = self._find().park_queue
-        details: dict[str, dict[str, Any]] = {}
-        if ids is None:
-            stats = self._stats(name, states)
-            rows = queue.walk(stats)
-            for key, own in grouped(stats, lambda stat: stat.name).items():
-                details[key] = {"calls": sum(stat.size for stat in own)}
-        else:
-            rows = iter(found := list(self._chosen(name, ids, states)))
-            for key, calls in grouped(found, lambda row: row.name).items():
-                details[key] = {"calls": len(calls), "ids": [r.id for r in calls[:_AUDITED_IDS]]}
-        self._record(audit, details, is_kept=True)
-        done = 0
-        while page := list(islice(rows, PAGE)):
-            done += queue.ask(partial(change, page))
-        return done
+        """Apply a change to the chosen calls.
+
+        They are claimed first, as a replayer would, so that the count is true. Then the change is
+        audited, so that none goes unrecorded, and only then made.
+        """
+        queue, rows = self._find().park_queue, self._chosen(name, ids, states)
+        now = queue.ask(lambda store: store.now())
+        if ids is not None:
+            rows = iter([row for row in rows if self._is_free(row, now)])
+        claims: list[Claim] = []
+        try:
+            while page := list(islice(rows, PAGE)):
+                claims += claim(queue, page, states, now)
+            details: dict[str, dict[str, Any]] = {}
+            for key, own in grouped(claims, lambda each: each.row.name).items():
+                details[key] = {"calls": len(own)}
+                if ids is not None:
+                    details[key]["ids"] = [each.row.id for each in own[:_AUDITED_IDS]]
+            self._record(audit, details, is_kept=True)
+        except BaseException:
+            with suppress(StoreError):
+                for some in _pages(claims):
+                    queue.write(*(each.given_back() for each in some))
+            raise
+        return sum(queue.ask(partial(change, some)) for some in _pages(claims))
+
+    def _is_free(self, row: Row, now: float) -> bool:
+        if is_held := Notes.read(row.notes).is_held(now):
+            self._unsuitable(row.id, "is being delivered")
+        return not is_held
 
     def _record(self, audit: Audit, details: Mapping[str, Any], *, is_kept: bool) -> None:
         """Add an entry to each breaker's history. Unless `is_kept`, it is pruned in time."""
@@ -194,7 +212,7 @@ class Parking(Statuses):
                 "Replay cannot run inside a transaction on the parked calls' database: a rollback "
                 "would bring back calls that were delivered. Call it outside atomic()."
             )
-        stats = self._stats(name, _REPLAYABLE)
+        stats = self._stats(name, REPLAYABLE)
         replayer = Replayer(
             worker=worker,
             catalog=self._catalog,
@@ -206,13 +224,14 @@ class Parking(Statuses):
             until=until,
             limit=most,
             is_by_id=ids is not None,
+            is_in_request=self._is_in_request,
         )
         rows: dict[str, Iterable[Row]]
         if ids is None:
             walk = partial(worker.park_queue.walk, is_wanted=replayer.is_wanted)
             rows = {key: walk(own) for key, own in grouped(stats, lambda stat: stat.name).items()}
         else:
-            rows = dict(grouped(self._chosen(name, ids, _REPLAYABLE), lambda row: row.name))
+            rows = dict(grouped(self._chosen(name, ids, REPLAYABLE), lambda row: row.name))
         if ids is not None or is_manual:  # A person may have fixed the cause.
             for key in rows:
                 worker.park_queue.backoffs[key].forget_failures()
@@ -228,13 +247,20 @@ class Parking(Statuses):
                 log.warning("Cannot add a replay to the history. %s", error)
         result = replayer.result
         if replayer.tried or result.dead:
-            stats = self._stats(name, _REPLAYABLE)
+            stats = self._stats(name, REPLAYABLE)
         result.left = sum(stat.size for stat in stats)
         return result
 
 
-def _fresh(row: Row, place: str) -> Row:
-    return revised(row, Notes(Notes.read(row.notes).errors), WAITING, place)
+def _pages(claims: Sequence[Claim]) -> Iterator[Sequence[Claim]]:
+    return (claims[first : first + PAGE] for first in range(0, len(claims), PAGE))
+
+
+def _fresh(claimed: Claim, queue: ParkQueue) -> Row:
+    """It goes to the back of the queue, but has its old turn among the calls with its key."""
+    row = claimed.row._replace(order_key=claimed.order_key)
+    notes = Notes(claimed.notes.errors, requeued_at=queue.now())
+    return revised(row, notes, WAITING, queue.place_at_back(row.id))
 
 
 def _states(given: object) -> Sequence[str]:

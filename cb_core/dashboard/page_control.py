@@ -20,6 +20,8 @@ T = TypeVar("T")
 class PageControl(OperatorControl):
     """`seen_at` gives, for a breaker, rule or component, the `shown_timestamp` of the form sent."""
 
+    _is_in_request = True
+
     def __init__(
         self, control: Control, seen_at: Callable[[str], float], may_see_texts: Callable[[], bool]
     ) -> None:

@@ -5,12 +5,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cb_core.stores import json_fields
-from cb_core.stores.parking import Row
+from cb_core.stores.parking import DEAD, FLAGGED, REPLAYABLE, STATES, WAITING, Row
 
-WAITING, FLAGGED, DEAD = STATES = ("waiting", "flagged", "dead")
+__all__ = ["DEAD", "FLAGGED", "REPLAYABLE", "STATES", "WAITING", "Notes", "revised"]
+
 KEPT_ERRORS = 10  # The first, which is why it was parked, and the newest.
 _COUNTS = ("attempts", "strikes", "own_waits")
-_FLAGS = ("is_outrun", "is_claimed", "is_throttled", "holds_others")
+_FLAGS = ("is_outrun", "is_claimed", "is_throttled", "holds_others", "is_overtaken", "is_misplaced")
 
 
 class Notes(NamedTuple):
@@ -26,6 +27,12 @@ class Notes(NamedTuple):
     is_throttled: bool = False  # The dependency asked it to wait until `due`,
     holds_others: bool = False  # and the breaker's other calls wait with it.
     own_waits: int = 0  # Its earlier waits in a row during which another call succeeded.
+    requeued_at: float = 0.0  # Its age counts from then.
+    is_overtaken: bool = False  # A later call passed it while it was flagged.
+    is_misplaced: bool = False  # A replay was stopped because its surroundings were wrong.
+
+    def is_held(self, now: float) -> bool:
+        return self.is_claimed and now < self.due
 
     def with_error(self, at: float, text: str) -> "Notes":
         errors = [*self.errors, (at, text)]
@@ -47,13 +54,14 @@ class Notes(NamedTuple):
             ]
             rest: dict[str, Any] = {key: int(number(fields, key, 0)) for key in _COUNTS}
             rest |= {key: get(fields, key, bool, False) for key in _FLAGS}
-            return cls(
-                errors, due=number(fields, "due", 0), problem=text(fields, "problem"), **rest
-            )
+            rest |= {key: number(fields, key, 0) for key in ("due", "requeued_at")}
+            return cls(errors, problem=text(fields, "problem"), **rest)
         return cls()
 
 
 def revised(row: Row, notes: Notes, state: str, place: str | None = None) -> Row:
-    """Return a row's next version."""
+    """Return a row's next version. A dead call leaves its line."""
+    if state == DEAD:
+        row = row._replace(order_key="")
     place = place or row.place
     return row._replace(state=state, place=place, notes=notes.write(), version=row.version + 1)

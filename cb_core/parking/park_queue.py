@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import inf
 from operator import attrgetter, methodcaller
@@ -11,8 +11,9 @@ from typing import TypeVar
 from cb_core.circuit.libraries import is_abort
 from cb_core.errors import StoreError
 from cb_core.parking.backoff import Backoff
-from cb_core.parking.notes import WAITING, Notes
+from cb_core.parking.notes import DEAD, WAITING, Notes
 from cb_core.parking.store_health import StoreHealth
+from cb_core.parking.watch import BacklogWatch
 from cb_core.stores.base import Store
 from cb_core.stores.busy import describe_store_error, retry_while_busy
 from cb_core.stores.parking import ParkStore, QueueStats, Row, UnknownResultError
@@ -30,7 +31,14 @@ watchers: dict[object, list[tuple["ParkQueue", str]]] = {}
 
 
 class ParkQueue:
-    def __init__(self, store: Store, now: Callable[[], float], locked: Locked) -> None:
+    def __init__(
+        self,
+        store: Store,
+        now: Callable[[], float],
+        locked: Locked,
+        interval: float = 0.5,
+        max_wait: float = 0.25,
+    ) -> None:
         self._locked = locked
         self.origin = store
         self.now = now  # By the clock of the breakers' store, which may not be the park store.
@@ -44,6 +52,8 @@ class ParkQueue:
         self._warnings = Warnings()
         ping = methodcaller("ping")
         self._health = PerProcess(lambda: StoreHealth(lambda: self.ask(ping), locked))
+        self._watch = PerProcess(lambda: BacklogWatch(self.ask, now, locked, interval, max_wait))
+        self._parked_under: set[str] = set()  # By this process, since their backlog was empty.
 
     @property
     def store(self) -> ParkStore:
@@ -65,18 +75,57 @@ class ParkQueue:
             why = describe_store_error(error)
             raise kind(f"Cannot use {self._store or self.origin}: {why}.") from None
 
+    def write(self, *rows: Row) -> int:
+        """Store the next versions of rows. Return how many nobody else had changed."""
+        return self.ask(lambda store: store.replace(rows)) if rows else 0
+
+    def unless_down(self) -> AbstractContextManager[None]:
+        """Be entered around a caller's use of the store, to spare it the wait in an outage."""
+        return self._health.get().unless_down()
+
     def _ask_unless_down(self, operation: Callable[[ParkStore], T]) -> T:
-        with self._health.get().unless_down():
+        with self.unless_down():
             return self.ask(operation)
 
-    def add(self, id: str, name: str, call: str, error: str, most: int) -> None:
+    def is_known_empty(self, name: str, circumstances: object) -> bool:
+        """Tell, without I/O, whether a breaker is known to have no waiting or flagged calls."""
+        if not self.origin.blocking:
+            return not self.store.has_backlog(name)
+        if not self.origin.shared:
+            return name not in self._parked_under
+        return self._watch.get().known(name, circumstances) is False
+
+    def may_have_backlog(self, name: str, circumstances: object) -> bool:
+        """It may wait briefly for the store."""
+        if not (self.origin.blocking and self.origin.shared):
+            return True
+        watch = self._watch.get()
+        known = watch.known(name, circumstances)
+        return watch.wait(name) if known is None else known
+
+    def stats(self) -> Sequence[QueueStats]:
+        stats = self.ask(lambda store: store.stats())
+        self._parked_under &= {stat.name for stat in stats if stat.state != DEAD}
+        return stats
+
+    def close(self) -> None:
+        if watch := self._watch.peek():
+            watch.close()
+
+    def add(self, id: str, name: str, call: str, order_key: str, error: str, most: int) -> None:
         """Store a call, or raise `StoreError`."""
         self.ask(lambda store: store.check_caller())
         self._check_backlog(name, most)
         now = self.now()
         notes = Notes().with_error(now, error).write()
         row = Row(id, name, WAITING, self.place_at_back(id), now, 1, notes, call)
-        self._ask_unless_down(lambda store: store.add(row))
+        if order_key:
+            row = row._replace(order_key=order_key, turn=int(row.place[:_TIME_DIGITS], 16))
+        try:
+            self._ask_unless_down(lambda store: store.add(row))
+        finally:  # It may be stored even after an error.
+            self._parked_under.add(name)
+            self._watch.get().note_parked(name)
         self.last_parked = now
         for parked in list(watchers.values()):
             parked.append((self, id))

@@ -23,10 +23,14 @@ class Payload(NamedTuple):
     positional: Sequence[str] | None  # The parameters that took `args`, if that is known.
     names_breaker: bool = False  # Its breaker had no name but the function's.
     on_trio: bool = False  # It was parked from a coroutine that Trio ran.
+    order_key: str = ""  # The row loses its own when it leaves the line. Requeueing restores it.
+    surroundings: Mapping[str, Any] = {}
+    ages: bool = False  # `max_age` applies. Releases before 0.2 promised delivery at any age.
 
     def write(self) -> str:
-        """Its arguments must be encoded already."""
-        fields = {key: value for key, value in self._asdict().items() if value is not False}
+        """Its arguments and surroundings must be encoded already."""
+        defaults = self._field_defaults
+        fields = {k: v for k, v in self._asdict().items() if k not in defaults or v != defaults[k]}
         return json_fields.dump({"format": FORMAT, **fields})
 
     @classmethod
@@ -36,15 +40,27 @@ class Payload(NamedTuple):
             raise ValueError("its format is not one that this release reads")
         try:
             args, kwargs = (arguments.decode(fields[key]) for key in ("args", "kwargs"))
+            surroundings = arguments.decode(fields.get("surroundings", {}))
         except Exception:
-            args = kwargs = None
-        if not (isinstance(args, list) and isinstance(kwargs, dict)):
+            args = kwargs = surroundings = None
+        if not (
+            isinstance(args, list) and isinstance(kwargs, dict) and isinstance(surroundings, dict)
+        ):
             raise ValueError("its arguments are damaged")
         positional = (
             None if fields.get("positional") is None else json_fields.texts(fields, "positional")
         )
-        flags = {key: fields.get(key) is True for key in ("names_breaker", "on_trio")}
-        return cls(json_fields.text(fields, "function"), args, kwargs, positional, **flags)
+        return cls(
+            function=json_fields.text(fields, "function"),
+            args=args,
+            kwargs=kwargs,
+            positional=positional,
+            names_breaker=fields.get("names_breaker") is True,
+            on_trio=fields.get("on_trio") is True,
+            order_key=json_fields.text(fields, "order_key"),
+            surroundings=surroundings,
+            ages=fields.get("ages") is True,
+        )
 
 
 @dataclass(frozen=True, slots=True)

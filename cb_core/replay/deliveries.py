@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cb_core.calls.parkable import Parkable
 from cb_core.parking.notes import DEAD, WAITING, Notes, revised
+from cb_core.replay.lease import Lease
 from cb_core.replay.queue import ReplayQueue
 from cb_core.runtime.worker import Worker
 from cb_core.stores.parking import Row
@@ -23,6 +24,8 @@ class Delivery(NamedTuple):
     row: Row
     notes: Notes
     function: Parkable
+    # The failing calls ahead of it in its line. They are dead if it succeeds.
+    passed: tuple[Lease, ...] = ()
 
 
 class DeliveryLog:
@@ -43,14 +46,22 @@ class DeliveryLog:
         return self._worker.now() + self._offset
 
     def write(self, *rows: Row) -> int:
-        return self._park_queue.ask(lambda store: store.replace(rows)) if rows else 0
+        return self._park_queue.write(*rows)
+
+    def bury(self, row: Row) -> bool:
+        """Store the version of a row that is dead without having just failed."""
+        if is_written := bool(self.write(row)):
+            self.dead += 1
+            problem = Notes.read(row.notes).problem
+            log.error("Breaker %r: the parked call %s is dead. %s", row.name, row.id, problem)
+        return is_written
 
     def place_at_back(self, row: Row) -> str:
         return self._park_queue.place_at_back(row.id, self._back)
 
     def after_failure(self, delivery: Delivery, text: str, *, may_count: bool = True) -> Notes:
         """A failure is the call's own fault only if another has succeeded since its last one."""
-        _, row, notes, function = delivery
+        _, row, notes, function, _ = delivery
         last = notes.errors[-1][0] if notes.errors else row.parked_at
         counts = may_count and (
             notes.is_outrun
@@ -59,7 +70,9 @@ class DeliveryLog:
         )
         attempts = notes.attempts + 1
         due = self.store_time() + min(2.0 ** min(attempts - 1, 20), LONGEST_RETRY_DELAY)
-        after = Notes(notes.errors, attempts, notes.strikes + counts, due=due)
+        after = Notes(
+            notes.errors, attempts, notes.strikes + counts, due=due, requeued_at=notes.requeued_at
+        )
         return after.with_error(self._park_queue.now(), text)
 
     def put_back(

@@ -5,11 +5,10 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import partial
 from math import inf
-from typing import Any
 
 from cb_core.calls.call import Call
 from cb_core.calls.catalog import Catalog
@@ -25,16 +24,23 @@ from cb_core.errors import (
     StoreError,
     as_rejection,
 )
+from cb_core.events.inner_calls import InnerCalls, inner_calls
 from cb_core.fleet.records import Mode
+from cb_core.parking import surroundings
 from cb_core.parking.backoff import MOST_IN_A_ROW
 from cb_core.parking.notes import DEAD, FLAGGED, WAITING, Notes, revised
-from cb_core.parking.park import current_id, is_replaying
+from cb_core.parking.order import expired
+from cb_core.parking.park import current_id, current_key, is_replaying
 from cb_core.parking.park_queue import PAGE
 from cb_core.parking.parked import Payload
+from cb_core.parking.surroundings import SurroundingsError
 from cb_core.replay import results
 from cb_core.replay.deliveries import Delivery, DeliveryLog
+from cb_core.replay.lease import Lease
+from cb_core.replay.lines import Lines
 from cb_core.replay.queue import ReplayQueue
 from cb_core.replay.replayed import Replayed
+from cb_core.replay.results import NotDelivered
 from cb_core.replay.throttling import LONGEST_WAIT, Throttling
 from cb_core.runtime import deadlines
 from cb_core.runtime.worker import Worker
@@ -44,6 +50,8 @@ from cb_core.util.logs import log
 
 _SLOW_DOWN = "the dependency asked for a pause"
 _MAX_INNER_REFUSALS = 20  # In a row, by a breaker inside the function. Then its queue is skipped.
+_MOST_PASSED = 4  # Failing calls at the front of a line, behind which one is still tried.
+_PASSED = "It kept failing while a later call with its key succeeded. Requeueing it may undo that."
 _POLL_SECONDS = 0.25  # How often a pause checks whether the replay is over.
 
 
@@ -58,7 +66,7 @@ class ReplaySession:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Replayer:
-    """One pass over some rows. It holds one claim at a time."""
+    """One pass over some rows. It runs one call at a time."""
 
     worker: Worker
     catalog: Catalog
@@ -70,6 +78,7 @@ class Replayer:
     until: float
     limit: float  # Of calls tried.
     is_by_id: bool  # Somebody chose these calls, so they wait for nothing but the rate.
+    is_in_request: bool  # An operator's, whose session and user the calls must not see.
 
     def __post_init__(self) -> None:
         self.result = Replayed()
@@ -77,8 +86,12 @@ class Replayer:
         self._park_queue, self._clock = self.worker.park_queue, self.worker.clock
         self._deliveries = DeliveryLog(self.worker, self.last_success, self.back)
         self._throttling = Throttling(self.worker, self._deliveries, self.rate)
+        self._lines = Lines(self._park_queue, self.catalog.max_age_of)
         self._flags: list[Row] = []
         self._blocked: dict[tuple[str, Parkable], str] = {}  # By a component, and why.
+        self._behind: dict[
+            str, tuple[str, str]
+        ] = {}  # Chosen calls' breakers, and what they await.
 
     def _is_over(self) -> bool:
         if self.tried.total() >= self.limit or self.worker.now() >= self.until:
@@ -107,6 +120,8 @@ class Replayer:
             self.result.refused.setdefault(name, _SLOW_DOWN)
         for (name, _), why in self._blocked.items():
             self.result.refused.setdefault(name, why)
+        for name, why in self._behind.values():
+            self.result.refused.setdefault(name, why)
 
     def _fetch(self, name: str, id: str) -> Row | None:
         row = self._park_queue.ask(lambda store: store.get(id)) if self.is_wanted(name) else None
@@ -130,6 +145,8 @@ class Replayer:
 
     def _process(self, queue: ReplayQueue, row: Row) -> None:
         notes = Notes.read(row.notes)
+        if notes.is_overtaken:  # Only an operator can tell whether it should still run.
+            return
         is_early = notes.due > self._deliveries.store_time()
         if notes.is_throttled and not notes.is_claimed:
             obeys = self.is_wanted(row.name) and not self.is_by_id
@@ -137,23 +154,81 @@ class Replayer:
                 return
         elif is_early and (notes.is_claimed or self.session.keep_watching):
             return
-        try:
-            payload = Payload.read(row.call)
-            delivery = Delivery(queue, row, notes, self.catalog.function_for(row.name, payload))
-        except ValueError as error:
-            self._flag(row, notes._replace(problem=f"It cannot be replayed: {error}."))
+        if not (found := self._read(queue, row)):
             return
+        delivery, payload = found
         if not self._is_allowed(delivery):
             return
         if notes.is_claimed:
             self._take_over(delivery)
-        elif not self._is_postponed(delivery) and self._wait_for_turn():
+        elif self._is_first(row) and not self._is_postponed(delivery) and self._wait_for_turn():
             self._deliver(delivery, payload)
+
+    def _read(self, queue: ReplayQueue, row: Row) -> tuple[Delivery, Payload] | None:
+        """Find the call's function. If it cannot be made or is too old, record that instead."""
+        notes = Notes.read(row.notes)
+        try:
+            payload = Payload.read(row.call)
+            function = self.catalog.function_for(row.name, payload)
+            if notes.is_misplaced:  # Do not run its first half again in each pass.
+                surroundings.check(payload.surroundings)
+        except (ValueError, SurroundingsError) as error:
+            self._flag(row, notes, error)
+        else:
+            max_age = function.park.max_age if payload.ages else None
+            if not (dead := expired(row, max_age, self._park_queue.now())):
+                return Delivery(queue, row, notes, function), payload
+            self._deliveries.bury(dead)
+        self._advance(queue, row)
+        return None
+
+    # Calls with the same key.
+
+    def _is_first(self, row: Row) -> bool:
+        self._write_flags()  # A flagged call holds back no other.
+        ahead = self._lines.holds_back(row)
+        self._behind.pop(row.id, None)
+        if ahead and self.is_by_id:
+            self._behind[row.id] = row.name, f"the earlier call {ahead.id} has the same key"
+        return not ahead
+
+    def _advance(self, queue: ReplayQueue, row: Row) -> None:
+        """The call may have left its line, so go on with the one that waited for it."""
+        if self._lines.has_held_back(row):
+            self._write_flags()
+            if following := self._lines.advance(row):
+                queue.put_first(following)
+
+    def _try_next_in_line(self, failed: Delivery, row: Row) -> None:
+        """Find out whether a call that keeps failing is at fault, by trying the one behind it.
+
+        Its failures count only when another call succeeds, and all others may be waiting for it.
+        """
+        queue, _, _, function, passed = failed
+        is_stuck = Notes.read(row.notes).attempts >= function.park.max_attempts
+        if not (row.order_key and is_stuck) or len(passed) >= _MOST_PASSED or self.is_by_id:
+            return
+        ids = [*(each.row.id for each in passed), row.id]
+        line = self._park_queue.ask(lambda store: store.line(row.order_key, len(ids) + 1))
+        if [each.id for each in line[:-1]] != ids or line[-1].state != WAITING:
+            return
+        if Notes.read(line[-1].notes).is_claimed or not (found := self._read(queue, line[-1])):
+            return
+        (delivery, payload), lease = found, self._lease(row, function)
+        if self._is_over() or not (self._is_allowed(delivery) and self._wait_for_turn()):
+            return
+        if lease.take():
+            try:
+                with lease:
+                    self._deliver(delivery._replace(passed=(*passed, lease)), payload)
+            finally:
+                lease.give_back()  # It has no effect if the call is dead by now.
 
     # Calls that cannot be made.
 
-    def _flag(self, row: Row, notes: Notes) -> None:
+    def _flag(self, row: Row, notes: Notes, why: Exception) -> None:
         if row.state != FLAGGED:
+            notes = notes._replace(problem=f"It cannot be replayed: {why}.")
             self._flags.append(revised(row, notes, FLAGGED))
         if len(self._flags) >= PAGE:
             self._write_flags()
@@ -194,7 +269,7 @@ class Replayer:
 
     def _is_postponed(self, delivery: Delivery) -> bool:
         """While the dependency is in doubt, a call that has failed before is a poor test of it."""
-        queue, row, notes, function = delivery
+        queue, row, notes, function, _ = delivery
         has_failed = notes.attempts and not notes.is_throttled
         is_in_doubt = queue.is_half_open or queue.backoff.failures or queue.backoff.pauses
         if self.is_by_id or not (has_failed and is_in_doubt):
@@ -209,11 +284,12 @@ class Replayer:
 
     def _take_over(self, delivery: Delivery) -> None:
         """Move a call whose lease has ended to the back: it may be what killed its replayer."""
-        queue, row, _, function = delivery
+        queue, row, _, function, _ = delivery
         why = "The replay outlasted its lease, or was killed."
         notes = self._deliveries.after_failure(delivery, why)
         if notes.strikes >= function.park.max_attempts:
             self._deliveries.put_back(row, notes, function)
+            self._advance(queue, row)
             return
         row = revised(row, notes._replace(due=0), WAITING, self._deliveries.place_at_back(row))
         if self._deliveries.write(row):
@@ -226,46 +302,53 @@ class Replayer:
                 return False
         return True
 
+    def _lease(self, row: Row, function: Parkable) -> Lease:
+        return Lease(self._park_queue, row, function.park.lease, self._deliveries.store_time)
+
     def _deliver(self, delivery: Delivery, payload: Payload) -> None:
-        queue, row, notes, function = delivery
-        notes = notes._replace(problem="")
-        lease = self._deliveries.store_time() + self._lease(function)
-        claim = revised(row, notes._replace(is_claimed=True, due=lease), WAITING)
-        if not self._deliveries.write(claim):
+        queue, row, _, function, _ = delivery
+        lease = self._lease(row, function)
+        if not lease.take():
             return
-        delivery = delivery._replace(row=claim, notes=notes)
         self.session.next_start = self.worker.now() + (1 / self.rate if self.rate else 0)
         queue.backoff.started(self.worker.now())
 
         call = Call(function.for_replay, function.fn, tuple(payload.args), payload.kwargs)
+        error: BaseException | None = None
         try:
-            result = self._invoke(call, row.id, function, on_trio=payload.on_trio)
-        except BaseException as error:
-            # Nobody can cancel a replay's task, so a cancellation has leaked from one of its own.
-            if isinstance(error, Exception | asyncio.CancelledError) and not is_abort(error):
-                self._discount(function, call, error)
-                self._raised(delivery, call, error)
-                return
-            with suppress(StoreError):  # Then the lease ends by itself.
-                if isinstance(error, KeyboardInterrupt):
-                    self._deliveries.write(revised(claim, notes, WAITING))
-                else:  # Such as a task's time limit, which this call may hit every time.
-                    notes = self._deliveries.after_failure(delivery, describe(error))
-                    self._deliveries.put_back(claim, notes, function)
-            raise
-        self._discount(function, call, None)
-        self.tried[row.name] += 1
-        queue.inner_refusals = 0
-        failure = results.undelivered(call.attempt, result)
-        if failure is None:
-            self._delivered(queue, row)
-        elif failure.is_final:
-            queue.is_half_open = None
-            notes = self._deliveries.after_failure(delivery, failure.why)
-            self._deliveries.put_back(claim, notes, function, is_final=True)
+            with lease:
+                context = Context() if self.is_in_request else copy_context()
+                context.run(self._invoke, call, row.id, function, payload)
+        except BaseException as raised:
+            error = raised
+        delivery = delivery._replace(row=lease.row, notes=lease.notes)
+        # Nobody can cancel a replay's task, so a cancellation has leaked from one of its own.
+        if error and (is_abort(error) or not isinstance(error, Exception | asyncio.CancelledError)):
+            self._aborted(delivery, lease, error)
+            raise error
+        self._discount(function, call, error)
+        if error is None:
+            self._delivered(delivery)
+        elif isinstance(error, NotDelivered):
+            self._returned_undelivered(delivery, call, error)
+        elif isinstance(error, SurroundingsError):
+            self._flag(lease.row, lease.notes._replace(is_misplaced=True), error)
+            self._write_flags()
         else:
-            is_mistake = 400 <= (response_status(result) or 0) < 500
-            self._undelivered(delivery, result, failure.why, may_be_outage=not is_mistake)
+            self._raised(delivery, call, error)
+        if not delivery.passed:
+            self._advance(queue, row)
+
+    def _aborted(self, delivery: Delivery, lease: Lease, error: BaseException) -> None:
+        with suppress(StoreError):  # Then the lease ends by itself.
+            if isinstance(error, KeyboardInterrupt):
+                lease.give_back()
+            else:  # Such as a task's time limit, which this call may hit every time.
+                notes = self._deliveries.after_failure(delivery, self._describe(error))
+                self._deliveries.put_back(lease.row, notes, delivery.function)
+
+    def _describe(self, error: BaseException) -> str:
+        return describe(error, with_text=self.worker.context.error_text)
 
     def _discount(self, function: Parkable, call: Call, error: BaseException | None) -> None:
         """Keep a replay out of the reports, which counted its caller when it was parked."""
@@ -278,37 +361,65 @@ class Replayer:
         elif attempt.succeeded or attempt.is_success_counted:
             state.note(Counts(replayed=1))
 
-    def _delivered(self, queue: ReplayQueue, row: Row) -> None:
+    def _delivered(self, delivery: Delivery) -> None:
+        queue, row = delivery.queue, delivery.row
+        self.tried[row.name] += 1
         self._deliveries.succeeded[row.name] = self._park_queue.now()
-        queue.is_half_open = False
+        queue.is_half_open, queue.inner_refusals = False, 0
         queue.backoff.delivered()
         self.result.delivered += 1
+        for lease in delivery.passed:  # First, so that after a crash none can run behind this one.
+            lease.end()
+            notes = Notes(lease.notes.errors, lease.notes.attempts, problem=_PASSED)
+            self._deliveries.bury(revised(lease.row, notes, DEAD))
         self._park_queue.ask(lambda store: store.delete([row.id]))
         self._throttling.delivered(row.name)
 
-    def _lease(self, function: Parkable) -> float:
-        policy = self.worker.states[function.breaker_name].policy
-        longest = ((policy.timeout or 0) + policy.max_wait) * (policy.retries + 1)
-        return max(function.park.lease, 2 * longest)
+    def _invoke(self, call: Call, id: str, function: Parkable, payload: Payload) -> None:
+        """Run the call, in a context that ends with it.
 
-    def _invoke(self, call: Call, id: str, function: Parkable, *, on_trio: bool) -> Any:
-        id_token, replay_token = current_id.set(id), is_replaying.set(True)
-        try:
-            with self._park_queue.around_replay(), deadlines.only([]):
-                # A program that has not imported Trio has no code that needs it.
-                if function.is_async and on_trio and (trio := sys.modules.get("trio")):
-                    return trio.run(call.run_async)
-                if function.is_async:
-                    return self.session.runner.run(call.run_async(), context=copy_context())
-                return call.run()
-        finally:
-            is_replaying.reset(replay_token)
-            current_id.reset(id_token)
+        Unless the call is delivered this raises, so that its transactions roll back.
+        """
+        current_id.set(id)
+        current_key.set(payload.order_key)
+        is_replaying.set(True)
+        inner = InnerCalls(call.options)
+        with (
+            self._park_queue.around_replay(),
+            surroundings.restore(payload.surroundings) as run_async,
+            deadlines.only([deadlines.endless()]),  # The fast path does not tell `inner` of a call.
+        ):
+            inner_calls.set(inner)
+            if not function.is_async:
+                result = call.run()
+            # A program that has not imported Trio has no code that needs it.
+            elif payload.on_trio and (trio := sys.modules.get("trio")):
+                result = trio.run(call.run_async)
+            elif run_async:
+                result = run_async(call.run_async)
+            else:
+                result = self.session.runner.run(call.run_async(), context=copy_context())
+            results.check_delivered(call.attempt, result, inner.setback)
 
     # A call that was not delivered.
 
+    def _returned_undelivered(self, delivery: Delivery, call: Call, found: NotDelivered) -> None:
+        queue = delivery.queue
+        if isinstance(found.outcome, RejectedError):  # The function caught it.
+            self._raised(delivery, call, found.outcome)
+            return
+        self.tried[queue.name] += 1
+        queue.inner_refusals = 0
+        if found.is_final:
+            queue.is_half_open = None
+            notes = self._deliveries.after_failure(delivery, found.why)
+            self._deliveries.put_back(delivery.row, notes, delivery.function, is_final=True)
+        else:
+            is_mistake = 400 <= (response_status(found.outcome) or 0) < 500
+            self._undelivered(delivery, found.outcome, found.why, may_be_outage=not is_mistake)
+
     def _raised(self, delivery: Delivery, call: Call, error: BaseException) -> None:
-        queue, claim, notes, function = delivery
+        queue, claim, notes, function, _ = delivery
         if call.attempt is None and isinstance(error, RejectedError):  # Nothing ran.
             self.result.refused[queue.name] = error.reason
             self._deliveries.write(revised(claim, notes, WAITING))
@@ -325,7 +436,7 @@ class Replayer:
             self.result.refused[queue.name] = f"{inner.name!r} refuses its calls: {inner.reason}"
         is_counted = bool(call.attempt and call.attempt.failed)
         self._undelivered(
-            delivery, error, describe(error), may_be_outage=is_counted, may_count=not inner
+            delivery, error, self._describe(error), may_be_outage=is_counted, may_count=not inner
         )
 
     def _undelivered(
@@ -337,7 +448,7 @@ class Replayer:
         may_be_outage: bool,
         may_count: bool = True,
     ) -> None:
-        queue, claim, _, function = delivery
+        queue, claim, _, function, _ = delivery
         was_probe, queue.is_half_open = bool(queue.is_half_open), None
         if (asked := results.requested_wait(outcome)) is not None:
             self._throttling.refused(delivery, why, asked)
@@ -347,7 +458,11 @@ class Replayer:
                 self.result.refused[queue.name] = _SLOW_DOWN
         else:
             notes = self._deliveries.after_failure(delivery, why, may_count=may_count)
-            self._deliveries.put_back(claim, notes, function)
+            delivered = self.result.delivered
+            if (row := self._deliveries.put_back(claim, notes, function)) and may_count:
+                self._try_next_in_line(delivery, row)
+            if self.result.delivered > delivered or delivery.passed:
+                return  # The dependency works, or the first call in the line will back off.
         if was_probe or (may_be_outage and asked is None):
             self._back_off(queue, function.breaker_name, was_probe=was_probe)
 

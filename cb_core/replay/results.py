@@ -4,29 +4,38 @@ from inspect import isasyncgen, isgenerator
 from typing import NamedTuple
 
 from cb_core.circuit.libraries import causes, error_status, response_status, retry_after
+from cb_core.events.inner_calls import Setback
 from cb_core.runtime.attempt import Attempt
 
 
-class Undelivered(NamedTuple):
-    why: str
-    is_final: bool = False  # The dependency refused the request itself, and would do so again.
+class NotDelivered(Exception):
+    """The function returned, but its work is not known to be done."""
+
+    def __init__(self, why: str, outcome: object, *, is_final: bool = False) -> None:
+        super().__init__(why)
+        self.why = why
+        self.outcome = outcome  # The result, or what a call inside the function met.
+        self.is_final = is_final  # The dependency refused the request itself, and would again.
 
 
-def undelivered(attempt: Attempt | None, result: object) -> Undelivered | None:
-    """Return None only if the call is known to have succeeded."""
+def check_delivered(attempt: Attempt | None, result: object, inside: Setback | None) -> None:
+    """Raise `NotDelivered` unless the call is known to have succeeded."""
+    if inside:
+        raise NotDelivered(inside.why, inside.outcome)
     status = response_status(result) or 0
     why = f"It returned a response with the status {status}"
     if attempt and attempt.failed:
-        return Undelivered("is_failure refused the result" if attempt.needs_recovery else why)
+        raise NotDelivered(
+            "is_failure refused the result" if attempt.needs_recovery else why, result
+        )
     if not (attempt and attempt.succeeded):
-        return Undelivered("Its outcome is not known: is_failure raised")
+        raise NotDelivered("Its outcome is not known: is_failure raised", result)
     if status == 429:  # The request was not carried out, so it is safe to make it again.
-        return Undelivered(why)
+        raise NotDelivered(why, result)
     if status >= 400 and attempt.options.is_failure is None:
-        return Undelivered(why, is_final=status not in attempt.policy.failure_statuses)
+        raise NotDelivered(why, result, is_final=status not in attempt.policy.failure_statuses)
     if isgenerator(result) or isasyncgen(result):
-        return Undelivered("It returned a generator, whose work has not been done")
-    return None
+        raise NotDelivered("It returned a generator, whose work has not been done", result)
 
 
 class RequestedWait(NamedTuple):

@@ -53,7 +53,7 @@ class Throttling:
 
     def refused(self, delivery: Delivery, why: str, asked: RequestedWait) -> None:
         """Record a 429 or a Retry-After. The call keeps its place, unless it had one before."""
-        queue, claim, before, function = delivery
+        queue, claim, before, function, _ = delivery
         wait = queue.backoff.throttled(asked.seconds)
         was_own = before.is_throttled and before.is_outrun
         own_waits = before.own_waits + was_own

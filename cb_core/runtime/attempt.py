@@ -14,6 +14,7 @@ from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts
 from cb_core.config.priorities import NORMAL
 from cb_core.errors import CallTimeoutError, as_rejection
+from cb_core.events.inner_calls import InnerCalls, Setback, inner_calls
 from cb_core.fleet.injection import Fault
 from cb_core.guards.base import Guard
 from cb_core.guards.slots import Slot, Waiter
@@ -67,6 +68,7 @@ class Attempt(Permit):
     inner_failure = ""
     watcher: object = None  # Abandons it if the end of its `with breaker` block is cut short.
     fast_path: Path | None = None  # That admitted it, if it has no guard.
+    replay: InnerCalls | None = None  # Of the replay that it is, or is inside.
 
     def __init__(
         self, state: BreakerState, ticket: Ticket, options: CallOptions, started: float
@@ -76,6 +78,8 @@ class Attempt(Permit):
         self.options = options
         self.started = started
         self.unsettled = [True]  # Popping is atomic, so one of two racing threads wins.
+        if replay := inner_calls.get():
+            self.replay, replay.setback = replay, None
 
     @property
     def policy(self) -> Policy:
@@ -122,6 +126,8 @@ class Attempt(Permit):
     # Outcomes.
 
     def success(self) -> None:
+        if self.replay and self._is_replayed_call and (setback := self.replay.setback):
+            self._hid(setback)
         if not self._settle(succeeded=True) or self.is_success_counted:
             return
         if self.probe:
@@ -152,6 +158,7 @@ class Attempt(Permit):
         if not self._settle(failed=True):
             return
         self.needs_recovery = True
+        self._tell_replay(Setback(description, error))
         if self.probe:
             self.probe.inner_failure = description
         else:
@@ -159,6 +166,8 @@ class Attempt(Permit):
 
     def returned(self, result: T, fn: Callable[..., Any], *, was_awaited: bool = False) -> T:
         """Judge what `fn` returned, and hand it back. A good result settles nothing yet."""
+        if result is False and self.replay and self._is_replayed_call:
+            self.replay.setback = self.replay.setback or Setback("It returned False")
         is_refused = self._is_refused(result)
         if not results.is_plain(result):
             if results.is_response(result):
@@ -184,6 +193,8 @@ class Attempt(Permit):
         if status and outcomes.blame_for_status(status, self.policy) is Blame.DEPENDENCY:
             self.fail(None, f"HTTP {status}", libraries.retry_after(response))
             self.needs_recovery = self.failed and recovers
+        if self.replay and (self.failed or status == 429):
+            self._tell_replay(Setback(f"HTTP {status}", response, is_failure=self.failed))
 
     def raised(self, error: BaseException) -> None:
         """Count the exception as a failure, or ignore it, as `failures` and `ignore` say."""
@@ -202,6 +213,8 @@ class Attempt(Permit):
         except Exception as bug:
             self._predicate_raised(bug)
             return
+        if self.replay and (blame is Blame.OURSELVES or libraries.error_status(error) == 429):
+            self._tell_replay(Setback(describe(error), error, is_failure=False))
         if blame is Blame.DEPENDENCY:
             self.failure(error)
         elif blame is Blame.REQUEST and (self.ticket.probe or self.probe):
@@ -237,6 +250,7 @@ class Attempt(Permit):
             self.fail(error, f"CallTimeoutError (no answer in {limit:g} s)")
         else:
             self.needs_recovery = self.needs_recovery or bool(self.unsettled)
+            self._tell_replay(Setback(describe(error), error, is_failure=False))
             self.ignore()
         return error
 
@@ -245,6 +259,23 @@ class Attempt(Permit):
         ticket, self.ticket, self.probe = self.ticket, NO_EVIDENCE, None
         if self.unsettled:
             self.state.ignore(ticket)
+
+    # In a replay.
+
+    @property
+    def _is_replayed_call(self) -> bool:
+        return self.replay is not None and self.options is self.replay.own_options
+
+    def _tell_replay(self, setback: Setback) -> None:
+        if self.replay and not self._is_replayed_call:
+            self.replay.setback = setback
+
+    def _hid(self, setback: Setback) -> None:
+        """The function returned, but it is no success, which would show that an outage is over."""
+        if not setback.is_failure:
+            self.ignore()
+        elif self._settle(failed=True):
+            self._count_failure(None, setback.why)
 
     # The garbage collector may call the next two on any thread, so they tell no listener.
 

@@ -4,6 +4,7 @@ A task that a call starts copies its context, and may live on. So a deadline bin
 call is running, or while a thread that the call has abandoned is.
 """
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -97,6 +98,12 @@ def only(deadlines: Iterable[Deadline]) -> Iterator[None]:
         for each in own:
             each.is_binding = False
         _current.set(before)
+
+
+def endless() -> Deadline:
+    """Return one that limits nothing. Like any other, it keeps calls off the fast path."""
+    note_use()
+    return Deadline(time.monotonic, inf, inf, is_timeout=True)
 
 
 def copies() -> list[Deadline]:

@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from cb_core.circuit.machine import Ticket
 from cb_core.errors import CircuitOpenError, RejectedError
 from cb_core.events import listeners
+from cb_core.events.inner_calls import note_rejection
 from cb_core.runtime import deadlines
 
 BUFFER = 1024  # Calls that may wait to be counted.
@@ -86,6 +87,7 @@ class FastPath(Generic[S]):
             self.state.count_buffered(self)
         if listeners.anyone_listens:
             self.state.announce_rejection(error, shadow=False)
+        note_rejection(error)
         return error
 
 

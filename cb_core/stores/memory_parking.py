@@ -10,6 +10,7 @@ from cb_core.util.clock import Clock
 from cb_core.util.process import Locked
 
 _PLACE = attrgetter("place")
+_TURN = attrgetter("turn", "id")
 
 
 class MemoryParking(ParkStore):
@@ -20,14 +21,22 @@ class MemoryParking(ParkStore):
         self._clock = clock
         self._rows: dict[str, Row] = {}
         self._queues: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
+        self._lines: dict[str, list[Row]] = {}
 
     def __str__(self) -> str:
         return "the memory store"
 
     def add(self, row: Row) -> None:
         with self.locked():
-            self._rows[row.id] = row
-            insort(self._queues[row.name, row.state], row, key=_PLACE)
+            if line := self._lines.get(row.order_key):
+                row = row._replace(turn=max(row.turn, line[-1].turn + 1))
+            self._insert(row)
+
+    def _insert(self, row: Row) -> None:
+        self._rows[row.id] = row
+        insort(self._queues[row.name, row.state], row, key=_PLACE)
+        if row.order_key:
+            insort(self._lines.setdefault(row.order_key, []), row, key=_TURN)
 
     def count(self, name: str) -> int:
         with self.locked():
@@ -47,19 +56,23 @@ class MemoryParking(ParkStore):
             first = bisect_right(rows, after, key=_PLACE)
             return rows[first : first + limit]
 
+    def line(self, order_key: str, limit: int) -> Sequence[Row]:
+        with self.locked():
+            return self._lines.get(order_key, [])[:limit]
+
     def get(self, id: str) -> Row | None:
         return self._rows.get(id)
 
     def replace(self, rows: Sequence[Row]) -> int:
         with self.locked():
             next_ones = [
-                old._replace(state=row.state, place=row.place, notes=row.notes, version=row.version)
+                row._replace(name=old.name, parked_at=old.parked_at, call=old.call, turn=old.turn)
                 for row in rows
                 if (old := self.get(row.id)) and old.version + 1 == row.version
             ]
             self.delete([row.id for row in next_ones])
             for row in next_ones:
-                self.add(row)
+                self._insert(row)
             return len(next_ones)
 
     def delete(self, ids: Sequence[str]) -> int:
@@ -68,6 +81,10 @@ class MemoryParking(ParkStore):
             for row in found:
                 queue = self._queues[row.name, row.state]
                 del queue[bisect_left(queue, row.place, key=_PLACE)]
+                if line := self._lines.get(row.order_key):
+                    del line[bisect_left(line, _TURN(row), key=_TURN)]
+                    if not line:
+                        del self._lines[row.order_key]
             return len(found)
 
     def now(self) -> float:

@@ -10,6 +10,8 @@ from cb_core.util.event_loops import in_thread
 T = TypeVar("T")
 
 NO_ID = "0" * 32  # No call has it.
+WAITING, FLAGGED, DEAD = STATES = ("waiting", "flagged", "dead")
+REPLAYABLE = (WAITING, FLAGGED)
 
 
 class UnknownResultError(StoreError):
@@ -25,6 +27,8 @@ class Row(NamedTuple):
     version: int
     notes: str  # What replays have found.
     call: str  # It never changes.
+    order_key: str = ""  # Of the line that it stands in, if any.
+    turn: int = 0  # Its position in that line. It never changes.
 
 
 class QueueStats(NamedTuple):
@@ -47,7 +51,8 @@ class ParkStore(ABC):
     def add(self, row: Row) -> None:
         """Return only once the row is stored, or is part of the caller's transaction.
 
-        Any error but `UnknownResultError` means that it is not stored.
+        Any error but `UnknownResultError` means that it is not stored. A row with an `order_key`
+        gets a later turn than any in its line, whatever it brings: workers' clocks differ.
         """
 
     @abstractmethod
@@ -61,11 +66,15 @@ class ParkStore(ABC):
         """Return the first rows of a queue whose place is after `after`, in order."""
 
     @abstractmethod
+    def line(self, order_key: str, limit: int) -> Sequence[Row]:
+        """Return the first rows that have this key, by turn."""
+
+    @abstractmethod
     def get(self, id: str) -> Row | None: ...
 
     @abstractmethod
     def replace(self, rows: Sequence[Row]) -> int:
-        """Write each row's state, place and notes, if its version is the stored one plus one.
+        """Write each row's state, place, notes and key, if its version is the stored one plus one.
 
         Return how many were written.
         """
@@ -77,6 +86,13 @@ class ParkStore(ABC):
     @abstractmethod
     def now(self) -> float:
         """Return the store's time, by which leases end."""
+
+    def has_backlog(self, name: str) -> bool:
+        """Tell whether any call is waiting or flagged. It runs on a thread of its own."""
+        return any(self.rows(name, state, "", 1) for state in REPLAYABLE)
+
+    def end_thread(self) -> None:  # noqa: B027
+        """Close the connections of one of our own threads, which is about to end."""
 
     def ping(self) -> None:
         """Return once the store could take a row. It runs on a thread of its own."""

@@ -1,5 +1,6 @@
 """Parked calls in a SQLite file."""
 
+import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,12 @@ _SCHEMA = [
         call TEXT NOT NULL)""",
     "CREATE INDEX breakerboard_parked_order ON breakerboard_parked (name, state, place, parked_at)",
 ]
+# A file that an earlier release wrote gets these at its first write.
+_LINES = [
+    "ALTER TABLE breakerboard_parked ADD order_key TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE breakerboard_parked ADD turn INTEGER NOT NULL DEFAULT 0",
+    "CREATE INDEX breakerboard_parked_line ON breakerboard_parked (order_key, turn)",
+]
 
 
 class SQLiteParking(ParkStore):
@@ -25,21 +32,25 @@ class SQLiteParking(ParkStore):
     def __str__(self) -> str:
         return f"the SQLite store {self._path}"
 
-    def _read(self, statement: str, *parameters: object) -> list[Any]:
+    def _read(
+        self, statement: str, *parameters: object, needs: str = "breakerboard_parked"
+    ) -> list[Any]:
         with transaction(self._path, write=False) as db:
-            if not has_table(db, "breakerboard_parked"):
+            if not has_table(db, needs):
                 return []
             return db.execute(statement, parameters).fetchall()
 
     def _write(self, statement: str, rows: Sequence[Sequence[object]]) -> int:
         with transaction(self._path, write=True) as db:
-            if not has_table(db, "breakerboard_parked"):
-                for part in _SCHEMA:
-                    db.execute(part)
+            _create(db)
             return db.executemany(statement, rows).rowcount
 
     def add(self, row: Row) -> None:
-        self._write("INSERT INTO breakerboard_parked VALUES (?, ?, ?, ?, ?, ?, ?, ?)", [row])
+        self._write(
+            "INSERT INTO breakerboard_parked SELECT ?, ?, ?, ?, ?, ?, ?, ?, ?, "
+            "max(?, coalesce(max(turn) + 1, 0)) FROM breakerboard_parked WHERE order_key = ?",
+            [(*row, row.order_key or None)],
+        )
 
     def count(self, name: str) -> int:
         found = self._read("SELECT count(*) FROM breakerboard_parked WHERE name = ?", name)
@@ -58,17 +69,25 @@ class SQLiteParking(ParkStore):
             "ORDER BY place LIMIT ?",
             *(name, state, after, limit),
         )
-        return list(map(Row._make, found))
+        return [Row(*row) for row in found]
+
+    def line(self, order_key: str, limit: int) -> Sequence[Row]:
+        found = self._read(
+            "SELECT * FROM breakerboard_parked WHERE order_key = ? ORDER BY turn LIMIT ?",
+            *(order_key, limit),
+            needs="breakerboard_parked_line",
+        )
+        return [Row(*row) for row in found]
 
     def get(self, id: str) -> Row | None:
         found = self._read("SELECT * FROM breakerboard_parked WHERE id = ?", id)
-        return Row._make(found[0]) if found else None
+        return Row(*found[0]) if found else None
 
     def replace(self, rows: Sequence[Row]) -> int:
         return self._write(
-            "UPDATE breakerboard_parked SET state = ?, place = ?, notes = ?, version = version + 1 "
-            "WHERE id = ? AND version = ?",
-            [(row.state, row.place, row.notes, row.id, row.version - 1) for row in rows],
+            "UPDATE breakerboard_parked SET state = ?, place = ?, notes = ?, order_key = ?, "
+            "version = version + 1 WHERE id = ? AND version = ?",
+            [(r.state, r.place, r.notes, r.order_key, r.id, r.version - 1) for r in rows],
         )
 
     def delete(self, ids: Sequence[str]) -> int:
@@ -76,3 +95,10 @@ class SQLiteParking(ParkStore):
 
     def now(self) -> float:
         return self._clock.time()
+
+
+def _create(db: sqlite3.Connection) -> None:
+    for name, statements in ("breakerboard_parked", _SCHEMA), ("breakerboard_parked_line", _LINES):
+        if not has_table(db, name):
+            for statement in statements:
+                db.execute(statement)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 from cb_core.circuit.descriptions import without_text
 from cb_core.circuit.libraries import is_abort
 from cb_core.errors import ComponentUnavailableError, ConfigError, RejectedError
+from cb_core.events.inner_calls import note_rejection
 from cb_core.supervision.lifecycle import Instance, Lifecycle, PendingStart
 from cb_core.supervision.plan import RESTART, RESUME
 from cb_core.util import clock, event_loops
@@ -187,4 +188,6 @@ def _rejection(lifecycle: Lifecycle, cool_down: float) -> ComponentUnavailableEr
         reason = "it is restarting" if lifecycle.is_recovering else "it is still starting"
         wait = cool_down if cool_down > 0 else 1.0
     last_error = without_text(lifecycle.last_error) or None
-    return ComponentUnavailableError(plan.name, wait, last_error, reason)
+    error = ComponentUnavailableError(plan.name, wait, last_error, reason)
+    note_rejection(error)
+    return error

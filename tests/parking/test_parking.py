@@ -165,6 +165,13 @@ def holding_itself():
     return items
 
 
+def holding_each_level_twice():
+    items = ["x"]
+    for _ in range(45):
+        items = [items, items]
+    return items
+
+
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
@@ -173,14 +180,27 @@ def holding_itself():
         (enum.StrEnum("Colour", "red").red, "type Colour cannot be stored"),
         (holding_itself(), "holds itself"),
         ("x" * 300_000, "max_bytes is 262,144"),
+        ("\n" * 200_000, "max_bytes is 262,144"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_cannot_be_stored_raises_with_the_rejection_chained(mail, value, cause):
     with pytest.raises(ParkError, match=cause) as caught:
         mail.park(value)
     assert isinstance(caught.value.__cause__, CircuitOpenError)
     assert mail.queue() == []
+
+
+def test_a_value_that_is_vast_only_as_json_is_refused_at_the_limit(mail):
+    assert mail.send(holding_each_level_twice()) == "sent"
+    with pytest.raises(ParkError, match="max_bytes is 262,144"):
+        mail.park(holding_each_level_twice())
+
+
+def test_a_receipt_has_no_truth_value(mail):
+    (receipt,) = mail.park("ann")
+    with pytest.raises(TypeError, match=r"isinstance\(result, Parked\)"):
+        bool(receipt)
 
 
 def test_a_healthy_call_that_could_not_be_parked_works_and_warns_once(mail, caplog):

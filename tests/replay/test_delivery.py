@@ -97,7 +97,7 @@ def test_a_refused_request_is_kept_and_not_made_again_unasked(breakers, caplog, 
 
 
 @pytest.mark.parametrize("options", [{}, {"is_failure": lambda result: result != "charged"}])
-def test_a_probe_that_hides_a_failure_and_returns_is_a_delivery(breakers, clock, options):
+def test_a_probe_that_hides_a_failure_and_returns_is_no_delivery(breakers, clock, options):
     breaker = breakers.get("mail", failure_threshold=5)
 
     def charge():
@@ -109,7 +109,7 @@ def test_a_probe_that_hides_a_failure_and_returns_is_a_delivery(breakers, clock,
     fail(breaker, 5)
     clock.advance(5)
     assert state(breaker) == "half_open"
-    assert breakers.control.replay() == Replayed(delivered=1)
+    assert breakers.control.replay().failed == 1
     assert state(breaker) != "closed"
 
 

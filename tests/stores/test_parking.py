@@ -59,6 +59,21 @@ def test_a_row_is_replaced_by_its_next_version_only(connect):
     assert store.stats() == []
 
 
+def test_a_line_is_in_the_order_of_arrival_whatever_the_clocks_say(connect):
+    store, key, now = connect().parking(), "a" * 32, 2 * 10**15
+    assert store.line(key, 5) == []
+    for number, turn in enumerate([now, now - 5, now + 5], 1):
+        store.add(row(number, order_key=key, turn=turn))
+    store.add(row(4, order_key="b" * 32, turn=1))
+    first, second, third = store.line(key, 5)
+    assert [each.id for each in (first, second, third)] == [row(n).id for n in (1, 2, 3)]
+    store.replace([first._replace(order_key="", version=2)])
+    assert store.line(key, 1) == [second]
+    store.replace([first := first._replace(version=3)])
+    store.delete([second.id])
+    assert store.line(key, 5) == [first, third]
+
+
 def test_racing_replayers_deliver_each_call_once(connect, make_registry):
     first, *replayers = (Mail(make_registry(park_store=connect())) for _ in range(4))
     first.park(*range(120))
@@ -138,8 +153,7 @@ def test_an_order_reaches_every_workers_component(connect, make_registry, clock,
         "2",
         "running",
         "2",
-        "OSError:",
-        "lost",
+        "OSError",
     ]
     cli.main(["components", "cursor", "--json"], operator)
     assert {w["service"] for w in json.loads(capsys.readouterr().out)[0]["workers"]} == {

@@ -84,7 +84,7 @@ def park_error(mail, to):
 
 def parks(mail, to):
     with suppress(ParkError):
-        return mail.send(to)
+        return isinstance(mail.send(to), Parked)
 
 
 def check_a_freeze(server, mail, *, is_sent):

@@ -1,0 +1,74 @@
+"""Hold a parked call for as long as it runs, so that no other replayer takes it."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from cb_core.errors import StoreError
+from cb_core.parking.notes import WAITING, Notes, revised
+from cb_core.parking.park_queue import ParkQueue
+from cb_core.stores.parking import Row
+from cb_core.util.latch import Latch
+from cb_core.util.logs import log
+
+_RENEWALS = 3  # In the length of one lease, so that one of them may fail.
+
+
+class Lease:
+    """`take` claims the call, and a thread renews the claim inside a `with` block."""
+
+    def __init__(
+        self, queue: ParkQueue, row: Row, seconds: float, store_time: Callable[[], float]
+    ) -> None:
+        self.row = row  # Its latest version.
+        self.notes = Notes.read(row.notes)._replace(problem="")  # Without the claim.
+        self._queue, self._seconds, self._store_time = queue, seconds, store_time
+        self._sent = row
+        self._ended = Latch()
+        self._thread = threading.Thread(target=self._renew, name="breakerboard-lease", daemon=True)
+
+    def take(self) -> bool:
+        """Tell whether the call is ours. It is not if someone has changed it since it was read."""
+        claim = self.notes._replace(is_claimed=True, due=self._store_time() + self._seconds)
+        self._sent = revised(self.row, claim, WAITING)
+        if is_ours := bool(self._queue.write(self._sent)):
+            self.row = self._sent
+        return is_ours
+
+    def give_back(self) -> None:
+        self._queue.write(revised(self.row, self.notes, WAITING))
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end()
+
+    def end(self) -> None:
+        """Stop renewing it, so that `row` changes no more."""
+        self._ended.set()
+        self._thread.join()
+
+    def _renew(self) -> None:
+        has_connected = False
+        while not self._ended.wait(self._seconds / _RENEWALS):
+            has_connected = True
+            try:
+                self._catch_up()
+                if not self.take():
+                    log.error("The lease of the parked call %s ended while it ran.", self.row.id)
+                    break
+            except StoreError as error:
+                log.warning("Cannot renew the lease of the parked call %s. %s", self.row.id, error)
+        if has_connected:
+            with suppress(StoreError):
+                self._queue.ask(lambda store: store.end_thread())
+
+    def _catch_up(self) -> None:
+        """A renewal that got no answer may have been stored all the same."""
+        if self._sent is not self.row:
+            stored = self._queue.ask(lambda store: store.get(self.row.id))
+            if stored == self._sent:
+                self.row = self._sent
