@@ -39,9 +39,11 @@ class Stream:
             slot, guards, first.slot, first.guards = first.slot, first.guards, None, ()
             first.success()
             # A later break counts as the failure of an ordinary call.
-            state = first.state
+            state, setback = first.state, first.replay and first.replay.setback
             rest = self.attempt = Attempt(
                 state, state.fast_path.ticket, first.options, state.context.now()
             )
+            if rest.replay:  # It is no new call, so what the first part met still stands.
+                rest.replay.setback = setback
             rest.first_item_took, rest.is_success_counted = 0.0, True
             rest.slot, rest.guards, rest.deadline = slot, guards, first.deadline

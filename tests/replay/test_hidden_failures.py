@@ -3,12 +3,14 @@
 import asyncio
 from contextlib import suppress
 
+import aiohttp
+import httpx
 import pytest
 import requests
 
 from cb_core import RejectedError, Replayed, park
 from cb_core.testing import override
-from tests.support.calls import Down, boom
+from tests.support.calls import Down, boom, fail
 from tests.support.mail import Mail, Resource
 
 
@@ -40,6 +42,32 @@ def test_a_503_that_the_function_does_not_check_is_no_delivery(breakers, server,
         assert "HTTP 503" in breakers.control.parked(state="waiting")[0].errors[-1][1]
         paths.append("/200")
         assert breakers.control.replay() == Replayed(delivered=1)
+
+
+@pytest.mark.parametrize("client", ["httpx", "aiohttp"])
+def test_nor_is_it_through_an_async_client(breakers, server, client):
+    paths = ["/200", "/503"]
+
+    async def send():
+        if client == "httpx":
+            async with httpx.AsyncClient(trust_env=False) as session:
+                await session.get(server.url + paths.pop())
+        else:
+            async with aiohttp.ClientSession() as session:
+                await (await session.get(server.url + paths.pop())).read()
+
+    with breakers.instrument({"*": {}}):
+        parked(breakers, send)
+        assert breakers.control.replay() == Replayed(failed=1, left=1)
+        assert breakers.control.replay() == Replayed(delivered=1)
+
+
+def test_nor_is_a_429_that_an_inner_probe_got(breakers, server, mount, clock):
+    session = mount("api")
+    parked(breakers, lambda: session.get(server.url + "/429", timeout=30).close())
+    fail(breakers.get("api"), 5)
+    clock.advance(60)
+    assert (breakers.control.replay(duration=0.5).delivered, server.hits) == (0, 1)
 
 
 @pytest.mark.parametrize("is_async", [False, True])
