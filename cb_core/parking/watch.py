@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from cb_core.errors import StoreError
 from cb_core.stores.parking import ParkStore
-from cb_core.util.latch import Latch
 from cb_core.util.process import Locked, uwsgi_will_fork
 
 IDLE_SECONDS = 60.0  # A breaker without calls for this long is no longer read.
@@ -44,8 +43,8 @@ class BacklogWatch:
         self._readings: dict[str, _Reading] = {}
         self._wanted: dict[str, tuple[float, object]] = {}  # Its last call's time, circumstances.
         self._thread: threading.Thread | None = None
-        self._wakers: SimpleQueue[None] = SimpleQueue()
-        self._next_round: Latch | None = None
+        # Each asks for a read now, and is told when that is done.
+        self._requests: SimpleQueue[SimpleQueue[None]] = SimpleQueue()
         self._is_late = False  # The store is slow or down, so nobody waits for it.
 
     def known(self, name: str, circumstances: object) -> bool | None:
@@ -59,12 +58,13 @@ class BacklogWatch:
 
     def wait(self, name: str) -> bool:
         """Wait briefly for a new reading, and tell whether the breaker may have a backlog."""
-        with self.locked():
-            read = self._next_round = self._next_round or Latch()
+        request: SimpleQueue[None] = SimpleQueue()
+        self._requests.put(request)
         if not self._keep_running():
             return True
-        self._wakers.put(None)
-        if not read.wait(max(self.max_wait, _LEAST_WAIT)):
+        try:
+            request.get(timeout=max(self.max_wait, _LEAST_WAIT))
+        except Empty:
             self._is_late = True
         return self._readings.get(name, _Reading()).has_backlog
 
@@ -76,7 +76,7 @@ class BacklogWatch:
         """End the thread. A later call starts it again."""
         self._wanted.clear()
         if thread := self._thread:
-            self._wakers.put(None)
+            self._requests.put(SimpleQueue())
             with suppress(RuntimeError):  # Another caller is only now starting it.
                 thread.join(0 if self._is_late else _LEAST_WAIT)
 
@@ -95,24 +95,30 @@ class BacklogWatch:
 
     def _run(self) -> None:
         pid = os.getpid()
-        while os.getpid() == pid:  # Under gevent it is a greenlet, which a forked child inherits.
+        while True:
+            requests = self._next_requests()
+            if os.getpid() != pid:  # Under gevent it is a greenlet, which a forked child inherits.
+                return
+            since = time.monotonic() - IDLE_SECONDS
+            wanted = {name: c for name, (at, c) in self._wanted.copy().items() if at > since}
+            self._read(wanted)
+            for request in requests:
+                request.put(None)
             with self.locked():
-                read, self._next_round = self._next_round, None
-                since = time.monotonic() - IDLE_SECONDS
-                wanted = {name: c for name, (at, c) in self._wanted.copy().items() if at > since}
-                if not (wanted or read):
+                if not wanted and self._requests.empty():
                     self._thread, self._is_late = None, False
                     break
-            self._read(wanted)
-            if read:
-                read.set()
-            with suppress(Empty):
-                self._wakers.get(timeout=self.interval)
-                while True:
-                    self._wakers.get_nowait()
-        if os.getpid() == pid:
-            with suppress(StoreError):
-                self.ask(lambda store: store.end_thread())
+        with suppress(StoreError):
+            self.ask(lambda store: store.end_thread())
+
+    def _next_requests(self) -> list[SimpleQueue[None]]:
+        """Wait for a request, or for one interval."""
+        requests = []
+        with suppress(Empty):
+            requests.append(self._requests.get(timeout=self.interval))
+            while True:
+                requests.append(self._requests.get_nowait())
+        return requests
 
     def _read(self, wanted: dict[str, object]) -> None:
         began = time.monotonic()

@@ -9,7 +9,6 @@ from cb_core.errors import StoreError
 from cb_core.parking.notes import WAITING, Notes, revised
 from cb_core.parking.park_queue import ParkQueue
 from cb_core.stores.parking import Row
-from cb_core.util.latch import Latch
 from cb_core.util.logs import log
 
 _RENEWALS = 3  # In the length of one lease, so that one of them may fail.
@@ -25,7 +24,7 @@ class Lease:
         self.notes = Notes.read(row.notes)._replace(problem="")  # Without the claim.
         self._queue, self._seconds, self._store_time = queue, seconds, store_time
         self._sent = row
-        self._ended = Latch()
+        self._ended = threading.Event()
         self._thread = threading.Thread(target=self._renew, name="breakerboard-lease", daemon=True)
 
     def take(self) -> bool:

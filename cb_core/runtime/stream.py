@@ -39,7 +39,7 @@ class Stream:
             slot, guards, first.slot, first.guards = first.slot, first.guards, None, ()
             first.success()
             # A later break counts as the failure of an ordinary call.
-            state, setback = first.state, first.replay and first.replay.setback
+            state, setback = first.state, first.replay.setback if first.replay else None
             rest = self.attempt = Attempt(
                 state, state.fast_path.ticket, first.options, state.context.now()
             )

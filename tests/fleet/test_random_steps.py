@@ -48,7 +48,7 @@ class Fleet:
         options = {"failure_threshold": THRESHOLD} if service == "shop" else {}
         process = self.world.start(host, service=service, **options)
         process.send = process.registry.protect(
-            "a", fallback=park(name="send"), is_failure=lambda reply: reply["error"]
+            "a", fallback=park(name="send", max_age=None), is_failure=lambda reply: reply["error"]
         )(lambda order: self._answer(order))
         return process
 
