@@ -16,13 +16,16 @@ class BreakerboardConfig(AppConfig):
             backend_checks,
             breakers,
             checks,
+            db,
             internals,
             mail,
             outgoing,
             routes,
+            shedding,
             sqlite_retry,
         )
 
+        db.check_setup()
         operator_page_finders.add(routes.operator_paths)
         connection_created.connect(sqlite_retry.install)
         for connection in connections.all(initialized_only=True):
@@ -33,5 +36,6 @@ class BreakerboardConfig(AppConfig):
         register(checks.check_deployment, "breakers", deploy=True)
         outgoing.apply(breakers)
         mail.declare_for_replays()
+        shedding.install()
         if internals.under_test():
             internals.isolate_tests()

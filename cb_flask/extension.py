@@ -17,16 +17,20 @@ from cb_core.registry.deferred import DeferredRegistry, read_settings
 from cb_core.runtime.worker import Worker
 from cb_core.stores.sqlite import SQLiteStore
 from cb_core.util.process import under_pytest
-from cb_flask import checks, cli, dashboard, errors, routes, signals
+from cb_flask import checks, cli, config, dashboard, errors, routes, signals
+from cb_flask.config import EXTRA, PREFIX
 from cb_flask.dashboard import Authorize
 
 KEY = "circuit_breakers"
-PREFIX = "CIRCUIT_BREAKERS_"
 _PENDING_SETUP = "breakerboard.pending_setup"  # In the app's extensions, until its first request.
 
 
 class NoAppError(ConfigError, RuntimeError):
     """It is a `RuntimeError` too, as Flask's own error outside an app context is."""
+
+
+class _InstanceFile(SQLiteStore):
+    durable = False  # In a container, each deploy begins with an empty instance folder.
 
 
 class CircuitBreakers(DeferredRegistry):
@@ -40,9 +44,11 @@ class CircuitBreakers(DeferredRegistry):
         registry = app.extensions.get(KEY)
         if registry is None:
             arguments = _settings(app)
+            config.watch(app)
             given, outgoing = arguments.pop("routes", None), arguments.pop("outgoing", None)
             app.extensions[dashboard.TOKEN_KEY] = read_token(arguments.pop("monitor_token", None))
             registry = Registry(**arguments)
+            registry._park_store_line = f'app.config["{PREFIX}PARK_STORE"] = "{{}}"'
             protected = Routes(registry, given or None)
             if outgoing is not None:
                 _instrument(app, registry, outgoing)
@@ -112,17 +118,18 @@ def _settings(app: Flask) -> dict[str, Any]:
     if PREFIX[:-1] in app.config:
         raise ConfigError(f"Flask takes flat keys, such as {PREFIX}STORE, not one dict.")
     given = {key: value for key, value in app.config.items() if key.upper().startswith(PREFIX)}
-    arguments = read_settings(given, prefix=PREFIX, extra=("ROUTES", "OUTGOING", "MONITOR_TOKEN"))
+    arguments = read_settings(given, prefix=PREFIX, extra=EXTRA)
     if under_pytest():
         arguments.pop("notify", None)  # A test must wake nobody.
+    if "store" in arguments:
+        return arguments
     if under_pytest() and app.instance_path == app.auto_find_instance_path():
-        arguments.setdefault("store", "memory://")  # That folder is the development server's.
-    if "store" not in arguments:
-        folder = Path(app.instance_path)
-        with suppress(OSError):  # Calls work without it, and the store logs why it cannot be read.
-            folder.mkdir(parents=True, exist_ok=True)
-        arguments["store"] = SQLiteStore(folder / "breakers.db")
-    return arguments
+        # That folder is the development server's.
+        return {"store": "memory://", "park_store": "memory://", **arguments}
+    folder = Path(app.instance_path)
+    with suppress(OSError):  # Calls work without it, and the store logs why it cannot be read.
+        folder.mkdir(parents=True, exist_ok=True)
+    return {**arguments, "store": _InstanceFile(folder / "breakers.db")}
 
 
 def _context_maker(app: Flask) -> Callable[[], AbstractContextManager[object]]:

@@ -15,6 +15,7 @@ from cb_core.calls import admission
 from cb_core.calls.fallback import RunningFallback, awaited, fallback_for
 from cb_core.calls.rehearsal import strike, strike_async
 from cb_core.calls.site import CallSite
+from cb_core.calls.streams import Streams
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit import outcomes
 from cb_core.circuit.libraries import is_abort, retry_after
@@ -23,7 +24,7 @@ from cb_core.config.declaration import RETRIES, TIMEOUT
 from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
 from cb_core.events import CallRetried
 from cb_core.fleet.flush import flushed
-from cb_core.guards import retry
+from cb_core.guards import answers, retry
 from cb_core.guards.last_good import Entry, Found, LastGood
 from cb_core.guards.pool import Job
 from cb_core.runtime import deadlines
@@ -36,7 +37,18 @@ from cb_core.util.logs import log_bug
 class Call:
     """A call of a function. A subclass, such as an HTTP request, overrides the hooks at its end."""
 
-    __slots__ = ("_job", "_newest", "args", "attempt", "fn", "kwargs", "options", "retries", "site")
+    __slots__ = (
+        "_job",
+        "_newest",
+        "_streams",
+        "args",
+        "attempt",
+        "fn",
+        "kwargs",
+        "options",
+        "retries",
+        "site",
+    )
 
     def __init__(
         self,
@@ -54,29 +66,34 @@ class Call:
         self.retries = 0  # Made so far.
         self._newest: Attempt | None = None  # It may still be waiting for a guard.
         self._job: Job | None = None  # The last attempt's, if it ran on another thread.
+        self._streams: Streams | None = None  # Among its arguments, if it may be retried.
 
     # Blocking.
 
     def run(self) -> Any:
-        entry = self.options.last_good and self._cache_entry(self.options.last_good)
+        entry = self._cache_entry(self.options.last_good) if self.options.last_good else None
         try:
             with flushed:
                 result = self._run_attempts()
         except BaseException as error:
-            fallback = self._after_error(error)
+            fallback = self._after_error(error, entry)
+            if entry and _is_an_outcome(error):
+                entry.flush()
             if isinstance(fallback, LastGood):
                 fallback = self._recall(entry.find() if entry else None)
             if fallback is None:
                 raise
             with RunningFallback(self.site.state(), error):
                 return fallback(error, *self.args, **self.kwargs)
-        if entry and self._wants_last_good():
-            return self._last_good_or(entry.find(), result)
-        if entry and (good := self.to_cache(result)):
-            entry.keep(*good)
+        if entry:
+            self.note_result(entry, result)
+            entry.flush()
+            if self._wants_last_good():
+                return self._last_good_or(entry.find(), result)
         return result
 
     def _run_attempts(self) -> Any:
+        self._note_streams()
         attempt = self._first(self._admit())
         while True:
             try:
@@ -97,7 +114,7 @@ class Call:
         if self._job and self._job.is_given_up and not self._job.has_ended:
             return None
         with self._unless_refused(last):
-            if deadlines.allow_a_retry(last.deadline, 0):
+            if deadlines.allow_a_retry(last.deadline, 0) and self._rewind(last):
                 return self._retrying(self._admit(), outcome, pause)
         return None
 
@@ -111,25 +128,29 @@ class Call:
     # Async.
 
     async def run_async(self) -> Any:
-        entry = self.options.last_good and self._cache_entry(self.options.last_good)
+        entry = self._cache_entry(self.options.last_good) if self.options.last_good else None
         try:
             async with flushed:
                 result = await self._run_attempts_async()
         except BaseException as error:
-            fallback = self._after_error(error)
+            fallback = self._after_error(error, entry)
+            if entry and _is_an_outcome(error):
+                await entry.flush_async()
             if isinstance(fallback, LastGood):
                 fallback = self._recall(await entry.find_async() if entry else None)
             if fallback is None:
                 raise
             with RunningFallback(self.site.state(), error):
                 return await awaited(fallback(error, *self.args, **self.kwargs))
-        if entry and self._wants_last_good():
-            return self._last_good_or(await entry.find_async(), result)
-        if entry and (good := self.to_cache(result)):
-            await entry.keep_async(*good)
+        if entry:
+            self.note_result(entry, result)
+            await entry.flush_async()
+            if self._wants_last_good():
+                return self._last_good_or(await entry.find_async(), result)
         return result
 
     async def _run_attempts_async(self) -> Any:
+        self._note_streams()
         attempt = self._first(await self._admit_async())
         while True:
             try:
@@ -148,7 +169,7 @@ class Call:
             return None
         await clock.sleep_async(last.state.context.clock, pause)
         with self._unless_refused(last):
-            if deadlines.allow_a_retry(last.deadline, 0):
+            if deadlines.allow_a_retry(last.deadline, 0) and self._rewind(last):
                 return self._retrying(await self._admit_async(), outcome, pause)
         return None
 
@@ -166,6 +187,20 @@ class Call:
         if attempt.policy.retries:
             attempt.state.guards.get().budget.count_call(attempt.started)
         return attempt
+
+    def _note_streams(self) -> None:
+        if RETRIES in self.options.named:
+            self._streams = Streams((*self.args, *self.kwargs.values()))
+
+    def _rewind(self, last: Attempt) -> bool:
+        if self._streams is None or self._streams.rewind():
+            return True
+        message = (
+            f"Breaker {last.state.name!r} did not retry a call, since an argument is an iterator "
+            "or a stream that cannot be read again. Pass a list or bytes."
+        )
+        last.state.context.warnings.once(message, message)
+        return False
 
     def _pause(self, last: Attempt, outcome: object) -> float | None:
         """Return the time to wait before a retry, or None if there is to be none."""
@@ -226,16 +261,22 @@ class Call:
 
     # Fallbacks.
 
-    def _after_error(self, error: BaseException) -> Answer | None:
+    def _after_error(self, error: BaseException, entry: Entry | None) -> Answer | None:
         if self._newest:  # A signal handler may have raised outside the attempt's `with`.
             self._newest.abandon()
+        if entry and self.has_run():
+            self.note_error(entry, error)
         return self.choose_fallback(error)
 
-    def _cache_entry(self, last_good: LastGood) -> Entry | None:
-        """Called before the work, which may change its arguments."""
-        state, key = self.site.state(), self.cache_key(last_good)
-        clock, scope = state.context.clock, state.context.cache_scope
-        return key and last_good.entry(state.name, clock, scope, *key, self.kwargs)
+    def has_run(self) -> bool:
+        """Tell whether the last attempt's outcome is the work's own, and not a rehearsal's."""
+        return self.attempt is not None and not (self.attempt.fault and self.attempt.fault.error)
+
+    def _cache_entry(self, last_good: LastGood) -> Entry:
+        state = self.site.state()
+        entry = Entry(last_good, state.name, state.context.clock, state.context.cache_scope)
+        self.place(entry)
+        return entry
 
     def _recall(self, found: Found) -> Fallback | None:
         return found and (lambda *_, **__: self.from_cache(*found))
@@ -295,15 +336,34 @@ class Call:
     def choose_fallback(self, error: BaseException) -> Answer | None:
         return fallback_for(self.options, error, self.attempt)
 
-    def cache_key(self, last_good: LastGood) -> tuple[object, tuple[Any, ...]] | None:
-        """Return what is called and with what arguments, or None if nothing may be cached."""
-        return self.fn, self.args
+    def place(self, entry: Entry) -> None:
+        """Tell `last_good` what is called, and with what arguments."""
+        entry.place(self.fn, self.args, self.kwargs)
 
-    def to_cache(self, result: Any) -> Found:
-        return None if self.attempt and self.attempt.failed else (result,)
+    def note_result(self, entry: Entry, result: Any) -> None:
+        """Have `last_good` keep the result, or let go of the one that it withdraws."""
+        status, headers = answers.head_of(result)
+        if answers.is_withdrawal(status):
+            entry.withdraw()
+        elif status >= 300 or (self.attempt and self.attempt.failed):
+            return
+        elif answers.forbids_keeping(headers) or answers.sets_a_cookie(headers):
+            entry.skip("the response sets a cookie, or has no-store")
+            entry.withdraw()
+        else:
+            entry.keep(result, is_private=answers.is_private(headers))
+
+    def note_error(self, entry: Entry, error: BaseException) -> None:
+        if answers.withdraws(error, is_failure=bool(self.attempt and self.attempt.needs_recovery)):
+            entry.withdraw()
 
     def from_cache(self, cached: Any) -> Any:
         return cached
+
+
+def _is_an_outcome(error: BaseException) -> bool:
+    """Tell whether it is no order to stop, which must not wait for a cache."""
+    return isinstance(error, Exception) and not is_abort(error)
 
 
 def coroutine_error(name: str, coroutine: "CoroutineType[Any, Any, Any]") -> ConfigError:

@@ -10,6 +10,7 @@ from typing import Any
 from cb_core.circuit import policy
 from cb_core.cli import changes, incidents, recovery, rehearsals, tuning
 from cb_core.cli.invocation import Invocation, Write
+from cb_core.config.host_names import covers, without_port
 from cb_core.control import wording
 from cb_core.control.exports import as_csv, as_json
 from cb_core.control.operator import OperatorControl
@@ -61,6 +62,8 @@ def _statuses(cli: Invocation, warn: Write) -> str:
     if args.command == "show":
         return "\n\n".join(tables.page(status, rules) for status in statuses)
     listed = tables.statuses(statuses) if statuses else f"No breakers in {control.worker.store}."
+    for pattern, (mode, author) in control.cached_patterns().items():
+        listed += f"\n{wording.MODES[mode]}: {pattern} and its later names, {author}"
     return f"{listed}\n\n{tables.rules(rules)}" if rules else listed
 
 
@@ -133,13 +136,18 @@ def _change(cli: Invocation) -> None:
 
     known = {status.name: status for status in control.statuses()}
     given = [clean_name(name, pattern=True) for name in args.names]
-    unknown = [name for name in given if "*" not in name and name not in known]
+    used = {*known, *map(without_port, known)}
+    unknown = [name for name in given if "*" not in name and name not in used]
     # A switch may be set ahead of the first call, but there is nothing there to undo.
     if action in ("release", "reset", "untune", "remove"):
         cli.require_matches(unknown, known)
     names = getattr(control, action)(args.names, *fields, **cli.signed, **options)
     for name in unknown:
         cli.err(f"Warning: no worker has used {name!r}, so it was added.{hint(name, known)}")
+    patterns = [name for name in given if "*" in name]
+    for pattern in patterns if action not in ("release", "untune", "remove") else ():
+        if not any(covers(pattern, name) for name in names):
+            cli.err(f"Warning: no breaker matches {pattern!r} yet.{hint(pattern, known)}")
     if action in ("force_close", "release"):
         rules = control.cached_rules()
         _warn_of_rules([rule for rule in rules if any(map(rule.covers, names))], cli.err)
@@ -147,7 +155,9 @@ def _change(cli: Invocation) -> None:
     if names and not args.json:
         after = {status.name: status for status in control.statuses(names[: changes.MOST])}
         lines += changes.describe(action, names, known, after)
-    cli.confirm("\n".join([*lines, wording.changed(action, names)]), action=action, names=names)
+    cli.confirm(
+        "\n".join([*lines, wording.changed(action, names or patterns)]), action=action, names=names
+    )
 
 
 def _assignments(given: Sequence[str]) -> dict[str, str]:

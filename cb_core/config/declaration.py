@@ -8,13 +8,22 @@ from typing import Any, NamedTuple
 
 from cb_core.circuit import policy
 from cb_core.circuit.outcomes import Matcher
+from cb_core.config.host_names import covers, refuse_url, without_port
 from cb_core.config.matchers import read_matcher
 from cb_core.errors import ConfigError
 from cb_core.util import values
-from cb_core.util.text import clean_name, matches, quoted
+from cb_core.util.text import clean_name, quoted
 
 _MATCHERS = ("failures", "ignore")
-CALL_SITE_OPTIONS = (*_MATCHERS, "retry_on", "is_failure", "probe", "fallback", "priority")
+CALL_SITE_OPTIONS = (
+    *_MATCHERS,
+    "retry_on",
+    "is_failure",
+    "probe",
+    "fallback",
+    "priority",
+    "own_connection",
+)
 
 # These change how or how often the work runs, so they act only where the call site allows them.
 TIMEOUT, RETRIES = "timeout", "retries"
@@ -29,10 +38,18 @@ class Declaration(NamedTuple):
 
     fields: Mapping[str, tuple[Any, str]] = {}  # Each field's value, and the place that gave it.
     allows: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that some call site can obey.
+    # An OUTGOING pattern's `shadow` is the whole breaker's only until other code uses the breaker.
+    is_watched: bool = False
+    is_enforced: bool = False
 
     @property
     def values(self) -> dict[str, Any]:
-        return {key: value for key, (value, _) in self.fields.items()}
+        given = {key: value for key, (value, _) in self.fields.items()}
+        return {"shadow": True, **given} if self.is_only_watched else given
+
+    @property
+    def is_only_watched(self) -> bool:
+        return self.is_watched and not self.is_enforced
 
     def merged(self, other: "Declaration", name: str) -> "Declaration":
         for key in self.fields.keys() & other.fields.keys():
@@ -46,17 +63,30 @@ class Declaration(NamedTuple):
                 )
         if other.is_in(self):
             return self
-        return Declaration({**other.fields, **self.fields}, self.allows | other.allows)
+        return Declaration(
+            {**other.fields, **self.fields},
+            self.allows | other.allows,
+            self.is_watched or other.is_watched,
+            self.is_enforced or other.is_enforced,
+        )
 
     def is_in(self, other: "Declaration") -> bool:
         """Tell whether the other says all that this one does, with the same values."""
         for key, (value, _) in self.fields.items():
             if key not in other.fields or other.fields[key][0] != value:
                 return False
-        return self.allows <= other.allows
+        has_its_uses = self.is_watched <= other.is_watched and self.is_enforced <= other.is_enforced
+        return has_its_uses and self.allows <= other.allows
 
     def allowing(self, *guards: str) -> "Declaration":
         return self._replace(allows=self.allows.union(guards))
+
+    def watching(self) -> "Declaration":
+        fields = {key: each for key, each in self.fields.items() if key != "shadow"}
+        return self._replace(fields=fields, is_watched=True)
+
+    def enforcing(self) -> "Declaration":
+        return self._replace(is_enforced=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +125,7 @@ def read_layers(given: object) -> dict[str, Layer]:
     layers = {}
     for raw, options in given.items():
         name = clean_name(raw, pattern=True)
+        refuse_url(name)
         if name in layers:
             raise ConfigError(f"The settings of breaker {name!r} are given twice.")
         layers[name] = read_layer(options, f"the settings of breaker {name!r}")
@@ -107,10 +138,11 @@ def layer_for(layers: Mapping[str, Layer], name: str, parent: str | None = None)
     Its exact name beats a pattern, and a longer pattern a shorter one. `parent` is the name that
     `protect` was given with `key`, which counts as the pattern `parent/*`, but loses to that.
     """
-    ranks = {key: (len(key), 1) for key in reversed([*layers]) if "*" in key and matches(key, name)}
+    ranks = {key: (len(key), 1) for key in reversed([*layers]) if "*" in key and covers(key, name)}
     if parent and parent in layers:
         ranks[parent] = (len(f"{parent}/*"), 0)
-    found = [layers[key] for key in (*sorted(ranks, key=ranks.__getitem__), name) if key in layers]
+    keys = (*sorted(ranks, key=ranks.__getitem__), without_port(name), name)
+    found = [layers[key] for key in keys if key in layers]
     if len(found) <= 1:
         return found[0] if found else NO_LAYER
     return Layer(

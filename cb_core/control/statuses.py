@@ -8,6 +8,7 @@ from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 from cb_core.calls.catalog import Catalog
+from cb_core.config.host_names import covers
 from cb_core.control.expiries import expiries
 from cb_core.errors import ConfigError, StoreError
 from cb_core.events import SettingsChanged
@@ -111,11 +112,20 @@ class Statuses:
             own = [entry for entry in reversed(unsent) if key in (None, entry.name)]
             rules = worker.store.journal(SHEDDING, most, True) if key else ()
             found = worker.store.journal(key, most, operators_only)
+            # A breaker that was known when its pattern was switched has an entry of its own.
+            moments = {entry.at for entry in found}
+            wider = [
+                entry
+                for pattern in (worker.view.patterns_for(key) if key else ())
+                for entry in worker.store.journal(pattern, most, True)
+                if entry.at not in moments
+            ]
             # A timed switch may lie beyond the limit, and its end within it.
             is_cut = len(found) == most and not operators_only
             return [
                 *own,
                 *found,
+                *wider,
                 *rules,
                 *(worker.store.journal(key, most, True) if is_cut else ()),
             ]
@@ -147,8 +157,8 @@ class Statuses:
 def is_about(entry: HistoryEntry, name: str) -> bool:
     patterns = entry.details.get("breakers")
     if entry.name == SHEDDING != name and isinstance(patterns, list):
-        return any(matches(str(pattern), name) for pattern in patterns)
-    return entry.name == name
+        return any(covers(str(pattern), name) for pattern in patterns)
+    return covers(entry.name, name)
 
 
 def read_patterns(names: Names) -> list[str]:
@@ -187,7 +197,7 @@ def known_names(worker: Worker, reported: Iterable[str]) -> set[str]:
     with worker.locked():
         switched = (name for name, settings in view.settings.items() if not settings.removed)
         stored = (*view.declarations, *switched, *view.tripped_names(), *view.damaged_names())
-        return {*worker.states, *stored, *reported}
+        return {*worker.states, *stored, *reported} - view.patterns
 
 
 def _readable(rows: Sequence[Stored], read: Callable[[Stored], T], kind: str) -> list[T]:

@@ -9,6 +9,7 @@ from typing import Any
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
 from cb_core.config.declaration import REQUIRES_OPT_IN
+from cb_core.config.host_names import covers, may_be_a_host, refuse_url, without_port
 from cb_core.control.statuses import (
     Audit,
     ConflictError,
@@ -45,10 +46,15 @@ _SWITCH_TO = {
     Mode.FORCED_CLOSED: "force_close",
     Mode.SHADOW: "shadow",
 }
+_SETTING = ("force_open", "force_close", "shadow", "tune")  # These need no breaker yet.
+_UNDOING = ("release", "untune", "remove")
 
 
 class Switches(Statuses):
-    """A change applies to all the breakers named or to none, and returns their names."""
+    """A change applies to all the breakers named or to none, and returns their names.
+
+    A pattern's mode and tuning are also stored under the pattern, for names that come later.
+    """
 
     def force_open(
         self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
@@ -113,12 +119,11 @@ class Switches(Statuses):
 
     def _require_seen(self, names: Sequence[str], action: str) -> None:
         """Refuse to undo what others have done since the operator's page was drawn."""
-        settings = self._find().view.settings
+        settings_of = self._find().view.settings_of
         conflicts = [
             conflict
             for name in names
-            if name in settings
-            and (conflict := _conflict(name, settings[name], self._seen_at(name), action))
+            if (conflict := _conflict(name, settings_of(name), self._seen_at(name), action))
         ]
         if conflicts:
             raise ConflictError(f"Since you looked, {'; '.join(conflicts)}.")
@@ -186,7 +191,34 @@ class Switches(Statuses):
             audit.emit(worker, key, details)
             if state := worker.states.get(key):
                 state.announce()
-        return names
+        return [key for key in names if "*" not in key]
+
+
+def _affected(worker: Worker, given: Sequence[str], action: str) -> list[str]:
+    """Return the names and patterns whose settings a change writes."""
+    view, named = worker.view, {each for each in given if "*" not in each}
+    patterns = [each for each in given if "*" in each]
+    is_wide = patterns or any(may_be_a_host(each) or "://" in each for each in named)
+    reports = by_name(worker, stored_reports(worker)) if is_wide or action == "reset" else {}
+    known = known_names(worker, reports) if is_wide else set()
+    for each in given:
+        if not any(covers(each, name) for name in known):
+            refuse_url(each)
+    named |= {name for name in known if without_port(name) in named}
+    for pattern in patterns:
+        found = [name for name in known if covers(pattern, name)]
+        if action in _SETTING or action in _UNDOING:
+            found += matching([pattern], view.patterns)
+            if found or action in _SETTING or view.patterns_for(pattern):
+                found.append(pattern)
+        if not found:
+            raise ConfigError(f"No breaker matches {pattern!r}.")
+        named.update(found)
+    if action == "reset":  # Keys inherit a mode and tuning, but each has its own circuit.
+        named |= {
+            key for key, own in reports.items() if any(r.is_keyed and r.group in named for r in own)
+        }
+    return sorted(named)
 
 
 def _write(
@@ -199,35 +231,27 @@ def _write(
     check: Callable[[Sequence[str], str], None],
 ) -> list[str]:
     """Make a change, on the sync thread, from a view that has just been refreshed."""
-    view = worker.view
-    named = {pattern for pattern in patterns if "*" not in pattern}
-    if wildcards := [pattern for pattern in patterns if "*" in pattern]:
-        known = known_names(worker, by_name(worker, stored_reports(worker)))
-        for pattern in wildcards:
-            if not (found := matching([pattern], known)):
-                raise ConfigError(f"No breaker matches {pattern!r}.")
-            named.update(found)
-    if audit.action == "reset":  # Keys inherit a mode and tuning, but each has its own circuit.
-        reports = by_name(worker, stored_reports(worker))
-        named |= {
-            key for key, own in reports.items() if any(r.is_keyed and r.group in named for r in own)
-        }
-    names = sorted(named)
+    view, names = worker.view, _affected(worker, patterns, audit.action)
+    breakers = [name for name in names if "*" not in name]
     check(names, audit.action)
     if guards := [guard for guard in REQUIRES_OPT_IN if details.get(guard)]:
-        _require_opt_in(worker, names, guards)
+        _require_opt_in(worker, breakers, guards)
 
     now = worker.store_time()
     data: dict[tuple[str, str], str | None] = {}
     for name in names:
         old = view.settings.get(name, NO_SETTINGS)
+        if name not in patterns and _outlasts(old, worker.now(), audit.action, details):
+            continue  # The pattern's record covers it for the time being.
         worker.overwritten.setdefault(name, old)
         settings = edit({k: v for k, v in old.stored.items() if k != "removed"}, now)
         kept = {"removed": True, "reset": old.reset} if settings is None else settings
         kept = {**kept, "past": _past(old, kept, worker.now(), view.offset)}
-        timestamp = records.next_timestamp(old.timestamp, now)
+        timestamp = records.next_timestamp(view.settings_of(name).timestamp, now)
         stamped = settings_merge.stamped(old.stored, kept, timestamp, fields)
         data[SETTINGS, name] = json.dumps(stamped)
+        if "*" in name:
+            continue
         if (CIRCUIT, name) in view.damaged:
             data[CIRCUIT, name] = None
         if settings is None:
@@ -235,8 +259,8 @@ def _write(
         elif name not in view.declarations or (BREAKER, name) in view.damaged:
             data[BREAKER, name] = "{}"
     entries = [audit.entry(worker, name, now, details=details) for name in names]
-    before = {name: view.circuit(name) for name in names}
-    modes = {n: mode_interval(view.settings.get(n, NO_SETTINGS), worker.now()) for n in names}
+    before = {name: view.circuit(name) for name in breakers}
+    modes = {n: mode_interval(view.settings_of(n), worker.now()) for n in breakers}
     if not view.write(data, entries):
         raise StoreBusyError("others kept changing the same breakers")
     for name, fleet in before.items():
@@ -244,11 +268,17 @@ def _write(
             worker.table.note_interval(name, *interval)
         if not fleet.is_closed and view.circuit(name).is_closed:
             worker.table.note_interval(name, intervals.OPEN, fleet.circuit.since, worker.now())
-            mode = view.settings[name].mode_under(worker.table.fleet_policy(name), worker.now())
+            mode = view.settings_of(name).mode_under(worker.table.fleet_policy(name), worker.now())
             shadow = mode is Mode.SHADOW
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
     return names
+
+
+def _outlasts(old: Settings, now: float, action: str, details: Mapping[str, Any]) -> bool:
+    """Tell whether a breaker's own switch should be back in force when this timed one ends."""
+    is_timed_switch = action in _SWITCH_TO.values() and "duration" in details
+    return is_timed_switch and "mode" in old.stored and old.until > now + details["duration"]
 
 
 def _conflict(name: str, old: Settings, seen_at: float, action: str) -> str:
@@ -257,9 +287,8 @@ def _conflict(name: str, old: Settings, seen_at: float, action: str) -> str:
         return ""
     if old.removed:
         return f"someone has removed {name}"
-    # An earlier release writes no "switched".
-    moments = (old.stored.get(key) for key in ("switched", "since"))
-    is_switched = any(isinstance(moment, int | float) and moment > seen_at for moment in moments)
+    switched = old.stored.get("switched")
+    is_switched = isinstance(switched, int | float) and switched > seen_at
     if is_switched and action in ("remove", *_SWITCH_TO.values()):
         return f"{old.actor} has switched {name} to {old.mode.replace('_', ' ')}"
     return f"someone has changed the settings of {name}" if action == "remove" else ""

@@ -65,6 +65,10 @@ def overview(request: DashboardRequest) -> Reply:
     sparks: Mapping[str, Spark] = {}
     with suppress(StoreError):
         sparks = {} if stale else request.control.sparklines([status.name for status in shown])
+    backlog = [] if stale else request.control.backlog_if_any()
+    unreplayed = []
+    with suppress(StoreError):
+        unreplayed = request.control.unreplayed(backlog)
     minute = int(request.control.worker.store_time() // 60)
     overrides = [status for status in notable if status.mode_actor]
     return request.render(
@@ -86,8 +90,11 @@ def overview(request: DashboardRequest) -> Reply:
         most_named=MOST_NAMED,
         overrides=overrides[:MOST_OVERRIDES],
         more_overrides=len(overrides[MOST_OVERRIDES:]),
+        patterns=request.control.cached_patterns(),
         rules=request.control.cached_rules(),
-        backlog=[] if stale else request.control.backlog_if_any(),
+        backlog=backlog,
+        unreplayed=unreplayed,
+        replayer_warning=request.control.worker.replayers.warning,
         failing_components=[] if stale else request.control.failing_components(),
         map=service_map(shown),
         stale=stale,
@@ -102,6 +109,9 @@ def _submit(request: DashboardRequest, selected: Sequence[str]) -> None:
     action, _, name = request.posted("row").partition(":")
     if "unshed" in request.form:
         switching.end_rule(request)
+    elif action == "release" and "*" in name:
+        request.control.release(name, **request.signed)
+        request.confirm(action, [name])
     elif name:
         switching.switch(request, action, [name])
     else:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from cb_core.circuit.policy import Policy, running_policy
 from cb_core.config import priorities
 from cb_core.config.declaration import NO_DECLARATION, Declaration, Layer, layer_for
+from cb_core.config.host_names import covers, may_be_a_host, without_port
 from cb_core.fleet import declarations
 from cb_core.fleet.coordinator import ANSWERED
 from cb_core.fleet.injection import Injection
@@ -19,7 +20,6 @@ from cb_core.history.recorder import Subject
 from cb_core.runtime.circuit_state import FAST_PATH_SECONDS
 from cb_core.runtime.context import WorkerContext
 from cb_core.runtime.state import BreakerState
-from cb_core.util.text import matches
 
 
 class Override(NamedTuple):
@@ -67,13 +67,19 @@ class StateTable:
         return state
 
     def mark_as_keyed(self, state: BreakerState, parent: str) -> None:
-        """Give a key's breaker its parent's settings: at first, and when its own switch ends."""
+        """Give a key's breaker its parent's settings."""
         if not state.parent and parent in self._layers:
             state.configure(state.declaration, layer_for(self._layers, state.name, parent))
         state.parent = parent
         self._parents.add(parent)
         if self.settings(parent) is not NO_SETTINGS:
             self._adopt(state)
+
+    def resume_earlier_switch(self, state: BreakerState) -> None:
+        """Its timed switch has ended, which may uncover a pattern's or its parent's."""
+        with self._context.locked():
+            if state.parent or self._view.patterns_for(state.name):
+                self._adopt(state)
 
     def settings(self, name: str, parent: str = "") -> Settings:
         """Return what the operator has set. A key has its parent's, where it has none."""
@@ -90,9 +96,9 @@ class StateTable:
         )
 
     def _with_overrides(self, name: str) -> Settings:
-        settings = self._view.settings.get(name, NO_SETTINGS)
+        settings = self._view.settings_of(name)
         for patterns, mode, injection in chain(*self.overrides):
-            if not any(matches(pattern, name) for pattern in patterns):
+            if not any(covers(pattern, name) for pattern in patterns):
                 continue
             if mode:
                 settings = replace(
@@ -113,6 +119,9 @@ class StateTable:
     def on_change(self, kind: str, name: str) -> None:
         """Pass on a record that has changed in the store."""
         context = self._context
+        if kind == SETTINGS and may_be_a_host(name):
+            for port in [each for key, each in self._states.items() if without_port(key) == name]:
+                self._adopt(port)
         if kind == RULE:
             context.rules[:] = [
                 each
@@ -121,6 +130,8 @@ class StateTable:
             ]
             for each_state in list(self._states.values()):
                 each_state.fast_path.shut()
+        elif kind == SETTINGS and "*" in name:
+            self.adopt_settings()
         elif kind == BREAKER and (state := self._states.get(name)):
             self._inherit_options(state)
         elif kind != ORDER and (state := self._states.get(name)):
@@ -174,7 +185,7 @@ class StateTable:
         fields = declarations.combined(services).fields
         if state and (not services or fields == state.declared.fields):
             return state.policy
-        tuning = self._view.settings.get(name, NO_SETTINGS).tuning
+        tuning = self._view.settings_of(name).tuning
         return running_policy({**(fields if services else self._context.defaults.policy), **tuning})
 
     def _inherit_options(self, state: BreakerState) -> None:

@@ -19,7 +19,7 @@ from cb_core.fleet.probes import Probes
 from cb_core.fleet.publisher import Publisher
 from cb_core.fleet.record_cache import OPERATORS_KINDS
 from cb_core.fleet.records import CIRCUIT, Settings
-from cb_core.fleet.sync import Sync
+from cb_core.fleet.sync import DEFAULT_WAITS, Sync
 from cb_core.fleet.view import View
 from cb_core.history import intervals
 from cb_core.history.recorder import Recorder
@@ -27,6 +27,7 @@ from cb_core.incidents.context import IncidentContext
 from cb_core.incidents.monitor import Monitor
 from cb_core.parking.locations import Locations
 from cb_core.parking.park_queue import ParkQueue
+from cb_core.parking.replayers import Replayers
 from cb_core.runtime import deadlines
 from cb_core.runtime.context import WorkerContext
 from cb_core.runtime.runtime_names import RuntimeNames
@@ -87,7 +88,7 @@ class Worker:
         defaults: Layer,
         layers: Mapping[str, Layer],
         sync_interval: float,
-        max_store_wait: float,
+        max_store_wait: float | None,
         max_breakers: int,
         receivers: "Receivers | None" = None,
         allows_injection: bool = False,
@@ -120,7 +121,8 @@ class Worker:
             self._on_change,
             self.states,
         )
-        self.sync = sync = Sync(store, now, locked, sync_interval, max_store_wait)
+        waits = DEFAULT_WAITS if max_store_wait is None else (max_store_wait, max_store_wait)
+        self.sync = sync = Sync(store, now, locked, sync_interval, *waits)
         self.recorder = Recorder(store, view, now, max_breakers, lambda: self.table.drain())
         self.supervisor = Supervisor(
             store, view, clock, lambda: self.publisher.worker, service, error_text
@@ -154,6 +156,10 @@ class Worker:
                 and bool(store.blocking or receivers or not listeners.is_empty)
             ),
         )
+        self.replayers = Replayers(
+            self.park_locations, sync, locked, self.incidents.note_unreplayed
+        )
+        self.park_queue.on_parked = self.replayers.note_parked
         publisher = Publisher(store, view, now, self.states, coordinator, host, service)
         self.publisher, publisher.on_report = publisher, self.incidents.note_report
         self.context = context = WorkerContext(
@@ -186,6 +192,7 @@ class Worker:
             coordinator,
             self.supervisor,
             self.park_locations,
+            self.replayers,
             self.recorder,
             self.announcer,
             self.incidents,
@@ -247,6 +254,7 @@ class Worker:
         self.incidents.stop()
 
     def close(self) -> None:
+        self.replayers.finish()
         self.incidents.deliver()
         self.sync.close()
         self.incidents.stop()

@@ -176,7 +176,7 @@ def test_a_predicates_arguments_and_the_status(breakers):
     assert seen == [(Down, error), (error,)]
     assert (old.state, old.last_failure) == ("open", error)
     status = ours.status()
-    assert (status.state, status.retry_after, status.last_error) == ("open", 5, "Down: no")
+    assert (status.state, status.retry_after, status.last_error) == ("open", 5, "Down")
 
 
 def test_only_we_limit_probes(breakers, clock, monkeypatch):
@@ -258,7 +258,6 @@ def test_our_cool_down_grows_unless_it_is_fixed(breakers, clock, options, second
 def test_a_trial_in_shadow_mode(load, upstream, breakers, old):
     [source] = blocks("moving.md", "Try it in shadow mode")
     trial = load("from circuitbreaker import circuit\n" + source.replace("@old_breaker", old))
-    trial.start_trial()
     upstream.answer(500)
     seen = outcomes(trial.rate, 12, upstream.url, "EUR")
     assert (set(seen), upstream.hits) == ({"HTTPError", "CircuitBreakerError"}, 10)
