@@ -19,7 +19,7 @@ from django.core.mail.backends.base import BaseEmailBackend
 from django.core.mail.utils import DNS_NAME
 from django.utils.module_loading import import_string
 
-from cb_core import ConfigError, ParkError, park
+from cb_core import ConfigError, Parked, ParkError, park
 from cb_core.calls import decorator
 from cb_core.calls.keyed import KeyedSites
 from cb_core.circuit.libraries import is_abort, lineage
@@ -142,7 +142,8 @@ class ProtectedEmailBackend(BaseEmailBackend):
         try:
             for message in email_messages:
                 try:
-                    count += bool(message.recipients() and self._send(message))
+                    sent = message.recipients() and self._send(message)
+                    count += isinstance(sent, Parked) or bool(sent)
                 except Exception as error:
                     self._raise_unless_silent(error)
         finally:
@@ -235,7 +236,8 @@ def _is_no_outage(error: Exception) -> bool:
 
 @cache
 def _protected(name: str, parks: bool, by_host: bool = False) -> Callable[..., Any]:
-    fallback = {Exception: park(name="send_mail", max_bytes=_LARGEST)} if parks else None
+    unordered = park(name="send_mail", max_bytes=_LARGEST, order_by=None)
+    fallback = {Exception: unordered} if parks else None
     given = {"ignore": _is_no_outage, "fallback": fallback}
     options, declaration = read_call_options(given, may_park=True)
     site = breakers._site(name, replace(options, errors=_ERRORS), declaration)

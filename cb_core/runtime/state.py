@@ -11,6 +11,7 @@ from cb_core.config.declaration import NO_DECLARATION, Declaration, Layer
 from cb_core.config.priorities import Priority
 from cb_core.errors import RejectedError
 from cb_core.events import CallFailed, listeners
+from cb_core.events.inner_calls import note_rejection
 from cb_core.fleet import declarations
 from cb_core.fleet.declarations import CIRCUIT_FIELDS, NOTHING, Declared
 from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
@@ -175,6 +176,7 @@ class BreakerState(CircuitState):
         self.note(Counts(shadowed=1) if shadow else counts)
         self.announce_rejection(error, shadow=shadow)
         if not shadow:
+            note_rejection(error)
             try:
                 self.context.sync.flush_outcome(self.name)
                 raise error

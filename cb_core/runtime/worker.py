@@ -106,7 +106,9 @@ class Worker:
         )
         self.states: dict[str, BreakerState] = {}
         self.overwritten: dict[str, Settings] = {}  # What a test's end puts back.
-        self.park_queue = ParkQueue(park_store, self.store_time, locked)
+        self.park_queue = ParkQueue(
+            park_store, self.store_time, locked, sync_interval, max_store_wait or 0
+        )
         self.park_locations = Locations(
             store, park_store, service, self.store_time, lambda: self.park_queue.last_parked
         )
@@ -247,6 +249,7 @@ class Worker:
     def retire(self) -> None:
         """Close. One that made no call, as in most management commands, leaves the store alone."""
         self.supervisor.close()
+        self.park_queue.close()
         if self.sync.is_running:
             self.close()
         elif not self.store.blocking:
@@ -256,6 +259,7 @@ class Worker:
     def close(self) -> None:
         self.replayers.finish()
         self.incidents.deliver()
+        self.park_queue.close()
         self.sync.close()
         self.incidents.stop()
         if self.park_queue.origin is not self.store:

@@ -13,6 +13,8 @@ KEYS = (
     "parked_calls",  # A hash: id to the call.
     "parked_order",  # A sorted set of "name\nstate\nplace\nid",
     "parked_ages",  # and one of "name\nstate\nparked_at\nid".
+    "parked_turns",  # A hash: id to "order_key\nturn", if the call has a turn.
+    "parked_lines",  # A sorted set of "order_key\nturn\nid", for those with a key.
 )
 
 _CLIENT_ERRORS = {"RedisError", "ValkeyError", "RedisClusterException", "ValkeyClusterException"}
@@ -46,20 +48,48 @@ local function evicting_policy()
   return info('memory', 'maxmemory_policy'):match('^allkeys.*')
 end
 
+local function join_line(id, key, turn)
+  redis.call('HSET', parked_turns, id, key .. '\n' .. turn)
+  if key ~= '' then redis.call('ZADD', parked_lines, 0, key .. '\n' .. turn .. '\n' .. id) end
+end
+
+local function leave_line(id)
+  local old = redis.call('HGET', parked_turns, id)
+  if not old then return nil end
+  redis.call('HDEL', parked_turns, id)
+  redis.call('ZREM', parked_lines, old .. '\n' .. id)
+  return old:match('%d+$')
+end
+
 local function put_row(id)
   local head = redis.call('HGET', parked, id)
-  if head then out[#out + 1] = {{id, head, redis.call('HGET', parked_calls, id) or ''}} end
+  if head then
+    local turn = redis.call('HGET', parked_turns, id) or '\n0'
+    out[#out + 1] = {{id, head, redis.call('HGET', parked_calls, id) or '', turn}}
+  end
 end
 """
 _BODIES = {
-    "add": """
-local id, head, call = unpack(given)
+    "add": r"""
+local id, head, call, key, turn = unpack(given)
 if redis.call('HEXISTS', parked, id) == 1 then return out end  -- The client has sent it again.
 local policy = evicting_policy()
 if policy then return {{policy}} end
 redis.call('HSET', parked_calls, id, call)
 redis.call('HSET', parked, id, head)
 index(id, head)
+if key ~= '' then
+  local from, to = '[' .. key .. '\n', '(' .. key .. '\11'
+  local last = redis.call('ZREVRANGEBYLEX', parked_lines, to, from, 'LIMIT', 0, 1)[1]
+  turn = math.max(tonumber(turn), last and tonumber(last:match('\n(%d+)\n')) + 1 or 0)
+  join_line(id, key, string.format('%016.0f', turn))
+end
+""",
+    "line": r"""
+local from, to = '[' .. given[1] .. '\n', '(' .. given[1] .. '\11'
+for _, member in ipairs(redis.call('ZRANGEBYLEX', parked_lines, from, to, 'LIMIT', 0, given[2])) do
+  put_row(member:match('[^\n]*$'))
+end
 """,
     "count": "out[1] = {tostring(redis.call('ZLEXCOUNT', parked_order, unpack(given)))}\n",
     "stats": r"""
@@ -82,12 +112,14 @@ end
     "get": "put_row(given[1])\n",
     "replace": r"""
 for _, row in ipairs(given) do
-  local id, head, version = unpack(row)
+  local id, head, version, key = unpack(row)
   local old = redis.call('HGET', parked, id)
   if old and old:match('^.-\n.-\n.-\n.-\n(.-)\n') == version then
     unindex(id, old)  -- First: a full Redis lets a script write only once it has begun to.
     redis.call('HSET', parked, id, head)
     index(id, head)
+    local turn = leave_line(id)
+    if turn then join_line(id, key, turn) end
     out[#out + 1] = {id}
   end
 end
@@ -97,6 +129,7 @@ for _, id in ipairs(given) do
   local old = redis.call('HGET', parked, id)
   if old then
     unindex(id, old)
+    leave_line(id)
     redis.call('HDEL', parked, id)
     redis.call('HDEL', parked_calls, id)
     out[#out + 1] = {id}
@@ -158,7 +191,8 @@ class RedisParking(ParkStore):
 
     def add(self, row: Row) -> None:
         try:
-            refused = self._write("add", row.id, _head(row), row.call)[-1]
+            given = row.id, _head(row), row.call, row.order_key, str(row.turn)
+            refused = self._write("add", *given)[-1]
         except Exception as error:
             if not _may_have_landed(error):
                 raise
@@ -179,15 +213,21 @@ class RedisParking(ParkStore):
     def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
         return [_row(*found) for found in self._run("rows", f"{name}\n{state}", after, str(limit))]
 
+    def line(self, order_key: str, limit: int) -> Sequence[Row]:
+        return [_row(*found) for found in self._run("line", order_key, str(limit))]
+
     def get(self, id: str) -> Row | None:
         return next((_row(*found) for found in self._run("get", id)), None)
 
     def replace(self, rows: Sequence[Row]) -> int:
-        changes = [(row.id, _head(row), str(row.version - 1)) for row in rows]
+        changes = [(row.id, _head(row), str(row.version - 1), row.order_key) for row in rows]
         return len(self._write("replace", *changes)[-1])
 
     def delete(self, ids: Sequence[str]) -> int:
         return len({id for reply in self._write("delete", *ids) for (id,) in reply})
+
+    def end_thread(self) -> None:
+        self._client().close()
 
     def now(self) -> float:
         ((seconds, microseconds),) = self._run("now")
@@ -222,6 +262,7 @@ def _head(row: Row) -> str:
     return "\n".join([row.name, row.state, row.place, at, str(row.version), row.notes])
 
 
-def _row(id: str, head: str, call: str) -> Row:
+def _row(id: str, head: str, call: str, line: str) -> Row:
     name, state, place, at, version, notes = head.split("\n", 5)
-    return Row(id, name, state, place, float(at), int(version), notes, call)
+    order_key, turn = line.split("\n")
+    return Row(id, name, state, place, float(at), int(version), notes, call, order_key, int(turn))
