@@ -111,12 +111,17 @@ class Call:
         if pause is None:
             return None
         clock.sleep(last.state.context.clock, pause)
-        if self._job and self._job.is_given_up and not self._job.has_ended:
+        if self.abandoned_job():
             return None
         with self._unless_refused(last):
             if deadlines.allow_a_retry(last.deadline, 0) and self._rewind(last):
                 return self._retrying(self._admit(), outcome, pause)
         return None
+
+    def abandoned_job(self) -> Job | None:
+        """Return the last attempt's job, if it has timed out and is still running."""
+        job = self._job
+        return job if job and job.is_given_up and not job.has_ended else None
 
     def _admit(self) -> Attempt:
         attempt = self._newest = self.site.pass_circuit()

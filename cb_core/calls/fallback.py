@@ -8,6 +8,7 @@ from cb_core.circuit import libraries, outcomes
 from cb_core.circuit.window import Counts
 from cb_core.errors import CallTimeoutError, RejectedError
 from cb_core.events import FallbackUsed
+from cb_core.events.inner_calls import inner_calls
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.options import Answer, CallOptions
 from cb_core.runtime.state import BreakerState
@@ -60,6 +61,8 @@ class RunningFallback:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception):
             self._state.note(Counts(fallbacks=1))
+            if replay := inner_calls.get():  # The code has said what stands in for this call.
+                replay.setback = None
         elif error is not self._original and error.__cause__ is None:
             # Past a frozen class's own __setattr__.
             BaseException.__setattr__(error, "__cause__", self._original)

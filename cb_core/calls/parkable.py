@@ -25,8 +25,8 @@ from cb_core.errors import (
     StoreError,
     find_rejection,
 )
-from cb_core.events.inner_calls import inner_calls
 from cb_core.parking import arguments, surroundings
+from cb_core.parking.lease import hold_until
 from cb_core.parking.order import MaxAgeOf, call_ahead, order_key
 from cb_core.parking.park import Default, Park, Parked, current_id, current_key
 from cb_core.parking.park_queue import ParkQueue
@@ -259,8 +259,8 @@ class _ParkableCall(Call):
             raise unknown from None
         except (ValueError, StoreError) as cause:
             raise ParkError(f"Cannot park a call of {function.name}. {cause}") from None
-        if replay := inner_calls.get():  # This part of a replayed call will be delivered by itself.
-            replay.setback = None
+        if job := self.abandoned_job():
+            hold_until(job.done.acquire, queue, self._id, function.park.lease)
         return Parked(self._id, function.breaker_name)
 
     def _payload(self, key: str, on_trio: bool) -> str:

@@ -6,8 +6,8 @@ from math import inf
 from typing import NamedTuple
 
 from cb_core.calls.parkable import Parkable
+from cb_core.parking.lease import Lease
 from cb_core.parking.notes import DEAD, WAITING, Notes, revised
-from cb_core.replay.lease import Lease
 from cb_core.replay.queue import ReplayQueue
 from cb_core.runtime.worker import Worker
 from cb_core.stores.parking import Row

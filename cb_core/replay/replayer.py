@@ -28,6 +28,7 @@ from cb_core.events.inner_calls import InnerCalls, inner_calls
 from cb_core.fleet.records import Mode
 from cb_core.parking import surroundings
 from cb_core.parking.backoff import MOST_IN_A_ROW
+from cb_core.parking.lease import Lease, hold_until
 from cb_core.parking.notes import DEAD, FLAGGED, WAITING, Notes, revised
 from cb_core.parking.order import expired
 from cb_core.parking.park import current_id, current_key, is_replaying
@@ -36,7 +37,6 @@ from cb_core.parking.parked import Payload
 from cb_core.parking.surroundings import SurroundingsError
 from cb_core.replay import results
 from cb_core.replay.deliveries import Delivery, DeliveryLog
-from cb_core.replay.lease import Lease
 from cb_core.replay.lines import Lines
 from cb_core.replay.queue import ReplayQueue
 from cb_core.replay.replayed import Replayed
@@ -336,6 +336,8 @@ class Replayer:
             self._write_flags()
         else:
             self._raised(delivery, call, error)
+        if job := call.abandoned_job():
+            hold_until(job.done.acquire, self._park_queue, row.id, function.park.lease)
         if not delivery.passed:
             self._advance(queue, row)
 

@@ -24,7 +24,7 @@ from cb_core import (
     park,
 )
 from cb_core.parking import arguments
-from tests.support.calls import Blocked, Down, boom
+from tests.support.calls import Blocked, Down, boom, eventually
 from tests.support.mail import Mail
 from tests.support.projects import python
 
@@ -86,7 +86,7 @@ def test_a_call_that_timed_out_is_parked_with_its_id(breakers):
     receipt = send()
     blocked.gate.set()
     breakers.control.tune("mail", timeout=60)
-    assert breakers.control.replay().delivered == 1
+    assert eventually(lambda: breakers.control.replay().delivered) == 1
     assert set(keys) == {receipt.id}
 
 

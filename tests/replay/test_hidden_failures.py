@@ -130,3 +130,10 @@ def test_the_last_protected_call_inside_it_decides(breakers, steps, is_delivered
     parked(breakers, send)
     assert breakers.control.replay("shop", duration=0.5).delivered == is_delivered
     assert len(breakers.control.parked("shop", state="waiting")) == (not is_delivered)
+
+
+def test_an_inner_call_that_its_own_fallback_answered_is_dealt_with(breakers):
+    count = breakers.protect("stats", fallback=lambda error: None)(boom)
+    parked(breakers, lambda: count())
+    breakers.control.force_open("stats")
+    assert breakers.control.replay() == Replayed(delivered=1)

@@ -16,7 +16,7 @@ from cb_core.stores import MemoryStore
 from cb_core.stores.sqlite_parking import SQLiteParking
 from cb_core.testing import override
 from cb_django.store import OrmStore
-from tests.support.calls import Down, fail
+from tests.support.calls import Down, eventually, fail
 
 
 class Crm:
@@ -304,3 +304,21 @@ def test_a_sqlite_file_without_keys_is_read_and_extended(make_registry, tmp_path
     crm.set(1, "new")
     crm.control.replay()
     assert crm.log == ["stored before", "old", "new"]
+
+
+def test_a_timed_out_attempt_that_runs_on_is_not_overtaken(make_registry, blocked):
+    breakers, log = make_registry(), []
+
+    @breakers.protect("crm", timeout=0.01, fallback={Exception: park})
+    def set_address(customer, address):
+        if not blocked.entered:
+            blocked()
+        log.append(address)
+
+    assert isinstance(set_address(7, "old"), Parked)
+    breakers.control.tune("crm", timeout=30)
+    assert isinstance(set_address(7, "new"), Parked)
+    assert breakers.control.replay().delivered == 0
+    blocked.gate.set()
+    eventually(lambda: breakers.control.replay().delivered)
+    assert log == ["old", "old", "new"]

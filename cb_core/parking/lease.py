@@ -12,6 +12,7 @@ from cb_core.stores.parking import Row
 from cb_core.util.logs import log
 
 _RENEWALS = 3  # In the length of one lease, so that one of them may fail.
+_THREAD = "breakerboard-lease"
 
 
 class Lease:
@@ -25,7 +26,7 @@ class Lease:
         self._queue, self._seconds, self._store_time = queue, seconds, store_time
         self._sent = row
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._renew, name="breakerboard-lease", daemon=True)
+        self._thread = threading.Thread(target=self._renew, name=_THREAD, daemon=True)
 
     def take(self) -> bool:
         """Tell whether the call is ours. It is not if someone has changed it since it was read."""
@@ -71,3 +72,24 @@ class Lease:
             stored = self._queue.ask(lambda store: store.get(self.row.id))
             if stored == self._sent:
                 self.row = self._sent
+
+
+def hold_until(wait: Callable[[], object], queue: ParkQueue, id: str, seconds: float) -> None:
+    """Keep replayers off a call, and so off those behind it, while an abandoned attempt runs on.
+
+    It could otherwise overwrite what they had written. `wait` returns when it has ended.
+    """
+
+    def hold(lease: Lease) -> None:
+        with lease:
+            wait()
+        with suppress(StoreError):  # Then the lease ends by itself.
+            lease.give_back()
+            queue.ask(lambda store: store.end_thread())
+
+    with suppress(StoreError):
+        row = queue.ask(lambda store: store.get(id))
+        if row and row.state == WAITING:
+            lease = Lease(queue, row, seconds, lambda: queue.ask(lambda store: store.now()))
+            if lease.take():
+                threading.Thread(target=hold, args=[lease], name=_THREAD, daemon=True).start()
