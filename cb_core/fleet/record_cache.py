@@ -14,7 +14,16 @@ from cb_core.fleet.declarations import ByService
 from cb_core.fleet.documents import DOCUMENT_KINDS, NO_DOCUMENT, Document
 from cb_core.fleet.fleet_circuit import EVERYONE, NO_FLEET, FleetCircuit
 from cb_core.fleet.order import NO_ORDER, Order
-from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, ORDER, RULE, SETTINGS, Settings
+from cb_core.fleet.records import (
+    BREAKER,
+    CIRCUIT,
+    NO_SETTINGS,
+    ORDER,
+    RULE,
+    SETTINGS,
+    Mode,
+    Settings,
+)
 from cb_core.fleet.shed_rule import StoredRule
 from cb_core.stores import json_fields
 from cb_core.stores.base import Record, Store
@@ -80,14 +89,19 @@ class RecordCache:
             wider = [self.settings[each] for each in self.patterns_for(name)]
         if not wider:
             return own
-        now = self._now()
-        records = [
-            each.stored if now < each.until else settings_merge.without_mode(each.stored)
-            for each in (own, *wider)
-        ]
-        merged = reduce(settings_merge.merged, records)
-        settings = Settings.read(json.dumps(merged), self.offset)
-        return replace(settings, reset=own.reset, injection=own.injection)
+        now, every = self._now(), (own, *wider)
+        settings = self._merged(each.stored for each in every)
+        if now >= settings.until:
+            drop_mode = settings_merge.without_mode
+            earlier = self._merged(
+                e.stored if now < e.until else drop_mode(e.stored) for e in every
+            )
+            settings = settings if earlier.mode is Mode.AUTO else earlier
+        timestamp = max(each.timestamp for each in every)
+        return replace(settings, reset=own.reset, injection=own.injection, timestamp=timestamp)
+
+    def _merged(self, records: Iterable[settings_merge.Fields]) -> Settings:
+        return Settings.read(json.dumps(reduce(settings_merge.merged, records)), self.offset)
 
     def patterns_for(self, name: str) -> list[str]:
         with self.locked():

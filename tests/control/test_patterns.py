@@ -115,3 +115,15 @@ def test_a_timed_switch_gives_way_to_one_that_outlasts_it(breakers, clock, lasti
     assert breakers.control.status("a/eu/1").mode == "forced_open"
     if lasting == "a/*":
         rejection(breakers.get("a/eu/new"))
+
+
+def test_an_old_pattern_hides_neither_a_switchs_end_nor_the_time_of_a_change(breakers, clock):
+    control = breakers.control
+    control.add("a")
+    control.remove("*")
+    clock.advance(1)
+    control.force_open("a", duration=5)
+    clock.advance(10)
+    assert control.status("a").since == control.history("a")[0].at
+    view = breakers._worker().view
+    assert view.settings_of("a").timestamp == view.settings["a"].timestamp

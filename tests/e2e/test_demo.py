@@ -79,7 +79,7 @@ def test_an_outage_from_the_first_failure_to_the_recovery(start_demo, page):
     # After a rejection, so without having waited for the upstream.
     eventually(lambda: "from the fallback, after CircuitOpenError" in get(demo.shop).text, 90)
     eventually(lambda: admin_says("Open"), 90)
-    expect(row(page, "recommendations")).to_contain_text("HTTPError: 500 Server Error")
+    expect(row(page, "recommendations")).to_contain_text("HTTPError (HTTP 500, Internal")
 
     assert "Delivery: 4.90" in get(demo.shop).text  # The last good price.
 
