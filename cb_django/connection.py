@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -45,6 +46,14 @@ _LIMITS = {
 }
 
 
+class _ClosedWhenDropped(sqlite3.Connection):
+    """Django drops a new connection unclosed if the file is locked while it sets that up."""
+
+    def __del__(self) -> None:
+        with suppress(sqlite3.Error):  # It was never opened.
+            self.close()
+
+
 class Connection:
     """One per process. It has the settings of a database alias, and none of its connections."""
 
@@ -56,6 +65,8 @@ class Connection:
             raise StoreError("it is not SQLite, PostgreSQL, MySQL or MariaDB; set STORE")
         options = {k: v for k, v in original["OPTIONS"].items() if k not in _NOT_INHERITED}
         options |= _OPTIONS[vendor]
+        if vendor == "sqlite":
+            options.setdefault("factory", _ClosedWhenDropped)
         own = {**original, "OPTIONS": options, "AUTOCOMMIT": True, "CONN_HEALTH_CHECKS": False}
         self.database: BaseDatabaseWrapper = backend.DatabaseWrapper(own, ALIAS)
         self.database.inc_thread_sharing()  # The sync thread ends when idle, and a new one starts.

@@ -213,7 +213,10 @@ def _beyond_the_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 def _send(message: Any, mailer: str | None = None) -> Any:
     if work := _live_work.get():
         return work()
-    backend: Any = getattr(mail, "mailers")[mailer] if mailer else mail.get_connection()  # noqa: B009
+    mailers: Any = getattr(mail, "mailers", None)
+    # A message from before the project had MAILERS names none of them.
+    has_mailers = mailer or (mailers is not None and getattr(settings, "MAILERS", None))
+    backend: Any = mailers[mailer or "default"] if has_mailers else mail.get_connection()
     try:
         rebuilt = stored_mail.read(message)
         if isinstance(backend, ProtectedEmailBackend):

@@ -1,5 +1,7 @@
 """Which rules shed the cache, mail and replicas."""
 
+import re
+
 import django
 import pytest
 from django.core import mail
@@ -64,4 +66,6 @@ def test_the_preview_says_what_is_left_alone(calls, breakers):
         call()
     preview = breakers.control._preview(read_terms({**DEFAULT_TERMS, "share": "40%"}))
     assert {hit.name for hit in preview.hits} & {*calls} == {"db/orders"}
-    assert "Only a rule that names them sheds cache, db/replica, mail, prices." in preview.warnings
+    (spared,) = [text for text in preview.warnings if text.startswith("Only a rule that names")]
+    # The project's breakers also have the mailers that other tests declared.
+    assert re.sub(r"mail/\S+, ", "", spared).endswith(" sheds cache, db/replica, mail, prices.")
