@@ -62,7 +62,7 @@ def test_the_list_is_worst_first_and_says_what_is_wrong(admin_client, mixed):
     ],
 )
 def test_search_and_filters(admin_client, mixed, query, found):
-    assert names(admin_client.get(f"{LIST}?{query}")) == found
+    assert names(admin_client.get(f"{LIST}?{query}"), "list/") == found
 
 
 def test_a_long_list_has_pages(admin_client, breakers):

@@ -332,6 +332,7 @@ def test_five_open_breakers_of_150_are_on_the_first_screen(room, page):
     room.enter(page)
 
     expect(page.locator(".bb-summary")).to_contain_text(re.compile(r"5 of 1\d\d broken"))
+    expect(page.locator(".bb-map a.bb-map-open")).to_have_count(5)  # The fleet's verdict is in.
     page.get_by_label("Live").uncheck()  # So that no row is replaced while it is measured.
     expect(page.locator("#bb-offline")).to_be_visible()
     floor = page.locator(".bb-actions").bounding_box()["y"]
