@@ -172,9 +172,9 @@ def look_up(name):
 def test_a_cache_without_delete_lets_go_too(breakers, monkeypatch):
     items = {}
     cache = SimpleNamespace(get=items.get, set=lambda key, item, _: items.update({key: item}))
-    one, other = (
-        breakers.protect("a", fallback=last_good(60, cache=cache))(look_up) for _ in range(2)
-    )
+    # Shared, or an object that an earlier test left in a context variable tells the two apart.
+    fallbacks = (last_good(60, cache=cache, shared=True) for _ in range(2))
+    one, other = (breakers.protect("a", fallback=each)(look_up) for each in fallbacks)
     one("x")
     monkeypatch.setitem(ERRORS, "x", with_status(404))
     pytest.raises(Down, other, "x")
