@@ -29,6 +29,8 @@ from cb_core.util.logs import log_bug
 # Where a client does not say whether its caller streams, these are taken to have no end,
 _ENDLESS = ("text/event-stream", "application/x-ndjson", "application/jsonl", "multipart/x-mixed")
 _SMALL = 2**20  # and a body of up to this many bytes is fetched so that it can be retried.
+# The client itself goes on from these. It may need the socket, and may ignore a broken body.
+_INTERIM = (101, *REDIRECTS, 401, 407)
 
 
 def transmit(request: Request, limit: TimeLimit | None) -> Any:
@@ -53,10 +55,17 @@ async def transmit_async(request: Request, limit: TimeLimit | None, attempt: Att
 
 
 def judge_head(request: Request, response: Any, attempt: Attempt) -> None:
-    is_write = request.method not in READS or request.follows_a_write
-    if is_write and request.status(response) in REDIRECTS and "location" in response.headers:
-        redirects.expect(request.url, response.headers["location"])
-    attempt.responded(response, recovers=True)
+    try:
+        status = request.status(response)
+        if status < 300 and status not in attempt.policy.failure_statuses:
+            return
+        is_write = request.method not in READS or request.follows_a_write
+        if is_write and status in REDIRECTS and "location" in response.headers:
+            redirects.expect(request.url, response.headers["location"])
+        attempt.responded(response, recovers=True)
+    except Exception as error:
+        attempt.ignore()
+        log_bug("The request is not counted: judging its response", error)
 
 
 def excuse_last_status(error: BaseException, attempt: Attempt) -> None:
@@ -119,6 +128,8 @@ class Exchange(Call):
             self._drop_response()
             strike(attempt, self._patience(attempt), self._injected_error)
         limit, stream = self._limit(attempt), Stream(attempt)
+        # Unless its caller streams, the call lasts until the client has read the whole body.
+        stream.has_begun = self._request.is_streamed is False
         with stream, _as_timeout(attempt, limit):
             self._drop_response()
             self._response = self._transmit(attempt, limit)
@@ -183,21 +194,21 @@ class Exchange(Call):
             close_if_late()
 
     def _wants_body(self, attempt: Attempt) -> bool:
-        """Tell whether to fetch the body now, so that a cut one is this attempt's failure."""
+        """Tell whether a guard needs the body now. If none does, the client reads it later."""
         is_streamed, headers = self._request.is_streamed, self._response.headers
-        # A client may ignore a redirect's broken body, so it must not raise here either.
-        if is_streamed or self._request.status(self._response) in (101, *REDIRECTS):
+        if is_streamed or self._request.status(self._response) in _INTERIM:
             return False
-        if is_streamed is False:
-            return bool(attempt.slot) or not attempt.failed
-        if attempt.failed or headers.get("content-type", "").lower().startswith(_ENDLESS):
+        if attempt.failed:  # Its slot is freed as the attempt ends, so the wait must come first.
+            return is_streamed is False and bool(attempt.slot) and not self.options.only_watches
+        if is_streamed is None and headers.get("content-type", "").lower().startswith(_ENDLESS):
             return False
         if self.options.is_failure or (self.options.last_good and self._request.method in READS):
             return True
         length = headers.get("content-length", "")
         is_small = length.isdecimal() and len(length) < 10 and int(length) <= _SMALL
         may_retry = attempt.policy.retries and self.may_repeat(self._response)
-        return is_small and bool(may_retry or isinstance(self.options.fallback, dict))
+        may_recover = bool(may_retry or isinstance(self.options.fallback, dict))
+        return may_recover and (is_small or is_streamed is False)
 
     def _judge_whole(self, attempt: Attempt) -> None:
         if not attempt.failed and self.options.is_failure:

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cb_core.circuit.libraries import is_abort
+from cb_core.clients import patching
 from cb_core.clients.outgoing import NO_MATCH, Outgoing
 from cb_core.clients.protection import Protection
 from cb_core.clients.request import Request, sending
 from cb_core.util.logs import Warnings
 
-Function = Callable[..., Any]
+Function = patching.Function
 
 in_force: list[Outgoing] = []  # The newest first.
 warnings = Warnings()

@@ -21,6 +21,7 @@ from cb_core.util.text import type_and_text
 _CLIENTS = {
     "requests": "requests",
     "urllib3": "urllib3",
+    "botocore.endpoint": "urllib3",
     "urllib.request": "urllib",
     "httpx": "httpx",
     "httpx2": "httpx",
@@ -63,7 +64,8 @@ def _install(library: ModuleType) -> None:
     try:
         translator = import_module(f"{__package__}.{_CLIENTS[library.__name__]}.hook")
         wanted: list[Hook] = translator.hooks(library)
-        found = [vars(hook.owner)[hook.method] for hook in wanted]
+        for hook in wanted:
+            _ = vars(hook.owner)[hook.method]  # If one is missing, none is installed.
     except Exception as error:
         version = getattr(library, "__version__", "")
         hooks.warnings.once(
@@ -72,10 +74,17 @@ def _install(library: ModuleType) -> None:
             "left alone. Upgrade it, or Breakerboard.",
         )
         return
-    for (owner, method, wrapper), current in zip(wanted, found, strict=True):
-        if not any(each is _installed.get((owner, method)) for each in _layers(current)):
-            _installed[owner, method] = wrapt.FunctionWrapper(current, wrapper)
-            setattr(owner, method, _installed[owner, method])
+    for hook in wanted:
+        install(hook)
+
+
+def install(hook: Hook) -> None:
+    """Put a hook on, unless it is on already."""
+    owner, method, wrapper = hook
+    current, ours = vars(owner)[method], _installed.get((owner, method))
+    if current is not ours and not any(each is ours for each in _layers(current)):
+        _installed[owner, method] = wrapt.FunctionWrapper(current, wrapper)
+        setattr(owner, method, _installed[owner, method])
 
 
 def _layers(function: object) -> Iterator[object]:

@@ -9,7 +9,7 @@ from cb_core.calls.site import CallSite
 from cb_core.circuit import policy
 from cb_core.circuit.libraries import lineage
 from cb_core.clients import errors, redirects, sdk_retries
-from cb_core.clients.body import Body, FastBody
+from cb_core.clients.body import Body
 from cb_core.clients.exchange import (
     Exchange,
     excuse_last_status,
@@ -19,7 +19,7 @@ from cb_core.clients.exchange import (
     watch,
 )
 from cb_core.clients.names import host_name, valid_name
-from cb_core.clients.request import READS, Request, sending
+from cb_core.clients.request import READS, Request
 from cb_core.clients.time_limit import TimeLimit
 from cb_core.config.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, TIMEOUT, Declaration
 from cb_core.errors import ConfigError, RejectedError
@@ -28,6 +28,7 @@ from cb_core.runtime.options import CallOptions, Errors, read_options
 from cb_core.runtime.state import Path
 from cb_core.runtime.worker import Worker
 from cb_core.util import event_loops, values
+from cb_core.util.logs import log_bug
 from cb_core.util.process import new_id
 from cb_core.util.text import MAX_GROUP, clean_name
 
@@ -104,8 +105,8 @@ class Protection:
         return host_name(self._prefix, *request.address)
 
     def send(self, request: Request, worker: Worker | None = None) -> Any:
-        path, started = self._admit_fast(request)
-        if path is None:
+        attempt = self._admit_fast(request)
+        if attempt is None:
             worker, name = worker or self.breakers._worker(), self.name_for(request)
             if name not in worker.states:
                 # A name that an operator has switched gets a breaker even past `max_breakers`.
@@ -115,28 +116,20 @@ class Protection:
                     with self._exchange(site, request, worker) as exchange:
                         return exchange.send()
             return transmit(request, self._limit_without_breaker(worker))
-        token = sending.set(request)
         try:
-            response = request.send(None)
-            if request.is_streamed is False and _is_good(request, response, path):
-                request.read(response, None)  # A cut body must raise before it is counted.
-                ended = path.now()
-                path.succeed(ended - started, ended)
-                return response
+            response = transmit(request, None)
         except BaseException as error:
-            attempt = self._attempt(request, path, started)
             excuse_last_status(error, attempt)
             attempt.raised(error)
             raise
         finally:
-            sending.reset(token)
             if request.method not in READS:
-                self._note_write(request, path)
-        return self._follow(request, response, path, started)
+                self._note_write(request, attempt)
+        return _follow(request, response, attempt)
 
     async def send_async(self, request: Request, worker: Worker | None = None) -> Any:
-        path, started = self._admit_fast(request)
-        if path is None:
+        attempt = self._admit_fast(request)
+        if attempt is None:
             worker, name = worker or self.breakers._worker(), self.name_for(request)
             if name not in worker.states:
                 await worker.sync.wait_async(worker.wants_lease(name, self.options.probe))
@@ -147,21 +140,17 @@ class Protection:
             limit = self._limit_without_breaker(worker)
             async with event_loops.timeout(limit.seconds) if limit else nullcontext():
                 return await transmit_async(request, limit, None)
-        outer = sending.get()
-        sending.set(request)
         try:
-            response = await request.send(None)
+            response = await transmit_async(request, None, attempt)
         except BaseException as error:
-            cause = TimeoutError() if request.has_timed_out() else error
-            self._attempt(request, path, started).raised(cause)
+            attempt.raised(error)
             raise
         finally:
-            sending.set(outer)
             if request.method not in READS:
-                self._note_write(request, path)
-        return self._follow(request, response, path, started)
+                self._note_write(request, attempt)
+        return _follow(request, response, attempt)
 
-    def _admit_fast(self, request: Request) -> tuple[Path | None, float]:
+    def _admit_fast(self, request: Request) -> Attempt | None:
         """Prepare the request, and admit it if it has no guard to pass."""
         request.default_timeout = self.default_timeout
         if redirects.expected():
@@ -169,8 +158,10 @@ class Protection:
         if path := self.breakers._origins.get((self._key, request.origin)):
             started = path.now()
             if started < path.until or path.admits_plainly(started):
-                return path, started
-        return None, 0.0
+                attempt = Attempt(path.state, path.ticket, self._options_for(request), started)
+                attempt.fast_path = path
+                return attempt
+        return None
 
     @contextmanager
     def _exchange(self, site: CallSite, request: Request, worker: Worker) -> Iterator[Exchange]:
@@ -190,21 +181,12 @@ class Protection:
             if exchange.attempt:
                 write.note_sent(now())
 
-    def _note_write(self, request: Request, path: Path) -> None:
-        now = path.now()
-        sdk_retries.begin_write(request, self._key, now).note_sent(now)
-
-    def _attempt(self, request: Request, path: Path, started: float) -> Attempt:
-        return Attempt(path.state, path.ticket, self._options_for(request), started)
-
-    def _follow(self, request: Request, response: Any, path: Path, started: float) -> Any:
-        """Judge a response on the fast path. Any but a 2xx is judged as on the general path."""
-        if _is_good(request, response, path):
-            return watch(request, response, FastBody(path, self._options_for(request), started))
-        attempt = self._attempt(request, path, started)
-        attempt.first_item_took = attempt.duration()
-        judge_head(request, response, attempt)
-        return watch(request, response, Body(attempt, None))
+    def _note_write(self, request: Request, attempt: Attempt) -> None:
+        now = attempt.state.context.now()
+        try:
+            sdk_retries.begin_write(request, self._key, now).note_sent(now)
+        except Exception as error:
+            log_bug("A retry of the request will look like a new call: noting it", error)
 
     def _options_for(self, request: Request) -> CallOptions:
         if (options := self._by_client.get(request.errors)) is None:
@@ -240,9 +222,11 @@ def remember(cache: dict[object, Any], request: Request, key: object, value: obj
         cache[key] = value
 
 
-def _is_good(request: Request, response: Any, path: Path) -> bool:
-    status = getattr(response, request.status_field) or 0
-    return status < 300 and status not in path.state.policy.failure_statuses
+def _follow(request: Request, response: Any, attempt: Attempt) -> Any:
+    if request.is_streamed is not False:  # A stream's duration is the time to its headers.
+        attempt.first_item_took = attempt.duration()
+    judge_head(request, response, attempt)
+    return watch(request, response, Body(attempt, None))
 
 
 def _timeout(value: object) -> Any:

@@ -4,15 +4,17 @@ A client's own timeout is per read, so a server that drips bytes never meets it.
 the socket gets only the time that is left.
 """
 
-import io
+import socket
 import time
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache
-from http.client import HTTPConnection
+from functools import cache, partial
+from http.client import HTTPConnection, HTTPResponse
 from typing import Any
 
+from cb_core.clients.patching import Function, patch
 from cb_core.errors import CallTimeoutError
 
 current: ContextVar["TimeLimit | None"] = ContextVar("breakerboard_time_limit", default=None)
@@ -45,7 +47,8 @@ class TimeLimit:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Hold a `LimitedConnection` to it meanwhile, and afterwards that connection's response."""
+        """Hold `http.client` to it meanwhile, and afterwards the responses that it has begun."""
+        _patch_http_client()
         token = current.set(self)
         try:
             yield
@@ -53,56 +56,52 @@ class TimeLimit:
             current.reset(token)
 
 
-@cache
-def limited(base: type) -> type:
-    """Return the subclass of a connection class that keeps to the current limit."""
-    if issubclass(base, LimitedConnection) or not issubclass(base, HTTPConnection):
-        return base
-    return type(base.__name__, (LimitedConnection, base), {})  # The name is in urllib3's messages.
+@cache  # Once.
+def _patch_http_client() -> None:
+    patch(HTTPConnection, "connect", connecting)
+    patch(HTTPConnection, "send", _sending)
+    patch(HTTPResponse, "__init__", _responding)
 
 
-class LimitedConnection:
-    sock: Any
-    timeout: Any
-
-    def connect(self) -> None:
+def connecting(method: Function) -> Function:
+    def connect(self: Any, *args: Any, **kwargs: Any) -> Any:
         if limit := current.get():
-            self.timeout = limit.left(self.timeout)
-        super().connect()  # type: ignore[misc]
+            is_given = isinstance(self.timeout, int | float | None)
+            self.timeout = limit.left(self.timeout if is_given else socket.getdefaulttimeout())
+        return method(self, *args, **kwargs)
 
-    def send(self, data: Any) -> None:
-        if (limit := current.get()) and self.sock:
-            self.sock.settimeout(limit.left(self.timeout))
-        super().send(data)  # type: ignore[misc]
-
-    def response_class(self, sock: Any, *args: Any, **kwargs: Any) -> Any:
-        return limited_response(super().response_class, sock, *args, **kwargs)  # type: ignore[misc]
+    return connect
 
 
-def limited_response(response_class: Any, sock: Any, *args: Any, **kwargs: Any) -> Any:
-    response = response_class(sock, *args, **kwargs)
-    if limit := current.get():
-        response.fp = io.BufferedReader(_Reader(response.fp.detach(), sock, limit))
-    return response
+def _sending(method: Function) -> Function:
+    def send(self: Any, data: Any) -> Any:
+        if limit := current.get():
+            return _within(limit, self.sock, method, self, data)
+        return method(self, data)
+
+    return send
 
 
-class _Reader(io.RawIOBase):
-    def __init__(self, raw: io.RawIOBase, sock: Any, limit: TimeLimit) -> None:
-        self._raw = raw
-        self._socket = sock
-        self._limit = limit
-        self._own_timeout = sock.gettimeout()
+def _responding(method: Function) -> Function:
+    def initialize(self: Any, sock: Any, *args: Any, **kwargs: Any) -> None:
+        method(self, sock, *args, **kwargs)
+        if (limit := current.get()) and type(raw := getattr(self.fp, "raw", 0)) is socket.SocketIO:
+            # Every read of the socket goes through this. A cycle would keep the socket open.
+            read = partial(_within, limit, sock, socket.SocketIO.readinto, weakref.proxy(raw))
+            vars(raw)["readinto"] = read
 
-    def readable(self) -> bool:
-        return True
+    return initialize
 
-    def fileno(self) -> int:
-        return self._raw.fileno()
 
-    def readinto(self, buffer: Any) -> int | None:
-        self._socket.settimeout(self._limit.left(self._own_timeout))
-        return self._raw.readinto(buffer)
-
-    def close(self) -> None:
-        self._raw.close()
-        super().close()
+def _within(limit: TimeLimit, sock: Any, wait: Function, *args: Any) -> Any:
+    """Shorten the socket's timeout for one wait."""
+    sock = getattr(sock, "socket", sock)  # pyOpenSSL's keeps the real one there.
+    if not hasattr(sock, "gettimeout"):  # It has yet to connect, or is a mock.
+        return wait(*args)
+    own = sock.gettimeout()
+    sock.settimeout(limit.left(own))
+    try:
+        return wait(*args)
+    finally:
+        with suppress(OSError):  # It has been closed.
+            sock.settimeout(own)

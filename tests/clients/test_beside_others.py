@@ -18,5 +18,9 @@ def test_beside(library, server):
     assert alone["theirs"] and not alone["ours"]
     for each in together:
         assert (each["answers"], each["theirs"]) == (alone["answers"], alone["theirs"])
-        # vcrpy replaces the very method of httpx that we hook, and so hides some requests.
-        assert each["ours"] == [[requests, requests // 2]] or (library == "vcr" and each["ours"])
+        if library == "responses":
+            assert not each["ours"]
+        elif library == "vcr":  # It replaces the method of httpx that we hook, and so hides some.
+            assert each["ours"]
+        else:
+            assert each["ours"] == [[requests, requests // 2]]

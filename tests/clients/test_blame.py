@@ -71,7 +71,7 @@ def test_elapsed_ends_with_the_headers(mount, server, monkeypatch, options):
     monkeypatch.setattr(requests.Response, "iter_content", slow_body)
     session, hooks = mount("a", **options), {"response": lambda r, **_: seen.append(r.elapsed)}
     seen += [session.get(f"{server.url}/200", hooks=hooks).elapsed for _ in range(2)]
-    assert (seconds, seen) == ([201], [timedelta.resolution] * 4)
+    assert (seconds, seen) == ([201], [timedelta(0)] * 4)
 
 
 def test_tracing_headers_are_no_part_of_last_goods_key(mount, server):

@@ -243,7 +243,7 @@ def test_a_sessions_adapter_can_still_be_patched_mounted_and_copied(breakers, se
         for each in (session, copy.deepcopy(session), pickle.loads(pickle.dumps(session))):
             with each:
                 assert each.get(url).status_code == 404
-    assert tally() == (5, 0)
+    assert tally() == (4, 0)  # The first was mocked.
 
 
 @pytest.mark.parametrize("guards", [{}, {"timeout": 30}])

@@ -9,7 +9,6 @@ from django.core.cache.backends.locmem import LocMemCache
 from requests.adapters import HTTPAdapter
 
 from cb_core import BulkheadFullError, CallRetried, CallTimeoutError, last_good
-from cb_core.clients.requests import request as requests_request
 from cb_core.requests import RequestRejectedError, RequestTimeoutError
 from tests.support.http import DRIPS, Canned
 
@@ -63,14 +62,6 @@ def test_the_deadline_holds_in_a_pool_that_makes_its_own_connections(mount, serv
     with pytest.raises(RequestTimeoutError):
         _ = session.get(f"{server.url}/{path}", timeout=60).content
     assert session.get(f"{server.url}/200").ok
-
-
-def test_a_requests_too_old_for_the_deadline_is_reported_once(mount, monkeypatch, caplog):
-    monkeypatch.delattr(HTTPAdapter, "get_connection_with_tls_context")
-    requests_request._warn_that_requests_is_too_old.cache_clear()
-    session = mount("a", timeout=60, inner=Canned())
-    assert [session.get("http://host/").status_code for _ in range(2)] == [200, 200]
-    assert caplog.text.count("Upgrade to requests 2.32.2") == 1
 
 
 def test_the_deadline_ends_an_upload_that_nobody_reads(mount):

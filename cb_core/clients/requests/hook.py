@@ -1,56 +1,72 @@
-"""`OUTGOING` for `requests`: whichever adapter a session chooses sends through a breaker."""
+"""`OUTGOING` and `wrap` for `requests`: the chosen adapter sends through a breaker.
 
-from copy import copy, deepcopy
+An adapter may be of any class, so its class's `send` is hooked when a session first chooses it.
+"""
+
+from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import requests
-import wrapt
+from requests.adapters import HTTPAdapter
 
-from cb_core.clients.hooks import Function, Hook, in_force, protecting
+from cb_core.clients.hooks import Function, Hook, in_force, note_fault, protecting
+from cb_core.clients.instrument import install
+from cb_core.clients.protection import Protection
+from cb_core.clients.request import sending
 from cb_core.clients.requests.adapter import BreakerAdapter
 from cb_core.clients.requests.request import RequestsRequest
 
-_send = protecting(RequestsRequest)
+_MOCKS = ("responses", "requests_mock", "unittest")
+_by_pattern = protecting(RequestsRequest)
 
 
-class AdapterProxy(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Stands for an adapter in all but `send`. It also covers one that a mock has changed."""
+class Wrapped(NamedTuple):
+    """What a wrapped session is sending. Authentication sends again through the same adapter."""
 
-    def __init__(self, adapter: Any, wrapper: Function) -> None:
-        super().__init__(adapter)
-        self._self_wrapper = wrapper  # wrapt keeps names with this prefix on the proxy.
+    protection: Protection
+    request: object
+    adapter: object
 
-    @property
-    def send(self) -> Function:
-        adapter = self.__wrapped__
-        send = adapter.send  # As it is now: the caller may replace it with a wrapper of this.
-        return lambda *args, **kwargs: self._self_wrapper(send, adapter, args, kwargs)
 
-    @send.setter
-    def send(self, replacement: Function) -> None:
-        self.__wrapped__.send = replacement
+wrapped: ContextVar[Wrapped | None] = ContextVar("breakerboard_session", default=None)
 
-    @send.deleter
-    def send(self) -> None:
-        del self.__wrapped__.send
 
-    # It may be mounted on a session, which is then copied.
+def hook_adapter(adapter: object) -> None:
+    if isinstance(adapter, BreakerAdapter):
+        return
+    for kind in type(adapter).__mro__:
+        if send := vars(kind).get("send"):
+            if not is_mock(send):
+                install(Hook(kind, "send", send_protected))
+            return
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__wrapped__.__reduce_ex__(protocol)
 
-    def __copy__(self) -> Any:
-        return copy(self.__wrapped__)
+def send_protected(send: Function, adapter: Any, args: Any, kwargs: Any) -> Any:
+    request, outer = args[0] if args else kwargs.get("request"), sending.get()
+    # One adapter's `send` may call another, its base class's for instance.
+    if isinstance(outer, RequestsRequest) and (outer.sender is adapter or outer.native is request):
+        return send(*args, **kwargs)
+    if isinstance(adapter, HTTPAdapter) and is_mock(vars(HTTPAdapter)["send"]):
+        return send(*args, **kwargs)
+    if (own := wrapped.get()) and (own.request is request or own.adapter is adapter):
+        return own.protection.send(RequestsRequest(send, adapter, *args, **kwargs))
+    return _by_pattern(send, adapter, args, kwargs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return deepcopy(self.__wrapped__, memo)
+
+def is_mock(send: object) -> bool:
+    """A mocked request reaches no dependency, so it passes no breaker."""
+    return str(getattr(send, "__module__", "")).partition(".")[0] in _MOCKS
 
 
 def _get_adapter(get: Function, session: object, args: Any, kwargs: Any) -> Any:
     adapter = get(*args, **kwargs)
-    is_protected = isinstance(adapter, BreakerAdapter | AdapterProxy)
-    return AdapterProxy(adapter, _send) if in_force and not is_protected else adapter
+    try:
+        if in_force:
+            hook_adapter(adapter)
+    except Exception as error:
+        note_fault(error)
+    return adapter
 
 
 def hooks(library: ModuleType) -> list[Hook]:

@@ -1,18 +1,21 @@
 """`OUTGOING` for `urllib.request`."""
 
 import io
+from functools import cache
 from http import client
 from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 from urllib.error import URLError
 
-from cb_core.clients.body import Body, WatchedFile
+from cb_core.clients import files
+from cb_core.clients.body import Body
 from cb_core.clients.errors import error_types
 from cb_core.clients.hooks import Function, Hook, protecting
 from cb_core.clients.names import origin_of
+from cb_core.clients.patching import patch
 from cb_core.clients.protection import as_pair
 from cb_core.clients.request import Contents, Reply, Request
-from cb_core.clients.time_limit import TimeLimit, limited
+from cb_core.clients.time_limit import TimeLimit
 
 
 class _Unreachable(URLError):
@@ -20,17 +23,10 @@ class _Unreachable(URLError):
         super().__init__("a breaker stopped the request")
 
 
-class _WatchedResponse(WatchedFile, client.HTTPResponse):
-    def readinto(self, buffer: Any) -> Any:
-        return self._watch(self._watched.readinto, buffer)
-
-    def readline(self, *args: Any) -> Any:
-        return self._watch(self._watched.readline, *args)
-
-    def _ended(self) -> None:
-        if self._watched.length:  # Read in parts, a cut body just ends early.
-            self._outcome.broke(client.IncompleteRead(b"", self._watched.length))
-        self._outcome.end()
+@cache  # Once.
+def _patch_responses() -> None:
+    patch(client.HTTPResponse, "read read1 readinto readline peek", files.reading)
+    patch(client.HTTPResponse, "close", files.closing)
 
 
 class UrllibRequest(Request):
@@ -54,7 +50,7 @@ class UrllibRequest(Request):
         if limit is None:
             return self._send(self._class, self.native, **self._options)
         with limit.applied():
-            return self._send(limited(self._class), self.native, **self._options)
+            return self._send(self._class, self.native, **self._options)
 
     def watch(self, response: Any, body: Body) -> Any:
         if (
@@ -62,8 +58,10 @@ class UrllibRequest(Request):
             and not response.isclosed()
             and response.length != 0
         ):
-            return _WatchedResponse(response, body)
-        body.end()
+            _patch_responses()
+            files.attach(response, body)
+        else:
+            body.end()
         return response
 
     def read(self, response: Any, limit: TimeLimit | None) -> Any:

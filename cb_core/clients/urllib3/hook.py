@@ -16,7 +16,8 @@ from cb_core.clients.protection import as_pair
 from cb_core.clients.request import Contents, Reply, Request
 from cb_core.clients.time_limit import TimeLimit
 from cb_core.clients.urllib3 import pools
-from cb_core.clients.urllib3.body import failed_to_connect, watched
+from cb_core.clients.urllib3.body import failed_to_connect, watch
+from cb_core.errors import as_rejection
 
 # Those of `urlopen` after the method and the URL.
 _POSITIONAL = (
@@ -25,9 +26,13 @@ _POSITIONAL = (
 )
 
 
-class _Refused(exceptions.MaxRetryError):
+class _Refused(exceptions.MaxRetryError, exceptions.NewConnectionError):
+    """urllib3 raises the first for a host that is down, or the second if retries are off."""
+
+    pool = url = conn = reason = None  # type: ignore[assignment]
+
     def __init__(self) -> None:
-        self.pool = self.url = None  # type: ignore[assignment]
+        pass
 
 
 class _TimedOut(exceptions.ReadTimeoutError):
@@ -80,12 +85,13 @@ class Urllib3Request(Request):
             named = {**named, "timeout": urllib3.Timeout(connect=connect, read=read)}
         if limit is None:
             return self._send(*self._given, **named)
-        pools.adapt(self._pool)
+        pools.obey_limits()
         with limit.applied():
             return self._send(*self._given, **named)
 
     def watch(self, response: Any, body: Body) -> Any:
-        return watched(response, body)
+        watch(response, body)
+        return response
 
     def read(self, response: Any, limit: TimeLimit | None) -> Any:
         return response  # It is asked only after `preload_content` has done it.
@@ -132,7 +138,15 @@ def _is_set(timeout: urllib3.Timeout) -> bool:
     return isinstance(timeout.connect_timeout, int | float)
 
 
+def _needs_retry(decide: Function, endpoint: object, args: Any, kwargs: Any) -> Any:
+    """botocore would sleep and try again after a refusal, as after any failure to connect."""
+    errors = (each for each in (*args, *kwargs.values()) if isinstance(each, Exception))
+    return False if any(map(as_rejection, errors)) else decide(*args, **kwargs)
+
+
 def hooks(library: ModuleType) -> list[Hook]:
+    if library.__name__ == "botocore.endpoint":
+        return [Hook(library.Endpoint, "_needs_retry", _needs_retry)]
     if tuple(inspect.signature(HTTPConnectionPool.urlopen).parameters)[3:15] != _POSITIONAL:
         raise TypeError("urlopen has other parameters")
     return [Hook(HTTPConnectionPool, "urlopen", protecting(Urllib3Request, is_lowest=True))]

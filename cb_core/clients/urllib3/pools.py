@@ -1,20 +1,14 @@
-"""Hold a urllib3 pool to a time limit, through its `ConnectionCls` and its queue of connections."""
+"""Hold urllib3's pools and connections to a time limit."""
 
 import time
-import weakref
-from functools import partial
-from http.client import HTTPConnection
+from functools import cache
 from typing import Any
 
 import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from cb_core.clients.time_limit import (
-    LimitedConnection,
-    TimeLimit,
-    current,
-    limited,
-    limited_response,
-)
+from cb_core.clients.patching import Function, patch
+from cb_core.clients.time_limit import TimeLimit, connecting, current
 
 
 def clip(timeout: Any, limit: TimeLimit) -> Any:
@@ -30,43 +24,23 @@ def clip(timeout: Any, limit: TimeLimit) -> Any:
     return timeout
 
 
-def adapt(pool: Any) -> None:
-    """Done at a pool's first request that has a limit."""
-    if not isinstance(pool.pool, _Queue):
-        pool.ConnectionCls = limited(pool.ConnectionCls)
-        pool.pool = _Queue(pool)
+@cache  # Once.
+def obey_limits() -> None:
+    """Cover the waits that urllib3 does not leave to `http.client`."""
+    patch(HTTPConnection, "connect", connecting)
+    patch(HTTPSConnection, "connect", connecting)
+    patch(urllib3.HTTPConnectionPool, "_get_conn", _waiting)
 
 
-class _Queue:
-    """Wraps a pool's idle connections. The time limit covers the wait for one, and its use."""
-
-    def __init__(self, pool: Any) -> None:
-        self._queue = pool.pool
-        self._pool = weakref.proxy(pool)  # A pool closes its sockets when it is freed.
-        self._is_standard = type(pool).__module__.startswith("urllib3.")
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._queue, name)
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+def _waiting(method: Function) -> Function:
+    def get_connection(self: Any, timeout: float | None = None) -> Any:
         if (limit := current.get()) is None:
-            return self._queue.get(block, timeout)
-        began = time.monotonic()
+            return method(self, timeout)
+        # It must not raise yet: urllib3 would put back a connection that it never took.
+        began, left = time.monotonic(), max(limit.remaining, 0)
         try:
-            connection = self._queue.get(block, limit.left(timeout))
+            return method(self, left if timeout is None else min(timeout, left))
         finally:
             limit.pool_wait += time.monotonic() - began
-        if not self._is_standard:
-            # Other libraries' pools, such as those for Unix sockets, override this private method
-            # and ignore `ConnectionCls`. Nothing public gives their connection before it is used.
-            connection = connection or self._pool._new_conn()
-        if isinstance(connection, LimitedConnection) or not isinstance(connection, HTTPConnection):
-            return connection
-        if self._is_standard:
-            connection.close()  # It was opened before the pool was adapted.
-            return None  # The pool opens a new one.
-        if not isinstance(connection.response_class, partial):
-            vars(connection)["response_class"] = partial(
-                limited_response, connection.response_class
-            )
-        return connection
+
+    return get_connection
