@@ -10,13 +10,29 @@ import aiohttp
 from aiohttp import ClientRequest, ClientResponse, StreamReader
 
 from cb_core.clients.aiohttp import internals
-from cb_core.clients.body import Body, Watched
+from cb_core.clients.body import Body
 from cb_core.clients.errors import error_types
 from cb_core.clients.request import Contents, Reply, Request
 from cb_core.clients.time_limit import TimeLimit
 from cb_core.util.headers import lowered
 
 Handler = Callable[[ClientRequest], Awaitable[ClientResponse]]
+
+
+class Watched:
+    """Mixed into a subclass of a client's reader. All the state stays in the wrapped reader."""
+
+    _watched: Any
+    _outcome: Body
+
+    def __init__(self, reader: object, body: Body) -> None:
+        vars(self).update(_watched=reader, _outcome=body)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_watched"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._watched, name, value)
 
 
 def _watching(name: str) -> Any:

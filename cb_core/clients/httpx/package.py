@@ -85,7 +85,7 @@ class _AsyncStream(_BaseStream):
         if error := sys.exception():
             self._closed_during(error)
         self._body.end()
-        if type(self._body) is Body:  # Only the general path has outcomes to flush.
+        if not self._body.attempt.fast_path:  # Only the general path has outcomes to flush.
             await flushed.__aexit__(None, None, None)
 
 
