@@ -1,7 +1,9 @@
 """What only httpx and httpx2 have: proxies from the environment, own transports and pools."""
 
 import asyncio
+import copy
 import pickle
+from contextlib import suppress
 
 import httpx
 import httpx2
@@ -107,3 +109,67 @@ def test_a_rejection_can_be_unpickled_in_a_new_process(breakers):
 def test_bad_options(breakers, options, message):
     with pytest.raises(ConfigError, match=message):
         breakers.wrap(httpx.Client(**QUICK), **options)
+
+
+@both
+@pytest.mark.parametrize("options", [{}, {"timeout": 30}], ids=["plain", "timeout"])
+def test_a_request_cancelled_as_it_ends_frees_its_slot(package, breakers, options):
+    class CancelledAtClose(package.AsyncByteStream):
+        async def __aiter__(self):
+            yield b"hello"
+
+        async def aclose(self):
+            asyncio.current_task().cancel()
+            await asyncio.sleep(0)
+
+    async def main():
+        replies = [package.Response(200, stream=CancelledAtClose()), package.Response(204)]
+        client = package.AsyncClient(transport=package.MockTransport(lambda _: replies.pop(0)))
+        async with breakers.wrap(client, "a", max_concurrent=1, **options):
+            await asyncio.wait([cancelled := asyncio.create_task(client.get("http://a.invalid/"))])
+            assert (await client.get("http://a.invalid/")).status_code == 204
+            assert cancelled.cancelled()
+
+    asyncio.run(main())
+
+
+@both
+def test_a_blocking_reader_that_leaves_frees_its_slot(package, breakers, server):
+    with breakers.wrap(package.Client(**QUICK), max_concurrent=1) as client:
+        response = client.send(client.build_request("GET", f"{server.url}/drip-body"), stream=True)
+        next(response.iter_raw())
+        assert client.get(f"{server.url}/200").text == "hello"
+
+
+@both
+def test_a_mirror_is_not_blamed_for_the_error_being_handled(package, breakers, server):
+    client = breakers.wrap(package.Client(**QUICK), lambda request: request.url.path[1:])
+    with client:
+        try:
+            client.get(f"{server.url}/garbled")
+        except package.DecodingError:
+            assert [client.get(f"{server.url}/200").text for _ in range(6)] == ["hello"] * 6
+    garbled, mirror = breakers.get("garbled").status(), breakers.get("200").status()
+    assert (garbled.failures, mirror.calls, mirror.failures, mirror.state) == (1, 6, 0, "closed")
+
+
+@both
+def test_a_decoding_error_counts_though_it_is_caught_before_the_close(
+    package, breakers, server, tally
+):
+    async def main():
+        async with (
+            breakers.wrap(package.AsyncClient(**QUICK)) as client,
+            client.stream("GET", f"{server.url}/garbled") as response,
+        ):
+            with suppress(package.DecodingError):
+                await response.aread()
+
+    asyncio.run(main())
+    assert tally() == (1, 1)
+
+
+def test_a_copy_of_a_wrapped_client_outlives_it(breakers, server, tally):
+    with copy.copy(breakers.wrap(httpx.Client(**QUICK))) as client:
+        assert client.get(f"{server.url}/200").text == "hello"
+    assert tally() == (1, 0)

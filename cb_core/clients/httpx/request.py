@@ -46,9 +46,10 @@ class HttpxRequest(Request):
             timeouts = {key: limit.left(each) for key, each in timeouts.items()}
         if limit:
             timeouts["pool"] = min(limit.left(timeouts["pool"]), _POOL_SHARE * limit.seconds)
-        self._timeouts, extensions = timeouts, {**request.extensions, "timeout": timeouts}
-        parts = {"headers": request.headers, "stream": request.stream, "extensions": extensions}
-        return self._send(self._package.module.Request(request.method, request.url, **parts))
+        # The caller may send its request again, so a copy gets these. `copy` would drop the body.
+        self._timeouts, twin = timeouts, object.__new__(type(request))
+        vars(twin).update(vars(request), extensions={**request.extensions, "timeout": timeouts})
+        return self._send(twin)
 
     def watch(self, response: Any, body: Body) -> Any:
         if response.is_closed or response.status_code == 101:

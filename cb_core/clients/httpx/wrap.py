@@ -1,6 +1,8 @@
 """`wrap` for `httpx` and `httpx2`: whichever transport a client chooses sends through a breaker."""
 
+from copy import copy
 from typing import Any, ClassVar, NamedTuple
+from weakref import ref
 
 from cb_core.clients.httpx.request import AsyncHttpxRequest, HttpxRequest
 from cb_core.clients.protection import Protection
@@ -34,9 +36,10 @@ class WrappedMethod:
             raise ConfigError("wrap cannot protect this version of httpx. Upgrade Breakerboard.")
         if not hasattr(client, "aclose"):
             protection.options.check_fallbacks_are_sync()
-        self._client, self._protection = client, protection
+        # A cycle would keep an abandoned client's sockets open. But a copy may outlive the client.
+        self._client, self._for_copies, self._protection = ref(client), copy(client), protection
 
     def __call__(self, url: Any) -> _Transport:
-        client = self._client
+        client = self._client() or self._for_copies
         # The class's method is looked up each time, since a mock such as respx may replace it.
         return _Transport(type(client)._transport_for_url(client, url), self._protection)
