@@ -36,6 +36,22 @@ def has_timed_out(request: ClientRequest) -> bool:
     return bool(getattr(request._timer, "_cancelled", False))
 
 
+def call_of(request: ClientRequest) -> object:
+    """Return what a request shares with its repeat and its redirects, and with no other."""
+    return request._timer
+
+
+def may_repeat(request: ClientRequest) -> bool:
+    """Tell whether its session would repeat an idempotent request after a dropped connection."""
+    return request.session._retry_connection and not getattr(request.body, "consumed", False)
+
+
+def swap_timer(reader: StreamReader, timer: Any) -> Any:
+    """Replace the context manager that a reader enters around each wait, and return the old one."""
+    old, reader._timer = reader._timer, timer
+    return old
+
+
 def reader_of(content: bytes) -> StreamReader:
     loop = asyncio.get_running_loop()
     reader = StreamReader(BaseProtocol(loop), len(content) + 1, loop=loop)

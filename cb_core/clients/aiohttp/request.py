@@ -2,8 +2,8 @@
 
 import asyncio
 import sys
+from collections import deque
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 import aiohttp
@@ -12,47 +12,14 @@ from aiohttp import ClientRequest, ClientResponse, StreamReader
 from cb_core.clients.aiohttp import internals
 from cb_core.clients.body import Body
 from cb_core.clients.errors import error_types
-from cb_core.clients.request import Contents, Reply, Request
+from cb_core.clients.request import IDEMPOTENT, READS, Contents, Reply, Request
 from cb_core.clients.time_limit import TimeLimit
 from cb_core.util.headers import lowered
 
 Handler = Callable[[ClientRequest], Awaitable[ClientResponse]]
 
-
-class Watched:
-    """Mixed into a subclass of a client's reader. All the state stays in the wrapped reader."""
-
-    _watched: Any
-    _outcome: Body
-
-    def __init__(self, reader: object, body: Body) -> None:
-        vars(self).update(_watched=reader, _outcome=body)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_watched"), name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._watched, name, value)
-
-
-def _watching(name: str) -> Any:
-    async def read(self: Watched, *args: Any, **kwargs: Any) -> Any:
-        reader, body = self._watched, self._outcome
-        try:
-            return await body.read_async(getattr(reader, name), *args, **kwargs)
-        finally:
-            if reader.is_eof():
-                body.end()
-
-    return read
-
-
-class _WatchedReader(Watched, StreamReader):
-    """Its other ways to read all go through these."""
-
-    read, readany, readchunk, readuntil = map(
-        _watching, ("read", "readany", "readchunk", "readuntil")
-    )
+# The latest calls that aiohttp has repeated. It does so once, and does not tell its middlewares.
+_repeated: deque[object] = deque(maxlen=1000)
 
 
 class AiohttpRequest(Request):
@@ -65,6 +32,8 @@ class AiohttpRequest(Request):
     def __init__(self, handler: Handler, _: object, request: ClientRequest) -> None:
         self._handler, self.native, self.method, url = handler, request, request.method, request.url
         self.origin = (url.raw_host, url.port)
+        if self.method not in READS:
+            self.follows_a_write = internals.call_of(request) in _repeated
 
     @property
     def url(self) -> str:
@@ -77,13 +46,22 @@ class AiohttpRequest(Request):
         is_cancelled = isinstance(sys.exception(), asyncio.CancelledError)
         return is_cancelled and internals.has_timed_out(self.native)
 
+    def will_be_repeated(self, error: BaseException) -> bool:
+        is_drop = isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)
+        if not is_drop or self.never_left(error) or self.method not in IDEMPOTENT:
+            return False
+        call = internals.call_of(self.native)
+        if self.follows_a_write or call in _repeated or not internals.may_repeat(self.native):
+            return False
+        _repeated.append(call)
+        return True
+
     def watch(self, response: ClientResponse, body: Body) -> ClientResponse:
         reader = response.content
         if reader.is_eof() or (connection := response.connection) is None or response.status == 101:
-            _released(reader, body)
+            _count(reader, body)
         else:
-            connection.add_callback(partial(_released, reader, body))
-            response.content = _WatchedReader(reader, body)
+            connection.add_callback(_Waits(reader, body).released)
         return response
 
     async def read(self, response: ClientResponse, limit: TimeLimit | None) -> ClientResponse:
@@ -123,7 +101,48 @@ class AiohttpRequest(Request):
         return internals.response_of(self.native, reply)
 
 
-def _released(reader: StreamReader, body: Body) -> None:
+class _Waits:
+    """Entered around each of a reader's waits, in place of the timer of aiohttp's own timeout."""
+
+    def __init__(self, reader: StreamReader, body: Body) -> None:
+        self._reader, self._body = reader, body
+        self._timer = internals.swap_timer(reader, self)
+        self._alarm: asyncio.TimerHandle | None = None
+
+    def assert_timeout(self) -> None:
+        self._timer.assert_timeout()
+
+    def __enter__(self) -> None:
+        try:
+            self._timer.__enter__()
+        except TimeoutError as error:
+            self._body.broke(error)
+            raise
+        self._since = self._body.now()
+        if limit := self._body.limit:
+            self._alarm = asyncio.get_running_loop().call_later(limit.remaining, self._cut, limit)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        try:
+            self._timer.__exit__(kind, error, traceback)
+        except TimeoutError as timeout:  # The timer turns its own cancellation into this.
+            self._body.broke(timeout, self._since)
+            raise
+        if error is not None:
+            self._body.broke(error, self._since)
+
+    def _cut(self, limit: TimeLimit) -> None:
+        if not (self._reader.is_eof() or self._reader.exception()):
+            self._reader.set_exception(self._body.attempt.timed_out(limit.seconds))
+
+    def released(self) -> None:
+        internals.swap_timer(self._reader, self._timer)
+        _count(self._reader, self._body)
+
+
+def _count(reader: StreamReader, body: Body) -> None:
     """The body has arrived, has broken, or was left. Only a broken one has a more exact error."""
     error = reader.exception()
     if error is not None and type(error) is not aiohttp.ClientConnectionError:
