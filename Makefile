@@ -45,7 +45,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 clients: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.speed clients keep-alive
+	$(BIN)/python -m benchmarks.speed clients
 
 goodput: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.goodput $(ARGS)

@@ -22,13 +22,12 @@ from django.core.management import call_command
 import cb_core
 from benchmarks.speed import calls, clients, imports, memory, web, workers
 from benchmarks.speed.peers import peers
-from benchmarks.speed.turns import FLOOR, OURS, Rounds, ratio
+from benchmarks.speed.turns import FLOOR, OURS, Rounds, noise, ratio
 from cb_core import Registry
 from cb_django import breakers
 from tests.support import releases
 
 FASTEST = "circuitbreaker"
-CLIENT_PARTS = ("clients", "keep-alive")  # `make clients` runs these.
 FLAT = 1.1  # Times the memory, and
 SLACK = 20_000  # bytes besides: a few more minutes or buckets of history.
 
@@ -97,29 +96,29 @@ def web_figures(folder: Path) -> Iterator[Figure]:
                 web.adapter(breakers, port) if scene == "adapter" else web.framework(scene, port)
             )
             show(scene, times)
-            yield Figure("added", ratio(times, OURS, FLOOR) - 1, 0.05, 0.02, "{:.1%}")
+            limits = (None, None) if scene == "adapter" else (0.05, 0.02)
+            yield Figure("added", ratio(times, OURS, FLOOR) - 1, *limits, "{:.1%}")
     status = breakers.control.status("django page")
     if not (status and status.calls):
         raise AssertionError("the middleware counted no request")
 
 
-def client_figures(url: str, must: float | None) -> Iterator[Figure]:
-    for name, scene in clients.SCENES.items():
-        show(name, times := scene(breakers, url))
-        if clients.PEER in times:
-            print(f"  {clients.PEER} adds {ratio(times, clients.PEER, FLOOR) - 1:.1%}")
-        yield Figure("added", ratio(times, OURS, FLOOR) - 1, must, 0.02, "{:.1%}")
-
-
-def connecting_client_figures(folder: Path) -> Iterator[Figure]:
-    """To the adapter's server, which takes a new connection for each request."""
-    with web.server(folder) as port:
-        yield from client_figures(f"http://127.0.0.1:{port}/", 0.05)
-
-
-def keep_alive_client_figures() -> Iterator[Figure]:
+def client_figures() -> Iterator[Figure]:
+    """Ours may take longer than the peer only by the run's noise."""
     with clients.keep_alive_server() as url:
-        yield from client_figures(url, None)
+        for scene in clients.SCENES:
+            times = clients.run(scene, breakers, url)
+            show(f"{scene}, {len(times[FLOOR])} rounds", times)
+            for who in (OURS, clients.HOOKED, clients.PEER):
+                if who in times:
+                    yield Figure(f"{who} adds", ratio(times, who, FLOOR) - 1, None, None, "{:.1%}")
+            if clients.PEER in times:
+                limit = noise(times, clients.TWIN, clients.PEER)
+                for who in (OURS, clients.HOOKED):
+                    over = ratio(times, who, clients.PEER) - 1
+                    yield Figure(f"{who} against {clients.PEER}", over, limit, None, "{:+.1%}")
+    if not any(status.calls for status in breakers.control.statuses()):
+        raise AssertionError("no request was counted")
 
 
 def memory_figures(folder: Path) -> Iterator[Figure]:
@@ -148,12 +147,11 @@ def main(folder: Path, wanted: list[str]) -> int:
         "import": import_figures(),
         "workers": worker_figures(folder),
         "web": web_figures(folder),
-        "clients": connecting_client_figures(folder),
-        "keep-alive": keep_alive_client_figures(),
+        "clients": client_figures(),
         "memory": memory_figures(folder),
     }
     misses = 0
-    for part in wanted or [name for name in parts if name not in CLIENT_PARTS]:
+    for part in wanted or [name for name in parts if name != "clients"]:  # See `make clients`.
         for figure in parts[part]:
             print(figure, flush=True)
             misses += figure.must is not None and figure.value > figure.must

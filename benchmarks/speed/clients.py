@@ -1,24 +1,30 @@
-"""What each HTTP client pays for a breaker, on a loopback request."""
+"""What each HTTP client pays for a breaker, on a loopback request, beside interlock-cb."""
 
 import asyncio
 import subprocess
 import sys
+import time
 import urllib.request
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 import aiohttp
+import requests
 import urllib3
 
-from benchmarks.speed.turns import FLOOR, OURS, Batch, Rounds, race
+from benchmarks.speed.turns import FLOOR, OURS, Batch, Rounds, chance
+from cb_core.clients.requests.request import DEFAULT_TIMEOUT
 from cb_core.registry.base import BaseRegistry
 from tests.support.servers import free_port
 
-ROUNDS, REQUESTS = 200, 10
-PEER = "interlock-cb"
+SECONDS = 14.0  # For each client.
+WARM_UP, REQUESTS = 3, 15  # In each turn.
+HOOKED = "OUTGOING"  # `OURS` is a client that was given its breaker.
+PEER, TWIN = "interlock-cb", "interlock-cb again"  # They are alike, so they differ only by noise.
+ALL = (FLOOR, OURS, HOOKED, PEER, TWIN)
 
 
 async def application(scope: Any, receive: Any, send: Any) -> None:
@@ -53,101 +59,104 @@ async def _repeat_async(get: Callable[[], Awaitable[bytes]], count: int) -> None
             raise AssertionError("the server gave a wrong answer")
 
 
-def _race(batches: dict[str, Batch]) -> Rounds:
-    return race(batches, ROUNDS, lambda _: REQUESTS)
+def _on_a_loop(runner: asyncio.Runner, get: Callable[[], Awaitable[bytes]], count: int) -> None:
+    runner.get_loop().run_until_complete(_repeat_async(get, count))
 
 
-def _race_async(runner: asyncio.Runner, gets: dict[str, Callable[[], Awaitable[bytes]]]) -> Rounds:
-    def batch(get: Callable[[], Awaitable[bytes]], count: int) -> None:
-        runner.get_loop().run_until_complete(_repeat_async(get, count))
+class Clients:
+    """Each method makes one contender's client, with the contender's defaults."""
 
-    return _race({name: partial(batch, get) for name, get in gets.items()})
+    def __init__(self, breakers: BaseRegistry, url: str, stack: ExitStack) -> None:
+        self._breakers, self._url, self._stack = breakers, url, stack
+        self._runner = stack.enter_context(asyncio.Runner())
 
+    def requests(self, who: str) -> Batch:
+        """All get the timeouts that our adapter would add. None looks for a proxy."""
+        session = self._stack.enter_context(requests.Session())
+        session.trust_env = False
+        if who == OURS:
+            session.mount("http://", self._breakers.adapter())
+        elif who in (PEER, TWIN):
+            session.mount("http://", _peer("requests").CircuitBreakerAdapter())
+        return partial(_repeat, lambda: session.get(self._url, timeout=DEFAULT_TIMEOUT).content)
 
-def httpx(name: str, breakers: BaseRegistry, url: str) -> Rounds:
-    package, peer = import_module(name), import_module(f"interlock.integrations.{name}")
-    transports = {
-        FLOOR: package.HTTPTransport(),
-        OURS: package.HTTPTransport(),
-        PEER: peer.CircuitBreakerTransport(package.HTTPTransport()),
-    }
+    def httpx(self, who: str, name: str) -> Batch:
+        package = import_module(name)
+        transport = package.HTTPTransport()
+        if who in (PEER, TWIN):
+            transport = _peer(name).CircuitBreakerTransport(transport)
+        client = self._stack.enter_context(package.Client(transport=transport))
+        if who == OURS:
+            self._breakers.wrap(client)
+        return partial(_repeat, lambda: client.get(self._url).content)
 
-    def get(client: Any) -> bytes:
-        return bytes(client.get(url).content)
+    def async_httpx(self, who: str, name: str) -> Batch:
+        package = import_module(name)
+        transport = package.AsyncHTTPTransport()
+        if who in (PEER, TWIN):
+            transport = _peer(name).AsyncCircuitBreakerTransport(transport)
+        client = package.AsyncClient(transport=transport)
+        self._stack.callback(lambda: self._runner.run(client.aclose()))
+        if who == OURS:
+            self._breakers.wrap(client)
 
-    clients = {who: package.Client(transport=each) for who, each in transports.items()}
-    breakers.wrap(clients[OURS])
-    return _race({who: partial(_repeat, partial(get, each)) for who, each in clients.items()})
+        async def get() -> Any:
+            return (await client.get(self._url)).content
 
+        return partial(_on_a_loop, self._runner, get)
 
-def async_httpx(name: str, breakers: BaseRegistry, url: str) -> Rounds:
-    package, peer = import_module(name), import_module(f"interlock.integrations.{name}")
-    transports = {
-        FLOOR: package.AsyncHTTPTransport(),
-        OURS: package.AsyncHTTPTransport(),
-        PEER: peer.AsyncCircuitBreakerTransport(package.AsyncHTTPTransport()),
-    }
+    def aiohttp(self, who: str) -> Batch:
+        middlewares = [self._breakers.aiohttp_middleware()] if who == OURS else []
+        if who in (PEER, TWIN):
+            middlewares = [_peer("aiohttp").CircuitBreakerMiddleware()]
+        session = aiohttp.ClientSession(middlewares=middlewares, loop=self._runner.get_loop())
+        self._stack.callback(lambda: self._runner.run(session.close()))
 
-    async def get(client: Any) -> bytes:
-        return bytes((await client.get(url)).content)
+        async def get() -> bytes:
+            async with session.get(self._url) as response:
+                return await response.read()
 
-    clients = {who: package.AsyncClient(transport=each) for who, each in transports.items()}
-    breakers.wrap(clients[OURS])
-    with asyncio.Runner() as runner:
-        times = _race_async(runner, {who: partial(get, each) for who, each in clients.items()})
-        for client in clients.values():
-            runner.run(client.aclose())
-    return times
+        return partial(_on_a_loop, self._runner, get)
 
+    def urllib3(self, who: str) -> Batch:
+        pools = self._stack.enter_context(urllib3.PoolManager())
+        return partial(_repeat, lambda: pools.request("GET", self._url).data)
 
-def aiohttp_session(breakers: BaseRegistry, url: str) -> Rounds:
-    peer = import_module("interlock.integrations.aiohttp").CircuitBreakerMiddleware()
-    middlewares = {FLOOR: [], OURS: [breakers.aiohttp_middleware()], PEER: [peer]}
-
-    async def open_sessions() -> dict[str, aiohttp.ClientSession]:
-        return {who: aiohttp.ClientSession(middlewares=own) for who, own in middlewares.items()}
-
-    async def get(session: aiohttp.ClientSession) -> bytes:
-        async with session.get(url) as response:
-            return await response.read()
-
-    with asyncio.Runner() as runner:
-        sessions = runner.run(open_sessions())
-        times = _race_async(runner, {who: partial(get, each) for who, each in sessions.items()})
-        for session in sessions.values():
-            runner.run(session.close())
-    return times
-
-
-class _PlainPool(urllib3.HTTPConnectionPool):
-    urlopen = urllib3.HTTPConnectionPool.urlopen  # As it is before any hook.
+    def urllib(self, who: str) -> Batch:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return partial(_repeat, lambda: opener.open(self._url).read())
 
 
-class _PlainHandler(urllib.request.HTTPHandler):
-    do_open = urllib.request.HTTPHandler.do_open
+def _peer(client: str) -> Any:
+    return import_module(f"interlock.integrations.{client}")
 
 
-def hooked(name: str, breakers: BaseRegistry, url: str) -> Rounds:
-    """`OUTGOING` alone reaches these two, and the peer has nothing for them."""
-    plain_pools = urllib3.PoolManager()
-    plain_pools.pool_classes_by_scheme = {"http": _PlainPool}
-    direct = urllib.request.ProxyHandler({})
-
-    def get(client: Any) -> bytes:
-        return bytes(
-            client.request("GET", url).data if name == "urllib3" else client.open(url).read()
-        )
-
-    pools = (plain_pools, urllib3.PoolManager())
-    openers = (urllib.request.build_opener(direct, *more) for more in ([_PlainHandler], []))
-    clients = zip((FLOOR, OURS), pools if name == "urllib3" else openers, strict=True)
-    with breakers.instrument({"*": {}}):
-        return _race({who: partial(_repeat, partial(get, each)) for who, each in clients})
-
-
-SCENES: dict[str, Callable[[BaseRegistry, str], Rounds]] = {
-    **{name: partial(httpx, name) for name in ("httpx", "httpx2")},
-    **{f"{name}, async": partial(async_httpx, name) for name in ("httpx", "httpx2")},
-    "aiohttp": aiohttp_session,
-    **{name: partial(hooked, name) for name in ("urllib3", "urllib.request")},
+SCENES: dict[str, tuple[Callable[[Clients, str], Batch], tuple[str, ...]]] = {
+    "requests": (Clients.requests, ALL),
+    "httpx": (partial(Clients.httpx, name="httpx"), ALL),
+    "httpx2": (partial(Clients.httpx, name="httpx2"), ALL),
+    "httpx, async": (partial(Clients.async_httpx, name="httpx"), ALL),
+    "httpx2, async": (partial(Clients.async_httpx, name="httpx2"), ALL),
+    "aiohttp": (Clients.aiohttp, ALL),
+    # OUTGOING alone reaches these two, and the peer has nothing for them.
+    "urllib3": (Clients.urllib3, (FLOOR, HOOKED)),
+    "urllib.request": (Clients.urllib, (FLOOR, HOOKED)),
 }
+
+
+def run(scene: str, breakers: BaseRegistry, url: str) -> Rounds:
+    """Take turns until the time is up. The hooks are on only in their own turn."""
+    make, contenders = SCENES[scene]
+    times: Rounds = {who: [] for who in contenders}
+    with ExitStack() as stack:
+        clients = Clients(breakers, url, stack)
+        batches = {who: make(clients, who) for who in contenders}
+        end = time.monotonic() + SECONDS
+        while time.monotonic() < end:
+            for who in chance.sample(contenders, len(contenders)):
+                with breakers.instrument({"*": {}}) if who == HOOKED else nullcontext():
+                    batches[who](WARM_UP)
+                    began = time.perf_counter_ns()
+                    batches[who](REQUESTS)
+                    times[who].append((time.perf_counter_ns() - began) / REQUESTS)
+    return times

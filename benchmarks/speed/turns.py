@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from math import sqrt
 
 OURS, FLOOR = "breakerboard", "no breaker"
 
@@ -29,3 +30,13 @@ def race(batches: Mapping[str, Batch], rounds: int, calls: Callable[[str], int])
 
 def ratio(times: Rounds, name: str, other: str) -> float:
     return statistics.median(a / b for a, b in zip(times[name], times[other], strict=True))
+
+
+def noise(times: Rounds, name: str, twin: str) -> float:
+    """Return how far from 1 the `ratio` of two equal contenders may be in this run.
+
+    That is the farther end of the 99% confidence interval of their median, by the sign test.
+    """
+    ratios = sorted(a / b for a, b in zip(times[name], times[twin], strict=True))
+    outside = max(0, int((len(ratios) - 2.576 * sqrt(len(ratios))) / 2) - 1)
+    return max(abs(ratios[outside] - 1), abs(ratios[-1 - outside] - 1))
