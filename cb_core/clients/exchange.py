@@ -46,9 +46,11 @@ async def transmit_async(request: Request, limit: TimeLimit | None, attempt: Att
     sending.set(request)
     try:
         return await request.send(limit)
-    except BaseException:
+    except BaseException as error:
         if attempt and request.has_timed_out():
             attempt.raised(TimeoutError())
+        elif attempt and request.will_be_repeated(error):
+            attempt.ignore()
         raise
     finally:
         sending.set(outer)  # Not a token's reset: the collector may close it in another context.

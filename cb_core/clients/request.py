@@ -98,6 +98,10 @@ class Request(ABC):
         """Tell whether the client's own timeout is what has cancelled it."""
         return False
 
+    def will_be_repeated(self, error: BaseException) -> bool:
+        """Tell whether the client will hide this error and send the request again. Ask once."""
+        return False
+
     @abstractmethod
     def broken(self, message: str) -> Exception:
         """Return the client's error for a request that was sent and got no answer."""
