@@ -1,8 +1,10 @@
 """The `OUTGOING` setting: which breaker a request belongs to, by its host."""
 
 import re
+import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import FrameType
+from typing import Any, cast
 
 from cb_core.clients.names import clean_host
 from cb_core.clients.protection import OPTIONS, Breakers, Protection, remember
@@ -17,6 +19,23 @@ NO_MATCH: Any = object()
 _OFF = ("off", "none", "null", "false", "no", "disabled")
 _ON = ("on", "true", "yes", "enabled", "auto", "enforce")
 
+# A wildcard leaves telemetry and credential lookups alone. Refusing them would hide an outage or
+# widen it, and some lookups fail by design. These modules send them, to any host.
+_SUPPORT_MODULES = (
+    "opentelemetry.exporter.",
+    "sentry_sdk.transport",
+    "botocore.credentials",
+    "aiobotocore.credentials",
+    "google.auth.compute_engine.",
+    "google.oauth2.",
+    "azure.identity.",
+)
+_SUPPORT_DEPTH = 25  # The most frames that lie between one of those and our hook.
+_METADATA_HOSTS = {
+    *("169.254.169.254", "169.254.170.2", "169.254.170.23", "[fd00:ec2::254]", "[fd00:ec2::23]"),
+    "metadata.google.internal",
+}
+
 
 class Outgoing:
     def __init__(self, breakers: Breakers, given: object) -> None:
@@ -26,13 +45,13 @@ class Outgoing:
             )
         # Tells whether it is meant for this caller. A process may have several Flask apps.
         self.applies: Callable[[], bool] | None = None
-        self.known: dict[object, Protection] = {}  # By origin.
+        self.known: dict[object, Protection] = {}  # By origin, where a pattern names the host.
+        self._caught: dict[object, Protection] = {}  # And where a wildcard fits it.
         self._patterns: dict[str, Protection | None] = {}
         for pattern, target in given.items():
             try:
                 address = _pattern(pattern)
-                is_one_host = "*" not in address.rpartition(":")[0]
-                self._add(address, _protection(breakers, target, is_one_host))
+                self._add(address, _protection(breakers, target, _is_one_host(address)))
             except ConfigError as error:
                 raise ConfigError(f"{error} (in OUTGOING, for {_shown(pattern)})") from None
 
@@ -51,12 +70,41 @@ class Outgoing:
 
     def find(self, request: Request) -> Protection | None:
         """Return the first fit's protection, None if it is to have none, or `NO_MATCH`."""
+        is_support = _is_sent_by_support_module()
+        if not is_support and (caught := self._caught.get(request.origin)):
+            return caught
         host, port = request.address
-        fits = (each for key, each in self._patterns.items() if matches(key, f"{host}:{port}"))
-        found: Protection | None = next(fits, NO_MATCH) if host else None
-        if found:
-            remember(self.known, request, request.origin, found)
-        return found
+        if not host:
+            return None
+        is_passed_over = False
+        for pattern, protection in self._patterns.items():
+            if not matches(pattern, f"{host}:{port}"):
+                continue
+            if protection is None:
+                return None
+            is_named = _is_one_host(pattern)
+            if is_named or not (is_support or host in _METADATA_HOSTS):
+                if not is_passed_over:  # Or the program's own requests would find it too.
+                    cache = self.known if is_named else self._caught
+                    remember(cache, request, request.origin, protection)
+                return protection
+            is_passed_over = True
+        return cast(None, NO_MATCH)
+
+
+def _is_sent_by_support_module() -> bool:
+    frame: FrameType | None = sys._getframe()
+    for _ in range(_SUPPORT_DEPTH):
+        if frame is None:
+            break
+        if str(frame.f_globals.get("__name__")).startswith(_SUPPORT_MODULES):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_one_host(pattern: str) -> bool:
+    return "*" not in pattern.rpartition(":")[0]
 
 
 def _pattern(given: object) -> str:
