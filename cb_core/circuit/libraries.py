@@ -29,17 +29,38 @@ _OWN_ANSWERS = {
 _STATUS_ATTRIBUTES = {
     "werkzeug.exceptions.HTTPException": "code",
     "urllib.error.HTTPError": "code",
+    "google.api_core.exceptions.GoogleAPICallError": "code",
     "aiohttp.client_exceptions.ClientResponseError": "status",
 }
 # A client that has one class for every status.
 _ANY_STATUS = {
     "aiohttp.client_exceptions.ClientResponseError",
     "botocore.exceptions.ClientError",
+    "grpc.RpcError",
     "httpx.HTTPStatusError",
     "httpx2.HTTPStatusError",
     "requests.exceptions.HTTPError",
     "urllib.error.HTTPError",
 }
+# The HTTP status that each of gRPC's stands for, as google.rpc.Code defines them.
+_GRPC_STATUSES = {
+    **dict.fromkeys(("INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE"), 400),
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    **dict.fromkeys(("ALREADY_EXISTS", "ABORTED"), 409),
+    "RESOURCE_EXHAUSTED": 429,
+    "CANCELLED": 499,
+    **dict.fromkeys(("UNKNOWN", "INTERNAL", "DATA_LOSS"), 500),
+    "UNIMPLEMENTED": 501,
+    "UNAVAILABLE": 503,
+    "DEADLINE_EXCEEDED": 504,
+}
+_ABORTED_UPLOADS = {
+    "django.http.request.UnreadablePostError",
+    "werkzeug.exceptions.ClientDisconnected",
+}
+_STARLETTES_DISCONNECT = "starlette.requests.ClientDisconnect"
 # The request never left, because this process's own connection pool had no room for it.
 _OWN_POOL = {
     "httpx.PoolTimeout",
@@ -131,7 +152,7 @@ def own_status(error: BaseException) -> int | None:
 
 def error_status(error: BaseException) -> int | None:
     """Return the HTTP status of the exception, or else of the response that it carries."""
-    if status := own_status(error):
+    if status := own_status(error) or _grpc_status(error):
         return status
     response = peek(error, "response")
     if response is None or not _REDIRECT_LOOPS.isdisjoint(lineage(error)):
@@ -139,6 +160,11 @@ def error_status(error: BaseException) -> int | None:
     if isinstance(response, Mapping):  # botocore
         return _status(peek(peek(response, "ResponseMetadata"), "HTTPStatusCode"))
     return _status(peek(response, "status_code"))
+
+
+def _grpc_status(error: BaseException) -> int | None:
+    code = peek(error, "code") if "grpc.RpcError" in lineage(error) else None
+    return _GRPC_STATUSES.get(str(peek(code(), "name"))) if callable(code) else None
 
 
 def response_status(result: object) -> int | None:
@@ -160,7 +186,7 @@ def carries_a_reply(error: BaseException) -> bool:
     if is_own_answer(error):
         return False
     has_http = any(peek(error, name) is not None for name in ("response", "headers"))
-    return has_http or is_refused_mail(error)
+    return has_http or bool(_grpc_status(error)) or is_refused_mail(error)
 
 
 def stands_for_any_status(kind: type) -> bool:
@@ -175,6 +201,21 @@ def is_own_fault(error: BaseException) -> bool:
         if type(each) is OSError and str(each).startswith(_MISSING_FILES):
             return True
     return False
+
+
+def is_aborted_upload(error: BaseException) -> bool:
+    """Tell whether this program's own client left. A client that relayed its body may wrap that."""
+    for each in wrapped_errors(error):
+        names = lineage(each)
+        if names & _ABORTED_UPLOADS or (_STARLETTES_DISCONNECT in names and unmasked(each) is each):
+            return True
+    return False
+
+
+def unmasked(error: BaseException) -> BaseException:
+    """Starlette takes any OSError in a streamed body for a disconnect. Return that OSError."""
+    is_masked = _STARLETTES_DISCONNECT in lineage(error) and isinstance(error.__context__, OSError)
+    return error.__context__ if is_masked and error.__context__ else error
 
 
 def retry_after(outcome: object) -> float:

@@ -64,7 +64,9 @@ def blame_for_status(status: int, policy: Policy) -> Blame | None:
 
 
 def is_passing_through(error: BaseException) -> bool:
-    """Tell whether it is another breaker's rejection, a refused query, or a task's control flow."""
+    """Tell whether it is a rejection, a refused query, an aborted upload or a task's control."""
+    if libraries.is_aborted_upload(error):
+        return True
     if any(isinstance(each, TimedQueryError) for each in libraries.causes(error)):
         return True
     return as_rejection(error) is not None or libraries.is_task_control(error)
