@@ -1,16 +1,22 @@
 """Protected routes, and a 503 for every rejection, around any ASGI app."""
 
+import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from typing import Any
 
+from cb_core.calls.rehearsal import InjectedStatusError
+from cb_core.calls.site import CallSite
+from cb_core.circuit.libraries import unmasked
 from cb_core.errors import RejectedError
 from cb_core.fleet.flush import flushed
 from cb_core.guards.visitors.current import serving
 from cb_core.http import unavailable, uncaught
 from cb_core.http.app_routes import AppRoutes
 from cb_core.http.route_call import RouteCall
+from cb_core.http.upload import Upload
 from cb_core.registry.base import BaseRegistry
+from cb_core.util.event_loops import has_asyncio_loop
 
 __all__ = ["BreakerMiddleware"]
 
@@ -18,6 +24,10 @@ Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
+
+# Frameworks send a stream's headers before they start its generator, which may then be refused.
+# So the headers wait for the first chunk, but no longer than this: an event stream may be silent.
+_HOLD_SECONDS = 0.1
 
 
 class BreakerMiddleware:
@@ -35,30 +45,41 @@ class BreakerMiddleware:
             await (self._serve if scope["type"] == "http" else self._app)(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, site = _Request(scope, send), self._routes.find(_path(scope))
+        request, site = _Request(scope, receive, send), self._routes.find(_path(scope))
         uncaught.connect_signals()
         uncaught.rejections.set(request.rejections)
         try:
             async with flushed:
                 if site is None:
-                    return await self._app(scope, receive, request.send)
-                call = request.call = (await RouteCall.begin_async(site)).enter()
-                try:
                     await self._app(scope, receive, request.send)
-                except BaseException as error:
-                    call.raised(error)
-                    raise
                 else:
-                    request.app_returned()
-                finally:
-                    call.leave()
+                    await self._serve_route(scope, request, site)
+            await request.release_head()
         except Exception as error:
-            rejection = unavailable.rejection_behind(error)
-            if rejection is None or (request.has_begun and not request.is_replaced):
+            rejection = unavailable.rejection_behind(unmasked(error))
+            if rejection is None or request.is_head_sent:
+                await request.release_head()
                 raise
             if not request.is_replaced:
                 await request.refuse(rejection)
-        return None
+        finally:
+            request.drop_head()
+
+    async def _serve_route(self, scope: Scope, request: "_Request", site: CallSite) -> None:
+        try:
+            call = request.call = (await RouteCall.begin_async(site, request.upload)).enter()
+        except InjectedStatusError as error:
+            await request.answer(*unavailable.injected_answer(error), b"")
+            return
+        try:
+            await self._app(scope, request.receive, request.send)
+        except BaseException as error:
+            call.raised(unmasked(error))
+            raise
+        else:
+            request.app_returned()
+        finally:
+            call.leave()
 
 
 def _path(scope: Scope) -> str:
@@ -68,20 +89,66 @@ def _path(scope: Scope) -> str:
     return str(path[len(prefix) :] if is_inside else path) or "/"
 
 
+def _is_streamed(head: Message) -> bool:
+    headers = head.get("headers", ())
+    if not isinstance(headers, list | tuple):  # Looking through an iterator would use it up.
+        return False
+    return head["status"] < 300 and all(name.lower() != b"content-length" for name, _ in headers)
+
+
 class _Request:
     """Passes the app's messages on, unless they are a framework's 500 for a rejection."""
 
-    def __init__(self, scope: Scope, send: Send) -> None:
-        self._scope, self._send = scope, send
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self.upload = Upload()
+        self._is_uploading = True
         self.call: RouteCall | None = None
         self.rejections: list[RejectedError] = []
-        self.has_begun = self.is_replaced = False
+        self.has_begun = self.is_head_sent = self.is_replaced = False
+        self._held: tuple[Message, asyncio.Task[None]] | None = None  # The head, and its timer.
+
+    async def receive(self) -> Message:
+        if not self._is_uploading:
+            return await self._receive()
+        with self.upload.waiting():
+            message = await self._receive()
+        self._is_uploading = message.get("more_body", False)
+        if message["type"] == "http.disconnect":
+            self.upload.broke()
+        return message
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start" and not self.has_begun:
             await self._begin(message["status"])
-        if self.is_replaced:
-            return
+            if not self.is_replaced and _is_streamed(message) and has_asyncio_loop():
+                self._held = message, asyncio.create_task(self._send_late(message))
+                return
+        if not self.is_replaced:
+            await self.release_head()
+            await self._pass_on(message)
+
+    async def _send_late(self, head: Message) -> None:
+        await asyncio.sleep(_HOLD_SECONDS)
+        await self._pass_on(head)
+
+    async def release_head(self) -> None:
+        """Send the head now, if it is being held."""
+        if self._held:
+            (head, timer), self._held = self._held, None
+            if self.is_head_sent:
+                await timer  # It may be sending still, or have found the client gone.
+            else:
+                timer.cancel()
+                await self._pass_on(head)
+
+    def drop_head(self) -> None:
+        if self._held:
+            (_, timer), self._held = self._held, None
+            timer.cancel()
+
+    async def _pass_on(self, message: Message) -> None:
+        self.is_head_sent |= message["type"] == "http.response.start"
         try:
             await self._send(message)
         except OSError:  # The client has gone, which is no fault of the route.
@@ -112,9 +179,14 @@ class _Request:
             self.call.end()
 
     async def refuse(self, rejection: RejectedError) -> None:
-        self.is_replaced = True
         accept = dict(self._scope.get("headers", ())).get(b"accept", b"").decode("latin-1")
         body, headers = unavailable.plain_answer(rejection, accept, self._scope.get("method"))
+        await self.answer(503, headers, body)
+
+    async def answer(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
+        """Send a response in place of the app's."""
+        self.is_replaced = True
+        self.drop_head()
         encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-        await self._send({"type": "http.response.start", "status": 503, "headers": encoded})
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
         await self._send({"type": "http.response.body", "body": body})

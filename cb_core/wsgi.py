@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from http.client import responses
 from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from cb_core.calls.rehearsal import InjectedStatusError
 from cb_core.calls.site import CallSite
 from cb_core.errors import RejectedError
 from cb_core.guards.visitors.current import serving
 from cb_core.http import unavailable, uncaught
 from cb_core.http.app_routes import AppRoutes
 from cb_core.http.route_call import RouteCall
+from cb_core.http.upload import watch_input
 from cb_core.registry.base import BaseRegistry
 
 __all__ = ["BreakerMiddleware"]
@@ -50,8 +53,8 @@ class _Request:
 
     def run(self, app: WSGIApplication, site: CallSite | None) -> Iterable[bytes]:
         try:
-            if site:
-                self._call = RouteCall.begin(site)
+            if site and not self._admit(site):
+                return []
             self._run_app(app)
             if replacement := self._head and self._count_status():
                 self.close()
@@ -69,6 +72,15 @@ class _Request:
                 return replacement
             raise
         return self
+
+    def _admit(self, site: CallSite) -> bool:
+        """Tell whether the app should run. If not, an injected status has been sent."""
+        try:
+            self._call = RouteCall.begin(site, watch_input(self._environ))
+        except InjectedStatusError as error:
+            status, headers = unavailable.injected_answer(error)
+            self._server_start(f"{status} {responses.get(status, 'Error')}", [*headers.items()])
+        return self._call is not None
 
     def _run_app(self, app: WSGIApplication) -> None:
         uncaught.connect_signals()

@@ -5,20 +5,24 @@ from functools import partial
 from typing import Any, cast
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.core.handlers.wsgi import WSGIRequest
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.template import Context, Engine, TemplateDoesNotExist, loader
 from django.utils.deprecation import MiddlewareMixin
 from django.utils.log import log_response
 
 from cb_core import RejectedError
+from cb_core.calls.rehearsal import InjectedStatusError
 from cb_core.calls.site import CallSite
 from cb_core.http import unavailable, uncaught
 from cb_core.http.route_call import AsyncBody, Body, RouteCall, begin_fast
+from cb_core.http.upload import WsgiInput, has_body
 from cb_django import db, read_your_writes
 from cb_django.registry import breakers
 from cb_django.routes import is_operator_page
 
-_CALL = "_breakerboard_call"  # The request's attribute that holds its route call.
+_CALL = "_breakerboard_call"  # The request's attribute that holds its route call,
+_UPLOAD = "_breakerboard_upload"  # and the one that holds its `Upload`.
 
 
 class CircuitBreakerMiddleware(MiddlewareMixin):
@@ -47,7 +51,11 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
     def _admit(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
             if site := _site_for(request):
-                setattr(request, _CALL, begin_fast(site) or RouteCall.begin(site).enter())
+                upload = getattr(request, _UPLOAD, None)
+                call = begin_fast(site, upload) or RouteCall.begin(site, upload).enter()
+                setattr(request, _CALL, call)
+        except InjectedStatusError as error:
+            return _injected(request, error)
         except RejectedError as rejection:
             return _unavailable(request, rejection)
         return None
@@ -57,12 +65,19 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
             if site := _site_for(request):
                 call = begin_fast(site) or (await RouteCall.begin_async(site)).enter()
                 setattr(request, _CALL, call)
+        except InjectedStatusError as error:
+            return _injected(request, error)
         except RejectedError as rejection:
             # A project's template may use the ORM.
             return await sync_to_async(_unavailable)(request, rejection)
         return None
 
     def _respond(self, request: HttpRequest) -> HttpResponseBase:
+        # Under ASGI, Django runs no middleware until it has the whole body.
+        if isinstance(request, WSGIRequest) and has_body(request.META):
+            # Django has already taken `wsgi.input`, and the CSRF check may read before `_admit`.
+            watched = vars(request)["_stream"] = WsgiInput(vars(request)["_stream"], request.META)
+            setattr(request, _UPLOAD, watched.upload)
         try:
             return _counted(request, self._inner(request))
         except BaseException as error:
@@ -112,15 +127,18 @@ def _unavailable(request: HttpRequest, rejection: RejectedError) -> HttpResponse
     preferred = request.get_preferred_type(unavailable.MEDIA_TYPES)
     body, headers = unavailable.answer(rejection, preferred, partial(_render, request))
     response = HttpResponse(body, status=503, headers=headers)
+    return _logged(request, response, "Service Unavailable (breaker %s): %s", rejection.name)
+
+
+def _injected(request: HttpRequest, error: InjectedStatusError) -> HttpResponse:
+    status, headers = unavailable.injected_answer(error)
+    response = HttpResponse(status=status, headers=headers)
+    return _logged(request, response, "Injected status %s: %s", status)
+
+
+def _logged(request: HttpRequest, response: HttpResponse, text: str, cause: object) -> HttpResponse:
     # Django logs a response only once, and would log a 503 as an error, which mails ADMINS.
-    log_response(
-        "Service Unavailable (breaker %s): %s",
-        rejection.name,
-        request.path,
-        response=response,
-        request=request,
-        level="warning",
-    )
+    log_response(text, cause, request.path, response=response, request=request, level="warning")
     return response
 
 

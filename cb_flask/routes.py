@@ -8,8 +8,11 @@ from flask import Flask, Request, Response, g, request, request_finished
 from werkzeug.exceptions import HTTPException
 from werkzeug.routing import RequestRedirect
 
+from cb_core.calls.rehearsal import InjectedStatusError
+from cb_core.http import unavailable
 from cb_core.http.route_call import Body, RouteCall, begin_fast
 from cb_core.http.routes import PathTest, Routes
+from cb_core.http.upload import watch_input
 
 # Despite its underscore, Flask documents this method as the way to the object behind a proxy.
 # Going through the proxy for each attribute would slow every request.
@@ -23,13 +26,19 @@ OPERATOR_PAGE = "breakerboard_operators"  # An attribute of the dashboard's view
 
 def install(app: Flask, routes: Routes) -> None:
     @app.before_request
-    def admit() -> None:
+    def admit() -> Response | None:
         current = _request()
         endpoint = current.endpoint
         site = routes.find(current.path, endpoint)
         if site and endpoint and not is_operator_page(app, endpoint):
             current.environ[_OWNER] = id(_globals())
-            current.environ[_CALL] = begin_fast(site) or RouteCall.begin(site).enter()
+            upload = watch_input(current.environ)
+            try:
+                call = begin_fast(site, upload) or RouteCall.begin(site, upload).enter()
+            except InjectedStatusError as error:
+                return app.response_class(b"", *unavailable.injected_answer(error))
+            current.environ[_CALL] = call
+        return None
 
     # The signal comes after every after_request function, any of which may change the status.
     request_finished.connect(_count, app)

@@ -5,6 +5,7 @@ from typing import Any, Self
 from cb_core.calls.site import CallSite
 from cb_core.circuit.outcomes import Blame, blame_for_status
 from cb_core.config.priorities import priority
+from cb_core.http.upload import Upload
 from cb_core.runtime.attempt import Attempt
 from cb_core.runtime.state import Path
 from cb_core.runtime.stream import Stream
@@ -13,20 +14,22 @@ from cb_core.runtime.stream import Stream
 class RouteCall:
     """One request to a protected route. The view runs between `enter` and `leave`."""
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, upload: Upload | None = None) -> None:
         self.error: BaseException | None = None  # What the view raised, if the framework caught it.
         self._stream = Stream(attempt)
         level = attempt.options.priority
         self._priority = None if level is None else priority(level)
+        if upload:
+            upload.belongs_to(attempt)
 
     @classmethod
-    def begin(cls, site: CallSite) -> Self:
-        """Admit the request, or raise the rejection."""
-        return cls(site.admit())
+    def begin(cls, site: CallSite, upload: Upload | None) -> Self:
+        """Admit the request, or raise the rejection or an injected error."""
+        return cls(site.admit(), upload)
 
     @classmethod
-    async def begin_async(cls, site: CallSite) -> Self:
-        return cls(await site.admit_async(can_time_out=False))
+    async def begin_async(cls, site: CallSite, upload: Upload | None = None) -> Self:
+        return cls(await site.admit_async(can_time_out=False), upload)
 
     def enter(self) -> Self:
         self._stream.attempt.__enter__()
@@ -125,8 +128,10 @@ class FastRouteCall:
         return call
 
 
-def begin_fast(site: CallSite) -> FastRouteCall | None:
-    """Admit the request by the fast path, if that is open."""
+def begin_fast(site: CallSite, upload: Upload | None = None) -> FastRouteCall | None:
+    """Admit the request by the fast path, if that is open and there is no body to wait for."""
+    if upload:
+        return None
     path = site.ref.fast_path
     now = path.now()
     is_plain = site.is_plain and (now < path.until or path.admits_plainly(now))

@@ -11,6 +11,7 @@ from email.message import Message
 from importlib.resources import files
 from typing import Any
 
+from cb_core.calls.rehearsal import InjectedStatusError
 from cb_core.circuit.libraries import own_status
 from cb_core.errors import RejectedError, as_rejection
 
@@ -24,6 +25,16 @@ MEDIA_TYPES = ["text/html", "application/problem+json", "application/json"]
 def rejection_behind(error: BaseException) -> RejectedError | None:
     """Return the rejection to answer with a 503, unless the view chose a status of its own."""
     return as_rejection(error) if own_status(error) is None else None
+
+
+def injected_answer(error: InjectedStatusError) -> tuple[int, dict[str, str]]:
+    """Return the status and the headers for a route that is rehearsing one. There is no body."""
+    return error.status_code, {
+        "Content-Type": "text/plain",
+        "Content-Length": "0",
+        "Cache-Control": "no-store",
+        "Breakerboard-Injected": "true",
+    }
 
 
 def preferred(accept: str) -> str | None:
