@@ -9,6 +9,7 @@ from math import inf
 from typing import Protocol
 
 from cb_core.fleet.announcer import Announcer
+from cb_core.fleet.bugs import BugTrap
 from cb_core.fleet.flush import FirstCalls
 from cb_core.fleet.health import Health
 from cb_core.fleet.local_copy import LocalCopy
@@ -90,6 +91,7 @@ class Rounds:
 
     def __post_init__(self) -> None:
         self._link = PerProcess(lambda: StoreLink(self.store, self.locked))
+        self._trap = BugTrap("the sync")
 
     @property
     def patience(self) -> float:
@@ -143,7 +145,7 @@ class Rounds:
                 with link.reading():  # All the tries at a locked store are one slow read.
                     retry_while_busy(self._refresh, 2 * self.interval)
         except Exception as error:
-            health.fail("read", describe_store_error(error))
+            health.fail("read", self._describe(error))
             _release(self._waiters(link))
             return False
         slow = time.monotonic() - began > limit
@@ -201,13 +203,18 @@ class Rounds:
                 with suppress(StoreBusyError):
                     self._refresh()
             except Exception as worse:
-                link.health.fail("read", describe_store_error(worse))
+                link.health.fail("read", self._describe(worse))
                 return None
             if was_readable and link.health.trouble == "read":
                 return None  # A caller has logged this same outage, while the write hung.
-            link.health.fail("write", describe_store_error(error))
+            link.health.fail("write", self._describe(error))
             return False
         return True
+
+    def _describe(self, error: Exception) -> str:
+        """A worker whose own reading or reporting has a bug must decide alone too."""
+        is_bug = self._trap.log_if_bug(error)
+        return "the sync has a bug" if is_bug else describe_store_error(error)
 
     def _waiters(self, link: StoreLink) -> Latch | None:
         with self.locked():

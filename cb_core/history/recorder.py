@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from cb_core.circuit import latency
 from cb_core.circuit.window import Counts
+from cb_core.fleet.bugs import BugTrap, is_store_fault
 from cb_core.fleet.view import View
 from cb_core.history import failure_groups, folding
 from cb_core.history.layout import DAY, DELTAS, KEEP, MINUTES, RECEIPTS, Delta, Totals
@@ -67,25 +68,28 @@ class Recorder:
 
     def __post_init__(self) -> None:
         self._process = PerProcess(_ProcessState)
+        self._trap = BugTrap("the history")
 
     # For the breakers, under the lock. Times are this process's.
 
     def count(self, subject: Subject, at: float, counts: Counts, took: latency.Histogram) -> None:
         at += self.view.offset
-        minutes = self._delta(subject, at).minutes
-        minutes[int(at // 60)].add(counts, took)
-        if len(minutes) > 2 * MINUTES.steps_kept:
-            _coarsen(minutes)
+        with self._trap:
+            minutes = self._delta(subject, at).minutes
+            minutes[int(at // 60)].add(counts, took)
+            if len(minutes) > 2 * MINUTES.steps_kept:
+                _coarsen(minutes)
 
     def fail(self, subject: Subject, at: float, group: tuple[str, str], sample: str) -> None:
         at += self.view.offset
         seen = failure_groups.Occurrences(1, at, at, sample)
-        failure_groups.add(self._delta(subject, at).failures, group, seen)
+        with self._trap:
+            failure_groups.add(self._delta(subject, at).failures, group, seen)
 
     def interval(self, subject: Subject, kind: str, start: float, end: float) -> None:
         offset = self.view.offset
         if end > start > -inf:
-            with self.view.locked():
+            with self._trap, self.view.locked():
                 delta = self._delta(subject, end + offset)
                 delta.add_intervals(kind, [(start + offset, end + offset)])
 
@@ -109,7 +113,7 @@ class Recorder:
     # On the sync thread.
 
     def send_and_fold(self, *, leaving: bool) -> None:
-        """Send or fold what is due. A fault that concerns only the history is logged here."""
+        """Send or fold what is due. A store's fault that concerns only history is logged here."""
         process, now = self._process.get(), self.now()
         sends = leaving or bool(process.left) or now - process.sent_at >= process.pace
         folds = process.is_behind or (process.has_unfolded and now >= process.fold_at)
@@ -152,6 +156,8 @@ class Recorder:
         except StoreBusyError:
             raise
         except Exception as error:
+            if not is_store_fault(error):
+                raise
             return describe_store_error(error)
         return None
 

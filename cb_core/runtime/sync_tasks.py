@@ -1,8 +1,11 @@
 """What a worker does in each round of the sync: read the store, serve probes, then report."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from cb_core.fleet.announcer import Announcer
+from cb_core.fleet.bugs import BugTrap
 from cb_core.fleet.coordinator import ANSWERED, Coordinator
 from cb_core.fleet.local_copy import LocalCopy
 from cb_core.fleet.probes import Probes
@@ -37,6 +40,9 @@ class SyncTasks:
     announcer: Announcer
     incidents: Monitor
 
+    def __post_init__(self) -> None:
+        self._trap = BugTrap("a part of the sync")
+
     def renew(self) -> bool:
         return self.table.renew_fast_paths()
 
@@ -56,17 +62,23 @@ class SyncTasks:
         self.coordinator.run(leaving=leaving, last=stage is Stage.LAST)
         if leaving and not self.coordinator.is_polling:
             self.publisher.push(stage, hold=0)
-        self.supervisor.publish()
-        self.park_locations.publish()
-        self.replayers.publish_and_check()
+        for part in self._side_work(stage):
+            with self._trap:
+                part()
+
+    def _side_work(self, stage: Stage) -> Iterator[Callable[[], object]]:
+        """Give the parts that the fleet's circuits can do without."""
+        yield self.supervisor.publish
+        yield self.park_locations.publish
+        yield self.replayers.publish_and_check
         if stage is Stage.ROUTINE:
-            self.park_locations.start_check()
+            yield self.park_locations.start_check
         if stage is not Stage.FLUSH:
-            self.recorder.send_and_fold(leaving=stage >= Stage.OUTCOMES)
-        self.publisher.prune(stage)
-        self.incidents.run(stage)
+            yield partial(self.recorder.send_and_fold, leaving=stage >= Stage.OUTCOMES)
+        yield partial(self.publisher.prune, stage)
+        yield partial(self.incidents.run, stage)
         if stage is Stage.OUTCOMES and self.announcer.is_busy:
-            self.announcer.finish(_ANNOUNCING_SECONDS)
+            yield partial(self.announcer.finish, _ANNOUNCING_SECONDS)
 
     def linger(self) -> float:
         return ANSWERED * self.interval if self.coordinator.is_polling else 0.0
