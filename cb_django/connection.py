@@ -5,7 +5,9 @@ import socket
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from django.db import Error, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -54,6 +56,22 @@ class _ClosedWhenDropped(sqlite3.Connection):
             self.close()
 
 
+_all: WeakSet["Connection"] = WeakSet()
+
+
+def _disown_the_parents_sockets() -> None:
+    """A greenlet that ends in a forked child would roll back its parent's work, or hang up."""
+    for each in _all:
+        if each.database.vendor == "postgresql" and each.database.connection:
+            # A connection that was lost has no descriptor, and each driver has its own error.
+            with suppress(Exception), Path(os.devnull).open("rb") as nothing:
+                os.dup2(nothing.fileno(), each.database.connection.fileno(), inheritable=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_the_parents_sockets)
+
+
 class Connection:
     """One per process. It has the settings of a database alias, and none of its connections."""
 
@@ -72,6 +90,7 @@ class Connection:
         self.database.inc_thread_sharing()  # The sync thread ends when idle, and a new one starts.
         self._descriptor: int | None = None
         self._wal_writes = StoreWrites()
+        _all.add(self)
         if vendor == "sqlite":
             self.database.execute_wrappers.append(self._wal_writes)
 

@@ -9,7 +9,7 @@ from cb_core.circuit.machine import State
 from cb_core.events import Event, StateChanged
 from cb_core.events.listeners import Listeners
 from cb_core.util.logs import log
-from cb_core.util.process import Locked, PerProcess
+from cb_core.util.process import Locked, PerProcess, ends_at_fork
 
 THREAD_NAME = "breakerboard-announcer"
 FINISH_SECONDS = 5.0  # How long `close` waits for a listener.
@@ -79,6 +79,7 @@ class Announcer:
     def is_busy(self) -> bool:
         return self._process.get().thread is not None
 
+    @ends_at_fork
     def _tell(self, process: _ProcessState) -> None:
         try:
             while change := self._next(process):

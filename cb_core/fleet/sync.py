@@ -17,7 +17,7 @@ from cb_core.fleet.rounds import Rounds, Stage
 from cb_core.stores.busy import describe_store_error, retry_while_busy
 from cb_core.util import event_loops
 from cb_core.util.latch import Latch
-from cb_core.util.process import PerProcess, uwsgi_will_fork
+from cb_core.util.process import PerProcess, ends_at_fork, uwsgi_will_fork
 
 T = TypeVar("T")
 
@@ -243,6 +243,7 @@ class Sync(Rounds):
             thread.join(HUNG_SECONDS)
         self.tasks.announcer.finish()
 
+    @ends_at_fork
     def _loop(self, process: _ProcessState) -> None:
         with self.locked():
             if process.thread is not threading.current_thread():
@@ -250,7 +251,7 @@ class Sync(Rounds):
             process.starting_since = inf
         due = -inf
         try:
-            # Under gevent the thread is a greenlet, which lives on in a forked child.
+            # uWSGI forks without the hook that ends a greenlet in the child.
             while os.getpid() == process.pid:
                 process.working_since = inf
                 link = self._link.get()

@@ -10,6 +10,7 @@ from cb_core.parking.notes import WAITING, Notes, revised
 from cb_core.parking.park_queue import ParkQueue
 from cb_core.stores.parking import Row
 from cb_core.util.logs import log
+from cb_core.util.process import ends_at_fork
 
 _RENEWALS = 3  # In the length of one lease, so that one of them may fail.
 _THREAD = "breakerboard-lease"
@@ -51,6 +52,7 @@ class Lease:
         self._ended.set()
         self._thread.join()
 
+    @ends_at_fork
     def _renew(self) -> None:
         has_connected = False
         while not self._ended.wait(self._seconds / _RENEWALS):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cb_core.stores import json_fields
 from cb_core.stores.base import PARKING, Page, Store, StoreBusyError
 from cb_core.util.logs import log
-from cb_core.util.process import uwsgi_will_fork
+from cb_core.util.process import ends_at_fork, uwsgi_will_fork
 
 KEEP_SECONDS = 30 * 86400.0  # After a service last parked a call there.
 _RENEW_SECONDS = 3600.0
@@ -61,6 +61,7 @@ class Locations:
             with suppress(RuntimeError):  # The process is out of threads, or is shutting down.
                 threading.Thread(target=self._check, name="breakerboard-park", daemon=True).start()
 
+    @ends_at_fork
     def _check(self) -> None:
         with suppress(Exception):  # It is down, and is asked again with each call that is parked.
             if refusal := self.park_store.parking_refusal():

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from math import inf
 
 from cb_core.errors import StoreError
-from cb_core.util.process import Locked, uwsgi_will_fork
+from cb_core.util.process import Locked, ends_at_fork, uwsgi_will_fork
 
 SLOW_SECONDS = 0.25  # A store that fails faster costs a caller nothing, so each may try it.
 _TRUSTED_SECONDS = 15.0  # A check that has hung for this long says nothing about the present.
@@ -52,6 +52,7 @@ class StoreHealth:
         except RuntimeError:  # The process is out of threads, or is shutting down.
             self._down_until = -inf
 
+    @ends_at_fork
     def _check(self) -> None:
         while (began := time.monotonic()) < self._last_call + _IDLE_SECONDS:
             self._down_until = began + _TRUSTED_SECONDS

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cb_core.errors import StoreError
 from cb_core.stores.parking import ParkStore
-from cb_core.util.process import Locked, uwsgi_will_fork
+from cb_core.util.process import Locked, ends_at_fork, uwsgi_will_fork
 
 IDLE_SECONDS = 60.0  # A breaker without calls for this long is no longer read.
 _LEAST_WAIT = 1.0  # A process's first read has to connect.
@@ -93,6 +93,7 @@ class BacklogWatch:
                     self._thread = thread
             return self._thread is not None
 
+    @ends_at_fork
     def _run(self) -> None:
         pid = os.getpid()
         while True:

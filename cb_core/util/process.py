@@ -4,8 +4,10 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
 from random import SystemRandom
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -34,6 +36,44 @@ class PerProcess(Generic[T]):
     def peek(self) -> T | None:
         """Return this process's value, if it has been made."""
         return self._values.get(os.getpid())
+
+
+_greenlets: set[Any] = set()  # Those that are running a function under `ends_at_fork`.
+
+
+class _Forked(BaseException):
+    """Not SystemExit, on which psycopg would have the server cancel the parent's query."""
+
+
+def ends_at_fork(target: Callable[..., object]) -> Callable[..., None]:
+    """Make a thread's target end in a forked child under gevent, as real threads do.
+
+    There it is a greenlet, which would live on and read its parent's replies from their socket.
+    """
+
+    @wraps(target)
+    def run(*args: Any) -> None:
+        monkey = sys.modules.get("gevent.monkey")
+        is_green = monkey and monkey.is_module_patched("threading")
+        own = {sys.modules["gevent"].getcurrent()} if is_green else set()
+        _greenlets.update(own)
+        try:
+            with suppress(_Forked):
+                target(*args)
+        finally:
+            _greenlets.difference_update(own)
+
+    return run
+
+
+def _end_greenlets() -> None:
+    for greenlet in list(_greenlets):
+        if greenlet is not sys.modules["gevent"].getcurrent():  # A listener may be what forks.
+            sys.modules["gevent"].kill(greenlet, _Forked)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_greenlets)
 
 
 def uwsgi_will_fork() -> bool:

@@ -1,0 +1,61 @@
+"""Under gevent a thread is a greenlet, which a forked child inherits along with its socket."""
+
+import json
+
+import pytest
+
+from tests.support.projects import script
+from tests.support.proxy import proxy
+
+PROGRAM = """
+from gevent import monkey; monkey.patch_all()
+import json, logging, os, sys, time, gevent
+from cb_core import Registry
+from cb_core.fleet import sync
+
+sync.CONTROL_SECONDS = sync.HUNG_SECONDS = 60  # Each fork holds up the parent.
+logging.basicConfig(level="WARNING")
+store = sys.argv[1]
+if store.startswith("{"):
+    import django, django.conf, pymysql
+    pymysql.install_as_MySQLdb()
+    databases = {"default": json.loads(store)}
+    django.conf.settings.configure(DATABASES=databases, INSTALLED_APPS=["cb_django"])
+    django.setup()
+    from cb_django.store import OrmStore
+    store = OrmStore("default")
+breakers = Registry(store, max_store_wait=30)
+breakers.get("a").call(int)
+
+switching = gevent.spawn(breakers.control.force_open, "a")
+sleep = monkey.get_original("time", "sleep")
+while not switching.ready():
+    gevent.sleep(0.005)  # A command is now on its way.
+    if not (child := os.fork()):
+        switching.kill()
+        gevent.sleep(0.05)
+        os._exit(0)
+    sleep(0.06)  # The child has the first chance at the reply.
+    os.waitpid(child, 0)
+switching.get()
+print(breakers.get("a").status().mode)
+"""
+
+
+def switch_while_forking(store):
+    done = script(PROGRAM, store)
+    assert (done.stdout.strip(), done.stderr) == ("forced_open", "")
+
+
+def test_a_child_leaves_its_parents_redis_replies_alone(redis_server, redis_url):
+    with proxy(redis_server.port) as distant:
+        distant.delay = 0.02
+        switch_while_forking(redis_url.replace(f":{redis_server.port}", f":{distant.port}"))
+
+
+@pytest.mark.parametrize("name", ["postgresql", "mariadb"])
+def test_a_child_leaves_its_parents_transaction_alone(databases, name):
+    settings = databases(name)
+    with proxy(int(settings["PORT"])) as distant:
+        distant.delay = 0.02
+        switch_while_forking(json.dumps({**settings, "PORT": distant.port}))
