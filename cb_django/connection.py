@@ -5,7 +5,6 @@ import socket
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -14,6 +13,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import load_backend
 
 from cb_core import StoreError
+from cb_core.util.process import disown_socket
 from cb_django.sqlite_wal import StoreWrites
 
 # It goes by this alias, which is in no settings. So nothing that Django does to the project's
@@ -63,9 +63,7 @@ def _disown_the_parents_sockets() -> None:
     """A greenlet that ends in a forked child would roll back its parent's work, or hang up."""
     for each in _all:
         if each.database.vendor == "postgresql" and each.database.connection:
-            # A connection that was lost has no descriptor, and each driver has its own error.
-            with suppress(Exception), Path(os.devnull).open("rb") as nothing:
-                os.dup2(nothing.fileno(), each.database.connection.fileno(), inheritable=False)
+            disown_socket(each.database.connection.fileno)
 
 
 if hasattr(os, "register_at_fork"):

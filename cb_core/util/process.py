@@ -6,7 +6,9 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from random import SystemRandom
+from traceback import walk_stack
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -68,8 +70,20 @@ def ends_at_fork(target: Callable[..., object]) -> Callable[..., None]:
 
 def _end_greenlets() -> None:
     for greenlet in list(_greenlets):
-        if greenlet is not sys.modules["gevent"].getcurrent():  # A listener may be what forks.
-            sys.modules["gevent"].kill(greenlet, _Forked)
+        if not greenlet.gr_frame:  # It is the one that forks, as in a listener.
+            continue
+        sys.modules["gevent"].kill(greenlet, _Forked)
+        # If its reply has just come, gevent wakes it before it kills it.
+        for frame, _ in walk_stack(greenlet.gr_frame):
+            if isinstance(owner := frame.f_locals.get("self"), sys.modules["socket"].socket):
+                disown_socket(owner.fileno)
+
+
+def disown_socket(fileno: Callable[[], int]) -> None:
+    """In a forked child, make a socket useless without touching the parent's connection."""
+    # One that is closed has no descriptor, and each library has its own error for that.
+    with suppress(Exception), Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), fileno(), inheritable=False)
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from django.db import connections
 
 from tests.support.projects import script
 from tests.support.proxy import proxy
@@ -29,8 +30,13 @@ breakers.get("a").call(int)
 
 switching = gevent.spawn(breakers.control.force_open, "a")
 sleep = monkey.get_original("time", "sleep")
+turn = 0
 while not switching.ready():
-    gevent.sleep(0.005)  # A command is now on its way.
+    # A command is now on its way. In every other turn, the loop finds this greenlet's timer and
+    # the reply ready at once.
+    if (turn := turn + 1) % 2:
+        gevent.spawn(sleep, 0.04)
+    gevent.sleep(0.005)
     if not (child := os.fork()):
         switching.kill()
         gevent.sleep(0.05)
@@ -53,9 +59,9 @@ def test_a_child_leaves_its_parents_redis_replies_alone(redis_server, redis_url)
         switch_while_forking(redis_url.replace(f":{redis_server.port}", f":{distant.port}"))
 
 
-@pytest.mark.parametrize("name", ["postgresql", "mariadb"])
-def test_a_child_leaves_its_parents_transaction_alone(databases, name):
-    settings = databases(name)
+@pytest.mark.parametrize("alias", ["postgresql", "mariadb"], indirect=True)
+def test_a_child_leaves_its_parents_transaction_alone(alias):
+    settings = connections.settings[alias]
     with proxy(int(settings["PORT"])) as distant:
         distant.delay = 0.02
         switch_while_forking(json.dumps({**settings, "PORT": distant.port}))
