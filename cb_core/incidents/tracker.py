@@ -6,6 +6,7 @@ from math import inf
 
 from cb_core.circuit.machine import State
 from cb_core.events import IncidentEnded, IncidentStarted
+from cb_core.fleet.bugs import is_store_fault
 from cb_core.fleet.documents import INCIDENT, NO_DOCUMENT
 from cb_core.fleet.record_cache import Content, Key
 from cb_core.fleet.records import Mode
@@ -17,7 +18,7 @@ from cb_core.incidents.rules import Evidence, Opening
 from cb_core.stores.base import StoreBusyError
 from cb_core.stores.busy import describe_store_error
 from cb_core.stores.json_fields import utc
-from cb_core.util.logs import Warnings
+from cb_core.util.logs import Warnings, log_bug
 from cb_core.util.process import new_id
 
 _KEEP_ONGOING = 30 * DAY
@@ -162,6 +163,9 @@ class Tracker:
             raise
         except Exception as error:
             self._view.pull()  # If the whole store is down, this raises, and a later round ends it.
+            if not is_store_fault(error):
+                log_bug("A bug in Breakerboard: keeping an incident's history", error)
+                return {}
             why = describe_store_error(error)
             self._warnings.once(why, f"Cannot keep an incident's history in {store}: {why}.")
             return {}

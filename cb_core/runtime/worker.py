@@ -12,6 +12,7 @@ from cb_core.config.declaration import Layer
 from cb_core.events import Event, IncidentStarted, StateChanged
 from cb_core.events.listeners import Listeners
 from cb_core.fleet.announcer import Announcer
+from cb_core.fleet.bugs import BugTrap
 from cb_core.fleet.circuit_writer import CircuitWriter
 from cb_core.fleet.coordinator import Coordinator
 from cb_core.fleet.local_copy import LocalCopy
@@ -113,6 +114,7 @@ class Worker:
             store, park_store, service, self.store_time, lambda: self.park_queue.last_parked
         )
         self.announcer = Announcer(listeners, locked)
+        self._trap = BugTrap("tracking incidents")
 
         # Lambdas stand for the parts that are made further down.
         self.view = view = View(
@@ -163,7 +165,10 @@ class Worker:
         )
         self.park_queue.on_parked = self.replayers.note_parked
         publisher = Publisher(store, view, now, self.states, coordinator, host, service)
-        self.publisher, publisher.on_report = publisher, self.incidents.note_report
+        self.publisher, publisher.on_report = (
+            publisher,
+            self._trap.around(self.incidents.note_report),
+        )
         self.context = context = WorkerContext(
             now=now,
             locked=locked,
@@ -206,14 +211,16 @@ class Worker:
 
     def _on_change(self, kind: str, name: str) -> None:
         self.table.on_change(kind, name)
-        if kind == CIRCUIT:
-            self.incidents.note_fleet_circuit(name)
-        elif kind in OPERATORS_KINDS:
-            self.incidents.note_switch()
+        with self._trap:
+            if kind == CIRCUIT:
+                self.incidents.note_fleet_circuit(name)
+            elif kind in OPERATORS_KINDS:
+                self.incidents.note_switch()
 
     def _on_transition(self, change: StateChanged) -> None:
         self.publisher.note(change)
-        self.incidents.note_transition(change.name)
+        with self._trap:
+            self.incidents.note_transition(change.name)
         if change.old is State.CLOSED and not self.store.blocking:
             self.listeners.expect_opening(change.name)
 
@@ -258,7 +265,8 @@ class Worker:
 
     def close(self) -> None:
         self.replayers.finish()
-        self.incidents.deliver()
+        with self._trap:
+            self.incidents.deliver()
         self.park_queue.close()
         self.sync.close()
         self.incidents.stop()
