@@ -41,6 +41,8 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     try:
         read_token(arguments.pop("monitor_token", None))
         registry = Registry(**arguments)
+        for receiver in registry._receivers.all if registry._receivers else ():
+            receiver.check()
     except ConfigError as error:
         found.append(_error(error, "E002"))
     else:

@@ -41,6 +41,7 @@ class Policy:
     deadline: float | None = None
     shadow: bool = False
     adaptive: bool = False
+    alert: bool = True
 
     @property
     def has_guards(self) -> bool:
@@ -238,6 +239,7 @@ FIELDS = {
         _on_or_off,
         "On: find how much the dependency can take, and refuse the rest.",
     ),
+    "alert": Field(values.flag, _on_or_off, "Off: its incidents are recorded, and sent to nobody."),
 }
 
 

@@ -26,14 +26,14 @@ _FORGOTTEN_SECONDS = DAY
 @dataclass(frozen=True, slots=True)
 class Finding:
     check: str
-    name: str  # The breaker's, pattern's or rule's. Empty if it is about a store.
+    name: str  # The breaker's, pattern's, rule's or receiver's. Empty if it is about a store.
     problem: str  # What is wrong, and what to do.
 
 
 def doctor(cli: Invocation) -> None:
     findings: list[Finding] = []
     try:
-        for check in (_store, _breakers, _switches, _uncalled, _park_store, _backlog):
+        for check in (_store, _breakers, _switches, _uncalled, _receivers, _park_store, _backlog):
             findings += check(cli.control)
     except StoreError as error:
         findings.append(Finding("store", "", f"{error} The remaining checks need it."))
@@ -136,6 +136,18 @@ def _uncalled(control: OperatorControl) -> Iterator[Finding]:
     }
     for name in sorted(named - called) if called else ():
         yield Finding("unused", name, f"It is in OUTGOING, but {unused}. Check its host.")
+
+
+def _receivers(control: OperatorControl) -> Iterator[Finding]:
+    incidents = control.worker.incidents
+    for receiver in incidents.receivers.all if incidents.receivers else ():
+        try:
+            receiver.check()
+        except ConfigError as error:
+            yield Finding("notify", receiver.label, str(error))
+    for label, problem in incidents.delivery_problems().items():
+        advice = "Check the URL and each of its channels or addresses with `test-notification`."
+        yield Finding("notify", label, f"Notifications: {problem}. {advice}")
 
 
 def _park_store(control: OperatorControl) -> Iterator[Finding]:

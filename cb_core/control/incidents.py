@@ -1,5 +1,6 @@
 """Read incidents, and try out the receivers of notifications."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -87,7 +88,13 @@ class Incidents(Reports):
                 "There is nobody to notify. Set NOTIFY, or give the Registry notify=[URL]."
             )
         message = messages.for_a_test(receivers.dashboard_url)
-        return {receiver.label: receiver.send(message) for receiver in receivers.all}
+        problems = {}
+        for receiver in receivers.all:
+            failure = receiver.send(message).failure
+            if receiver.is_pager and not failure:  # Leave no alert open.
+                failure = receiver.send(message._replace(level="success")).failure
+            problems[receiver.label] = failure.problem if failure else None
+        return problems
 
     def _incident(self, id: str) -> Charted | None:
         return next(iter(self._incidents("*", KEEP, 1, id.strip().lower())), None)
@@ -117,13 +124,12 @@ class Incidents(Reports):
             wanted = wanted[:most]
             if not wanted:
                 return []
-            # The history also has the calls that workers reported late, until it pools them.
             series = {
                 record.id: kept[record.id].series
                 for record in wanted
                 if record.ended
                 and record.id in kept
-                and kept[record.id].series.period.tier != archive.period_around(record, now).tier
+                and not _history_is_better(kept[record.id], records.values(), now)
             }
             series |= archive.from_history(store, [r for r in wanted if r.id not in series], now)
             audit = []
@@ -133,6 +139,17 @@ class Incidents(Reports):
             return [Charted(_public(r, series[r.id], audit, now), series[r.id]) for r in wanted]
 
         return worker.sync.run(read, briefly=True)
+
+
+def _history_is_better(
+    kept: archive.Archived, others: Iterable[IncidentRecord], now: float
+) -> bool:
+    """It also has the calls that were reported late, until it mixes them with later ones."""
+    incident, tier = kept.incident, kept.series.period.tier
+    return tier == archive.period_around(incident, now).tier and not any(
+        other.name == incident.name and archive.share_a_step(incident, other.started, tier)
+        for other in others
+    )
 
 
 def _public(
@@ -151,7 +168,7 @@ def _public(
         injected=record.injected,
         outcome=record.outcome if record.ended else None,
         openings=record.openings,
-        failed=counts.failures,
+        failed=counts.failed,
         refused=counts.refused,
         fallbacks=counts.fallbacks,
         actions=tuple(

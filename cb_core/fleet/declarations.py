@@ -16,13 +16,14 @@ from cb_core.stores import json_fields
 
 UNKNOWN_SERVICE = ""  # Of a record that was stored before records named their service.
 
-# The fields that move the circuit, on which all workers should agree. The others, such as guards,
-# may differ from one service to the next.
+# The fields of the circuit and its incidents, on which all workers should agree. The others, such
+# as guards, may differ from one service to the next.
 CIRCUIT_FIELDS = frozenset(
     {
         *("failure_threshold", "failure_rate", "failure_budget", "minimum_calls", "window"),
         *("slow_call", "slow_call_rate", "reset_timeout", "backoff", "max_reset_timeout", "jitter"),
         *("half_open_max_calls", "success_threshold", "probe_timeout", "ramp_up", "adaptive"),
+        "alert",
     }
 )
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cb_core.circuit.window import Counts, added
+from cb_core.circuit.window import added
 from cb_core.history.availability import Period
-from cb_core.history.layout import DAYS, TIERS, Totals, read_page
+from cb_core.history.layout import DAYS, MINUTES, TIERS, Tier, Totals, read_page
 from cb_core.incidents.record import IncidentRecord
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page, Store
@@ -14,19 +14,39 @@ _LEAD_SECONDS = 10.0  # The failures that open a circuit come just before the in
 _MARGIN_STEPS = 5  # A chart shows this many before an incident and after it.
 
 
+class Calls(NamedTuple):
+    failed: int
+    refused: int
+    fallbacks: int
+
+
 class Series(NamedTuple):
     """One breaker's calls in each step of a period."""
 
     period: Period
     totals: Sequence[Totals]
 
-    def during(self, incident: IncidentRecord, now: float) -> Counts:
-        """Add up the whole steps that the incident touches."""
-        tier = self.period.tier
-        first = tier.number(incident.started - _LEAD_SECONDS)
-        last = tier.number(incident.ended or now)
+    def during(self, incident: IncidentRecord, now: float) -> Calls:
+        """Add up the whole steps that the incident touches, less the previous incident's calls."""
+        total = self._between(incident.started - _LEAD_SECONDS, incident.ended or now)
+        pairs = zip(total, incident.counted_before or (0, 0, 0), strict=True)
+        return Calls(*(max(0, count - before) for count, before in pairs))
+
+    def last_minute(self, incident: IncidentRecord) -> tuple[int, ...]:
+        is_in_minutes = self.period.tier == MINUTES
+        return tuple(self._between(incident.ended, incident.ended)) if is_in_minutes else ()
+
+    def _between(self, start: float, end: float) -> Calls:
+        first, last = self.period.tier.number(start), self.period.tier.number(end)
         steps = zip(self.period.numbers, self.totals, strict=True)
-        return added(totals.counts for number, totals in steps if first <= number <= last)
+        counts = added(totals.counts for number, totals in steps if first <= number <= last)
+        return Calls(counts.failures, counts.refused, counts.fallbacks)
+
+
+def share_a_step(earlier: IncidentRecord, started: float, tier: Tier = MINUTES) -> bool:
+    """Tell whether an incident's last step in the history is the first of a later one."""
+    is_later = 0 < earlier.ended <= started and earlier.started < started
+    return is_later and tier.number(earlier.ended) >= tier.number(started - _LEAD_SECONDS)
 
 
 class Archived(NamedTuple):

@@ -1,6 +1,7 @@
 """What incidents need of the worker that they run in."""
 
 from collections.abc import Callable, Mapping
+from math import inf
 from typing import NamedTuple, Protocol
 
 from cb_core.events import Event
@@ -40,3 +41,11 @@ class IncidentContext(NamedTuple):
 
     def store_time(self) -> float:
         return self.now() + self.view.offset
+
+    def last_success(self, name: str) -> float:
+        """Return when a call is last known to have succeeded, on the store's clock."""
+        with self.view.locked():
+            breaker, fleet = self.breakers.get(name), self.view.circuit(name)
+            here = breaker.report().last_success if breaker else -inf
+        # The fleet's circuit has a time of closing only if a probe closed it.
+        return max(here, fleet.circuit.since if fleet.is_closed else -inf) + self.view.offset

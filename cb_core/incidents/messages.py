@@ -1,7 +1,8 @@
 """The words of notifications."""
 
+import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cb_core.circuit.descriptions import without_text
 from cb_core.fleet.records import HistoryEntry
@@ -11,9 +12,9 @@ from cb_core.stores.json_fields import utc
 from cb_core.util import values
 
 OUTCOMES = {
-    RECOVERED: "Calls are no longer refused.",
+    RECOVERED: "Calls succeed again.",
     OVERRIDDEN: "An operator let every call through, so the dependency may still be failing.",
-    NO_CALLS: "Calls stopped before the circuit closed, so the dependency may still be down.",
+    NO_CALLS: "No call has succeeded since, so the dependency may still be down.",
 }
 # The operators' actions that change what a call meets.
 SWITCHES = {
@@ -49,6 +50,12 @@ class Message(NamedTuple):
     title: str
     body: str
     level: str  # One of Apprise's: info, success, warning or failure.
+    key: str = ""  # For a pager: the alert that it raises, or that a success resolves.
+
+    def send_through(self, service: Any) -> bool:
+        """Send it with one of Apprise's plugins, which cuts it to the service's limits."""
+        words = {"title": self.title, "body": self.body, "body_format": "text"}
+        return bool(service.notify(**words, notify_type=self.level, overflow="truncate"))
 
 
 def started(incident: IncidentRecord) -> Notice:
@@ -74,7 +81,9 @@ def ended(incident: IncidentRecord) -> Notice:
 def _about(incident: IncidentRecord, kind: str, text: str) -> Notice:
     text = f"Injected fault: {text}" if incident.injected else text
     id = f"{incident.id}:{kind}"
-    return Notice(id, kind, incident.name, text, incident.id, incident.injected)
+    notice = Notice(id, kind, incident.name, text, incident.id, incident.injected)
+    outcome = incident.outcome if kind == ENDED else ""
+    return notice._replace(outcome=outcome, is_minor=incident.is_minor)
 
 
 def switched(entries: Sequence[HistoryEntry]) -> Notice:
@@ -95,10 +104,11 @@ def switched(entries: Sequence[HistoryEntry]) -> Notice:
 
 def combined(notices: Sequence[Notice], dashboard_url: str) -> Message:
     """Make one message of notices of one kind."""
-    first, names = notices[0], sorted({notice.name for notice in notices})
+    notices = sorted(notices, key=lambda notice: notice.is_minor)
+    first, names = notices[0], _names(notices)
     lines = [notice.text for notice in notices[:_DETAILS]]
     if rest := notices[_DETAILS:]:
-        lines.append(f"Also: {_some(sorted({notice.name for notice in rest}), _NAMES_IN_BODY)}.")
+        lines.append(f"Also: {_some(_names(rest), _NAMES_IN_BODY)}.")
     if first.kind == SWITCHED:
         title, level, path = "Switched by an operator", "warning", ""
     elif first.kind == UNREPLAYED:
@@ -108,21 +118,36 @@ def combined(notices: Sequence[Notice], dashboard_url: str) -> Message:
         is_injected = all(notice.injected for notice in notices)
         title = f"{subject} {first.kind}{' (injected fault)' if is_injected else ''}"
         level = "failure" if first.kind == STARTED else "success"
+        if any(notice.outcome in (OVERRIDDEN, NO_CALLS) for notice in notices):
+            level = "warning"
         path = f"incidents/?id={first.incident}" if len(notices) == 1 else "incidents/"
     link = [dashboard_url + path] if dashboard_url else []
     title = _as_text(f"{title}: {_some(names, _NAMES_IN_TITLE)}")
     return Message(title, "\n".join([*map(_as_text, lines), *link]), level)
 
 
+def for_a_pager(notices: Sequence[Notice], dashboard_url: str) -> Message:
+    """Make the message that raises or resolves one notice's alert."""
+    (notice,) = notices
+    subject = notice.incident or hashlib.sha256(notice.name.encode()).hexdigest()[:12]
+    level = "success" if notice.kind == ENDED else "failure"
+    return combined(notices, dashboard_url)._replace(level=level, key=f"breakerboard-{subject}")
+
+
 def for_a_test(dashboard_url: str) -> Message:
-    text = "This is a test, and nothing is wrong. Incidents and operators' switches arrive here."
-    return Message("Test from Breakerboard", f"{text}\n{dashboard_url}".strip(), "info")
+    body = f"This is a test, and nothing is wrong. Incidents arrive here.\n{dashboard_url}"
+    return Message("Test from Breakerboard", body.strip(), "info", "breakerboard-test")
 
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     parts = zip((*divmod(minutes, 60), rest), ("h", "min", "s"), strict=True)
     return " ".join(f"{count} {unit}" for count, unit in parts if count) or "under 1 s"
+
+
+def _names(notices: Sequence[Notice]) -> list[str]:
+    ranked = sorted((notice.is_minor, notice.name) for notice in notices)
+    return list(dict.fromkeys(name for _, name in ranked))
 
 
 def _some(names: Sequence[str], most: int) -> str:

@@ -69,6 +69,14 @@ class Monitor:
             process.own[name] = own._replace(report=report, activity=activity)
             process.troubled.add(name)
 
+    def delivery_problems(self) -> dict[str, str]:
+        """Say what went wrong in the fleet's last attempt at each receiver, by its label."""
+        notifier = self._notifier(self._process.get())
+        if not (notifier and self.receivers):
+            return {}
+        problems = {each.label: notifier.outbox(each).problem for each in self.receivers.all}
+        return {label: problem for label, problem in problems.items() if problem}
+
     # In the sync's rounds.
 
     def note_unreplayed(self, name: str, text: str) -> None:
@@ -88,7 +96,7 @@ class Monitor:
             assert process.tracker
             due = min(due, notifier.run(process.tracker.incidents, sends=stage is Stage.ROUTINE))
         ongoing = process.tracker and not all(i.ended for i in process.tracker.incidents.values())
-        process.is_busy = due < inf or bool(ongoing)
+        process.is_busy = due < inf or bool(ongoing or (notifier and notifier.awaits_recovery))
         # No round is coming if the sync thread is about to end, or if there is none.
         if stage >= Stage.LEAVING or not self._context.store.blocking:
             self._set_alarm(process, due - self._context.store_time())

@@ -1,12 +1,12 @@
 """Queue notices in the store, and send them on threads of their own.
 
 Each receiver has an outbox, so one that is down holds up no other. A worker takes its lease, sends
-one message, and then deletes the notices. If it dies, the lease runs out and another sends them.
+what waits, and deletes each notice once it is sent. If it dies, another takes over the lease.
 """
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from math import inf
 
@@ -15,11 +15,11 @@ from cb_core.fleet.documents import NO_DOCUMENT, OUTBOX
 from cb_core.fleet.records import HistoryEntry
 from cb_core.history.layout import DAY
 from cb_core.incidents import messages
+from cb_core.incidents.attempt import Attempt
 from cb_core.incidents.context import IncidentContext
-from cb_core.incidents.outbox import STARTED, UNREPLAYED, Notice, Outbox
+from cb_core.incidents.outbox import STARTED, SWITCHED, UNREPLAYED, Notice, Outbox
 from cb_core.incidents.receivers import Receiver, Receivers
-from cb_core.incidents.record import IncidentRecord, latest_incidents
-from cb_core.stores.base import new_mark
+from cb_core.incidents.record import NO_CALLS, RECOVERED, IncidentRecord, latest_incidents
 from cb_core.util.grouping import grouped
 from cb_core.util.logs import log
 from cb_core.util.process import uwsgi_will_fork
@@ -34,20 +34,9 @@ _NEWS_SECONDS = 600.0  # What happened longer ago than this is not queued.
 _FINISH_SECONDS = 5.0  # How long `close` waits for receivers.
 # A process that is younger than this may be a job, which would end in the middle of sending.
 _YOUNG_SECONDS = 1.0
-_MOST_WAITING = 1000
+_MOST_WAITING = 2000  # A start and an end for each of a full group's breakers.
 _JOURNAL_ENTRIES = 1000
 _KEEP = 30 * DAY
-
-
-class Attempt:
-    """One try at sending one message."""
-
-    def __init__(self, receiver: Receiver, notices: Sequence[Notice], now: float) -> None:
-        self.receiver, self.notices, self.began = receiver, notices, now
-        self.lease = new_mark()
-        self.thread: threading.Thread | None = None
-        self.is_started = self.is_done = False
-        self.problem: str | None = None
 
 
 class Notifier:
@@ -61,11 +50,13 @@ class Notifier:
         self._unreplayed: dict[str, Notice] = {}
         self._began = context.now()
         self._is_closing = False
+        self.awaits_recovery = False  # A pager's alert is open, though its incident has ended.
 
     def run(self, incidents: Mapping[str, IncidentRecord], *, sends: bool) -> float:
         """Return when to run again, on the store's clock."""
         self._read_switches()
         sends = sends and not uwsgi_will_fork()
+        self.awaits_recovery = False
         return min(self._serve(receiver, incidents, sends) for receiver in self._receivers.all)
 
     def finish(self) -> None:
@@ -87,7 +78,8 @@ class Notifier:
                     if attempt.thread:
                         attempt.thread.join(max(0, deadline - time.monotonic()))
                     elif attempt.is_started and not attempt.is_done:
-                        self._send(attempt)  # Python 3.12 starts no thread once it is exiting.
+                        # Python 3.12 starts no thread once it is exiting.
+                        attempt.run(lambda: time.monotonic() < deadline)
         self._is_closing = False
 
     # What there is to tell.
@@ -128,6 +120,8 @@ class Notifier:
         since = now - _NEWS_SECONDS
         news, current = [], set()
         for incident in incidents.values():
+            if incident.is_silent:
+                continue
             start = f"{incident.id}:{STARTED}"
             is_unknown = start not in outbox.known
             if incident.ended and incident.confirmed < since and is_unknown:
@@ -143,9 +137,30 @@ class Notifier:
         known = {
             id: at for id, at in outbox.known.items() if id in current or at > since - _NEWS_SECONDS
         }
+        # A target that works must not wait out the pause that another has caused.
+        free_at = outbox.free_at if outbox.lease else min(outbox.free_at, now + GATHER_SECONDS)
         return outbox._replace(
-            waiting=(*outbox.waiting, *news)[-_MOST_WAITING:],
+            waiting=(*outbox.waiting, *news),
             known=known | {notice.id: now for notice in news},
+            free_at=free_at,
+        )
+
+    def _for_a_pager(self, outbox: Outbox, now: float) -> Outbox:
+        """A switch wakes nobody, and an alert is not resolved merely because calls stopped."""
+        waiting, unresolved = [], []
+        for notice in (*outbox.waiting, *outbox.unresolved):
+            if notice.kind == SWITCHED:
+                continue
+            if notice.outcome != NO_CALLS:
+                waiting.append(notice)
+            elif self._context.last_success(notice.name) > notice.queued:
+                text = f"{notice.name}: {messages.OUTCOMES[RECOVERED]}"
+                waiting.append(notice._replace(outcome=RECOVERED, text=text, queued=now))
+            elif now - notice.queued < _KEEP:
+                unresolved.append(notice)
+        self.awaits_recovery |= bool(unresolved)
+        return outbox._replace(
+            waiting=tuple(waiting), unresolved=tuple(unresolved[-_MOST_WAITING:])
         )
 
     # One receiver's outbox.
@@ -153,39 +168,57 @@ class Notifier:
     def _serve(
         self, receiver: Receiver, incidents: Mapping[str, IncidentRecord], sends: bool
     ) -> float:
-        # Making a key takes a moment, and the rounds of a memory store are on callers' threads.
-        position = str(self._receivers.all.index(receiver))
-        key = (OUTBOX, receiver.key if self._context.store.shared else position)
-        document, now = self._view.documents.get(key, NO_DOCUMENT), self._context.store_time()
-        try:
-            before = Outbox.read(document.content)
-        except ValueError:
-            before = Outbox()  # It is damaged, and the next notice replaces it.
+        key, now = self._key(receiver), self._context.store_time()
+        document, before = self._view.documents.get(key, NO_DOCUMENT), self.outbox(receiver)
         outbox, attempt = self._with_news(before, incidents, now), self._attempts.get(receiver)
+        if receiver.is_pager:
+            outbox = self._for_a_pager(outbox, now)
         if attempt and not attempt.is_started and outbox.lease != attempt.lease:
             attempt = None  # Its lease was never written.
         is_over = attempt is not None and (attempt.is_done or now - attempt.began > _HUNG_SECONDS)
+        if attempt:
+            attempt.is_cancelled = is_over or outbox.lease != attempt.lease
+            outbox = outbox._replace(waiting=attempt.left_of(outbox.waiting))
+        outbox, overflow = _within_limit(outbox)
+        lost = ""
         if attempt and is_over:
-            outbox = self._after(attempt, outbox, now)
+            outbox, lost = _after(attempt, outbox, now)
         elif attempt:
             if outbox.lease == attempt.lease and outbox.free_at - now < 0.7 * LEASE_SECONDS:
                 outbox = outbox._replace(free_at=now + LEASE_SECONDS)
         elif sends and now >= self._send_at(outbox, now):
-            attempt = self._attempts[receiver] = Attempt(receiver, outbox.next_message(), now)
+            attempt = Attempt(receiver, outbox, self._receivers.dashboard_url, now)
+            self._attempts[receiver] = attempt
             outbox = outbox._replace(lease=attempt.lease, free_at=now + LEASE_SECONDS)
 
         written = document.followed_by(outbox.write(), now, _KEEP)
         if outbox != before and not self._view.write({key: written}):
             return now
+        for loss in filter(None, (overflow, lost)):
+            log.error("Notifications to %s: %s.", receiver.label, loss)
         if attempt and not is_over:
             self._start(attempt)
             return now + 0.3 * LEASE_SECONDS
         self._attempts.pop(receiver, None)
         if attempt:
-            _log_outcome(attempt, before, outbox)
+            if outbox.failures and not before.failures:
+                log.warning("Notifications to %s: %s.", receiver.label, outbox.problem)
+            elif before.failures and not outbox.problem:
+                log.info("Can send notifications to %s again.", receiver.label)
             if self._is_closing:
                 return self._serve(receiver, incidents, sends)
         return self._send_at(outbox, now)
+
+    def outbox(self, receiver: Receiver) -> Outbox:
+        try:
+            return Outbox.read(self._view.documents.get(self._key(receiver), NO_DOCUMENT).content)
+        except ValueError:
+            return Outbox()  # It is damaged, and the next notice replaces it.
+
+    def _key(self, receiver: Receiver) -> tuple[str, str]:
+        # Making a key takes a moment, and the rounds of a memory store are on callers' threads.
+        position = str(self._receivers.all.index(receiver))
+        return OUTBOX, receiver.key if self._context.store.shared else position
 
     def _send_at(self, outbox: Outbox, now: float) -> float:
         if not outbox.waiting:
@@ -194,23 +227,9 @@ class Notifier:
         free_at = outbox.free_at if outbox.free_at <= now + _LONGEST_PAUSE + 5 else now
         if self._is_closing:
             return free_at
-        queued = [notice.queued for notice in outbox.next_message() if notice.queued < now + 5]
+        queued = [notice.queued for notice in outbox.waiting if notice.queued < now + 5]
         gathered = min(max(queued) + GATHER_SECONDS, min(queued) + _LONGEST_GATHER) if queued else 0
         return max(free_at, gathered, self._began + _YOUNG_SECONDS + self._view.offset)
-
-    def _after(self, attempt: Attempt, outbox: Outbox, now: float) -> Outbox:
-        if attempt.is_done and not attempt.problem:
-            sent = {notice.id for notice in attempt.notices}
-            waiting = tuple(notice for notice in outbox.waiting if notice.id not in sent)
-            failures, free_at = 0, 0.0
-        else:
-            waiting = tuple(each for each in outbox.waiting if now - each.queued < _GIVE_UP_SECONDS)
-            failures = outbox.failures + 1
-            free_at = now + min(2.0 ** min(failures, 20), _LONGEST_PAUSE)
-        outbox = outbox._replace(waiting=waiting)
-        if outbox.lease != attempt.lease:  # Another worker has taken over.
-            return outbox
-        return outbox._replace(lease="", failures=failures, free_at=free_at)
 
     def _start(self, attempt: Attempt) -> None:
         if attempt.is_started:
@@ -227,19 +246,36 @@ class Notifier:
                 attempt.problem, attempt.is_done = "no thread could be started", True
 
     def _send(self, attempt: Attempt) -> None:
-        message = messages.combined(attempt.notices, self._receivers.dashboard_url)
-        attempt.problem = attempt.receiver.send(message)
-        attempt.is_done = True
+        attempt.run()
         if not self._is_closing:
             self._context.sync.hurry()  # Until the store knows, a crash would have it sent again.
 
 
-def _log_outcome(attempt: Attempt, before: Outbox, after: Outbox) -> None:
+def _within_limit(outbox: Outbox) -> tuple[Outbox, str]:
+    """Drop the oldest notices, those of minor breakers first. Also say what was lost."""
+    excess = len(outbox.waiting) - _MOST_WAITING
+    if excess <= 0:
+        return outbox, ""
+    dropped = set(sorted(outbox.waiting, key=lambda notice: not notice.is_minor)[:excess])
+    waiting = tuple(notice for notice in outbox.waiting if notice not in dropped)
+    lost = f"{excess} dropped, since over {_MOST_WAITING} were waiting"
+    return outbox._replace(waiting=waiting, problem=lost), lost
+
+
+def _after(attempt: Attempt, outbox: Outbox, now: float) -> tuple[Outbox, str]:
+    """Return the outbox once an attempt is over. Also say what was lost."""
     problem = attempt.problem if attempt.is_done else "it does not answer"
-    label = attempt.receiver.label
-    if problem and {each.id for each in before.waiting} - {each.id for each in after.waiting}:
-        log.error("Gave up on a notification to %s after 6 hours: %s.", label, problem)
-    elif problem and not before.failures:
-        log.warning("Cannot send a notification to %s: %s. It will be retried.", label, problem)
-    elif not problem and before.failures:
-        log.info("Can send notifications to %s again.", label)
+    waiting, failures, free_at, lost = outbox.waiting, 0, 0.0, ""
+    if attempt.refusals:
+        lost = f"{len(attempt.refusals)} dropped for good, since {attempt.refusals[-1]}"
+    if problem:
+        waiting = tuple(each for each in waiting if now - each.queued < _GIVE_UP_SECONDS)
+        failures = outbox.failures + 1
+        free_at = now + min(2.0 ** min(failures, 20), _LONGEST_PAUSE)
+        if expired := len(outbox.waiting) - len(waiting):
+            lost = f"{expired} dropped after 6 hours, since {problem}"
+    delayed = problem and f"they are delayed and will be retried, since {problem}"
+    outbox = outbox._replace(waiting=waiting, problem=lost or delayed)
+    if outbox.lease == attempt.lease:  # Otherwise another worker has taken over.
+        outbox = outbox._replace(lease="", failures=failures, free_at=free_at)
+    return outbox, lost

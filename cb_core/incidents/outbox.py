@@ -1,13 +1,13 @@
 """One receiver's messages as the store keeps them. Times are on the store's clock."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from cb_core.circuit.descriptions import without_text
 from cb_core.stores import json_fields
 
 STARTED, ENDED, SWITCHED, UNREPLAYED = "started", "ended", "switched", "unreplayed"
-_NOTICE_TEXTS = ("id", "kind", "name", "text", "incident")
+_NOTICE_TEXTS = ("id", "kind", "name", "text", "incident", "outcome")
 
 
 class Notice(NamedTuple):
@@ -20,6 +20,9 @@ class Notice(NamedTuple):
     incident: str = ""
     injected: bool = False
     queued: float = 0.0
+    outcome: str = ""  # Of an incident that has ended.
+    is_minor: bool = False  # No code or setting names its breaker, so it is told last.
+    reached: tuple[str, ...] = ()  # Those of the receiver's targets that have it already.
 
     @classmethod
     def read(cls, fields: object) -> "Notice":
@@ -29,8 +32,13 @@ class Notice(NamedTuple):
         if texts["kind"] == STARTED:  # One that waited through an upgrade has the error's text.
             news, label, error = texts["text"].partition(" Last error: ")
             texts["text"] = news + label + without_text(error)
-        injected = json_fields.get(fields, "injected", bool, False)
-        return cls(**texts, injected=injected, queued=json_fields.number(fields, "queued", 0))
+        return cls(
+            **texts,
+            injected=json_fields.get(fields, "injected", bool, False),
+            queued=json_fields.number(fields, "queued", 0),
+            is_minor=json_fields.get(fields, "is_minor", bool, False),
+            reached=tuple(json_fields.texts(fields, "reached")),
+        )
 
 
 class Outbox(NamedTuple):
@@ -39,20 +47,33 @@ class Outbox(NamedTuple):
     lease: str = ""  # Random for each attempt at sending.
     free_at: float = 0.0  # When the lease runs out, or the pause after a failure.
     failures: int = 0  # In a row.
+    unresolved: tuple[Notice, ...] = ()  # Ends that a pager gets only once a call succeeds.
+    problem: str = ""  # For `doctor`: what went wrong in the last attempt.
 
-    def next_message(self) -> list[Notice]:
-        """Return the oldest notice, with those of its kind that overtake none of their breaker."""
-        chosen: list[Notice] = []
-        passed = set()
-        for notice in self.waiting:
-            if notice.kind == self.waiting[0].kind and notice.name not in passed:
-                chosen.append(notice)
-            elif notice.kind != SWITCHED:
-                passed.add(notice.name)
-        return chosen
+    def messages(self, *, one_each: bool) -> Iterator[list[Notice]]:
+        """Give the notices of each message in turn. None overtakes another of its breaker."""
+        if one_each:
+            yield from ([each] for each in sorted(self.waiting, key=lambda each: each.is_minor))
+            return
+        left = list(self.waiting)
+        while left:
+            first, chosen, later, passed = left[0], [], [], set()
+            for notice in left:
+                is_alike = (notice.kind, notice.reached) == (first.kind, first.reached)
+                if is_alike and notice.name not in passed:
+                    chosen.append(notice)
+                else:
+                    later.append(notice)
+                    passed.update([notice.name] if notice.kind != SWITCHED else [])
+            yield chosen
+            left = later
 
     def write(self) -> dict[str, Any]:
-        return {**self._asdict(), "waiting": [notice._asdict() for notice in self.waiting]}
+        return {
+            **self._asdict(),
+            "waiting": [notice._asdict() for notice in self.waiting],
+            "unresolved": [notice._asdict() for notice in self.unresolved],
+        }
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Outbox":
@@ -62,4 +83,6 @@ class Outbox(NamedTuple):
             json_fields.text(fields, "lease"),
             json_fields.number(fields, "free_at", 0),
             int(json_fields.number(fields, "failures", 0)),
+            tuple(map(Notice.read, json_fields.get(fields, "unresolved", list, []))),
+            json_fields.text(fields, "problem"),
         )

@@ -1,54 +1,84 @@
 """Send messages through Apprise. A URL is a secret, so no error, log or record shows one."""
 
 import hashlib
-import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
+from importlib.util import find_spec
 from string import whitespace
 from typing import Any, NamedTuple
 
 from cb_core.errors import ConfigError
+from cb_core.incidents import apprise_log, pagers
+from cb_core.incidents.apprise_log import Failure
 from cb_core.incidents.messages import Message
 
-# These log URLs, headers and replies.
-_LIBRARIES = ("apprise", "urllib3", "requests", "requests_oauthlib", "oauthlib")
 _SEPARATORS = whitespace + ",;|"
 _BETWEEN_URLS = re.compile(rf"[{_SEPARATORS}\s]+(?=[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
 _URL_AS_AN_OPTION = re.compile(r"=https?://", re.IGNORECASE)  # Such as an avatar's or a link's.
-_STATUS = re.compile(r"\berror[= ]+([1-5]\d\d)\b", re.IGNORECASE)
 _KEY_ROUNDS = 20_000
 
-_withheld: ContextVar[list[str] | None] = ContextVar("breakerboard_withheld", default=None)
+Unprotected = Callable[[], AbstractContextManager[None]]  # Within it, no breaker sees a request.
+
+
+class Result(NamedTuple):
+    """What became of a message. One URL may have several targets, such as channels or addresses."""
+
+    failure: Failure | None = None
+    reached: frozenset[str] = frozenset()
+    missed: frozenset[str] = frozenset()
+
+
+class _Targets:
+    """Stands in for the record that a plugin keeps, so as to retry only the targets that failed."""
+
+    def __init__(self, url: str, skip: frozenset[str]) -> None:
+        self._url, self._skip = url, skip
+        self.tried: set[str] = set()
+        self.reached: set[str] = set()
+
+    def is_delivered(self, key: object, per_message: bool = False) -> bool:
+        target = self._named(key)
+        self.tried |= target - self._skip
+        return bool(target & (self._skip | self.reached))
+
+    def mark_delivered(self, key: object, per_message: bool = False) -> None:
+        self.reached |= self._named(key)
+
+    def _named(self, key: object) -> set[str]:
+        """Give a name that the store may keep. A bare object is Apprise's key for all targets."""
+        text = f"{self._url} {key!r}".encode(errors="replace")
+        return set() if type(key) is object else {_digest(text)}
 
 
 class Receiver:
-    def __init__(self, url: str, position: int, sending: ContextVar[Any]) -> None:
-        self._url, self._sending = url, sending
+    def __init__(self, url: str, position: int, unprotected: Unprotected) -> None:
+        self._url, self._unprotected = url, unprotected
         self._position = position
         scheme = re.match(r"([a-z][a-z0-9]{0,19})://", url, re.IGNORECASE)
-        self.label = f"URL {position}" + (f" ({scheme[1].lower()})" if scheme else "")
+        self._scheme = scheme[1].lower() if scheme else ""
+        self.label = f"URL {position}" + (f" ({self._scheme})" if scheme else "")
+        self.is_pager = self._scheme in pagers.SCHEMES
         # The second one would be sent to the first one's host.
         self._has_two_urls = _URL_AS_AN_OPTION.sub("", url).count("://") > 1
 
-    def check(self) -> None:
+    def check(self, *, loads_apprise: bool = True) -> None:
+        """Raise `ConfigError` for a wrong URL. Only Apprise can judge its scheme and tokens."""
         if self._has_two_urls:
             raise ConfigError(
                 f"Invalid notify: URL number {self._position} has another URL inside it. "
                 "Put a comma between them, or give a list."
             )
-        try:
-            # Loading Apprise's plugins gives one, which a test suite may turn into an error.
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                service = self._service()
-        except ImportError:
+        if find_spec("apprise") is None:
             raise ConfigError(
                 "notify needs Apprise. Install it with: pip install 'breakerboard[notify]'"
-            ) from None
-        if service is None:
+            )
+        # Loading Apprise's plugins gives one, which a test suite may turn into an error.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            is_usable = self._service() is not None if loads_apprise else bool(self._scheme)
+        if not is_usable:
             raise ConfigError(
                 f"Invalid notify: Apprise cannot use URL number {self._position}, which is "
                 "not shown because it is a secret. Check its scheme and its tokens. A plain "
@@ -57,43 +87,41 @@ class Receiver:
 
     @cached_property
     def key(self) -> str:
-        """Equal wherever the URL is. It is short and slow to make, so it gives no password away."""
-        url = self._url.encode(errors="replace")
-        return hashlib.pbkdf2_hmac("sha256", url, b"breakerboard", _KEY_ROUNDS, 4).hex()
+        """Equal wherever the URL is."""
+        return _digest(self._url.encode(errors="replace"))
 
-    def send(self, message: Message) -> str | None:
-        """Return what went wrong, if anything did. It blocks, within Apprise's timeouts."""
-        token = self._sending.set(True)  # So that OUTGOING lets it pass.
+    def send(self, message: Message, skip: frozenset[str] = frozenset()) -> Result:
+        """Send to the targets that are not in `skip`. It blocks, within Apprise's timeouts."""
+        targets = _Targets(self._url, skip)
         try:
-            service = self._service()
-            if service is None:
-                return "Apprise cannot use the URL"
-            # Not `Apprise.notify`, whose threads would not see these context variables.
-            with _logs_withheld() as logged:
-                if service.notify(
-                    body=message.body,
-                    title=message.title,
-                    notify_type=message.level,
-                    body_format="text",
-                ):
-                    return None
+            with self._unprotected():
+                failure = self._send(message, targets)
         except ImportError:
-            return "Apprise is not installed"
+            failure = Failure("Apprise is not installed")
         except Exception as error:
-            return f"Apprise raised {type(error).__name__}"
-        finally:
-            self._sending.reset(token)
-        if status := _STATUS.search("\n".join(logged)):
-            return f"it answered with status {status[1]}"
-        is_unreachable = any("connection error" in line.lower() for line in logged)
-        return "it cannot be reached, or is too slow" if is_unreachable else "it took no message"
+            failure = Failure(f"Apprise raised {type(error).__name__}")
+        reached = frozenset(targets.reached)
+        return Result(failure, reached, frozenset(targets.tried) - reached)
+
+    def _send(self, message: Message, targets: _Targets) -> Failure | None:
+        service = self._service()
+        if service is None:
+            return Failure("Apprise cannot use the URL", is_final=True)
+        service.is_delivered, service.mark_delivered = targets.is_delivered, targets.mark_delivered
+        # Not `Apprise.notify`, whose threads would not see this context's variables.
+        with apprise_log.withheld() as logged:
+            if self.is_pager:
+                is_sent = pagers.page(service, self._scheme, message)
+            else:
+                is_sent = message.send_through(service)
+        return None if is_sent else apprise_log.failure(logged)
 
     def _service(self) -> Any:
         from apprise import Apprise
 
         if self._has_two_urls:
             return None
-        with _logs_withheld(), suppress(Exception):
+        with apprise_log.withheld(), suppress(Exception):
             return Apprise.instantiate(self._url)
         return None
 
@@ -103,7 +131,7 @@ class Receivers(NamedTuple):
     dashboard_url: str
 
 
-def read_receivers(given: object, dashboard_url: str, sending: ContextVar[Any]) -> Receivers | None:
+def read_receivers(given: object, dashboard_url: str, unprotected: Unprotected) -> Receivers | None:
     """Take a list of URLs, or one text with commas, semicolons or spaces between them."""
     listed = [given] if isinstance(given, str) else given
     if not isinstance(listed, list | tuple) or not all(isinstance(x, str | None) for x in listed):
@@ -115,26 +143,10 @@ def read_receivers(given: object, dashboard_url: str, sending: ContextVar[Any]) 
         for url in _BETWEEN_URLS.split((text or "").strip().strip(_SEPARATORS))
     ]
     unique = dict.fromkeys(filter(None, urls))
-    receivers = [Receiver(url, urls.index(url) + 1, sending) for url in unique]
+    receivers = [Receiver(url, urls.index(url) + 1, unprotected) for url in unique]
     return Receivers(receivers, dashboard_url) if receivers else None
 
 
-@contextmanager
-def _logs_withheld() -> Iterator[list[str]]:
-    """Keep what the libraries log in this context from every handler, and give their warnings."""
-    for name, logger in list(logging.Logger.manager.loggerDict.items()):
-        if name.partition(".")[0] in _LIBRARIES and isinstance(logger, logging.Logger):
-            logger.addFilter(_withhold)
-    logged: list[str] = []
-    token = _withheld.set(logged)
-    try:
-        yield logged
-    finally:
-        _withheld.reset(token)
-
-
-def _withhold(record: logging.LogRecord) -> bool:
-    logged = _withheld.get()
-    if logged is not None and record.levelno >= logging.WARNING:
-        logged.append(record.getMessage())
-    return logged is None
+def _digest(secret: bytes) -> str:
+    """It is short and slow to make, so it gives no password away."""
+    return hashlib.pbkdf2_hmac("sha256", secret, b"breakerboard", _KEY_ROUNDS, 4).hex()

@@ -10,9 +10,9 @@ from cb_core.stores import json_fields
 from cb_core.util.text import clean_name
 
 # How an incident ended.
-RECOVERED = "recovered"  # The circuit closed, or adaptive control stopped refusing.
-OVERRIDDEN = "overridden"  # An operator forced it closed, or put it in shadow mode.
-NO_CALLS = "no_calls"  # Calls stopped while the circuit was open.
+RECOVERED = "recovered"  # Calls are no longer refused, and one has succeeded.
+OVERRIDDEN = "overridden"  # An operator let calls through, and none is known to have succeeded.
+NO_CALLS = "no_calls"  # No call has succeeded, since none came or none returned.
 
 
 class IncidentRecord(NamedTuple):
@@ -28,6 +28,11 @@ class IncidentRecord(NamedTuple):
     probe_due: float = 0.0  # While a circuit is open: when its cool-down ends.
     is_fleet: bool = False  # That circuit is the fleet's, and not one worker's.
     outcome: str = RECOVERED  # If it ends with nothing more happening.
+    is_forced: bool = False  # An operator's forced opening is in force.
+    is_silent: bool = False  # The policy's `alert` was off when it started.
+    is_minor: bool = False  # The breaker's name was made at run time, from a host or a key.
+    # Failed, refused and fallbacks: those of its first minute that were the previous incident's.
+    counted_before: tuple[int, ...] = ()
 
     # Once it has ended.
     ended: float = 0.0
@@ -36,6 +41,7 @@ class IncidentRecord(NamedTuple):
     failed: int = 0
     refused: int = 0
     fallbacks: int = 0
+    last_minute: tuple[int, ...] = ()  # The same three, in the minute in which it ended.
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "IncidentRecord":
@@ -45,6 +51,10 @@ class IncidentRecord(NamedTuple):
                 found[key] = json_fields.text(fields, key)
             elif kind is bool:
                 found[key] = json_fields.get(fields, key, bool, False)
+            elif kind == tuple[int, ...]:
+                found[key] = tuple(json_fields.get(fields, key, list, []))
+                if [type(each) for each in found[key]] not in ([], [int] * 3):
+                    raise ValueError(f"its {key} is of the wrong type")
             else:
                 found[key] = kind(json_fields.number(fields, key, 0))
         if not (found["id"].isascii() and found["id"].isalnum() and found["started"]):

@@ -11,6 +11,7 @@ QUIET_SECONDS = 30.0  # Without a refusal for this long, an incident ends.
 UNPROBED_SECONDS = 300.0
 _STEP_SECONDS = 5.0  # A time that has moved by less than this is not worth a write.
 _JUST_NOW_SECONDS = 60.0
+_TICK = 0.01  # Times that have been through the store are not exact.
 
 
 class Opening(NamedTuple):
@@ -33,6 +34,7 @@ class Evidence(NamedTuple):
     limit_reason: str = ""
     last_error: str = ""
     switched: float = -inf  # When an operator last changed its settings.
+    succeeded: float = -inf  # When a call is last known to have succeeded.
     is_overridden: bool = False  # An operator lets every call through.
     forced_until: float = -inf  # The end of an operator's forced opening.
 
@@ -73,26 +75,53 @@ def advanced(incident: IncidentRecord, evidence: Evidence, now: float) -> Incide
                 outcome=NO_CALLS,
             )
     if evidence.limited > incident.last_refusing + _STEP_SECONDS:
-        outcome = incident.outcome if incident.probe_due else RECOVERED
-        incident = incident._replace(last_refusing=evidence.limited, outcome=outcome)
-    return incident
+        incident = incident._replace(last_refusing=evidence.limited, outcome=NO_CALLS)
+    incident = _after_forcing(incident, evidence, now)
+    return incident if incident.probe_due else _with_outcome(incident, evidence)
 
 
 def _after_closing(incident: IncidentRecord, evidence: Evidence, now: float) -> IncidentRecord:
-    outcome = RECOVERED
     if incident.is_fleet and evidence.fleet_closed is not None:
         closed = evidence.fleet_closed
     elif not incident.is_fleet and evidence.own_closed > incident.last_refusing - 0.001:
         closed = evidence.own_closed  # A worker whose own is still open will say so again.
     elif evidence.is_overridden:
-        closed, outcome = evidence.switched, OVERRIDDEN
+        closed = evidence.switched
     else:
         return incident
+    if evidence.succeeded > max(closed - _TICK, incident.started):
+        outcome = RECOVERED
+    else:  # An operator's switch or reset, or the store forgot a circuit that nobody called.
+        outcome = OVERRIDDEN if evidence.switched > incident.started - _TICK else NO_CALLS
     closed = min(max(closed, incident.last_refusing), now)
     return incident._replace(probe_due=0.0, last_refusing=closed, outcome=outcome)
 
 
+def _after_forcing(incident: IncidentRecord, evidence: Evidence, now: float) -> IncidentRecord:
+    """A forced opening is part of the incident. A release that ends none changes nothing."""
+    is_forced = now < evidence.forced_until
+    if incident.is_forced and not is_forced:
+        lifted = min(max(evidence.forced_until, evidence.switched), now)
+        incident = incident._replace(
+            last_refusing=max(incident.last_refusing, lifted),
+            outcome=incident.outcome if incident.probe_due else OVERRIDDEN,
+        )
+    return incident._replace(is_forced=is_forced)
+
+
+def _with_outcome(incident: IncidentRecord, evidence: Evidence) -> IncidentRecord:
+    """Once nothing is refused, only a success makes a recovery: stuck workers refuse nothing."""
+    # Adaptive control may have gone on refusing for one step after the time that is written.
+    margin = _STEP_SECONDS if incident.outcome == NO_CALLS else -_TICK
+    if evidence.succeeded > incident.last_refusing + margin:
+        return incident._replace(outcome=RECOVERED)
+    if evidence.is_overridden and incident.outcome == NO_CALLS:
+        return incident._replace(outcome=OVERRIDDEN)
+    return incident
+
+
 def ending(incident: IncidentRecord, evidence: Evidence) -> tuple[float, float]:
     """Return when it ends if nothing more happens, and when that will be known."""
-    last = max(incident.last_refusing, incident.probe_due, evidence.forced_until)
-    return last, last + (UNPROBED_SECONDS if incident.probe_due else QUIET_SECONDS)
+    forced_until = evidence.forced_until if incident.is_forced else -inf
+    last = max(incident.last_refusing, incident.probe_due, forced_until)
+    return last, last + (UNPROBED_SECONDS if incident.outcome == NO_CALLS else QUIET_SECONDS)

@@ -13,7 +13,7 @@ from cb_core.fleet.records import Mode
 from cb_core.history.layout import DAY
 from cb_core.incidents import archive, rules
 from cb_core.incidents.context import IncidentContext, OwnCircuit
-from cb_core.incidents.record import IncidentRecord, latest_incidents
+from cb_core.incidents.record import NO_CALLS, IncidentRecord, latest_incidents
 from cb_core.incidents.rules import Evidence, Opening
 from cb_core.stores.base import StoreBusyError
 from cb_core.stores.busy import describe_store_error
@@ -82,13 +82,12 @@ class Tracker:
             is_in_fleet = context.store.shared and (breaker is None or breaker.policy.shared)
         mode, circuit = settings.mode_at(context.now()), fleet.circuit
         is_tuned_to_shadow = mode is Mode.AUTO and bool(settings.tuning.get("shadow"))
-        # A release is a switch to automatic mode, and its time is when a forced opening ended.
-        ends = {Mode.FORCED_OPEN: settings.until, Mode.AUTO: settings.since}
         evidence = Evidence(
             last_error=fleet.last_error if not fleet.is_closed else "",
             switched=settings.timestamp,
             is_overridden=mode in (Mode.FORCED_CLOSED, Mode.SHADOW) or is_tuned_to_shadow,
-            forced_until=ends.get(settings.mode, -inf) + offset,
+            succeeded=context.last_success(name),
+            forced_until=settings.until + offset if settings.mode is Mode.FORCED_OPEN else -inf,
         )
         if fleet.is_closed:
             closed = circuit.since + offset if circuit.since > -inf else settings.timestamp
@@ -117,6 +116,7 @@ class Tracker:
         if not (found and breaker):
             return None
         started, cause = found
+        follows = previous is not None and archive.share_a_step(previous, started)
         settings = (self._view.settings.get(key) for key in (name, breaker.parent))
         return IncidentRecord(
             new_id()[:12],
@@ -127,6 +127,10 @@ class Tracker:
             breaker.parent,
             injected=any(each and each.injection_at(self._context.now()) for each in settings),
             last_refusing=started,
+            outcome=NO_CALLS,
+            is_silent=not breaker.policy.alert,
+            is_minor=breaker.made_at_run_time,
+            counted_before=previous.last_minute if previous and follows else (),
         )
 
     def _write(self, changed: list[IncidentRecord], now: float) -> bool:
@@ -154,10 +158,9 @@ class Tracker:
             recorder.fold()
             series, counted = archive.from_history(store, ended, now), {}
             for incident in ended:
-                counts = series[incident.id].during(incident, now)
-                counted[incident.id] = incident._replace(
-                    failed=counts.failures, refused=counts.refused, fallbacks=counts.fallbacks
-                )
+                calls = series[incident.id].during(incident, now)
+                last_minute = series[incident.id].last_minute(incident)
+                counted[incident.id] = incident._replace(**calls._asdict(), last_minute=last_minute)
             store.write_pages([archive.Archived(counted[id], series[id]).page() for id in counted])
         except StoreBusyError:
             raise

@@ -2,7 +2,9 @@
 
 import re
 import socket
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -210,13 +212,25 @@ def _read_receivers(notify: object, dashboard_url: object) -> "Receivers | None"
     urls = notify.urls if isinstance(notify, UncheckedUrls) else notify
     if not urls:
         return None
-    from cb_core.clients.request import sending
     from cb_core.incidents.receivers import read_receivers
 
-    receivers = read_receivers(urls, address and address.rstrip("/") + "/", sending)
+    receivers = read_receivers(urls, address and address.rstrip("/") + "/", _unprotected)
     for receiver in receivers.all if receivers and urls is notify else ():
-        receiver.check()
+        # Apprise imports requests, whose HTTPS breaks if gevent patches the process afterwards.
+        receiver.check(loads_apprise="requests" in sys.modules)
     return receivers
+
+
+@contextmanager
+def _unprotected() -> Iterator[None]:
+    """Let this context's requests pass OUTGOING, so that no breaker refuses a notification."""
+    from cb_core.clients.request import sending  # It imports ssl, which setting up must not.
+
+    token = sending.set(True)
+    try:
+        yield
+    finally:
+        sending.reset(token)
 
 
 def all_registries() -> list[Registry]:

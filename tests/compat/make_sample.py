@@ -270,6 +270,7 @@ def incidents(breakers, fleet):
         call(breaker, bad=2, text=PERSONAL if name == "crm" else "no route")
         eventually(lambda name=name: control.incidents(name))
     control.reset("geo", actor="bob", reason="mended")
+    breakers.get("geo").call(int)
     eventually(lambda: control.incidents("geo")[0].ended, seconds=90)
 
 

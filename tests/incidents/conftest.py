@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from cb_core import IncidentEnded, IncidentStarted
-from cb_core.incidents.receivers import Receivers
+from cb_core.incidents.apprise_log import Failure
+from cb_core.incidents.receivers import Receivers, Result
 from tests.fleet.scheduler import Thread
 from tests.fleet.world import simulate
 from tests.support.http import serve
@@ -44,17 +45,19 @@ def webhook():
 class Inbox:
     """A receiver in the simulation."""
 
+    is_pager = False
+
     def __init__(self, world, key="1"):
         self.world, self.key, self.label = world, key, f"URL {key}"
         self.messages, self.senders = [], []
         self.seconds, self.problem = 0.2, None
 
-    def send(self, message):
+    def send(self, message, skip):
         self.senders.append(self.world.current_thread().owner)
         self.world.sleep(self.seconds)
         if not self.problem:
             self.messages.append(message)
-        return self.problem
+        return Result(self.problem and Failure(self.problem))
 
     @property
     def titles(self):

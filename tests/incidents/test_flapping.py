@@ -33,11 +33,11 @@ def test_neither_is_lost_when_its_sender_is_killed(world):
     world.start_many(8, hosts=2)
     send, killed = world.inbox.send, []
 
-    def die_at_each_first_try(message):
+    def die_at_each_first_try(message, skip):
         if message.title not in killed:
             killed.append(message.title)
             world.current_thread().owner.kill()
-        return send(message)
+        return send(message, skip)
 
     world.inbox.send = die_at_each_first_try
     flap(world)
@@ -74,7 +74,9 @@ def test_idle_workers_retry_for_six_hours(world, caplog):
     world.start().control.force_open("a")
     world.run(6.2 * 3600)
     assert 70 < len(world.inbox.senders) < 90
-    assert [r.getMessage()[:14] for r in caplog.records] == ["Cannot send a ", "Gave up on a n"]
+    delayed, dropped = caplog.messages
+    assert "will be retried" in delayed
+    assert "1 dropped after 6 hours" in dropped
     assert not world.threads
 
 

@@ -65,7 +65,7 @@ def test_forcing_it_closed_ends_it_without_claiming_a_recovery(world, workers):
 
 
 @pytest.mark.parametrize("shadow", [False, True])
-def test_adaptive_control_starts_one_that_ends_when_calls_stop(make_world, monkeypatch, shadow):
+def test_adaptive_control_starts_one_and_silence_is_no_recovery(make_world, monkeypatch, shadow):
     world, report = make_world(shadow=shadow), BreakerState.report
     workers = world.start_many(2)
 
@@ -80,7 +80,10 @@ def test_adaptive_control_starts_one_that_ends_when_calls_stop(make_world, monke
     for _ in range(8):
         workers[0].control.statuses()  # A dashboard that is left open makes no call.
         world.run(5)
-    assert kinds(world.incidents) == ([] if shadow else ["Started", "Ended"])
+    assert kinds(world.incidents) == ([] if shadow else ["Started"])  # Workers may be stuck.
+    world.run(300)
+    assert [each.outcome for each in world.incidents[1:]] == ([] if shadow else ["no_calls"])
+    assert [each.level for each in world.inbox.messages[1:]] == ([] if shadow else ["warning"])
 
 
 def test_a_rehearsal_is_marked(world, workers):

@@ -11,7 +11,7 @@ from tests.incidents.conftest import kinds
 
 
 def outage(breakers, clock, name="payments"):
-    """5 calls fail and 7 are refused, a fallback answers 3 of those, and an operator resets it."""
+    """5 calls fail and 7 are refused, a fallback answers 3, and after a reset one works."""
 
     def charge():
         raise ConnectionError("no route")
@@ -24,6 +24,7 @@ def outage(breakers, clock, name="payments"):
     breakers.control.statuses()
     clock.advance(3)
     breakers.control.reset(name, actor="ops", reason="the route is back")
+    breakers.get(name).call(int)
     breakers.control.statuses()
 
 
@@ -75,7 +76,7 @@ def test_its_text_and_counts_outlive_the_historys_minutes(breakers, clock):
     assert kept.as_text().splitlines() == [
         f"Incident {first.id}: payments",
         f"Started: {start}",
-        f"Ended: {end}. Calls are no longer refused.",
+        f"Ended: {end}. Calls succeed again.",
         "Duration: 3 s",
         "Cause: 5 failures in a row",
         "Last error: ConnectionError",

@@ -62,7 +62,7 @@ def test_no_log_store_or_pickle_has_the_url(make_registry, webhook, caplog, tmp_
     breakers = make_registry(f"sqlite:///{tmp_path}/b.db", notify=[webhook.notify])
     breakers.control.force_open("payments")
     breakers.close()
-    assert "notification to URL 1 (json): it answered with status 503" in caplog.text
+    assert "URL 1 (json): they are delayed and will be retried, since it answered" in caplog.text
     assert {record.name for record in caplog.records} <= {"breakerboard"}
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("b.db*"))
     assert b"forced open payments" in stored

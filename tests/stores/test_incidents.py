@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from cb_core import Registry
-from cb_core.incidents.receivers import Receiver
+from cb_core.incidents.receivers import Receiver, Result
 from cb_core.util.clock import SystemClock
 from tests.support.calls import eventually
 
@@ -17,8 +17,8 @@ def clock():
 
 def test_it_starts_ends_and_is_told(connect, monkeypatch):
     titles = []
-    monkeypatch.setattr(Receiver, "check", lambda _: None)
-    monkeypatch.setattr(Receiver, "send", lambda _, message: titles.append(message.title))
+    monkeypatch.setattr(Receiver, "check", lambda _, **__: None)
+    monkeypatch.setattr(Receiver, "send", lambda _, m, skip: titles.append(m.title) or Result())
     options = {"notify": ["json://127.0.0.1/unused"], "sync_interval": 0.05, "max_store_wait": 30}
     with closing(Registry(connect(), **options)) as breakers:
         breaker = breakers.get("páy €", failure_threshold=3, reset_timeout="1h")
@@ -26,6 +26,7 @@ def test_it_starts_ends_and_is_told(connect, monkeypatch):
             breaker.acquire().failure()
         eventually(breakers.control.incidents)
         breakers.control.reset("páy €")
+        breaker.call(int)
         monkeypatch.setattr("cb_core.incidents.rules.QUIET_SECONDS", -1)
         eventually(lambda: breakers.control.incidents()[0].ended)
         (incident,) = breakers.control.incidents()
