@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import cached_property
+from functools import lru_cache
 from importlib.util import find_spec
 from string import whitespace
 from typing import Any, NamedTuple
@@ -85,7 +85,7 @@ class Receiver:
                 "webhook is jsons://host/path, or json://host/path without TLS."
             )
 
-    @cached_property
+    @property
     def key(self) -> str:
         """Equal wherever the URL is."""
         return _digest(self._url.encode(errors="replace"))
@@ -147,6 +147,7 @@ def read_receivers(given: object, dashboard_url: str, unprotected: Unprotected) 
     return Receivers(receivers, dashboard_url) if receivers else None
 
 
+@lru_cache(maxsize=256)
 def _digest(secret: bytes) -> str:
     """It is short and slow to make, so it gives no password away."""
     return hashlib.pbkdf2_hmac("sha256", secret, b"breakerboard", _KEY_ROUNDS, 4).hex()

@@ -143,6 +143,6 @@ def stand_ins():
         patch.setattr(slack_plugin, "webhook_url", f"{slack.url}/services")
         patch.setattr(slack_plugin, "api_url", slack.url + "/api/{}")
         patch.setattr(slack_plugin, "request_rate_per_sec", 0)
-        patch.setattr(socket, "getfqdn", lambda: "localhost")  # For smtplib's greeting.
+        patch.setattr(socket, "getfqdn", lambda *_: "localhost")  # For smtplib's greeting.
         yield SimpleNamespace(pagerduty=pagerduty, opsgenie=opsgenie, slack=slack, smtp=smtp)
         assert strays == []

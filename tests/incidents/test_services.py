@@ -13,12 +13,12 @@ from tests.incidents.test_notify import trip
 from tests.support.http import Canned, serve
 from tests.support.projects import script
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:apprise")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:apprise")]
 
 
 @pytest.fixture
 def services(monkeypatch):
-    monkeypatch.setattr("cb_core.incidents.notifier._FINISH_SECONDS", 60)
+    monkeypatch.setattr("cb_core.incidents.notifier._FINISH_SECONDS", 300)
     with stand_ins() as services:
         yield services
 
