@@ -66,6 +66,8 @@ class Protection:
         extend to the code that did ask. The breaker of a pattern for one host is never capped.
         """
         given = dict(options)
+        if group is not None and (name is None or callable(name)):
+            given.setdefault("alert", False)  # One customer's dead host should wake nobody.
         self.breakers = breakers
         self._is_one_host = is_one_host
         self.default_timeout = values.read(
