@@ -3,7 +3,6 @@ import secrets
 import time
 from decimal import Decimal
 
-import requests
 from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
@@ -20,7 +19,7 @@ def front(request: HttpRequest) -> HttpResponse:
     picks = suppliers.recommendations()
     try:
         delivery = suppliers.delivery_price()
-    except (OSError, RejectedError):  # This worker has never had a price.
+    except Exception:  # This worker has never had a price.
         delivery = None
     context = {
         "picks": picks,
@@ -43,7 +42,9 @@ def checkout(request: HttpRequest) -> HttpResponse:
     # A GET, so that the demo's traffic and a reload can "pay". Nothing is bought.
     try:
         suppliers.charge()
-    except requests.RequestException:
+    except RejectedError:
+        raise  # Nothing was sent. The middleware answers 503.
+    except Exception:  # The provider's error, or one that a rehearsal injected.
         return render(request, "shop/checkout.html", {"paid": False}, status=402)
     return render(request, "shop/checkout.html", {"paid": True, "worker": os.getpid()})
 
