@@ -1,4 +1,4 @@
-"""OpenTelemetry: an event on the current span for what a breaker does, and the fleet's metrics."""
+"""OpenTelemetry: span events for what a breaker does, and this process's metrics."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -7,7 +7,7 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
 
-from cb_core.control.metrics import HISTOGRAM_SUFFIXES, METRICS, Sample, samples
+from cb_core.control.metrics import HISTOGRAM_SUFFIXES, METRICS, Sample, own_samples
 from cb_core.control.operator import OperatorControl
 from cb_core.errors import CallTimeoutError
 from cb_core.events import CallFailed, CallRejected, CallRetried, Event, FallbackUsed
@@ -61,7 +61,7 @@ def _describe(event: Event) -> tuple[str, dict[str, Any]] | None:
 
 
 class _Instruments:
-    """One instrument for each metric. They share one read of the store in each collection."""
+    """One instrument for each metric. They share one reading in each collection."""
 
     def __init__(self, provider: MeterProvider) -> None:
         self.breakers: BaseRegistry | None = None
@@ -69,21 +69,27 @@ class _Instruments:
         self._observed: set[str] | None = None  # The instruments that have had those.
         self._locked = per_process_lock()
         meter = provider.get_meter("breakerboard")
-        for metric, (kind, text) in METRICS.items():
-            # A histogram can only be recorded call by call, so its parts are counters here.
+        for metric, (kind, unit, text) in METRICS.items():
+            # A histogram can only be recorded call by call, which would slow every call down.
+            # So its parts are counters here.
             for suffix in HISTOGRAM_SUFFIXES if kind == "histogram" else [""]:
                 name = metric + suffix
                 is_gauge = kind == "gauge"
                 make = (
                     meter.create_observable_gauge if is_gauge else meter.create_observable_counter
                 )
-                make(f"breakerboard.{name}", [partial(self._observe, name)], description=text)
+                make(
+                    f"breakerboard.{name}",
+                    [partial(self._observe, name)],
+                    unit="{call}" if suffix in ("_bucket", "_count") else unit,
+                    description=text,
+                )
 
     def _observe(self, name: str, options: CallbackOptions) -> Sequence[Observation]:
         with self._locked():
             if self._observed is None or name in self._observed:  # A new collection has begun.
                 self._samples, self._observed = {}, set()
-                found = samples(OperatorControl(self.breakers.control)) if self.breakers else ()
+                found = own_samples(OperatorControl(self.breakers.control)) if self.breakers else ()
                 self._samples = grouped(found, lambda sample: sample.metric + sample.suffix)
             self._observed.add(name)
             return [Observation(each.value, each.labels) for each in self._samples.get(name, ())]

@@ -1,5 +1,5 @@
-# Example alerts. Every worker serves the same fleet-wide figures, so these take the max over
-# instances. A sum would count each call once for each scraped instance.
+# Example alerts. They suit the metrics view, scraped as one target, and BreakerCollector in every
+# process alike.
 groups:
   - name: breakerboard
     rules:
@@ -17,8 +17,8 @@ groups:
       # At this pace, an hour spends 2% of 30 days' error budget.
       - alert: BreakerBudgetBurning
         expr: >
-          sum by (breaker) (max by (breaker, outcome) (rate(breakerboard_calls_total{outcome!="success"}[1h])))
-            / sum by (breaker) (max by (breaker, outcome) (rate(breakerboard_calls_total[1h])))
+          sum by (breaker) (rate(breakerboard_calls_total{outcome!="success"}[1h]))
+            / sum by (breaker) (rate(breakerboard_calls_total[1h]))
             > 14.4 * (1 - max by (breaker) (breakerboard_objective_ratio))
         for: 5m
         labels: {severity: page}

@@ -249,7 +249,7 @@ class Call:
             pass  # An outer call's deadline has just passed.
 
     def _retrying(self, attempt: Attempt, outcome: object, pause: float) -> Attempt:
-        is_injected = bool(self.attempt and self.attempt.fault)
+        is_injected = bool(self.attempt and self.attempt.is_injected)
         hidden = int(bool(self.attempt and self.attempt.failed) and not is_injected)
         self.attempt, state = attempt, attempt.state
         self.retries += 1

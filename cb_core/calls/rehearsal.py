@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator
 from math import inf
 
-from cb_core.circuit.descriptions import MARK
 from cb_core.fleet.injection import Fault
-from cb_core.runtime.attempt import Attempt
+from cb_core.runtime.attempt import Attempt, entered
 from cb_core.util import clock
 
 MakeError = Callable[[Fault], Exception | None]
@@ -20,13 +19,13 @@ class InjectedStatusError(Exception):
         self.status_code = status_code
 
     def __str__(self) -> str:
-        return f"HTTP {self.status_code} {MARK}"
+        return f"HTTP {self.status_code}, injected by a rehearsal"
 
 
 def plain_error(fault: Fault) -> Exception | None:
     if isinstance(fault.error, int):
         return InjectedStatusError(fault.error)
-    return fault.error_type(f"a rehearsal {MARK}") if fault.error_type else None
+    return fault.error_type("injected by a rehearsal") if fault.error_type else None
 
 
 def strike(attempt: Attempt, limit: float | None = None, make: MakeError = plain_error) -> None:
@@ -68,9 +67,13 @@ def _pauses(attempt: Attempt, fault: Fault, limit: float | None) -> Iterator[flo
 def _after_latency(attempt: Attempt, fault: Fault, limit: float | None, make: MakeError) -> None:
     if not attempt.fault:
         return
+    for waiting in {attempt, *entered()}:
+        waiting.injected_seconds += min(fault.latency or 0, limit or inf)
     if limit and (fault.latency or 0) >= limit:
+        attempt.is_injected = True
         raise attempt.timed_out(limit)
     attempt.delay = fault.latency or 0.0
+    attempt.is_injected = fault.error is not None
     if error := make(fault):
         # It stands for the dependency's failure, whichever types `failures` names.
         attempt.raised(error) if fault.is_excused(attempt.policy) else attempt.failure(error)

@@ -19,7 +19,6 @@ from http import HTTPStatus
 from cb_core.circuit import libraries
 from cb_core.util.text import one_line, scrub
 
-MARK = "(injected)"  # Ends the description of a failure that a rehearsal caused.
 MARKED_AS_FAILURE = "marked as a failure"  # By `permit.failure()`.
 
 # What may stand before the colon. Before 0.2, the note given to `permit.failure` stood alone.
@@ -37,8 +36,8 @@ def describe(error: BaseException, *, with_text: bool = False) -> str:
     text = ""
     with suppress(Exception):  # A broken __str__ must not replace the caller's exception.
         text = str(error)
-    shown = scrub(text.removesuffix(MARK)) if with_text else ""
-    return summary + (f": {shown}" if shown else "") + (f" {MARK}" if text.endswith(MARK) else "")
+    shown = scrub(text) if with_text else ""
+    return summary + (f": {shown}" if shown else "")
 
 
 def describe_note(note: str, *, with_text: bool) -> str:
@@ -48,10 +47,10 @@ def describe_note(note: str, *, with_text: bool) -> str:
 
 
 def without_text(description: str) -> str:
-    summary = description.removesuffix(f" {MARK}").partition(": ")[0]
+    summary = description.partition(": ")[0]
     if summary and not _SUMMARY.fullmatch(summary):
         summary = MARKED_AS_FAILURE
-    return f"{summary} {MARK}" if description.endswith(MARK) else summary
+    return summary
 
 
 def _details(error: BaseException) -> Iterator[str]:

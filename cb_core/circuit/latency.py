@@ -23,7 +23,10 @@ def histogram(durations: Sequence[float]) -> Histogram:
     for least, stride in _STRIDES:
         if len(durations) >= least:
             sample = Counter(map(_bucket, durations[stride // 2 :: stride]))
-            return {bucket: count * stride for bucket, count in sample.items()}
+            scaled = {bucket: count * stride for bucket, count in sample.items()}
+            # The fullest bucket takes the rounding, so that every call is counted once.
+            scaled[max(sample, key=sample.__getitem__)] += len(durations) - sum(scaled.values())
+            return scaled
     return Counter(map(_bucket, durations))
 
 

@@ -1,4 +1,4 @@
-"""The fleet's figures, for Prometheus and OpenTelemetry. Any worker reads them from the store."""
+"""The metrics: one process's own, which add up over processes, and the whole fleet's."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,18 +13,19 @@ from cb_core.history.layout import Totals, read_page
 from cb_core.history.recorder import pooled
 from cb_core.parking.notes import STATES
 from cb_core.parking.parked import Backlog
+from cb_core.runtime.own_totals import MOST_HOSTS
 from cb_core.runtime.status import Status
 from cb_core.runtime.worker import Worker
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page
 from cb_core.util.grouping import grouped
 
-MOST_HOSTS = 100  # Names made at run time that get a label of their own.
 _BUCKETS = range(latency.PER_DECADE, 6 * latency.PER_DECADE + 1, latency.PER_DECADE // 2)
 
 
 class Metric(NamedTuple):
     kind: Literal["gauge", "counter", "histogram"]
+    unit: str  # As OpenTelemetry writes it.
     help: str
 
 
@@ -37,26 +38,51 @@ class Sample(NamedTuple):
 
 HISTOGRAM_SUFFIXES = ("_bucket", "_count", "_sum")
 METRICS = {
-    "store_up": Metric("gauge", "1 if the store answered."),
-    "state": Metric("gauge", "Breakers in each state: 0 or 1, or more for a group."),
-    "mode": Metric("gauge", "Breakers in each mode."),
-    "slots_in_use": Metric("gauge", "Bulkhead slots in use, in all workers."),
-    "objective_ratio": Metric("gauge", "The availability aimed for."),
-    "admitted_ratio": Metric("gauge", "The share of calls that adaptive control lets through."),
-    "calls": Metric("counter", "Attempts, by how they ended."),
-    "timeouts": Metric("counter", "Attempts that passed their deadline."),
-    "retries": Metric("counter", "Attempts after a call's first."),
-    "fallbacks": Metric("counter", "Calls that a fallback answered."),
-    "shadow_rejections": Metric("counter", "Calls that shadow mode would have refused."),
-    "adaptive_rejections": Metric("counter", "Of the calls shed, those by adaptive control."),
-    "call_duration_seconds": Metric("histogram", "How long attempts took."),
-    "parked_calls": Metric("gauge", "Calls that are stored."),
-    "parked_age_seconds": Metric("gauge", "Of the oldest that is not dead."),
-    "shedding_rules": Metric("gauge", "Rules that are shedding load."),
+    "store_up": Metric("gauge", "{store}", "1 if the store answered."),
+    "state": Metric("gauge", "{breaker}", "Breakers in each state: 0 or 1, or more for a group."),
+    "mode": Metric("gauge", "{breaker}", "Breakers in each mode."),
+    "slots_in_use": Metric("gauge", "{slot}", "Bulkhead slots in use."),
+    "objective_ratio": Metric("gauge", "1", "The availability aimed for."),
+    "admitted_ratio": Metric("gauge", "1", "The share of calls that adaptive control admits."),
+    "calls": Metric("counter", "{call}", "Attempts, by how they ended."),
+    "timeouts": Metric("counter", "{call}", "Attempts that passed their deadline."),
+    "retries": Metric("counter", "{call}", "Attempts after a call's first."),
+    "fallbacks": Metric("counter", "{call}", "Calls that a fallback answered."),
+    "shadow_rejections": Metric("counter", "{call}", "Calls that shadow mode would have refused."),
+    "adaptive_rejections": Metric("counter", "{call}", "Calls that adaptive control shed."),
+    "call_duration_seconds": Metric("histogram", "s", "How long attempts took."),
+    "parked_calls": Metric("gauge", "{call}", "Calls that are stored."),
+    "parked_age_seconds": Metric("gauge", "s", "Of the oldest that is not dead."),
+    "shedding_rules": Metric("gauge", "{rule}", "Rules that are shedding load."),
 }
 
 
-def samples(control: OperatorControl) -> Iterator[Sample]:
+def own_samples(control: OperatorControl) -> Iterator[Sample]:
+    """Give this process's counts since it began, and what its next calls would meet."""
+    worker = control.worker
+    worker.sync.wait()
+    is_up = worker.sync.is_fresh or not worker.store.shared
+    yield Sample("store_up", {}, int(is_up))
+    with worker.locked():
+        states = list(worker.states.values())
+    by_label: defaultdict[str, list[Status]] = defaultdict(list)
+    own = worker.context.totals.get()
+    for state in states:
+        with worker.locked():  # For one breaker at a time, so that no call waits for long.
+            report = worker.publisher.report(state)
+            status = worker.statuses.of(state.name, [report], stale=not is_up, own=True)
+            by_label[own.label(state.meter.subject)].append(status)
+    with worker.locked():
+        totals = {
+            label: Totals(each.counts, {**each.latency}) for label, each in own.by_label.items()
+        }
+    yield from _breakers(by_label, totals)
+    if is_up:
+        yield from _stored(control)
+
+
+def fleet_samples(control: OperatorControl) -> Iterator[Sample]:
+    """Give the counts of all workers for all time, from the store."""
     try:
         pages, statuses = control.all_time_totals(), control.statuses()
     except StoreError:
@@ -65,14 +91,24 @@ def samples(control: OperatorControl) -> Iterator[Sample]:
     yield Sample("store_up", {}, 1)
     labelled = _labelled(control.worker, pages)
     by_label = grouped(statuses, lambda s: s.name if s.name in labelled else pooled(s.group))
-    totals = defaultdict(Totals, {label: Totals() for label in by_label})
+    totals = defaultdict[str, Totals](Totals)
     for page in pages:
         found = read_page(page, Totals.read)
         totals[page.name if page.name in labelled else pooled("")].add(found.counts, found.latency)
-    for label, own in by_label.items():
-        yield from _gauges({"breaker": label}, own)
-    for label, total in totals.items():
-        yield from _counters({"breaker": label}, total)
+    yield from _breakers(by_label, totals)
+    yield from _stored(control)
+
+
+def _breakers(
+    statuses: Mapping[str, Sequence[Status]], totals: Mapping[str, Totals]
+) -> Iterator[Sample]:
+    for label, members in statuses.items():
+        yield from _gauges({"breaker": label}, members)
+    for label in {**statuses, **totals}:
+        yield from _counters({"breaker": label}, totals.get(label, Totals()))
+
+
+def _stored(control: OperatorControl) -> Iterator[Sample]:
     for backlog in control.backlog_if_any():
         yield from _parked({"breaker": backlog.name}, backlog)
     yield Sample("shedding_rules", {}, len(control.cached_rules()))

@@ -1,20 +1,32 @@
 """Inject a fault into a breaker's calls in every worker that allows it, and end that."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
 
+from cb_core.config.host_names import covers
 from cb_core.control import wording
-from cb_core.control.statuses import Audit, Duration, Names, stored_reports
+from cb_core.control.statuses import (
+    Audit,
+    Duration,
+    Names,
+    by_name,
+    known_names,
+    read_patterns,
+    stored_reports,
+)
 from cb_core.control.switches import Switches
 from cb_core.errors import ConfigError
 from cb_core.fleet import injection
 from cb_core.fleet.injection import Fault
-from cb_core.fleet.records import read_reports
+from cb_core.fleet.records import Reports
 from cb_core.runtime.status import Status
 from cb_core.runtime.worker import Worker
 from cb_core.util import values
+from cb_core.util.grouping import grouped
+
+_LIVE_SECONDS = 60.0  # A worker that has not reported for this long is idle, or has been killed.
 
 
 class Rehearsals(Switches):
@@ -35,11 +47,8 @@ class Rehearsals(Switches):
             "duration", duration, partial(values.duration, most=injection.LONGEST)
         )
         audit = Audit.read("inject", actor, reason)
-        if not worker.sync.run(lambda: _is_allowed_anywhere(worker)):
-            raise ConfigError(
-                "No worker allows injection. Set ALLOW_INJECTION, or allow_injection=True on the "
-                "Registry, in those that may have faults injected."
-            )
+        patterns = read_patterns(name)
+        names = worker.sync.run(lambda: _rehearsable(worker, patterns))
 
         def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
             signed = {
@@ -51,7 +60,7 @@ class Rehearsals(Switches):
             return {**old, "inject": {**fault._asdict(), **signed}}
 
         given = {key: value for key, value in fault._asdict().items() if value}
-        return self._change(name, audit, edit, {**given, "duration": seconds})
+        return self._change(names, audit, edit, {**given, "duration": seconds})
 
     def uninject(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
         """End a rehearsal now. A circuit that it opened closes at its next probe."""
@@ -91,8 +100,33 @@ def is_known_to_be_allowed(worker: Worker) -> bool:
     return is_declared or worker.context.allows_injection
 
 
-def _is_allowed_anywhere(worker: Worker) -> bool:
-    return is_known_to_be_allowed(worker) or any(
-        injection.ALLOWED in report.origins.allows
-        for report in read_reports(stored_reports(worker), worker.view.offset)
-    )
+def _rehearsable(worker: Worker, patterns: Sequence[str]) -> list[str]:
+    """Return the breakers that some caller would inject into. Each pattern must have one."""
+    reports = by_name(worker, stored_reports(worker))
+    known, names = known_names(worker, reports), []
+    for pattern in patterns:
+        found = [name for name in known if covers(pattern, name)] or [pattern]
+        allowed = [name for name in found if _is_allowed(worker, name, reports.get(name, []))]
+        if not allowed:
+            raise ConfigError(
+                f"No worker allows injection into {pattern!r}. Set ALLOW_INJECTION, or "
+                "allow_injection=True on the Registry, in workers that call it."
+            )
+        names += allowed
+    return names
+
+
+def _is_allowed(worker: Worker, name: str, reports: Reports) -> bool:
+    """Ask each service that calls the breaker. Each source here overrules those before it."""
+    oldest_first = sorted(reports, key=lambda report: report.at)
+    allows = {each.service: injection.ALLOWED in each.origins.allows for each in oldest_first}
+    for service, declared in worker.view.declarations.get(name, {}).items():
+        allows[service] = injection.ALLOWED in declared.origins.allows
+    own = worker.publisher.service
+    if worker.context.allows_injection and (name in worker.states or own in allows):
+        allows[own] = True
+    live = [each for each in reports if not each.gone and worker.now() - each.at < _LIVE_SECONDS]
+    for service, running in grouped(live, lambda report: report.service).items():
+        allows[service] = any(injection.ALLOWED in each.origins.allows for each in running)
+    # Nothing is known of the callers of a name that no code has used yet.
+    return any(allows.values()) if allows else is_known_to_be_allowed(worker)

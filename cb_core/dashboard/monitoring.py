@@ -53,10 +53,10 @@ def metrics(breakers: BaseRegistry) -> File:
     try:
         from prometheus_client import generate_latest
 
-        from cb_core.prometheus import BreakerCollector
+        from cb_core.prometheus import FleetCollector
     except ModuleNotFoundError:
         return File("Install breakerboard with its prometheus extra.\n", "text/plain", 501)
-    content = generate_latest(BreakerCollector(breakers))
+    content = generate_latest(FleetCollector(breakers))
     return File(content, "text/plain; version=0.0.4; charset=utf-8")
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from cb_core.circuit.descriptions import MARK
 from cb_core.circuit.machine import State, Transition
 from cb_core.circuit.policy import Policy
 from cb_core.events import StateChanged
@@ -129,7 +128,6 @@ class CircuitWriter:
                 fleet.last_error or None,
                 shadow,
                 fleet=True,
-                injected=MARK in fleet.last_error or bool(settings.injection_at(now)),
             )
             for transition in move.transitions
         ]

@@ -1,16 +1,20 @@
-"""An operator's order to rehearse a fault, as a breaker's settings keep it."""
+"""An operator's order to rehearse a fault, as settings keep it, and the mark on its errors."""
 
 import builtins
 from collections.abc import Mapping
+from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple
 
+from cb_core.circuit import libraries
 from cb_core.circuit.policy import Policy
 from cb_core.errors import ConfigError
 from cb_core.stores import json_fields
 from cb_core.util import values
 
 ALLOWED = "injection"  # Among what a worker's report allows, if it has `allow_injection`.
+HEADER = "Breakerboard-Injected"  # On a response that a rehearsal made up.
+_FIELD = "breakerboard_injected"  # On an exception that a rehearsal caused.
 LONGEST = 86400.0
 # Stored text only chooses among these, so it never causes an import.
 ERRORS = (
@@ -70,6 +74,22 @@ class Injection(NamedTuple):
             )
         except ValueError:
             return None
+
+
+def mark(error: BaseException) -> None:
+    """Tell the outer breakers that this exception reaches that a rehearsal caused it."""
+    with suppress(AttributeError):  # It may be frozen.
+        setattr(error, _FIELD, True)
+
+
+def is_marked(error: BaseException) -> bool:
+    return any(libraries.peek(each, _FIELD) is True for each in libraries.wrapped_errors(error))
+
+
+def is_made_up(response: object) -> bool:
+    with suppress(Exception):  # It may be any object.
+        return HEADER in response.headers  # type: ignore[attr-defined]
+    return False
 
 
 def _error(given: object) -> str | int | None:

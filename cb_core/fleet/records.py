@@ -170,6 +170,7 @@ class WorkerReport:
     limit_reason: str = ""
     load: Mapping[str, Any] = field(default_factory=dict)  # Its evidence, as it is stored.
     own_load: Any = None  # The same and more, in the worker that made the report.
+    injected: bool = False  # If it is refusing calls, a rehearsal is the cause.
 
     _MOMENTS = ("at", "since", "retry_at", "last_success", "last_error_at", "began", "run_began")
     _TEXTS = (
@@ -203,7 +204,7 @@ class WorkerReport:
         return calls / max(self.at - self.began, now - self.began - 5, 1)
 
     def write(self, offset: float, rules: policy.Policy) -> Report:
-        data = {key: getattr(self, key) for key in ("state", "gone", *self._TEXTS)}
+        data = {key: getattr(self, key) for key in ("state", "gone", "injected", *self._TEXTS)}
         data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
         data.update({"era": self.last_closing, "counts": json_fields.write_counts(self.counts)})
         data.update(self.origins.write(), slots=self.slots, latency=self.latency, new=self.is_new)
@@ -233,6 +234,7 @@ class WorkerReport:
             tally=read_tally(fields, offset) if "tally" in fields else None,
             last_closing=json_fields.number(fields, "era", 0),
             gone=json_fields.get(fields, "gone", bool, False),
+            injected=json_fields.get(fields, "injected", bool, False),
             slots=int(json_fields.number(fields, "slots", 0)),
             is_keyed=json_fields.get(fields, "keyed", bool, False),
             run=int(json_fields.number(fields, "run", 0)),

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 from weakref import ref
 
 from cb_core.circuit import libraries, outcomes, results
-from cb_core.circuit.descriptions import MARK, describe, describe_note
+from cb_core.circuit.descriptions import describe, describe_note
 from cb_core.circuit.machine import NO_EVIDENCE, Ticket
 from cb_core.circuit.outcomes import Blame, Matcher
 from cb_core.circuit.policy import Policy
@@ -15,6 +15,7 @@ from cb_core.circuit.window import Counts
 from cb_core.config.priorities import NORMAL
 from cb_core.errors import CallTimeoutError, as_rejection
 from cb_core.events.inner_calls import InnerCalls, Setback, inner_calls
+from cb_core.fleet import injection
 from cb_core.fleet.injection import Fault
 from cb_core.guards.base import Guard
 from cb_core.guards.slots import Slot, Waiter
@@ -58,6 +59,8 @@ class Attempt(Permit):
     # In a rehearsal.
     fault: Fault | None = None
     delay = 0.0  # The seconds of its timeout that the fault has used.
+    injected_seconds = 0.0  # Of delays, also in the calls inside it.
+    is_injected = False  # A rehearsal caused its outcome.
     # For a stream.
     first_item_took: float | None = None
     waiting_since: float | None = None  # For the next item.
@@ -191,6 +194,7 @@ class Attempt(Permit):
         """Count a response as a failure if its status is one."""
         status = libraries.response_status(response)
         if status and outcomes.blame_for_status(status, self.policy) is Blame.DEPENDENCY:
+            self.is_injected = self.is_injected or self._is_made_up(response)
             self.fail(None, f"HTTP {status}", libraries.retry_after(response))
             self.needs_recovery = self.failed and recovers
         if self.replay and (self.failed or status == 429):
@@ -225,7 +229,8 @@ class Attempt(Permit):
             self.needs_recovery = blame is Blame.OURSELVES
             self.ignore()
             if as_rejection(error) and not (self.probe or self.inner_failure or is_replaying.get()):
-                self.state.note(Counts(refused_inside=1))  # No evidence, but a caller was refused.
+                # No evidence, but a caller was refused.
+                self.state.note(Counts(refused_inside=1, injected=int(injection.is_marked(error))))
 
     def time_limit(self, *, inherits: bool = True) -> float | None:
         """Return how long it may run from now, where it can be interrupted."""
@@ -326,11 +331,24 @@ class Attempt(Permit):
         if is_replaying.get():
             self.state.ignore(ticket)
             ticket = NO_EVIDENCE
-        # After a delay alone the work has run, so only a timeout is the rehearsal's doing.
-        is_injected = self.fault and (self.fault.error or isinstance(error, CallTimeoutError))
-        if is_injected and MARK not in description:
-            description = f"{description} {MARK}"
-        self.state.fail(ticket, self.started, took, error, description, retry_after)
+        is_injected = self.is_injected = self.is_injected or self._is_injected(error, took)
+        if is_injected and error is not None:
+            injection.mark(error)
+        self.state.fail(
+            ticket, self.started, took, error, description, retry_after, is_injected=is_injected
+        )
+
+    def _is_injected(self, error: BaseException | None, took: float) -> bool:
+        """Tell whether an injected delay caused the error, or a fault in a call inside this one."""
+        if error is None:
+            return False
+        if isinstance(error, CallTimeoutError) and self.injected_seconds > took / 2:
+            return True
+        return injection.is_marked(error) or self._is_made_up(libraries.peek(error, "response"))
+
+    def _is_made_up(self, response: object) -> bool:
+        # Any server could send the header, so it means nothing where there are no rehearsals.
+        return self.state.context.allows_injection and injection.is_made_up(response)
 
     def _matcher(self, option: str, in_code: Matcher | None) -> Matcher | None:
         """Return `failures` or `ignore`: from the breaker's settings, code or the defaults."""

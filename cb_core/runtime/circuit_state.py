@@ -1,6 +1,9 @@
 """One breaker's circuit in this process: how outcomes move it, and the fast path that follows it.
 
 It runs the state machine under the registry's lock, and tells listeners only after releasing that.
+
+During a rehearsal the breaker leaves the fleet. It sends no evidence and decides alone, so injected
+faults cannot open the circuit of a worker that does not allow them. The fleet's is always real.
 """
 
 import os
@@ -8,7 +11,6 @@ from math import inf
 from typing import Any, Self
 
 from cb_core.circuit import machine
-from cb_core.circuit.descriptions import MARK
 from cb_core.circuit.machine import NO_EVIDENCE, Circuit, State, Step, Ticket
 from cb_core.circuit.policy import Policy
 from cb_core.circuit.tally import Outcome
@@ -46,7 +48,7 @@ class CircuitState:
         self.name = name
         self.context = context
         self.policy = Policy()
-        self.meter = Meter(Subject(name), context.recorder)
+        self.meter = Meter(Subject(name), context.recorder, context.totals)
         self.fast_path: FastPath[Self] = self._new_fast_path(Ticket(0))
         self.news = 0  # Grows with everything that the fleet should hear of at once.
         self.dropped_probes: list[Ticket] = []  # By the garbage collector.
@@ -55,6 +57,9 @@ class CircuitState:
         self._member = Member()
         self._fleet = NO_FLEET  # As the store has it, whether or not this worker takes part.
         self._last_error, self._last_error_at = "", -inf
+        self._last_error_is_injected = False
+        self._in_rehearsal = False  # It lasts until the circuit has closed again.
+        self._is_really_failing = False  # In a rehearsal: the last call that ran went badly.
         self._run = 0  # Failures since the last success. The circuit forgets them as it opens.
         self._run_began = self._run_ended = -inf
         self._unannounced: list[StateChanged] = []
@@ -66,10 +71,9 @@ class CircuitState:
         return self._settings.mode_under(self.policy, self.context.now())
 
     def is_rehearsing(self) -> bool:
-        """Tell whether a rehearsal, in any worker, is why calls are refused now."""
-        is_still_open = self._circuit.state is not State.CLOSED and MARK in self._error_to_show()
-        is_live = self._settings.injection_at(self.context.now()) is not None
-        return (is_live or is_still_open) and self.mode is not Mode.FORCED_OPEN
+        """Tell whether a rehearsal is why this worker refuses calls, if it does."""
+        is_real = self._is_really_failing or self.mode is Mode.FORCED_OPEN
+        return self._in_rehearsal and not is_real
 
     def _injection_here(self) -> Injection | None:
         injection = self._settings.injection and self._settings.injection_at(self.context.now())
@@ -89,7 +93,7 @@ class CircuitState:
         return (self._member.following and self._fleet.last_error) or self._last_error
 
     def _is_in_fleet(self) -> bool:
-        return self.policy.shared and self.context.probes is not None
+        return self.policy.shared and self.context.probes is not None and not self._in_rehearsal
 
     # Telling listeners.
 
@@ -103,16 +107,16 @@ class CircuitState:
         for change in changes:
             announce(change, self.context.listeners)
 
-    def announce_rejection(self, error: RejectedError, *, shadow: bool) -> None:
-        self.context.listeners.emit(
-            CallRejected(self.name, error, shadow, injected=self.is_rehearsing())
-        )
+    def announce_rejection(
+        self, error: RejectedError, *, shadow: bool, injected: bool = False
+    ) -> None:
+        self.context.listeners.emit(CallRejected(self.name, error, shadow, injected=injected))
 
     # Moving the circuit.
 
     def _note(self, counts: Counts, now: float) -> None:
-        if (counts.refused or counts.fallbacks) and self.is_rehearsing():
-            counts = counts._replace(injected=counts.refused, injected_fallbacks=counts.fallbacks)
+        if counts.fallbacks and self.is_rehearsing():
+            counts = counts._replace(injected_fallbacks=counts.fallbacks)
         counts = self.meter.note(counts, now)
         self._circuit = machine.observe(self._circuit, counts, self.policy, now)
 
@@ -128,6 +132,9 @@ class CircuitState:
         if not ticket.probe and self._settings.mode_at(outcome.ended) is Mode.FORCED_CLOSED:
             ticket = NO_EVIDENCE
         self._count_run(outcome)
+        is_real = self._in_rehearsal and self._is_real_evidence(ticket, outcome)
+        is_bad = bool(outcome.counts.failures or outcome.counts.slow)
+        self._is_really_failing |= is_real and is_bad
         member, probes = self._member, self.context.probes
         after, transition = machine.settle(self._circuit, ticket, outcome, self.policy)
         if probes:
@@ -142,6 +149,17 @@ class CircuitState:
                 probes.finish(self.name, *held, outcome, self._last_error)
                 transition = transition if held[1] == NO_LEASE else None
         self._take((after, transition))
+        if is_real and not is_bad:  # Only now, so that the closing of a real opening is real too.
+            self._is_really_failing = False
+
+    def _is_real_evidence(self, ticket: Ticket, outcome: Outcome) -> bool:
+        """Tell whether an outcome in a rehearsal shows how the dependency itself is doing."""
+        if not outcome.counts.calls or ticket.generation != self._circuit.generation:
+            return False
+        if outcome.counts.failures:
+            return not self._last_error_is_injected
+        injection = self._injection_here()
+        return not (outcome.counts.slow and injection and injection.fault.latency)
 
     def _count_run(self, outcome: Outcome) -> None:
         if outcome.is_failure:
@@ -159,16 +177,13 @@ class CircuitState:
         mode = self._settings.mode_under(self.policy, now)
         if transition:
             cool_down = self._circuit.retry_at - now if transition.new is State.OPEN else None
-            is_recent = (
-                before.state is not State.CLOSED or now - self._last_error_at <= self.policy.window
-            )
             change = StateChanged(
                 self.name,
                 *transition,
                 cool_down,
                 self._last_error or None,
                 mode is Mode.SHADOW,
-                injected=(is_recent and MARK in self._last_error) or bool(self._injection_here()),
+                injected=self.is_rehearsing(),
             )
             self._unannounced.append(change)
             self.context.journal(change)

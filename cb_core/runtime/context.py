@@ -15,9 +15,10 @@ from cb_core.guards.chain import Guards
 from cb_core.guards.host_slots import HostSlots
 from cb_core.guards.shedding import Shedder
 from cb_core.history.recorder import Recorder
+from cb_core.runtime.own_totals import OwnTotals
 from cb_core.util.clock import Clock
 from cb_core.util.logs import Warnings
-from cb_core.util.process import Locked
+from cb_core.util.process import Locked, PerProcess
 
 if TYPE_CHECKING:
     from cb_core.guards.limiter import Limiter
@@ -36,6 +37,7 @@ class WorkerContext(NamedTuple):
     cache_scope: str  # Keeps `last_good` results apart from other registries'.
     host_key: Callable[[], str]  # Equal in the workers that share a host's slots.
     recorder: Recorder
+    totals: PerProcess[OwnTotals]
     rules: list[StoredRule]  # The shedding rules that apply to this worker's service.
     allows_injection: bool = False
     error_text: bool = False  # Failures are recorded with their exceptions' texts.

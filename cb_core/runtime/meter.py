@@ -1,4 +1,4 @@
-"""Measure one breaker's calls for the status and the history. Used under the lock."""
+"""Measure one breaker's calls for the status, the history and metrics. Used under the lock."""
 
 from typing import TYPE_CHECKING
 
@@ -7,6 +7,8 @@ from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts
 from cb_core.config.priorities import Priority
 from cb_core.history.recorder import Recorder, Subject
+from cb_core.runtime.own_totals import OwnTotals
+from cb_core.util.process import PerProcess
 
 if TYPE_CHECKING:
     from cb_core.guards.limiter import Limiter
@@ -17,6 +19,7 @@ class Meter:
         "_critical",
         "_low",
         "_recorder",
+        "_totals",
         "activity",
         "has_priorities",
         "limiter",
@@ -24,13 +27,14 @@ class Meter:
         "subject",
     )
 
-    def __init__(self, subject: Subject, recorder: Recorder) -> None:
+    def __init__(self, subject: Subject, recorder: Recorder, totals: PerProcess[OwnTotals]) -> None:
         self.subject = subject
         self.activity = 0  # Grows with everything that is counted.
         self.recent = latency.Recent()
         self.has_priorities = False
         self.limiter: Limiter | None = None  # While the policy is adaptive.
         self._recorder = recorder
+        self._totals = totals
         self._low = self._critical = 0
 
     def note_priority(self, level: Priority) -> None:
@@ -54,6 +58,7 @@ class Meter:
     def note(self, counts: Counts, at: float, took: latency.Histogram | None = None) -> Counts:
         self.activity += counts.calls or counts.refused or 1
         self._recorder.count(self.subject, at, counts, took or {})
+        self._totals.get().add(self.subject, counts, took or {})
         if not (self._low or self._critical):
             return counts
         low, critical, self._low, self._critical = self._low, self._critical, 0, 0

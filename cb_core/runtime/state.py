@@ -3,7 +3,7 @@
 from math import inf
 
 from cb_core.circuit import machine
-from cb_core.circuit.descriptions import MARK, without_text
+from cb_core.circuit.descriptions import without_text
 from cb_core.circuit.machine import NO_EVIDENCE, Refusal, State, Ticket
 from cb_core.circuit.policy import running_policy
 from cb_core.circuit.window import Counts
@@ -12,7 +12,7 @@ from cb_core.config.priorities import Priority
 from cb_core.errors import RejectedError
 from cb_core.events import CallFailed, listeners
 from cb_core.events.inner_calls import note_rejection
-from cb_core.fleet import declarations
+from cb_core.fleet import declarations, injection
 from cb_core.fleet.declarations import CIRCUIT_FIELDS, NOTHING, Declared
 from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
 from cb_core.fleet.injection import ALLOWED, Fault
@@ -117,6 +117,7 @@ class BreakerState(CircuitState):
                 # The operator's process announces the fleet's closing.
                 self._take((after, None if self._member.following else transition))
                 self._member.start_afresh(after)
+                self._is_really_failing = False
             self.follow(fleet)
             self.fast_path.shut()
 
@@ -125,7 +126,8 @@ class BreakerState(CircuitState):
         with self.context.locked():
             self._count_buffered(self.fast_path)
             self._fleet, member = fleet, self._member
-            if not self.policy.shared:
+            self._begin_or_end_rehearsal()
+            if self._in_rehearsal or not self.policy.shared:
                 fleet = NO_FLEET
             if self.meter.limiter:
                 self.meter.limiter.follow(fleet.limit, self.context.offset())
@@ -135,12 +137,29 @@ class BreakerState(CircuitState):
                 self.news += 1
             self._take((after, None))
 
+    def _begin_or_end_rehearsal(self) -> None:
+        """Leave the fleet, or rejoin it. A real outage, which opens the fleet's, comes first."""
+        is_closed = self._circuit.state is State.CLOSED
+        is_outage = self.policy.shared and not self._fleet.is_closed and self.mode in CIRCUIT_MODES
+        is_wanted = bool(self._injection_here()) or (self._in_rehearsal and not is_closed)
+        if self._in_rehearsal == (is_wanted and not is_outage):
+            return
+        self._in_rehearsal, self._is_really_failing = not self._in_rehearsal, not is_closed
+        self.news += bool(self.meter.activity)
+        if not self._in_rehearsal:  # Forget what the faults taught it.
+            self.meter.limiter = self.meter.limiter and self.context.new_limiter()
+            if is_closed:
+                self._take((machine.copy_of(self._circuit, self._circuit, self.policy), None))
+            self._member.start_afresh(self._circuit)
+
     # Admitting calls.
 
     def admit(self, options: CallOptions) -> Ticket:
         """Admit a call or raise its rejection, and let the fast path answer the next ones."""
         with self.context.locked():
             self._count_buffered(self.fast_path)
+            if self._in_rehearsal:
+                self.follow(self._fleet)  # It may have run out.
             now = self.context.now()
             mode = self._settings.mode_under(self.policy, now)
             answer = self._decide(mode, now, options.probe)
@@ -173,8 +192,11 @@ class BreakerState(CircuitState):
 
     def refuse(self, error: RejectedError, counts: Counts, *, shadow: bool) -> None:
         """Count, announce and raise a rejection. In shadow mode it is not raised."""
-        self.note(Counts(shadowed=1) if shadow else counts)
-        self.announce_rejection(error, shadow=shadow)
+        is_by_a_rule = counts.shed > counts.limited
+        if is_injected := self.is_rehearsing() and not is_by_a_rule:
+            injection.mark(error)
+        self.note(Counts(shadowed=1) if shadow else counts._replace(injected=int(is_injected)))
+        self.announce_rejection(error, shadow=shadow, injected=is_injected)
         if not shadow:
             note_rejection(error)
             try:
@@ -194,17 +216,17 @@ class BreakerState(CircuitState):
 
     def draw_fault(self, level: Priority, *, is_probe: bool) -> Fault | None:
         """Return the fault that a rehearsal has for this call, if any."""
-        injection = self._injection_here()
-        if injection is None or (is_probe and injection.fault.is_excused(self.policy)):
+        order = self._injection_here() if self._in_rehearsal else None
+        if order is None or (is_probe and order.fault.is_excused(self.policy)):
             return None  # A made-up answer must not close the circuit.
         with self.context.locked():
-            is_chosen = self._fault_dials.next(level) < injection.fault.share
-        return injection.fault if is_chosen else None
+            is_chosen = self._fault_dials.next(level) < order.fault.share
+        return order.fault if is_chosen else None
 
     def injects(self, fault: Fault) -> bool:
         """Tell whether the rehearsal that had this fault is still going on."""
-        injection = self._injection_here()
-        return injection is not None and injection.fault == fault
+        order = self._injection_here()
+        return order is not None and order.fault == fault
 
     def lets_calls_through(self) -> bool:
         mode, is_closed = self.mode, self._circuit.state is State.CLOSED
@@ -251,7 +273,7 @@ class BreakerState(CircuitState):
         """Let the next calls have this one's answer, if nothing but time can change it."""
         context, path = self.context, self.fast_path
         is_shedding = context.rules and self.guards.get().shedder.in_force(now)
-        if is_shedding or context.sync.has_first_calls(self.name):
+        if is_shedding or self._in_rehearsal or context.sync.has_first_calls(self.name):
             return
         self._mode_ends = self._settings.until if now < self._settings.until else inf
         until = min(context.sync.trusted_until(now), now + FAST_PATH_SECONDS)
@@ -290,18 +312,28 @@ class BreakerState(CircuitState):
         error: BaseException | None,
         description: str,
         retry_after: float,
+        *,
+        is_injected: bool,
     ) -> None:
-        context, group = self.context, failure_groups.group(error, description)
+        context, (kind, place) = self.context, failure_groups.group(error, description)
+        group = kind, "a rehearsal" if is_injected else place
         now = context.now()
         is_first = now - self._last_error_at > HEARTBEAT_SECONDS
         with context.locked():
             self._last_error, self._last_error_at = description, now
             context.recorder.fail(self.meter.subject, now, group, description)
             self.news += 1
-            if is_injected := MARK in description:
+            self._last_error_is_injected = is_injected
+            if is_injected:
                 self._note(Counts(injected=1), now)
-            is_buffered = not retry_after and self._buffer_failure(ticket, started, took, now)
-            if not is_buffered:
+            is_buffered = False
+            if is_injected and not self._in_rehearsal:
+                # It came from a call inside this one, and is no evidence against this dependency.
+                self._note(Counts(calls=1, failures=1), now)
+                self._apply(ticket, [], started)
+            elif not retry_after and self._buffer_failure(ticket, started, took, now):
+                is_buffered = True
+            else:
                 # A server may ask for any pause, but a stored report holds only plausible times.
                 self._apply(ticket, [took], started, 1, min(retry_after, YEAR))
         if is_first or ticket.probe:
@@ -390,6 +422,7 @@ class BreakerState(CircuitState):
                 admitted=limiter.limit.admitted if limiter else 1.0,
                 limit_reason=limiter.limit.reason if limiter else "",
                 own_load=limiter and limiter.report(),
+                injected=self.is_rehearsing(),
             )
 
     def is_healthy(self) -> bool:

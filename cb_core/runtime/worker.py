@@ -31,6 +31,7 @@ from cb_core.parking.park_queue import ParkQueue
 from cb_core.parking.replayers import Replayers
 from cb_core.runtime import deadlines
 from cb_core.runtime.context import WorkerContext
+from cb_core.runtime.own_totals import OwnTotals
 from cb_core.runtime.runtime_names import RuntimeNames
 from cb_core.runtime.state import BreakerState
 from cb_core.runtime.state_table import StateTable
@@ -39,7 +40,7 @@ from cb_core.stores import MemoryStore, Store
 from cb_core.supervision.supervisor import Supervisor
 from cb_core.util.clock import Clock, SystemClock
 from cb_core.util.logs import Warnings
-from cb_core.util.process import new_id, per_process_lock
+from cb_core.util.process import PerProcess, new_id, per_process_lock
 
 if TYPE_CHECKING:
     from cb_core.incidents.receivers import Receivers
@@ -182,6 +183,7 @@ class Worker:
             cache_scope=new_id(),
             host_key=lambda: f"{store.identity}\n{host}\n",
             recorder=self.recorder,
+            totals=PerProcess(OwnTotals),
             rules=[],
             allows_injection=allows_injection,
             error_text=error_text,

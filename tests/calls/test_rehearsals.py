@@ -35,7 +35,7 @@ def test_a_rehearsal_opens_the_circuit_shows_the_fallback_and_ends_on_time(break
     breakers.control.inject("a", error="timeouterror", duration="1m", actor="ann", reason="drill")
     assert [work() for _ in range(8)] == ["spare"] * 8 and len(ran) == 3
     status = breakers.control.status("a")
-    assert (status.state, status.last_error) == ("open", "TimeoutError (injected)")
+    assert (status.state, status.last_error) == ("open", "TimeoutError")
     assert (status.injection, status.injection_ends_in) == ("TimeoutError in 100% of calls", 60)
     kinds = {type(event) for event in events if event.injected}
     assert kinds >= {CallFailed, StateChanged, FallbackUsed}
@@ -118,7 +118,7 @@ def test_latency_meets_the_timeout(breakers, clock, entry):
     with inject(breakers, "a", latency=60), pytest.raises(CallTimeoutError, match="after 3 s"):
         ENTRY_POINTS[entry](breakers)
     assert clock.monotonic() == 3
-    assert breakers.control.statuses()[0].last_error.endswith("3 s) (injected)")
+    assert breakers.control.statuses()[0].last_error.endswith("3 s)")
 
 
 @pytest.mark.parametrize("kind", drivers.HOOKED, ids=lambda kind: kind.__name__)

@@ -60,7 +60,8 @@ def test_it_reaches_every_worker_that_allows_it_and_ends_on_time(redis_url, tmp_
 
         control.release("quotes")
         eventually(lambda: get(f"{shop}quote") and control.status("quotes").state == "open")
-        assert control.status("quotes").last_error.endswith("(injected)")
+        eventually(lambda: [each.injected for each in control.incidents("quotes")] == [True])
+        assert quotes_of_every_worker(service, 1) == {"live"}
 
         control.force_close("quotes")  # Likewise.
         time.sleep(max(0, ends_at - time.monotonic()) + PROMISE)

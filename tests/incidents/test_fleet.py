@@ -1,13 +1,11 @@
 """Incidents and their messages in a simulated fleet."""
 
-import json
-
 import pytest
 
 from cb_core.fleet.documents import DOCUMENT_KINDS
-from cb_core.fleet.records import SETTINGS
 from cb_core.runtime.state import BreakerState
 from cb_core.stores.base import Revision
+from tests.calls.test_rehearsals_and_outages import allow_injection, call_in_turn
 from tests.incidents.conftest import Inbox, kinds
 
 TOLD = ["Incident started: a", "Incident ended: a"]
@@ -87,17 +85,19 @@ def test_adaptive_control_starts_one_and_silence_is_no_recovery(make_world, monk
 
 
 def test_a_rehearsal_is_marked(world, workers):
-    workers[0].control.tune("a", window=60)
-    (record,) = world.store.select([SETTINGS], []).records
-    data = json.dumps(
-        {**json.loads(record.data), "inject": {"error": "TimeoutError", "share": 1, "until": 2e9}}
-    )
-    world.store.write([record._replace(data=data)], [])
-    world.trip(workers)
+    allow_injection(*workers[:4])
+    call_in_turn(world, workers, 4)
+    workers[0].control.inject("a", error="OSError", duration="1h")
+    call_in_turn(world, workers, 12)
     world.run(4)
     assert world.incidents[0].injected
     assert "rehearsing" in workers[0].control.incidents()[0].as_text()
-    assert world.inbox.titles == ["Incident started (injected fault): a"]
+    assert "Incident started (injected fault): a" in world.inbox.titles
+
+    call_in_turn(world, workers, 60, fails=True)
+    assert kinds(world.incidents) == ["Started", "Ended", "Started"]
+    assert [each.injected for each in world.incidents] == [True, True, False]
+    assert "Incident started: a" in world.inbox.titles
 
 
 def test_fifty_breakers_that_open_together_make_one_message(world):

@@ -14,6 +14,12 @@ tests:
       - {series: 'breakerboard_calls_total{breaker="fine",outcome="success"}', values: 0+999x300}
       - {series: 'breakerboard_calls_total{breaker="fine",outcome="failure"}', values: 0+1x300}
       - {series: 'breakerboard_objective_ratio{breaker="fine"}', values: 0.9995x300}
+      # Over all three processes 1 call in 300 fails, which is too few to page.
+      - {series: 'breakerboard_calls_total{breaker="spread",outcome="success",instance="1"}', values: 0+99x300}
+      - {series: 'breakerboard_calls_total{breaker="spread",outcome="failure",instance="1"}', values: 0+1x300}
+      - {series: 'breakerboard_calls_total{breaker="spread",outcome="success",instance="2"}', values: 0+100x300}
+      - {series: 'breakerboard_calls_total{breaker="spread",outcome="success",instance="3"}', values: 0+100x300}
+      - {series: 'breakerboard_objective_ratio{breaker="spread"}', values: 0.9995x300}
       - {series: breakerboard_shedding_rules, values: 1x300}
       - {series: breakerboard_store_up, values: 0x300}
       - {series: 'breakerboard_parked_age_seconds{breaker="mail"}', values: 0+60x300}

@@ -133,15 +133,17 @@ def test_the_metrics_are_those_that_prometheus_gets(breakers, mail, collect, mon
 
 
 def test_a_collection_reads_the_figures_once_and_survives_the_store(
-    make_registry, collect, monkeypatch
+    make_registry, collect, monkeypatch, clock
 ):
-    breakers, reads, real = make_registry(store := FaultyStore()), [], otel.samples
-    monkeypatch.setattr(otel, "samples", lambda control: reads.append(1) or real(control))
+    breakers, reads, real = make_registry(store := FaultyStore()), [], otel.own_samples
+    monkeypatch.setattr(otel, "own_samples", lambda control: reads.append(1) or real(control))
     breakers.control.force_open("a")
     rejection(breakers.get("a"))
     assert (collect(breakers)["calls", "a", "circuit_open"], len(reads)) == (1, 1)
     store.read_error = OSError("refused")
-    assert collect(breakers) == {("store_up",): 0}
+    clock.advance(60)
+    found = collect(breakers)
+    assert (found["store_up",], found["calls", "a", "circuit_open"]) == (0, 1)
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cb_core.circuit.window import Counts
 from cb_core.control import metrics
-from cb_core.prometheus import BreakerCollector
+from cb_core.prometheus import BreakerCollector, FleetCollector
+from cb_core.runtime import own_totals
 from tests.support.calls import fail, rejection, succeed
 from tests.support.http import Canned
 from tests.support.pages import HOSTILE
@@ -15,15 +16,17 @@ from tests.support.servers import program
 from tests.support.statuses import show_as_limited
 from tests.support.stores import FaultyStore
 
+EACH_COLLECTOR = pytest.mark.parametrize("collector", [BreakerCollector, FleetCollector])
 
-def scrape(breakers):
+
+def scrape(breakers, collector):
     registry = CollectorRegistry(auto_describe=True)
-    registry.register(BreakerCollector(breakers))
+    registry.register(collector(breakers))
     return generate_latest(registry).decode()
 
 
-def samples(breakers):
-    families = text_string_to_metric_families(scrape(breakers))
+def samples(breakers, collector=BreakerCollector):
+    families = text_string_to_metric_families(scrape(breakers, collector))
     return {
         (sample.name.removeprefix("breakerboard_"), *sample.labels.values()): sample.value
         for family in families
@@ -62,17 +65,21 @@ def test_any_process_serves_the_fleets_figures(observer):
         ("call_duration_seconds_bucket", HOSTILE, "0.316"): 4,
         ("call_duration_seconds_sum", HOSTILE): pytest.approx(0.4),
     }
-    found = samples(observer)
+    found = samples(observer, FleetCollector)
     assert {key: found.get(key) for key in expected} == expected
 
 
 def test_promtool_accepts_the_metrics_and_the_alerts_fire(observer):
-    promtool("check", "metrics", text=scrape(observer))
+    succeed(observer.get("a"))
+    for collector in (BreakerCollector, FleetCollector):
+        promtool("check", "metrics", text=scrape(observer, collector))
     promtool("check", "rules", ROOT / "docs/alerts.yml")
     promtool("test", "rules", ROOT / "tests/monitoring/alerts_test.yml")
 
 
-def test_labels_are_bounded_and_counters_never_fall(breakers, mount, clock, monkeypatch):
+@EACH_COLLECTOR
+def test_labels_are_bounded_and_counters_never_fall(breakers, mount, clock, monkeypatch, collector):
+    monkeypatch.setattr(own_totals, "MOST_HOSTS", 2)
     monkeypatch.setattr(metrics, "MOST_HOSTS", 2)
     succeed(breakers.get("declared"))
     sessions = [mount(inner=Canned()), mount(inner=Canned(), group="hooks")]
@@ -81,7 +88,9 @@ def test_labels_are_bounded_and_counters_never_fall(breakers, mount, clock, monk
         for session in sessions:
             session.get(f"http://{host}/")
         clock.advance(1)
-        found = {key: n for key, n in samples(breakers).items() if key[0] == "calls_total"}
+        found = {
+            key: n for key, n in samples(breakers, collector).items() if key[0] == "calls_total"
+        }
         assert all(found[key] >= count for key, count in before.items())
         before = found
     successes = {key[1]: count for key, count in found.items() if key[2] == "success"}
@@ -92,10 +101,11 @@ def test_a_store_that_is_down_is_one_metric_and_no_stale_figures(make_registry):
     breakers = make_registry(store := FaultyStore())
     succeed(breakers.get("a"))
     store.read_error = OSError("refused")
-    assert samples(breakers) == {("store_up",): 0}
+    assert samples(breakers, FleetCollector) == {("store_up",): 0}
 
 
-def test_shadow_mode_and_adaptive_control_show(breakers, monkeypatch):
+@EACH_COLLECTOR
+def test_shadow_mode_and_adaptive_control_show(breakers, monkeypatch, collector):
     fail(breakers.get("a", shadow=True), 7)
     succeed(breakers.get("b"))
     breakers._worker().states["b"].note(Counts(refused=4, shed=4, limited=3))
@@ -108,5 +118,5 @@ def test_shadow_mode_and_adaptive_control_show(breakers, monkeypatch):
         ("admitted_ratio", "a"): 1,
         ("admitted_ratio", "b"): 0.4,
     }
-    found = samples(breakers)
+    found = samples(breakers, collector)
     assert {key: found.get(key) for key in expected} == expected
