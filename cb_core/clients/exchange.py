@@ -9,7 +9,6 @@ from cb_core.calls.fallback import awaited
 from cb_core.calls.rehearsal import strike, strike_async
 from cb_core.calls.site import CallSite
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
-from cb_core.circuit.descriptions import MARK
 from cb_core.circuit.libraries import response_status
 from cb_core.clients import redirects
 from cb_core.clients.body import Body
@@ -242,7 +241,7 @@ class Exchange(Call):
     def _injected_error(self, fault: Fault) -> Exception | None:
         if fault.error_type is TimeoutError:
             return self.options.errors.timeout(self.site.ref.name, fault.latency or 0)
-        return self._request.broken(f"{fault.error} {MARK}") if fault.error_type else None
+        return self._request.broken(f"injected {fault.error}") if fault.error_type else None
 
     def _injected_response(self, status: int) -> Any:
         headers = {"Content-Length": "0", "Breakerboard-Injected": "true"}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cb_core.circuit.descriptions import without_text
 from cb_core.fleet.records import HistoryEntry
 from cb_core.incidents.outbox import ENDED, STARTED, SWITCHED, UNREPLAYED, Notice
-from cb_core.incidents.record import NO_CALLS, OVERRIDDEN, RECOVERED, IncidentRecord
+from cb_core.incidents.record import NO_CALLS, OVERRIDDEN, RECOVERED, SUPERSEDED, IncidentRecord
 from cb_core.stores.json_fields import utc
 from cb_core.util import values
 
@@ -15,6 +15,7 @@ OUTCOMES = {
     RECOVERED: "Calls succeed again.",
     OVERRIDDEN: "An operator let every call through, so the dependency may still be failing.",
     NO_CALLS: "No call has succeeded since, so the dependency may still be down.",
+    SUPERSEDED: "A real outage has begun, which is an incident of its own.",
 }
 # The operators' actions that change what a call meets.
 SWITCHES = {

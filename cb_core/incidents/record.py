@@ -13,6 +13,7 @@ from cb_core.util.text import clean_name
 RECOVERED = "recovered"  # Calls are no longer refused, and one has succeeded.
 OVERRIDDEN = "overridden"  # An operator let calls through, and none is known to have succeeded.
 NO_CALLS = "no_calls"  # No call has succeeded, since none came or none returned.
+SUPERSEDED = "superseded"  # It was a rehearsal, and a real outage began.
 
 
 class IncidentRecord(NamedTuple):

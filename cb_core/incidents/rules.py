@@ -32,6 +32,7 @@ class Evidence(NamedTuple):
     own_closed: float = -inf  # When this worker's did, if it takes no part in the fleet's.
     limited: float = -inf  # When adaptive control last refused calls here.
     limit_reason: str = ""
+    injected: bool = False  # A rehearsal is why this worker refuses calls.
     last_error: str = ""
     switched: float = -inf  # When an operator last changed its settings.
     succeeded: float = -inf  # When a call is last known to have succeeded.

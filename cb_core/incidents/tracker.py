@@ -13,7 +13,7 @@ from cb_core.fleet.records import Mode
 from cb_core.history.layout import DAY
 from cb_core.incidents import archive, rules
 from cb_core.incidents.context import IncidentContext, OwnCircuit
-from cb_core.incidents.record import NO_CALLS, IncidentRecord, latest_incidents
+from cb_core.incidents.record import NO_CALLS, SUPERSEDED, IncidentRecord, latest_incidents
 from cb_core.incidents.rules import Evidence, Opening
 from cb_core.stores.base import StoreBusyError
 from cb_core.stores.busy import describe_store_error
@@ -60,8 +60,11 @@ class Tracker:
             incident = known if known and not known.ended else self._new(name, evidence, known, now)
             if incident is None:
                 continue
+            is_rehearsal = incident.injected and not incident.is_fleet
             incident = rules.advanced(incident, evidence, now)
             ended, known_at = rules.ending(incident, evidence)
+            if is_rehearsal and evidence.opening and not evidence.injected:
+                incident, ended, known_at = incident._replace(outcome=SUPERSEDED), now, now
             known_at += 0 if name in self._context.breakers else _BYSTANDER_SECONDS
             if now >= known_at and known and incident.id == known.id:
                 ended = max(ended, incident.started)
@@ -100,11 +103,12 @@ class Tracker:
 
         report = own.report
         evidence = evidence._replace(last_error=evidence.last_error or report.last_error)
+        evidence = evidence._replace(injected=report.injected and evidence.opening is None)
         if is_refusing:
             evidence = evidence._replace(limited=own.limited + offset, limit_reason=own.reason)
         if report.state is State.CLOSED:
             return evidence._replace(own_closed=report.since + offset)
-        if is_refusing and not is_in_fleet:
+        if is_refusing and report.tally is None and evidence.opening is None:
             times = (report.since + offset, report.retry_at + offset, report.at + offset)
             return evidence._replace(opening=Opening(*times, report.reason, is_fleet=False))
         return evidence
@@ -117,7 +121,6 @@ class Tracker:
             return None
         started, cause = found
         follows = previous is not None and archive.share_a_step(previous, started)
-        settings = (self._view.settings.get(key) for key in (name, breaker.parent))
         return IncidentRecord(
             new_id()[:12],
             name,
@@ -125,7 +128,7 @@ class Tracker:
             cause,
             evidence.last_error,
             breaker.parent,
-            injected=any(each and each.injection_at(self._context.now()) for each in settings),
+            injected=evidence.injected,
             last_refusing=started,
             outcome=NO_CALLS,
             is_silent=not breaker.policy.alert,

@@ -125,6 +125,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         current = _current([_superseded(r, fleet) for r in current], settings, policy, now)
 
     tripped = [report for report in current if report.state is not State.CLOSED]
+    is_rehearsed = any(report.injected for report in tripped)
     if mode is Mode.FORCED_OPEN:
         state, reason, since, retry_after = State.OPEN, settings.reason, settings.since, ends_in
     elif mode is Mode.FORCED_CLOSED:
@@ -133,7 +134,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         shared = fleet.circuit
         state, reason, since = state_at(shared, now), shared.reason, shared.since
         retry_after = max(0.0, shared.retry_at - now)
-    elif tripped and (not fleet or len(tripped) == len(current)):
+    elif tripped and (not fleet or len(tripped) == len(current) or is_rehearsed):
         still_open = [report for report in tripped if _state(report, now) is State.OPEN]
         first = min(still_open or tripped, key=lambda report: report.retry_at)
         state, reason, retry_after = _state(first, now), first.reason, _wait(first, now)
