@@ -15,7 +15,7 @@ from werkzeug.exceptions import HTTPException
 from cb_core import ConfigError, dashboard
 from cb_core.control.exports import File
 from cb_core.dashboard import monitoring
-from cb_core.dashboard.request import LIVE_HEADER, PATHS, DashboardRequest, templates
+from cb_core.dashboard.request import LIVE_HEADER, LOGGED_OUT, PATHS, DashboardRequest, templates
 from cb_core.http.routes import operator_page_finders
 from cb_core.registry.base import BaseRegistry
 from cb_flask.routes import OPERATOR_PAGE, operator_paths
@@ -105,7 +105,12 @@ def _respond(file: File) -> Response:
 def _page(
     breakers: BaseRegistry, authorize: Authorize, page: str, **arguments: Any
 ) -> ResponseReturnValue:
-    viewer = _operator(authorize, "view") or abort(403)
+    try:
+        viewer = _operator(authorize, "view") or abort(403)
+    except HTTPException:
+        if request.method == "POST" and LIVE_HEADER not in request.headers:
+            session[_MESSAGES] = [("error", LOGGED_OUT)]  # For the first page after the login.
+        raise
     incoming = FlaskRequest(breakers, viewer, authorize)
     expected, sent = session.get(_CSRF, "").encode(), incoming.posted(_CSRF).encode()
     if incoming.is_post and not (expected and hmac.compare_digest(expected, sent)):

@@ -1,5 +1,6 @@
 """Every breaker at a glance."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -31,7 +32,8 @@ class Searchable(NamedTuple):
 
 
 def overview(request: DashboardRequest) -> Reply:
-    selected = request.form.getlist("_selected_action")
+    # The script sends all the ticks in one field, a line for each.
+    selected = re.findall("[^\r\n]+", "\n".join(request.form.getlist("_selected_action")))
     if request.is_post and request.attempt(_submit, request, selected):
         return Redirect(request.url("changelist") + request.here().rstrip("?"))
 

@@ -1,6 +1,6 @@
 """`Control` for a page, which knows what the operator saw and what they may see."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from cb_core.control.error_texts import withheld
 from cb_core.control.incidents import Charted
 from cb_core.control.operator import OperatorControl, Overview
 from cb_core.control.reports import FailureGroup
-from cb_core.control.statuses import Names
+from cb_core.control.statuses import ConflictError, Names
 from cb_core.fleet.records import HistoryEntry
 from cb_core.runtime.status import Status
 
@@ -18,15 +18,13 @@ T = TypeVar("T")
 
 
 class PageControl(OperatorControl):
-    """`seen_at` gives, for a breaker, rule or component, the `shown_timestamp` of the form sent."""
+    """`seen_at` is the `shown_timestamp` of the page whose form was sent."""
 
     _is_in_request = True
 
-    def __init__(
-        self, control: Control, seen_at: Callable[[str], float], may_see_texts: Callable[[], bool]
-    ) -> None:
+    def __init__(self, control: Control, seen_at: float, may_see_texts: Callable[[], bool]) -> None:
         super().__init__(control)
-        self._find_seen_at = seen_at
+        self._seen_timestamp = seen_at
         self._may_see_texts = cache(may_see_texts)
         self.shown_timestamp: float | None = None  # Of the newest change, at the first read.
         self.skipped: list[str] = []  # The parked calls that an action did not suit, and why.
@@ -61,7 +59,23 @@ class PageControl(OperatorControl):
     # What the operator saw.
 
     def _seen_at(self, name: str) -> float:
-        return self._find_seen_at(name)
+        return self._seen_timestamp
+
+    def _require_seen(self, names: Sequence[str], action: str) -> None:
+        """Also refuse to replace or end a rehearsal that the operator has not seen."""
+        super()._require_seen(names, action)
+        if action not in ("inject", "uninject"):
+            return
+        for name in names:
+            settings = self.worker.view.settings_of(name)
+            running = settings.injection_at(self.worker.now())
+            if not running or settings.timestamp <= self._seen_timestamp:
+                continue
+            if settings.stored["inject"]["since"] > self._seen_timestamp:
+                raise ConflictError(
+                    f"Since you looked, {running.actor or 'someone'} has started a rehearsal "
+                    f"on {name}: {running.fault}."
+                )
 
     def _note_reading(self) -> None:
         view = self.worker.view

@@ -56,6 +56,7 @@ TABS = {
 }
 SUBMISSION = "submission"  # The field with a form's token, by which it takes effect only once.
 LIVE_HEADER = "Breakerboard-Live"  # The script asks with it, and gets the page without its frame.
+LOGGED_OUT = "Nothing was changed, because you were logged out. Once logged in, try again."
 
 # A name in a URL is escaped as Django's admin does it, whose own log links to these pages.
 _ESCAPES = {ord(sign): f"_{ord(sign):02X}" for sign in '":/_#?;@&=+$,[]<>%\\'}
@@ -151,28 +152,21 @@ class DashboardRequest(ABC):
     @cached_property
     def control(self) -> PageControl:
         """It refuses to overwrite what others have changed since the form was drawn."""
-        return PageControl(self.breakers.control, self.seen_at, self.may_see_arguments)
+        return PageControl(self.breakers.control, self.seen_at(), self.may_see_arguments)
 
-    def seen_at(self, name: str) -> float:
-        """Return how new the page was when the operator chose this breaker, rule or component.
-
-        A form sends a `seen` from each live part, and `seen:NAME` for a row that was ticked
-        before a refresh. The oldest counts.
-        """
-        moments = [inf]
-        for text in (*self.form.getlist("seen"), *self.form.getlist(f"seen:{name}")):
-            with suppress(ValueError):
-                moments.append(values.number(text))
-        return min(moments)
+    def seen_at(self) -> float:
+        """Return how new the page was when the operator last loaded or acknowledged it."""
+        with suppress(ValueError):
+            return values.number(self.posted("seen"))
+        return inf
 
     def seen(self) -> str:
-        """Return what a form sends back to say how new the page was."""
-        return repr(self.control.shown_timestamp or 0.0)
+        """Return what a form sends back to say how new the page was.
 
-    def still_seen(self, name: str) -> str:
-        """Like `seen`, for a choice kept from a refused form. Only a named conflict is seen."""
-        sent = self.seen_at(name)
-        return self.seen() if self.has_shown_conflicts or sent == inf else repr(sent)
+        A form that was refused for another reason than a conflict stays as old as it was.
+        """
+        sent = inf if self.has_shown_conflicts else self.seen_at()
+        return repr(min(sent, self.control.shown_timestamp or 0.0))
 
     @property
     def signed(self) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class _Submission:
     def __init__(self, request: DashboardRequest) -> None:
         self._request, self._worker = request, request.control.worker
         # The Back button brings back a token, and another button may be pressed with it.
-        fields = sorted(pair for pair in request.sent() if not pair[0].startswith("seen"))
+        fields = sorted(pair for pair in request.sent() if pair[0] != "seen")
         content = (request.posted(SUBMISSION), request.actor, fields)
         self._name = sha256(ascii(content).encode()).hexdigest()[:32]
         self._mark = new_mark()

@@ -1,13 +1,14 @@
 """The control room's place in the admin. It works through `control`, so on any store."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 
-from cb_core.dashboard.request import PATHS
+from cb_core.dashboard.request import LIVE_HEADER, LOGGED_OUT, PATHS
 from cb_django.admin.request import AdminRequest
 from cb_django.models import CircuitBreaker
 from cb_django.views import outside_transactions
@@ -31,4 +32,13 @@ class CircuitBreakerAdmin(ModelAdmin):
             return AdminRequest(self, request).serve(page, **arguments)
 
         is_asset = page in ("styles", "script")
-        return outside_transactions(self.admin_site.admin_view(view, cacheable=is_asset))
+        behind_login = self.admin_site.admin_view(view, cacheable=is_asset)
+
+        @wraps(behind_login)
+        def explaining_logout(request: HttpRequest, **arguments: Any) -> HttpResponse:
+            is_press = request.method == "POST" and LIVE_HEADER not in request.headers
+            if is_press and not self.admin_site.has_permission(request):
+                messages.error(request, LOGGED_OUT)  # The login page shows it.
+            return behind_login(request, **arguments)
+
+        return outside_transactions(explaining_logout)

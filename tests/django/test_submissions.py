@@ -84,7 +84,7 @@ def test_a_tick_stays_as_old_as_it_was_through_a_refusal_for_something_else(site
     site.control.force_open("payments", actor="bob")
     page = site.operator.post("", {**form, "seen": seen, "duration": "soon"})
     assert '"shadow" title="Count what would be refused, but refuse nothing." selected' in page.text
-    again = {key: hidden(page, key) for key in ("seen", "seen:payments")}
+    again = {"seen": hidden(page, "seen")}
     assert "bob has switched payments" in site.operator.post("", {**form, **again}).text
 
 
