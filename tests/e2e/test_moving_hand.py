@@ -142,6 +142,18 @@ def test_force_open_stays_as_another_presses_it(room, visit, hand):
     assert [room.status(name)["mode"] for name in ("mail", "payments")] == ["auto", "forced_open"]
 
 
+def test_a_pointer_that_has_not_moved_since_the_last_press_still_counts(room, visit):
+    page = visit()
+    button(row(page, "mail"), "Force open").click()
+    expect(said(page)).to_have_text("Forced open: mail.")
+    page.wait_for_load_state()
+    eventually(lambda: page.evaluate("document.getAnimations().length") == 0, 30)
+    before = buttons(page)
+    room.release("mail")
+    refresh(page)
+    assert buttons(page) == before
+
+
 def test_reset_stays_as_the_circuit_closes(room, visit):
     room.call(["search"], "down", 30)
     page = visit()

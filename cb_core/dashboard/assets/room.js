@@ -132,7 +132,8 @@ function applyUnlessMoving(edits, before = layout()) {
 // A finger gives no warning, so on a touch screen someone always could be.
 function couldBeAiming() {
   const wouldLoseTick = ticked().some((value) => !ticks(latest).some((box) => box.value === value));
-  return navigator.maxTouchPoints > 0 || dashboard.matches(":hover, :has(button:focus, [data-live] :focus)") || wouldLoseTick;
+  const isPointedAt = dashboard.closest("#content").matches(":hover"); // The dashboard itself ignores the pointer as it settles.
+  return navigator.maxTouchPoints > 0 || isPointedAt || dashboard.matches(":has(button:focus, [data-live] :focus)") || wouldLoseTick;
 }
 
 function catchUp(someParts) {
@@ -140,10 +141,8 @@ function catchUp(someParts) {
   for (const part of someParts) part.replaceChildren(...partIn(latest, part).cloneNode(true).childNodes);
   for (const box of ticks()) box.checked = wasTicked.has(box.value);
   for (const field of all("[data-live] [name=seen]")) field.value = seen;
-  // Someone may be on their way to a button. See .bb-settling in room.css.
-  dashboard.classList.remove("bb-settling");
-  dashboard.getAnimations(); // It recomputes the style, so that the animation starts again.
-  dashboard.classList.add("bb-settling");
+  // Someone may be on their way to a button, so take no click for a moment.
+  dashboard.animate({ pointerEvents: ["none", "none"], opacity: [0.6, 1] }, 700);
 }
 
 // Change the page, and keep the operator's focus, open panels and sideways scrolling.
