@@ -82,6 +82,8 @@ def test_a_rule_from_the_admin_sheds_its_share_in_both_services_and_ends_on_time
     expect(page.get_by_text("Now shedding 40%")).to_be_visible()
     time.sleep(3.1)
     assert not any(count for counts in shed() for count in counts.values())
+    page.wait_for_load_state()
+    page.mouse.move(1, 1)
     page.mouse.move(0, 0)
     expect(page.get_by_text("No rule is shedding load.")).to_be_visible()
 
@@ -107,6 +109,8 @@ def test_an_incident_in_the_live_pages(site, page, framework):
     expect(page.locator("tr[data-key]").first).to_have_attribute(
         "data-key", "mail"
     )  # Under the pointer.
+    page.wait_for_load_state()
+    page.mouse.move(1, 1)
     page.mouse.move(0, 0)
     expect(page.locator("tr[data-key]").first).to_have_attribute("data-key", "payments")
     expect(row(page, "payments")).to_contain_text(re.compile(r"next probe in \d+ s"))
@@ -122,6 +126,8 @@ def test_an_incident_in_the_live_pages(site, page, framework):
     site.worker.close()
     row(page, "payments").get_by_role("link").click()
     page.get_by_role("link", name="Day", exact=True).click()
+    page.wait_for_load_state()
+    page.mouse.move(1, 1)
     page.mouse.move(0, 0)
     expect(page.locator(".bb-charts")).to_contain_text("5 failed")
     expect(page.locator("[data-live=failures]")).to_contain_text("Down")

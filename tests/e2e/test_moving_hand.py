@@ -181,6 +181,8 @@ def test_news_is_told_at_once_and_shown_when_asked_for_or_when_the_pointer_leave
     expect(said(page)).to_have_text("Released: new.")
     assert room.history("new")[0]["reason"] == "over"
 
+    page.wait_for_load_state()
+    page.mouse.move(1, 1)
     page.mouse.move(0, 0)
     room.force_open("payments")
     refresh(page)

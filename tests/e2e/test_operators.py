@@ -354,4 +354,4 @@ def test_five_open_breakers_of_150_are_on_the_first_screen(room, page):
     tick.check()
     expect(page.get_by_role("button", name="Apply")).to_be_in_viewport()
     page.set_viewport_size({"width": 780, "height": 800})
-    expect(page.locator(".bb-wide:has(#result_list)")).to_have_count(1)
+    expect(row(page, broken[0]).get_by_role("button")).to_be_in_viewport()

@@ -25,6 +25,8 @@ let seen = dashboard.querySelector("[name=seen]")?.value;
 let latest; // The page as it was last fetched.
 let updatedAt = new Date();
 let isLoggedOut = false;
+// After a click has loaded the page, the browser may not say where the pointer is until it moves.
+let isPointerResting = Boolean(document.referrer);
 
 // Return the page as it is now, or throw an error whose message says why not.
 async function ask(options = {}) {
@@ -132,7 +134,7 @@ function applyUnlessMoving(edits, before = layout()) {
 // A finger gives no warning, so on a touch screen someone always could be.
 function couldBeAiming() {
   const wouldLoseTick = ticked().some((value) => !ticks(latest).some((box) => box.value === value));
-  const isPointedAt = dashboard.closest("#content").matches(":hover"); // The dashboard itself ignores the pointer as it settles.
+  const isPointedAt = isPointerResting || dashboard.closest("#content").matches(":hover"); // The dashboard itself ignores the pointer as it settles.
   return navigator.maxTouchPoints > 0 || isPointedAt || dashboard.matches(":has(button:focus, [data-live] :focus)") || wouldLoseTick;
 }
 
@@ -281,6 +283,7 @@ document.getElementById("bb-switch")?.addEventListener("formdata", ({ formData }
   if (ticked().length) formData.set("_selected_action", ticked().join("\n"));
 });
 showChanges.addEventListener("click", acknowledge);
+addEventListener("pointermove", () => (isPointerResting = false));
 addEventListener("resize", markWide);
 prepare();
 setInterval(countDown, 250);
