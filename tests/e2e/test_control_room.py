@@ -132,6 +132,7 @@ def test_an_incident_in_the_live_pages(site, page, framework):
     expect(page.locator(".bb-charts")).to_contain_text("5 failed")
     expect(page.locator("[data-live=failures]")).to_contain_text("Down")
     page.get_by_label("window", exact=True).fill("2m")
+    page.evaluate("scrollTo(0, 0)")  # The pointer is over the header again.
     site.control.tune("payments", window="3m")
     expect(page.locator("[data-live=timeline]")).to_contain_text("window=3m")
     page.get_by_label("window", exact=True).press("Enter")
