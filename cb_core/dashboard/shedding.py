@@ -44,7 +44,7 @@ def shedding(request: DashboardRequest) -> Reply:
         edited=edited,
         typed=typed,
         drawn={key: _text(value) for key, value in drawn.items()},
-        seen=request.still_seen(edited.id) if edited and is_sent else request.seen(),
+        seen=request.seen(),
         preview=preview,
         problem=problem,
         most_hits=MOST_HITS,

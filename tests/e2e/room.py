@@ -29,7 +29,7 @@ from tests.django import settings as base
 pymysql.install_as_MySQLdb()
 STORE = os.environ.get("ROOM_STORE")  # Without it, the admin keeps its breakers in the database.
 THEME = ["admin_interface", "colorfield"] if os.environ.get("ROOM_THEME") else []
-OPTIONS = {"MAX_STORE_WAIT": 10, "DEFAULTS": {"reset_timeout": "100s"}}
+OPTIONS = {"MAX_STORE_WAIT": 10, "ALLOW_INJECTION": True, "DEFAULTS": {"reset_timeout": "100s"}}
 OPTIONS |= {"STORE": STORE} if STORE else {}
 
 settings.configure(
@@ -140,6 +140,11 @@ def make_service():
             return '<a href="?user=admin">Log in</a>'
         flask_login.login_user(User())
         return flask.redirect("/breakers/")
+
+    @app.get("/logout")
+    def log_out():
+        flask_login.logout_user()
+        return ""
 
     def operator(permission):
         return flask_login.current_user.get_id() or logins.unauthorized()

@@ -104,6 +104,7 @@ def test_confirmations_are_parked_in_an_outage_and_delivered_afterwards(start_de
     expect(page.get_by_text("1 delivered, 12 parked")).to_be_visible()
     page.get_by_role("button", name="Heal it").click()
     page.goto(demo.admin + "parked/")
+    page.mouse.move(0, 0)  # Rows do not go from under the pointer.
     expect(page.get_by_text("No call is parked")).to_be_visible(timeout=90_000)  # By itself.
     page.goto(demo.shop)
     expect(page.get_by_text("13 delivered, 0 parked")).to_be_visible()

@@ -37,6 +37,9 @@ def inject(page, shop, error):
     form.get_by_label("Lasts").fill(f"{LASTS}s")
     form.get_by_role("button", name="Inject").click()
     expect(page.get_by_text("Rehearsal on quotes")).to_be_visible()
+    page.wait_for_load_state()
+    page.mouse.move(1, 1)
+    page.mouse.move(0, 0)  # The banner does not go while that would move a button under it.
 
 
 def test_it_reaches_every_worker_that_allows_it_and_ends_on_time(redis_url, tmp_path, page):
