@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -22,7 +23,9 @@ from example_project import environment
 from example_project.upstream import Upstream
 
 ROOT = Path(__file__).parent.parent
-VISITS_PER_SECOND = 6  # To each page.
+FRONT_PAGE_VISITS = 6  # A second. Each asks for recommendations, as the tutorial says.
+OTHER_VISITS = 2  # A second, to each other page.
+MOST_WAITING = 8  # Visitors for one page, so that your own reload never joins a long queue.
 
 
 def main() -> int:
@@ -57,10 +60,10 @@ def main() -> int:
         ]
         announce(url(shop), url(service), upstream.url, password)
         if not arguments.no_traffic:
-            for page in (url(shop), url(shop) + "checkout/", url(service)):
-                for _ in range(2):
-                    threading.Thread(target=visit, args=(page, stop), daemon=True).start()
-            threading.Thread(target=visit, args=(url(shop) + "order/", stop), daemon=True).start()
+            others = [url(shop) + "checkout/", url(shop) + "order/", url(service)]
+            rates = {url(shop): FRONT_PAGE_VISITS, **dict.fromkeys(others, OTHER_VISITS)}
+            for page, rate in rates.items():
+                threading.Thread(target=send_visitors, args=(page, rate, stop), daemon=True).start()
         while not stop.wait(0.2):
             if any(server.poll() is not None for server in servers):
                 print("A server stopped, so the demo ends.", file=sys.stderr)
@@ -133,12 +136,21 @@ def announce(shop: str, service: str, upstream: str, password: str) -> None:
     print("Ctrl-C stops everything.", flush=True)
 
 
-def visit(page: str, stop: threading.Event) -> None:
-    with requests.Session() as visitor:
-        visitor.trust_env = False
-        while not stop.wait(2 / VISITS_PER_SECOND):
-            with suppress(requests.RequestException):
-                visitor.get(page, timeout=10)
+def send_visitors(page: str, per_second: float, stop: threading.Event) -> None:
+    """Start visits on time, however slow the earlier ones are, as real visitors would."""
+    places = threading.Semaphore(MOST_WAITING)
+
+    def visit() -> None:
+        with requests.Session() as visitor, suppress(requests.RequestException):
+            visitor.trust_env = False
+            visitor.get(page, timeout=30)
+        places.release()
+
+    due = time.monotonic()
+    while not stop.wait(due - time.monotonic()):
+        due += 1 / per_second
+        if places.acquire(blocking=False):
+            threading.Thread(target=visit, daemon=True).start()
 
 
 if __name__ == "__main__":

@@ -45,9 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
         with server.mode_changed:
             server.mode_changed.wait_for(lambda: server.mode != "hanging", _LONGEST_HANG)
         if self.path == "/recommendations":
-            with (
-                server.one_at_a_time
-            ):  # It works through its queue, even for callers who have left.
+            # It works through its queue, even for callers who have left.
+            with server.one_at_a_time:
                 time.sleep(_OVERLOADED_SECONDS if server.mode == "overloaded" else 0.02)
         if server.mode in ("failing", "hanging"):
             return self._answer(500, "out of order")
