@@ -48,7 +48,7 @@ def _mode(status: Status) -> str:
 
 def _tuning(old: Status | None, new: Status) -> Iterator[str]:
     was, was_tuned = (old.policy, old.tuned) if old else (new.declared, ())
-    for key in sorted({*was_tuned, *new.tuned}):
+    for key in sorted(policy.FIELDS):  # Tuning one field can change another's default.
         first, second = (policy.show_field(key, getattr(each, key)) for each in (was, new.policy))
         if first != second:
             yield f"{key} was {first}, now {second}"

@@ -155,6 +155,9 @@ def _change(cli: Invocation) -> None:
     if names and not args.json:
         after = {status.name: status for status in control.statuses(names[: changes.MOST])}
         lines += changes.describe(action, names, known, after)
+        ends_shadow = "shadow" in options and not any(s.policy.shadow for s in after.values())
+        if ends_shadow and (overridden := wording.still_overridden(list(after.values()))):
+            cli.err(f"Warning: {overridden}")
     cli.confirm(
         "\n".join([*lines, wording.changed(action, names or patterns)]), action=action, names=names
     )

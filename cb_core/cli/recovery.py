@@ -15,6 +15,7 @@ from cb_core.control.exports import as_json
 from cb_core.control.statuses import matching, read_patterns
 from cb_core.errors import ConfigError, StoreError
 from cb_core.parking import arguments as codec
+from cb_core.parking.notes import FLAGGED
 from cb_core.parking.parked import ParkedCall
 from cb_core.replay.replayer import ReplaySession
 from cb_core.util import values
@@ -69,6 +70,8 @@ def _replay(cli: Invocation) -> None:
     session = SessionWithProgress(_to_replay(cli, given), cli.control.worker.now, cli.err)
     with closing(session.runner):
         cli.show(cli.control.replay_pass(session, **given), wording.replayed)
+    if flagged := cli.control.parked(given["name"], ids=given["ids"], state=FLAGGED, limit=1):
+        cli.err(f"Warning: {wording.still_flagged(flagged[0])}")
 
 
 def _to_replay(cli: Invocation, given: dict[str, Any]) -> int:
@@ -142,6 +145,8 @@ def _order(cli: Invocation) -> None:
     cli.warn_if_private()
     names = getattr(cli.control, action)(cli.args.names, **cli.signed)
     cli.confirm(wording.ordered(action, names), action=action, names=names)
+    if action == "restart" and (stopped := wording.still_stopped(cli.control.components(names))):
+        cli.err(f"Warning: {stopped}")
 
 
 COMMANDS = {

@@ -21,7 +21,7 @@ from cb_core.control.components import ComponentStatus
 from cb_core.control.reports import FailureGroup
 from cb_core.control.shedding import Preview
 from cb_core.control.suggest import Suggestion
-from cb_core.fleet.records import HistoryEntry, Mode
+from cb_core.fleet.records import HistoryEntry
 from cb_core.fleet.shed_rule import Rule
 from cb_core.history.availability import Availability
 from cb_core.parking.parked import Backlog, ParkedCall
@@ -62,13 +62,15 @@ class Tables:
             for status in statuses
         ]
         head = "NAME,STATE,MODE,NEXT PROBE,CALLS/S,P50/P99,RECENT CALLS,LAST ERROR"
-        limits = [f"{status.name}: {_limit(status)}" for status in statuses if status.admitted < 1]
+        limits = [
+            f"{status.name}: {wording.limit(status)}" for status in statuses if status.admitted < 1
+        ]
         limits += [f"{s.name}: {rehearsals.in_words(s)}" for s in statuses if s.injection]
         return "\n\n".join(filter(None, [self._table(head, rows), "\n".join(limits)]))
 
     def page(self, status: Status, rules: Sequence[Rule]) -> str:
         facts = {
-            "state": f"{status.state}. {_summary(status)}",
+            "state": f"{status.state}. {wording.summary(status)} {rehearsals.in_words(status)}",
             "since": _timestamp(status.since) if status.since else "",
             "mode": f"{status.mode} {wording.mode_author(status)}",
             **{f"rule {r.id}": f"sheds {wording.rule(r)}" for r in rules if r.covers(status.name)},
@@ -81,15 +83,14 @@ class Tables:
         }
         fields = []
         for name in policy.FIELDS:
-            source = status.sources.get(name, "")
+            declared, source = wording.untuned_value(status, name)
             if name in status.tuned:
-                declared = policy.show_field(name, getattr(status.declared, name))
                 source = f"tuned; declared {declared}"
             fields.append((name, policy.show_field(name, getattr(status.policy, name)), source))
         workers = [
             (
                 *(worker.worker, worker.service, worker.state, f"{wording.span(worker.age)} ago"),
-                "disagrees with the fleet" if worker.disagrees else "",
+                "disagrees with the fleet" if worker.disagrees else "ended or idle" * worker.gone,
             )
             for worker in status.workers
         ]
@@ -244,24 +245,8 @@ def _card(titles: Sequence[str], width: int, row: TableRow) -> str:
 
 def _state(status: Status) -> Text:
     parts = [f"{status.state} {wording.workers(status)}".strip(), wording.dissent(status)]
-    is_limited = status.state is State.CLOSED and status.admitted < 1
-    style = _STYLES[State.HALF_OPEN if is_limited else status.state]
+    style = _STYLES[State.HALF_OPEN if wording.is_limited(status) else status.state]
     return Text("; ".join(filter(None, parts)), style)
-
-
-def _summary(status: Status) -> str:
-    summary = f"{wording.summary(status)} {rehearsals.in_words(status)}".rstrip()
-    if status.admitted == 1 or _limit(status) in summary:
-        return summary
-    is_all_there_is = status.state is State.CLOSED and not wording.dissent(status)
-    return _limit(status) if is_all_there_is else f"{summary} {_limit(status)}"
-
-
-def _limit(status: Status) -> str:
-    """Say how much adaptive control lets through."""
-    verb = "Would let" if status.mode is Mode.SHADOW else "Letting"
-    why = f": {status.limit_reason.rstrip('.')}" if status.limit_reason else ""
-    return f"{verb} {wording.percent(status.admitted, 0)} through{why}."
 
 
 def _latency(status: Status) -> str:

@@ -37,7 +37,8 @@ class Declaration(NamedTuple):
     """What code says of a breaker."""
 
     fields: Mapping[str, tuple[Any, str]] = {}  # Each field's value, and the place that gave it.
-    allows: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that some call site can obey.
+    # What call sites opt in to: the guards of REQUIRES_OPT_IN, and the priorities that they name.
+    allows: frozenset[str] = frozenset()
     # An OUTGOING pattern's `shadow` is the whole breaker's only until other code uses the breaker.
     is_watched: bool = False
     is_enforced: bool = False

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -36,7 +36,7 @@ class ComponentWorker:
     restarts: int
     reason: str  # Why it stopped by itself.
     last_error: str | None
-    is_behind: bool  # It has not been used since the operator's last order.
+    is_behind: bool  # It has not been used since the last order to it, or to one above it.
     age: float
 
 
@@ -44,7 +44,7 @@ class ComponentWorker:
 class ComponentStatus:
     name: str
     parent: str | None
-    state: str  # The worst of its workers'.
+    state: str  # The worst of its workers'. It is stopped while a component above it is.
     stopped_by: str | None
     reason: str
     workers: Sequence[ComponentWorker]
@@ -66,8 +66,9 @@ class Components(Reports):
                 workers[key] += [seen] if seen else []
         for key, component in self._catalog.components.items():
             parents[key] = above.name if (above := component._plan.parent) else ""
+        own = {k: _status(k, parents[k], orders.get(k, NO_ORDER), workers[k]) for k in parents}
         return [
-            _status(key, parents[key], orders.get(key, NO_ORDER), workers[key])
+            _under(own[key], [own[above] for above in lineage(parents, key)[:-1] if above in own])
             for key in sorted(matching(patterns, parents), key=partial(lineage, parents))
         ]
 
@@ -124,8 +125,14 @@ def _read(
     at = json_fields.number(page, "at", 0)
     is_live = now < json_fields.number(page, "live_until", at + LIVE_HEARTBEATS * HEARTBEAT_SECONDS)
     summaries = json_fields.get(page, "components", dict, {})
-    for name in summaries:
-        own = json_fields.get(summaries, name, dict, {})
+    each = {name: json_fields.get(summaries, name, dict, {}) for name in summaries}
+    parents = {name: json_fields.text(own, "parent") for name, own in each.items()}
+    behind = {
+        name
+        for name, own in each.items()
+        if json_fields.number(own, "order", 0) < orders.get(name, NO_ORDER).timestamp
+    }
+    for name, own in each.items():
         state, wait = json_fields.text(own, "state"), json_fields.number(own, "retry_at", 0) - now
         seen = ComponentWorker(
             worker=one_line(worker),
@@ -136,10 +143,10 @@ def _read(
             restarts=int(json_fields.number(own, "restarts", 0)),
             reason=json_fields.text(own, "reason"),
             last_error=json_fields.text(own, "last_error") or None,
-            is_behind=json_fields.number(own, "order", 0) < orders.get(name, NO_ORDER).timestamp,
+            is_behind=not behind.isdisjoint(lineage(parents, name)),
             age=max(0.0, now - at),
         )
-        found.append((clean_name(name), json_fields.text(own, "parent"), seen if is_live else None))
+        found.append((clean_name(name), parents[name], seen if is_live else None))
     return found
 
 
@@ -152,3 +159,11 @@ def _status(
     state = next((s for s in _WORST_FIRST if any(w.state == s for w in current)), IDLE)
     reason = next((worker.reason for worker in current if worker.reason), "")
     return ComponentStatus(name, parent or None, state, None, reason, workers)
+
+
+def _under(status: ComponentStatus, ancestors: Sequence[ComponentStatus]) -> ComponentStatus:
+    """A component cannot be built while one above it is stopped."""
+    stopped = next((above for above in ancestors if above.state == STOPPED), None)
+    if stopped is None or status.state == STOPPED:
+        return status
+    return replace(status, state=STOPPED, reason=f"it needs {stopped.name}, which is stopped")

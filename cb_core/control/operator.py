@@ -27,7 +27,7 @@ from cb_core.util.grouping import grouped
 
 class Overview(NamedTuple):
     notable: list[Status]  # Worst first.
-    calm: list[str]  # The rest: closed, automatic, and without failures.
+    calm: list[str]  # The rest: closed, automatic, under no rule, and without failures.
     read: Callable[[Collection[str]], list[Status]]  # Gives the statuses of calm names.
 
 
@@ -59,6 +59,9 @@ class OperatorControl(Control):
             notable.update(n for n, each in declared if combined(each).fields.get("shadow"))
             notable.update(name for name, state in worker.states.items() if state.news)
             notable.update(view.tripped_names(), view.damaged_names())
+        for rule in self.cached_rules():  # A rule for a name also covers its keys, as in name/key.
+            keys = [f"{pattern}/*" for pattern in rule.breakers]
+            notable.update(filter(rule.covers, known), matching(keys, known))
         notable.update(row.name for row in stored if not WorkerReport.is_calm(row, with_errors))
         calm = sorted(known - notable)
         return Overview(sorted(read(notable), key=worst_first), calm, read)

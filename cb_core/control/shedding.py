@@ -4,11 +4,10 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from math import isfinite
+from math import inf, isfinite
 from typing import Any
 
 from cb_core.config.host_names import covers
-from cb_core.config.priorities import Priority
 from cb_core.control import wording
 from cb_core.control.statuses import Audit, ConflictError, Duration, Names, Statuses
 from cb_core.control.typed_terms import as_meant
@@ -16,6 +15,7 @@ from cb_core.errors import ConfigError
 from cb_core.fleet import records
 from cb_core.fleet.records import RULE, SHEDDING, Mode
 from cb_core.fleet.shed_rule import TERMS, Rule, StoredRule, read_terms
+from cb_core.runtime.status import Status
 from cb_core.runtime.worker import Worker
 from cb_core.stores.base import StoreBusyError
 from cb_core.util import values
@@ -86,32 +86,27 @@ class Shedding(Statuses):
         return known_rules(worker)
 
     def _preview(self, terms: Mapping[str, Any]) -> Preview:
-        """Say what a rule with these checked terms would hit, going by the last window's calls."""
+        """Say what a rule with these checked terms would hit."""
         terms = as_meant(terms, self)
         statuses, reports = self._survey("*")
-        rule = StoredRule.read("", json.dumps({key: terms[key] for key in TERMS}), 0).rule
-        now = self._find().now()
-        hits = []
+        fields = {key: terms[key] for key in TERMS}
+        fields["slow"] = _slower_than(terms["slower_than"] or inf, statuses)
+        stored = StoredRule.read("", json.dumps(fields), 0)
+        rule, reader, hits = stored.rule, self._find().statuses, []
+        services: set[str] = set()
         for status in statuses:
-            is_slow = rule.slower_than is None or (status.p50 or 0) > rule.slower_than
-            if not (rule.covers(status.name) and is_slow):
-                continue
-            recent = [r for r in reports[status.name] if now - r.at <= status.policy.window]
-            bound = [report for report in recent if rule.binds(report.service)]
-            fitting = [report for report in bound if _demand(report, rule.priorities)]
-            # Without calls to go by, take them to be normal, as they are unless code says so.
-            is_idle = (bound or not recent) and not any(_demand(r, Priority) for r in bound)
-            if fitting or (is_idle and Priority.NORMAL in rule.priorities):
-                rate = sum(r.rate(now, _demand(r, rule.priorities)) for r in fitting)
-                services = sorted({report.service for report in fitting})
+            everyone = reader.callers(status.name, reports[status.name], status.policy.window)
+            services.update(caller.service.casefold() for caller in everyone)
+            if fitting := [caller for caller in everyone if caller.is_hit_by(stored)]:
+                rate = sum(caller.per_second for caller in fitting)
+                calling = sorted({caller.service for caller in fitting if caller.per_second})
                 is_shadow = status.mode is Mode.SHADOW
-                hits.append(Hit(status.name, services, rate, status.p50, is_shadow))
+                hits.append(Hit(status.name, calling, rate, status.p50, is_shadow))
         hits.sort(key=lambda hit: (-hit.calls_per_second, hit.name))
 
-        callers = {report.service.casefold() for own in reports.values() for report in own}
         known = {
             "breaker": (rule.breakers, [status.name for status in statuses]),
-            "service": (rule.services, callers),
+            "service": (rule.services, services),
         }
         warnings = [
             f"No {kind} matches {pattern!r} now; {_LATER}"
@@ -140,7 +135,7 @@ class Shedding(Statuses):
         if terms.keys() & {"slower_than", "breakers"}:
             known = {rule.id: rule.slower_than for rule in known_rules(worker)}
             if limit := terms.get("slower_than", known.get(id)):
-                slow = [s.name for s in self._survey("*")[0] if (s.p50 or 0) > limit]
+                slow = _slower_than(limit, self._survey("*")[0])
 
         def write() -> tuple[StoredRule, dict[str, Any]]:
             view = worker.view
@@ -197,8 +192,5 @@ def _as_of(each: StoredRule, now: float) -> Rule:
     return replace(each.rule, ends_in=max(0.0, each.until - now) if isfinite(each.until) else None)
 
 
-def _demand(report: records.WorkerReport, levels: Iterable[Priority]) -> float:
-    counts = report.counts
-    normal = max(0, counts.calls + counts.refused - counts.low - counts.critical)
-    by_level = {"low": counts.low, "normal": normal, "critical": counts.critical}
-    return sum(by_level[level] for level in levels)
+def _slower_than(seconds: float, statuses: Iterable[Status]) -> list[str]:
+    return [status.name for status in statuses if (status.p50 or 0) > seconds]

@@ -12,12 +12,14 @@ from cb_core.circuit.machine import State
 from cb_core.control.components import ComponentStatus, ComponentWorker
 from cb_core.control.expiries import EXPIRE
 from cb_core.fleet.injection import Fault
+from cb_core.fleet.limit_history import LIMITED, UNLIMITED
 from cb_core.fleet.records import HistoryEntry, Mode
 from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
 from cb_core.history.availability import Availability
-from cb_core.parking.parked import Backlog
+from cb_core.parking.parked import Backlog, ParkedCall
 from cb_core.replay.replayed import Replayed
 from cb_core.runtime.status import Status
+from cb_core.supervision.lifecycle import STOPPED
 from cb_core.util import values
 from cb_core.util.text import one_line
 
@@ -46,14 +48,14 @@ SWITCHES = {
     switch.action: switch
     for switch in [
         Switch("force_open", "Force open", "Refuse every call."),
-        Switch("force_close", "Force closed", "Let every call through, however many fail."),
+        Switch("force_close", "Force closed", "Keep the circuit closed, however many calls fail."),
         Switch("shadow", "Shadow", "Count what would be refused, but refuse nothing."),
         Switch("release", "Release", "Go back to automatic mode."),
         Switch("reset", "Reset", "Close the circuit now and forget its failures. The mode stays."),
     ]
 }
 # For a breaker whose policy has `shadow` on, which Release would leave as it is.
-ENFORCE = Switch("enforce", "Enforce", "Tune shadow off, so that it refuses calls when it must.")
+ENFORCE = Switch("enforce", "Enforce", "End shadow mode, so that it refuses calls when it must.")
 ACTIONS = {
     "enforce": "Enforced",
     EXPIRE: "Time ran out",
@@ -77,6 +79,8 @@ ACTIONS = {
     "inject": "Began a rehearsal",
     "uninject": "Ended a rehearsal",
     "restore": "Settings put back",
+    LIMITED: "Began limiting",
+    UNLIMITED: "Stopped limiting",
     State.OPEN: "Opened",
     State.HALF_OPEN: "Began probing",
     State.CLOSED: "Closed",
@@ -169,24 +173,28 @@ def rule_changed(action: str, changed: Rule) -> str:
 
 
 def is_limited(status: Status) -> bool:
-    """Tell whether its circuit is closed, and adaptive control refuses a share of its calls."""
-    is_closed = status.state is State.CLOSED and status.mode is not Mode.FORCED_CLOSED
-    return is_closed and status.admitted < 1
+    """Tell whether its circuit is closed, and a rule or adaptive control refuses some calls."""
+    return status.state is State.CLOSED and status.admitted < 1
+
+
+def limit(status: Status) -> str:
+    """Say how much of a limited breaker's traffic gets through, and why."""
+    verb = "Would let" if status.mode is Mode.SHADOW else "Letting"
+    why = f": {status.limit_reason.rstrip('.')}" if status.limit_reason else ""
+    return f"{verb} {percent(status.admitted, 0)} through{why}."
 
 
 def summary(status: Status) -> str:
     """Say what happens to calls now, and why."""
     if status.mode is Mode.FORCED_OPEN:
         return "Every call is refused."
-    if status.mode is Mode.FORCED_CLOSED:
-        return "Every call goes through, however many fail."
     if is_limited(status):
-        verb = "Would let" if status.mode is Mode.SHADOW else "Letting"
-        why = f": {status.limit_reason.rstrip('.')}" if status.limit_reason else ""
-        return f"{verb} {percent(status.admitted, 0)} through{why}."
+        return limit(status) + (f" It is also {dissent(status)}." if dissent(status) else "")
     if status.state is State.CLOSED:
         but = f", but it is {dissent(status)}" if dissent(status) else ""
-        return f"Calls go through{but}.{' Some were shed lately.' if status.shed else ''}"
+        forced = ", however many fail" if status.mode is Mode.FORCED_CLOSED else ""
+        lately = " Some were refused lately." if status.rejections else ""
+        return f"Calls go through{forced}{but}.{lately}"
     why = f"{workers(status)}: {status.reason}".lstrip(": ")
     if status.mode is Mode.SHADOW:
         return f"Calls go through, but would be refused ({why})."
@@ -197,11 +205,12 @@ def summary(status: Status) -> str:
 
 def workers(status: Status) -> str:
     """Say in how many workers a circuit that is not closed has tripped, if there are several."""
-    tripped = sum(worker.state is not State.CLOSED for worker in status.workers)
+    running = [worker for worker in status.workers if not worker.gone]
+    tripped = sum(worker.state is not State.CLOSED for worker in running)
     forced = status.mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED)
-    if forced or not tripped or len(status.workers) == 1 or status.state is State.CLOSED:
+    if forced or not tripped or len(running) == 1 or status.state is State.CLOSED:
         return ""
-    return f"in {tripped} of {len(status.workers)} workers"
+    return f"in {tripped} of {len(running)} workers"
 
 
 def dissent(status: Status) -> str:
@@ -238,6 +247,27 @@ def mode_author(status: Status) -> str:
     if not status.mode_actor:
         return "by its policy, until shadow is tuned off"
     return signed(status.mode_actor, status.mode_ends_in, "until released", status.mode_reason)
+
+
+def still_overridden(statuses: Sequence[Status]) -> str:
+    """Name the breakers that should now be automatic, but that another setting overrides."""
+    kept = [
+        f"The breaker {each.name} is still in the mode {MODES[each.mode]}, {mode_author(each)}."
+        for each in statuses
+        if each.mode is not Mode.AUTO and not each.stale
+    ]
+    return " ".join(kept[:3]) + (f" So it is with {len(kept) - 3} more." if kept[3:] else "")
+
+
+def untuned_value(status: Status, name: str) -> tuple[str, str]:
+    """Return the value that a policy field has unless it is tuned, and where that comes from."""
+    value, source = getattr(status.declared, name), status.sources.get(name, "")
+    if name == "failure_rate" and not source:  # Its default depends on `adaptive`, as now tuned.
+        value = policy.running_policy({"adaptive": status.policy.adaptive}).failure_rate
+        source = "adaptive=on" if status.policy.adaptive else ""
+    if name not in status.tuned:
+        value = getattr(status.policy, name)
+    return policy.show_field(name, value), source
 
 
 def next_probe(status: Status) -> str:
@@ -329,6 +359,11 @@ def replayed(result: Replayed) -> str:
     return f"{summary_text}; {result.left:,} left.{''.join(refusals)}"
 
 
+def still_flagged(call: ParkedCall) -> str:
+    """Say why a replay passed over a call."""
+    return f"The call {call.id[:8]} is flagged. {call.problem}"
+
+
 def moved(action: str, count: int) -> str:
     return f"{ACTIONS[action]} {parked_calls(count)}."
 
@@ -337,10 +372,21 @@ def ordered(action: str, names: list[str]) -> str:
     return f"{changed(action, names)} Each worker obeys at its next use."
 
 
+def still_stopped(statuses: Sequence[ComponentStatus]) -> str:
+    """After a restart, name the components that a stopped parent keeps from running."""
+    return " ".join(
+        f"The component {status.name} cannot run yet: {status.reason}."
+        for status in statuses
+        if status.state == STOPPED and not status.stopped_by
+    )
+
+
 def component(status: ComponentStatus) -> str:
     """Say what its workers report, or who stopped it."""
     if status.stopped_by:
         return f"by {status.stopped_by}" + (f": {status.reason}" if status.reason else "")
+    if status.state == STOPPED and all(w.is_behind or w.state != STOPPED for w in status.workers):
+        return status.reason  # Its parent is why.
     states = Counter("not used since the order" if w.is_behind else w.state for w in status.workers)
     counts = ", ".join(f"{count} {state}" for state, count in states.items())
     return counts or "no worker has used it lately"

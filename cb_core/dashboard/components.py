@@ -1,10 +1,12 @@
 """The tree of supervised components, and the buttons that restart and stop them."""
 
+from contextlib import suppress
+
 from cb_core.control import wording
 from cb_core.control.components import lineage
 from cb_core.dashboard.parked import recent
 from cb_core.dashboard.request import DashboardRequest, Redirect, Reply
-from cb_core.errors import ConfigError
+from cb_core.errors import ConfigError, StoreError
 from cb_core.util.text import clean_name
 
 ORDERS = ("restart", "stop")
@@ -24,4 +26,7 @@ def _order(request: DashboardRequest) -> None:
     if action not in ORDERS:
         raise ConfigError("Press Restart or Stop beside a component.")
     names = getattr(request.control, action)(clean_name(name), **request.signed)
-    request.flash("success", wording.ordered(action, names))
+    stopped = ""
+    with suppress(StoreError):  # The order has been given, whether or not it can be checked.
+        stopped = wording.still_stopped(request.control.components(names))
+    request.flash("warning" if stopped else "success", stopped or wording.ordered(action, names))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from cb_core.circuit.machine import State
 from cb_core.control import wording
+from cb_core.fleet.records import Mode
 from cb_core.runtime.status import Status
 
 
@@ -22,7 +23,10 @@ class Health(NamedTuple):
     @classmethod
     def of(cls, status: Status) -> "Health":
         if wording.is_limited(status):
-            return cls(f"Limited to {wording.percent(status.admitted, 0)}", State.HALF_OPEN)
+            share = wording.percent(status.admitted, 0)
+            if status.mode is Mode.SHADOW:
+                return cls(f"Would limit to {share}", State.HALF_OPEN)
+            return cls(f"Limited to {share}", State.HALF_OPEN if status.admitted else State.OPEN)
         if status.state is State.CLOSED and wording.dissent(status):
             return cls("Partly open", State.HALF_OPEN)
         return cls.of_state(status.state)

@@ -2,13 +2,14 @@
 
 from contextlib import suppress
 from datetime import datetime
+from typing import Any
 
 from cb_core.control import wording
 from cb_core.dashboard.request import DashboardRequest, Html, Redirect, Reply
 from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet.records import HistoryEntry
 from cb_core.parking.locations import Location
-from cb_core.parking.notes import DEAD, STATES
+from cb_core.parking.notes import DEAD, FLAGGED, STATES
 from cb_core.stores.json_fields import utc
 from cb_core.util.grouping import grouped
 from cb_core.util.text import clean_name
@@ -132,11 +133,16 @@ def _carry_out(request: DashboardRequest, action: str, name: str, ids: list[str]
         raise ConfigError("Choose what to do.")
     if not (name or ids):
         raise ConfigError("Tick some calls.")
-    given = request.signed | ({"name": clean_name(name)} if name else {"ids": ids})
+    chosen: dict[str, Any] = {"name": clean_name(name)} if name else {"ids": ids}
+    given = request.signed | chosen
     if action == "replay":
         result = request.control.replay(**given, duration=REPLAY_SECONDS)
-        is_clean = not (result.failed or result.flagged or result.refused)
-        request.flash("success" if is_clean else "warning", wording.replayed(result))
+        flagged = request.control.parked(**chosen, state=FLAGGED, limit=1)
+        is_clean = result.delivered and not (
+            result.failed or result.dead or result.refused or flagged
+        )
+        text = " ".join([wording.replayed(result), *map(wording.still_flagged, flagged)])
+        request.flash("success" if is_clean else "warning", text)
     else:
         count = request.control.requeue(**given)
         request.flash("success" if count else "warning", wording.moved(action, count))

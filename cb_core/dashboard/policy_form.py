@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cb_core.circuit import policy
-from cb_core.circuit.policy import Policy
+from cb_core.control import wording
 from cb_core.control.statuses import Audit
 from cb_core.control.switches import tuning_conflict
 from cb_core.dashboard.request import DashboardRequest
@@ -15,7 +15,7 @@ class Box(NamedTuple):
     name: str
     help: str
     declared: str
-    source: str
+    source: str  # Empty if the value is built in.
     tuned: str  # In the store now.
     typed: str
     error: str
@@ -38,14 +38,15 @@ class PolicyForm:
     def boxes(self) -> list[Box]:
         status, boxes = self._status, []
         defaults = self._request.control.worker.context.defaults.policy
-        in_code = status.declared if status else Policy(**defaults)
-        sources = status.sources if status else dict.fromkeys(defaults, "defaults")
         for name, field in policy.FIELDS.items():
-            declared = policy.show_field(name, getattr(in_code, name))
+            if status:
+                declared, source = wording.untuned_value(status, name)
+            else:
+                declared = policy.show_field(name, getattr(policy.running_policy(defaults), name))
+                source = "defaults" if name in defaults else ""
             tuned = ""
             if status and name in status.tuned:
                 tuned = policy.show_field(name, getattr(status.policy, name))
-            source = sources.get(name, "built in")
             typed, error = self._edited.get(name, tuned), self._errors.get(name, "")
             # The form now goes by the present tuning, so each change must be shown, whatever else
             # was wrong with it.

@@ -21,13 +21,28 @@ def switch(request: DashboardRequest, action: str, names: Sequence[str]) -> None
         raise ConfigError("Tick the breakers to switch.")
     names = list(map(clean_name, names))  # It refuses a pattern: the operator saw only these.
     if chosen is wording.ENFORCE:
-        done = request.control.tune(names, **request.signed, shadow=False)
+        done = _enforce(request, names)
     else:
         options = {"duration": duration} if duration and chosen.timed else {}
         done = getattr(request.control, action)(names, **request.signed, **options)
-    request.confirm(action, done)
+    after = request.control.statuses(done) if action in ("enforce", "release") else []
+    if overridden := wording.still_overridden(after):
+        done = [status.name for status in after if status.mode is Mode.AUTO]
+        request.flash("warning", overridden)
+    if done:
+        request.confirm(action, done)
     if duration and not chosen.timed:
         request.flash("warning", f"{chosen.label} takes no duration, so that was left out.")
+
+
+def _enforce(request: DashboardRequest, names: Sequence[str]) -> list[str]:
+    """Shadow mode comes from an operator's switch, from the policy, or from both."""
+    control = request.control
+    if switched := [
+        s.name for s in control.statuses(names) if s.mode is Mode.SHADOW and s.mode_actor
+    ]:
+        control.release(switched, **request.signed)
+    return control.tune(names, **request.signed, shadow=False)
 
 
 def end_rule(request: DashboardRequest) -> None:

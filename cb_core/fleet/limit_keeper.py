@@ -7,8 +7,9 @@ from cb_core.circuit import adaptive
 from cb_core.circuit.adaptive import Limit
 from cb_core.circuit.load import Load
 from cb_core.fleet.circuit_writer import CircuitWriter, Move
+from cb_core.fleet.limit_history import limit_entry
 from cb_core.fleet.limit_record import LimitRecord, LoadReport
-from cb_core.fleet.records import HEARTBEAT_SECONDS, Reports
+from cb_core.fleet.records import HEARTBEAT_SECONDS, Mode, Reports
 from cb_core.stores.base import new_mark
 from cb_core.util.logs import log_bug
 from cb_core.util.process import chance
@@ -53,7 +54,16 @@ class LimitKeeper:
                 after = after._replace(decided_at=now)
                 log_bug(f"Its limit is dropped: adaptive control of breaker {name!r}", error)
             after = after._replace(keeper=writer.worker(), looked_at=now)
-            writer.write({name: Move(view.circuit(name)._replace(limit=after.write(view.offset)))})
+            move = Move(view.circuit(name)._replace(limit=after.write(view.offset)))
+            if writer.write({name: move}) and bool(after.limit.cause) != bool(record.limit.cause):
+                self._add_to_history(name, after.limit, now)
+
+    def _add_to_history(self, name: str, limit: Limit, now: float) -> None:
+        writer = self._writer
+        shadow = writer.view.settings_of(name).mode_under(writer.policy(name), now) is Mode.SHADOW
+        at = now + writer.view.offset
+        entry = limit_entry(name, limit, at, writer.worker(), fleet=True, shadow=shadow)
+        writer.store.publish([], [entry])
 
     def _is_due(self, record: LimitRecord, own: LoadReport, now: float) -> bool:
         is_urgent = record.is_watching or record.limit.cause

@@ -16,7 +16,8 @@ from cb_core.fleet.compaction import compacted
 from cb_core.fleet.coordinator import Coordinator
 from cb_core.fleet.declarations import Declared
 from cb_core.fleet.declarer import Declarer
-from cb_core.fleet.records import HEARTBEAT_SECONDS, WorkerReport
+from cb_core.fleet.limit_history import limit_entry
+from cb_core.fleet.records import HEARTBEAT_SECONDS, Mode, WorkerReport
 from cb_core.fleet.rounds import Stage
 from cb_core.fleet.view import MOST_KEYS, View
 from cb_core.stores.base import JournalEntry, RecordRefusedError, Store
@@ -63,6 +64,7 @@ class _ProcessState:
         self.backlog: deque[_Note] = deque(maxlen=_BACKLOG)
         self.sent: dict[str, tuple[int, int]] = {}  # Each report's news and activity.
         self.present: set[str] = set()  # Reports that do not say that this worker has gone.
+        self.limited: set[str] = set()  # By this worker alone, as the history last heard.
         self.resets = self.next_batch = 0
         self.began = inf  # At its first round.
         self.sent_as_new: set[str] = set()
@@ -170,6 +172,7 @@ class Publisher:
         for name in names:
             del process.sent[name]
             process.present.discard(name)
+            process.limited.discard(name)
             process.sent_as_new.discard(name)
             self.coordinator.forget(name)
 
@@ -195,6 +198,8 @@ class Publisher:
         reports = {name: self.report(sources[name]) for name in due}
         for report in reports.values():
             report.gone, report.is_new = gone, is_new
+        limit_changes = self._own_limit_changes(reports, sources)
+        entries += limit_changes
 
         def publish(names: Collection[str]) -> None:
             rows = [reports[n].write(offset, sources[n].policy) for n in names if n in reports]
@@ -202,6 +207,7 @@ class Publisher:
 
         self._write_each(sorted({*due, *(entry.name for entry in entries)}), publish)
         process.sent.update(due)
+        process.limited ^= {entry.name for entry in limit_changes}
         process.present = set() if gone else process.present | due.keys()
         process.sent_as_new = process.sent_as_new | due.keys() if is_new else set()
         process.resets = resets
@@ -214,6 +220,23 @@ class Publisher:
             while process.backlog and process.backlog[0].entry.id in sent:
                 process.backlog.popleft()
         return due.keys()
+
+    def _own_limit_changes(
+        self, reports: Mapping[str, WorkerReport], sources: Mapping[str, Source]
+    ) -> list[JournalEntry]:
+        """Note adaptive limits that began or ended. The keeper of a fleet's limit notes that."""
+        limited, now, entries = self._process.get().limited, self.now(), []
+        for name, report in reports.items():
+            limit = report.own_load.own_limit if report.own_load and report.tally is None else None
+            if limit is None:
+                limited.discard(name)
+            elif bool(limit.cause) != (name in limited):
+                mode = self.view.settings_of(name).mode_under(sources[name].policy, now)
+                at = now + self.view.offset
+                entries.append(
+                    limit_entry(name, limit, at, self.worker, shadow=mode is Mode.SHADOW)
+                )
+        return entries
 
     def _write_each(self, names: Sequence[str], write: Callable[[Collection[str]], None]) -> None:
         """Write for all the names at once. One that the store cannot hold stops no other."""

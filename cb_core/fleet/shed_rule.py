@@ -1,11 +1,12 @@
 """An operator's rule that refuses a share of calls, and its JSON."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from math import inf
 from typing import Any
 
+from cb_core.circuit import latency
 from cb_core.config.host_names import covers
 from cb_core.config.priorities import Priority, read_priority
 from cb_core.errors import ConfigError
@@ -14,6 +15,7 @@ from cb_core.util import values
 from cb_core.util.text import MAX_NAME, clean_name, matches, quoted
 
 MOST_PATTERNS = 50
+ENOUGH_CALLS = 5  # With fewer, a worker goes by the latency that the fleet had measured.
 _REMEMBERED = 7 * 86400.0  # An ended rule's record stays, so that no worker puts back an older one.
 
 # Patterns for the breakers that a bare `*` leaves alone. An integration lists those that the
@@ -50,6 +52,16 @@ class StoredRule:
     timestamp: float
     slow: frozenset[str]  # The fleet's slow breakers when it was written, for a new worker.
     stored: Mapping[str, Any] = field(default_factory=dict)
+
+    def applies_to(self, names: Sequence[str], durations: Mapping[int, int]) -> bool:
+        """Take a breaker's own name and then its parent's, and one worker's latency histogram."""
+        if not any(map(self.rule.covers, names)):
+            return False
+        if self.rule.slower_than is None:
+            return True
+        if sum(durations.values()) < ENOUGH_CALLS:
+            return names[0] in self.slow
+        return (latency.quantile(durations, 0.5) or 0) > self.rule.slower_than
 
     @property
     def expires(self) -> float | None:

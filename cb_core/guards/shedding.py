@@ -9,7 +9,6 @@ from cb_core.guards.base import Guard, Guarded, Rejection
 from cb_core.util.process import Locked, chance
 from cb_core.util.values import show_share
 
-ENOUGH_CALLS = 5  # With fewer, a worker goes by what the fleet had measured.
 RETRY_AFTER = 5.0  # What a refused caller is told, unless the rule ends sooner.
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -49,11 +48,9 @@ class Shedder(Guard):
 
     def in_force(self, now: float) -> list[StoredRule]:
         """Return the rules that apply to this breaker. Call it under the lock."""
-        names = self._names()
-        live = [
-            each for each in self._rules if now < each.until and any(map(each.rule.covers, names))
-        ]
-        return [each for each in live if self._is_slow_enough(each)]
+        live = [each for each in self._rules if now < each.until]
+        durations = self._recent.all() if any(each.rule.slower_than for each in live) else {}
+        return [each for each in live if each.applies_to(self._names(), durations)]
 
     def _refusal(self, rules: list[StoredRule], level: Priority, now: float) -> Rejection | None:
         named = [each for each in rules if level in each.rule.priorities]
@@ -66,11 +63,3 @@ class Shedder(Guard):
         why = f" ({rule.reason})" if rule.reason else ""
         reason = f"an operator is shedding {show_share(rule.share)} of {level} calls{why}"
         return Rejection("shed", reason, min(RETRY_AFTER, strongest.until - now))
-
-    def _is_slow_enough(self, each: StoredRule) -> bool:
-        if each.rule.slower_than is None:
-            return True
-        durations = self._recent.all()
-        if sum(durations.values()) < ENOUGH_CALLS:
-            return self._names()[0] in each.slow
-        return (latency.quantile(durations, 0.5) or 0) > each.rule.slower_than

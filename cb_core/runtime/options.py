@@ -171,7 +171,8 @@ def read_options(
             "park needs a function that a replayer can find by its name, so it goes on protect."
         )
     place = calling_place()
-    return options, Declaration({k: (v, place) for k, v in fields.items()}, options.named)
+    allows = options.named | {options.priority} if options.priority else options.named
+    return options, Declaration({k: (v, place) for k, v in fields.items()}, allows)
 
 
 def _answers(fallback: Answer | Mapping[Any, Answer] | None) -> list[Answer | None]:

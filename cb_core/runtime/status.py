@@ -1,6 +1,6 @@
 """What a breaker is doing, put together from its settings and its workers' reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -14,8 +14,11 @@ from cb_core.circuit.window import Counts, added
 from cb_core.fleet.declarations import disagreement
 from cb_core.fleet.fleet_circuit import FleetCircuit
 from cb_core.fleet.records import Mode, Origins, Settings, WorkerReport
+from cb_core.fleet.shed_rule import StoredRule
 from cb_core.history.intervals import FORCED
+from cb_core.runtime.callers import Caller, shedding
 from cb_core.stores import json_fields
+from cb_core.util.values import show_share
 
 _CATCHING_UP = 2.0  # Seconds that a worker is given to hear of the fleet's state.
 _LIMIT_TRUSTED = 60.0  # An adaptive limit ends after this long without calls.
@@ -37,6 +40,7 @@ class WorkerStatus:
     slots_in_use: int = 0
     calls_per_second: float = 0.0
     error_share: float | None = None
+    gone: bool = False  # It has ended or is idle, and no worker of its service has taken over.
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +84,7 @@ class Status:
     sources: Mapping[str, str] = field(default_factory=dict)  # Of the fields in `declared`.
     group: str = ""  # Its adapter's, or the name that `protect` was given with `key`.
     consecutive_failures: int = 0  # Since the last success. Across workers, at least this many.
-    # Adaptive control: the share of calls that it lets through, and why, if that is not all.
+    # While it is closed: the share of calls that rules and adaptive control let through, and why.
     admitted: float = 1.0
     limit_reason: str = ""
     injection: str = ""  # The fault that is being rehearsed, in words,
@@ -103,6 +107,8 @@ class StatusInputs(NamedTuple):
     problem: str | None
     stale: bool
     pulled_at: float
+    rules: Sequence[StoredRule]  # Those that have not ended.
+    callers: Callable[[float], Sequence[Caller]]  # Takes the policy's window.
 
 
 def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
@@ -114,7 +120,7 @@ def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
 
 
 def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
-    name, declared, origins, settings, fleet, reports, problem, stale, pulled_at = inputs
+    name, declared, origins, settings, fleet, reports, problem, stale, pulled_at, *_ = inputs
     policy = Policy(**in_effect({**declared, **settings.tuning}))
     mode = settings.mode_under(policy, now)
     overridden = settings.mode_at(now) is not Mode.AUTO
@@ -124,7 +130,8 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
     if fleet:
         current = _current([_superseded(r, fleet) for r in current], settings, policy, now)
 
-    tripped = [report for report in current if report.state is not State.CLOSED]
+    listed = _without_replaced(current, policy, now)
+    tripped = [report for report in listed if report.state is not State.CLOSED]
     is_rehearsed = any(report.injected for report in tripped)
     if mode is Mode.FORCED_OPEN:
         state, reason, since, retry_after = State.OPEN, settings.reason, settings.since, ends_in
@@ -134,7 +141,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         shared = fleet.circuit
         state, reason, since = state_at(shared, now), shared.reason, shared.since
         retry_after = max(0.0, shared.retry_at - now)
-    elif tripped and (not fleet or len(tripped) == len(current) or is_rehearsed):
+    elif tripped and (not fleet or len(tripped) == len(listed) or is_rehearsed):
         still_open = [report for report in tripped if _state(report, now) is State.OPEN]
         first = min(still_open or tripped, key=lambda report: report.retry_at)
         state, reason, retry_after = _state(first, now), first.reason, _wait(first, now)
@@ -150,13 +157,15 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
     errors = [(r.last_error_at, r.last_error) for r in reports if r.reset == settings.reset]
     if fleet and not fleet.is_closed and fleet.last_error:
         errors.append((inf, fleet.last_error))
-    is_limited = policy.adaptive and state is State.CLOSED and mode is not Mode.FORCED_CLOSED
+    is_closed = state is State.CLOSED
+    is_limited = policy.adaptive and is_closed and mode is not Mode.FORCED_CLOSED
     fresh = [report for report in current if is_limited and now - report.at <= _LIMIT_TRUSTED]
     newest = max(fresh, key=lambda report: report.at, default=None)
+    admitted, limit_reason = _admitted(inputs, policy, newest) if is_closed else (1.0, "")
     injection = settings.injection_at(now)
     compared = None if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED) or not fleet else state
     workers = [
-        _worker(report, compared, now, policy) for report in sorted(current, key=lambda r: r.worker)
+        _worker(report, compared, now, policy) for report in sorted(listed, key=lambda r: r.worker)
     ]
     return Status(
         name=name,
@@ -196,13 +205,45 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         sources=dict(origins.sources),
         group=next((report.group for report in reports if report.group), ""),
         consecutive_failures=_run(current),
-        admitted=newest.admitted if newest else 1.0,
-        limit_reason=newest.limit_reason if newest else "",
+        admitted=admitted,
+        limit_reason=limit_reason,
         injection=str(injection.fault) if injection else "",
         injection_ends_in=injection.until - now
         if injection and isfinite(injection.until)
         else None,
     )
+
+
+def _admitted(
+    inputs: StatusInputs, policy: Policy, adaptive: WorkerReport | None
+) -> tuple[float, str]:
+    """Rules refuse first. Adaptive control, as last reported, takes its share of what is left."""
+    share, why = (adaptive.admitted, adaptive.limit_reason) if adaptive else (1.0, "")
+    if not inputs.rules:
+        return share, why
+    unshed, rules = shedding(inputs.callers(policy.window), inputs.rules)
+    causes = [
+        f"rule {rule.id} sheds {show_share(rule.share)} of {' and '.join(rule.priorities)} calls"
+        for rule in rules
+    ]
+    if share < 1 and unshed:
+        causes.append(
+            f"adaptive control refuses {1 - share:.0%} of the rest ({why})" if rules else why
+        )
+    return unshed * share, "; ".join(causes)
+
+
+def _has_gone(report: WorkerReport, policy: Policy, now: float) -> bool:
+    """A worker says so when it ends. One that is killed only falls silent."""
+    return report.gone or now - report.at > policy.window
+
+
+def _without_replaced(
+    reports: Sequence[WorkerReport], policy: Policy, now: float
+) -> list[WorkerReport]:
+    """Leave out the workers that have gone, where others of their service carry on."""
+    running = {report.service for report in reports if not _has_gone(report, policy, now)}
+    return [r for r in reports if not (r.service in running and _has_gone(r, policy, now))]
 
 
 def _forced_opening_ended(settings: Settings, offset: float) -> float:
@@ -290,4 +331,5 @@ def _worker(report: WorkerReport, fleet: State | None, now: float, policy: Polic
         slots_in_use=report.slots if now - report.at <= _SLOTS_TRUSTED else 0,
         calls_per_second=report.rate(now, counts.calls + counts.refused),
         error_share=counts.failures / counts.calls if counts.calls else None,
+        gone=_has_gone(report, policy, now),
     )

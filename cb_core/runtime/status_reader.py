@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from cb_core.fleet import declarations
 from cb_core.fleet.declarations import Declared
@@ -9,6 +10,7 @@ from cb_core.fleet.fleet_circuit import NO_FLEET
 from cb_core.fleet.publisher import Publisher
 from cb_core.fleet.records import BREAKER, CIRCUIT, SETTINGS, Origins, WorkerReport
 from cb_core.fleet.view import View
+from cb_core.runtime.callers import Caller, callers
 from cb_core.runtime.context import WorkerContext
 from cb_core.runtime.state import BreakerState
 from cb_core.runtime.state_table import StateTable
@@ -51,8 +53,18 @@ class StatusReader:
                 next(filter(None, problems), None),
                 stale,
                 view.pulled_at,
+                [each for each in view.rules.values() if self.context.now() < each.until],
+                partial(self.callers, name, reports),
             )
         return combine(inputs, self.context.now(), view.offset)
+
+    def callers(self, name: str, reports: Sequence[WorkerReport], window: float) -> list[Caller]:
+        with self.context.locked():
+            services, state = self.view.declarations.get(name, {}), self.states.get(name)
+            if state and not services:
+                services = {self.publisher.service: state.declared}
+            declared = {service: each.origins.allows for service, each in services.items()}
+        return callers(name, reports, declared, self.context.now(), window)
 
     def _declared(self, name: str, reports: Sequence[WorkerReport], own: bool) -> Declared:
         services = self.view.declarations.get(name, {})
