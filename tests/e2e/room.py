@@ -90,6 +90,13 @@ class Scene:
         self.control.release("mail")
         return ids
 
+    def lose_function(self, id):
+        """Make a parked call one whose function a deploy has removed."""
+        store = self.breakers.control._find().park_queue.store
+        row = store.get(id)
+        store.delete([id])
+        store.add(row._replace(call=row.call.replace('"send"', '"removed"')))
+
     def kill(self, *addresses):
         """Make dead calls. A failure counts against a call only if another has succeeded."""
         ids = self.park(*addresses)

@@ -1,13 +1,17 @@
 """The example project under gunicorn: four preloaded workers each for Django and Flask."""
 
+import json
 import signal
 import socket
+import threading
 import time
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
+from example_project import demo as program
 from tests.support.calls import eventually
 from tests.support.projects import python
 from tests.support.web import from_every_worker, get
@@ -86,6 +90,30 @@ def test_an_outage_from_the_first_failure_to_the_recovery(start_demo, page):
     press("Heal it")
     eventually(lambda: admin_says("Closed"), 90)
     eventually(lambda: "Recommended for you" in get(demo.shop).text)
+
+
+def test_visitors_keep_coming_while_the_earlier_ones_wait():
+    stop = threading.Event()
+    with program.listen(0) as listener, ExitStack() as stack:
+        stack.callback(stop.set)
+        listener.settimeout(20)
+        arguments = (program.url(listener), program.FRONT_PAGE_VISITS, stop)
+        threading.Thread(target=program.send_visitors, args=arguments).start()
+        unanswered = [stack.enter_context(listener.accept()[0]) for _ in range(6)]
+        assert all(visit.recv(5) == b"GET /" for visit in unanswered)
+
+
+def test_the_overload_of_the_tutorial_limits_recommendations(start_demo):
+    demo = start_demo()
+
+    def recommendations():
+        command = ["-m", "example_project.manage", "breakers", "show", "recommendations", "--json"]
+        return json.loads(python(*command, **demo.env).stdout)
+
+    assert get(demo.shop).ok
+    eventually(lambda: recommendations()["calls"] > 60, 90)  # It has learned what is usual.
+    get(f"{demo.upstream}/mode/overloaded", "POST")
+    eventually(lambda: recommendations()["admitted"] < 0.9, 90)
 
 
 def test_confirmations_are_parked_in_an_outage_and_delivered_afterwards(start_demo, page):
