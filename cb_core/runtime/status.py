@@ -87,6 +87,7 @@ class Status:
     # While it is closed: the share of calls that rules and adaptive control let through, and why.
     admitted: float = 1.0
     limit_reason: str = ""
+    only_rules_limit: bool = False  # It refuses calls only because an operator asked for that.
     injection: str = ""  # The fault that is being rehearsed, in words,
     injection_ends_in: float | None = None  # and the seconds until it ends.
 
@@ -207,6 +208,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         consecutive_failures=_run(current),
         admitted=admitted,
         limit_reason=limit_reason,
+        only_rules_limit=admitted < 1 and (newest is None or newest.admitted == 1),
         injection=str(injection.fault) if injection else "",
         injection_ends_in=injection.until - now
         if injection and isfinite(injection.until)

@@ -10,6 +10,7 @@ from cb_core.control import wording
 from cb_core.control.operator import OperatorControl
 from cb_core.control.shedding import DEFAULT_TERMS
 from cb_core.dashboard import monitoring
+from cb_core.dashboard.health import Health
 from cb_core.fleet.shed_rule import read_terms
 from tests.fleet.world import simulate
 from tests.guards.test_adaptive import slow_fleet, traffic
@@ -82,6 +83,14 @@ def test_the_share_follows_each_term_of_the_rules(breakers, rules):
         breakers.control.shed(**terms)
     through = share_through(breakers.get("a"), ["low", "low", "normal", "critical"])
     assert breakers.control.status("a").admitted == pytest.approx(through, abs=0.01)
+
+
+@pytest.mark.parametrize(("share", "left"), [("10%", "90%"), ("100%", "0%")])
+def test_a_rule_makes_a_breaker_broken_only_if_nothing_gets_through(breakers, share, left):
+    succeed(breakers.get("a"))
+    breakers.control.shed(share)
+    health = Health.of(breakers.control.status("a"))
+    assert (health.label, health.is_broken) == (f"Limited to {left}", left == "0%")
 
 
 def test_a_rule_for_a_name_is_shown_on_its_keys(breakers):
