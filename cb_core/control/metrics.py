@@ -43,7 +43,7 @@ METRICS = {
     "mode": Metric("gauge", "{breaker}", "Breakers in each mode."),
     "slots_in_use": Metric("gauge", "{slot}", "Bulkhead slots in use."),
     "objective_ratio": Metric("gauge", "1", "The availability aimed for."),
-    "admitted_ratio": Metric("gauge", "1", "The share of calls that adaptive control admits."),
+    "admitted_ratio": Metric("gauge", "1", "The share of calls that rules and limits let through."),
     "calls": Metric("counter", "{call}", "Attempts, by how they ended."),
     "timeouts": Metric("counter", "{call}", "Attempts that passed their deadline."),
     "retries": Metric("counter", "{call}", "Attempts after a call's first."),
