@@ -1,11 +1,10 @@
 """Count the outcome of a body that is read after its response has been returned."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from cb_core.clients.time_limit import TimeLimit
 from cb_core.runtime.attempt import Attempt
-from cb_core.util import event_loops
 
 T = TypeVar("T")
 
@@ -24,19 +23,6 @@ class Body:
         self.is_reading, began = True, self.now()
         try:
             return read(*args, **kwargs)
-        except BaseException as error:
-            self.broke(error, began)
-            raise
-        finally:
-            self.is_reading = False
-
-    async def read_async(self, read: Callable[..., Awaitable[T]], *args: Any, **kwargs: Any) -> T:
-        self.is_reading, began = True, self.now()
-        try:
-            if self.limit is None:
-                return await read(*args, **kwargs)
-            async with event_loops.timeout(self.limit.left()):
-                return await read(*args, **kwargs)
         except BaseException as error:
             self.broke(error, began)
             raise

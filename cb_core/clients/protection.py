@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from cb_core.calls.site import CallSite
 from cb_core.circuit import policy
-from cb_core.circuit.libraries import lineage
+from cb_core.circuit.libraries import is_abort, lineage
 from cb_core.clients import errors, redirects, sdk_retries
 from cb_core.clients.body import Body
 from cb_core.clients.exchange import (
@@ -113,10 +113,9 @@ class Protection:
             if name not in worker.states:
                 # A name that an operator has switched gets a breaker even past `max_breakers`.
                 worker.sync.wait(worker.wants_lease(name, self.options.probe))
-            with self._site(request, worker, name) as site:
-                if site:
-                    with self._exchange(site, request, worker) as exchange:
-                        return exchange.send()
+            with self._exchange(request, worker, name) as exchange:
+                if exchange:
+                    return exchange.send()
             return transmit(request, self._limit_without_breaker(worker))
         try:
             response = transmit(request, None)
@@ -135,10 +134,9 @@ class Protection:
             worker, name = worker or self.breakers._worker(), self.name_for(request)
             if name not in worker.states:
                 await worker.sync.wait_async(worker.wants_lease(name, self.options.probe))
-            with self._site(request, worker, name) as site:
-                if site:
-                    with self._exchange(site, request, worker) as exchange:
-                        return await exchange.send_async()
+            with self._exchange(request, worker, name) as exchange:
+                if exchange:
+                    return await exchange.send_async()
             limit = self._limit_without_breaker(worker)
             async with event_loops.timeout(limit.seconds) if limit else nullcontext():
                 return await transmit_async(request, limit, None)
@@ -155,65 +153,83 @@ class Protection:
     def _admit_fast(self, request: Request) -> Attempt | None:
         """Prepare the request, and admit it if it has no guard to pass."""
         request.default_timeout = self.default_timeout
-        if redirects.expected():
-            request.follows_a_write = redirects.arrives(request.url)
-        if path := self.breakers._origins.get((self._key, request.origin)):
-            started = path.now()
-            if started < path.until or path.admits_plainly(started):
-                attempt = Attempt(path.state, path.ticket, self._options_for(request), started)
-                attempt.fast_path = path
-                return attempt
+        try:
+            if redirects.expected():
+                request.follows_a_write = redirects.arrives(request.url)
+            if path := self.breakers._origins.get((self._key, request.origin)):
+                started = path.now()
+                if started < path.until or path.admits_plainly(started):
+                    attempt = Attempt(path.state, path.ticket, self._options_for(request), started)
+                    attempt.fast_path = path
+                    return attempt
+        except Exception as error:
+            _survive("The request takes the general path: admitting it", error)
         return None
 
     @contextmanager
-    def _exchange(self, site: CallSite, request: Request, worker: Worker) -> Iterator[Exchange]:
-        """Give a request's exchange, and keep its refusal from hiding an earlier write."""
-        exchange, now = Exchange(site, request), worker.context.now
-        if request.method in READS:
-            yield exchange
-            return
-        write = sdk_retries.begin_write(request, self._key, now())
-        request.follows_a_write = request.follows_a_write or write.is_retry
+    def _exchange(self, request: Request, worker: Worker, name: str) -> Iterator[Exchange | None]:
+        """Give a request's exchange, or None if it is to be sent without a breaker."""
+        exchange = write = None
+        try:
+            if site := self._site(request, worker, name):
+                if request.method not in READS:
+                    write = sdk_retries.begin_write(request, self._key, worker.context.now())
+                    request.follows_a_write = request.follows_a_write or write.is_retry
+                exchange = Exchange(site, request)
+        except Exception as error:
+            _survive("The request goes unprotected: finding its breaker", error)
         try:
             yield exchange
         except RejectedError as rejection:
-            rejection._may_be_a_retry = write.may_be_a_retry
+            if write:  # A refusal must not hide that an earlier try was sent.
+                rejection._may_be_a_retry = write.may_be_a_retry
             raise
         finally:
-            if exchange.attempt:
-                write.note_sent(now())
+            if write and exchange and exchange.attempt:
+                write.note_sent(worker.context.now())
+        if exchange and self._is_plain:
+            self._note_fast_path(request, worker, exchange.site)
 
     def _note_write(self, request: Request, attempt: Attempt) -> None:
         now = attempt.state.context.now()
         try:
             sdk_retries.begin_write(request, self._key, now).note_sent(now)
         except Exception as error:
-            log_bug("A retry of the request will look like a new call: noting it", error)
+            _survive("A retry of the request will look like a new call: noting it", error)
 
     def _options_for(self, request: Request) -> CallOptions:
         if (options := self._by_client.get(request.errors)) is None:
             options = self._by_client[request.errors] = replace(self.options, errors=request.errors)
         return options
 
-    @contextmanager
-    def _site(self, request: Request, worker: Worker, name: str) -> Iterator[CallSite | None]:
-        """Give the request's call site, unless there is no room. Then note its fast path."""
+    def _site(self, request: Request, worker: Worker, name: str) -> CallSite | None:
+        """Return the request's call site, unless there is no room for its breaker."""
         if (isinstance(self.name, str) or self._is_one_host) and name not in worker.states:
             worker.table.declare(name)
         options, group = self._options_for(request), self._prefix[:-1]
-        site = CallSite.at_run_time(worker, name, group, options, self.declaration)
-        yield site
-        if site and self._is_plain:
-            key, origins = (self._key, request.origin), self.breakers._origins
+        return CallSite.at_run_time(worker, name, group, options, self.declaration)
+
+    def _note_fast_path(self, request: Request, worker: Worker, site: CallSite) -> None:
+        key, origins = (self._key, request.origin), self.breakers._origins
+        try:
             remember(origins, request, key, site.state().fast_path)
-            if not self.breakers._is_fixed(worker):
-                origins.pop(key, None)
+        except Exception as error:
+            _survive("The next request takes the general path: noting its breaker", error)
+        if not self.breakers._is_fixed(worker):
+            origins.pop(key, None)
 
     def _limit_without_breaker(self, worker: Worker) -> TimeLimit | None:
         """Past `max_breakers`, only the time limits apply."""
         fields = {**worker.context.defaults.policy, **self.declaration.values}
         seconds = min(filter(None, map(fields.get, ("timeout", "deadline"))), default=None)
         return TimeLimit(seconds) if seconds and TIMEOUT in self.options.named else None
+
+
+def _survive(what: str, error: Exception) -> None:
+    """A bug of ours must not fail a request. A wrong setting must, and so must a task's limit."""
+    if isinstance(error, ConfigError) or is_abort(error):
+        raise error
+    log_bug(what, error)
 
 
 def remember(cache: dict[object, Any], request: Request, key: object, value: object) -> None:

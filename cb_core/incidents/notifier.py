@@ -22,7 +22,7 @@ from cb_core.incidents.receivers import Receiver, Receivers
 from cb_core.incidents.record import NO_CALLS, RECOVERED, IncidentRecord, latest_incidents
 from cb_core.util.grouping import grouped
 from cb_core.util.logs import log
-from cb_core.util.process import uwsgi_will_fork
+from cb_core.util.process import ends_at_fork, uwsgi_will_fork
 
 GATHER_SECONDS = 3.0  # A message waits until no notice has joined it for this long,
 _LONGEST_GATHER = 15.0  # or for this long in all.
@@ -245,6 +245,7 @@ class Notifier:
             if not self._is_closing:
                 attempt.problem, attempt.is_done = "no thread could be started", True
 
+    @ends_at_fork
     def _send(self, attempt: Attempt) -> None:
         attempt.run()
         if not self._is_closing:

@@ -82,6 +82,7 @@ def hold_until(wait: Callable[[], object], queue: ParkQueue, id: str, seconds: f
     It could otherwise overwrite what they had written. `wait` returns when it has ended.
     """
 
+    @ends_at_fork
     def hold(lease: Lease) -> None:
         with lease:
             wait()

@@ -135,3 +135,23 @@ def test_a_fault_in_counting_fails_no_request(
         monkeypatch.setattr(Attempt, step, lambda *_, **__: 1 / 0)
         assert [client.send(f"{server.url}/{status}").body for _ in range(3)] == [b"hello"] * 3
     assert "The request is not counted" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [drivers.Requests, drivers.Urllib3, drivers.Urllib])
+@pytest.mark.parametrize(
+    "step",
+    [
+        "cb_core.clients.protection.CallSite.at_run_time",
+        "cb_core.clients.protection.Exchange",
+        "cb_core.clients.protection.sdk_retries.begin_write",
+        "cb_core.clients.protection.redirects.expected",
+        "cb_core.clients.protection.remember",
+    ],
+)
+def test_a_fault_in_finding_the_breaker_fails_no_request(
+    breakers, server, monkeypatch, caplog, kind, step
+):
+    with breakers.instrument({"*": {"shadow": True}}), closing(kind()) as client:
+        monkeypatch.setattr(step, lambda *_, **__: 1 / 0)
+        assert client.send(f"{server.url}/200", method="POST").body == b"hello"
+    assert (server.hits, "ZeroDivisionError" in caplog.text) == (1, True)
