@@ -35,7 +35,7 @@ STORES = {"postgresql", "mariadb", "redis", "valkey"}
 PROGRAMS = {
     *("postgres", "initdb", "mariadbd", "mariadb-install-db", "redis-server", "valkey-server"),
     *("gunicorn", "uvicorn", "uwsgi", "runserver", "example_project.demo", "celery", "rq"),
-    *("chromium", "run-driver", "memcached"),
+    *("chromium-headless-shell", "run-driver", "memcached"),
 }
 
 

@@ -76,7 +76,7 @@ def _is_a_failed_asset(response):
 @contextmanager
 def browser_page():
     """Give a page. A script error or a failed load of an asset fails the test."""
-    chromium = program("chromium")
+    chromium = program("chromium-headless-shell")  # It needs a third of the full browser's time.
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         page, problems = browser.new_page(), []
