@@ -96,8 +96,8 @@ def web_figures(folder: Path) -> Iterator[Figure]:
                 web.adapter(breakers, port) if scene == "adapter" else web.framework(scene, port)
             )
             show(scene, times)
-            limits = (None, None) if scene == "adapter" else (0.05, 0.02)
-            yield Figure("added", ratio(times, OURS, FLOOR) - 1, *limits, "{:.1%}")
+            must, aim = (None, None) if scene == "adapter" else (0.05, 0.02)
+            yield Figure("added", ratio(times, OURS, FLOOR) - 1, must, aim, "{:.1%}")
     status = breakers.control.status("django page")
     if not (status and status.calls):
         raise AssertionError("the middleware counted no request")

@@ -23,7 +23,7 @@ class RouteCall:
             upload.belongs_to(attempt)
 
     @classmethod
-    def begin(cls, site: CallSite, upload: Upload | None) -> Self:
+    def begin(cls, site: CallSite, upload: Upload | None = None) -> Self:
         """Admit the request, or raise the rejection or an injected error."""
         return cls(site.admit(), upload)
 

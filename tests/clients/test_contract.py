@@ -102,14 +102,14 @@ def test_a_broken_body_is_one_failure(connect, server, tally, path):
     assert tally() == (2, 2)
 
 
-def test_a_body_that_cannot_be_decoded_is_no_success(connect, server, tally):
+def test_a_body_that_cannot_be_decoded_is_a_failure(connect, server, tally):
     client = connect()
     if isinstance(client, drivers.Urllib):  # It decodes nothing.
         assert client.send(f"{server.url}/garbled").body == b"hello"
         return
     with pytest.raises(Exception):  # noqa: B017
         client.send(f"{server.url}/garbled")
-    assert tally() == ((0, 0) if isinstance(client, drivers.Httpx2) else (1, 1))
+    assert tally() == (1, 1)
 
 
 def test_a_stream_is_not_buffered_holds_its_slot_and_counts_when_it_ends(connect, server, tally):

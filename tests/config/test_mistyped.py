@@ -1,6 +1,7 @@
 import pytest
-import responses
 from requests import Session
+
+from tests.support.http import Canned
 
 
 @pytest.fixture
@@ -44,13 +45,11 @@ def test_two_real_names_may_look_alike(configured, caplog):
     assert caplog.messages == []
 
 
-@responses.activate
 def test_names_that_an_adapter_makes_are_not_reported(configured, caplog):
     breakers = configured("mail.test:443")
     with Session() as session:
-        session.mount("https://", breakers.adapter())
+        session.mount("https://", breakers.adapter(inner=Canned()))
         for url in ("https://email.test/", "https://mail.test/"):
-            responses.get(url)
             session.get(url)
     breakers.get("mail-test:443").call(int)
     assert caplog.messages == []
