@@ -9,6 +9,7 @@ from cb_core.runtime.options import Errors
 
 _BUGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, NameError)
 _MISTAKES = {
+    "h11._util.LocalProtocolError",
     "http.client.InvalidURL",
     "urllib3.exceptions.HostChangedError",
     *(
@@ -19,8 +20,7 @@ _MISTAKES = {
 }
 # Each is a ValueError, and is about the server.
 _FROM_THE_SERVER = {"ssl.SSLError", "urllib3.exceptions.InvalidHeader"}
-# This program's own client left while its upload was being passed on.
-_SOURCE_LEFT = {"django.http.request.UnreadablePostError", "starlette.requests.ClientDisconnect"}
+_CLOSED_BY_US = "anyio.ClosedResourceError"  # Inside httpx's error, if its client is closed.
 
 
 def error_types(module: dict[str, Any], prefix: str, refused: type, timed_out: type) -> Errors:
@@ -45,7 +45,7 @@ def is_not_the_callers_mistake(error: Exception) -> bool:
     """A malformed URL, header, body or timeout says nothing about the host."""
     if any(not _FROM_THE_SERVER.isdisjoint(lineage(each)) for each in (error, *error.args)):
         return True
-    if any(not _SOURCE_LEFT.isdisjoint(lineage(each)) for each in wrapped_errors(error)):
+    if any(_CLOSED_BY_US in lineage(each) for each in wrapped_errors(error)):
         return False
     return _MISTAKES.isdisjoint(lineage(error)) and not isinstance(error, _BUGS)
 

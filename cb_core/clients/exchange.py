@@ -32,10 +32,14 @@ _SMALL = 2**20  # and a body of up to this many bytes is fetched so that it can 
 _INTERIM = (101, *REDIRECTS, 401, 407)
 
 
-def transmit(request: Request, limit: TimeLimit | None) -> Any:
+def transmit(request: Request, limit: TimeLimit | None, attempt: Attempt | None) -> Any:
     token = sending.set(request)
     try:
         return request.send(limit)
+    except Exception as error:
+        if attempt and not (limit and limit.explains(error)):
+            excuse(request, error, attempt)
+        raise
     finally:
         sending.reset(token)
 
@@ -48,8 +52,8 @@ async def transmit_async(request: Request, limit: TimeLimit | None, attempt: Att
     except BaseException as error:
         if attempt and request.has_timed_out():
             attempt.raised(TimeoutError())
-        elif attempt and request.will_be_repeated(error):
-            attempt.ignore()
+        elif attempt:
+            excuse(request, error, attempt)
         raise
     finally:
         sending.set(outer)  # Not a token's reset: the collector may close it in another context.
@@ -69,11 +73,18 @@ def judge_head(request: Request, response: Any, attempt: Attempt) -> None:
         log_bug("The request is not counted: judging its response", error)
 
 
-def excuse_last_status(error: BaseException, attempt: Attempt) -> None:
-    """urllib3 raises when its retries run out, also for a status such as 429 that is no failure."""
-    status = last_status(error)
-    if status and status not in attempt.policy.failure_statuses and not attempt.options.failures:
-        attempt.success()
+def excuse(request: Request, error: BaseException, attempt: Attempt) -> None:
+    """Settle the attempt if the error that ended its sending is no failure of the host."""
+    try:
+        # urllib3 raises when its retries run out, also for a status such as 429.
+        status = last_status(error)
+        if status and not (status in attempt.policy.failure_statuses or attempt.options.failures):
+            attempt.success()
+        elif request.is_own_doing(error) or request.will_be_repeated(error):
+            attempt.ignore()
+    except Exception as bug:
+        attempt.ignore()
+        log_bug("The request is not counted: judging its error", bug)
 
 
 def watch(request: Request, response: Any, body: Body) -> Any:
@@ -174,7 +185,7 @@ class Exchange(Call):
         if self.retries:
             request.rewind()
         if not (limit and attempt.needs_thread):
-            return transmit(request, limit)
+            return transmit(request, limit, attempt)
         arrived: list[Any] = []  # Popping is atomic, so one thread gets the response.
         is_wanted = True
 
@@ -184,7 +195,7 @@ class Exchange(Call):
                     request.close(arrived.pop())
 
         def work() -> None:
-            arrived.append(transmit(request, limit))
+            arrived.append(transmit(request, limit, None))
             close_if_late()
 
         try:
@@ -313,6 +324,5 @@ def _as_timeout(attempt: Attempt, limit: TimeLimit | None) -> Iterator[None]:
         yield
     except Exception as error:
         if limit and limit.explains(error):
-            raise attempt.timed_out(limit.seconds, own_wait=limit.pool_wait) from error
-        excuse_last_status(error, attempt)
+            raise attempt.timed_out(limit.seconds, own_wait=limit.own_wait) from error
         raise

@@ -60,8 +60,8 @@ def _end_if_closed(response: Any, body: Body) -> None:
     try:
         if not (body.attempt.unsettled and response.isclosed()):
             return
-        # Read in parts, a cut body of `http.client` just ends early.
-        if missing := getattr(response, "length", None):
+        # Read in parts, a cut body just ends early: in `http.client`, and in boto3's urllib3.
+        if missing := getattr(response, "length", 0) or getattr(response, "length_remaining", 0):
             body.attempt.raised(IncompleteRead(b"", missing))
         body.end()
     except Exception as error:

@@ -12,7 +12,6 @@ from cb_core.clients import errors, redirects, sdk_retries
 from cb_core.clients.body import Body
 from cb_core.clients.exchange import (
     Exchange,
-    excuse_last_status,
     judge_head,
     transmit,
     transmit_async,
@@ -116,11 +115,10 @@ class Protection:
             with self._exchange(request, worker, name) as exchange:
                 if exchange:
                     return exchange.send()
-            return transmit(request, self._limit_without_breaker(worker))
+            return transmit(request, self._limit_without_breaker(worker), None)
         try:
-            response = transmit(request, None)
+            response = transmit(request, None, attempt)
         except BaseException as error:
-            excuse_last_status(error, attempt)
             attempt.raised(error)
             raise
         finally:

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from cb_core.clients import uploads
 from cb_core.clients.body import Body
 from cb_core.clients.names import address_of
 from cb_core.clients.time_limit import TimeLimit
@@ -97,6 +98,10 @@ class Request(ABC):
     def has_timed_out(self) -> bool:
         """Tell whether the client's own timeout is what has cancelled it."""
         return False
+
+    def is_own_doing(self, error: BaseException) -> bool:
+        """Tell whether this program broke it off, as when its upload's source raises."""
+        return uploads.broke_in_source(error)
 
     def will_be_repeated(self, error: BaseException) -> bool:
         """Tell whether the client will hide this error and send the request again. Ask once."""

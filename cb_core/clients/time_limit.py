@@ -25,8 +25,18 @@ class TimeLimit:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.pool_wait = 0.0  # Of those, the seconds spent waiting for a free connection.
+        self.own_wait = 0.0  # Of those, the seconds that went on this program's pool or reader.
         self._at = time.monotonic() + seconds
+        self._paused_at: float | None = None
+
+    def pause(self) -> None:
+        """Note that the host is not being waited for. The time still runs."""
+        self._paused_at = time.monotonic()
+
+    def resume(self) -> None:
+        if self._paused_at is not None:
+            self.own_wait += time.monotonic() - self._paused_at
+        self._paused_at = None
 
     @property
     def remaining(self) -> float:

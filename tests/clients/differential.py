@@ -232,5 +232,6 @@ def observe(program, site, context=None):
 
 def assert_unchanged(program, site, breakers, options):
     expected = observe(program, site)
-    assert observe(program, site, breakers.instrument({"*": options})) == expected
+    found = observe(program, site, breakers.instrument({"*": options}))
+    assert found == expected, f"\n{found}\n{expected}"
     assert breakers.control.statuses(), "No breaker saw the program's requests."

@@ -126,6 +126,18 @@ def test_boto3_is_refused_at_once_with_its_own_connection_error(breakers, server
     assert (server.hits, breakers.control.status("s3").rejections) == (0, 1)
 
 
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_cut_download_from_s3_is_a_failure(breakers, server, tally, size):
+    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+    aws_session = boto3.Session(region_name="us-east-1", **keys)
+    s3 = aws_session.client("s3", endpoint_url=server.url, config=Config(proxies={}))
+    with breakers.instrument({"*": "s3"}), closing(s3):
+        body = s3.get_object(Bucket="cut", Key="a")["Body"]
+        with pytest.raises((aws.IncompleteReadError, aws.ResponseStreamingError)):
+            list(body.iter_chunks(size))
+    assert tally() == (1, 1)
+
+
 @pytest.mark.parametrize("kind", [drivers.Requests, drivers.Urllib3, drivers.Urllib])
 @pytest.mark.parametrize(("step", "status"), [("responded", 503), ("success", 200)])
 def test_a_fault_in_counting_fails_no_request(

@@ -17,7 +17,6 @@ import httpx
 import pytest
 import requests
 import urllib3
-from django.http import UnreadablePostError
 
 from cb_core import ConfigError, RejectedError
 from cb_core.clients import hooks, instrument
@@ -259,19 +258,6 @@ def test_urllib3s_last_retry_is_judged_by_its_status(
         with urllib3.PoolManager(retries=retry) as manager:
             pytest.raises(urllib3.exceptions.MaxRetryError, manager.request, "GET", url)
     assert tally()[1] == failures
-
-
-@pytest.mark.parametrize("error", [KeyError("id"), UnreadablePostError("the customer left")])
-def test_an_upload_whose_own_source_breaks_is_not_the_hosts_failure(breakers, server, tally, error):
-    def source():
-        yield b"a"
-        raise error
-
-    with breakers.instrument({"*": "a"}):
-        for post in (requests.post, lambda url, data: httpx.post(url, content=data, verify=False)):
-            with pytest.raises((type(error), requests.ConnectionError)):
-                post(f"{server.url}/hang", data=source())
-    assert tally() == (0, 0)
 
 
 # Shadow mode.

@@ -8,7 +8,10 @@ from typing import Any
 
 import aiohttp
 from aiohttp import ClientRequest, ClientResponse, StreamReader
+from aiohttp.abc import AbstractStreamWriter
+from aiohttp.connector import Connection
 
+from cb_core.clients import uploads
 from cb_core.clients.aiohttp import internals
 from cb_core.clients.body import Body
 from cb_core.clients.errors import error_types
@@ -31,7 +34,7 @@ class AiohttpRequest(Request):
 
     def __init__(self, handler: Handler, _: object, request: ClientRequest) -> None:
         self._handler, self.native, self.method, url = handler, request, request.method, request.url
-        self.origin = (url.raw_host, url.port)
+        self.origin, self._payload = (url.raw_host, url.port), request.body
         if self.method not in READS:
             self.follows_a_write = internals.call_of(request) in _repeated
 
@@ -45,6 +48,14 @@ class AiohttpRequest(Request):
     def has_timed_out(self) -> bool:
         is_cancelled = isinstance(sys.exception(), asyncio.CancelledError)
         return is_cancelled and internals.has_timed_out(self.native)
+
+    def is_own_doing(self, error: BaseException) -> bool:
+        # Its payload both reads the source and hands the bytes to a writer.
+        return self.native.session.closed or any(
+            uploads.passed_through(route, self._payload)
+            and not any(isinstance(step.owner, AbstractStreamWriter) for step in route)
+            for route in uploads.routes(error)
+        )
 
     def will_be_repeated(self, error: BaseException) -> bool:
         is_drop = isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientOSError)
@@ -61,7 +72,7 @@ class AiohttpRequest(Request):
         if reader.is_eof() or (connection := response.connection) is None or response.status == 101:
             _count(reader, body)
         else:
-            connection.add_callback(_Waits(reader, body).released)
+            _Waits(reader, body).last_as_long_as(connection)
         return response
 
     async def read(self, response: ClientResponse, limit: TimeLimit | None) -> ClientResponse:
@@ -118,28 +129,47 @@ class _Waits:
         except TimeoutError as error:
             self._body.broke(error)
             raise
-        self._since = self._body.now()
+        self._body.begin_wait()
         if limit := self._body.limit:
             self._alarm = asyncio.get_running_loop().call_later(limit.remaining, self._cut, limit)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self._alarm:
             self._alarm.cancel()
+        self._body.end_wait()
         try:
             self._timer.__exit__(kind, error, traceback)
         except TimeoutError as timeout:  # The timer turns its own cancellation into this.
-            self._body.broke(timeout, self._since)
+            self._body.broke(timeout)
             raise
         if error is not None:
-            self._body.broke(error, self._since)
+            self._body.broke(error)
 
     def _cut(self, limit: TimeLimit) -> None:
         if not (self._reader.is_eof() or self._reader.exception()):
-            self._reader.set_exception(self._body.attempt.timed_out(limit.seconds))
+            self._reader.set_exception(self._body.timed_out(limit))
 
-    def released(self) -> None:
-        internals.swap_timer(self._reader, self._timer)
-        _count(self._reader, self._body)
+    def last_as_long_as(self, connection: Connection) -> None:
+        """End when it is released or closed. An unread response does not release it."""
+        closed = None if connection.protocol is None else connection.protocol.closed
+
+        def end(_: object = None) -> None:
+            if closed:
+                closed.remove_done_callback(end)
+            internals.swap_timer(self._reader, self._timer)
+            _count(self._reader, self._body)
+
+        connection.add_callback(end)
+        if closed:
+            closed.add_done_callback(end)
+            closed.remove_done_callback(_take_error)  # One is enough for all of its requests.
+            closed.add_done_callback(_take_error)
+
+
+def _take_error(closed: asyncio.Future[None]) -> None:
+    """Or asyncio would log it as never retrieved. aiohttp makes this future only if asked."""
+    if not closed.cancelled():
+        closed.exception()
 
 
 def _count(reader: StreamReader, body: Body) -> None:

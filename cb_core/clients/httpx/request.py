@@ -4,6 +4,7 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
+from cb_core.clients import uploads
 from cb_core.clients.body import Body
 from cb_core.clients.httpx.package import package_of
 from cb_core.clients.protection import as_pair
@@ -90,6 +91,10 @@ class HttpxRequest(Request):
     def read_timeout(self) -> float | None:
         own: float | None = self.native.extensions.get("timeout", {}).get("read")
         return own or as_pair(self.default_timeout)[1]
+
+    def is_own_doing(self, error: BaseException) -> bool:
+        source = self.native.stream
+        return any(uploads.passed_through(route, source) for route in uploads.routes(error))
 
     def broken(self, message: str) -> Exception:
         error: Exception = self._package.module.NetworkError(message)

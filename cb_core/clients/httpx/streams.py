@@ -43,18 +43,19 @@ class Stream(_BaseStream):
     def __iter__(self) -> Iterator[bytes]:
         self._watch_decoder()
         body = self._body
-        since = body.now()
+        body.begin_wait()
         try:
             for chunk in self._stream:
+                body.end_wait()
                 yield chunk
-                since = body.now()
+                body.begin_wait()
                 if body.limit:
                     body.limit.left()  # It raises if the time is up.
         except GeneratorExit:
             body.leave()
             raise
         except BaseException as error:
-            body.broke(error, since)
+            body.broke(error)
             raise
 
     def close(self) -> None:
@@ -89,7 +90,7 @@ class _Chunks(AsyncGenerator[bytes, None]):
 
     async def __anext__(self) -> Any:
         body = self._body
-        since = body.now()
+        body.begin_wait()
         try:
             if body.limit is None:
                 return await anext(self._chunks)
@@ -98,8 +99,10 @@ class _Chunks(AsyncGenerator[bytes, None]):
         except StopAsyncIteration:
             raise
         except BaseException as error:
-            body.broke(error, since)
+            body.broke(error)
             raise
+        finally:
+            body.end_wait()
 
     def asend(self, value: None) -> Any:
         return self.__anext__()

@@ -1,6 +1,5 @@
 """Hold urllib3's pools and connections to a time limit."""
 
-import time
 from functools import cache
 from typing import Any
 
@@ -37,10 +36,11 @@ def _waiting(method: Function) -> Function:
         if (limit := current.get()) is None:
             return method(self, timeout)
         # It must not raise yet: urllib3 would put back a connection that it never took.
-        began, left = time.monotonic(), max(limit.remaining, 0)
+        left = max(limit.remaining, 0)
+        limit.pause()
         try:
             return method(self, left if timeout is None else min(timeout, left))
         finally:
-            limit.pool_wait += time.monotonic() - began
+            limit.resume()
 
     return get_connection
