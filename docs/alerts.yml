@@ -4,10 +4,7 @@ groups:
   - name: breakerboard
     rules:
       - alert: BreakerOpen
-        expr: >
-          max by (breaker) (breakerboard_state{state="open"}
-            + ignoring (state) breakerboard_state{state="half_open"}
-            - ignoring (mode) breakerboard_mode{mode="forced_open"}) > 0
+        expr: max by (breaker) (breakerboard_outages) > 0
         for: 2m
         labels: {severity: page}
       - alert: BreakerLeftForced
@@ -17,7 +14,8 @@ groups:
       # At this pace, an hour spends 2% of 30 days' error budget.
       - alert: BreakerBudgetBurning
         expr: >
-          sum by (breaker) (rate(breakerboard_calls_total{outcome!="success"}[1h]))
+          (sum by (breaker) (rate(breakerboard_calls_total{outcome!="success"}[1h]))
+            - sum by (breaker) (rate(breakerboard_injected_total[1h])))
             / sum by (breaker) (rate(breakerboard_calls_total[1h]))
             > 14.4 * (1 - max by (breaker) (breakerboard_objective_ratio))
         for: 5m

@@ -23,6 +23,7 @@ class Counts(NamedTuple):
     critical: int = 0
     limited: int = 0  # Of `shed`, those that adaptive control refused.
     injected: int = 0  # Failures and refusals that a rehearsal caused,
+    injected_refusals: int = 0  # the refusals among those,
     injected_fallbacks: int = 0  # and the fallbacks that answered meanwhile.
     replayed: int = 0  # Of the successes, those of parked calls, whose callers are counted already.
     refused_inside: int = 0  # Admitted, and then refused by a breaker or component inside the call.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 from types import SimpleNamespace
 from typing import Any
@@ -37,14 +38,15 @@ def doctor(cli: Invocation) -> None:
             findings += check(cli.control)
     except StoreError as error:
         findings.append(Finding("store", "", f"{error} The remaining checks need it."))
-    cli.show(findings, _as_text)
+    cli.show(findings, partial(_as_text, has_settings=not vars(cli.args).get("store")))
     if findings:
         raise ConfigError(f"Found {len(findings)} problem{'s' * (len(findings) > 1)}.")
 
 
-def _as_text(findings: Sequence[Finding]) -> str:
+def _as_text(findings: Sequence[Finding], *, has_settings: bool) -> str:
     lines = [f"{each.name}: {each.problem}" if each.name else each.problem for each in findings]
-    return "\n".join(f"- {line}" for line in lines) or "No problems found."
+    text = "\n".join(f"- {line}" for line in lines) or "No problems found."
+    return text if has_settings else f"{text}\nSettings and alerts were not checked: use --app."
 
 
 def _store(control: OperatorControl) -> Iterator[Finding]:

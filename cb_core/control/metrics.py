@@ -14,7 +14,7 @@ from cb_core.history.recorder import pooled
 from cb_core.parking.notes import STATES
 from cb_core.parking.parked import Backlog
 from cb_core.runtime.own_totals import MOST_HOSTS
-from cb_core.runtime.status import Status
+from cb_core.runtime.status import Status, is_an_outage
 from cb_core.runtime.worker import Worker
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page
@@ -41,6 +41,7 @@ METRICS = {
     "store_up": Metric("gauge", "{store}", "1 if the store answered."),
     "state": Metric("gauge", "{breaker}", "Breakers in each state: 0 or 1, or more for a group."),
     "mode": Metric("gauge", "{breaker}", "Breakers in each mode."),
+    "outages": Metric("gauge", "{breaker}", "Enforcing breakers that real failures have opened."),
     "slots_in_use": Metric("gauge", "{slot}", "Bulkhead slots in use."),
     "objective_ratio": Metric("gauge", "1", "The availability aimed for."),
     "admitted_ratio": Metric("gauge", "1", "The share of calls that rules and limits let through."),
@@ -48,6 +49,7 @@ METRICS = {
     "timeouts": Metric("counter", "{call}", "Attempts that passed their deadline."),
     "retries": Metric("counter", "{call}", "Attempts after a call's first."),
     "fallbacks": Metric("counter", "{call}", "Calls that a fallback answered."),
+    "injected": Metric("counter", "{call}", "Failures and refusals that a rehearsal caused."),
     "shadow_rejections": Metric("counter", "{call}", "Calls that shadow mode would have refused."),
     "adaptive_rejections": Metric("counter", "{call}", "Calls that adaptive control shed."),
     "call_duration_seconds": Metric("histogram", "s", "How long attempts took."),
@@ -133,6 +135,7 @@ def _gauges(labels: dict[str, str], statuses: Sequence[Status]) -> Iterator[Samp
     for metric, kinds in (("state", State), ("mode", Mode)):
         for kind in kinds:
             yield Sample(metric, {**labels, metric: str(kind)}, seen[kind])
+    yield Sample("outages", labels, sum(map(is_an_outage, statuses)))
     yield Sample("slots_in_use", labels, sum(status.slots_in_use for status in statuses))
     yield Sample("objective_ratio", labels, max(status.policy.objective for status in statuses))
     yield Sample("admitted_ratio", labels, min(status.admitted for status in statuses))
@@ -158,6 +161,7 @@ def _counters(labels: dict[str, str], total: Totals) -> Iterator[Sample]:
         "timeouts": counts.timeouts,
         "retries": counts.retries,
         "fallbacks": counts.fallbacks,
+        "injected": counts.injected,
         "shadow_rejections": counts.shadowed,
         "adaptive_rejections": counts.limited,
     }.items():

@@ -64,8 +64,11 @@ class Rehearsals(Switches):
 
     def uninject(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
         """End a rehearsal now. A circuit that it opened closes at its next probe."""
-        audit = Audit.read("uninject", actor, reason)
-        return self._change(name, audit, lambda old, _: {k: old[k] for k in old if k != "inject"})
+        audit, worker = Audit.read("uninject", actor, reason), self._find()
+        patterns = read_patterns(name)
+        if not (names := worker.sync.run(lambda: _rehearsed(worker, patterns))):
+            return []
+        return self._change(names, audit, lambda old, _: {k: old[k] for k in old if k != "inject"})
 
 
 def in_words(status: Status) -> str:
@@ -100,13 +103,21 @@ def is_known_to_be_allowed(worker: Worker) -> bool:
     return is_declared or worker.context.allows_injection
 
 
+def _rehearsed(worker: Worker, patterns: Sequence[str]) -> list[str]:
+    return [
+        name
+        for name, settings in worker.view.settings.items()
+        if settings.injection_at(worker.now()) and any(covers(each, name) for each in patterns)
+    ]
+
+
 def _rehearsable(worker: Worker, patterns: Sequence[str]) -> list[str]:
     """Return the breakers that some caller would inject into. Each pattern must have one."""
     reports = by_name(worker, stored_reports(worker))
     known, names = known_names(worker, reports), []
     for pattern in patterns:
         found = [name for name in known if covers(pattern, name)] or [pattern]
-        allowed = [name for name in found if _is_allowed(worker, name, reports.get(name, []))]
+        allowed = [name for name in found if _is_allowed(worker, name, _callers(reports, name))]
         if not allowed:
             raise ConfigError(
                 f"No worker allows injection into {pattern!r}. Set ALLOW_INJECTION, or "
@@ -114,6 +125,12 @@ def _rehearsable(worker: Worker, patterns: Sequence[str]) -> list[str]:
             )
         names += allowed
     return names
+
+
+def _callers(reports: Mapping[str, Reports], name: str) -> Reports:
+    """Return the reports on a breaker, and on those of its keys."""
+    keys = (each for each in chain(*reports.values()) if each.is_keyed and each.group == name)
+    return [*reports.get(name, []), *keys]
 
 
 def _is_allowed(worker: Worker, name: str, reports: Reports) -> bool:

@@ -6,17 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 
-from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
 from cb_core.circuit.window import Counts, added
 from cb_core.control.statuses import Duration, Names, Statuses, matching, read_patterns
 from cb_core.control.switches import mode_interval
 from cb_core.errors import StoreError
-from cb_core.fleet.records import Mode
 from cb_core.history import failure_groups, intervals, layout
 from cb_core.history.availability import Availability, Period, assess
 from cb_core.history.layout import IntervalsByKind, read_page
-from cb_core.runtime.status import Status
+from cb_core.runtime.status import Status, is_an_outage
 from cb_core.stores import json_fields
 from cb_core.stores.base import Page
 from cb_core.util import values
@@ -108,7 +106,7 @@ class Reports(Statuses):
         if self._find().store.shared and status.policy.shared:
             if not (fleet.is_closed or status.policy.shadow):
                 times[intervals.OPEN].append((fleet.circuit.since + view.offset, now))
-        elif status.mode is Mode.AUTO and status.state is not State.CLOSED and status.since:
+        elif is_an_outage(status) and status.since:
             times[intervals.OPEN].append((status.since.timestamp(), now))
 
 

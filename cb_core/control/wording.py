@@ -335,6 +335,8 @@ def parked_calls(count: int) -> str:
 
 def changed(action: str, names: list[str]) -> str:
     """Confirm a change."""
+    if action == "uninject" and not names:
+        return "No such rehearsal is running."
     caveat = " A breaker that is forced open stays so until released." if action == "reset" else ""
     return f"{ACTIONS[action]}: {_some(names, 10)}.{caveat}"
 

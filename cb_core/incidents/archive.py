@@ -1,6 +1,7 @@
 """Keep ended incidents, each with its calls, for longer than the history keeps single minutes."""
 
 from collections.abc import Mapping, Sequence
+from operator import sub
 from typing import Any, NamedTuple
 
 from cb_core.circuit.window import added
@@ -28,19 +29,24 @@ class Series(NamedTuple):
 
     def during(self, incident: IncidentRecord, now: float) -> Calls:
         """Add up the whole steps that the incident touches, less the previous incident's calls."""
-        total = self._between(incident.started - _LEAD_SECONDS, incident.ended or now)
+        total = self._between(incident, incident.started - _LEAD_SECONDS, incident.ended or now)
         pairs = zip(total, incident.counted_before or (0, 0, 0), strict=True)
         return Calls(*(max(0, count - before) for count, before in pairs))
 
     def last_minute(self, incident: IncidentRecord) -> tuple[int, ...]:
-        is_in_minutes = self.period.tier == MINUTES
-        return tuple(self._between(incident.ended, incident.ended)) if is_in_minutes else ()
+        calls = self._between(incident, incident.ended, incident.ended)
+        return tuple(calls) if self.period.tier == MINUTES else ()
 
-    def _between(self, start: float, end: float) -> Calls:
+    def _between(self, incident: IncidentRecord, start: float, end: float) -> Calls:
+        """Count the injected calls for a rehearsal's incident, and the rest for a real one."""
         first, last = self.period.tier.number(start), self.period.tier.number(end)
         steps = zip(self.period.numbers, self.totals, strict=True)
         counts = added(totals.counts for number, totals in steps if first <= number <= last)
-        return Calls(counts.failures, counts.refused, counts.fallbacks)
+        failed = min(counts.injected - counts.injected_refusals, counts.failures)
+        refused = min(counts.injected - failed, counts.refused)
+        injected = Calls(failed, refused, counts.injected_fallbacks)
+        every = Calls(counts.failures, counts.refused, counts.fallbacks)
+        return injected if incident.injected else Calls(*map(sub, every, injected))
 
 
 def share_a_step(earlier: IncidentRecord, started: float, tier: Tier = MINUTES) -> bool:

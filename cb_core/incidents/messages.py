@@ -119,7 +119,7 @@ def combined(notices: Sequence[Notice], dashboard_url: str) -> Message:
         is_injected = all(notice.injected for notice in notices)
         title = f"{subject} {first.kind}{' (injected fault)' if is_injected else ''}"
         level = "failure" if first.kind == STARTED else "success"
-        if any(notice.outcome in (OVERRIDDEN, NO_CALLS) for notice in notices):
+        if any(notice.outcome in (OVERRIDDEN, NO_CALLS, SUPERSEDED) for notice in notices):
             level = "warning"
         path = f"incidents/?id={first.incident}" if len(notices) == 1 else "incidents/"
     link = [dashboard_url + path] if dashboard_url else []

@@ -120,7 +120,8 @@ class Tracker:
         if not (found and breaker):
             return None
         started, cause = found
-        follows = previous is not None and archive.share_a_step(previous, started)
+        is_alike = previous is not None and previous.injected == evidence.injected
+        follows = previous is not None and is_alike and archive.share_a_step(previous, started)
         return IncidentRecord(
             new_id()[:12],
             name,

@@ -230,7 +230,8 @@ class Attempt(Permit):
             self.ignore()
             if as_rejection(error) and not (self.probe or self.inner_failure or is_replaying.get()):
                 # No evidence, but a caller was refused.
-                self.state.note(Counts(refused_inside=1, injected=int(injection.is_marked(error))))
+                marked = int(injection.is_marked(error))
+                self.state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
 
     def time_limit(self, *, inherits: bool = True) -> float | None:
         """Return how long it may run from now, where it can be interrupted."""

@@ -187,7 +187,8 @@ class CircuitState:
             )
             self._unannounced.append(change)
             self.context.journal(change)
-            if before.state is not State.CLOSED and not (self._is_in_fleet() or self.policy.shadow):
+            was_an_outage = before.state is not State.CLOSED and not change.injected
+            if was_an_outage and not (self._is_in_fleet() or self.policy.shadow):
                 self.context.recorder.interval(
                     self.meter.subject, intervals.OPEN, before.since, now
                 )

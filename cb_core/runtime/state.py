@@ -195,7 +195,8 @@ class BreakerState(CircuitState):
         is_by_a_rule = counts.shed > counts.limited
         if is_injected := self.is_rehearsing() and not is_by_a_rule:
             injection.mark(error)
-        self.note(Counts(shadowed=1) if shadow else counts._replace(injected=int(is_injected)))
+            counts = counts._replace(injected=1, injected_refusals=1)
+        self.note(Counts(shadowed=1) if shadow else counts)
         self.announce_rejection(error, shadow=shadow, injected=is_injected)
         if not shadow:
             note_rejection(error)

@@ -90,10 +90,16 @@ class Status:
     only_rules_limit: bool = False  # It refuses calls only because an operator asked for that.
     injection: str = ""  # The fault that is being rehearsed, in words,
     injection_ends_in: float | None = None  # and the seconds until it ends.
+    injected: bool = False  # A rehearsal is why it is not closed.
 
     @property
     def error_share(self) -> float | None:
         return self.failures / self.calls if self.calls else None
+
+
+def is_an_outage(status: Status) -> bool:
+    """Tell whether it refuses calls because of real failures."""
+    return status.mode is Mode.AUTO and status.state is not State.CLOSED and not status.injected
 
 
 class StatusInputs(NamedTuple):
@@ -133,7 +139,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
 
     listed = _without_replaced(current, policy, now)
     tripped = [report for report in listed if report.state is not State.CLOSED]
-    is_rehearsed = any(report.injected for report in tripped)
+    is_rehearsed, is_injected = any(report.injected for report in tripped), False
     if mode is Mode.FORCED_OPEN:
         state, reason, since, retry_after = State.OPEN, settings.reason, settings.since, ends_in
     elif mode is Mode.FORCED_CLOSED:
@@ -147,6 +153,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         first = min(still_open or tripped, key=lambda report: report.retry_at)
         state, reason, retry_after = _state(first, now), first.reason, _wait(first, now)
         since = min(report.since for report in tripped)
+        is_injected = all(report.injected for report in tripped)
     else:
         state, reason, retry_after = State.CLOSED, "", None
         closed = (report.since for report in current if report.state is State.CLOSED)
@@ -209,6 +216,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         admitted=admitted,
         limit_reason=limit_reason,
         only_rules_limit=admitted < 1 and (newest is None or newest.admitted == 1),
+        injected=is_injected,
         injection=str(injection.fault) if injection else "",
         injection_ends_in=injection.until - now
         if injection and isfinite(injection.until)

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 import pytest
 import requests
 
-from cb_core import CallFailed, CallRejected, CallTimeoutError, ConfigError, RejectedError
+from cb_core import CallFailed, CallRejected, CallTimeoutError, ConfigError, RejectedError, cli
 from cb_core.circuit.descriptions import without_text
 from tests.fleet.world import simulate
 from tests.support.calls import fail, succeed
@@ -104,6 +104,39 @@ def test_a_real_outage_after_a_rehearsal_is_an_incident_of_its_own(breakers, eve
     assert marks(events, CallRejected) == [True, False, False]
     (report,) = breakers.control.report("a")
     assert (report.injected, report.calls) == (6, 3)
+    counts = {each.injected: (each.failed, each.refused) for each in incidents}
+    assert counts == {True: (5, 1), False: (1, 2)}
+
+
+def test_the_time_that_a_rehearsal_keeps_it_open_is_no_outage(breakers, clock):
+    def outages():
+        (report,) = breakers.control.report("a")
+        return report.minutes_open, report.incidents
+
+    breakers.control.inject("a", error="OSError", duration=2)
+    for _ in range(6):
+        pytest.raises((OSError, RejectedError), (breaker := breakers.get("a")).acquire)
+    clock.advance(1)
+    assert (breaker.status().state, outages()) == ("open", (0, 0))
+    clock.advance(5)
+    succeed(breaker, 5)
+    assert (breaker.status().state, outages()) == ("closed", (0, 0))
+
+
+def test_a_keyed_breaker_may_be_rehearsed_if_one_running_worker_allows_it(make_registry, tmp_path):
+    url = f"sqlite:///{tmp_path}/b.db"
+    for allows in (True, False):
+        worker = make_registry(url, allow_injection=allows)
+        worker.protect("shards", key=lambda number: number)(lambda number: None)(1)
+        worker.control.statuses()
+    assert worker.control.inject("shards", error=503, duration=60) == ["shards"]
+
+
+def test_ending_a_rehearsal_that_is_not_running_says_so_and_tells_nobody(breakers, events, capsys):
+    succeed(breakers.get("a"))
+    assert cli.main(["uninject", "a"], breakers) == 0
+    assert capsys.readouterr().out == "No such rehearsal is running.\n"
+    assert (breakers.control.history("a"), events) == ([], [])
 
 
 def test_an_errors_text_cannot_mark_it(breakers, events):

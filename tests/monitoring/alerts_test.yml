@@ -2,11 +2,14 @@ rule_files: [../../docs/alerts.yml]
 tests:
   - interval: 1m
     input_series:
-      - {series: 'breakerboard_state{breaker="down",state="open"}', values: 1x300}
-      - {series: 'breakerboard_state{breaker="down",state="half_open"}', values: 0x300}
-      - {series: 'breakerboard_mode{breaker="down",mode="forced_open"}', values: 0x300}
-      - {series: 'breakerboard_state{breaker="forced",state="open"}', values: 1x300}
-      - {series: 'breakerboard_state{breaker="forced",state="half_open"}', values: 0x300}
+      - {series: 'breakerboard_outages{breaker="down"}', values: 1x300}
+      - {series: 'breakerboard_outages{breaker="forced"}', values: 0x300}
+      - {series: 'breakerboard_injected_total{breaker="down"}', values: 0x300}
+      - {series: 'breakerboard_injected_total{breaker="fine"}', values: 0x300}
+      - {series: 'breakerboard_injected_total{breaker="spread"}', values: 0x300}
+      - {series: 'breakerboard_injected_total{breaker="rehearsed"}', values: 0+10x300}
+      - {series: 'breakerboard_calls_total{breaker="rehearsed",outcome="failure"}', values: 0+10x300}
+      - {series: 'breakerboard_objective_ratio{breaker="rehearsed"}', values: 0.9995x300}
       - {series: 'breakerboard_mode{breaker="forced",mode="forced_open"}', values: 1x300}
       - {series: 'breakerboard_calls_total{breaker="down",outcome="success"}', values: 0+990x300}
       - {series: 'breakerboard_calls_total{breaker="down",outcome="failure"}', values: 0+10x300}

@@ -4,6 +4,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from cb_core import RejectedError
 from cb_core.circuit.window import Counts
 from cb_core.control import metrics
 from cb_core.prometheus import BreakerCollector, FleetCollector
@@ -102,6 +103,22 @@ def test_a_store_that_is_down_is_one_metric_and_no_stale_figures(make_registry):
     succeed(breakers.get("a"))
     store.read_error = OSError("refused")
     assert samples(breakers, FleetCollector) == {("store_up",): 0}
+
+
+@EACH_COLLECTOR
+def test_only_a_real_failure_of_an_enforcing_breaker_is_an_outage(make_registry, collector):
+    breakers = make_registry(allow_injection=True)
+    fail(breakers.get("down"), 5)
+    fail(breakers.get("shadow", shadow=True), 5)
+    breakers.control.force_open("forced")
+    rejection(breakers.get("forced"))
+    breakers.control.inject("rehearsed", error="OSError", duration="1h")
+    for _ in range(6):
+        pytest.raises((OSError, RejectedError), breakers.get("rehearsed").acquire)
+    found, names = samples(breakers, collector), ("down", "shadow", "forced", "rehearsed")
+    assert [found["state", name, "open"] for name in names] == [1, 1, 1, 1]
+    assert [found["outages", name] for name in names] == [1, 0, 0, 0]
+    assert [found["injected_total", name] for name in names] == [0, 0, 0, 6]
 
 
 @EACH_COLLECTOR

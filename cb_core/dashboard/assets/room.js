@@ -169,7 +169,10 @@ function announce(text, outdated = [], { canShow = false } = {}) {
   showChanges.hidden = !canShow;
 }
 
-const announceStale = (why) => announce(`This page has not been updated since ${updatedAt.toLocaleTimeString()}. ${why}`, parts);
+function announceStale(why) {
+  const time = updatedAt.toLocaleTimeString([], { timeZoneName: "short" });
+  announce(`This page has not been updated since ${time}. ${why}`, parts);
+}
 
 // The headlines and alerts that there is no room for are quoted.
 function announceHeld(outdated) {
