@@ -161,7 +161,8 @@ class Replayer:
             return
         if notes.is_claimed:
             self._take_over(delivery)
-        elif self._is_first(row) and not self._is_postponed(delivery) and self._wait_for_turn():
+        # Only `_is_first` reads the store, and a pass may postpone a thousand calls.
+        elif not self._is_postponed(delivery) and self._is_first(row) and self._wait_for_turn():
             self._deliver(delivery, payload)
 
     def _read(self, queue: ReplayQueue, row: Row) -> tuple[Delivery, Payload] | None:

@@ -279,6 +279,20 @@ def test_nor_does_it_when_each_replay_is_a_new_process(make_registry, clock, tmp
     assert mail.sent == ["ann"]
 
 
+def test_looking_past_failed_calls_does_not_use_up_a_pass(mail, breakers, clock, monkeypatch):
+    mail.bad.update(POISON)
+    mail.park(*POISON)
+    while any(not call.attempts for call in breakers.control.parked("mail")):
+        clock.advance(600)
+        breakers.control.replay()
+    clock.advance(600)
+    mail.bad.clear()
+    store = breakers._worker().park_queue.store
+    line = store.line
+    monkeypatch.setattr(store, "line", lambda *args: clock.advance(1) or line(*args))  # It is far.
+    assert breakers.control.replay(duration=10).delivered >= 9
+
+
 def test_poison_leaves_the_probe_to_customers(breakers, clock):
     mail = Mail(breakers, failure_threshold=5)
     mail.bad = set(POISON)
