@@ -41,6 +41,12 @@ def test_a_sound_set_up_passes(make_registry, tmp_path, capsys):
     assert capsys.readouterr().out == "No problems found.\n"
 
 
+def test_without_the_settings_it_says_what_it_left_out(make_registry, tmp_path, capsys):
+    make_registry(url := f"sqlite:///{tmp_path}/own.db").control.add("pay")
+    assert cli.main(["--store", url, "doctor"]) == 0
+    assert "Settings and alerts were not checked" in capsys.readouterr().out
+
+
 def test_a_store_that_is_not_shared(make_registry, capsys):
     breakers = make_registry()
     Mail(breakers)
