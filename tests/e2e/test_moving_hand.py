@@ -56,6 +56,7 @@ def visit(site, room, browser):
             page = context.new_page()
             page.on("pageerror", errors.append)
             page.goto(room.base + path)
+            page.mouse.move(-1, -1)  # It starts in the corner, which is over Flask's page.
             return page
 
         yield visit

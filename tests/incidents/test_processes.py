@@ -60,6 +60,8 @@ def test_eight_workers_send_one_start_and_one_end_though_each_sender_is_killed(w
             wait_for(lambda: kill_the_sender() or state() == "open")
             down.unlink()
             wait_for(lambda: kill_the_sender() or state() == "closed")
+        # If one worker sent both, it would be killed before it had noted that the first arrived.
+        wait_for(lambda: kill_the_sender() or webhook.bodies)
         (tmp_path / "stable").touch()
         wait_for(lambda: kill_the_sender() or len(webhook.bodies) >= 2)
         time.sleep(1)
