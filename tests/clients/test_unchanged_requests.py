@@ -225,6 +225,7 @@ def in_a_session(program, prepare=lambda session: None):
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("options", WATCHING.values(), ids=WATCHING)
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.filterwarnings("ignore:X509.get_subject is deprecated")  # Old urllib3 calls it.
 def test_a_program_cannot_tell(breakers, site, program, options):
     assert_unchanged(in_a_session(program), site, breakers, options)
 

@@ -119,6 +119,7 @@ PROGRAMS = [
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("options", WATCHING.values(), ids=WATCHING)
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.filterwarnings("ignore:X509.get_subject is deprecated")  # Old urllib3 calls it.
 def test_a_program_cannot_tell(breakers, site, program, options):
     def run(site):
         with urllib3.PoolManager(ca_certs=site.ca) as manager:
