@@ -11,11 +11,11 @@ from tests.support.calls import fail, rejection
 from tests.support.mail import Resource
 
 TEXTS = [
-    "no mailbox for ada@example.com",
-    "Failing row contains (7, Ada Lovelace, 1815-12-10).",
-    "[SQL: INSERT INTO people VALUES (?)] [parameters: ('Ada',)]",
-    "The AWS Access Key Id AKIAEXAMPLEADAEXAMPL does not exist",
-    "AccountName=shop;AccountKey=Ada/short+key==",
+    "no mailbox for zoe@example.com",
+    "Failing row contains (7, Zoe, 1990-01-01).",
+    "[SQL: INSERT INTO people VALUES (?)] [parameters: ('Zoe',)]",
+    "The AWS Access Key Id AKIAEXAMPLEZOEEXAMPL does not exist",
+    "AccountName=shop;AccountKey=Zoe/short+key==",
 ]
 
 
@@ -31,28 +31,28 @@ def test_a_text_reaches_no_status_event_log_or_rejection(breakers, events, caplo
     assert refusal.last_error == control.status("crm").last_error == "ValueError"
     recorded = [control.history("crm"), control.failures(), control.incidents(), refusal]
     described = [getattr(e, key, "") for e in events for key in ("description", "last_error")]
-    assert "ada" not in f"{recorded}{described}{caplog.text}".lower()
+    assert "zoe" not in f"{recorded}{described}{caplog.text}".lower()
 
 
 @pytest.mark.parametrize(
     ("error", "description"),
     [
         (
-            OSError(errno.ECONNREFUSED, "to ada", "/home/ada"),
+            OSError(errno.ECONNREFUSED, "to zoe", "/home/zoe"),
             f"ConnectionRefusedError (errno {errno.ECONNREFUSED}, Connection refused)",
         ),
         (
-            caused(RuntimeError("ada"), OSError(errno.ENOSPC, "ada")),
+            caused(RuntimeError("zoe"), OSError(errno.ENOSPC, "zoe")),
             f"RuntimeError (OSError, errno {errno.ENOSPC}, No space left on device)",
         ),
         (
-            urllib.error.HTTPError("http://a/ada", 503, "ada", None, None),
+            urllib.error.HTTPError("http://a/zoe", 503, "zoe", None, None),
             "HTTPError (HTTP 503, Service Unavailable)",
         ),
-        (urllib.error.HTTPError("http://a/ada", 599, "ada", None, None), "HTTPError (HTTP 599)"),
-        (ssl.SSLError(1, "ada"), "SSLError"),  # Its number is OpenSSL's, and no errno.
-        (OSError(4111111111111111, "ada"), "OSError"),
-        (ExceptionGroup("ada", [KeyError("ada")]), "ExceptionGroup (KeyError)"),
+        (urllib.error.HTTPError("http://a/zoe", 599, "zoe", None, None), "HTTPError (HTTP 599)"),
+        (ssl.SSLError(1, "zoe"), "SSLError"),  # Its number is OpenSSL's, and no errno.
+        (OSError(4111111111111111, "zoe"), "OSError"),
+        (ExceptionGroup("zoe", [KeyError("zoe")]), "ExceptionGroup (KeyError)"),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -62,38 +62,38 @@ def test_a_status_or_errno_is_given_in_its_standard_words(breakers, error, descr
 
 
 def test_the_note_of_a_permit_is_a_text_too(make_registry):
-    for error_text, expected in [("off", ""), (" On ", ": no stock for ada")]:
+    for error_text, expected in [("off", ""), (" On ", ": no stock for zoe")]:
         breakers = make_registry(error_text=error_text)
-        breakers.get("stock").acquire().failure("no stock for ada")
+        breakers.get("stock").acquire().failure("no stock for zoe")
         assert breakers.control.status("stock").last_error == f"marked as a failure{expected}"
 
 
 def test_error_text_records_it_scrubbed_and_still_tells_no_other_caller(make_registry, caplog):
     breakers = make_registry(error_text=True)
     breaker = breakers.get("crm", failure_threshold=1)
-    fail(breaker, error=ValueError("ada at https://crm.example/people?key=hunter2"))
-    expected = "ValueError: ada at https://crm.example"
+    fail(breaker, error=ValueError("zoe at https://crm.example/people?key=hunter2"))
+    expected = "ValueError: zoe at https://crm.example"
     assert breakers.control.status("crm").last_error == expected
     assert breakers.control.failures()[0].sample == expected
     for _ in range(2):  # The second is refused on the fast path.
         assert rejection(breaker).last_error == "ValueError"
     assert "Last error: ValueError" in caplog.text
-    assert "ada" not in caplog.text
+    assert "zoe" not in caplog.text
 
 
 def test_nor_does_a_component_tell_the_next_caller(make_registry, caplog):
     breakers = make_registry(error_text=True)
     database = Resource(breakers, on={Exception: RESTART})
-    database.fail(ValueError("ada"))
+    database.fail(ValueError("zoe"))
     with pytest.raises(ComponentUnavailableError) as caught:
         database.get()
     assert caught.value.last_error == "ValueError"
-    assert breakers.control.components()[0].workers[0].last_error == "ValueError: ada"
-    assert "ada" not in caplog.text
+    assert breakers.control.components()[0].workers[0].last_error == "ValueError: zoe"
+    assert "zoe" not in caplog.text
 
 
 def test_a_bug_in_a_listener_is_logged_by_type_and_place(breakers, caplog):
     breakers.subscribe(lambda event: {}[str(event.error)])
-    fail(breakers.get("crm"), error=ValueError("ada"))
+    fail(breakers.get("crm"), error=ValueError("zoe"))
     assert f"raised KeyError at {__file__}:" in caplog.text
-    assert "ada" not in caplog.text
+    assert "zoe" not in caplog.text
