@@ -115,9 +115,15 @@ def _rehearsable(worker: Worker, patterns: Sequence[str]) -> list[str]:
     """Return the breakers that some caller would inject into. Each pattern must have one."""
     reports = by_name(worker, stored_reports(worker))
     known, names = known_names(worker, reports), []
+    keyed = (report for report in chain(*reports.values()) if report.is_keyed)
+    of_keys = grouped(keyed, lambda report: report.group)
+
+    def is_allowed(name: str) -> bool:
+        return _is_allowed(worker, name, [*reports.get(name, []), *of_keys.get(name, [])])
+
     for pattern in patterns:
         found = [name for name in known if covers(pattern, name)] or [pattern]
-        allowed = [name for name in found if _is_allowed(worker, name, _callers(reports, name))]
+        allowed = list(filter(is_allowed, found))
         if not allowed:
             raise ConfigError(
                 f"No worker allows injection into {pattern!r}. Set ALLOW_INJECTION, or "
@@ -125,12 +131,6 @@ def _rehearsable(worker: Worker, patterns: Sequence[str]) -> list[str]:
             )
         names += allowed
     return names
-
-
-def _callers(reports: Mapping[str, Reports], name: str) -> Reports:
-    """Return the reports on a breaker, and on those of its keys."""
-    keys = (each for each in chain(*reports.values()) if each.is_keyed and each.group == name)
-    return [*reports.get(name, []), *keys]
 
 
 def _is_allowed(worker: Worker, name: str, reports: Reports) -> bool:
