@@ -77,6 +77,9 @@ class Queue:
     def get(self, timeout):
         if not self._items:
             self._getters.wait(timeout + 1e-6)
+        return self.get_nowait()
+
+    def get_nowait(self):
         if not self._items:
             raise queue.Empty
         return self._items.popleft()

@@ -9,6 +9,7 @@ import os
 import queue
 import random
 import tempfile
+import threading
 from contextlib import contextmanager
 from itertools import cycle
 from math import inf
@@ -235,11 +236,16 @@ class World(Scheduler):
         thread.held_until = lambda: process.held_until
         return thread
 
+    def new_backlog_thread(self, target, **_):
+        park_queue = target.__self__.ask.__self__
+        return Thread(self, park_queue.origin.process, target)
+
 
 @contextmanager
 def simulate(seed=0, **policy):
     world, dice = World(seed, policy), random.Random(seed)
     time = SimpleNamespace(monotonic=lambda: world.now, sleep=world.sleep)
+    real_threads = set(threading.enumerate())
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("tempfile.tempdir", folder),
@@ -254,6 +260,12 @@ def simulate(seed=0, **policy):
             futures=SimpleNamespace(wait=world.wait_for_futures),
         ),
         mock.patch("cb_core.fleet.rounds.time", time),
+        mock.patch.multiple(
+            "cb_core.parking.watch",
+            time=time,
+            threading=SimpleNamespace(Thread=world.new_backlog_thread),
+            SimpleQueue=lambda: Queue(world),
+        ),
         mock.patch(
             "cb_core.util.latch.Latch.wait",
             lambda latch, seconds: bool(world.wait_for_futures([latch], seconds).done),
@@ -270,3 +282,6 @@ def simulate(seed=0, **policy):
             yield world
         finally:
             world.stop()
+    # Real threads outlive a killed `Process`, and hundreds of them starve every other test.
+    left = [thread.name for thread in set(threading.enumerate()) - real_threads]
+    assert not left, f"the scheduler does not run these threads: {left}"
