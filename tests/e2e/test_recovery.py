@@ -101,9 +101,8 @@ def test_no_receipt_is_lost_while_replayers_are_killed_and_the_upstream_flaps(ki
             return have_ended and all(arrived)
 
         eventually(is_done, 600)
-        assert [parker.returncode for parker in parkers] == [0] * 4, (tmp_path / "log").read_text()[
-            -3000:
-        ]
+        last_crash = (tmp_path / "log").read_text().rpartition("Traceback")[2][:3000]
+        assert [parker.returncode for parker in parkers] == [0] * 4, last_crash
 
     receipts = {key for file in files for key in file.read_text().split()}
     assert (len(receipts), len(killed) >= 2) == (5000, True)
