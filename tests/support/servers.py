@@ -103,7 +103,10 @@ def _server(set_up, serve, port, connect, stop_signal=signal.SIGTERM):
             shutil.chown(folder, user)
             shutil.chown(Path(folder, "empty.conf"), user)
         if set_up:
-            subprocess.run(set_up(folder), user=user, cwd=folder, check=True, capture_output=True)
+            done = subprocess.run(
+                set_up(folder), user=user, cwd=folder, check=False, capture_output=True, text=True
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
         server = Server(folder, user, serve(folder), port, connect)
         try:
             server.start()
@@ -153,10 +156,14 @@ def mariadb():
         with pymysql.connect(host="127.0.0.1", port=port, user="root") as connection:
             connection.query("CREATE DATABASE IF NOT EXISTS shop COLLATE utf8mb4_general_ci")
 
+    def files(folder):
+        # A server that starts deletes every temporary table in its tmpdir, also another server's.
+        return ["--no-defaults", f"--datadir={folder}/data", f"--tmpdir={folder}"]
+
     with _server(
-        lambda folder: [install, "--no-defaults", f"--datadir={folder}/data"],
+        lambda folder: [install, *files(folder)],
         lambda folder: [
-            *(daemon, "--no-defaults", f"--datadir={folder}/data", f"--socket={folder}/socket"),
+            *(daemon, *files(folder), f"--socket={folder}/socket"),
             *(f"--port={port}", "--bind-address=127.0.0.1", "--skip-grant-tables"),
             "--default-time-zone=+05:00",
         ],
