@@ -7,19 +7,24 @@ when sockets close, it includes `site.open_connections()` in them.
 import datetime
 import gc
 import gzip
+import http.client
 import ipaddress
 import re
+import select
 import socket
 import ssl
 import threading
 from contextlib import contextmanager, nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+from unittest import mock
 from urllib.parse import parse_qsl, urlsplit
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+
+from tests.support.calls import eventually
 
 # The options of OUTGOING under which a program must not notice us.
 WATCHING = {"shadow": {"shadow": True}, "timeout": {"timeout": 60, "failure_threshold": "off"}}
@@ -49,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def setup(self):
-        self.received = self.server.accepted(self.request)
+        _, self.received, self.handled = self.server.connections[self.request]
         super().setup()
 
     def handle(self):
@@ -62,6 +67,7 @@ class Handler(BaseHTTPRequestHandler):
     def finish(self):
         super().finish()
         self.connection.close()
+        self.handled.set()
 
     def start_tls_if_asked(self):
         if self.connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
@@ -132,6 +138,12 @@ class _Recorded:
         return data
 
 
+class Connection(NamedTuple):
+    socket: socket.socket  # A duplicate, to see the client close even after the server has.
+    received: bytearray
+    handled: threading.Event
+
+
 class Site(ThreadingHTTPServer):
     """One port that serves `url` and `tls_url`, and is a proxy at `url`. `ca` is a file's path."""
 
@@ -142,32 +154,43 @@ class Site(ThreadingHTTPServer):
         self.ca = _write_certificate(folder / "site.pem")
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.tls.load_cert_chain(self.ca)
-        self._sockets, self._received = [], []
+        self.connections, self._accepting = {}, threading.Lock()
 
-    def accepted(self, connection):
-        self._sockets.append(connection.dup())  # To see the client close, even after we have.
-        self._received.append(received := bytearray())
-        return received
+    def get_request(self):
+        with self._accepting:
+            request, address = super().get_request()
+            self.connections[request] = Connection(request.dup(), bytearray(), threading.Event())
+        return request, address
 
     def open_connections(self):
         """Tell, for each connection so far, whether the client still has it open."""
-        return [_is_open(each) for each in self._sockets]
+        return [not _has_event(each.socket, select.POLLRDHUP) for each in self._all_connections()]
 
     def reset(self):
         """Drop every connection, and return what was received on each."""
-        wire = [_NOISE.sub("?", each.decode("latin-1")) for each in self._received]
-        for each in self._sockets:
-            with suppress(OSError), each:
-                each.shutdown(socket.SHUT_RDWR)
-        self._sockets, self._received = [], []
-        return wire
+        connections = self._all_connections()
+        for each in connections:
+            with suppress(OSError), each.socket:
+                each.socket.shutdown(socket.SHUT_RDWR)  # What has arrived can still be read.
+            assert each.handled.wait(30)
+        self.connections = {}
+        return [_NOISE.sub("?", each.received.decode("latin-1")) for each in connections]
+
+    def _all_connections(self):
+        """A client that gives up early can be done before the server has accepted it."""
+
+        def none_is_waiting():
+            with self._accepting:
+                return not _has_event(self.socket, select.POLLIN)
+
+        eventually(none_is_waiting)
+        return list(self.connections.values())
 
 
-def _is_open(connection):
-    try:
-        return bool(connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+def _has_event(connection, event, milliseconds=0):
+    poll = select.poll()
+    poll.register(connection, event)
+    return bool(poll.poll(milliseconds))
 
 
 def _write_certificate(path):
@@ -192,8 +215,8 @@ def serve(folder, handler=Handler):
         try:
             yield site
         finally:
-            site.shutdown()
             site.reset()
+            site.shutdown()
 
 
 class Seen(NamedTuple):
@@ -215,6 +238,18 @@ def raised(function, *args, **kwargs):
     except Exception as error:
         return described(error)
     raise AssertionError("It did not raise.")
+
+
+def raised_in_the_body(function, *args, **kwargs):
+    """As `raised`, for a short read timeout that only starts once the reply's head has arrived."""
+    begin = http.client.HTTPResponse.begin
+
+    def begin_when_it_has_arrived(response):
+        assert _has_event(response.fp, select.POLLIN, 30_000)
+        begin(response)
+
+    with mock.patch.object(http.client.HTTPResponse, "begin", begin_when_it_has_arrived):
+        return raised(function, *args, **kwargs)
 
 
 def observe(program, site, context=None):

@@ -17,7 +17,6 @@ import pytest
 
 from tests.clients import differential
 from tests.clients.differential import WATCHING, described, observe
-from tests.support.calls import eventually
 
 PROGRAMS = {}
 
@@ -252,8 +251,7 @@ async def proxies_and_tls(kit):
         seen = [await outcome(client.get, f"{url}/200") for url in (kit.url, kit.site.tls_url) * 2]
     async with kit.client(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)) as client:
         seen.append(await outcome(client.get, f"{kit.site.tls_url}/200"))
-    await kit.open_connections()
-    eventually(lambda: not any(kit.site.open_connections()))  # The server has an alert to read.
+    assert not any(await kit.open_connections())
     return seen
 
 

@@ -18,7 +18,13 @@ from urllib3.contrib import pyopenssl
 
 from cb_core import last_good
 from tests.clients import differential
-from tests.clients.differential import WATCHING, assert_unchanged, observe, raised
+from tests.clients.differential import (
+    WATCHING,
+    assert_unchanged,
+    observe,
+    raised,
+    raised_in_the_body,
+)
 
 
 class Handler(differential.Handler):
@@ -71,7 +77,7 @@ def errors(session, site):
     paths = ("cut", "cut-chunks", "garbled", "drop", "302?Location=ftp://a")
     return [
         *(raised(session.get, f"{site.url}/{p}") for p in paths),
-        raised(session.get, f"{site.url}/stall", timeout=(30, 0.2)),
+        raised_in_the_body(session.get, f"{site.url}/stall", timeout=(30, 0.02)),
         raised(session.get, f"{site.url}/200", timeout=-1),
         raised(session.get, f"{site.tls_url}/200", verify=True)[0],
         raised(session.get(f"{site.url}/500").raise_for_status),

@@ -9,7 +9,7 @@ from urllib.error import HTTPError
 import pytest
 
 from tests.clients import differential
-from tests.clients.differential import WATCHING, assert_unchanged, raised
+from tests.clients.differential import WATCHING, assert_unchanged, raised, raised_in_the_body
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def errors(site):
     get = opening(site)
     return [
         *(raised(seen, get, f"{site.url}/{path}") for path in ("cut", "cut-chunks", "drop")),
-        raised(seen, get, f"{site.url}/stall", timeout=0.2),
+        raised_in_the_body(seen, get, f"{site.url}/stall", timeout=0.2),
     ]
 
 

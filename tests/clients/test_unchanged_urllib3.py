@@ -8,7 +8,7 @@ import urllib3
 from urllib3.contrib import pyopenssl
 
 from tests.clients import differential
-from tests.clients.differential import WATCHING, assert_unchanged, raised
+from tests.clients.differential import WATCHING, assert_unchanged, raised, raised_in_the_body
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,9 @@ def errors(manager, site):
     return [
         *(raised(get, f"{site.url}/{p}", retries=each) for p in paths for each in (False, 1)),
         raised(get, f"{site.url}/502", retries=retry),
-        raised(get, f"{site.url}/stall", timeout=urllib3.Timeout(read=0.2), retries=False),
+        raised_in_the_body(
+            get, f"{site.url}/stall", timeout=urllib3.Timeout(read=0.02), retries=False
+        ),
     ]
 
 
