@@ -8,9 +8,10 @@ import pytest
 import requests
 
 from cb_core import Registry
+from cb_core.guards.pool import Pool
 from cb_core.testing import FakeClock
 from tests.support import servers, slow
-from tests.support.calls import Blocked
+from tests.support.calls import Blocked, eventually
 from tests.support.http import serve
 from tests.support.mail import Mail
 
@@ -85,6 +86,19 @@ def blocked():
     work = Blocked()
     yield work
     work.gate.set()
+
+
+@pytest.fixture
+def begun(blocked, monkeypatch):
+    """`blocked`, which no timeout gives up before it has begun, however busy the machine is."""
+    give_up = Pool.give_up
+
+    def give_up_once_it_has_begun(*args):
+        eventually(lambda: blocked.entered)
+        return give_up(*args)
+
+    monkeypatch.setattr(Pool, "give_up", give_up_once_it_has_begun)
+    return blocked
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import io
 import pickle
 import socket
+from contextlib import suppress
 
 import pytest
 import requests
@@ -51,16 +52,17 @@ def test_the_deadline_holds_through_a_proxy(mount, server, inner):
 
 
 @pytest.mark.parametrize("path", DRIPS)
-def test_the_deadline_holds_in_a_pool_that_makes_its_own_connections(mount, server, path):
+def test_the_deadline_holds_in_a_pool_that_makes_its_own_connections(breakers, mount, server, path):
     class Pool(urllib3.HTTPConnectionPool):
         def _new_conn(self):
             return urllib3.connection.HTTPConnection(self.host, self.port)
 
     inner = HTTPAdapter()
     inner.poolmanager.pool_classes_by_scheme = {"http": Pool}
-    session = mount(timeout=SOON, inner=inner)
+    session = mount("a", timeout=SOON, inner=inner)
     with pytest.raises(RequestTimeoutError):
         _ = session.get(f"{server.url}/{path}", timeout=60).content
+    breakers.control.tune("a", timeout=60)
     assert session.get(f"{server.url}/200").ok
 
 
@@ -99,7 +101,8 @@ def test_a_deadline_replaces_the_default_limit_between_reads(mount):
 
 def test_a_request_without_a_breaker_keeps_its_deadline(make_registry, mount, server):
     session = mount(lambda r: r.path_url, on=make_registry(max_breakers=1), timeout=SOON)
-    session.get(f"{server.url}/500", timeout=60)
+    with suppress(requests.Timeout):  # It takes the only breaker, however it ends.
+        session.get(f"{server.url}/500", timeout=60)
     with pytest.raises(requests.Timeout):
         session.get(f"{server.url}/hang", timeout=60)
 

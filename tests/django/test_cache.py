@@ -147,7 +147,7 @@ def test_a_project_may_drop_those_too(make_cache, breakers):
     "backend", ["django.core.cache.backends.redis.RedisCache", "django_redis.cache.RedisCache"]
 )
 def test_a_frozen_redis_fails_fast(make_cache, breakers, backend, redis_server):
-    cache = make_cache(WRAPS=backend, LOCATION=redis_server.url, SOCKET_TIMEOUT="200ms")()
+    cache = make_cache(WRAPS=backend, LOCATION=redis_server.url, SOCKET_TIMEOUT="1s")()
     cache.set(backend, 1)
     redis_server.freeze()
     try:

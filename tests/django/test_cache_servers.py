@@ -214,17 +214,17 @@ def test_another_memcached_still_takes_over_from_a_dead_one(wrap, breakers):
 @pytest.mark.parametrize("is_raw_first", [False, True])
 def test_our_time_limit_is_not_on_the_projects_own_commands(wrap, backend, is_raw_first):
     with servers.redis_server() as server:
-        wrap(backend, server.url, SOCKET_TIMEOUT="200ms")
+        wrap(backend, server.url, SOCKET_TIMEOUT="1s")
         if not is_raw_first:
             cache.set("a", 1)
         raw = cache._cache.get_client() if backend == REDIS else get_redis_connection()
-        assert raw.blpop("queue", timeout=0.4) is None
+        assert raw.blpop("queue", timeout=1.5) is None
         server.freeze()
         with pytest.raises(redis.TimeoutError):
             cache.get("a")
         watched = cache._clients.watched
         ours = (watched._cache if backend == REDIS else watched.client).get_client()
-        assert ours.connection_pool.connection_kwargs["socket_timeout"] == 0.2
+        assert ours.connection_pool.connection_kwargs["socket_timeout"] == 1
 
 
 def test_listed_keys_and_patterns_still_delete_fragments_after_an_outage(

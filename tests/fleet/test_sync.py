@@ -66,6 +66,7 @@ def test_an_idle_process_lets_go_and_obeys_what_it_missed(make_registry, store, 
     eventually(lambda: not is_running(breakers))
     assert store.closes
     make_registry(store).control.force_open("a")
+    clock.advance(1)  # The last round may have read the store just after the jump.
     rejection(breakers.get("a"))
 
 

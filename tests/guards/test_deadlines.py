@@ -201,20 +201,25 @@ def test_a_call_that_has_no_time_left_is_not_the_probe(breakers, clock):
 
 
 @pytest.mark.parametrize("outer", ["function", "coroutine"])
-def test_no_retry_starts_once_an_outer_timeout_has_sent_the_caller_away(breakers, blocked, outer):
+def test_no_retry_starts_once_an_outer_timeout_has_sent_the_caller_away(breakers, begun, outer):
     ended = threading.Event()
 
     def work():
         try:
-            breakers.get("inner", retries=3).call(lambda: blocked() and boom())
+            breakers.get("inner", retries=3).call(lambda: begun() and boom())
         finally:
             ended.set()
 
+    async def hand_over():
+        running = asyncio.get_running_loop().run_in_executor(None, copy_context().run, work)
+        eventually(lambda: begun.entered)
+        await running
+
     async def on_a_thread():
         try:
-            await breakers.get("outer", timeout="50ms").call_async(asyncio.to_thread, work)
+            await breakers.get("outer", timeout="50ms").call_async(hand_over)
         finally:
-            blocked.gate.set()
+            begun.gate.set()
 
     succeed(breakers.get("inner"))
     with pytest.raises(CallTimeoutError):
@@ -222,9 +227,9 @@ def test_no_retry_starts_once_an_outer_timeout_has_sent_the_caller_away(breakers
             breakers.get("outer", timeout="50ms").call(work)
         else:
             asyncio.run(on_a_thread())
-    blocked.gate.set()
+    begun.gate.set()
     eventually(ended.is_set)
-    assert len(blocked.entered) == 1
+    assert len(begun.entered) == 1
 
 
 async def stubborn():

@@ -306,19 +306,19 @@ def test_a_sqlite_file_without_keys_is_read_and_extended(make_registry, tmp_path
     assert crm.log == ["stored before", "old", "new"]
 
 
-def test_a_timed_out_attempt_that_runs_on_is_not_overtaken(make_registry, blocked):
+def test_a_timed_out_attempt_that_runs_on_is_not_overtaken(make_registry, begun):
     breakers, log = make_registry(), []
 
     @breakers.protect("crm", timeout=0.01, fallback={Exception: park})
     def set_address(customer, address):
-        if not blocked.entered:
-            blocked()
+        if not begun.entered:
+            begun()
         log.append(address)
 
     assert isinstance(set_address(7, "old"), Parked)
     breakers.control.tune("crm", timeout=30)
     assert isinstance(set_address(7, "new"), Parked)
     assert breakers.control.replay().delivered == 0
-    blocked.gate.set()
+    begun.gate.set()
     eventually(lambda: breakers.control.replay().delivered)
     assert log == ["old", "old", "new"]
