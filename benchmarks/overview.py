@@ -21,13 +21,12 @@ from django.test import Client
 from django.urls import path
 
 from cb_core import Registry
-from cb_core.circuit import latency
-from cb_core.circuit.window import Counts
-from cb_core.history import layout
+from cb_core.circuit.counts import Counts, histogram_of
+from cb_core.features.history import layout
 from cb_core.stores.base import Page
 from cb_django import breakers
-from cb_django.connection import ALIAS
 from cb_django.store import OrmStore
+from cb_django.store.connection import ALIAS
 from tests.django import settings as base
 
 NAMES = [f"service-{number:04}" for number in range(1000)]
@@ -64,7 +63,7 @@ def fill_history() -> None:
     """Write the pages that 30 days of steady calls leave."""
     store, now, dice, totals = OrmStore(), time.time(), random.Random(1), layout.Totals()
     durations = [0.05 * dice.lognormvariate(0, 0.5) for _ in range(200)]
-    totals.add(Counts(calls=200, failures=1, seconds=sum(durations)), latency.histogram(durations))
+    totals.add(Counts(calls=200, failures=1, seconds=sum(durations)), histogram_of(durations))
     data = json.dumps(totals.write())
     for tier in layout.TIERS:
         steps = min(tier.steps_kept, 30 * layout.DAY // tier.step)

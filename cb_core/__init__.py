@@ -4,9 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from cb_core.calls.breaker import Breaker
+from cb_core.calls.last_good import last_good
+from cb_core.calls.permit import Permit
 from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
-from cb_core.config.priorities import priority
 from cb_core.errors import (
     BulkheadFullError,
     CallTimeoutError,
@@ -30,25 +31,23 @@ from cb_core.events import (
     SettingsChanged,
     StateChanged,
 )
+from cb_core.features.components import Component
+from cb_core.features.components.plan import ESCALATE, RESTART, RESUME, STOP
+from cb_core.features.parking import Parked, idempotency_key, park
 from cb_core.fleet.records import HistoryEntry, Mode
 from cb_core.fleet.shed_rule import Rule
-from cb_core.guards.last_good import last_good
-from cb_core.parking.park import Parked, idempotency_key, park
 from cb_core.registry import Registry
-from cb_core.runtime.permit import Permit
-from cb_core.supervision.component import Component
-from cb_core.supervision.plan import ESCALATE, RESTART, RESUME, STOP
+from cb_core.worker.ambient import priority
 
 if TYPE_CHECKING:
     from cb_core.control import Control
-    from cb_core.control.components import ComponentStatus, ComponentWorker
-    from cb_core.control.incidents import Incident
-    from cb_core.control.reports import FailureGroup
-    from cb_core.control.suggest import Suggestion
-    from cb_core.history.availability import Availability
-    from cb_core.parking.parked import Backlog, ParkedCall
-    from cb_core.replay.replayed import Replayed
-    from cb_core.runtime.status import Status, WorkerStatus
+    from cb_core.features.components.operations import ComponentStatus, ComponentWorker
+    from cb_core.features.history.availability import Availability
+    from cb_core.features.history.operations import FailureGroup
+    from cb_core.features.history.suggest import Suggestion
+    from cb_core.features.incidents.operations import Incident
+    from cb_core.features.parking.records import Backlog, ParkedCall, Replayed
+    from cb_core.worker.status import Status, WorkerStatus
 
 __all__ = [
     "ESCALATE",
@@ -104,18 +103,18 @@ __all__ = [
 
 # What operators read. A program that only protects calls never loads these modules.
 _ON_DEMAND = {
-    "Availability": "history.availability",
-    "Backlog": "parking.parked",
-    "ComponentStatus": "control.components",
-    "ComponentWorker": "control.components",
+    "Availability": "features.history.availability",
+    "Backlog": "features.parking.records",
+    "ComponentStatus": "features.components.operations",
+    "ComponentWorker": "features.components.operations",
     "Control": "control",
-    "FailureGroup": "control.reports",
-    "Incident": "control.incidents",
-    "ParkedCall": "parking.parked",
-    "Replayed": "replay.replayed",
-    "Status": "runtime.status",
-    "Suggestion": "control.suggest",
-    "WorkerStatus": "runtime.status",
+    "FailureGroup": "features.history.operations",
+    "Incident": "features.incidents.operations",
+    "ParkedCall": "features.parking.records",
+    "Replayed": "features.parking.records",
+    "Status": "worker.status",
+    "Suggestion": "features.history.suggest",
+    "WorkerStatus": "worker.status",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept any name.

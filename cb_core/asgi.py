@@ -5,16 +5,15 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from typing import Any
 
-from cb_core.calls.rehearsal import InjectedStatusError
+from cb_core.calls.admission import InjectedStatusError
+from cb_core.calls.last_good.visitor import serving
 from cb_core.calls.site import CallSite
 from cb_core.circuit.libraries import unmasked
 from cb_core.errors import RejectedError
-from cb_core.fleet.flush import flushed
-from cb_core.guards.visitors.current import serving
-from cb_core.http import unavailable, uncaught
-from cb_core.http.app_routes import AppRoutes
-from cb_core.http.route_call import RouteCall
-from cb_core.http.upload import Upload
+from cb_core.fleet.link import flushed
+from cb_core.incoming import unavailable
+from cb_core.incoming.route_call import RouteCall, Upload
+from cb_core.incoming.routes import AppRoutes
 from cb_core.registry.base import BaseRegistry
 from cb_core.util.event_loops import has_asyncio_loop
 
@@ -46,8 +45,8 @@ class BreakerMiddleware:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, site = _Request(scope, receive, send), self._routes.find(_path(scope))
-        uncaught.connect_signals()
-        uncaught.rejections.set(request.rejections)
+        unavailable.connect_signals()
+        unavailable.rejections.set(request.rejections)
         try:
             async with flushed:
                 if site is None:

@@ -7,12 +7,12 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, get_meter_provider
 
-from cb_core.control.metrics import HISTOGRAM_SUFFIXES, METRICS, Sample, own_samples
-from cb_core.control.operator import OperatorControl
 from cb_core.errors import CallTimeoutError
 from cb_core.events import CallFailed, CallRejected, CallRetried, Event, FallbackUsed
+from cb_core.operator.metrics import HISTOGRAM_SUFFIXES, METRICS, Sample, own_samples
+from cb_core.operator.overview import OperatorControl
 from cb_core.registry.base import BaseRegistry
-from cb_core.util.grouping import grouped
+from cb_core.util import grouped
 from cb_core.util.process import per_process_lock
 
 __all__ = ["instrument"]

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from cb_core.control import HasControl, metrics
-from cb_core.control.operator import OperatorControl
+from cb_core.control import HasControl
 from cb_core.errors import ConfigError
-from cb_core.util.grouping import grouped
+from cb_core.operator import metrics
+from cb_core.operator.overview import OperatorControl
+from cb_core.util import grouped
 
 __all__ = ["BreakerCollector"]
 

@@ -1,7 +1,7 @@
 """The transport adapter for `requests`. Make one with `breakers.adapter()`."""
 
-from cb_core.clients.requests.adapter import BreakerAdapter
-from cb_core.clients.requests.errors import (
+from cb_core.outgoing.requests import (
+    BreakerAdapter,
     RequestBulkheadFullError,
     RequestRejectedError,
     RequestShedError,

@@ -6,14 +6,13 @@ from http.client import responses
 from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from cb_core.calls.rehearsal import InjectedStatusError
+from cb_core.calls.admission import InjectedStatusError
+from cb_core.calls.last_good.visitor import serving
 from cb_core.calls.site import CallSite
 from cb_core.errors import RejectedError
-from cb_core.guards.visitors.current import serving
-from cb_core.http import unavailable, uncaught
-from cb_core.http.app_routes import AppRoutes
-from cb_core.http.route_call import RouteCall
-from cb_core.http.upload import watch_input
+from cb_core.incoming import unavailable
+from cb_core.incoming.route_call import RouteCall, watch_input
+from cb_core.incoming.routes import AppRoutes
 from cb_core.registry.base import BaseRegistry
 
 __all__ = ["BreakerMiddleware"]
@@ -83,8 +82,8 @@ class _Request:
         return self._call is not None
 
     def _run_app(self, app: WSGIApplication) -> None:
-        uncaught.connect_signals()
-        token = uncaught.rejections.set(self._rejections)
+        unavailable.connect_signals()
+        token = unavailable.rejections.set(self._rejections)
         if self._call:
             self._call.enter()
         try:
@@ -93,7 +92,7 @@ class _Request:
         finally:
             if self._call:
                 self._call.leave()
-            uncaught.rejections.reset(token)
+            unavailable.rejections.reset(token)
 
     def _is_whole(self) -> bool:
         """Tell whether the server should get the body itself, for its length or for sendfile."""

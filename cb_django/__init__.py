@@ -1,6 +1,6 @@
 """Circuit breakers for Django. `breakers` is safe to use at import time."""
 
-from cb_core.guards.visitors.current import watch_django
+from cb_core.calls.last_good.visitor import watch_django
 from cb_django.registry import breakers
 
 __all__ = ["breakers"]

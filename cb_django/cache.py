@@ -11,14 +11,14 @@ from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, RejectedError
+from cb_core.calls.admission import InjectedStatusError
 from cb_core.calls.breaker import Breaker
-from cb_core.calls.rehearsal import InjectedStatusError
-from cb_core.runtime.options import read_options
+from cb_core.calls.options import read_options
 from cb_core.util import values
 from cb_core.util.text import clean_name, nearest, quoted, type_and_text
 from cb_django import breakers
-from cb_django.cache_clients import client_for, is_outage
-from cb_django.cache_generations import Generations, generations_of
+from cb_django.backends.cache_clients import client_for, is_outage
+from cb_django.backends.cache_generations import Generations, generations_of
 
 # The keys that it adds to a cache's settings.
 _OWN_KEYS = ("WRAPS", "BREAKER", "SOCKET_TIMEOUT", "DROP_WHILE_DOWN")

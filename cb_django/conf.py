@@ -9,10 +9,9 @@ from django.db import connections
 from django.db.backends.base.creation import TEST_DATABASE_PREFIX
 
 from cb_core import ConfigError, StoreError
-from cb_core.config.misnamed import LIKE_OURS, misnamed
-from cb_core.dashboard.monitoring import read_token
+from cb_core.operator.dashboard.monitoring import read_token
 from cb_core.registry import UncheckedUrls
-from cb_core.registry.deferred import SETTINGS, read_settings
+from cb_core.registry.deferred import LIKE_OURS, SETTINGS, misnamed, read_settings
 from cb_core.stores import Store, open_store
 from cb_core.util.text import nearest, quoted
 from cb_django.internals import under_test

@@ -11,15 +11,15 @@ from django.db import Error, InterfaceError, OperationalError, connections, rout
 from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, RejectedError
-from cb_core.calls.rehearsal import strike
+from cb_core.calls.admission import strike
+from cb_core.calls.permit import Attempt
 from cb_core.calls.site import CallSite
-from cb_core.runtime.attempt import Attempt
 from cb_core.util import event_loops
 from cb_core.util.process import chance
 from cb_core.util.text import nearest, quoted
 from cb_django import breakers, conf
-from cb_django.connection import lost_a_race
-from cb_django.read_your_writes import Visit, current_visit, is_read, watch_writes
+from cb_django.backends.read_your_writes import Visit, current_visit, is_read, watch_writes
+from cb_django.store.connection import lost_a_race
 
 _OUTAGES = (OperationalError, InterfaceError)
 _CONNECT_SECONDS = 3  # The drivers' own default is minutes, and a pool's is 30 s.

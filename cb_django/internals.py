@@ -91,7 +91,7 @@ def isolate_tests() -> None:
     """Wrap every test in `isolated`. Django's runner has no hook for that, so patch unittest."""
     if under_pytest():
         return  # The plugin does it.
-    from cb_core.testing.isolation import Isolation, isolated
+    from cb_core.testing import Isolation, isolated
 
     run, stop_test = unittest.TestCase.run, unittest.TestResult.stopTest
     has_wrapped_a_test = has_ended_a_test = False

@@ -21,15 +21,16 @@ from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, Parked, ParkError, park
 from cb_core.calls import decorator
-from cb_core.calls.keyed import KeyedSites
+from cb_core.calls.options import read_options as read_call_options
+from cb_core.calls.site import KeyedSites
 from cb_core.circuit.libraries import is_abort, lineage
-from cb_core.clients.errors import error_types
 from cb_core.fleet.shed_rule import shed_only_by_name
-from cb_core.runtime.options import read_options as read_call_options
+from cb_core.outgoing.errors import error_types
 from cb_core.util import values
 from cb_core.util.logs import log
 from cb_core.util.text import clean_name, quoted, type_and_text
-from cb_django import breakers, conf, stored_mail
+from cb_django import breakers, conf
+from cb_django.backends import stored_mail
 
 _PATH = f"{__name__}.ProtectedEmailBackend"
 _OWN_OPTIONS = ("wraps", "breaker", "park")

@@ -12,12 +12,12 @@ from django.utils.deprecation import MiddlewareMixin
 from django.utils.log import log_response
 
 from cb_core import RejectedError
-from cb_core.calls.rehearsal import InjectedStatusError
+from cb_core.calls.admission import InjectedStatusError
 from cb_core.calls.site import CallSite
-from cb_core.http import unavailable, uncaught
-from cb_core.http.route_call import AsyncBody, Body, RouteCall, begin_fast
-from cb_core.http.upload import WsgiInput, has_body
-from cb_django import db, read_your_writes
+from cb_core.incoming import unavailable
+from cb_core.incoming.route_call import AsyncBody, Body, RouteCall, WsgiInput, begin_fast, has_body
+from cb_django import db
+from cb_django.backends import read_your_writes
 from cb_django.registry import breakers
 from cb_django.routes import is_operator_page
 
@@ -44,7 +44,7 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
         if call := getattr(request, _CALL, None):
             call.error = exception
-        uncaught.note(exception)
+        unavailable.note_uncaught(exception)
         rejection = unavailable.rejection_behind(exception)
         return None if rejection is None else _unavailable(request, rejection)
 

@@ -10,8 +10,8 @@ from django.db import models
 from django.db.models.signals import pre_save
 from django.dispatch import receiver
 
+from cb_core.features.parking.records import DEAD, Notes
 from cb_core.fleet.records import BREAKER
-from cb_core.parking.notes import DEAD, Notes
 
 
 class _WithoutPermissions(models.Model):

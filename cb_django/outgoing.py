@@ -13,7 +13,7 @@ from cb_core.util.logs import log
 from cb_django import conf
 
 if TYPE_CHECKING:
-    from cb_core.clients.outgoing import Outgoing
+    from cb_core.outgoing.patterns import Outgoing
 
 _in_force = ExitStack()
 
@@ -21,7 +21,7 @@ _in_force = ExitStack()
 def read(breakers: BaseRegistry) -> "Outgoing | None":
     if (given := conf.read().get("outgoing")) is None:
         return None
-    from cb_core.clients.outgoing import Outgoing
+    from cb_core.outgoing.patterns import Outgoing
 
     return Outgoing(breakers, given)
 
@@ -46,7 +46,7 @@ def apply(breakers: BaseRegistry) -> None:
         log.error("The breakers' settings are wrong, so OUTGOING protects nothing. %s", error)
         return
     if outgoing:
-        from cb_core.clients.instrument import Instrumented
+        from cb_core.outgoing.hooks import Instrumented
 
         _in_force.enter_context(Instrumented(outgoing))
 

@@ -8,16 +8,15 @@ from asgiref.sync import async_to_sync
 from django.core.signals import setting_changed
 from django.db import connections
 
-from cb_core import Event, Registry
-from cb_core.events.listeners import SIGNAL_NAMES, tell_receiver
-from cb_core.fleet import announcer
-from cb_core.http.routes import Routes
+from cb_core import Event, Registry, events
+from cb_core.events import SIGNAL_NAMES, tell_receiver
+from cb_core.incoming.routes import Routes
 from cb_core.registry.base import BaseRegistry, configuring
 from cb_core.registry.deferred import DeferredRegistry
-from cb_core.runtime.worker import Worker
 from cb_core.util.logs import log
-from cb_django import conf, internals, outgoing, parking, signals, surroundings, threads
-from cb_django.store import OrmStore
+from cb_core.worker.wiring import Worker
+from cb_django import conf, internals, outgoing, signals, surroundings, threads
+from cb_django.store import OrmStore, parking
 
 
 class ProjectBreakers(DeferredRegistry):
@@ -93,7 +92,7 @@ def _send_signal(event: Event) -> None:
     if signal.receivers:
         for receiver in internals.live_receivers(signal, sender):
             tell_receiver(receiver, async_to_sync, signal=signal, sender=sender, event=event)
-        if threading.current_thread().name == announcer.THREAD_NAME:
+        if threading.current_thread().name == events.THREAD_NAME:
             connections.close_all()  # No request ends on that thread to close a receiver's.
 
 

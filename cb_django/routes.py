@@ -1,5 +1,6 @@
 """What protected routes need to know of a project's URLs."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -11,14 +12,16 @@ from django.dispatch import receiver
 from django.urls import (
     Resolver404,
     ResolverMatch,
+    URLPattern,
     URLResolver,
     get_resolver,
     get_script_prefix,
     resolve,
 )
+from django.urls.resolvers import RegexPattern
 from django.utils import translation
 
-from cb_core.http.routes import PathTest
+from cb_core.incoming.routes import PathTest, Shape, Wildcard
 
 _OPERATOR_APPS = frozenset({"admin", "breakerboard"})
 
@@ -66,3 +69,48 @@ def view_names(resolver: URLResolver | None = None, prefix: str = "") -> Iterato
             yield from view_names(entry, prefix + namespace)
         else:
             yield prefix + (entry.name or entry.lookup_str)
+
+
+# Describe the paths that a project's URLconf can match, to check the routes against them.
+
+_PARAMETER = re.compile(r"<(?:([^>:]+):)?[^>]+>")  # Its group is the converter's name.
+_SEGMENT_CONVERTERS = (None, "int", "slug", "str", "uuid")
+# The start of a regular expression, as far as each character stands only for itself.
+_FIXED_START = re.compile(r"\^((?:(?:[\w/-]|\\\W)(?![?*+{]))*)")
+
+
+def url_shapes() -> Iterator[Shape]:
+    """Give each URL in the default language first, since a pattern may be translated."""
+    others = [code for code, _ in settings.LANGUAGES] if settings.USE_I18N else []
+    seen: set[Shape] = set()
+    for language in [settings.LANGUAGE_CODE, *others]:
+        with translation.override(language):
+            shapes = list(_shapes(get_resolver(), ("/",)))
+        yield from (shape for shape in dict.fromkeys(shapes) if shape not in seen)
+        seen.update(shapes)
+
+
+def _shapes(resolver: URLResolver, start: Shape) -> Iterator[Shape]:
+    for entry in resolver.url_patterns:
+        shape = (*start, *_own_shape(entry))
+        if isinstance(entry, URLResolver):
+            yield from _shapes(entry, shape)
+        else:
+            yield shape
+
+
+def _own_shape(entry: URLPattern | URLResolver) -> Shape:
+    text = str(entry.pattern)
+    if not isinstance(entry.pattern, RegexPattern):
+        pieces = _PARAMETER.split(text)  # Fixed text and converters, in turn.
+        return [_wildcard(piece) if n % 2 else piece for n, piece in enumerate(pieces)]
+    start = _FIXED_START.match(text)
+    if start is None or "|" in text:
+        return [Wildcard.ANY]
+    fixed, rest = re.sub(r"\\(.)", r"\1", start[1]), text[start.end() :]
+    is_whole = rest == ("" if isinstance(entry, URLResolver) else "$")
+    return [fixed] if is_whole else [fixed, Wildcard.ANY]
+
+
+def _wildcard(converter: str | None) -> Wildcard:
+    return Wildcard.SEGMENT if converter in _SEGMENT_CONVERTERS else Wildcard.ANY

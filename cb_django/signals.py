@@ -4,7 +4,7 @@ from typing import Any
 
 from django.dispatch import Signal
 
-from cb_core.events.listeners import note_a_listener
+from cb_core.events import note_a_listener
 
 __all__ = [
     "call_failed",

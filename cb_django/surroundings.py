@@ -17,9 +17,9 @@ from django.db.backends.signals import connection_created
 from django.db.models import Model
 from django.utils import timezone, translation
 
-from cb_core.parking import surroundings
-from cb_core.parking.surroundings import Recorded, RunAsync, SurroundingsError
-from cb_django.connection import ALIAS
+from cb_core.features.parking import surroundings
+from cb_core.features.parking.surroundings import Recorded, RunAsync, SurroundingsError
+from cb_django.store.connection import ALIAS
 
 _SETS_SEARCH_PATH = re.compile(
     r"\s*(set\b.*?(search_path|schema)|select.*?set_config)", re.I | re.S

@@ -2,7 +2,7 @@
 
 from django.urls import path
 
-from cb_core.dashboard import monitoring
+from cb_core.operator.dashboard import monitoring
 from cb_django.views import monitor
 
 app_name = "breakerboard"

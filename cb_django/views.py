@@ -9,8 +9,8 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.log import log_response
 from django.views.decorators.http import require_safe
 
-from cb_core.control.exports import File
-from cb_core.dashboard import monitoring
+from cb_core.operator.dashboard import monitoring
+from cb_core.operator.exports import File
 from cb_core.registry.base import BaseRegistry
 from cb_django import conf
 from cb_django.registry import breakers

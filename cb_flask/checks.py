@@ -7,8 +7,7 @@ from flask import Flask
 
 from cb_core import Registry
 from cb_core.calls import decorator
-from cb_core.http.routes import Routes
-from cb_core.http.url_shapes import Shape, Wildcard
+from cb_core.incoming.routes import Routes, Shape, Wildcard
 from cb_core.util.logs import log
 
 _VARIABLE = re.compile(r"<(?:(\w+)(?:\(.*?\))?:)?\w+>")  # Its group is the converter's name.

@@ -4,7 +4,8 @@ import click
 from flask import current_app
 from flask.cli import with_appcontext
 
-from cb_core import ConfigError, Registry, cli
+from cb_core import ConfigError, Registry
+from cb_core.operator import cli
 from cb_flask import config
 
 

@@ -6,8 +6,7 @@ from typing import Any
 from flask import Flask, request_started
 
 from cb_core import ConfigError
-from cb_core.config.misnamed import misnamed
-from cb_core.registry.deferred import SETTINGS
+from cb_core.registry.deferred import SETTINGS, misnamed
 
 PREFIX = "CIRCUIT_BREAKERS_"
 EXTRA = ("ROUTES", "OUTGOING", "MONITOR_TOKEN")  # Besides the arguments of `Registry`.

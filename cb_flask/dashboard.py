@@ -12,11 +12,18 @@ from flask.typing import ResponseReturnValue
 from werkzeug import Response as BaseResponse
 from werkzeug.exceptions import HTTPException
 
-from cb_core import ConfigError, dashboard
-from cb_core.control.exports import File
-from cb_core.dashboard import monitoring
-from cb_core.dashboard.request import LIVE_HEADER, LOGGED_OUT, PATHS, DashboardRequest, templates
-from cb_core.http.routes import operator_page_finders
+from cb_core import ConfigError
+from cb_core.incoming.routes import operator_page_finders
+from cb_core.operator import dashboard
+from cb_core.operator.dashboard import monitoring
+from cb_core.operator.dashboard.request import (
+    LIVE_HEADER,
+    LOGGED_OUT,
+    PATHS,
+    DashboardRequest,
+    templates,
+)
+from cb_core.operator.exports import File
 from cb_core.registry.base import BaseRegistry
 from cb_flask.routes import OPERATOR_PAGE, operator_paths
 

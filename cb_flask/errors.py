@@ -23,7 +23,7 @@ from jinja2 import TemplateNotFound
 from werkzeug.exceptions import HTTPException, InternalServerError
 
 from cb_core import RejectedError
-from cb_core.http import unavailable
+from cb_core.incoming import unavailable
 from cb_flask import routes
 
 Handler = Callable[[Any], Any]

@@ -10,13 +10,13 @@ from typing import Any
 from flask import Blueprint, Flask, current_app, has_app_context, request_started
 
 from cb_core import ConfigError, Event, Registry
-from cb_core.dashboard.monitoring import read_token
-from cb_core.events.listeners import SIGNAL_NAMES, Listener, tell_receiver
-from cb_core.http.routes import Routes
+from cb_core.events import SIGNAL_NAMES, Listener, tell_receiver
+from cb_core.incoming.routes import Routes
+from cb_core.operator.dashboard.monitoring import read_token
 from cb_core.registry.deferred import DeferredRegistry, read_settings
-from cb_core.runtime.worker import Worker
 from cb_core.stores.sqlite import SQLiteStore
 from cb_core.util.process import under_pytest
+from cb_core.worker.wiring import Worker
 from cb_flask import checks, cli, config, dashboard, errors, routes, signals
 from cb_flask.config import EXTRA, PREFIX
 from cb_flask.dashboard import Authorize
@@ -92,8 +92,8 @@ class CircuitBreakers(DeferredRegistry):
 
 def _instrument(app: Flask, registry: Registry, given: object) -> None:
     """For as long as the app lives, protect the requests that no other app's context makes."""
-    from cb_core.clients.instrument import Instrumented
-    from cb_core.clients.outgoing import Outgoing
+    from cb_core.outgoing.hooks import Instrumented
+    from cb_core.outgoing.patterns import Outgoing
 
     outgoing = Outgoing(registry, given)
     outgoing.declare(registry)

@@ -8,11 +8,10 @@ from flask import Flask, Request, Response, g, request, request_finished
 from werkzeug.exceptions import HTTPException
 from werkzeug.routing import RequestRedirect
 
-from cb_core.calls.rehearsal import InjectedStatusError
-from cb_core.http import unavailable
-from cb_core.http.route_call import Body, RouteCall, begin_fast
-from cb_core.http.routes import PathTest, Routes
-from cb_core.http.upload import watch_input
+from cb_core.calls.admission import InjectedStatusError
+from cb_core.incoming import unavailable
+from cb_core.incoming.route_call import Body, RouteCall, begin_fast, watch_input
+from cb_core.incoming.routes import PathTest, Routes
 
 # Despite its underscore, Flask documents this method as the way to the object behind a proxy.
 # Going through the proxy for each attribute would slow every request.

@@ -2,7 +2,7 @@
 
 from blinker import Namespace
 
-from cb_core.events.listeners import note_a_listener
+from cb_core.events import note_a_listener
 
 __all__ = [
     "call_failed",

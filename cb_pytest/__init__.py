@@ -39,7 +39,7 @@ def _breakerboard_isolation(request: pytest.FixtureRequest) -> Iterator[None]:
     else:
         yield
         if "cb_core" in sys.modules:  # The test has imported it.
-            from cb_core.testing.isolation import Isolation
+            from cb_core.testing import Isolation
 
             Isolation().end()
 

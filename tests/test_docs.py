@@ -7,8 +7,9 @@ from importlib import import_module
 
 import pytest
 
-from cb_core import Policy, cli
+from cb_core import Policy
 from cb_core.circuit import policy
+from cb_core.operator import cli
 from tests.support.mail import Mail
 from tests.support.projects import ROOT, python, script
 

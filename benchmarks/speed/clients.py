@@ -16,7 +16,7 @@ import requests
 import urllib3
 
 from benchmarks.speed.turns import FLOOR, OURS, Batch, Rounds, chance
-from cb_core.clients.requests.request import DEFAULT_TIMEOUT
+from cb_core.outgoing.requests import DEFAULT_TIMEOUT
 from cb_core.registry.base import BaseRegistry
 from tests.support.servers import free_port
 

@@ -15,7 +15,7 @@ import requests
 from benchmarks.speed.peers import peers
 from benchmarks.speed.turns import FLOOR, OURS, Rounds, race
 from cb_core import Registry
-from cb_core.clients.requests.request import DEFAULT_TIMEOUT
+from cb_core.outgoing.requests import DEFAULT_TIMEOUT
 from cb_core.registry.base import BaseRegistry
 
 ROUNDS, REQUESTS = 750, 10  # With fewer rounds, the noise is as large as the limit.

@@ -8,19 +8,19 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from cb_core.calls import generators
-from cb_core.calls.call import Call, coroutine_error
-from cb_core.calls.catalog import Catalog
-from cb_core.calls.fallback import RunningFallback, awaited, fallback_for
-from cb_core.calls.keyed import KeyedSites
-from cb_core.calls.kinds import Kind, kind_of
-from cb_core.calls.site import CallSite
-from cb_core.circuit.results import PLAIN_TYPES, is_plain
-from cb_core.config.declaration import TIMEOUT
+from cb_core.calls.call import Call, RunningFallback, awaited, coroutine_error, fallback_for
+from cb_core.calls.options import Kind, kind_of
+from cb_core.calls.permit import Attempt
+from cb_core.calls.site import CallSite, KeyedSites
+from cb_core.circuit.declaration import TIMEOUT
+from cb_core.circuit.outcomes import PLAIN_TYPES, is_plain
 from cb_core.errors import ConfigError
-from cb_core.runtime import deadlines
-from cb_core.runtime.attempt import Attempt
-from cb_core.runtime.state import Path
+from cb_core.features.catalog import Catalog
 from cb_core.util.text import quoted
+from cb_core.worker import deadlines
+from cb_core.worker.state import Path
+
+# Wrap a function of any kind in a breaker.
 
 Function = Callable[..., Any]
 
@@ -76,7 +76,7 @@ def wrap(site: CallSite, fn: Any, keyed: KeyedSites | None, catalog: Catalog) ->
     if kind in (Kind.GENERATOR, Kind.ASYNC_GENERATOR):
         generators.check_options(options, kind)
     if options.park:
-        from cb_core.calls.parkable import Parkable  # It is slow to import.
+        from cb_core.features.parking.function import Parkable  # It is slow to import.
 
         parkable = Parkable(
             site, fn, options.park, catalog.max_age_of, is_async=kind is Kind.COROUTINE

@@ -5,18 +5,14 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, 
 from functools import partial
 from typing import Any, cast
 
-from cb_core.calls.call import Call
-from cb_core.calls.fallback import RunningFallback, awaited, fallback_for
-from cb_core.calls.keyed import KeyedSites
-from cb_core.calls.kinds import Kind, kind_of
-from cb_core.calls.rehearsal import strike, strike_async
-from cb_core.calls.site import CallSite
+from cb_core.calls.admission import strike, strike_async
+from cb_core.calls.call import Call, RunningFallback, awaited, fallback_for
+from cb_core.calls.options import CallOptions, Kind, kind_of
+from cb_core.calls.permit import Attempt, Stream
+from cb_core.calls.site import CallSite, KeyedSites
 from cb_core.calls.timeout import AsyncTimeout
 from cb_core.errors import ConfigError
-from cb_core.fleet.flush import flushed
-from cb_core.runtime.attempt import Attempt
-from cb_core.runtime.options import CallOptions
-from cb_core.runtime.stream import Stream
+from cb_core.fleet.link import flushed
 
 Function = Callable[..., Any]
 

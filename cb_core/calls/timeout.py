@@ -7,12 +7,12 @@ from typing import Any
 from weakref import ref
 
 from cb_core.calls.admission import can_wait
-from cb_core.fleet.flush import under_timeout
+from cb_core.calls.permit import Attempt, callers_slots
+from cb_core.fleet.link import under_timeout
 from cb_core.guards.pool import Job, NoThreadError
-from cb_core.runtime import deadlines
-from cb_core.runtime.attempt import Attempt, callers_slots
-from cb_core.runtime.deadlines import Deadline
 from cb_core.util import event_loops, queries
+from cb_core.worker import deadlines
+from cb_core.worker.deadlines import Deadline
 
 _SAME_MOMENT = 0.005
 

@@ -8,9 +8,9 @@ from math import inf
 from typing import NamedTuple
 
 from cb_core.circuit import trip_rules
+from cb_core.circuit.counts import Counts, Window
 from cb_core.circuit.policy import Policy, is_paced
-from cb_core.circuit.tally import NO_TALLY, Outcome, Tally
-from cb_core.circuit.window import Counts, Window
+from cb_core.circuit.trip_rules import NO_TALLY, Outcome, Tally
 
 CALLS_PER_PROBE = 60  # That a busy breaker refuses, unless its cool-down is set.
 RAMP_FLOOR = 0.1  # The share of calls admitted as a ramp-up begins.

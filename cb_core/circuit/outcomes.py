@@ -1,13 +1,21 @@
 """Decide what happened in a call, and whose fault it was. Every entry point asks here."""
 
-from collections.abc import Callable, Iterator
+import errno
+import os
+import re
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import suppress
 from enum import IntEnum
-from typing import Any
+from http import HTTPStatus
+from typing import Any, NamedTuple
 
 from cb_core.circuit import libraries
+from cb_core.circuit.libraries import lineage
 from cb_core.circuit.policy import Policy
 from cb_core.errors import as_rejection
 from cb_core.util.queries import TimedQueryError
+from cb_core.util.text import one_line, scrub
 
 Matcher = tuple[type[BaseException], ...] | Callable[[Any], object]
 
@@ -102,3 +110,137 @@ def _when_left_out(error: BaseException, policy: Policy) -> Blame:
     """The user's own errors are often left out, and may have a status though nothing was sent."""
     has_answered = libraries.carries_a_reply(error) and _is_excused(error, policy)
     return Blame.REQUEST if has_answered else Blame.UNKNOWN
+
+
+# Describe a failure for the store, a page or a log.
+# An exception's text may hold anything, such as a customer's address or a row of a table. So a
+# description has only its type, and a status or errno with the standard words for it:
+# ConnectionError (ConnectionRefusedError, errno 111, Connection refused)
+# A registry with `error_text` adds a colon and the scrubbed text, as every release before 0.2 did.
+# `without_text` takes that off again wherever others than trusted operators could read it.
+
+MARKED_AS_FAILURE = "marked as a failure"  # By `permit.failure()`.
+
+# What may stand before the colon. Before 0.2, the note given to `permit.failure` stood alone.
+_SUMMARY = re.compile(
+    rf"(HTTP \d+|is_failure refused the result|{MARKED_AS_FAILURE}|[A-Z_]\w*|[a-z]*error|timeout)"
+    r"( \([\w ,./'-]+\))*"
+)
+# These are OSErrors whose `errno` is a code of their own library's.
+_OWN_NUMBERS = {"ssl.SSLError", "socket.gaierror", "socket.herror"}
+
+
+def describe(error: BaseException, *, with_text: bool = False) -> str:
+    details = ", ".join(_details(error))
+    summary = one_line(type(error).__name__) + (f" ({details})" if details else "")
+    text = ""
+    with suppress(Exception):  # A broken __str__ must not replace the caller's exception.
+        text = str(error)
+    shown = scrub(text) if with_text else ""
+    return summary + (f": {shown}" if shown else "")
+
+
+def describe_note(note: str, *, with_text: bool) -> str:
+    """Describe a failure that the code marked as one, with or without saying why."""
+    shown = scrub(note) if with_text else ""
+    return MARKED_AS_FAILURE + (f": {shown}" if shown else "")
+
+
+def without_text(description: str) -> str:
+    summary = description.partition(": ")[0]
+    if summary and not _SUMMARY.fullmatch(summary):
+        summary = MARKED_AS_FAILURE
+    return summary
+
+
+def _details(error: BaseException) -> Iterator[str]:
+    root = libraries.wrapped_errors(error)[-1]
+    if type(root) is not type(error):
+        yield one_line(type(root).__name__)
+    if status := libraries.error_status(error):
+        yield f"HTTP {status:d}"
+        with suppress(ValueError):
+            yield HTTPStatus(status).phrase
+    number = libraries.peek(root, "errno") if isinstance(root, OSError) else None
+    has_own_numbers = not _OWN_NUMBERS.isdisjoint(libraries.lineage(root))
+    if isinstance(number, int) and number in errno.errorcode and not has_own_numbers:
+        yield f"errno {number}, {os.strerror(number)}"
+
+
+# Sort what a protected function returns: a plain value, a response, or work that is not done.
+
+# Types whose instances need no look. It is filled as they are met, so a call only tests for one.
+PLAIN_TYPES: set[type] = set()
+_MOST_TYPES = 1000  # A program may make classes at run time, as mocks do.
+
+_RESPONSES = {
+    "aiohttp.client_reqrep.ClientResponse",
+    "httpx.Response",
+    "httpx2.Response",
+    "requests.models.Response",
+    "urllib3.response.BaseHTTPResponse",
+}
+_QUERY_SETS = {"django.db.models.query.QuerySet", "django.db.models.query.RawQuerySet"}
+_FUTURES = {"_asyncio.Future", "asyncio.futures.Future", "concurrent.futures._base.Future"}
+_SDK_MANAGERS = ("StreamManager", "ResponseContextManager")  # They send when they are entered.
+
+
+class Deferred(NamedTuple):
+    what: str
+    cure: str
+    has_begun: bool = False  # The dependency has answered, and only the rest is unseen.
+
+
+_AWAITABLE = Deferred("an awaitable", "Protect an `async def` that awaits it")
+_FUTURE = Deferred("a future", "Protect the function that does the work, or wait for its result")
+_GENERATOR = Deferred("a generator", "Protect the generator function, or `yield from` it")
+_CONTEXT = Deferred("a context manager", "Protect a function that has the whole `with` block in it")
+_QUERY_SET = Deferred("a QuerySet that has not run", "Return `list(...)` of it")
+_STREAM = Deferred("a stream", "Protect a generator that yields its items", has_begun=True)
+
+
+def is_plain(result: object) -> bool:
+    try:
+        return type(result) in PLAIN_TYPES
+    except TypeError:  # A metaclass can make a class unhashable.
+        return True
+
+
+def is_response(result: object) -> bool:
+    return not _RESPONSES.isdisjoint(lineage(result))
+
+
+def is_unread(result: object) -> bool:
+    """Tell whether it is a streamed `requests` response or a QuerySet, and has not been read.
+
+    Neither library has a public way to tell.
+    """
+    fields = getattr(result, "__dict__", {})
+    return fields.get("_content") is False or fields.get("_result_cache", ()) is None
+
+
+def deferred(result: object, *, was_awaited: bool) -> Deferred | None:
+    """Say what unfinished work the result is, if any. Note its type if that is never so."""
+    kind, names = type(result), lineage(result)
+    if names & _QUERY_SETS:
+        return _QUERY_SET if is_unread(result) else None
+    if names & _FUTURES:
+        return _FUTURE
+    if names & {"builtins.generator", "builtins.async_generator"}:
+        return _GENERATOR
+    if "contextlib._GeneratorContextManagerBase" in names or kind.__name__.endswith(_SDK_MANAGERS):
+        return _CONTEXT
+    if "unittest.mock.NonCallableMock" in names or is_response(result):
+        return None
+    members = {name for base in kind.__mro__ for name in vars(base)}
+    if "__await__" in members:  # Clients and pools that a coroutine has opened are, too.
+        return _AWAITABLE if not was_awaited or isinstance(result, Coroutine) else None
+    is_iterator = members & {"__next__", "__anext__"}
+    is_file_or_cursor = members & {"read", "fetchone"}
+    is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+    if is_iterator and not (is_file_or_cursor or is_standard):
+        return _STREAM
+    if len(PLAIN_TYPES) >= _MOST_TYPES:
+        PLAIN_TYPES.clear()
+    PLAIN_TYPES.add(kind)
+    return None

@@ -22,7 +22,7 @@ from cb_core.stores.base import new_mark
 from cb_core.util.process import PerProcess, chance
 
 if TYPE_CHECKING:
-    from cb_core.fleet.limit_keeper import LimitKeeper
+    from cb_core.features.adaptive import LimitKeeper
 
 # In sync intervals after a poll begins:
 ANSWERED = 1.25  # every worker that is calling, known or new, has had a round;
@@ -71,7 +71,7 @@ class Coordinator:
         """Plan a turn, if a report that this worker has published could open the circuit."""
         process, name, now = self._process.get(), report.name, self.writer.now()
         if report.own_load and report.tally is not None:
-            from cb_core.fleet.limit_keeper import LimitKeeper  # Only `adaptive` needs it.
+            from cb_core.features.adaptive import LimitKeeper  # Only `adaptive` needs it.
 
             process.limits = process.limits or LimitKeeper(self.writer, self.interval)
             process.limits.note(name, report.own_load)

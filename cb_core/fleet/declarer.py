@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from math import inf
 
-from cb_core.fleet import declarations, records
-from cb_core.fleet.declarations import UNKNOWN_SERVICE, Declared, weight
+from cb_core.fleet import records
+from cb_core.fleet.policies import UNKNOWN_SERVICE, Declared, weight, write
 from cb_core.fleet.records import BREAKER
 from cb_core.fleet.view import MOST_KEYS, View
 from cb_core.stores.base import Store
@@ -102,7 +102,7 @@ class Declarer:
             if entry and entry.says_the_same(declared):
                 at = entry.at
             services[self.service] = declared._replace(at=at, seen=now)
-            data[BREAKER, name] = declarations.write(services)
+            data[BREAKER, name] = write(services)
         if self.view.write(data):
             self._announced.update(own)
 

@@ -5,7 +5,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from cb_core.circuit.machine import Circuit, State
-from cb_core.stores import json_fields
+from cb_core.fleet import codec
 
 EVERYONE = "*"
 TICK = 0.01  # Times that have been through the store are not exact.
@@ -53,7 +53,7 @@ class FleetCircuit(NamedTuple):
 
     def write(self, offset: float) -> str:
         circuit = self.circuit
-        return json_fields.dump(
+        return codec.dump(
             {
                 **{key: getattr(circuit, key) for key in ("state", "reason", *_CIRCUIT_COUNTS)},
                 **{key: getattr(circuit, key) + offset for key in _CIRCUIT_MOMENTS},
@@ -70,27 +70,26 @@ class FleetCircuit(NamedTuple):
 
     @classmethod
     def read(cls, text: str, offset: float, now: float) -> "FleetCircuit":
-        data = json_fields.load(text)
+        data = codec.load(text)
         # If the store's clock has jumped back, a cool-down must not grow by the jump.
-        offset = max(offset, json_fields.number(data, "written", -inf) - now)
+        offset = max(offset, codec.number(data, "written", -inf) - now)
 
         def moment(key: str) -> Any:
-            return json_fields.number(data, key, -inf) - offset
+            return codec.number(data, key, -inf) - offset
 
         def counts(*keys: str) -> dict[str, Any]:
-            return {key: int(json_fields.number(data, key, 0)) for key in keys}
+            return {key: int(codec.number(data, key, 0)) for key in keys}
 
         leases = [
-            (int(n), end - offset, at - offset)
-            for n, end, at in json_fields.rows(data, "leases", 3)
+            (int(n), end - offset, at - offset) for n, end, at in codec.rows(data, "leases", 3)
         ]
-        workers = json_fields.get(data, "holders", dict, {})
+        workers = codec.get(data, "holders", dict, {})
         plain = {field: moment(key) for field, key in _MOMENTS.items()}
-        plain |= {field: json_fields.text(data, key) for field, key in _TEXTS.items()}
-        plain |= {field: json_fields.number(data, key, 0) for field, key in _NUMBERS.items()}
+        plain |= {field: codec.text(data, key) for field, key in _TEXTS.items()}
+        plain |= {field: codec.number(data, key, 0) for field, key in _NUMBERS.items()}
         circuit = Circuit(
-            state=State(json_fields.text(data, "state")),
-            reason=json_fields.text(data, "reason"),
+            state=State(codec.text(data, "state")),
+            reason=codec.text(data, "reason"),
             leases=tuple((n, end) for n, end, _ in leases),
             **counts(*_CIRCUIT_COUNTS),
             **{key: moment(key) for key in _CIRCUIT_MOMENTS},
@@ -99,9 +98,9 @@ class FleetCircuit(NamedTuple):
             raise ValueError("it is not closed and has no phase")
         return cls(
             circuit,
-            writes=tuple(json_fields.texts(data, "writes")),
-            holders={n: (json_fields.text(workers, str(n)), at) for n, _, at in leases},
-            limit=json_fields.get(data, "limit", dict, {}),
+            writes=tuple(codec.texts(data, "writes")),
+            holders={n: (codec.text(workers, str(n)), at) for n, _, at in leases},
+            limit=codec.get(data, "limit", dict, {}),
             **counts("pool", "unclaimed"),
             **plain,
         )

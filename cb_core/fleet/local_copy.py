@@ -11,12 +11,12 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+from cb_core.fleet import codec
 from cb_core.fleet.view import View
-from cb_core.stores import json_fields
 from cb_core.stores.base import Record, Store
 from cb_core.util.clock import Clock
 from cb_core.util.logs import Warnings
-from cb_core.util.private_folder import private_path
+from cb_core.util.process import private_path
 from cb_core.util.text import type_and_text
 
 TRUSTED_SECONDS = 600.0
@@ -90,7 +90,7 @@ class LocalCopy:
             return True
         skew = self.clock.monotonic() + self.view.offset - wall
         data = {f"{record.kind}\n{record.name}": record.data for record in records}
-        self._text, self._data = json_fields.dump({"skew": skew, "records": data}), data
+        self._text, self._data = codec.dump({"skew": skew, "records": data}), data
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, "draft")
             draft.write_text(self._text)
@@ -104,9 +104,9 @@ class LocalCopy:
                 raise ValueError("it is too old")
             if (text := path.read_text()) == self._text:
                 return
-            fields = json_fields.load(text)
-            skew = json_fields.get(fields, "skew", float, 0.0)  # Store's clock minus host's.
-            data = json_fields.get(fields, "records", dict, {})
+            fields = codec.load(text)
+            skew = codec.get(fields, "skew", float, 0.0)  # Store's clock minus host's.
+            data = codec.get(fields, "records", dict, {})
             keys = [key.split("\n") for key in data if data[key] != self._data.get(key)]
             records = [Record(kind, name, data[f"{kind}\n{name}"]) for kind, name in keys]
         except (FileNotFoundError, ValueError):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cb_core.stores import json_fields
+from cb_core.fleet import codec
 
 
 class Order(NamedTuple):
@@ -12,14 +12,14 @@ class Order(NamedTuple):
     reason: str = ""
 
     def write(self) -> str:
-        return json_fields.dump(dict(zip(("edition", *self._fields[1:]), self, strict=True)))
+        return codec.dump(dict(zip(("edition", *self._fields[1:]), self, strict=True)))
 
     @classmethod
     def read(cls, data: str) -> "Order":
-        fields = json_fields.load(data)
-        texts = (json_fields.text(fields, key) for key in ("actor", "reason"))
-        timestamp = json_fields.number(fields, "edition", 0)
-        return cls(timestamp, json_fields.get(fields, "stopped", bool, False), *texts)
+        fields = codec.load(data)
+        texts = (codec.text(fields, key) for key in ("actor", "reason"))
+        timestamp = codec.number(fields, "edition", 0)
+        return cls(timestamp, codec.get(fields, "stopped", bool, False), *texts)
 
 
 NO_ORDER = Order()

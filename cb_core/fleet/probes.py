@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cb_core.circuit import machine
+from cb_core.circuit.counts import Counts
 from cb_core.circuit.machine import State, Ticket, Transition
-from cb_core.circuit.tally import Outcome
-from cb_core.circuit.window import Counts
+from cb_core.circuit.trip_rules import Outcome
 from cb_core.fleet import verdict
 from cb_core.fleet.circuit_writer import CircuitWriter, Move
 from cb_core.fleet.fleet_circuit import EVERYONE, FleetCircuit
+from cb_core.fleet.link import Rounds
 from cb_core.fleet.records import Reports
-from cb_core.fleet.rounds import Rounds
 from cb_core.util.process import PerProcess
 
 NO_LEASE = -1  # For a probe that a worker makes alone. Only its success counts for the fleet.

@@ -11,17 +11,17 @@ from typing import NamedTuple, Protocol
 from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
 from cb_core.events import StateChanged
+from cb_core.features.adaptive import limit_entry
 from cb_core.fleet import records
-from cb_core.fleet.compaction import compacted
 from cb_core.fleet.coordinator import Coordinator
-from cb_core.fleet.declarations import Declared
 from cb_core.fleet.declarer import Declarer
-from cb_core.fleet.limit_history import limit_entry
+from cb_core.fleet.link import Stage
+from cb_core.fleet.policies import Declared
 from cb_core.fleet.records import HEARTBEAT_SECONDS, Mode, WorkerReport
-from cb_core.fleet.rounds import Stage
+from cb_core.fleet.reports import compacted
 from cb_core.fleet.view import MOST_KEYS, View
 from cb_core.stores.base import JournalEntry, RecordRefusedError, Store
-from cb_core.util.grouping import grouped
+from cb_core.util import grouped
 from cb_core.util.logs import Warnings
 from cb_core.util.process import PerProcess, chance, new_id
 

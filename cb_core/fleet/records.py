@@ -12,16 +12,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+from math import inf
 from typing import Any, NamedTuple
 
 from cb_core.circuit import policy
+from cb_core.circuit.counts import Counts, Window, added
 from cb_core.circuit.machine import State
-from cb_core.circuit.tally import Tally
-from cb_core.circuit.window import Counts
+from cb_core.circuit.trip_rules import Tally
 from cb_core.events import StateChanged
-from cb_core.fleet.injection import Injection
-from cb_core.fleet.tally import read_tally, write_tally
-from cb_core.stores import json_fields
+from cb_core.fleet import codec
+from cb_core.fleet.settings import Injection
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.util.process import new_id
 from cb_core.util.text import clean_name, one_line
@@ -86,23 +86,23 @@ class Settings:
 
     @classmethod
     def read(cls, data: str, offset: float) -> "Settings":
-        fields = json_fields.load(data)
+        fields = codec.load(data)
         given = _known_fields(fields, "tuning")
         tuning: dict[str, Any] = {}
         for key, value in given.items():
             with suppress(ValueError):
                 tuning |= policy.read_fields({key: value})
         return cls(
-            mode=Mode(json_fields.get(fields, "mode", str, "auto")),
-            since=json_fields.number(fields, "since", -math.inf) - offset,
-            until=json_fields.number(fields, "until", math.inf) - offset,
-            actor=json_fields.text(fields, "actor"),
-            reason=json_fields.text(fields, "reason"),
+            mode=Mode(codec.get(fields, "mode", str, "auto")),
+            since=codec.number(fields, "since", -math.inf) - offset,
+            until=codec.number(fields, "until", math.inf) - offset,
+            actor=codec.text(fields, "actor"),
+            reason=codec.text(fields, "reason"),
             tuning=tuning,
             unreadable=tuple(key for key in given if key not in tuning),
-            reset=json_fields.text(fields, "reset"),
-            timestamp=json_fields.number(fields, "edition", 0),
-            removed=json_fields.get(fields, "removed", bool, False),
+            reset=codec.text(fields, "reset"),
+            timestamp=codec.number(fields, "edition", 0),
+            removed=codec.get(fields, "removed", bool, False),
             stored=fields,
             injection=Injection.read(fields, offset) if "inject" in fields else None,
         )
@@ -123,9 +123,9 @@ class Origins(NamedTuple):
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> "Origins":
-        sources = json_fields.get(fields, "sources", dict, {})
-        allows = frozenset(json_fields.texts(fields, "allows"))
-        return cls(allows, {key: json_fields.text(sources, key) for key in sources})
+        sources = codec.get(fields, "sources", dict, {})
+        allows = frozenset(codec.texts(fields, "allows"))
+        return cls(allows, {key: codec.text(sources, key) for key in sources})
 
 
 NO_ORIGINS = Origins()
@@ -188,9 +188,9 @@ class WorkerReport:
     def is_calm(report: Report, or_ever: bool) -> bool:
         """Tell whether it is closed with nothing wrong in its window, faster than `read` can."""
         try:
-            fields = json_fields.load(report.data)
-            has_failed = json_fields.get(fields, "counts", dict, {}).get("failures")
-            declared = (json_fields.get(fields, key, dict, {}) for key in ("options", "policy"))
+            fields = codec.load(report.data)
+            has_failed = codec.get(fields, "counts", dict, {}).get("failures")
+            declared = (codec.get(fields, key, dict, {}) for key in ("options", "policy"))
             is_shadow = any(each.get("shadow") for each in declared)
         except ValueError:
             return False
@@ -206,7 +206,7 @@ class WorkerReport:
     def write(self, offset: float, rules: policy.Policy) -> Report:
         data = {key: getattr(self, key) for key in ("state", "gone", "injected", *self._TEXTS)}
         data.update({key: getattr(self, key) + offset for key in self._MOMENTS})
-        data.update({"era": self.last_closing, "counts": json_fields.write_counts(self.counts)})
+        data.update({"era": self.last_closing, "counts": codec.write_counts(self.counts)})
         data.update(self.origins.write(), slots=self.slots, latency=self.latency, new=self.is_new)
         data.update(run=self.run, keyed=self.is_keyed, options=policy.fields_as_json(self.options))
         data["load"] = self.own_load.write(offset) if self.own_load else self.load
@@ -218,31 +218,31 @@ class WorkerReport:
             data["tally"] = write_tally(self.tally, offset)
         expires = max(self.at, self.retry_at) + keep_for(self.state, rules) + offset
         kept = {key: value for key, value in data.items() if value or type(value) is float}
-        return Report(self.name, self.worker, json_fields.dump(kept), expires)
+        return Report(self.name, self.worker, codec.dump(kept), expires)
 
     @classmethod
     def read(cls, report: Report, offset: float) -> "WorkerReport":
-        fields = json_fields.load(report.data)
-        plain: dict[str, Any] = {key: json_fields.text(fields, key) for key in cls._TEXTS}
-        plain |= {key: json_fields.number(fields, key, -math.inf) - offset for key in cls._MOMENTS}
+        fields = codec.load(report.data)
+        plain: dict[str, Any] = {key: codec.text(fields, key) for key in cls._TEXTS}
+        plain |= {key: codec.number(fields, key, -math.inf) - offset for key in cls._MOMENTS}
         return cls(
             name=clean_name(report.name),
             worker=one_line(str(report.worker)),
-            state=State(json_fields.get(fields, "state", str, "")),
-            counts=json_fields.read_counts(fields),
+            state=State(codec.get(fields, "state", str, "")),
+            counts=codec.read_counts(fields),
             declared=read_policy(fields),
             tally=read_tally(fields, offset) if "tally" in fields else None,
-            last_closing=json_fields.number(fields, "era", 0),
-            gone=json_fields.get(fields, "gone", bool, False),
-            injected=json_fields.get(fields, "injected", bool, False),
-            slots=int(json_fields.number(fields, "slots", 0)),
-            is_keyed=json_fields.get(fields, "keyed", bool, False),
-            run=int(json_fields.number(fields, "run", 0)),
-            load=json_fields.get(fields, "load", dict, {}),
-            admitted=min(json_fields.number(fields, "admitted", 1.0), 1.0),
+            last_closing=codec.number(fields, "era", 0),
+            gone=codec.get(fields, "gone", bool, False),
+            injected=codec.get(fields, "injected", bool, False),
+            slots=int(codec.number(fields, "slots", 0)),
+            is_keyed=codec.get(fields, "keyed", bool, False),
+            run=int(codec.number(fields, "run", 0)),
+            load=codec.get(fields, "load", dict, {}),
+            admitted=min(codec.number(fields, "admitted", 1.0), 1.0),
             origins=Origins.read(fields),
-            latency=json_fields.read_latency(fields),
-            is_new=json_fields.get(fields, "new", bool, False),
+            latency=codec.read_latency(fields),
+            is_new=codec.get(fields, "new", bool, False),
             options=read_policy(fields, "options") or {},
             **plain,
         )
@@ -277,13 +277,13 @@ class HistoryEntry:
 
     @classmethod
     def read(cls, entry: JournalEntry) -> "HistoryEntry":
-        fields = json_fields.load(entry.data)
+        fields = codec.load(entry.data)
         texts = ("action", "actor", "reason", "worker")
         return cls(
             name=clean_name(entry.name, pattern=True),
-            at=json_fields.utc(json_fields.number({"at": entry.at}, "at", 0)),
-            details=json_fields.get(fields, "details", dict, {}),
-            **{key: json_fields.text(fields, key) for key in texts},
+            at=codec.utc(codec.number({"at": entry.at}, "at", 0)),
+            details=codec.get(fields, "details", dict, {}),
+            **{key: codec.text(fields, key) for key in texts},
         )
 
 
@@ -305,4 +305,77 @@ def read_policy(fields: Mapping[str, Any], key: str = "policy") -> dict[str, Any
 
 
 def _known_fields(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
-    return {k: v for k, v in json_fields.get(fields, key, dict, {}).items() if k in policy.FIELDS}
+    return {k: v for k, v in codec.get(fields, key, dict, {}).items() if k in policy.FIELDS}
+
+
+# Records that workers write for each other, and that no circuit depends on.
+
+INCIDENT = "incident"  # The kind of record that holds a breaker's latest incident.
+OUTBOX = "outbox"  # The kind that holds the messages for one receiver of notifications.
+CACHE_PAUSE = "cache_pause"  # The kind that says until when a cache's pages are not stored.
+DOCUMENT_KINDS = (INCIDENT, OUTBOX, CACHE_PAUSE)
+
+
+class Document(NamedTuple):
+    """A view keeps the newest that it has seen, and puts it back if the store loses it."""
+
+    content: Mapping[str, Any] = {}
+    timestamp: float = 0.0
+    expires: float = 0.0  # On the store's clock, as every time in `content` is.
+
+    def followed_by(self, content: Mapping[str, Any], now: float, keep: float) -> "Document":
+        return Document(content, next_timestamp(self.timestamp, now), now + keep)
+
+    def write(self) -> str:
+        return codec.dump(self._asdict())
+
+    @classmethod
+    def read(cls, data: str) -> "Document":
+        fields = codec.load(data)
+        times = (codec.number(fields, key, 0) for key in ("timestamp", "expires"))
+        return cls(codec.get(fields, "content", dict, {}), *times)
+
+
+NO_DOCUMENT = Document()
+
+
+BUCKETS = (12, 5)  # Of the window and the burst. They are few, since every report carries them.
+_MOMENTS = ("run_started", "last_success", "last_bad", "quiet_until")
+
+
+def write_tally(tally: Tally, offset: float) -> dict[str, Any]:
+    def moment(local: float) -> float:
+        return round(local + offset, 4)
+
+    def buckets(window: Window) -> list[tuple[float, ...]]:
+        return [(moment(began), *counts[:3]) for began, counts in window.buckets]
+
+    return {
+        "window": buckets(tally.window),
+        "burst": buckets(tally.burst),
+        "run": tally.run,
+        "pause": round(tally.pause, 1),
+        "recent": [(moment(started), moment(ended)) for started, ended in tally.recent],
+        **{key: moment(getattr(tally, key)) for key in _MOMENTS if getattr(tally, key) > -inf},
+    }
+
+
+def read_tally(report: Mapping[str, Any], offset: float) -> Tally:
+    data = codec.get(report, "tally", dict, {})
+
+    def window(key: str) -> Window:
+        buckets = tuple(
+            (began - offset, Counts(int(calls), int(failures), int(slow)))
+            for began, calls, failures, slow in codec.rows(data, key, 4)
+        )
+        return Window(buckets, added(counts for _, counts in buckets))
+
+    recent = tuple((a - offset, b - offset) for a, b in codec.rows(data, "recent", 2))
+    return Tally(
+        window("window"),
+        window("burst"),
+        run=int(codec.number(data, "run", 0)) if recent else 0,
+        recent=recent,
+        pause=codec.number(data, "pause", 0),
+        **{key: codec.number(data, key, -inf) - offset for key in _MOMENTS},
+    )

@@ -6,18 +6,16 @@ from datetime import datetime
 from math import inf
 from typing import Any
 
-from cb_core.circuit import latency
-from cb_core.config.host_names import covers
-from cb_core.config.priorities import Priority, read_priority
+from cb_core.circuit.counts import quantile
 from cb_core.errors import ConfigError
-from cb_core.stores import json_fields
+from cb_core.fleet import codec
 from cb_core.util import values
-from cb_core.util.text import MAX_NAME, clean_name, matches, quoted
+from cb_core.util.text import MAX_NAME, clean_name, covers, matches, quoted
+from cb_core.worker.ambient import Priority, read_priority
 
 MOST_PATTERNS = 50
 ENOUGH_CALLS = 5  # With fewer, a worker goes by the latency that the fleet had measured.
 _REMEMBERED = 7 * 86400.0  # An ended rule's record stays, so that no worker puts back an older one.
-
 # Patterns for the breakers that a bare `*` leaves alone. An integration lists those that the
 # program itself stands on, such as its cache, where a refusal adds load or loses a report of it.
 shed_only_by_name: set[str] = set()
@@ -61,7 +59,7 @@ class StoredRule:
             return True
         if sum(durations.values()) < ENOUGH_CALLS:
             return names[0] in self.slow
-        return (latency.quantile(durations, 0.5) or 0) > self.rule.slower_than
+        return (quantile(durations, 0.5) or 0) > self.rule.slower_than
 
     @property
     def expires(self) -> float | None:
@@ -71,18 +69,18 @@ class StoredRule:
 
     @classmethod
     def read(cls, id: str, data: str, offset: float) -> "StoredRule":
-        fields = json_fields.load(data)
-        timestamp = json_fields.number(fields, "edition", 0)
+        fields = codec.load(data)
+        timestamp = codec.number(fields, "edition", 0)
         rule = Rule(
             id=id,
             **read_terms({key: fields.get(key) for key in TERMS}),
-            actor=json_fields.text(fields, "actor"),
-            reason=json_fields.text(fields, "reason"),
-            since=json_fields.utc(timestamp),
+            actor=codec.text(fields, "actor"),
+            reason=codec.text(fields, "reason"),
+            since=codec.utc(timestamp),
             ends_in=None,
         )
-        slow = frozenset(json_fields.texts(fields, "slow"))
-        return cls(rule, json_fields.number(fields, "until", inf) - offset, timestamp, slow, fields)
+        slow = frozenset(codec.texts(fields, "slow"))
+        return cls(rule, codec.number(fields, "until", inf) - offset, timestamp, slow, fields)
 
 
 def is_shed_only_by_name(name: str) -> bool:

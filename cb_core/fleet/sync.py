@@ -12,12 +12,11 @@ from math import inf
 from typing import TypeVar
 
 from cb_core.errors import ConfigError, StoreError
-from cb_core.fleet.flush import Flush
-from cb_core.fleet.rounds import Rounds, Stage
-from cb_core.stores.busy import describe_store_error, retry_while_busy
+from cb_core.fleet.link import Flush, Rounds, Stage
+from cb_core.stores.base import describe_store_error, retry_while_busy
 from cb_core.util import event_loops
-from cb_core.util.latch import Latch
 from cb_core.util.process import PerProcess, ends_at_fork, uwsgi_will_fork
+from cb_core.util.threads import Latch
 
 T = TypeVar("T")
 

@@ -5,12 +5,12 @@ from math import inf
 from typing import NamedTuple
 
 from cb_core.circuit import trip_rules
+from cb_core.circuit.counts import Counts, added
 from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
-from cb_core.circuit.tally import NO_TALLY, Outcome, Tally
-from cb_core.circuit.window import Counts, added
+from cb_core.circuit.trip_rules import NO_TALLY, Outcome, Tally
 from cb_core.fleet.records import Reports, WorkerReport
-from cb_core.util.grouping import grouped
+from cb_core.util import grouped
 
 # A worker that is calling reports every 5 s, and a quiet one answers a poll. So one that has been
 # silent for this long, without saying that it was going, is taken for dead.

@@ -10,8 +10,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, TypeVar
 
-from cb_core.guards.base import Guard, Guarded, Rejection
-from cb_core.guards.slots import Slot
+from cb_core.guards import Guard, Guarded, Rejection, Slot
 from cb_core.util import queries
 from cb_core.util.logs import log_bug
 from cb_core.util.process import Locked, uwsgi_will_fork

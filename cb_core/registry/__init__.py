@@ -9,24 +9,24 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from cb_core.calls.options import CallOptions
 from cb_core.calls.site import CallSite
-from cb_core.config.declaration import Declaration, read_layer, read_layers
-from cb_core.config.mistyped import mistyped_settings
+from cb_core.circuit.declaration import Declaration, read_layer, read_layers
 from cb_core.errors import ConfigError
 from cb_core.registry.base import BaseRegistry, all_base_registries, configuring
-from cb_core.runtime.options import CallOptions
-from cb_core.runtime.worker import Worker
+from cb_core.registry.mistyped import mistyped_settings
 from cb_core.stores import Store, open_store
 from cb_core.stores.base import Record
 from cb_core.util import values
 from cb_core.util.clock import Clock, SystemClock
 from cb_core.util.logs import Warnings
 from cb_core.util.text import clean_name, clean_note
+from cb_core.worker.wiring import Worker
 
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster
 
-    from cb_core.incidents.receivers import Receivers
+    from cb_core.features.incidents.receivers import Receivers
 
 
 # While a test has put one here, registries in memory that have no clock of their own get the last.
@@ -212,7 +212,7 @@ def _read_receivers(notify: object, dashboard_url: object) -> "Receivers | None"
     urls = notify.urls if isinstance(notify, UncheckedUrls) else notify
     if not urls:
         return None
-    from cb_core.incidents.receivers import read_receivers
+    from cb_core.features.incidents.receivers import read_receivers
 
     receivers = read_receivers(urls, address and address.rstrip("/") + "/", _unprotected)
     for receiver in receivers.all if receivers and urls is notify else ():
@@ -224,7 +224,7 @@ def _read_receivers(notify: object, dashboard_url: object) -> "Receivers | None"
 @contextmanager
 def _unprotected() -> Iterator[None]:
     """Let this context's requests pass OUTGOING, so that no breaker refuses a notification."""
-    from cb_core.clients.request import sending  # It imports ssl, which setting up must not.
+    from cb_core.outgoing.request import sending  # It imports ssl, which setting up must not.
 
     token = sending.set(True)
     try:

@@ -9,29 +9,27 @@ from weakref import WeakValueDictionary
 
 from cb_core.calls import decorator
 from cb_core.calls.breaker import Breaker
-from cb_core.calls.catalog import Catalog
-from cb_core.calls.keyed import KeyedSites, check_key
-from cb_core.calls.kinds import Kind, kind_of
-from cb_core.calls.site import SHUT, BreakerRef, CallSite
-from cb_core.config.declaration import NO_DECLARATION, TIMEOUT, Declaration
+from cb_core.calls.options import CallOptions, Kind, kind_of, read_options
+from cb_core.calls.site import SHUT, BreakerRef, CallSite, KeyedSites, check_key
+from cb_core.circuit.declaration import NO_DECLARATION, TIMEOUT, Declaration
 from cb_core.errors import ConfigError
-from cb_core.events.listeners import Listener, Listeners, note_a_listener
-from cb_core.runtime.options import CallOptions, read_options
-from cb_core.runtime.state import Path
-from cb_core.runtime.state_table import Override
-from cb_core.runtime.worker import Worker
-from cb_core.supervision.component import Component
-from cb_core.supervision.plan import read_plan
+from cb_core.events import Listener, Listeners, note_a_listener
+from cb_core.features.catalog import Catalog
+from cb_core.features.components import Component
+from cb_core.features.components.plan import read_plan
 from cb_core.util.process import new_id, per_process_lock
 from cb_core.util.text import clean_name, quoted
+from cb_core.worker.state import Path
+from cb_core.worker.table import Override
+from cb_core.worker.wiring import Worker
 
 if TYPE_CHECKING:
     from aiohttp import ClientMiddlewareType
     from requests import PreparedRequest
     from requests.adapters import BaseAdapter
 
-    from cb_core.clients.requests.adapter import BreakerAdapter
     from cb_core.control import Control
+    from cb_core.outgoing.requests import BreakerAdapter
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -108,7 +106,7 @@ class BaseRegistry(ABC):
 
         All of its own settings still hold. By default each host has a breaker.
         """
-        from cb_core.clients.wrap import wrap
+        from cb_core.outgoing.hooks import wrap
 
         wrap(self, client, name, group, options)
         return client
@@ -123,7 +121,7 @@ class BaseRegistry(ABC):
     ) -> "BreakerAdapter":
         """Return an adapter for a `requests.Session`. By default each host has a breaker."""
         with _needs_extra("requests"):
-            from cb_core.clients.requests.adapter import BreakerAdapter
+            from cb_core.outgoing.requests import BreakerAdapter
         return BreakerAdapter(self, name, group=group, inner=inner, **options)
 
     def aiohttp_middleware(
@@ -131,7 +129,7 @@ class BaseRegistry(ABC):
     ) -> "ClientMiddlewareType":
         """Return one for `ClientSession(middlewares=[...])`. By default each host has a breaker."""
         with _needs_extra("aiohttp"):
-            from cb_core.clients.aiohttp.middleware import BreakerClientMiddleware
+            from cb_core.outgoing.aiohttp import BreakerClientMiddleware
         return BreakerClientMiddleware(self, name, group, options)
 
     if not TYPE_CHECKING:  # Or a type checker would accept every misspelt name.
@@ -149,8 +147,8 @@ class BaseRegistry(ABC):
 
         It takes effect at once. If the result is used in a `with` block, the block's end undoes it.
         """
-        from cb_core.clients.instrument import Instrumented
-        from cb_core.clients.outgoing import Outgoing
+        from cb_core.outgoing.hooks import Instrumented
+        from cb_core.outgoing.patterns import Outgoing
 
         patterns = Outgoing(self, outgoing)
         patterns.declare(self)

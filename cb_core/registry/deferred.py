@@ -1,16 +1,17 @@
 """Breakers that are declared at import, before a framework can say which registry they use."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 from weakref import ref
 
+from cb_core.calls.options import CallOptions
 from cb_core.calls.site import CallSite
-from cb_core.config.declaration import NO_DECLARATION, Declaration
+from cb_core.circuit.declaration import NO_DECLARATION, Declaration
 from cb_core.registry import Registry
 from cb_core.registry.base import BaseRegistry, configuring
-from cb_core.runtime.options import CallOptions
-from cb_core.runtime.worker import Worker
 from cb_core.util import values
+from cb_core.worker.wiring import Worker
 
 # Each is the argument of `Registry` with the same name in lower case.
 SETTINGS = (
@@ -94,3 +95,29 @@ class DeferredRegistry(BaseRegistry):
         self._declarations.get(name, NO_DECLARATION).merged(declaration, name)  # It may raise.
         for registry in self._registries:
             registry._declare(name, declaration)
+
+
+# Find our settings under names that nothing reads, such as CIRCUIT_BREAKER_STORE.
+
+LIKE_OURS = re.compile(r"(?:CIRCUIT_?BREAKERS?|BREAKERBOARD)(?:_(\w+))?")
+
+
+def misnamed(
+    others: Mapping[str, object], keys: Collection[str], in_force: Mapping[str, object]
+) -> Iterator[tuple[str, str]]:
+    """Yield each name among `others` that was meant to set one of our `keys`, and that key.
+
+    `in_force` has what is set properly, in lower case. A setting that has the same value is only a
+    variable of the project's. A dict with a key that we do not know is another library's.
+    """
+    for name, value in others.items():
+        if not (found := LIKE_OURS.fullmatch(name)):
+            continue
+        given = {found[1]: value} if found[1] else value
+        if not isinstance(given, Mapping):
+            continue
+        meant = {str(key).upper(): each for key, each in given.items()}
+        if meant.keys() <= set(keys):
+            for key, each in meant.items():
+                if each not in (None, "", in_force.get(key.lower())):
+                    yield name, key

@@ -6,7 +6,7 @@ from typing import Any
 from cb_core.errors import ConfigError
 from cb_core.stores.base import Store
 from cb_core.stores.memory import MemoryStore
-from cb_core.stores.redis_url import SCHEMES
+from cb_core.stores.redis.connection import SCHEMES
 from cb_core.util.clock import Clock
 
 __all__ = ["MemoryStore", "Store", "open_store"]

@@ -6,12 +6,15 @@ pages of the history, which no call depends on.
 """
 
 import os
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from cb_core.errors import StoreError
 from cb_core.stores.parking import ParkStore
+from cb_core.util.process import chance
+from cb_core.util.text import type_and_text
 
 FORMAT = 1  # Of the tables and of the JSON in them.
 MARK_LENGTH = 8  # Characters in each of a revision's marks,
@@ -201,3 +204,24 @@ def check_format(found: int) -> None:
             f"its data has format {found} and this release reads format {FORMAT}; "
             "upgrade breakerboard"
         )
+
+
+# Retry while a store is locked by another writer, and describe what a store raised.
+
+T = TypeVar("T")
+
+
+def retry_while_busy(action: Callable[[], T], seconds: float) -> T:
+    """Run `action`, and again while the store is busy, for up to `seconds`."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return action()
+        except StoreBusyError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(chance.uniform(0.001, 0.01))
+
+
+def describe_store_error(error: Exception) -> str:
+    return str(error) if isinstance(error, StoreError) else type_and_text(error).rstrip(".")

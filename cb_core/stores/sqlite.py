@@ -5,15 +5,200 @@ import os
 import sqlite3
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from cb_core.stores import base
-from cb_core.stores.base import Changes, JournalEntry, Keys, Page, Record, Report, Revision, Store
-from cb_core.stores.parking import ParkStore
-from cb_core.stores.sqlite_file import has_table, hide_from_other_users, sqlite_caveat, transaction
-from cb_core.stores.sqlite_parking import SQLiteParking
+from cb_core.stores.base import (
+    Changes,
+    JournalEntry,
+    Keys,
+    Page,
+    Record,
+    Report,
+    Revision,
+    Store,
+    StoreBusyError,
+)
+from cb_core.stores.parking import ParkStore, QueueStats, Row
 from cb_core.util.clock import Clock, SystemClock
+from cb_core.util.process import per_process_lock
+
+# Use a SQLite file beside other processes, forks and greenlets.
+
+# SQLite keeps its file locks' state in the process's memory. A child forked in the middle of a
+# transaction would see those locks as held for ever, so a fork waits for the transaction to end.
+_in_sqlite = per_process_lock()
+
+
+def _after_fork() -> None:
+    with suppress(RuntimeError):  # The wait timed out.
+        _in_sqlite().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: _in_sqlite().acquire(timeout=1), after_in_parent=_after_fork)
+
+
+@contextmanager
+def using_sqlite() -> Iterator[None]:
+    """Hold off forks while a connection is open, and tell a lock apart from a fault."""
+    with _in_sqlite():
+        try:
+            yield
+        except Exception as error:
+            original = error.__cause__ or error  # Django wraps the driver's errors.
+            code = getattr(original, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+                raise StoreBusyError(
+                    "it is locked by another transaction, which may be the caller's own"
+                ) from error
+            raise
+
+
+def sqlite_caveat() -> str | None:
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        return None
+    return (
+        "The breakers' store is SQLite under Kubernetes, so it is shared only inside one pod: "
+        "a switch reaches no other. Use PostgreSQL, MariaDB or Redis."
+    )
+
+
+@contextmanager
+def transaction(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
+    # No lasting connection, which a forked child would inherit.
+    with using_sqlite(), closing(_connect(path)) as db:
+        db.text_factory = lambda raw: raw.decode(errors="replace")
+        db.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
+        yield db
+        db.execute("COMMIT")
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    # SQLite would let every user read a new file. An existing one is not opened here, since
+    # closing it would drop this process's locks on it.
+    with suppress(OSError):  # SQLite reports a missing folder itself.
+        if not path.exists():
+            path.resolve().touch(0o600, exist_ok=False)
+    # No busy wait, which would freeze every greenlet under gevent: the caller tries again.
+    return sqlite3.connect(path, timeout=0, isolation_level=None)
+
+
+def hide_from_other_users(path: Path) -> None:
+    """Users who may read the file but not write it cannot be its workers, so they lose nothing."""
+    with suppress(OSError):  # It is not made yet, or is another user's.
+        mode = stat.S_IMODE(path.stat().st_mode)
+        if mode & stat.S_IROTH and not mode & stat.S_IWOTH:
+            path.chmod(mode & ~stat.S_IRWXO)
+
+
+def has_table(db: sqlite3.Connection, name: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())
+
+
+# Parked calls in a SQLite file.
+
+_PARKED_SCHEMA = [
+    """CREATE TABLE breakerboard_parked (
+        id TEXT PRIMARY KEY, name TEXT NOT NULL, state TEXT NOT NULL, place TEXT NOT NULL,
+        parked_at REAL NOT NULL, version INTEGER NOT NULL, notes TEXT NOT NULL,
+        call TEXT NOT NULL)""",
+    "CREATE INDEX breakerboard_parked_order ON breakerboard_parked (name, state, place, parked_at)",
+]
+# A file that an earlier release wrote gets these at its first write.
+_LINES = [
+    "ALTER TABLE breakerboard_parked ADD order_key TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE breakerboard_parked ADD turn INTEGER NOT NULL DEFAULT 0",
+    "CREATE INDEX breakerboard_parked_line ON breakerboard_parked (order_key, turn)",
+]
+
+
+class SQLiteParking(ParkStore):
+    def __init__(self, path: Path, clock: Clock) -> None:
+        self._path = path
+        self._clock = clock
+
+    def __str__(self) -> str:
+        return f"the SQLite store {self._path}"
+
+    def _read(
+        self, statement: str, *parameters: object, needs: str = "breakerboard_parked"
+    ) -> list[Any]:
+        with transaction(self._path, write=False) as db:
+            if not has_table(db, needs):
+                return []
+            return db.execute(statement, parameters).fetchall()
+
+    def _write(self, statement: str, rows: Sequence[Sequence[object]]) -> int:
+        with transaction(self._path, write=True) as db:
+            _create_parked(db)
+            return db.executemany(statement, rows).rowcount
+
+    def add(self, row: Row) -> None:
+        self._write(
+            "INSERT INTO breakerboard_parked SELECT ?, ?, ?, ?, ?, ?, ?, ?, ?, "
+            "max(?, coalesce(max(turn) + 1, 0)) FROM breakerboard_parked WHERE order_key = ?",
+            [(*row, row.order_key or None)],
+        )
+
+    def count(self, name: str) -> int:
+        found = self._read("SELECT count(*) FROM breakerboard_parked WHERE name = ?", name)
+        return sum(count for (count,) in found)
+
+    def stats(self) -> Sequence[QueueStats]:
+        found = self._read(
+            "SELECT name, state, count(*), min(parked_at), max(place) FROM breakerboard_parked "
+            "GROUP BY name, state"
+        )
+        return list(map(QueueStats._make, found))
+
+    def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
+        found = self._read(
+            "SELECT * FROM breakerboard_parked WHERE name = ? AND state = ? AND place > ? "
+            "ORDER BY place LIMIT ?",
+            *(name, state, after, limit),
+        )
+        return [Row(*row) for row in found]
+
+    def line(self, order_key: str, limit: int) -> Sequence[Row]:
+        found = self._read(
+            "SELECT * FROM breakerboard_parked WHERE order_key = ? ORDER BY turn LIMIT ?",
+            *(order_key, limit),
+            needs="breakerboard_parked_line",
+        )
+        return [Row(*row) for row in found]
+
+    def get(self, id: str) -> Row | None:
+        found = self._read("SELECT * FROM breakerboard_parked WHERE id = ?", id)
+        return Row(*found[0]) if found else None
+
+    def replace(self, rows: Sequence[Row]) -> int:
+        return self._write(
+            "UPDATE breakerboard_parked SET state = ?, place = ?, notes = ?, order_key = ?, "
+            "version = version + 1 WHERE id = ? AND version = ?",
+            [(r.state, r.place, r.notes, r.order_key, r.id, r.version - 1) for r in rows],
+        )
+
+    def delete(self, ids: Sequence[str]) -> int:
+        return self._write("DELETE FROM breakerboard_parked WHERE id = ?", [(id,) for id in ids])
+
+    def now(self) -> float:
+        return self._clock.time()
+
+
+def _create_parked(db: sqlite3.Connection) -> None:
+    for name, statements in (
+        ("breakerboard_parked", _PARKED_SCHEMA),
+        ("breakerboard_parked_line", _LINES),
+    ):
+        if not has_table(db, name):
+            for statement in statements:
+                db.execute(statement)
+
+
+# A store in one SQLite file, shared by the processes of one host.
 
 _SCHEMA = [
     """CREATE TABLE IF NOT EXISTS breakerboard_record (

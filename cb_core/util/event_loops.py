@@ -11,7 +11,7 @@ from math import inf
 from typing import Any, Protocol, TypeVar
 
 from cb_core.errors import ConfigError
-from cb_core.util.latch import Latch
+from cb_core.util.threads import Latch
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from django.contrib import admin, messages
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 
-from cb_core.dashboard.request import LIVE_HEADER, LOGGED_OUT, PATHS
+from cb_core.operator.dashboard.request import LIVE_HEADER, LOGGED_OUT, PATHS
 from cb_django.admin.request import AdminRequest
 from cb_django.models import CircuitBreaker
 from cb_django.views import outside_transactions

@@ -15,9 +15,8 @@ from django.urls import reverse
 from django.utils import timezone
 from django.utils.safestring import mark_safe
 
-from cb_core import dashboard
-from cb_core.control import wording
-from cb_core.dashboard.request import LIVE_HEADER, DashboardRequest
+from cb_core.operator import dashboard, wording
+from cb_core.operator.dashboard.request import LIVE_HEADER, DashboardRequest
 from cb_core.util.logs import log
 from cb_core.util.text import MAX_NOTE, one_line, type_and_text
 from cb_django import breakers

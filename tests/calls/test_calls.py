@@ -12,7 +12,7 @@ import pytest
 from asgiref.sync import sync_to_async
 
 from cb_core import CallFailed, CallRejected, ConfigError, RejectedError
-from cb_core.runtime.fast_path import BUFFER
+from cb_core.worker.meter import BUFFER
 from tests.support.calls import Down, boom, fail, rejection, state, succeed
 
 

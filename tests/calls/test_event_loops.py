@@ -9,9 +9,9 @@ import pytest
 from django.core.cache.backends.locmem import LocMemCache
 
 from cb_core import RESTART, BulkheadFullError, CallTimeoutError, ConfigError, Registry, last_good
-from cb_core.supervision.checkout import finish as on_an_unknown_loop
+from cb_core.features.components.checkout import finish as on_an_unknown_loop
 from cb_core.util import event_loops
-from cb_core.util.latch import Latch
+from cb_core.util.threads import Latch
 from tests.support.calls import Down
 from tests.support.projects import script
 

@@ -9,10 +9,10 @@ import pytest
 import requests
 
 from cb_core import CallRejected, CircuitOpenError
-from cb_core.calls import blocks
-from cb_core.clients import protection
-from cb_core.http.route_call import FastRouteCall, RouteCall, begin_fast
-from cb_core.runtime.fast_path import BUFFER
+from cb_core.calls.breaker import _entered_by_hand
+from cb_core.incoming.route_call import FastRouteCall, RouteCall, begin_fast
+from cb_core.outgoing import protection
+from cb_core.worker.meter import BUFFER
 from tests.support.calls import Down, boom, fail, state, succeed
 from tests.support.http import Canned
 
@@ -124,7 +124,7 @@ def test_nested_blocks_and_exit_stacks_settle_their_own_permits(breakers):
             stack.enter_context(breaker).ignore()
             assert outer.unsettled
     assert counts(breaker) == (6, 3)
-    assert not [block for block in blocks._entered_by_hand if block.manager is breaker]
+    assert not [block for block in _entered_by_hand if block.manager is breaker]
 
 
 def test_a_slow_block_on_the_fast_path_counts_as_slow_and_opens_the_circuit_at_once(

@@ -12,8 +12,8 @@ from cb_core import (
     FallbackUsed,
     RejectedError,
     StateChanged,
-    cli,
 )
+from cb_core.operator import cli
 from cb_core.testing import inject
 from tests.clients import drivers
 from tests.fleet.world import simulate

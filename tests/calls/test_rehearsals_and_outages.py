@@ -5,8 +5,9 @@ from contextlib import closing, suppress
 import pytest
 import requests
 
-from cb_core import CallFailed, CallRejected, CallTimeoutError, ConfigError, RejectedError, cli
-from cb_core.circuit.descriptions import without_text
+from cb_core import CallFailed, CallRejected, CallTimeoutError, ConfigError, RejectedError
+from cb_core.circuit.outcomes import without_text
+from cb_core.operator import cli
 from tests.fleet.world import simulate
 from tests.support.calls import fail, succeed
 

@@ -6,12 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cb_core.circuit import adaptive
-from cb_core.circuit.adaptive import Cause, Limit
-from cb_core.circuit.load import Load, Usual
-from cb_core.config.priorities import Priority
-from cb_core.fleet.limit_record import LimitRecord
-from cb_core.stores import json_fields
+from cb_core.features.adaptive.limit import Cause, Limit, Load, Usual, decide, during_outage
+from cb_core.features.adaptive.limiter import LimitRecord
+from cb_core.fleet import codec
+from cb_core.worker.ambient import Priority
 
 CALM = Limit(Usual(calls=6000, latency=0.1, spread=0.2, mean=0.1, longest=0.2, rate=100))
 
@@ -28,7 +26,7 @@ def play(limit, seconds, answer):
     for _ in range(seconds):
         waited.add(answer(100 * limit.share))
         elapsed += 1
-        if decided := adaptive.decide(limit, waited, elapsed):
+        if decided := decide(limit, waited, elapsed):
             limit, waited, elapsed = decided, Load(), 0
     return limit
 
@@ -42,7 +40,7 @@ def test_nothing_is_limited_before_the_usual_is_known():
 def test_a_harmless_change_is_never_limited_and_becomes_usual(harmless):
     limit = CALM
     for _ in range(100):
-        limit = adaptive.decide(limit, harmless, 30)
+        limit = decide(limit, harmless, 30)
         assert limit.cause is Cause.NONE
     assert limit.usual.latency == pytest.approx(harmless.latency, rel=0.05)
     assert limit.usual.errors == pytest.approx(harmless.error_share, abs=0.02)
@@ -64,7 +62,7 @@ def test_a_queue_is_held_near_its_capacity_and_is_not_learned():
 
 
 def test_it_says_why_in_plain_words():
-    limit = adaptive.decide(CALM, load(80, 1.9), 1)
+    limit = decide(CALM, load(80, 1.9), 1)
     assert limit.reason == "replies take 1.9 s, usually 0.1 s"
     assert 0.3 < limit.share < 0.6
 
@@ -98,11 +96,11 @@ def test_errors_that_do_not_depend_on_load_are_let_through():
 
 
 def test_one_hung_call_begins_a_limit_that_the_next_good_ones_end():
-    limit = adaptive.decide(CALM, load(0, 10.0, late=1, offered=1), 10)
+    limit = decide(CALM, load(0, 10.0, late=1, offered=1), 10)
     assert limit.share < 0.5
-    assert adaptive.decide(limit, load(3), 1).cause is Cause.NONE
+    assert decide(limit, load(3), 1).cause is Cause.NONE
     quiet = CALM._replace(usual=CALM.usual._replace(rate=0.01))
-    assert not (adaptive.decide(quiet, load(0, 10.0, late=1, offered=1), 100) or quiet).cause
+    assert not (decide(quiet, load(0, 10.0, late=1, offered=1), 100) or quiet).cause
 
 
 @pytest.mark.parametrize(
@@ -124,12 +122,12 @@ def test_whatever_it_is_shown_it_gives_a_share_that_survives_the_store(limit, st
     for good, late, times, failed, offered, seconds in steps:
         shown = Load(offered=offered)
         shown.count(good * times, late * times, failed)
-        limit = adaptive.decide(limit, shown, seconds) or adaptive.during_outage(limit)
+        limit = decide(limit, shown, seconds) or during_outage(limit)
         assert 0 <= limit.admitted <= limit.share <= 1 and limit.running >= 1
         assert all(map(math.isfinite, (*limit.usual, *limit[2:])))
         assert bool(limit.reason) == (limit.admitted < 1)
-        stored = json_fields.dump(LimitRecord("a", limit, 1, False, "w", 1, 1).write(0))
-        assert LimitRecord.read(json_fields.load(stored), 0).limit == limit
+        stored = codec.dump(LimitRecord("a", limit, 1, False, "w", 1, 1).write(0))
+        assert LimitRecord.read(codec.load(stored), 0).limit == limit
 
 
 @pytest.mark.parametrize(

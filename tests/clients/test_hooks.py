@@ -14,7 +14,7 @@ from botocore.config import Config
 from requests.adapters import HTTPAdapter
 
 from cb_core import RejectedError, find_rejection
-from cb_core.runtime.attempt import Attempt
+from cb_core.calls.permit import Attempt
 from tests.clients import drivers
 from tests.support.http import names
 
@@ -153,11 +153,11 @@ def test_a_fault_in_counting_fails_no_request(
 @pytest.mark.parametrize(
     "step",
     [
-        "cb_core.clients.protection.CallSite.at_run_time",
-        "cb_core.clients.protection.Exchange",
-        "cb_core.clients.protection.sdk_retries.begin_write",
-        "cb_core.clients.protection.redirects.expected",
-        "cb_core.clients.protection.remember",
+        "cb_core.outgoing.protection.CallSite.at_run_time",
+        "cb_core.outgoing.protection.Exchange",
+        "cb_core.outgoing.writes.begin_write",
+        "cb_core.outgoing.writes.expected_redirect",
+        "cb_core.outgoing.protection.remember",
     ],
 )
 def test_a_fault_in_finding_the_breaker_fails_no_request(

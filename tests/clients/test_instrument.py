@@ -19,8 +19,8 @@ import requests
 import urllib3
 
 from cb_core import ConfigError, RejectedError
-from cb_core.clients import hooks, instrument
-from cb_core.clients.outgoing import Outgoing
+from cb_core.outgoing import hooks
+from cb_core.outgoing.patterns import Outgoing
 from cb_core.util.logs import Warnings
 from cb_flask import CircuitBreakers
 from tests.clients import drivers
@@ -219,7 +219,7 @@ def test_each_flask_app_has_its_own_patterns_for_as_long_as_it_lives(get):
             assert [(s.name, s.calls) for s in breakers.control.statuses()] == [(app.name, 1)]
     del app, apps
     gc.collect()
-    assert not hooks.in_force and not instrument._installed
+    assert not hooks.in_force and not hooks._installed
 
 
 def test_a_wrong_pattern_fails_init_app():

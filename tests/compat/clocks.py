@@ -25,8 +25,8 @@ end}, {__index = real})
 def set_clocks(patch, moment):
     """Have the servers' clocks run on from `moment`, and return such a clock for a `Registry`."""
     # Not at the top: the maker must first choose the version.
-    from cb_core.stores.redis_scripts import SCRIPTS
-    from cb_django.connection import CLOCKS
+    from cb_core.stores.redis.scripts import SCRIPTS
+    from cb_django.store.connection import CLOCKS
 
     lag = int(time.time() - moment)
     for vendor, sql in CLOCKS.items():
@@ -34,7 +34,7 @@ def set_clocks(patch, moment):
     for method, lua in SCRIPTS.items():
         patch.setitem(SCRIPTS, method, _LUA.replace("LAG", str(lag)) + lua)
     with suppress(ImportError):  # Early versions park no calls.
-        from cb_core.stores.redis_parking import _BODIES
+        from cb_core.stores.redis.parking import _BODIES
 
         patch.setitem(_BODIES, "now", _LUA.replace("LAG", str(lag)) + _BODIES["now"])
     return SimpleNamespace(monotonic=time.monotonic, time=lambda: time.time() - lag)

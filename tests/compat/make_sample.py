@@ -114,7 +114,9 @@ def receiver(*, is_up):
             return is_up
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cb_core.incidents.receivers.Receiver._service", lambda self: Service())
+        patch.setattr(
+            "cb_core.features.incidents.receivers.Receiver._service", lambda self: Service()
+        )
         yield messages
 
 

@@ -104,8 +104,8 @@ def keep_busy(breakers):
 
 def give_history(breakers, name):
     """Record a quarter of an hour of healthy calls."""
-    from cb_core.circuit.window import Counts
-    from cb_core.history.recorder import Subject
+    from cb_core.circuit.counts import Counts
+    from cb_core.features.history import Subject
 
     breakers.get(name)
     worker = breakers._worker()
@@ -117,7 +117,7 @@ def give_history(breakers, name):
 
 
 def parsers():
-    from cb_core import cli
+    from cb_core.operator import cli
 
     parse = mock.patch.object(
         argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit
@@ -154,7 +154,8 @@ def command_line(shown):
 
 
 def command_output(scratch):
-    from cb_core import Registry, cli
+    from cb_core import Registry
+    from cb_core.operator import cli
     from tests.support.calls import eventually
 
     def run(*words):

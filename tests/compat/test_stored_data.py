@@ -12,7 +12,7 @@ from django.core import mail
 
 import cb_django.mail
 from cb_core import ComponentUnavailableError, Policy, Replayed, idempotency_key, park
-from cb_core.control.operator import OperatorControl
+from cb_core.operator.overview import OperatorControl
 from cb_flask import CircuitBreakers
 from tests.compat.clocks import MADE_AT, set_clocks
 from tests.compat.make_sample import ENCLOSED, PARTS, PERSONAL, RECEIVER, SAMPLES, Fleet, receiver

@@ -17,18 +17,16 @@ from hypothesis import strategies as st
 
 from cb_core import ConfigError, Registry, State
 from cb_core.circuit import policy
+from cb_core.circuit.counts import Window
 from cb_core.circuit.machine import Circuit
-from cb_core.circuit.window import Window
-from cb_core.control import components
-from cb_core.fleet import declarations, records
+from cb_core.features.components import operations
+from cb_core.features.history import folding, layout
+from cb_core.features.parking.records import Notes, Payload
+from cb_core.fleet import codec, policies, records
 from cb_core.fleet.fleet_circuit import FleetCircuit
 from cb_core.fleet.order import Order
 from cb_core.fleet.shed_rule import TERMS, StoredRule
-from cb_core.history import failure_groups, folding, layout
-from cb_core.http.routes import Routes
-from cb_core.parking.notes import Notes
-from cb_core.parking.parked import Payload
-from cb_core.stores import json_fields
+from cb_core.incoming.routes import Routes
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.util import values
 from cb_core.util.text import clean_name, matches
@@ -118,7 +116,7 @@ def test_any_value_is_refused_by_name_or_can_be_typed_again_as_it_is_shown(field
 def test_deep_nesting_is_no_crash():
     nested = ("[" * depth + "0" + "]" * depth for depth in range(100, 1100, 25))
     texts = [f'{{"policy": {{"failure_statuses": {value}}}}}' for value in nested]
-    assert {attempt(declarations.read, text) for text in texts} == {REFUSED}
+    assert {attempt(policies.read, text) for text in texts} == {REFUSED}
 
 
 def fits(pattern, text):
@@ -156,7 +154,7 @@ def test_a_request_gets_the_first_route_that_fits(patterns, path, view):
 
 
 def page(read):
-    return lambda text: read(json_fields.load(text))
+    return lambda text: read(codec.load(text))
 
 
 def read_delta(fields):
@@ -172,7 +170,7 @@ def read_notes(text):
 
 
 READERS = {
-    "breaker": declarations.read,
+    "breaker": policies.read,
     "settings": partial(records.Settings.read, offset=0),
     "circuit": partial(FleetCircuit.read, offset=0, now=math.inf),
     "rule": partial(StoredRule.read, "r1", offset=0),
@@ -181,13 +179,13 @@ READERS = {
     "minute": page(layout.Totals.read),
     "sparks": page(layout.read_spark),
     "spells": page(layout.read_intervals),
-    "failures": page(failure_groups.read),
+    "failures": page(layout.read_failures),
     "head": page(folding.FoldState.read),
     "deltas": page(read_delta),
     records.ORDER: Order.read,
     "payload": Payload.read,
     "notes": read_notes,
-    "components": page(partial(components._read, "w", {}, 0)),
+    "components": page(partial(operations._read, "w", {}, 0)),
 }
 
 

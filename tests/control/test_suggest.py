@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import pytest
 
-from cb_core import Registry, RejectedError, cli
-from cb_core.circuit import latency
-from cb_core.circuit.window import Counts
-from cb_core.history.recorder import Subject
+from cb_core import Registry, RejectedError
+from cb_core.circuit.counts import Counts, histogram_of, merged_histograms
+from cb_core.features.history import Subject
+from cb_core.operator import cli
 from cb_core.testing import FakeClock
 from tests.support.calls import Down, succeed
 from tests.support.stores import FaultyStore
@@ -70,7 +70,7 @@ def record(breakers, clock, story, name="a"):
         clock.advance(60 * minute - clock.monotonic())
         took = [call.took for call in calls]
         counts = Counts(len(calls), sum(call.fails for call in calls), seconds=sum(took))
-        durations = latency.merged(latency.histogram([each]) for each in took)
+        durations = merged_histograms(histogram_of([each]) for each in took)
         with worker.locked():
             worker.recorder.count(Subject(name), worker.now(), counts, durations)
         if number % 200 == 199:

@@ -5,13 +5,13 @@ from contextlib import suppress
 
 import pytest
 
-from cb_core import STOP, RejectedError, cli, park, priority
-from cb_core.control import wording
-from cb_core.control.operator import OperatorControl
-from cb_core.control.shedding import DEFAULT_TERMS
-from cb_core.dashboard import monitoring
-from cb_core.dashboard.health import Health
+from cb_core import STOP, RejectedError, park, priority
+from cb_core.features.shedding.operations import DEFAULT_TERMS
 from cb_core.fleet.shed_rule import read_terms
+from cb_core.operator import cli, wording
+from cb_core.operator.dashboard import monitoring
+from cb_core.operator.dashboard.request import Health
+from cb_core.operator.overview import OperatorControl
 from tests.fleet.world import simulate
 from tests.guards.test_adaptive import slow_fleet, traffic
 from tests.support.calls import succeed

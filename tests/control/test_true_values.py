@@ -5,9 +5,9 @@ from datetime import timedelta
 import pytest
 
 from cb_core import RESTART, park, priority
-from cb_core.control.operator import OperatorControl
-from cb_core.control.shedding import DEFAULT_TERMS
+from cb_core.features.shedding.operations import DEFAULT_TERMS
 from cb_core.fleet.shed_rule import read_terms
+from cb_core.operator.overview import OperatorControl
 from tests.support.calls import fail, succeed
 from tests.support.mail import Mail, Resource
 from tests.support.stores import FaultyStore

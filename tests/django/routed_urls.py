@@ -5,7 +5,7 @@ from django.contrib import admin
 from django.http import Http404, HttpResponse, StreamingHttpResponse
 from django.urls import include, path, re_path
 
-from cb_core.config import priorities
+from cb_core.worker import ambient
 from tests.django.urls import pay
 from tests.support.calls import boom
 
@@ -22,7 +22,7 @@ def view(request, how):
         return pay(request)
     if how == "stream":
         return StreamingHttpResponse(step() for step in (lambda: "a", boom))
-    return HttpResponse(priorities.ambient(), status=int(how))
+    return HttpResponse(ambient.ambient(), status=int(how))
 
 
 async def async_view(request, how):

@@ -15,7 +15,7 @@ from django.core.cache.backends.locmem import LocMemCache
 from django.db import transaction
 
 from cb_core.stores import MemoryStore
-from cb_django.cache_generations import Generations
+from cb_django.backends.cache_generations import Generations
 from tests.support.calls import eventually
 from tests.support.stores import FaultyStore
 
@@ -53,7 +53,7 @@ class Worker:
     def running(self):
         with (
             patch("cb_django.cache.breakers", self.registry),
-            patch("cb_django.cache_generations.breakers", self.registry),
+            patch("cb_django.backends.cache_generations.breakers", self.registry),
         ):
             yield
 
@@ -82,7 +82,7 @@ class Worker:
 @pytest.fixture
 def start(settings, make_registry, clock, monkeypatch):
     """Start workers that share a cache, a database and by default a store."""
-    monkeypatch.setattr("cb_core.guards.shedding.chance", random.Random(0))
+    monkeypatch.setattr("cb_core.features.shedding.chance", random.Random(0))
     own = {"BACKEND": "cb_django.cache.ProtectedCache", "WRAPS": f"{__name__}.Server"}
     settings.CACHES = {"default": {**own, "LOCATION": __name__, "TIMEOUT": None}}
     shared = SharedStore(clock)

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from cb_core import Control
-from cb_core.dashboard.request import PATHS
+from cb_core.operator.dashboard.request import PATHS
 from tests.django.conftest import TOKEN
 from tests.support import pages
 from tests.support.calls import Down, fail, succeed

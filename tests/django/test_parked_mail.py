@@ -14,7 +14,7 @@ from django.utils.translation import gettext_lazy
 
 import cb_django.mail
 from cb_core import ParkError, RejectedError
-from cb_django import stored_mail
+from cb_django.backends import stored_mail
 from tests.django.test_mail import BACKEND, pytestmark  # noqa: F401
 from tests.support.http import serve
 

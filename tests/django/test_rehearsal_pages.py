@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import pytest
 
-from cb_core.control.operator import OperatorControl
-from cb_core.control.suggest import Suggestion
-from cb_core.dashboard.request import PATHS, TABS
+from cb_core.features.history.suggest import Suggestion
+from cb_core.operator.dashboard.request import PATHS, TABS
+from cb_core.operator.overview import OperatorControl
 from tests.support.calls import fail, succeed
 from tests.support.pages import HOSTILE, words
 

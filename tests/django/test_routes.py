@@ -6,7 +6,7 @@ from asgiref.sync import async_to_sync
 from django.core import checks
 from django.core.handlers.wsgi import WSGIHandler
 
-from cb_core.config import priorities
+from cb_core.worker import ambient
 from cb_core.wsgi import BreakerMiddleware
 from cb_django.middleware import CircuitBreakerMiddleware
 from tests.django.routed_urls import ran
@@ -72,7 +72,7 @@ def test_an_open_route_answers_503_without_running_the_view(breakers, get):
 
 @pytest.mark.parametrize("views", ["shop", "async"])
 def test_the_view_has_the_routes_priority(get, views):
-    assert (get(f"/{views}/200").content, priorities.ambient()) == (b"low", "normal")
+    assert (get(f"/{views}/200").content, ambient.ambient()) == (b"low", "normal")
 
 
 def test_a_stream_keeps_its_slot_and_counts_if_it_breaks(breakers, client, async_client):

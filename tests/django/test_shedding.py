@@ -8,7 +8,7 @@ from django.core import mail
 from django.core.cache import caches
 
 from cb_core import LoadShedError
-from cb_core.control.shedding import DEFAULT_TERMS
+from cb_core.features.shedding.operations import DEFAULT_TERMS
 from cb_core.fleet.shed_rule import read_terms
 
 pytestmark = pytest.mark.filterwarnings(

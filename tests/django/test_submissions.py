@@ -9,7 +9,7 @@ import flask
 import pytest
 
 from cb_core import Control
-from cb_core.dashboard import submissions
+from cb_core.operator.dashboard import submissions
 from cb_flask import CircuitBreakers
 from tests.support.calls import eventually
 from tests.support.pages import hidden, words

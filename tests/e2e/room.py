@@ -22,7 +22,7 @@ from flask_wtf import CSRFProtect
 
 import cb_django
 from cb_core import RESTART, RejectedError, park, priority
-from cb_core.control.exports import as_json
+from cb_core.operator.exports import as_json
 from cb_flask import CircuitBreakers
 from tests.django import settings as base
 

@@ -125,7 +125,7 @@ def test_an_incident_ends_on_a_page_that_was_left_open(visit, start_worker, monk
     eventually(lambda: rejection(breaker) and worker.control.incidents(name))
     page = visit(f"incidents/?name={name}")
     expect(page.get_by_text("Ongoing")).to_be_visible()
-    monkeypatch.setattr("cb_core.incidents.rules.QUIET_SECONDS", 1)
+    monkeypatch.setattr("cb_core.features.incidents.record.QUIET_SECONDS", 1)
     worker.control.reset(name)
     eventually(lambda: succeed(breaker) or worker.control.incidents(name)[0].ended, 90)
     expect(page.get_by_text("Recovered", exact=True)).to_be_visible()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from contextvars import copy_context
 
 from cb_core import CallFailed, CallRejected, RejectedError, StateChanged
-from cb_core.events.listeners import tell_receiver
+from cb_core.events import tell_receiver
 from tests.support.calls import fail, rejection
 
 

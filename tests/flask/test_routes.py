@@ -6,7 +6,7 @@ import pytest
 from flask import abort, copy_current_request_context, stream_with_context
 
 from cb_core import ConfigError
-from cb_core.config import priorities
+from cb_core.worker import ambient
 from cb_core.wsgi import BreakerMiddleware
 from cb_flask import CircuitBreakers
 from tests.support.calls import Down, boom
@@ -30,7 +30,7 @@ def app(request, make_app, breakers):
     app.register_error_handler(KeyError, lambda error: ("handled", 400))
     app.add_url_rule("/free", "free", lambda: "free")
     ways = {
-        "ok": priorities.ambient,
+        "ok": ambient.ambient,
         "502": lambda: ("", 502),
         "abort": lambda: abort(503),
         "raise": boom,
@@ -84,11 +84,11 @@ def test_an_exception_that_leaves_flask_is_judged(app, breakers):
     for how, error in [("raise", Down), ("exit", SystemExit)]:
         with pytest.raises(error):
             app.test_client().get(f"/do/{how}")
-    assert (counts(breakers), priorities.ambient()) == ((1, 1, 0), "normal")
+    assert (counts(breakers), ambient.ambient()) == ((1, 1, 0), "normal")
 
 
 def test_the_view_has_the_routes_priority(app):
-    assert (app.test_client().get("/do/ok").text, priorities.ambient()) == ("low", "normal")
+    assert (app.test_client().get("/do/ok").text, ambient.ambient()) == ("low", "normal")
 
 
 def test_a_stream_keeps_its_slot_and_counts_if_it_breaks(app, breakers):

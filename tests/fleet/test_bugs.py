@@ -5,14 +5,14 @@ import pytest
 from tests.support.calls import fail, state, succeed
 
 PARTS = [
-    "cb_core.incidents.monitor.Monitor.run",
-    "cb_core.incidents.monitor.Monitor.note_report",
-    "cb_core.incidents.monitor.Monitor.note_transition",
-    "cb_core.incidents.monitor.Monitor.note_fleet_circuit",
-    "cb_core.history.recorder.Recorder._pages",
-    "cb_core.history.recorder.Recorder._delta",
-    "cb_core.history.folding.take_turn",
-    "cb_core.supervision.supervisor.Supervisor.publish",
+    "cb_core.features.incidents.Monitor.run",
+    "cb_core.features.incidents.Monitor.note_report",
+    "cb_core.features.incidents.Monitor.note_transition",
+    "cb_core.features.incidents.Monitor.note_fleet_circuit",
+    "cb_core.features.history.Recorder._pages",
+    "cb_core.features.history.Recorder._delta",
+    "cb_core.features.history.folding.take_turn",
+    "cb_core.features.components.supervisor.Supervisor.publish",
 ]
 
 

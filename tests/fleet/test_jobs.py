@@ -2,7 +2,7 @@
 
 import pytest
 
-from cb_core.history.layout import DELTAS
+from cb_core.features.history.layout import DELTAS
 
 COOL_DOWN = 5
 

@@ -1,6 +1,6 @@
 """What an operator is told of a fleet."""
 
-from cb_core import cli
+from cb_core.operator import cli
 
 
 def printed(process, capsys, *words):

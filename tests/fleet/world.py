@@ -16,8 +16,7 @@ from math import inf
 from types import SimpleNamespace
 from unittest import mock
 
-from cb_core import Registry, RejectedError, StateChanged
-from cb_core.fleet import announcer
+from cb_core import Registry, RejectedError, StateChanged, events
 from cb_core.stores import MemoryStore, Store
 from cb_core.util.process import chance
 from tests.fleet.scheduler import Owner, Queue, Scheduler, Thread
@@ -259,22 +258,22 @@ def simulate(seed=0, **policy):
             queue=SimpleNamespace(SimpleQueue=lambda: Queue(world), Empty=queue.Empty),
             futures=SimpleNamespace(wait=world.wait_for_futures),
         ),
-        mock.patch("cb_core.fleet.rounds.time", time),
+        mock.patch("cb_core.fleet.link.time", time),
         mock.patch.multiple(
-            "cb_core.parking.watch",
+            "cb_core.features.parking.queue",
             time=time,
             threading=SimpleNamespace(Thread=world.new_backlog_thread),
             SimpleQueue=lambda: Queue(world),
         ),
         mock.patch(
-            "cb_core.util.latch.Latch.wait",
+            "cb_core.util.threads.Latch.wait",
             lambda latch, seconds: bool(world.wait_for_futures([latch], seconds).done),
         ),
         mock.patch("cb_core.fleet.publisher.new_id", lambda: dice.randbytes(16).hex()),
         mock.patch.object(
-            announcer.Announcer,
+            events.Announcer,
             "put",
-            lambda self, event: announcer.announce(event, self._listeners),
+            lambda self, event: events.announce(event, self._listeners),
         ),
         mock.patch.multiple(chance, random=dice.random, sample=dice.sample),
     ):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from cb_core import RejectedError
-from cb_core.circuit import adaptive
+from cb_core.features.adaptive import limit
 from tests.fleet.world import simulate
 from tests.guards.test_adaptive import slow_fleet, traffic
 
@@ -63,7 +63,7 @@ def test_calls_that_usually_take_no_time_can_be_limited(breakers, clock):
 
 
 def test_a_bug_in_the_controller_reaches_no_call_and_ends_the_limit(limited, clock, caplog):
-    with mock.patch.object(adaptive, "_is_enough", side_effect=ZeroDivisionError):
+    with mock.patch.object(limit, "_is_enough", side_effect=ZeroDivisionError):
         assert traffic(limited, clock, 1, 0.05) > 0.8
     assert "ZeroDivisionError" in caplog.text
     caplog.clear()
@@ -151,7 +151,7 @@ def test_a_damaged_record_reaches_no_call(damage):
 def test_a_bug_in_the_controller_does_not_stop_the_sync(caplog):
     with simulate(adaptive=True) as world:
         workers = slow_fleet(world)
-        with mock.patch.object(adaptive, "_is_enough", side_effect=ZeroDivisionError):
+        with mock.patch.object(limit, "_is_enough", side_effect=ZeroDivisionError):
             world.in_turn(workers, 200, gap=0.05, seconds=0.05)
             assert not workers[0].worker.view.circuit("a").limit["limit"]["cause"]
     assert "ZeroDivisionError" in caplog.text

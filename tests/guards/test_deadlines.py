@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from cb_core import BulkheadFullError, CallTimeoutError, Parked
-from cb_core.runtime import deadlines
+from cb_core.worker import deadlines
 from tests.support.calls import Down, boom, eventually, fail, state, succeed
 
 

@@ -5,7 +5,7 @@ import pytest
 import requests
 
 from cb_core import ConfigError, LoadShedError, priority
-from cb_core.control.shedding import DEFAULT_TERMS, MOST_RULES
+from cb_core.features.shedding.operations import DEFAULT_TERMS, MOST_RULES
 from cb_core.fleet.shed_rule import read_terms
 from cb_core.stores import MemoryStore
 from cb_core.stores.base import Record

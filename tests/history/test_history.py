@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cb_core import CircuitOpenError, ConfigError
-from cb_core.circuit import latency
-from cb_core.history import failure_groups, folding, layout
+from cb_core.circuit.counts import histogram_of, merged_histograms, quantile
+from cb_core.features.history import folding, layout
 from cb_core.stores import MemoryStore
 from cb_core.stores.base import Page, Revision
 from tests.support.calls import Down, boom, fail, succeed
@@ -130,7 +130,7 @@ def test_the_register_stays_bounded_in_a_storm_and_loses_no_count(breakers, cloc
         fail(breakers.get("a"), error=type(f"Error{number % 700}", (Exception,), {})(number))
         clock.advance(0.05)
     groups = breakers.control.failures()
-    assert (len(groups), sum(group.count for group in groups)) == (failure_groups.GROUPS + 1, 2000)
+    assert (len(groups), sum(group.count for group in groups)) == (layout.GROUPS + 1, 2000)
     assert groups[0].sample == "Error599"
 
 
@@ -308,9 +308,9 @@ def test_a_damaged_page_is_reported_and_replaced(make_registry, clock, caplog, j
 
 @given(st.lists(st.floats(0.001, 100), min_size=1, max_size=200), st.sampled_from([0.5, 0.99]))
 def test_a_merged_quantile_is_within_six_percent(durations, share):
-    merged = latency.merged(latency.histogram(part) for part in (durations[::2], durations[1::2]))
+    merged = merged_histograms(histogram_of(part) for part in (durations[::2], durations[1::2]))
     exact = sorted(durations)[-int(-share * len(durations) // 1) - 1]
-    assert latency.quantile(merged, share) == pytest.approx(exact, rel=0.06)
+    assert quantile(merged, share) == pytest.approx(exact, rel=0.06)
 
 
 def test_the_status_has_the_rate_and_the_latency_of_a_busy_breaker(breakers, clock):

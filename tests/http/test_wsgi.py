@@ -8,7 +8,7 @@ import flask
 import pytest
 
 from cb_core import ConfigError, RejectedError, priority
-from cb_core.config import priorities
+from cb_core.worker import ambient
 from cb_core.wsgi import BreakerMiddleware
 from tests.support.calls import Down, boom, fail, state
 from tests.support.projects import script
@@ -170,7 +170,7 @@ def test_a_path_is_matched_as_text(breakers, wrap):
 @pytest.mark.parametrize("target", [("api", " LOW "), {"Breaker": "api", "priority": "low"}])
 def test_calls_inside_a_route_have_its_priority(wrap, target):
     def level():
-        return priorities.ambient().encode()
+        return ambient.ambient().encode()
 
     def nested():
         with priority("critical"):

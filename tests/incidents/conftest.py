@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from cb_core import IncidentEnded, IncidentStarted
-from cb_core.incidents.apprise_log import Failure
-from cb_core.incidents.receivers import Receivers, Result
+from cb_core.features.incidents.receivers import Failure, Receivers, Result
 from tests.fleet.scheduler import Thread
 from tests.fleet.world import simulate
 from tests.support.http import serve
@@ -100,12 +99,12 @@ def make_world(monkeypatch):
                 self.ring = bool
 
         time = SimpleNamespace(monotonic=lambda: world.now)
-        monkeypatch.setattr("cb_core.incidents.alarm.threading", SimpleNamespace(Timer=Timer))
-        monkeypatch.setattr("cb_core.incidents.alarm.time", time)
+        monkeypatch.setattr("cb_core.features.incidents.threading", SimpleNamespace(Timer=Timer))
+        monkeypatch.setattr("cb_core.features.incidents.time", time)
         monkeypatch.setattr(
-            "cb_core.incidents.notifier.threading", SimpleNamespace(Thread=new_thread)
+            "cb_core.features.incidents.notifier.threading", SimpleNamespace(Thread=new_thread)
         )
-        monkeypatch.setattr("cb_core.incidents.notifier.time", time)
+        monkeypatch.setattr("cb_core.features.incidents.notifier.time", time)
         world.start = start_with_receivers
         return world
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from cb_core.fleet.documents import DOCUMENT_KINDS
-from cb_core.runtime.state import BreakerState
+from cb_core.fleet.records import DOCUMENT_KINDS
 from cb_core.stores.base import Revision
+from cb_core.worker.state import BreakerState
 from tests.calls.test_rehearsals_and_outages import allow_injection, call_in_turn
 from tests.incidents.conftest import Inbox, kinds
 

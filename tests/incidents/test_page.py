@@ -38,7 +38,7 @@ def test_the_list_leads_to_an_incident_with_its_chart_and_text(site, monkeypatch
     assert "No incidents in this time." in get()
     outage(breakers, StoppedClock(), NAME)
     assert "Ongoing" in get()
-    monkeypatch.setattr("cb_core.incidents.rules.QUIET_SECONDS", 0)
+    monkeypatch.setattr("cb_core.features.incidents.record.QUIET_SECONDS", 0)
     listed = get()
     assert "Recovered" in listed
     assert re.findall(r'class="bb-number">(\d+)<', listed) == ["5", "7", "3", "1"]

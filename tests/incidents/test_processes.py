@@ -72,8 +72,8 @@ def test_eight_workers_send_one_start_and_one_end_though_each_sender_is_killed(w
 
 
 def test_with_a_memory_store_it_ends_after_the_last_call(webhook, monkeypatch):
-    monkeypatch.setattr("cb_core.incidents.rules.QUIET_SECONDS", 0.5)
-    monkeypatch.setattr("cb_core.incidents.notifier.GATHER_SECONDS", 0.1)
+    monkeypatch.setattr("cb_core.features.incidents.record.QUIET_SECONDS", 0.5)
+    monkeypatch.setattr("cb_core.features.incidents.notifier.GATHER_SECONDS", 0.1)
     breakers = Registry(notify=[webhook.notify])
     breaker = breakers.get("payments", reset_timeout=0.05)
     for _ in range(5):

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 import requests
 
-from cb_core import cli
+from cb_core.operator import cli
 from cb_core.requests import BreakerAdapter
 from tests.incidents.services import Splunk, stand_ins
 from tests.incidents.test_notify import trip
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationW
 
 @pytest.fixture
 def services(monkeypatch):
-    monkeypatch.setattr("cb_core.incidents.notifier._FINISH_SECONDS", 300)
+    monkeypatch.setattr("cb_core.features.incidents.notifier._FINISH_SECONDS", 300)
     with stand_ins() as services:
         yield services
 

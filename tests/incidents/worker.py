@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cb_core import Registry, RejectedError
-from cb_core.incidents import notifier, rules
+from cb_core.features.incidents import notifier, record
 
 notifier.GATHER_SECONDS, notifier.LEASE_SECONDS = 0.5, 3
 
@@ -24,7 +24,7 @@ def charge():
 print("ready", flush=True)
 while True:
     if Path(folder, "stable").exists():  # Only now, or a slow machine would end it between flaps.
-        rules.QUIET_SECONDS = 1
+        record.QUIET_SECONDS = 1
     with suppress(ConnectionError, RejectedError):
         charge()
     time.sleep(0.05)

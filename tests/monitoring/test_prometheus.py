@@ -5,10 +5,10 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from cb_core import RejectedError
-from cb_core.circuit.window import Counts
-from cb_core.control import metrics
+from cb_core.circuit.counts import Counts
+from cb_core.operator import metrics
 from cb_core.prometheus import BreakerCollector, FleetCollector
-from cb_core.runtime import own_totals
+from cb_core.worker import meter
 from tests.support.calls import fail, rejection, succeed
 from tests.support.http import Canned
 from tests.support.pages import HOSTILE
@@ -80,7 +80,7 @@ def test_promtool_accepts_the_metrics_and_the_alerts_fire(observer):
 
 @EACH_COLLECTOR
 def test_labels_are_bounded_and_counters_never_fall(breakers, mount, clock, monkeypatch, collector):
-    monkeypatch.setattr(own_totals, "MOST_HOSTS", 2)
+    monkeypatch.setattr(meter, "MOST_HOSTS", 2)
     monkeypatch.setattr(metrics, "MOST_HOSTS", 2)
     succeed(breakers.get("declared"))
     sessions = [mount(inner=Canned()), mount(inner=Canned(), group="hooks")]

@@ -10,7 +10,8 @@ import pytest
 import redis
 from flask import Flask
 
-from cb_core import ConfigError, Parked, ParkError, Registry, cli, park
+from cb_core import ConfigError, Parked, ParkError, Registry, park
+from cb_core.operator import cli
 from cb_flask import CircuitBreakers
 from tests.support import servers
 from tests.support.calls import eventually, succeed

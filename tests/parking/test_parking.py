@@ -23,7 +23,7 @@ from cb_core import (
     idempotency_key,
     park,
 )
-from cb_core.parking import arguments
+from cb_core.features.parking import arguments
 from tests.support.calls import Blocked, Down, boom, eventually
 from tests.support.mail import Mail
 from tests.support.projects import python
@@ -305,7 +305,11 @@ if __name__ == "__main__":
 """
     )
     python("mailer.py", cwd=tmp_path)
-    command = ["-c", "import sys, cb_core.cli; sys.exit(cb_core.cli.main())", "replay"]
+    command = [
+        "-c",
+        "import sys, cb_core.operator.cli; sys.exit(cb_core.operator.cli.main())",
+        "replay",
+    ]
     refused = python(*command, "--store=sqlite:///breakers.db", cwd=tmp_path, status=2)
     assert "give --app" in refused.stderr
     done = python(*command, "--app", "mailer", cwd=tmp_path)

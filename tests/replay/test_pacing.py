@@ -6,7 +6,7 @@ import pytest
 import requests
 
 from cb_core import Replayed, park
-from cb_core.control.operator import OperatorControl
+from cb_core.operator.overview import OperatorControl
 from cb_core.testing import override
 from tests.support.calls import Down, boom, fail, state
 from tests.support.mail import Mail

@@ -3,7 +3,7 @@
 import pytest
 
 from cb_core import RejectedError
-from cb_core.control import wording
+from cb_core.operator import wording
 from tests.support.calls import fail, rejection, succeed
 
 

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 
 from cb_core import LoadShedError, RejectedError, StateChanged, priority
-from cb_core.guards.base import Guard, Rejection
-from cb_core.runtime.state import BreakerState
+from cb_core.guards import Guard, Rejection
+from cb_core.worker.state import BreakerState
 from tests.support.calls import Down, boom, eventually, fail, succeed
 
 POLICIES = [
@@ -76,7 +76,7 @@ def next_call_is_fast(breakers, clock):
     return clock.monotonic() < worker.states["a"].fast_path.plain_until
 
 
-@mock.patch("cb_core.config.priorities.blocks_are_used", False)
+@mock.patch("cb_core.worker.ambient.blocks_are_used", False)
 def test_the_sync_keeps_a_quiet_breakers_fast_path_open_until_a_switch(quiet, clock, make_registry):
     assert next_call_is_fast(quiet, clock)
     make_registry(quiet._arguments["store"]).control.force_open("a")
@@ -85,7 +85,7 @@ def test_the_sync_keeps_a_quiet_breakers_fast_path_open_until_a_switch(quiet, cl
         succeed(quiet.get("a"))
 
 
-@mock.patch("cb_core.config.priorities.blocks_are_used", False)
+@mock.patch("cb_core.worker.ambient.blocks_are_used", False)
 def test_it_does_not_outlast_a_timed_switch(quiet, clock):
     quiet.control.force_close("a", duration=3)
     succeed(quiet.get("a"))
@@ -93,7 +93,7 @@ def test_it_does_not_outlast_a_timed_switch(quiet, clock):
     assert not next_call_is_fast(quiet, clock)
 
 
-@mock.patch("cb_core.config.priorities.blocks_are_used", False)
+@mock.patch("cb_core.worker.ambient.blocks_are_used", False)
 def test_it_does_not_hide_a_quiet_breakers_priorities(quiet, clock):
     with priority("low"):
         assert not next_call_is_fast(quiet, clock)

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from cb_core import Registry
-from cb_core.incidents.receivers import Receiver, Result
+from cb_core.features.incidents.receivers import Receiver, Result
 from cb_core.util.clock import SystemClock
 from tests.support.calls import eventually
 
@@ -27,7 +27,7 @@ def test_it_starts_ends_and_is_told(connect, monkeypatch):
         eventually(breakers.control.incidents)
         breakers.control.reset("páy €")
         breaker.call(int)
-        monkeypatch.setattr("cb_core.incidents.rules.QUIET_SECONDS", -1)
+        monkeypatch.setattr("cb_core.features.incidents.record.QUIET_SECONDS", -1)
         eventually(lambda: breakers.control.incidents()[0].ended)
         (incident,) = breakers.control.incidents()
     assert (incident.name, incident.failed, incident.outcome) == ("páy €", 3, "recovered")

@@ -8,10 +8,10 @@ from django.db.backends.utils import CursorWrapper
 from django.test.utils import CaptureQueriesContext
 
 from cb_core import StoreError
-from cb_core.fleet.flush import FIRST_CALLS
-from cb_django.connection import ALIAS, Connection
+from cb_core.fleet.link import FIRST_CALLS
 from cb_django.models import CircuitBreaker, Head, Record
 from cb_django.store import OrmStore
+from cb_django.store.connection import ALIAS, Connection
 from tests.support.calls import Down, eventually, fail, rejection, succeed
 
 

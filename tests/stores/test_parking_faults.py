@@ -13,8 +13,7 @@ from django.core.management import call_command
 from django.db import Error, OperationalError, connections, transaction
 
 from cb_core import Parked, ParkError, Replayed, park
-from cb_django import parking
-from cb_django.store import OrmStore
+from cb_django.store import OrmStore, parking
 from tests.stores.conftest import alias_for, empty_database
 from tests.support import servers
 from tests.support.calls import eventually

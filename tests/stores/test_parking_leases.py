@@ -6,7 +6,7 @@ import pytest
 from django.db import connections
 
 from cb_core import ConfigError, Replayed, park
-from cb_core.parking.notes import Notes
+from cb_core.features.parking.records import Notes
 from tests.support.calls import Down, eventually
 from tests.support.mail import Mail
 

@@ -13,7 +13,7 @@ from django.db import connections, transaction
 
 from cb_core import ConfigError, Parked, ParkError, Replayed, park
 from cb_core.stores import MemoryStore
-from cb_core.stores.sqlite_parking import SQLiteParking
+from cb_core.stores.sqlite import SQLiteParking
 from cb_core.testing import override
 from cb_django.store import OrmStore
 from tests.support.calls import Down, eventually, fail

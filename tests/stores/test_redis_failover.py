@@ -17,7 +17,7 @@ from tests.support.proxy import proxy
 
 pytestmark = pytest.mark.slow
 
-LIMITS = "cb_core.stores.redis_connection"
+LIMITS = "cb_core.stores.redis.connection"
 
 
 @pytest.fixture

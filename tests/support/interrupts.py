@@ -8,10 +8,10 @@ from pathlib import Path
 from traceback import walk_stack
 
 import cb_core
-from cb_core.fleet import rounds
+from cb_core.fleet import link
 
 _OURS = str(Path(cb_core.__file__).parent)
-_ROUNDS = rounds.__file__
+_ROUNDS = link.__file__
 
 
 class Interrupt(Exception):

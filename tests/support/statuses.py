@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cb_core.runtime.status_reader import StatusReader
+from cb_core.worker.status import StatusReader
 
 
 def show_as_limited(monkeypatch, name, admitted, reason="calls take 9 times as long as usual"):

@@ -1,0 +1,457 @@
+"""The public face of an admitted call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from math import inf
+from typing import Any, Self, TypeVar
+from weakref import ref
+
+from cb_core.calls.options import CallOptions
+from cb_core.circuit import libraries, outcomes
+from cb_core.circuit.counts import Counts
+from cb_core.circuit.machine import NO_EVIDENCE, Ticket
+from cb_core.circuit.outcomes import Blame, Matcher, describe, describe_note
+from cb_core.circuit.policy import Policy
+from cb_core.errors import CallTimeoutError, as_rejection
+from cb_core.features.parking import is_replaying
+from cb_core.fleet import settings
+from cb_core.fleet.link import flushed
+from cb_core.fleet.settings import Fault
+from cb_core.guards import Guard, Slot, Waiter
+from cb_core.util.logs import log_bug
+from cb_core.util.text import place_of
+from cb_core.worker.ambient import NORMAL, InnerCalls, Setback, inner_calls
+from cb_core.worker.deadlines import Deadline
+from cb_core.worker.state import BreakerState, Path
+
+
+class Permit(ABC):
+    """Permission to make one call. The first outcome given stands, and later ones do nothing.
+
+    As a context manager it settles itself by how the block ends.
+    """
+
+    @abstractmethod
+    def success(self) -> None:
+        """Count a success."""
+
+    @abstractmethod
+    def failure(self, error: BaseException | str | None = None) -> None:
+        """Count a failure, whatever `failures` and `ignore` would make of it."""
+
+    @abstractmethod
+    def ignore(self) -> None:
+        """Count nothing. If the call was a probe, another call may be one."""
+
+    @abstractmethod
+    def __enter__(self) -> Self: ...
+
+    @abstractmethod
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.__exit__(kind, error, traceback)
+        await flushed.__aexit__(kind, error, traceback)
+
+
+# One attempt at a call, from its admission until its outcome is counted.
+
+T = TypeVar("T")
+
+# Weak, or a block whose end a signal handler cut short would keep its slot for the thread's life.
+_entered: ContextVar[tuple["ref[Attempt]", ...]] = ContextVar("breakerboard_attempts", default=())
+# The slots of the calls that this thread is running for others, who may have given up on them.
+callers_slots: ContextVar[tuple[tuple[BreakerState, ref[Slot]], ...]] = ContextVar(
+    "breakerboard_slots", default=()
+)
+
+
+def entered() -> list["Attempt"]:
+    """Return the attempts that this thread or task is inside, outermost first."""
+    refs = _entered.get()
+    return [attempt for each in refs if (attempt := each()) and attempt.is_inside] if refs else []
+
+
+class Attempt(Permit):
+    # Defaults stand here and not in `__init__`, where every call would pay for them.
+    failed = succeeded = False
+    needs_recovery = False  # A retry or a fallback may follow it.
+    deadline: Deadline | None = None  # Its call's.
+    is_inside = False  # Its `with` block is running.
+    priority = NORMAL
+    # For guards.
+    guards: Sequence[Guard] = ()  # Those still to be told of its outcome.
+    needs_thread = False
+    may_wait = True
+    slot: Slot | None = None
+    waiter: Waiter | None = None
+    # In a rehearsal.
+    fault: Fault | None = None
+    delay = 0.0  # The seconds of its timeout that the fault has used.
+    injected_seconds = 0.0  # Of delays, also in the calls inside it.
+    is_injected = False  # A rehearsal caused its outcome.
+    # For a stream.
+    first_item_took: float | None = None
+    waiting_since: float | None = None  # For the next item.
+    is_success_counted = False
+    # Calls inside a probe are part of it, and give it their outcomes.
+    probe: "Attempt | None" = None
+    inner_success = False
+    inner_failure = ""
+    watcher: object = None  # Abandons it if the end of its `with breaker` block is cut short.
+    fast_path: Path | None = None  # That admitted it, if it has no guard.
+    replay: InnerCalls | None = None  # Of the replay that it is, or is inside.
+
+    def __init__(
+        self, state: BreakerState, ticket: Ticket, options: CallOptions, started: float
+    ) -> None:
+        self.state = state
+        self.ticket = ticket
+        self.options = options
+        self.started = started
+        self.unsettled = [True]  # Popping is atomic, so one of two racing threads wins.
+        if replay := inner_calls.get():
+            self.replay, replay.setback = replay, None
+
+    @property
+    def policy(self) -> Policy:
+        return self.state.policy
+
+    def duration(self) -> float:
+        if self.first_item_took is None:
+            return self.state.context.now() - self.started
+        return self.first_item_took
+
+    def outer_slots(self) -> list[Slot]:
+        state, outers = self.state, entered()
+        slots = (
+            [each.slot for each in outers if each.state is state and each.slot] if outers else []
+        )
+        if lent := callers_slots.get():
+            slots += [slot for owner, weak in lent if owner is state and (slot := weak())]
+        return slots
+
+    def __enter__(self) -> Self:
+        self.is_inside = True
+        _entered.set((*map(ref, entered()), ref(self)) if _entered.get() else (ref(self),))
+        if self.deadline:
+            self.deadline.bind()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.leave()
+        if error is None:
+            self.success()
+        else:
+            self.raised(error)
+
+    def leave(self) -> None:
+        """End its block without giving an outcome."""
+        # Not a token's reset: a generator may leave in another context than it entered.
+        self.is_inside = False
+        _entered.set(() if _entered.get() == (ref(self),) else tuple(map(ref, entered())))
+        if self.deadline:
+            self.deadline.lift()
+        if not self.unsettled:
+            self._tell_guards()
+
+    # Outcomes.
+
+    def success(self) -> None:
+        if self.replay and self._is_replayed_call and (setback := self.replay.setback):
+            self._hid(setback)
+        if not self._settle(succeeded=True) or self.is_success_counted:
+            return
+        if self.probe:
+            self.probe.inner_success = True
+        elif self.inner_failure and not self.inner_success:
+            # The probe's function hid its failures, and nothing in it showed a recovery.
+            self._count_failure(None, self.inner_failure)
+        else:
+            self.state.succeed(self.ticket, self.started, self.duration())
+
+    def failure(self, error: BaseException | str | None = None) -> None:
+        with_text = self.state.context.error_text
+        if isinstance(error, BaseException):
+            self.fail(error, describe(error, with_text=with_text), libraries.retry_after(error))
+        else:
+            self.fail(None, describe_note(str(error or ""), with_text=with_text))
+
+    def ignore(self) -> None:
+        if not self._settle():
+            return
+        if self.inner_failure and not self.inner_success:
+            self._count_failure(None, self.inner_failure)
+        else:
+            self.state.ignore(self.ticket)
+
+    def fail(self, error: BaseException | None, description: str, retry_after: float = 0) -> None:
+        """Count a failure. The description is stored, so it must hold no secret."""
+        if not self._settle(failed=True):
+            return
+        self.needs_recovery = True
+        self._tell_replay(Setback(description, error))
+        if self.probe:
+            self.probe.inner_failure = description
+        else:
+            self._count_failure(error, description, retry_after)
+
+    def returned(self, result: T, fn: Callable[..., Any], *, was_awaited: bool = False) -> T:
+        """Judge what `fn` returned, and hand it back. A good result settles nothing yet."""
+        if result is False and self.replay and self._is_replayed_call:
+            self.replay.setback = self.replay.setback or Setback("It returned False")
+        is_refused = self._is_refused(result)
+        if not outcomes.is_plain(result):
+            if outcomes.is_response(result):
+                if is_refused or self.options.is_failure is None:  # Or it has the last word.
+                    self.responded(result, recovers=is_refused)
+            elif not is_refused and (work := outcomes.deferred(result, was_awaited=was_awaited)):
+                self._deferred(work, fn)
+        if is_refused:
+            self.fail(None, f"is_failure refused the result ({type(result).__name__})")
+        return result
+
+    def _is_refused(self, result: object) -> bool:
+        """Tell whether the call site's `is_failure` calls the result a failure."""
+        try:
+            return self.options.is_failure is not None and bool(self.options.is_failure(result))
+        except Exception as error:
+            self._predicate_raised(error)
+            return False
+
+    def responded(self, response: object, *, recovers: bool) -> None:
+        """Count a response as a failure if its status is one."""
+        status = libraries.response_status(response)
+        if status and outcomes.blame_for_status(status, self.policy) is Blame.DEPENDENCY:
+            self.is_injected = self.is_injected or self._is_made_up(response)
+            self.fail(None, f"HTTP {status}", libraries.retry_after(response))
+            self.needs_recovery = self.failed and recovers
+        if self.replay and (self.failed or status == 429):
+            self._tell_replay(Setback(f"HTTP {status}", response, is_failure=self.failed))
+
+    def raised(self, error: BaseException) -> None:
+        """Count the exception as a failure, or ignore it, as `failures` and `ignore` say."""
+        if not self.unsettled:
+            return
+        options, since = self.options, self.waiting_since
+        failures = self._matcher("failures", options.failures)
+        try:
+            blame = outcomes.blame(
+                error,
+                self.state.context.now() - (self.started if since is None else since),
+                self.state.policy,
+                options.default_failures if failures is None else failures,
+                self._matcher("ignore", options.ignore),
+            )
+        except Exception as bug:
+            self._predicate_raised(bug)
+            return
+        if self.replay and (blame is Blame.OURSELVES or libraries.error_status(error) == 429):
+            self._tell_replay(Setback(describe(error), error, is_failure=False))
+        if blame is Blame.DEPENDENCY:
+            self.failure(error)
+        elif blame is Blame.REQUEST and (self.ticket.probe or self.probe):
+            self.success()
+            self.succeeded = False  # The probe did, but not the call.
+            self.is_success_counted = True
+        else:
+            self.needs_recovery = blame is Blame.OURSELVES
+            self.ignore()
+            if as_rejection(error) and not (self.probe or self.inner_failure or is_replaying.get()):
+                # No evidence, but a caller was refused.
+                marked = int(settings.is_marked(error))
+                self.state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
+
+    def time_limit(self, *, inherits: bool = True) -> float | None:
+        """Return how long it may run from now, where it can be interrupted."""
+        seconds = max((self.policy.timeout or inf) - self.delay, 1e-6)
+        if deadline := self.deadline:
+            seconds = min(seconds, max(deadline.left() if inherits else deadline.own_left(), 1e-6))
+        return seconds if seconds < inf else None
+
+    def timed_out(self, seconds: float, *, own_wait: float = 0.0) -> CallTimeoutError:
+        """Count the end of `time_limit`, whatever `failures` names, and return the error to raise.
+
+        `own_wait` is the part of it that was spent on this side, as in a connection pool.
+        """
+        timeout = self.policy.timeout or inf
+        seconds = min(seconds + self.delay, timeout)
+        limit = self.deadline.nearest().seconds if self.deadline and seconds < timeout else seconds
+        limit = limit if limit < inf else seconds  # An outer call may have ended meanwhile.
+        error = self.options.errors.timeout(self.state.name, limit)
+        self.state.note(Counts(timeouts=1))
+        # A dependency that was left less than half of the usual time is not to blame.
+        if seconds - own_wait >= min(timeout, limit) / 2:
+            self.fail(error, f"CallTimeoutError (no answer in {limit:g} s)")
+        else:
+            self.needs_recovery = self.needs_recovery or bool(self.unsettled)
+            self._tell_replay(Setback(describe(error), error, is_failure=False))
+            self.ignore()
+        return error
+
+    def void(self) -> None:
+        """Keep its outcome from moving the circuit. If it is a probe, another call may be one."""
+        ticket, self.ticket, self.probe = self.ticket, NO_EVIDENCE, None
+        if self.unsettled:
+            self.state.ignore(ticket)
+
+    # In a replay.
+
+    @property
+    def _is_replayed_call(self) -> bool:
+        return self.replay is not None and self.options is self.replay.own_options
+
+    def _tell_replay(self, setback: Setback) -> None:
+        if self.replay and not self._is_replayed_call:
+            self.replay.setback = setback
+
+    def _hid(self, setback: Setback) -> None:
+        """The function returned, but it is no success, which would show that an outage is over."""
+        if not setback.is_failure:
+            self.ignore()
+        elif self._settle(failed=True):
+            self._count_failure(None, setback.why)
+
+    # The garbage collector may call the next two on any thread, so they tell no listener.
+
+    def abandon(self) -> None:
+        """Free all that it holds, at whichever step it was interrupted. It counts nothing."""
+        self.is_inside = False
+        if self.deadline:
+            self.deadline.is_binding = False
+        if self._settle() and self.ticket.probe:
+            self.state.dropped_probes.append(self.ticket)
+        self._tell_guards()
+
+    def reader_left(self) -> None:
+        """Count a stream that its reader left early as a success, or only failures would count."""
+        if not self._settle() or self.is_success_counted:
+            return
+        path = self.state.fast_path
+        if self.probe:
+            self.probe.inner_success = True
+        elif self.ticket.probe:
+            self.state.dropped_probes.append(self.ticket)
+        elif self.ticket == path.ticket:
+            path.ended = path.now()
+            path.durations.append(self.duration())
+
+    def _settle(self, *, failed: bool = False, succeeded: bool = False) -> bool:
+        """Tell whether this is the first outcome given."""
+        try:
+            self.unsettled.pop()
+        except IndexError:
+            return False
+        self.failed, self.succeeded = failed, succeeded
+        if not self.is_inside:
+            self._tell_guards()
+        return True
+
+    def _tell_guards(self) -> None:
+        for guard in self.guards:
+            guard.outcome(self)
+        self.guards, self.watcher = (), None
+
+    def _count_failure(
+        self, error: BaseException | None, description: str, retry_after: float = 0
+    ) -> None:
+        took, ticket = self.duration(), self.ticket
+        # A replay's payload may be at fault, also in the calls that it makes through other
+        # breakers. So its failure is counted and reported, but does not move the circuit.
+        if is_replaying.get():
+            self.state.ignore(ticket)
+            ticket = NO_EVIDENCE
+        is_injected = self.is_injected = self.is_injected or self._is_injected(error, took)
+        if is_injected and error is not None:
+            settings.mark(error)
+        self.state.fail(
+            ticket, self.started, took, error, description, retry_after, is_injected=is_injected
+        )
+
+    def _is_injected(self, error: BaseException | None, took: float) -> bool:
+        """Tell whether an injected delay caused the error, or a fault in a call inside this one."""
+        if error is None:
+            return False
+        if isinstance(error, CallTimeoutError) and self.injected_seconds > took / 2:
+            return True
+        return settings.is_marked(error) or self._is_made_up(libraries.peek(error, "response"))
+
+    def _is_made_up(self, response: object) -> bool:
+        # Any server could send the header, so it means nothing where there are no rehearsals.
+        return self.state.context.allows_injection and settings.is_made_up(response)
+
+    def _matcher(self, option: str, in_code: Matcher | None) -> Matcher | None:
+        """Return `failures` or `ignore`: from the breaker's settings, code or the defaults."""
+        state = self.state
+        if option in state.layer.matchers:
+            return state.layer.matchers[option]
+        return state.context.defaults.matchers.get(option) if in_code is None else in_code
+
+    def _deferred(self, work: outcomes.Deferred, fn: Callable[..., Any]) -> None:
+        state = self.state
+        message = (
+            f"{place_of(fn)} returns {work.what}, whose failures the breaker cannot see. "
+            f"{work.cure}."
+        )
+        state.note_blind_spot(message)
+        state.context.warnings.once(message, f"Breaker {state.name!r}: {message}")
+        # Work that has not begun is no success. But if the function itself can fail, its returns
+        # must count too, or a few errors would be all that the circuit saw.
+        if not (work.has_begun or self.ticket.probe or self.probe or state.has_failed_lately()):
+            self.ignore()
+            self.succeeded = True
+
+    def _predicate_raised(self, error: Exception) -> None:
+        self.ignore()
+        log_bug(f"The call is not counted: a predicate of breaker {self.state.name!r}", error)
+
+
+# Count a call that gives items one by one: a generator, or a streamed body.
+
+
+class Stream:
+    """Enter it around each wait for an item.
+
+    The call's duration is the time to its first item, and that item settles a probe: a long
+    stream must not keep every other call waiting.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self.has_begun = False
+
+    def __enter__(self) -> None:
+        self.attempt.waiting_since = self.attempt.state.context.now()
+        self.attempt.__enter__()
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.attempt.leave()
+        if isinstance(error, StopIteration | StopAsyncIteration):
+            self.attempt.success()
+        elif isinstance(error, GeneratorExit) and self.has_begun:
+            self.attempt.reader_left()
+        elif error is not None:
+            self.attempt.raised(error)
+        elif not self.has_begun:
+            self._begin()
+
+    def _begin(self) -> None:
+        self.has_begun = True
+        first = self.attempt
+        first.first_item_took, first.delay, first.fault = first.duration(), 0.0, None
+        if first.ticket.probe and first.unsettled:
+            slot, guards, first.slot, first.guards = first.slot, first.guards, None, ()
+            first.success()
+            # A later break counts as the failure of an ordinary call.
+            state, setback = first.state, first.replay.setback if first.replay else None
+            rest = self.attempt = Attempt(
+                state, state.fast_path.ticket, first.options, state.context.now()
+            )
+            if rest.replay:  # It is no new call, so what the first part met still stands.
+                rest.replay.setback = setback
+            rest.first_item_took, rest.is_success_counted = 0.0, True
+            rest.slot, rest.guards, rest.deadline = slot, guards, first.deadline

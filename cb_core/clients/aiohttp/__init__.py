@@ -1,3 +1,0 @@
-"""Translates `aiohttp`."""
-
-import aiohttp  # noqa: F401

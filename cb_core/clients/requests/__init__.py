@@ -1,3 +1,0 @@
-"""Translates `requests`."""
-
-import requests  # noqa: F401

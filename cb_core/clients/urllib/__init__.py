@@ -1,3 +1,0 @@
-"""Translates `urllib.request`."""
-
-import urllib.request  # noqa: F401

@@ -1,3 +1,0 @@
-"""Translates `urllib3`."""
-
-import urllib3  # noqa: F401

@@ -1,1 +1,0 @@
-"""Reads what code and settings say about a breaker."""

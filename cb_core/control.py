@@ -1,0 +1,21 @@
+"""The one way to see and change breakers from outside. Every change is audited."""
+
+from typing import Protocol
+
+from cb_core.features.components.operations import Components
+from cb_core.features.history.suggest import Suggestions
+from cb_core.features.incidents.operations import Incidents
+from cb_core.features.parking.operations import Parking
+from cb_core.features.rehearsals import Rehearsals
+from cb_core.features.shedding.operations import Shedding
+
+
+class Control(Rehearsals, Shedding, Parking, Components, Suggestions, Incidents):
+    """Each method waits for the store, and raises `StoreError` if it does not answer."""
+
+
+class HasControl(Protocol):
+    """A `Registry`, Django's `breakers` or the Flask extension."""
+
+    @property
+    def control(self) -> Control: ...

@@ -1,0 +1,205 @@
+"""One component's state in one process, and its transitions. Callers must hold the lock."""
+
+from collections import deque
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from math import inf
+from typing import Any, NamedTuple
+
+from cb_core.circuit import machine
+from cb_core.circuit.counts import Counts
+from cb_core.circuit.machine import Circuit, State
+from cb_core.circuit.outcomes import describe, without_text
+from cb_core.circuit.trip_rules import Outcome
+from cb_core.errors import as_rejection
+from cb_core.features.components.plan import ESCALATE, RESTART, STOP, Directive, Plan
+from cb_core.fleet.order import NO_ORDER
+from cb_core.fleet.view import View
+from cb_core.util.process import chance
+from cb_core.util.threads import Latch
+
+# An operator's last order to a supervised component, as the store keeps it.
+
+
+# One component's state in one process, and its transitions. Callers must hold the lock.
+
+IDLE, RUNNING, RESTARTING, STOPPED = "idle", "running", "restarting", "stopped"
+_MAX_HANDLED = 256
+
+
+@dataclass(eq=False, repr=False)
+class Instance:
+    """What one `start` built. A child counts as a user of its parent, so it is stopped first."""
+
+    lifecycle: "Lifecycle"
+    resource: Any
+    parent: "Instance | None"
+    loop: str | None  # The kind of event loop that it was built on.
+    users: int = 1
+    stopping: Awaitable[object] | None = None  # What an async `stop` returned, until it is awaited.
+
+    def release(self) -> None:
+        self.users -= 1
+        if not self.users and self.lifecycle.instance is not self:
+            self.lifecycle.to_stop.append(self)
+
+    def is_current_for(self, directive: Directive) -> bool:
+        """Tell whether the instance that a failure concerns is still the one in use."""
+        if directive is ESCALATE and self.parent:
+            return self.parent.is_current_for(RESTART)
+        return self is self.lifecycle.instance
+
+
+class Decision(NamedTuple):
+    directive: Directive
+    error: BaseException
+
+
+class PendingStart(NamedTuple):
+    ended: Latch
+    until: float  # When it times out, and another caller may start one.
+    generation: int
+
+
+class Lifecycle:
+    def __init__(
+        self, plan: Plan, parent: "Lifecycle | None", view: View, error_text: bool
+    ) -> None:
+        self.locked = view.locked
+        self._error_text = error_text
+        self.plan = plan
+        self.parent = parent
+        self.now = view.clock.monotonic
+        self.children: list[Lifecycle] = []
+        self.to_stop: deque[Instance] = parent.to_stop if parent else deque()  # One for the tree.
+        self.instance: Instance | None = None  # The instance that callers are handed.
+        self.pending: PendingStart | None = None
+        self.generation = 0  # Rises with each restart. A start from before that is discarded.
+        self.circuit = Circuit()  # Times the restarts. It opens with the first failure.
+        self.order = NO_ORDER
+        self._orders = view.orders
+        self.gave_up = ""  # Why it stopped by itself.
+        self.since = self.now()
+        self.starts = 0
+        self.last_error = ""
+        self.parent_failed = False  # And this component has not started since.
+        self.blocks = 0  # `with` blocks that are using it now.
+        # Errors that descendants have handled, and that may still propagate through those blocks.
+        self._handled: deque[BaseException] = deque(maxlen=_MAX_HANDLED)
+        if parent:
+            parent.children.append(self)
+
+    @property
+    def why_stopped(self) -> str:
+        if self.order.stopped:
+            why = f" ({self.order.reason})" if self.order.reason else ""
+            return f"an operator stopped it{why}"
+        return self.gave_up
+
+    @property
+    def state(self) -> str:
+        if self.instance or self.why_stopped:
+            return RUNNING if self.instance else STOPPED
+        return RESTARTING if self.is_recovering else IDLE
+
+    @property
+    def is_recovering(self) -> bool:
+        """Tell whether a failure is why it has no instance."""
+        if self.instance:
+            return False
+        is_own = self.circuit.state is not State.CLOSED
+        return is_own or bool(self.parent and self.parent.is_recovering)
+
+    @property
+    def retry_at(self) -> float:
+        return -inf if self.circuit.state is State.CLOSED else self.circuit.retry_at
+
+    def apply_orders(self) -> None:
+        """Apply operators' restart and stop orders to its ancestors, and then to itself."""
+        if self.parent:
+            self.parent.apply_orders()
+        order = self._orders.get(self.plan.name, NO_ORDER)
+        is_new, self.order = order.timestamp > self.order.timestamp, order
+        if is_new:
+            self.reset()
+
+    def reset(self) -> None:
+        self.circuit, self.gave_up = Circuit(), ""
+        self.retire()
+
+    def retire(self) -> None:
+        """Hand the instance to nobody else, and have it stopped when its last user has left."""
+        instance, self.instance, self.pending = self.instance, None, None
+        self.generation, self.since = self.generation + 1, self.now()
+        for child in self.children:
+            child.parent_failed = self.is_recovering
+            child.reset()
+        if instance and not instance.users:
+            self.to_stop.append(instance)
+
+    def claim_start(self, now: float) -> PendingStart | None:
+        """Let the caller start an instance, unless it is too soon or another caller is doing so."""
+        if self.why_stopped or now < self.retry_at or (self.pending and now < self.pending.until):
+            return None
+        self.pending = PendingStart(Latch(), now + self.plan.start_timeout, self.generation)
+        return self.pending
+
+    def adopt(self, instance: Instance, pending: PendingStart) -> bool:
+        """Make a new instance the present one, unless it came too late."""
+        is_orphan = instance.parent and instance.parent is not instance.parent.lifecycle.instance
+        if self.instance or pending.generation != self.generation or is_orphan:
+            return False
+        self.instance, self.since = instance, self.now()
+        self.starts, self.parent_failed = self.starts + 1, False
+        return True
+
+    def end_block(self) -> None:
+        self.blocks -= 1
+        if not self.blocks:
+            self._handled.clear()
+
+    def decide(self, error: BaseException) -> Decision | None:
+        """Return the most severe directive for an error, or for the members of a group."""
+        decisions = [
+            Decision(directive, each)
+            for each in self.plan.members(error)
+            if not (as_rejection(each) or any(each is other for other in self._handled))
+            and (directive := self.plan.directive(each))
+        ]
+        ancestor = self.parent
+        while ancestor:
+            if ancestor.blocks:
+                ancestor._handled.extend(decision.error for decision in decisions)
+            ancestor = ancestor.parent
+        return max(decisions, key=lambda each: list(Directive).index(each.directive), default=None)
+
+    def fail(self, directive: Directive, error: BaseException) -> str:
+        """Apply a directive, and return a line for the log if it changed anything."""
+        self.last_error = describe(error, with_text=self._error_text)
+        description = without_text(self.last_error)
+        name = f"Component {self.plan.name!r}"
+        if directive is ESCALATE and self.parent:
+            # A parent whose `on` does not name the error restarts.
+            decided = self.parent.plan.directive(error) or RESTART
+            message = self.parent.fail(decided, error)
+            return message and f"{name} escalated. {message}"
+        if directive is RESTART and (seconds := self._cool_down()) is not None:
+            return f"{name} restarts in {seconds:.1f} s, after {description}"
+        if directive in (RESTART, STOP, ESCALATE):
+            limit = f"it reached max_restarts={self.plan.max_restarts}"
+            self.gave_up = limit if directive is RESTART else "it stopped after a failure"
+            self.retire()
+            return f"{name} is stopped until an operator restarts it: {self.gave_up}, {description}"
+        return ""
+
+    def _cool_down(self) -> float | None:
+        """Return the time until the next start, or None if there is to be none."""
+        plan, now = self.plan, self.now()
+        was_healthy = self.instance and now - self.since >= plan.healthy_after
+        failure = Outcome(Counts(), now, now, jitter_draw=chance.random())
+        before = Circuit() if was_healthy else self.circuit
+        self.circuit, _ = machine.trip(before, "", failure, plan.cool_down)
+        if plan.max_restarts is not None and self.circuit.failed_probes >= plan.max_restarts:
+            return None
+        self.retire()
+        return self.circuit.retry_at - now

@@ -1,0 +1,131 @@
+"""Read the history: the availability report, and failures grouped by type and place."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time
+
+from cb_core.circuit.counts import Counts, added
+from cb_core.circuit.policy import Policy
+from cb_core.errors import StoreError
+from cb_core.features.history import layout
+from cb_core.features.history.availability import Availability, Period, assess
+from cb_core.features.history.layout import IntervalsByKind, read_page
+from cb_core.fleet import codec
+from cb_core.operator.statuses import Duration, Names, Statuses, matching, read_patterns
+from cb_core.operator.switches import mode_interval
+from cb_core.stores.base import Page
+from cb_core.util import values
+from cb_core.util.text import one_line
+from cb_core.worker.status import Status, is_an_outage
+
+_MAX_BATCHES = 30  # Of history that one read sends, and then folds.
+
+
+@dataclass(frozen=True, slots=True)
+class FailureGroup:
+    """One breaker's failures of one type, from one place in the code."""
+
+    name: str
+    type: str
+    place: str
+    count: int
+    first_seen: datetime
+    last_seen: datetime
+    sample: str
+
+
+class Reports(Statuses):
+    def report(
+        self, name: Names = "*", *, period: Duration = "30d", until: datetime | str | None = None
+    ) -> list[Availability]:
+        """Return each breaker's availability in the period that ends now or at `until`."""
+        seconds = values.read("period", period, _period)
+        end = values.read("until", until, _moment)
+        patterns, worker = read_patterns(name), self._find()
+        self._catch_up()
+        statuses = {status.name: status for status in self.statuses(patterns)}
+        now = worker.store_time()
+        span = Period.ending(end, seconds, now)
+        counts: defaultdict[str, list[Counts]] = defaultdict(list)
+        for page in self._pages(span.partitions, patterns):
+            counts[page.name].append(read_page(page, codec.read_counts))
+        past = {page.name: page for page in self._pages([layout.INTERVALS], patterns)}
+
+        rows, default = [], Policy(**worker.context.defaults.policy)
+        for key in {*statuses, *counts}:
+            status, times = statuses.get(key), read_page(past.get(key), layout.read_intervals)
+            if status:
+                self._add_present(status, times, now)
+            objective = (status.policy if status else default).objective
+            rows.append(assess(one_line(key), span, objective, added(counts[key]), times, now))
+        return sorted(rows, key=lambda r: (1 if r.budget_left is None else r.budget_left, r.name))
+
+    def failures(self, name: Names = "*") -> list[FailureGroup]:
+        """Return failures grouped by type and place, the most recently seen first."""
+        patterns = read_patterns(name)
+        self._catch_up()
+        groups = []
+        for page in self._pages([layout.FAILURES], patterns):
+            for key, seen in read_page(page, layout.read_failures).items():
+                dates = codec.utc(seen.first), codec.utc(seen.last)
+                name = one_line(page.name)
+                groups.append(FailureGroup(name, *key, seen.times, *dates, seen.sample))
+        return sorted(groups, key=lambda group: (group.last_seen, group.count), reverse=True)
+
+    def _pages(self, partitions: Sequence[str], patterns: Sequence[str]) -> list[Page]:
+        worker = self._find()
+        names = None if any("*" in pattern for pattern in patterns) else patterns
+        pages = worker.sync.run(lambda: worker.store.pages(partitions, names), briefly=True)
+        if names is not None:
+            return list(pages)
+        wanted = set(matching(patterns, {page.name for page in pages}))
+        return [page for page in pages if page.name in wanted]
+
+    def _catch_up(self) -> None:
+        """Fold what the workers have sent. A store that cannot be written to can still be read."""
+        worker = self._find()
+        with suppress(StoreError):
+            for step in (worker.recorder.send, worker.recorder.fold):
+                for _ in range(_MAX_BATCHES):
+                    if not worker.sync.run(step, briefly=True):
+                        break
+
+    def _add_present(self, status: Status, times: IntervalsByKind, now: float) -> None:
+        """Add the time open or forced that the history does not hold yet."""
+        view = self._find().view
+        with view.locked():
+            fleet, settings = view.circuit(status.name), view.settings_of(status.name)
+        if interval := mode_interval(settings, now - view.offset):
+            times[interval[0]].append((interval[1] + view.offset, interval[2] + view.offset))
+        with suppress(ValueError):
+            past = codec.get(settings.stored, "past", dict, {})
+            for kind, ended in layout.read_intervals(past).items():
+                times[kind] += ended
+        if self._find().store.shared and status.policy.shared:
+            if not (fleet.is_closed or status.policy.shadow):
+                times[layout.OPEN].append((fleet.circuit.since + view.offset, now))
+        elif is_an_outage(status) and status.since:
+            times[layout.OPEN].append((status.since.timestamp(), now))
+
+
+def _period(given: object) -> float:
+    seconds = values.duration(given)
+    if seconds < 120:
+        raise ValueError("it is under 2 minutes; write days as 30d, and a month as 30d too")
+    return seconds
+
+
+def _moment(given: object) -> float | None:
+    """A date stands for the end of that day."""
+    if given in (None, "now"):
+        return None
+    for kind in (date, datetime):
+        with suppress(ValueError):
+            given = kind.fromisoformat(given.upper()) if isinstance(given, str) else given
+    if isinstance(given, datetime):
+        return (given if given.tzinfo else given.replace(tzinfo=UTC)).timestamp()
+    if isinstance(given, date):
+        return datetime.combine(given, time(), UTC).timestamp() + layout.DAY
+    raise ValueError("expected a date or a time such as 2030-01-31 or 2030-01-31T14:00")

@@ -1,1 +1,0 @@
-"""Turn a breaker's openings into incidents, and tell people of each one once."""

@@ -1,0 +1,1 @@
+"""What operators see and change: the operations, the command line, the dashboard and metrics."""

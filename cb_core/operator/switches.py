@@ -1,0 +1,338 @@
+"""Change a breaker's mode and tuning."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from math import inf
+from typing import Any
+
+from cb_core.circuit import policy
+from cb_core.circuit.declaration import REQUIRES_OPT_IN
+from cb_core.circuit.machine import State
+from cb_core.errors import ConfigError
+from cb_core.events import StateChanged
+from cb_core.features.history import layout
+from cb_core.features.history.layout import read_intervals
+from cb_core.fleet import codec, records
+from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, SETTINGS, Mode, Settings
+from cb_core.fleet.settings import MODE_KEYS, stamp_change
+from cb_core.operator.statuses import (
+    Audit,
+    ConflictError,
+    Duration,
+    Names,
+    Statuses,
+    by_name,
+    known_names,
+    matching,
+    read_patterns,
+    stored_reports,
+)
+from cb_core.stores.base import StoreBusyError
+from cb_core.util import values
+from cb_core.util.logs import log
+from cb_core.util.process import new_id
+from cb_core.util.text import clean_name, covers, may_be_a_host, refuse_url, without_port
+from cb_core.worker.wiring import Worker
+
+# Takes a breaker's stored settings and the store's time. None deletes the breaker.
+Edit = Callable[[Mapping[str, Any], float], Mapping[str, Any] | None]
+
+_SWITCH_TO = {
+    Mode.AUTO: "release",
+    Mode.FORCED_OPEN: "force_open",
+    Mode.FORCED_CLOSED: "force_close",
+    Mode.SHADOW: "shadow",
+}
+_SETTING = ("force_open", "force_close", "shadow", "tune")  # These need no breaker yet.
+_UNDOING = ("release", "untune", "remove")
+
+
+class Switches(Statuses):
+    """A change applies to all the breakers named or to none, and returns their names.
+
+    A pattern's mode and tuning are also stored under the pattern, for names that come later.
+    """
+
+    def force_open(
+        self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
+    ) -> list[str]:
+        """Refuse every call, until released or for `duration`."""
+        return self._set_mode(name, Mode.FORCED_OPEN, duration, actor, reason)
+
+    def force_close(
+        self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
+    ) -> list[str]:
+        """Let every call through, however many fail."""
+        return self._set_mode(name, Mode.FORCED_CLOSED, duration, actor, reason)
+
+    def shadow(
+        self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
+    ) -> list[str]:
+        """Run the circuit and count what it would refuse, but refuse nothing."""
+        return self._set_mode(name, Mode.SHADOW, duration, actor, reason)
+
+    def release(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
+        """Go back to automatic mode."""
+        return self._set_mode(name, Mode.AUTO, None, actor, reason)
+
+    def reset(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
+        """Close every worker's circuit and forget its calls. The mode and the tuning stay."""
+        token = new_id()
+        audit = Audit.read("reset", actor, reason)
+        return self._change(name, audit, lambda old, _: {**old, "reset": token})
+
+    def tune(self, name: Names, *, actor: str = "", reason: str = "", **fields: Any) -> list[str]:
+        """Set policy fields over whatever code and settings say."""
+        if not fields:
+            raise ConfigError("There is nothing to tune: give a field, such as failure_rate=50%.")
+        return self._retune(name, Audit.read("tune", actor, reason), fields, ())
+
+    def untune(self, name: Names, *fields: str, actor: str = "", reason: str = "") -> list[str]:
+        """Give the fields, or all of them, back to code and settings."""
+        return self._retune(name, Audit.read("untune", actor, reason), {}, fields or None)
+
+    def add(self, name: str, *, actor: str = "", reason: str = "", **fields: Any) -> list[str]:
+        """List a breaker ahead of its first call, tuned if fields are given."""
+        return self._retune(clean_name(name), Audit.read("add", actor, reason), fields, ())
+
+    def remove(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
+        """Drop a breaker's mode and tuning, and unlist it unless code still uses it."""
+        audit = Audit.read("remove", actor, reason)
+        return self._change(name, audit, lambda old, _: None)
+
+    def _restore(self, name: str, old: Settings, *, actor: str, reason: str) -> None:
+        """Put back an earlier mode, with its author and end, and the earlier tuning."""
+        now = self._find().view.settings.get(name, NO_SETTINGS)
+        if now.stored.get("switched") != old.stored.get("switched"):
+            mode = {key: old.stored[key] for key in MODE_KEYS if key in old.stored}
+
+            def edit(current: Mapping[str, Any], _: float) -> Mapping[str, Any]:
+                return {k: v for k, v in current.items() if k not in MODE_KEYS} | mode
+
+            self._change(name, Audit.read(_SWITCH_TO[old.mode], actor, reason), edit)
+        if now.tuning != old.tuning:
+            audit = Audit.read("tune" if old.tuning else "untune", actor, reason)
+            self._retune(name, audit, old.tuning, None)
+
+    def _require_seen(self, names: Sequence[str], action: str) -> None:
+        """Refuse to undo what others have done since the operator's page was drawn."""
+        settings_of = self._find().view.settings_of
+        conflicts = [
+            conflict
+            for name in names
+            if (conflict := _conflict(name, settings_of(name), self._seen_at(name), action))
+        ]
+        if conflicts:
+            raise ConflictError(f"Since you looked, {'; '.join(conflicts)}.")
+
+    def _set_mode(
+        self, name: Names, mode: Mode, duration: Duration, actor: str, reason: str
+    ) -> list[str]:
+        seconds = values.read("duration", duration, values.duration_or_off)
+        audit = Audit.read(_SWITCH_TO[mode], actor, reason)
+
+        def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
+            until = None if seconds is None else now + seconds
+            timestamp = records.next_timestamp(codec.number(old, "edition", 0), now)
+            new = (mode, now, until, audit.actor, audit.reason, timestamp)
+            return {**old, **dict(zip(MODE_KEYS, new, strict=True))}
+
+        return self._change(name, audit, edit, {} if seconds is None else {"duration": seconds})
+
+    def _retune(
+        self,
+        name: Names,
+        audit: Audit,
+        tune: Mapping[str, Any],
+        untune: Sequence[str] | None,
+        seen: Mapping[str, str] | None = None,
+    ) -> list[str]:
+        """Set some fields and drop others, or with `untune=None` all others, in one write.
+
+        `seen` has the tuning of those fields as the operator saw it, and "" where there was none.
+        """
+        given = policy.fields_as_json(policy.read_fields(tune))
+        dropped = list(values.known_keys(dict.fromkeys(untune or (), ...), policy.FIELDS, "option"))
+
+        def edit(old: Mapping[str, Any], _: float) -> Mapping[str, Any]:
+            conflicts = [
+                tuning_conflict(key, found)
+                for key, text in (seen or {}).items()
+                if (found := _shown(key, old.get("tuning", {}))) not in (text, _shown(key, given))
+            ]
+            if conflicts:
+                raise ConflictError(" ".join(conflicts))
+            before = {} if untune is None else old.get("tuning", {})
+            kept = {key: value for key, value in before.items() if key not in dropped}
+            return {**old, "tuning": {**kept, **given}}
+
+        details = {**given, "untuned": dropped} if dropped else given
+        fields = [*policy.FIELDS] if untune is None else [*given, *dropped]
+        return self._change(name, audit, edit, details, fields)
+
+    def _change(
+        self,
+        name: Names,
+        audit: Audit,
+        edit: Edit,
+        details: Mapping[str, Any] | None = None,
+        fields: Sequence[str] = (),
+    ) -> list[str]:
+        """`fields` are the policy fields that are tuned or untuned. `details` has their values."""
+        worker, patterns, details = self._find(), read_patterns(name), details or {}
+        names = worker.sync.run(
+            lambda: _write(worker, patterns, edit, audit, details, fields, self._require_seen)
+        )
+        for key in names:
+            log.info("Breaker %r: %s", key, str(audit))
+            audit.emit(worker, key, details)
+            if state := worker.states.get(key):
+                state.announce()
+        return [key for key in names if "*" not in key]
+
+
+def _affected(worker: Worker, given: Sequence[str], action: str) -> list[str]:
+    """Return the names and patterns whose settings a change writes."""
+    view, named = worker.view, {each for each in given if "*" not in each}
+    patterns = [each for each in given if "*" in each]
+    is_wide = patterns or any(may_be_a_host(each) or "://" in each for each in named)
+    reports = by_name(worker, stored_reports(worker)) if is_wide or action == "reset" else {}
+    known = known_names(worker, reports) if is_wide else set()
+    for each in given:
+        if not any(covers(each, name) for name in known):
+            refuse_url(each)
+    named |= {name for name in known if without_port(name) in named}
+    for pattern in patterns:
+        found = [name for name in known if covers(pattern, name)]
+        if action in _SETTING or action in _UNDOING:
+            found += matching([pattern], view.patterns)
+            if found or action in _SETTING or view.patterns_for(pattern):
+                found.append(pattern)
+        if not found:
+            raise ConfigError(f"No breaker matches {pattern!r}.")
+        named.update(found)
+    if action == "reset":  # Keys inherit a mode and tuning, but each has its own circuit.
+        named |= {
+            key for key, own in reports.items() if any(r.is_keyed and r.group in named for r in own)
+        }
+    return sorted(named)
+
+
+def _write(
+    worker: Worker,
+    patterns: Sequence[str],
+    edit: Edit,
+    audit: Audit,
+    details: Mapping[str, Any],
+    fields: Sequence[str],
+    check: Callable[[Sequence[str], str], None],
+) -> list[str]:
+    """Make a change, on the sync thread, from a view that has just been refreshed."""
+    view, names = worker.view, _affected(worker, patterns, audit.action)
+    breakers = [name for name in names if "*" not in name]
+    check(names, audit.action)
+    if guards := [guard for guard in REQUIRES_OPT_IN if details.get(guard)]:
+        _require_opt_in(worker, breakers, guards)
+
+    now = worker.store_time()
+    data: dict[tuple[str, str], str | None] = {}
+    for name in names:
+        old = view.settings.get(name, NO_SETTINGS)
+        if name not in patterns and _outlasts(old, worker.now(), audit.action, details):
+            continue  # The pattern's record covers it for the time being.
+        worker.overwritten.setdefault(name, old)
+        settings = edit({k: v for k, v in old.stored.items() if k != "removed"}, now)
+        kept = {"removed": True, "reset": old.reset} if settings is None else settings
+        kept = {**kept, "past": _past(old, kept, worker.now(), view.offset)}
+        timestamp = records.next_timestamp(view.settings_of(name).timestamp, now)
+        stamped = stamp_change(old.stored, kept, timestamp, fields)
+        data[SETTINGS, name] = json.dumps(stamped)
+        if "*" in name:
+            continue
+        if (CIRCUIT, name) in view.damaged:
+            data[CIRCUIT, name] = None
+        if settings is None:
+            data[BREAKER, name] = None
+        elif name not in view.declarations or (BREAKER, name) in view.damaged:
+            data[BREAKER, name] = "{}"
+    entries = [audit.entry(worker, name, now, details=details) for name in names]
+    before = {name: view.circuit(name) for name in breakers}
+    modes = {n: mode_interval(view.settings_of(n), worker.now()) for n in breakers}
+    if not view.write(data, entries):
+        raise StoreBusyError("others kept changing the same breakers")
+    for name, fleet in before.items():
+        if interval := modes[name]:
+            worker.table.note_interval(name, *interval)
+        if not fleet.is_closed and view.circuit(name).is_closed:
+            worker.table.note_interval(name, layout.OPEN, fleet.circuit.since, worker.now())
+            mode = view.settings_of(name).mode_under(worker.table.fleet_policy(name), worker.now())
+            shadow = mode is Mode.SHADOW
+            transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
+            worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
+    return names
+
+
+def _outlasts(old: Settings, now: float, action: str, details: Mapping[str, Any]) -> bool:
+    """Tell whether a breaker's own switch should be back in force when this timed one ends."""
+    is_timed_switch = action in _SWITCH_TO.values() and "duration" in details
+    return is_timed_switch and "mode" in old.stored and old.until > now + details["duration"]
+
+
+def _conflict(name: str, old: Settings, seen_at: float, action: str) -> str:
+    """Describe a change after `seen_at` that this action would undo, if there is one."""
+    if old.timestamp <= seen_at or action == "add":
+        return ""
+    if old.removed:
+        return f"someone has removed {name}"
+    switched = old.stored.get("switched")
+    is_switched = isinstance(switched, int | float) and switched > seen_at
+    if is_switched and action in ("remove", *_SWITCH_TO.values()):
+        return f"{old.actor} has switched {name} to {old.mode.replace('_', ' ')}"
+    return f"someone has changed the settings of {name}" if action == "remove" else ""
+
+
+def tuning_conflict(key: str, tuned: str) -> str:
+    return (
+        f"Someone has {f'tuned {key} to {tuned}' if tuned else f'untuned {key}'} since you looked."
+    )
+
+
+def _shown(key: str, tuning: Mapping[str, Any]) -> str:
+    return policy.show_stored(key, tuning[key], "") if key in tuning else ""
+
+
+def mode_interval(settings: Settings, now: float) -> tuple[str, float, float] | None:
+    """Return the time so far of a mode that overrides the circuit."""
+    if settings.mode is Mode.AUTO:
+        return None
+    kind = layout.FORCED if settings.mode is Mode.FORCED_OPEN else layout.PASSING
+    return kind, settings.since, min(settings.until, now)
+
+
+def _past(old: Settings, new: Mapping[str, Any], now: float, offset: float) -> dict[str, Any]:
+    """Keep the last overrides in the record, since this process may die before it sends history."""
+    past: dict[str, Any] = {}
+    with suppress(ValueError):
+        past = read_intervals(codec.get(old.stored, "past", dict, {}))
+    interval = mode_interval(old, now)
+    if interval and interval[1] > -inf and new.get("since") != old.stored.get("since"):
+        past.setdefault(interval[0], []).append((interval[1] + offset, interval[2] + offset))
+    return {kind: ended[-5:] for kind, ended in past.items() if ended}
+
+
+def _require_opt_in(worker: Worker, names: Sequence[str], guards: Sequence[str]) -> None:
+    """Refuse to tune a guard that would do nothing. A name that no code uses yet may have any."""
+    reports = by_name(worker, stored_reports(worker, names))
+    for name in names:
+        allowed = [report.origins.allows for report in reports[name]]
+        allowed += [each.origins.allows for each in worker.view.declarations.get(name, {}).values()]
+        if state := worker.states.get(name):
+            allowed.append(state.declaration.allows)
+        for guard in guards:
+            if allowed and not any(guard in allows for allows in allowed):
+                raise ConfigError(
+                    f"Cannot tune {guard} on breaker {name!r}: none of its call sites allows it. "
+                    f"{REQUIRES_OPT_IN[guard]}, so the code must name {guard}= first. "
+                    f"Routes do not support {guard}: put it on the call inside the view."
+                )

@@ -1,0 +1,58 @@
+"""The exceptions that a client is given, and how its own are judged."""
+
+import re
+from typing import Any
+
+from cb_core.calls.options import Errors
+from cb_core.circuit.libraries import lineage, wrapped_errors
+from cb_core.errors import BulkheadFullError, CallTimeoutError, CircuitOpenError, LoadShedError
+
+_BUGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, NameError)
+_MISTAKES = {
+    "h11._util.LocalProtocolError",
+    "http.client.InvalidURL",
+    "urllib3.exceptions.HostChangedError",
+    *(
+        f"{package}.{name}"
+        for package in ("httpx", "httpx2")
+        for name in ("LocalProtocolError", "StreamError", "UnsupportedProtocol")
+    ),
+}
+# Each is a ValueError, and is about the server.
+_FROM_THE_SERVER = {"ssl.SSLError", "urllib3.exceptions.InvalidHeader"}
+_CLOSED_BY_US = "anyio.ClosedResourceError"  # Inside httpx's error, if its client is closed.
+
+
+def error_types(module: dict[str, Any], prefix: str, refused: type, timed_out: type) -> Errors:
+    """Make errors that are both ours and a client's, so that its callers' handlers catch them.
+
+    They are put among the module's globals, where pickle finds them.
+    """
+
+    def both(name: str, ours: type, theirs: type) -> Any:
+        kind = type(prefix + name, (ours, theirs), {"__module__": module["__name__"]})
+        return module.setdefault(kind.__name__, kind)
+
+    return Errors(
+        both("RejectedError", CircuitOpenError, refused),
+        both("BulkheadFullError", BulkheadFullError, refused),
+        both("TimeoutError", CallTimeoutError, timed_out),
+        both("ShedError", LoadShedError, refused),
+    )
+
+
+def is_not_the_callers_mistake(error: Exception) -> bool:
+    """A malformed URL, header, body or timeout says nothing about the host."""
+    if any(not _FROM_THE_SERVER.isdisjoint(lineage(each)) for each in (error, *error.args)):
+        return True
+    if any(_CLOSED_BY_US in lineage(each) for each in wrapped_errors(error)):
+        return False
+    return _MISTAKES.isdisjoint(lineage(error)) and not isinstance(error, _BUGS)
+
+
+def last_status(error: BaseException) -> int | None:
+    """Return the status that used up urllib3's retries. Only its error's message has it."""
+    root = wrapped_errors(error)[-1]
+    is_about_a_status = "urllib3.exceptions.ResponseError" in lineage(root)
+    found = is_about_a_status and re.search(r"\b\d{3}\b", str(root))
+    return int(found[0]) if found else None

@@ -1,1 +1,0 @@
-"""Stores the calls that could not be made, to be replayed later."""

@@ -1,1 +1,0 @@
-"""Delivers parked calls through their breakers."""

@@ -1,1 +1,0 @@
-"""Supervised components: resources that are restarted when they fail."""

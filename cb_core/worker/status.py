@@ -1,0 +1,415 @@
+"""What a breaker is doing, put together from its settings and its workers' reports."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+from math import inf, isfinite
+from typing import Any, NamedTuple
+
+from cb_core.circuit.counts import Counts, added, merged_histograms, quantile
+from cb_core.circuit.machine import State, state_at
+from cb_core.circuit.policy import Policy, in_effect
+from cb_core.features.history.layout import FORCED
+from cb_core.features.shedding import Caller, callers, shedding
+from cb_core.fleet import codec, policies
+from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
+from cb_core.fleet.policies import Declared, disagreement
+from cb_core.fleet.publisher import Publisher
+from cb_core.fleet.records import BREAKER, CIRCUIT, SETTINGS, Mode, Origins, Settings, WorkerReport
+from cb_core.fleet.shed_rule import StoredRule
+from cb_core.fleet.view import View
+from cb_core.util.values import show_share
+from cb_core.worker.context import WorkerContext
+from cb_core.worker.state import BreakerState
+from cb_core.worker.table import StateTable
+
+_CATCHING_UP = 2.0  # Seconds that a worker is given to hear of the fleet's state.
+_LIMIT_TRUSTED = 60.0  # An adaptive limit ends after this long without calls.
+_SLOTS_TRUSTED = 12.0  # A live worker that holds a slot reports twice in this many seconds.
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    """One worker's own circuit, as it last reported."""
+
+    worker: str
+    host: str
+    service: str
+    state: State
+    retry_after: float | None
+    last_error: str | None
+    age: float  # Seconds since the report.
+    disagrees: bool  # It refuses calls while the fleet's circuit is closed, or the reverse.
+    slots_in_use: int = 0
+    calls_per_second: float = 0.0
+    error_share: float | None = None
+    gone: bool = False  # It has ended or is idle, and no worker of its service has taken over.
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    name: str
+    state: State  # A forced mode's, or the fleet's; with no fleet, the worst among the workers.
+    mode: Mode
+    reason: str  # Why it is not closed, or the operator's reason for a forced mode.
+    since: datetime | None
+    retry_after: float | None  # Seconds until the next probe, or until a forced opening ends.
+    last_error: str | None
+    policy: Policy
+    declared: Policy  # The policy without the operator's tuning.
+    tuned: tuple[str, ...]  # The fields that an operator set.
+    # Who set the mode, why, and the seconds until it ends. Empty unless an operator did.
+    mode_actor: str
+    mode_reason: str
+    mode_ends_in: float | None
+    # Over the policy's window.
+    calls: int
+    failures: int
+    slow_calls: int
+    rejections: int
+    shadow_rejections: int
+    mean_latency: float | None
+    workers: tuple[WorkerStatus, ...]
+    problem: str | None  # A damaged record, workers that disagree, or calls that it cannot follow.
+    stale: bool  # The store is not answering, so this is what the process last knew.
+    view_age: float | None  # Seconds since the store last answered, if it ever has.
+    slots_in_use: int = 0  # Now, in all the workers counted.
+    # Over the policy's window.
+    bulkhead_rejections: int = 0  # They are in `rejections` too.
+    timeouts: int = 0
+    retries: int = 0
+    fallbacks: int = 0
+    shed: int = 0  # They are in `rejections` too.
+    calls_per_second: float = 0.0  # Refused ones included.
+    # Seconds, over about the last window in which there were calls.
+    p50: float | None = None
+    p99: float | None = None
+    sources: Mapping[str, str] = field(default_factory=dict)  # Of the fields in `declared`.
+    group: str = ""  # Its adapter's, or the name that `protect` was given with `key`.
+    consecutive_failures: int = 0  # Since the last success. Across workers, at least this many.
+    # While it is closed: the share of calls that rules and adaptive control let through, and why.
+    admitted: float = 1.0
+    limit_reason: str = ""
+    only_rules_limit: bool = False  # It refuses calls only because an operator asked for that.
+    injection: str = ""  # The fault that is being rehearsed, in words,
+    injection_ends_in: float | None = None  # and the seconds until it ends.
+    injected: bool = False  # A rehearsal is why it is not closed.
+
+    @property
+    def error_share(self) -> float | None:
+        return self.failures / self.calls if self.calls else None
+
+
+def is_an_outage(status: Status) -> bool:
+    """Tell whether it refuses calls because of real failures."""
+    return status.mode is Mode.AUTO and status.state is not State.CLOSED and not status.injected
+
+
+class StatusInputs(NamedTuple):
+    """What a worker knows of a breaker."""
+
+    name: str
+    declared: Mapping[str, Any]
+    origins: Origins
+    settings: Settings
+    fleet: FleetCircuit | None  # None: the store is not shared.
+    reports: Sequence[WorkerReport]
+    problem: str | None
+    stale: bool
+    pulled_at: float
+    rules: Sequence[StoredRule]  # Those that have not ended.
+    callers: Callable[[float], Sequence[Caller]]  # Takes the policy's window.
+
+
+def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
+    """A sort key."""
+    rank = [State.OPEN, State.HALF_OPEN, State.CLOSED].index(status.state)
+    failing = status.failures / (status.calls or 1)
+    is_well = not status.problem and not any(worker.disagrees for worker in status.workers)
+    return rank, is_well, not status.mode_actor, -failing, status.name
+
+
+def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
+    name, declared, origins, settings, fleet, reports, problem, stale, pulled_at, *_ = inputs
+    policy = Policy(**in_effect({**declared, **settings.tuning}))
+    mode = settings.mode_under(policy, now)
+    overridden = settings.mode_at(now) is not Mode.AUTO
+    ends_in = settings.until - now if overridden and isfinite(settings.until) else None
+    fleet = fleet if policy.shared else None
+    current = _current(reports, settings, policy, now)
+    if fleet:
+        current = _current([_superseded(r, fleet) for r in current], settings, policy, now)
+
+    listed = _without_replaced(current, policy, now)
+    tripped = [report for report in listed if report.state is not State.CLOSED]
+    is_rehearsed, is_injected = any(report.injected for report in tripped), False
+    if mode is Mode.FORCED_OPEN:
+        state, reason, since, retry_after = State.OPEN, settings.reason, settings.since, ends_in
+    elif mode is Mode.FORCED_CLOSED:
+        state, reason, since, retry_after = State.CLOSED, settings.reason, settings.since, None
+    elif fleet and not fleet.is_closed:
+        shared = fleet.circuit
+        state, reason, since = state_at(shared, now), shared.reason, shared.since
+        retry_after = max(0.0, shared.retry_at - now)
+    elif tripped and (not fleet or len(tripped) == len(listed) or is_rehearsed):
+        still_open = [report for report in tripped if _state(report, now) is State.OPEN]
+        first = min(still_open or tripped, key=lambda report: report.retry_at)
+        state, reason, retry_after = _state(first, now), first.reason, _wait(first, now)
+        since = min(report.since for report in tripped)
+        is_injected = all(report.injected for report in tripped)
+    else:
+        state, reason, retry_after = State.CLOSED, "", None
+        closed = (report.since for report in current if report.state is State.CLOSED)
+        since = max(_forced_opening_ended(settings, offset), max(closed, default=-inf))
+
+    recent = [report for report in current if now - report.at <= policy.window]
+    counts = added(report.counts for report in recent)
+    durations = merged_histograms(report.latency for report in current)
+    errors = [(r.last_error_at, r.last_error) for r in reports if r.reset == settings.reset]
+    if fleet and not fleet.is_closed and fleet.last_error:
+        errors.append((inf, fleet.last_error))
+    is_closed = state is State.CLOSED
+    is_limited = policy.adaptive and is_closed and mode is not Mode.FORCED_CLOSED
+    fresh = [report for report in current if is_limited and now - report.at <= _LIMIT_TRUSTED]
+    newest = max(fresh, key=lambda report: report.at, default=None)
+    admitted, limit_reason = _admitted(inputs, policy, newest) if is_closed else (1.0, "")
+    injection = settings.injection_at(now)
+    compared = None if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED) or not fleet else state
+    workers = [
+        _worker(report, compared, now, policy) for report in sorted(listed, key=lambda r: r.worker)
+    ]
+    return Status(
+        name=name,
+        state=state,
+        mode=mode,
+        reason=reason,
+        since=datetime.fromtimestamp(since + offset, UTC) if isfinite(since) else None,
+        retry_after=retry_after,
+        last_error=max(errors, default=(0, ""))[1] or None,
+        policy=policy,
+        declared=Policy(**in_effect(declared)),
+        tuned=tuple(sorted(settings.tuning)),
+        mode_actor=settings.actor if overridden else "",
+        mode_reason=settings.reason if overridden else "",
+        mode_ends_in=ends_in,
+        calls=counts.calls,
+        failures=counts.failures,
+        slow_calls=counts.slow,
+        rejections=counts.refused,
+        shadow_rejections=counts.shadowed,
+        mean_latency=max(counts.seconds, 0) / counts.calls if counts.calls else None,
+        workers=tuple(workers),
+        problem=problem
+        or (disagreement(recent, settings.tuning) if fleet else None)
+        or next((report.blind_spot for report in recent if report.blind_spot), None),
+        stale=stale,
+        view_age=now - pulled_at if isfinite(pulled_at) else None,
+        slots_in_use=sum(worker.slots_in_use for worker in workers),
+        bulkhead_rejections=counts.full,
+        timeouts=counts.timeouts,
+        retries=counts.retries,
+        fallbacks=counts.fallbacks,
+        shed=counts.shed,
+        calls_per_second=_calls_per_second(recent, now),
+        p50=quantile(durations, 0.5),
+        p99=quantile(durations, 0.99),
+        sources=dict(origins.sources),
+        group=next((report.group for report in reports if report.group), ""),
+        consecutive_failures=_run(current),
+        admitted=admitted,
+        limit_reason=limit_reason,
+        only_rules_limit=admitted < 1 and (newest is None or newest.admitted == 1),
+        injected=is_injected,
+        injection=str(injection.fault) if injection else "",
+        injection_ends_in=injection.until - now
+        if injection and isfinite(injection.until)
+        else None,
+    )
+
+
+def _admitted(
+    inputs: StatusInputs, policy: Policy, adaptive: WorkerReport | None
+) -> tuple[float, str]:
+    """Rules refuse first. Adaptive control, as last reported, takes its share of what is left."""
+    share, why = (adaptive.admitted, adaptive.limit_reason) if adaptive else (1.0, "")
+    if not inputs.rules:
+        return share, why
+    unshed, rules = shedding(inputs.callers(policy.window), inputs.rules)
+    causes = [
+        f"rule {rule.id} sheds {show_share(rule.share)} of {' and '.join(rule.priorities)} calls"
+        for rule in rules
+    ]
+    if share < 1 and unshed:
+        causes.append(
+            f"adaptive control refuses {1 - share:.0%} of the rest ({why})" if rules else why
+        )
+    return unshed * share, "; ".join(causes)
+
+
+def _has_gone(report: WorkerReport, policy: Policy, now: float) -> bool:
+    """A worker says so when it ends. One that is killed only falls silent."""
+    return report.gone or now - report.at > policy.window
+
+
+def _without_replaced(
+    reports: Sequence[WorkerReport], policy: Policy, now: float
+) -> list[WorkerReport]:
+    """Leave out the workers that have gone, where others of their service carry on."""
+    running = {report.service for report in reports if not _has_gone(report, policy, now)}
+    return [r for r in reports if not (r.service in running and _has_gone(r, policy, now))]
+
+
+def _forced_opening_ended(settings: Settings, offset: float) -> float:
+    """Return when the last one did, for a breaker that is not forced open now."""
+    if settings.mode is Mode.FORCED_OPEN:
+        return settings.until
+    with suppress(ValueError):
+        past = codec.rows(codec.get(settings.stored, "past", dict, {}), FORCED, 2)
+        return max((end - offset for _, end in past), default=-inf)
+    return -inf
+
+
+def _run(reports: Sequence[WorkerReport]) -> int:
+    """Count the failures since the last success. Of a run that spans that, one is certain."""
+
+    def since_a_success(report: WorkerReport) -> int:
+        others = (other.last_success for other in reports if other is not report)
+        success = max(others, default=-inf)
+        return report.run if report.run_began > success else int(report.last_error_at > success)
+
+    return sum(since_a_success(report) for report in reports if report.run)
+
+
+def _calls_per_second(reports: Sequence[WorkerReport], now: float) -> float:
+    """New processes count as one, since they may be jobs that ran one after another."""
+    each = [report for report in reports if not report.is_new]
+    if new := [report for report in reports if report.is_new]:
+        newest, began = max(new, key=lambda report: report.at), min(r.began for r in new)
+        each.append(replace(newest, began=began, counts=added(r.counts for r in new)))
+    return sum(report.rate(now, report.counts.calls + report.counts.refused) for report in each)
+
+
+def _superseded(report: WorkerReport, fleet: FleetCircuit) -> WorkerReport:
+    """Give a report the fleet's state, if its worker will take that on before its next call."""
+    shared = fleet.circuit
+    if report.tally is None:
+        return report
+    if fleet.is_closed:
+        is_behind = report.last_closing < fleet.last_closing
+    else:
+        is_behind = report.state is not State.CLOSED or report.at < fleet.written + _CATCHING_UP
+    if not is_behind:
+        return report
+    retry_at = -inf if fleet.is_closed else shared.retry_at
+    return replace(report, state=shared.state, since=shared.since, retry_at=retry_at)
+
+
+def _current(
+    reports: Sequence[WorkerReport], settings: Settings, policy: Policy, now: float
+) -> list[WorkerReport]:
+    """Leave out what idle and dead workers said, where it no longer tells anything."""
+    # A worker obeys a reset before its next call, even if it has not heard of it yet.
+    reports = [report for report in reports if settings.reset in ("", report.reset)]
+    recovered = max((r.last_success for r in reports if r.state is State.CLOSED), default=-inf)
+
+    def matters(report: WorkerReport) -> bool:
+        if report.state is State.CLOSED:
+            return now - report.at <= policy.window
+        # Without calls a worker stays half-open, however long others have been succeeding.
+        return now < report.retry_at or recovered < max(report.retry_at, report.at)
+
+    return list(filter(matters, reports))
+
+
+def _state(report: WorkerReport, now: float) -> State:
+    ended = report.state is State.OPEN and now >= report.retry_at
+    return State.HALF_OPEN if ended else report.state
+
+
+def _wait(report: WorkerReport, now: float) -> float | None:
+    return None if report.state is State.CLOSED else max(0.0, report.retry_at - now)
+
+
+def _worker(report: WorkerReport, fleet: State | None, now: float, policy: Policy) -> WorkerStatus:
+    counts = report.counts if now - report.at <= policy.window else Counts()
+    return WorkerStatus(
+        worker=report.worker,
+        host=report.host,
+        service=report.service,
+        state=_state(report, now),
+        retry_after=_wait(report, now),
+        last_error=report.last_error or None,
+        age=max(0.0, now - report.at),
+        disagrees=fleet is not None and (report.state is State.CLOSED) != (fleet is State.CLOSED),
+        slots_in_use=report.slots if now - report.at <= _SLOTS_TRUSTED else 0,
+        calls_per_second=report.rate(now, counts.calls + counts.refused),
+        error_share=counts.failures / counts.calls if counts.calls else None,
+        gone=_has_gone(report, policy, now),
+    )
+
+
+# Gather what a worker knows of a breaker, to make its status.
+
+
+@dataclass(eq=False, repr=False)
+class StatusReader:
+    states: Mapping[str, BreakerState]
+    table: StateTable
+    context: WorkerContext
+    view: View
+    publisher: Publisher
+    is_shared: bool
+
+    def own(self, state: BreakerState) -> Status:
+        """Return what a call in this process would meet."""
+        sync = self.context.sync
+        sync.wait()
+        with self.context.locked():
+            stale = self.is_shared and not sync.is_fresh
+            status = self.of(state.name, [self.publisher.report(state)], stale=stale, own=True)
+        state.announce()
+        return status
+
+    def of(
+        self, name: str, reports: Sequence[WorkerReport], *, stale: bool, own: bool = False
+    ) -> Status:
+        view = self.view
+        with self.context.locked():
+            problems = (view.damaged.get((kind, name)) for kind in (SETTINGS, BREAKER, CIRCUIT))
+            declared = self._declared(name, reports, own)
+            inputs = StatusInputs(
+                name,
+                declared.fields,
+                declared.origins,
+                self.table.settings(name, next((r.group for r in reports if r.is_keyed), "")),
+                (NO_FLEET if own else view.circuit(name)) if self.is_shared else None,
+                reports,
+                next(filter(None, problems), None),
+                stale,
+                view.pulled_at,
+                [each for each in view.rules.values() if self.context.now() < each.until],
+                partial(self.callers, name, reports),
+            )
+        return combine(inputs, self.context.now(), view.offset)
+
+    def callers(self, name: str, reports: Sequence[WorkerReport], window: float) -> list[Caller]:
+        with self.context.locked():
+            services, state = self.view.declarations.get(name, {}), self.states.get(name)
+            if state and not services:
+                services = {self.publisher.service: state.declared}
+            declared = {service: each.origins.allows for service, each in services.items()}
+        return callers(name, reports, declared, self.context.now(), window)
+
+    def _declared(self, name: str, reports: Sequence[WorkerReport], own: bool) -> Declared:
+        services = self.view.declarations.get(name, {})
+        if state := self.states.get(name):
+            return state.untuned if own else state.declared.under(policies.combined(services))
+        if services:
+            return policies.combined(services)
+        newest = max(reports, key=lambda report: report.at, default=None)
+        if newest and newest.declared is not None:
+            return Declared(newest.declared, newest.origins)
+        defaults = self.context.defaults.policy
+        return Declared(defaults, Origins(sources=dict.fromkeys(defaults, "defaults")))
