@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from cb_core.calls.breaker import Breaker
 from cb_core.calls.last_good import last_good
 from cb_core.calls.permit import Permit
+from cb_core.circuit.libraries import find_rejection
 from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
 from cb_core.errors import (
@@ -18,7 +19,6 @@ from cb_core.errors import (
     ParkError,
     RejectedError,
     StoreError,
-    find_rejection,
 )
 from cb_core.events import (
     CallFailed,
@@ -33,9 +33,10 @@ from cb_core.events import (
 )
 from cb_core.features.components import Component
 from cb_core.features.components.plan import ESCALATE, RESTART, RESUME, STOP
-from cb_core.features.parking import Parked, idempotency_key, park
-from cb_core.fleet.records import HistoryEntry, Mode
-from cb_core.fleet.shed_rule import Rule
+from cb_core.features.parking.fallback import Parked, idempotency_key, park
+from cb_core.features.shedding.rules import Rule
+from cb_core.fleet.records import HistoryEntry
+from cb_core.fleet.settings import Mode
 from cb_core.registry import Registry
 from cb_core.worker.ambient import priority
 

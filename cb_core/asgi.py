@@ -5,12 +5,11 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from typing import Any
 
-from cb_core.calls.admission import InjectedStatusError
+from cb_core.calls.admission import CallSite, InjectedStatusError
 from cb_core.calls.last_good.visitor import serving
-from cb_core.calls.site import CallSite
 from cb_core.circuit.libraries import unmasked
 from cb_core.errors import RejectedError
-from cb_core.fleet.link import flushed
+from cb_core.fleet.sync import flushing
 from cb_core.incoming import unavailable
 from cb_core.incoming.route_call import RouteCall, Upload
 from cb_core.incoming.routes import AppRoutes
@@ -48,7 +47,7 @@ class BreakerMiddleware:
         unavailable.connect_signals()
         unavailable.rejections.set(request.rejections)
         try:
-            async with flushed:
+            async with flushing:
                 if site is None:
                     await self._app(scope, receive, request.send)
                 else:
@@ -66,7 +65,7 @@ class BreakerMiddleware:
 
     async def _serve_route(self, scope: Scope, request: "_Request", site: CallSite) -> None:
         try:
-            call = request.call = (await RouteCall.begin_async(site, request.upload)).enter()
+            call = request.call = await RouteCall.begin_async(site, request.upload)
         except InjectedStatusError as error:
             await request.answer(*unavailable.injected_answer(error), b"")
             return

@@ -5,12 +5,12 @@ from typing import Protocol
 from cb_core.features.components.operations import Components
 from cb_core.features.history.suggest import Suggestions
 from cb_core.features.incidents.operations import Incidents
-from cb_core.features.parking.operations import Parking
+from cb_core.features.parking.operations import ParkedCalls
 from cb_core.features.rehearsals import Rehearsals
 from cb_core.features.shedding.operations import Shedding
 
 
-class Control(Rehearsals, Shedding, Parking, Components, Suggestions, Incidents):
+class Control(Rehearsals, Shedding, ParkedCalls, Components, Suggestions, Incidents):
     """Each method waits for the store, and raises `StoreError` if it does not answer."""
 
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-_MOST_WRAPPERS = 20  # Around a rejection.
-
 
 class ConfigError(ValueError):
     """An option, setting or name is wrong. Nothing was changed."""
@@ -84,75 +82,3 @@ class CallTimeoutError(TimeoutError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.args
-
-
-def find_rejection(error: BaseException, *, implicit: bool = False) -> RejectedError | None:
-    """Return the rejection that `error` is or wraps, unless something may have run before it.
-
-    With `implicit`, an error that was raised while a rejection was being handled also counts as
-    wrapping it. A backup provider's failure looks the same, so the result then proves nothing.
-    """
-    rejection = _explanation(error, implicit, ())
-    if rejection is None or _is_a_refused_fallback(rejection):
-        return None
-    if rejection is error:
-        return rejection
-    # tenacity's RetryError shows only how the last of its attempts ended.
-    attempts = getattr(getattr(error, "last_attempt", None), "attempt_number", 1)
-    return None if rejection._may_be_a_retry or attempts > 1 else rejection
-
-
-def as_rejection(error: BaseException) -> RejectedError | None:
-    """Return the rejection that wholly explains `error`, with no other fault beside it.
-
-    It says why the call ended. Only `find_rejection` says that it is safe to make the call again.
-    """
-    return _explanation(error, False, ())
-
-
-def _explanation(
-    error: BaseException, implicit: bool, wrappers: tuple[int, ...]
-) -> RejectedError | None:
-    if isinstance(error, RejectedError):
-        return error
-    if id(error) in wrappers or len(wrappers) >= _MOST_WRAPPERS:
-        return None
-    wrappers = (*wrappers, id(error))
-    held = _held_by(error)
-    if implicit and not held and error.__context__:
-        held = [error.__context__]
-    found = [_explanation(each, implicit, wrappers) for each in held]
-    if not found or None in found:
-        return None
-    # Another error that arose while the rejection was being handled is from work done after it.
-    handled = error.__context__
-    is_later = handled and handled not in held and _arose_during(handled, found[0])
-    return None if is_later and not implicit else found[0]
-
-
-def _held_by(error: BaseException) -> list[BaseException]:
-    """Return the errors that this one was made from on purpose."""
-    if isinstance(error, BaseExceptionGroup):
-        return list(error.exceptions)
-    held = [*error.args]
-    if isinstance(named := getattr(error, "kwargs", None), dict):  # botocore's arguments.
-        held += named.values()
-    # `raise ... from` hides the context. The cause that we give a fallback's error does not.
-    if error.__suppress_context__:
-        held.append(error.__cause__)
-    return list({id(each): each for each in held if isinstance(each, BaseException)}.values())
-
-
-def _arose_during(error: BaseException, earlier: BaseException | None) -> bool:
-    context = error.__context__
-    for _ in range(_MOST_WRAPPERS):
-        if context is None or context is earlier:
-            break
-        context = context.__context__
-    return context is earlier
-
-
-def _is_a_refused_fallback(rejection: RejectedError) -> bool:
-    """Tell whether it refused a fallback that was answering a failure, and not a rejection."""
-    answered = None if rejection.__suppress_context__ else rejection.__cause__
-    return answered is not None and as_rejection(answered) is None

@@ -4,7 +4,6 @@ import inspect
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -16,10 +15,8 @@ from cb_core.errors import ConfigError, RejectedError
 from cb_core.util import queries
 from cb_core.util.event_loops import has_asyncio_loop, in_background
 from cb_core.util.logs import Warnings, log, log_bug
-from cb_core.util.process import Locked, PerProcess, ends_at_fork, per_process_lock
+from cb_core.util.process import Locked, PerProcess, Thread, per_process_lock
 from cb_core.util.text import quoted
-
-# What a listener is told. A success sends nothing, so listening costs a healthy call nothing.
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,8 +107,6 @@ class IncidentEnded(Event):
     fallbacks: int
 
 
-# Deliver events to listeners, on the caller's thread, without letting them hurt the call.
-
 Listener = Callable[[Event], object]
 Receiver = Callable[..., Any]
 
@@ -152,6 +147,8 @@ def note_a_listener(*_: object, **__: object) -> None:
 
 
 class Listeners:
+    """Delivers events on the caller's thread, without letting a listener hurt the call."""
+
     def __init__(self) -> None:
         self._all: tuple[Listener, ...] = ()
         self._locked = per_process_lock()
@@ -245,9 +242,6 @@ def tell_receiver(
         log_bug(culprit, error)
 
 
-# Log transitions, and tell listeners of the fleet's, and of incidents.
-
-THREAD_NAME = "breakerboard-announcer"
 FINISH_SECONDS = 5.0  # How long `close` waits for a listener.
 
 
@@ -274,60 +268,34 @@ def _log(change: StateChanged) -> None:
         log.info("Breaker %r %s%s: %s.", change.name, verb, where, change.reason)
 
 
-class _Announcing:
-    def __init__(self) -> None:
-        self.changes: deque[Event] = deque()
-        self.thread: threading.Thread | None = None
-
-
 class Announcer:
     """Calls listeners on a short-lived thread, so that a slow one cannot stall the sync."""
 
     def __init__(self, listeners: Listeners, locked: Locked) -> None:
         self._locked = locked
         self._listeners = listeners
-        self._process = PerProcess(_Announcing)
-
-    def put(self, change: Event) -> None:
-        process = self._process.get()
-        with self._locked():
-            process.changes.append(change)
-            if process.thread:
-                return
-            thread = process.thread = threading.Thread(
-                target=self._tell, args=[process], name=THREAD_NAME, daemon=True
-            )
-        try:
-            thread.start()
-        except RuntimeError:  # The interpreter is shutting down, so `finish` comes next.
-            process.thread = None
-
-    def finish(self, seconds: float = FINISH_SECONDS) -> None:
-        """Return when the listeners have been told, or after that long."""
-        process = self._process.get()
-        if thread := process.thread:
-            with suppress(RuntimeError):  # It is this thread, or is only now being started.
-                thread.join(seconds)
-        else:
-            self._tell(process)
+        self._waiting: PerProcess[deque[Event]] = PerProcess(deque)
+        self._thread = PerProcess(lambda: Thread("announcer", self._tell, locked))
 
     @property
     def is_busy(self) -> bool:
-        return self._process.get().thread is not None
+        return self._thread.get().is_running
 
-    @ends_at_fork
-    def _tell(self, process: _Announcing) -> None:
-        try:
-            while change := self._next(process):
-                announce(change, self._listeners)
-        except BaseException:
-            process.thread = None
-            raise
+    def put(self, event: Event) -> None:
+        self._waiting.get().append(event)
+        self._thread.get().start()  # If the interpreter is shutting down, `finish` comes next.
 
-    def _next(self, process: _Announcing) -> Event | None:
-        with self._locked():
-            if process.changes:
-                return process.changes.popleft()
-            if process.thread is threading.current_thread():
-                process.thread = None
-            return None
+    def finish(self, seconds: float = FINISH_SECONDS) -> None:
+        """Return when the listeners have been told, or after that long."""
+        if self.is_busy:
+            self._thread.get().join(seconds)
+        else:
+            self._tell()
+
+    def _tell(self) -> None:
+        while True:
+            with self._locked():
+                if not (waiting := self._waiting.get()):
+                    return self._thread.get().retire()
+                event = waiting.popleft()
+            announce(event, self._listeners)

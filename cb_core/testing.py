@@ -16,9 +16,9 @@ from weakref import WeakKeyDictionary
 from cb_core import registry as registries
 from cb_core.control import Control
 from cb_core.errors import ConfigError, StoreError
-from cb_core.features.parking import queue
-from cb_core.fleet.records import ORDER, RULE, SETTINGS, HistoryEntry, Mode, Settings
-from cb_core.fleet.settings import Fault, Injection
+from cb_core.features.parking import Parking, queue
+from cb_core.fleet.records import HistoryEntry
+from cb_core.fleet.settings import Fault, Mode, Rehearsal, Settings
 from cb_core.operator.statuses import Duration, Names, read_patterns
 from cb_core.registry import Registry, all_registries
 from cb_core.registry.base import BaseRegistry, configuring
@@ -127,7 +127,7 @@ class Isolation:
 
     def _undo(self, registry: Registry, worker: Worker) -> None:
         """Undo what this process did to stores that outlive it."""
-        self._discard_parked(worker.park_queue)
+        self._discard_parked(Parking.of(worker).queue)
         if registry._is_private:
             return
         reports = [state.report() for state in list(worker.states.values())]
@@ -158,17 +158,18 @@ def _is_in_use(registry: Registry) -> bool:
     if worker.store.blocking:
         is_idle = worker.view.pulled_at > -inf and not registry._was_closed
         return worker.sync.is_running or is_idle
-    return worker.view.pulled_at > -inf or worker.park_queue.is_open
+    return worker.view.pulled_at > -inf or Parking.of(worker).queue.is_open
 
 
 def _switches(worker: Worker) -> list[Record]:
     records = worker.store.changes(Revision()).records
-    return [r._replace(version=0) for r in records if r.kind in (SETTINGS, RULE, ORDER)]
+    kinds = [each.kind for each in worker.view.operators_kinds]
+    return [record._replace(version=0) for record in records if record.kind in kinds]
 
 
 def _own_actions(control: Control, worker: Worker) -> list[HistoryEntry]:
     entries = control.history(limit=_MAX_ACTIONS, operators_only=True)
-    return [entry for entry in entries if entry.worker == worker.publisher.worker]
+    return [entry for entry in entries if entry.worker == worker.identity.worker]
 
 
 def _undo_action(control: Control, entry: HistoryEntry) -> None:
@@ -271,7 +272,7 @@ class inject(_ForATest):
         latency: Duration = None,
         share: float | str = 1,
     ) -> None:
-        injection = Injection(Fault.read(error, latency, share), is_a_tests=True)
+        injection = Rehearsal(Fault.read(error, latency, share), inf, is_a_tests=True)
         super().__init__(breakers, lambda: Override(read_patterns(name), None, injection))
 
 

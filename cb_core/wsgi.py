@@ -6,9 +6,8 @@ from http.client import responses
 from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from cb_core.calls.admission import InjectedStatusError
+from cb_core.calls.admission import CallSite, InjectedStatusError
 from cb_core.calls.last_good.visitor import serving
-from cb_core.calls.site import CallSite
 from cb_core.errors import RejectedError
 from cb_core.incoming import unavailable
 from cb_core.incoming.route_call import RouteCall, watch_input
@@ -84,8 +83,6 @@ class _Request:
     def _run_app(self, app: WSGIApplication) -> None:
         unavailable.connect_signals()
         token = unavailable.rejections.set(self._rejections)
-        if self._call:
-            self._call.enter()
         try:
             with serving(self._environ):
                 self._body = app(self._environ, self._start_response)

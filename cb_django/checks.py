@@ -46,8 +46,6 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
             receiver.check()
     except ConfigError as error:
         found.append(_error(error, "E002"))
-    else:
-        found += _check_names(registry, routes) if "breakers" in arguments else []
     try:
         conf.database(stores)
     except ConfigError as error:
@@ -61,19 +59,6 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     if caveat := store.caveat():
         found.append(_warning("W005", caveat))
     return found + _check_database(store)
-
-
-def _check_names(registry: Registry, routes: object) -> list[CheckMessage]:
-    """Compare the names in BREAKERS, which this scratch registry has read, with the code's."""
-    if _has_urls():
-        _ = get_resolver().url_patterns  # This imports the views, which declare breakers.
-    with suppress(ConfigError):  # E005 reports it.
-        Routes(registry, routes)
-    with suppress(ConfigError):  # And E006 this.
-        outgoing.declare(registry)
-    for name in list(breakers._declarations):
-        registry.get(name)
-    return [_warning("W008", text) for text in registry._mistyped_settings()]
 
 
 def _has_urls() -> bool:

@@ -11,10 +11,10 @@ from django.db import Error, InterfaceError, OperationalError, connections, rout
 from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, RejectedError
-from cb_core.calls.admission import strike
-from cb_core.calls.permit import Attempt
-from cb_core.calls.site import CallSite
+from cb_core.calls.admission import CallSite, apply_fault, pass_guards
+from cb_core.calls.permit import CallPermit
 from cb_core.util import event_loops
+from cb_core.util.event_loops import BLOCKING, finish
 from cb_core.util.process import chance
 from cb_core.util.text import nearest, quoted
 from cb_django import breakers, conf
@@ -129,21 +129,21 @@ class ReplicaRouter:
             connection.execute_wrappers.insert(0, partial(_execute, site))
             _limit_the_wait_to_connect(connection)
         try:
-            with site.admit(strikes=False) as attempt:
-                if not _survives_rehearsal(attempt):
+            with finish(pass_guards(BLOCKING, finish(site.pass_circuit(BLOCKING)))) as permit:
+                if not _survives_rehearsal(permit):
                     return False
-                is_suspect = connection.errors_occurred or attempt.ticket.probe
+                is_suspect = connection.errors_occurred or permit.admission.probe
                 if connection.connection and is_suspect and not connection.is_usable():
                     _close(connection)
                 connection.close_if_health_check_failed()
                 connection.ensure_connection()
                 if visit.last_write and alias not in visit.caught_up:
                     if _is_behind(connection, visit.last_write):
-                        attempt.ignore()
+                        permit.ignore()
                         return False
                     visit.caught_up.add(alias)
-                if not attempt.ticket.probe:
-                    attempt.ignore()  # The query that follows is the call.
+                if not permit.admission.probe:
+                    permit.ignore()  # The query that follows is the call.
         except (RejectedError, *_OUTAGES):
             return False
         return True
@@ -184,12 +184,12 @@ def _is_behind(connection: Any, write_time: int) -> bool:
         return False
 
 
-def _survives_rehearsal(attempt: Attempt) -> bool:
+def _survives_rehearsal(permit: CallPermit) -> bool:
     """An injected error sends the read elsewhere, as a failure to connect does."""
     try:
-        strike(attempt)
+        finish(apply_fault(BLOCKING, permit))
     except Exception:
-        attempt.ignore()
+        permit.ignore()
         return False
     return True
 

@@ -21,10 +21,10 @@ from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, Parked, ParkError, park
 from cb_core.calls import decorator
+from cb_core.calls.admission import KeyedSites
 from cb_core.calls.options import read_options as read_call_options
-from cb_core.calls.site import KeyedSites
 from cb_core.circuit.libraries import is_abort, lineage
-from cb_core.fleet.shed_rule import shed_only_by_name
+from cb_core.features.shedding.rules import shed_only_by_name
 from cb_core.outgoing.errors import error_types
 from cb_core.util import values
 from cb_core.util.logs import log
@@ -246,5 +246,7 @@ def _protected(name: str, parks: bool, by_host: bool = False) -> Callable[..., A
     options, declaration = read_call_options(given, may_park=True)
     site = breakers._site(name, replace(options, errors=_ERRORS), declaration)
     keyed = KeyedSites(site, lambda host: host, declaration) if by_host else None
-    protected: Callable[..., Any] = decorator.wrap(site, _send, keyed, breakers._catalog)
+    protected: Callable[..., Any] = decorator.wrap(
+        site, _send, keyed, breakers._catalog.add_function
+    )
     return protected

@@ -12,10 +12,9 @@ from django.utils.deprecation import MiddlewareMixin
 from django.utils.log import log_response
 
 from cb_core import RejectedError
-from cb_core.calls.admission import InjectedStatusError
-from cb_core.calls.site import CallSite
+from cb_core.calls.admission import CallSite, InjectedStatusError
 from cb_core.incoming import unavailable
-from cb_core.incoming.route_call import AsyncBody, Body, RouteCall, WsgiInput, begin_fast, has_body
+from cb_core.incoming.route_call import AsyncBody, Body, RouteCall, WsgiInput, has_body
 from cb_django import db
 from cb_django.backends import read_your_writes
 from cb_django.registry import breakers
@@ -52,7 +51,7 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
         try:
             if site := _site_for(request):
                 upload = getattr(request, _UPLOAD, None)
-                call = begin_fast(site, upload) or RouteCall.begin(site, upload).enter()
+                call = RouteCall.begin(site, upload)
                 setattr(request, _CALL, call)
         except InjectedStatusError as error:
             return _injected(request, error)
@@ -63,7 +62,7 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
     async def _admit_async(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
             if site := _site_for(request):
-                call = begin_fast(site) or (await RouteCall.begin_async(site)).enter()
+                call = await RouteCall.begin_async(site)
                 setattr(request, _CALL, call)
         except InjectedStatusError as error:
             return _injected(request, error)

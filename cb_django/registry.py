@@ -8,8 +8,9 @@ from asgiref.sync import async_to_sync
 from django.core.signals import setting_changed
 from django.db import connections
 
-from cb_core import Event, Registry, events
+from cb_core import Event, Registry, features
 from cb_core.events import SIGNAL_NAMES, tell_receiver
+from cb_core.features.parking import Parking
 from cb_core.incoming.routes import Routes
 from cb_core.registry.base import BaseRegistry, configuring
 from cb_core.registry.deferred import DeferredRegistry
@@ -34,8 +35,8 @@ class ProjectBreakers(DeferredRegistry):
             # Outside the lock, since reading the settings may import the project's modules.
             new = Registry(**conf.registry_arguments(testing=self._testing))
             worker, testing = new._worker(), self._testing
-            worker.park_queue.around_replay = parking.closing_broken_connections
-            parks_in = worker.park_queue.origin
+            Parking.of(worker).queue.around_replay = parking.closing_broken_connections
+            parks_in = Parking.of(worker).queue.origin
             if testing and isinstance(parks_in, OrmStore) and parks_in is not worker.store:
                 parks_in.shared = False  # So a test that parks nothing needs no database.
             worker.table.is_current = lambda: internals.under_test() == testing
@@ -92,7 +93,7 @@ def _send_signal(event: Event) -> None:
     if signal.receivers:
         for receiver in internals.live_receivers(signal, sender):
             tell_receiver(receiver, async_to_sync, signal=signal, sender=sender, event=event)
-        if threading.current_thread().name == events.THREAD_NAME:
+        if threading.current_thread().name == "breakerboard-announcer":
             connections.close_all()  # No request ends on that thread to close a receiver's.
 
 
@@ -103,6 +104,7 @@ def _on_setting_changed(setting: str, **kwargs: Any) -> None:
             registry._worker().retire()
 
 
+features.MODULES.append("cb_django.backends.cache_generations")
 breakers._listeners.add(_send_signal)
 setting_changed.connect(_on_setting_changed)
 threads.install()

@@ -30,7 +30,7 @@ def _prepare_thread() -> pool.Cleanup | None:
 
 
 def _adapt_connection(connection: BaseDatabaseWrapper) -> None:
-    if threading.current_thread().name.startswith(pool.THREAD_NAME):
+    if threading.current_thread().name.startswith("breakerboard-timeout"):
         internals.before_each_use(connection, queries.check)
         # Callers hold their connections while they wait, so a pool may have none left for this.
         options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}

@@ -29,7 +29,6 @@ def warn_of_mistakes(app: Flask, registry: Registry, routes: Routes) -> None:
             breaker,
             endpoint,
         )
-    registry._warn_of_mistyped_settings()
 
 
 def _url_shapes(app: Flask) -> Iterator[Shape]:

@@ -11,6 +11,7 @@ from flask import Blueprint, Flask, current_app, has_app_context, request_starte
 
 from cb_core import ConfigError, Event, Registry
 from cb_core.events import SIGNAL_NAMES, Listener, tell_receiver
+from cb_core.features.parking import Parking
 from cb_core.incoming.routes import Routes
 from cb_core.operator.dashboard.monitoring import read_token
 from cb_core.registry.deferred import DeferredRegistry, read_settings
@@ -55,7 +56,7 @@ class CircuitBreakers(DeferredRegistry):
             if protected.all:
                 routes.install(app, protected)
             registry._listeners.add(_signal_sender(app))
-            registry._worker().park_queue.around_replay = _context_maker(app)
+            Parking.of(registry._worker()).queue.around_replay = _context_maker(app)
             errors.install(app)
             app.extensions[_PENDING_SETUP] = protected, threading.Lock()
             request_started.connect(_finish_setting_up, app)

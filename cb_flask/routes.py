@@ -10,7 +10,7 @@ from werkzeug.routing import RequestRedirect
 
 from cb_core.calls.admission import InjectedStatusError
 from cb_core.incoming import unavailable
-from cb_core.incoming.route_call import Body, RouteCall, begin_fast, watch_input
+from cb_core.incoming.route_call import Body, RouteCall, watch_input
 from cb_core.incoming.routes import PathTest, Routes
 
 # Despite its underscore, Flask documents this method as the way to the object behind a proxy.
@@ -33,7 +33,7 @@ def install(app: Flask, routes: Routes) -> None:
             current.environ[_OWNER] = id(_globals())
             upload = watch_input(current.environ)
             try:
-                call = begin_fast(site, upload) or RouteCall.begin(site, upload).enter()
+                call = RouteCall.begin(site, upload)
             except InjectedStatusError as error:
                 return app.response_class(b"", *unavailable.injected_answer(error))
             current.environ[_CALL] = call

@@ -1,148 +1,318 @@
-"""Admit an attempt: shedding, the circuit, adaptive control, and then the other guards."""
+"""A call site, and the one way in which its attempts are admitted.
 
-from collections.abc import Callable, Iterator, Sequence
+An attempt meets the gates, the circuit, the limiter and then the other guards. In a rehearsal it
+may then be given a fault.
+"""
+
+import inspect
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from enum import Enum
 from math import inf
+from typing import Any, cast
 
 from cb_core.calls.options import CallOptions
-from cb_core.calls.permit import Attempt, entered
+from cb_core.calls.permit import CallPermit, entered
 from cb_core.circuit.counts import Counts
-from cb_core.circuit.machine import NO_EVIDENCE
-from cb_core.errors import CircuitOpenError
-from cb_core.features.parking import is_replaying
+from cb_core.circuit.declaration import NO_DECLARATION, REQUIRES_OPT_IN, TIMEOUT, Declaration
+from cb_core.circuit.libraries import is_abort, lineage
+from cb_core.circuit.machine import NO_EVIDENCE, Refusal
+from cb_core.circuit.outcomes import without_text
+from cb_core.errors import CircuitOpenError, ConfigError
 from cb_core.fleet.settings import Fault
-from cb_core.guards import Guard, Rejection, Wait
-from cb_core.util import clock, event_loops
-from cb_core.worker import deadlines
-from cb_core.worker.ambient import NORMAL, ambient
-from cb_core.worker.state import BreakerState, Path
+from cb_core.fleet.sync import flushed
+from cb_core.guards import Wait
+from cb_core.util.event_loops import BLOCKING, Waits, finish
+from cb_core.util.text import MAX_GROUP, MAX_NAME, clean_name, quoted
+from cb_core.worker import ambient, deadlines
+from cb_core.worker.ambient import NORMAL
+from cb_core.worker.meter import FastPath
+from cb_core.worker.state import BreakerPath, BreakerState
+from cb_core.worker.wiring import Worker
 
+# The path of no breaker.
+SHUT: BreakerPath = FastPath(cast(BreakerState, None), time.monotonic, NO_EVIDENCE)
+_CAN_TIME_OUT = NO_DECLARATION.allowing(TIMEOUT)
 _LEAST_LEFT = 0.005  # A wait for a slot ends this long before the deadline.
+_PAUSE = 1.0  # Seconds of an injected delay, after which it looks whether the rehearsal has ended.
 
 
-def pass_circuit_fast(path: Path, options: CallOptions) -> Attempt | None:
-    """Return an attempt or raise the rejection, if the fast path can tell which."""
-    now, level = path.now(), options.priority or ambient()
+class BreakerRef:
+    """Where the call sites of one name find its fast path.
+
+    In Django and Flask a call site exists before its breaker does, and which breaker it means can
+    change. So a reference begins with a path that is shut, and the general path fills it in.
+    """
+
+    __slots__ = ("__weakref__", "fast_path", "find_worker", "is_fixed", "name")
+
+    def __init__(
+        self, name: str, find_worker: Callable[[], Worker], is_fixed: Callable[[Worker], bool]
+    ) -> None:
+        self.name = name
+        self.fast_path = SHUT
+        self.find_worker = find_worker
+        self.is_fixed = is_fixed  # Will every caller find this worker?
+
+    @classmethod
+    def to(cls, worker: Worker, name: str) -> "BreakerRef":
+        """Refer to a breaker of one worker, for one call."""
+        return cls(name, lambda: worker, lambda _: True)
+
+
+class CallSite:
+    __slots__ = ("options", "ref")
+
+    def __init__(self, ref: BreakerRef, options: CallOptions) -> None:
+        self.ref = ref
+        self.options = options
+
+    @classmethod
+    def at_run_time(
+        cls,
+        worker: Worker,
+        name: str,
+        group: str,
+        options: CallOptions,
+        declaration: Declaration,
+        *,
+        is_key: bool = False,
+    ) -> "CallSite | None":
+        """Make the site of one call to a host's or a key's breaker, unless there is no room."""
+        ref = BreakerRef.to(worker, name)
+        state = worker.runtime_names.use(name, group, declaration, ref, is_key=is_key)
+        if state is None:
+            return None
+        ref.fast_path = state.fast_path
+        return cls(ref, options)
+
+    def state(self) -> BreakerState:
+        return self.ref.find_worker().states[self.ref.name]
+
+    def observe(self) -> CallPermit:
+        """Return a permit for work that is past refusing, so that its outcome is counted."""
+        state = self.state()
+        return CallPermit(state, state.fast_path.admission, self.options, state.context.now())
+
+    def acquire(self) -> CallPermit:
+        """`admit`, for a blocking caller."""
+        return admit_at_once(self.ref.fast_path, self.options) or finish(self.admit(BLOCKING))
+
+    async def admit(self, waits: Waits) -> CallPermit:
+        """Return a permit, or raise the rejection or an injected error."""
+        permit = await pass_guards(waits, await self.pass_circuit(waits))
+        await apply_fault(waits, permit)
+        return permit
+
+    async def pass_circuit(self, waits: Waits, *, can_time_out: bool = False) -> CallPermit:
+        """It `can_time_out` if it is a coroutine that may be cancelled."""
+        if deadlines.around() and (outer := deadlines.inherited()) and outer.left() <= 0:
+            raise self.options.errors.timeout(self.ref.name, outer.seconds)
+        permit = _pass_circuit_fast(self.ref.fast_path, self.options)
+        if can_time_out:
+            state = permit.state if permit else self.state()
+            if TIMEOUT not in state.declaration.allows:
+                state.declare(_CAN_TIME_OUT)  # Only now is it known that async code calls it.
+        if permit:
+            return permit
+        worker = self.ref.find_worker()
+        await worker.sync.refresh(waits, worker.wants_lease(self.ref.name, self.options.probe))
+        try:
+            return self._ask_circuit(worker)
+        except Exception:
+            await flushed(waits)
+            raise
+
+    def _ask_circuit(self, worker: Worker) -> CallPermit:
+        ref = self.ref
+        state = worker.states[ref.name]
+        if state.declaration.is_only_watched and not self.options.only_watches:
+            # Not sooner, since a handle may be only for reading the status.
+            state.declare(NO_DECLARATION.enforcing())
+        if state.has_expired_switch:
+            worker.table.resume_earlier_switch(state)
+        if state.declared.fields:
+            _warn_of_idle_guards(state)
+        try:
+            return _pass_circuit(state, self.options)
+        finally:
+            if ref.is_fixed(worker):
+                ref.fast_path = state.fast_path
+                if not ref.is_fixed(worker):  # That changed between those two lines.
+                    ref.fast_path = SHUT
+
+
+def admit_plainly(path: BreakerPath, options: CallOptions) -> CallPermit | None:
+    """Return a permit if the call may simply run. Nothing needs its block to be entered."""
+    now = path.now()
+    if now < path.until or (now < path.plain_until and not deadlines.around()):
+        permit = CallPermit(path.state, path.admission, options, now)
+        permit.fast_path = path
+        return permit
+    return None
+
+
+def admit_at_once(
+    path: BreakerPath, options: CallOptions, on_a_thread: bool = False
+) -> CallPermit | None:
+    """Return a permit or raise the rejection, if the fast path can tell which without a wait."""
+    is_plain = options.is_plain and not options.priority
+    if is_plain and (permit := admit_plainly(path, options)):
+        return permit
+    if deadlines.around() or not (permit := _pass_circuit_fast(path, options, at_once=True)):
+        return None
+    permit.needs_thread = on_a_thread and bool(permit.state.policy.timeout)
+    try:
+        _ask_guards(permit)
+    except BaseException:
+        permit.ignore()
+        raise
+    return permit
+
+
+def _pass_circuit_fast(
+    path: BreakerPath, options: CallOptions, *, at_once: bool = False
+) -> CallPermit | None:
+    now = path.now()
+    level = options.priority or (ambient.ambient() if ambient.blocks_are_used else NORMAL)
     if now < path.admits_until:
-        attempt = Attempt(
-            path.state, path.ticket if options.is_evidence else NO_EVIDENCE, options, now
+        state = path.state
+        if at_once and (state.policy.max_wait or state.policy.deadline):
+            return None
+        permit = CallPermit(
+            state, path.admission if options.is_evidence else NO_EVIDENCE, options, now
         )
         if level is not NORMAL:
-            attempt.priority = level
-            path.state.meter.note_priority(level)
-        return attempt
+            permit.priority = level
+            state.meter.note_priority(level)
+        return permit
     if now < path.refuses_until and options.errors.open is CircuitOpenError and level is NORMAL:
         raise path.rejection(now)
     return None
 
 
-def pass_circuit(state: BreakerState, options: CallOptions) -> Attempt:
-    """Return an attempt or raise the rejection. A call inside a probe is part of that probe."""
-    attempt = Attempt(state, NO_EVIDENCE, options, state.context.now())
-    attempt.priority = options.priority or ambient()
+def _pass_circuit(state: BreakerState, options: CallOptions) -> CallPermit:
+    """Return a permit or raise the rejection. A call inside a probe is part of that probe."""
+    permit = CallPermit(state, NO_EVIDENCE, options, state.context.now())
+    permit.priority = options.priority or ambient.ambient()
     outers = [outer for outer in entered() if outer.state is state]
     for outer in outers:
-        if state.is_probing(outer.ticket):
-            attempt.probe = outer
-            return attempt
-        if state.is_ramping(outer.ticket):  # Or the outer call would spend all the credit.
-            attempt.ticket = outer.ticket
-            return attempt
-    if attempt.priority is not NORMAL:
-        state.meter.note_priority(attempt.priority)
-    if state.context.rules and not outers:  # A nested call has been through the shedding once.
-        state.drain()
-        for guard in state.guards.get().before_circuit:
-            if isinstance(answer := guard.admit(attempt), Rejection):
-                _refuse(attempt, answer)
-                return attempt
-    ticket = state.admit(options)
-    attempt.ticket = ticket if options.is_evidence else NO_EVIDENCE
-    attempt.started = state.context.now()
-    is_limited = state.policy.adaptive and not (outers or ticket.probe or ticket is NO_EVIDENCE)
-    if is_limited and (rejection := state.ask_limiter(attempt)):
-        _refuse(attempt, rejection)
-    if not (outers or is_replaying.get()):
-        attempt.fault = state.draw_fault(attempt.priority, is_probe=bool(ticket.probe))
-    return attempt
+        if state.is_probing(outer.admission):
+            permit.probe = outer
+            return permit
+        if state.is_ramping(outer.admission):  # Or the outer call would spend all the credit.
+            permit.admission = outer.admission
+            return permit
+    if permit.priority is not NORMAL:
+        state.meter.note_priority(permit.priority)
+    # A nested call has been through the gates and the limiter once.
+    if state.context.gates and not outers and (refusal := state.ask_gates(permit)):
+        _refuse(permit, refusal)
+        return permit
+    admission = state.admit(may_probe=options.probe)
+    if isinstance(admission, Refusal):
+        _refuse(permit, admission)
+        admission = NO_EVIDENCE
+    permit.admission = admission if options.is_evidence else NO_EVIDENCE
+    permit.started = state.context.now()
+    is_limited = state.limiter and not (outers or admission.probe or admission is NO_EVIDENCE)
+    if is_limited and (refusal := state.ask_limiter(permit)):
+        _refuse(permit, refusal)
+    if state.rehearsal.is_on and not (outers or permit.replay):
+        with state.context.locked():
+            is_probe = bool(admission.probe)
+            permit.fault = state.rehearsal.draw(permit.priority, state.policy, is_probe=is_probe)
+    return permit
 
 
-# These two use `try` and not `with`, whose `__exit__` a signal handler could keep from running.
-
-
-def pass_guards(attempt: Attempt) -> Attempt:
+async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:
     """Wait until every guard after the circuit admits the attempt, or raise the rejection."""
-    try:
-        for wait in _waits(attempt) if attempt.policy.has_guards or deadlines.around() else ():
-            wait.latch.wait(wait.seconds)
+    state, now = permit.state, permit.state.context.now
+    try:  # Not `with`, whose `__exit__` a signal handler could keep from running.
+        if deadlines.are_in_use and not permit.deadline:
+            permit.deadline = deadlines.start(state.policy.deadline, now, permit.started)
+        if state.policy.max_wait:
+            permit.may_wait = not state.is_shadowed(permit.options.only_watches)
+        while wait := _ask_guards(permit):
+            left = (permit.deadline.left() if permit.deadline else inf) - _LEAST_LEFT
+            permit.may_wait = left > 0 and can_wait(waits, permit, "max_wait")
+            if permit.may_wait:
+                await waits.until(wait.latch, min(wait.seconds, left))
+            permit.started = now()  # A wait is no part of the call's duration.
     except BaseException:
-        attempt.ignore()
+        permit.ignore()
         raise
-    return attempt
+    return permit
 
 
-async def pass_guards_async(attempt: Attempt) -> Attempt:
-    try:
-        for wait in _waits(attempt) if attempt.policy.has_guards or deadlines.around() else ():
-            attempt.may_wait = can_wait(attempt, "max_wait")
-            if attempt.may_wait:
-                await event_loops.wait(wait.latch, wait.seconds)
-    except BaseException:
-        attempt.ignore()
-        raise
-    return attempt
+def _ask_guards(permit: CallPermit) -> Wait | None:
+    state = permit.state
+    if permit.needs_thread and (refusal := state.guards.get().pool.refusal(state.policy)):
+        _refuse(permit, refusal)
+    if not (state.policy.max_concurrent or permit.waiter):
+        return None
+    bulkhead = state.guards.get().bulkhead
+    if not permit.waiter:
+        permit.guards = (*permit.guards, bulkhead)
+    answer = bulkhead.admit(permit)
+    if answer and isinstance(answer, Refusal):
+        _refuse(permit, answer)
+        return None
+    return answer
 
 
-def can_wait(attempt: Attempt, option: str) -> bool:
-    """Tell whether the running event loop is one that we know, and warn once if it is not."""
-    if event_loops.running():
+def _refuse(permit: CallPermit, refusal: Refusal) -> None:
+    """Raise the rejection, or in shadow mode only count it."""
+    state, errors, (reason, retry_after, kind, is_firm) = (
+        permit.state,
+        permit.options.errors,
+        refusal,
+    )
+    shadow = state.is_shadowed(permit.options.only_watches) and not is_firm
+    if not shadow:
+        permit.ignore()
+    error_type = {"open": errors.open, "full": errors.full}.get(kind, errors.shed)
+    last_error = without_text(state.error_to_show) if kind == "open" else None
+    is_shed = kind in ("shed", "limited")
+    counts = Counts(
+        refused=1, full=int(kind == "full"), shed=int(is_shed), limited=int(kind == "limited")
+    )
+    state.refuse(
+        error_type(state.name, retry_after, last_error or None, reason), counts, shadow=shadow
+    )
+
+
+def can_wait(waits: Waits, permit: CallPermit, option: str) -> bool:
+    """Warn once under an event loop that we do not know."""
+    if waits.are_possible:
         return True
-    name = attempt.state.name
-    attempt.state.context.warnings.once(
-        (attempt.state.meter.subject.group or name, option, "event loop"),
+    name = permit.state.name
+    permit.state.context.warnings.once(
+        (permit.state.meter.subject.group or name, option, "event loop"),
         f"The {option} of breaker {name!r} does nothing in a coroutine that neither asyncio "
         f"nor Trio runs. Use one of them, or remove {option}.",
     )
     return False
 
 
-def _waits(attempt: Attempt) -> Iterator[Wait]:
-    state = attempt.state
-    if deadlines.are_in_use and not attempt.deadline:
-        attempt.deadline = deadlines.start(
-            state.policy.deadline, state.context.now, attempt.started
-        )
-    guards: Sequence[Guard] = state.guards.get().after_circuit
-    attempt.guards = (*attempt.guards, *guards) if attempt.guards else guards
-    attempt.may_wait = bool(state.policy.max_wait) and not state.is_shadowed(attempt.options)
-    for guard in guards:
-        while isinstance(answer := guard.admit(attempt), Wait):
-            left = attempt.deadline.left() if attempt.deadline else inf
-            attempt.may_wait = attempt.may_wait and left > _LEAST_LEFT
-            if attempt.may_wait:
-                yield answer._replace(seconds=min(answer.seconds, left - _LEAST_LEFT))
-            attempt.started = state.context.now()  # A wait is no part of the call's duration.
-        if answer:
-            _refuse(attempt, answer)
-
-
-def _refuse(attempt: Attempt, rejection: Rejection) -> None:
-    """Raise a guard's rejection, which is no evidence against the dependency."""
-    state, (kind, reason, retry_after, in_shadow_mode_too) = attempt.state, rejection
-    shadow = state.is_shadowed(attempt.options) and not in_shadow_mode_too
-    if not shadow:
-        attempt.ignore()
-    errors, is_full = attempt.options.errors, kind == "full"
-    error_type = errors.full if is_full else errors.shed
-    counts = Counts(
-        refused=1, full=int(is_full), shed=int(not is_full), limited=int(kind == "limited")
-    )
-    state.refuse(error_type(state.name, retry_after, None, reason), counts, shadow=shadow)
-
-
-# Give an attempt the fault that an operator has injected, in place of its work or before it.
-
-MakeError = Callable[[Fault], Exception | None]
-_PAUSE = 1.0  # Seconds of a delay, after which it looks whether the rehearsal has ended.
+def _warn_of_idle_guards(state: BreakerState) -> None:
+    name, warn_once = state.name, state.context.warnings.once
+    subject = state.meter.subject.group if state.made_at_run_time else name  # One for a group.
+    for guard, why in REQUIRES_OPT_IN.items():
+        if state.entry.fields.get(guard) and guard not in state.declaration.allows:
+            warn_once(
+                (subject, guard),
+                f"The {guard} in the settings of breaker {name!r} does nothing in this process. "
+                f"{why}, so the code must name {guard}= too. Routes do not support it: put "
+                f"{guard}= on the call inside the view.",
+            )
+    if not state.policy.max_concurrent and "max_concurrent" not in state.declared.fields:
+        for field in {"bulkhead", "max_wait"} & {*state.declaration.fields, *state.entry.fields}:
+            warn_once(
+                (subject, "bulkhead"),
+                f"The {field} of breaker {name!r} does nothing without max_concurrent.",
+            )
 
 
 class InjectedStatusError(Exception):
@@ -156,59 +326,106 @@ class InjectedStatusError(Exception):
         return f"HTTP {self.status_code}, injected by a rehearsal"
 
 
-def plain_error(fault: Fault) -> Exception | None:
+def _plain_error(fault: Fault) -> Exception | None:
     if isinstance(fault.error, int):
         return InjectedStatusError(fault.error)
     return fault.error_type("injected by a rehearsal") if fault.error_type else None
 
 
-def strike(attempt: Attempt, limit: float | None = None, make: MakeError = plain_error) -> None:
-    """Wait for the latency, and raise the error or the timeout. `limit` is the attempt's."""
-    if fault := attempt.fault:
-        try:
-            for seconds in _pauses(attempt, fault, limit):
-                clock.sleep(attempt.state.context.clock, seconds)
-        except BaseException as error:
-            attempt.raised(error)
-            raise
-        _after_latency(attempt, fault, limit, make)
-
-
-async def strike_async(
-    attempt: Attempt, limit: float | None = None, make: MakeError = plain_error
+async def apply_fault(
+    waits: Waits,
+    permit: CallPermit,
+    limit: float | None = None,
+    make_error: Callable[[Fault], Exception | None] = _plain_error,
 ) -> None:
-    if fault := attempt.fault:
-        try:
-            for seconds in _pauses(attempt, fault, limit):
-                await clock.sleep_async(attempt.state.context.clock, seconds)
-        except BaseException as error:
-            attempt.raised(error)
-            raise
-        _after_latency(attempt, fault, limit, make)
-
-
-def _pauses(attempt: Attempt, fault: Fault, limit: float | None) -> Iterator[float]:
-    """Split the delay. If the rehearsal ends meanwhile, the attempt goes on without its fault."""
-    left = min(fault.latency or 0, limit or inf)
-    while left > 0:
-        yield min(left, _PAUSE)
-        left -= _PAUSE
-        if left > 0 and not attempt.state.injects(fault):
-            attempt.fault, attempt.started = None, attempt.state.context.now()
-            return
-
-
-def _after_latency(attempt: Attempt, fault: Fault, limit: float | None, make: MakeError) -> None:
-    if not attempt.fault:
+    """Wait out a rehearsal's delay, and raise its error, or the timeout at `limit`."""
+    state, fault = permit.state, permit.fault
+    if not fault:
         return
-    for waiting in {attempt, *entered()}:
-        waiting.injected_seconds += min(fault.latency or 0, limit or inf)
-    if limit and (fault.latency or 0) >= limit:
-        attempt.is_injected = True
-        raise attempt.timed_out(limit)
-    attempt.delay = fault.latency or 0.0
-    attempt.is_injected = fault.error is not None
-    if error := make(fault):
+    delay = left = min(fault.latency or 0, limit or inf)
+    try:
+        while left > 0:
+            await waits.sleep(state.context.clock, min(left, _PAUSE))
+            left -= _PAUSE
+            if left > 0 and state.rehearsal.fault != fault:  # It has ended, so the work goes ahead.
+                permit.fault, permit.started = None, state.context.now()
+                return
+    except BaseException as error:
+        permit.raised(error)
+        raise
+    for waiting in {permit, *entered()}:
+        waiting.injected_seconds += delay
+    if limit and delay >= limit:
+        permit.is_injected = True
+        raise permit.timed_out(limit)
+    permit.delay, permit.is_injected = delay, fault.error is not None
+    if injected := make_error(fault):
         # It stands for the dependency's failure, whichever types `failures` names.
-        attempt.raised(error) if fault.is_excused(attempt.policy) else attempt.failure(error)
-        raise error
+        permit.raised(injected) if fault.is_excused(permit.policy) else permit.failure(injected)
+        raise injected
+
+
+class KeyedSites:
+    """`protect(name, key=...)`: chooses a breaker for each call from its arguments."""
+
+    def __init__(self, plain: CallSite, key: Callable[..., object], declared: Declaration) -> None:
+        self._plain = plain
+        self._name = plain.ref.name
+        self._key = key
+        self._declared = declared
+        # Keys that find no room keep their guards and fallback, and cannot cut one another off.
+        self._overflow = CallSite(
+            plain.ref, replace(plain.options, is_evidence=False, probe=False, is_plain=False)
+        )
+
+    async def choose(
+        self, waits: Waits, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> CallSite:
+        worker, options = self._plain.ref.find_worker(), self._plain.options
+        if not worker.sync.is_fresh:
+            await worker.sync.refresh(waits)
+        if (name := self._name_for(worker, args, kwargs)) is None:
+            return self._plain
+        site = CallSite.at_run_time(worker, name, self._name, options, self._declared, is_key=True)
+        return site or self._overflow
+
+    def _name_for(
+        self, worker: Worker, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> str | None:
+        # The warning shows neither the key nor an error's text: either may hold a user's data.
+        try:
+            key = self._key(*args, **kwargs)
+        except Exception as error:
+            if is_abort(error):
+                raise
+            problem = f"raised {type(error).__name__}"
+        else:
+            key = key.value if isinstance(key, Enum) else key
+            problem = f"returned {type(key).__name__}"
+            if isinstance(key, str | int) or "uuid.UUID" in lineage(key):
+                try:
+                    return clean_name(f"{self._name}/{clean_name(str(key))}")
+                except ValueError:
+                    problem = "returned text that is no valid name"
+        worker.context.warnings.once(
+            self,
+            f"The key function of breaker {self._name!r} {problem}, so the call runs under "
+            f"{self._name!r} itself. It should return a whole number, a UUID, or printable text "
+            f"without '*' of up to {MAX_NAME - len(self._name) - 1} characters.",
+        )
+        return None
+
+
+def check_key(name: str, key: object, *, parks: bool) -> None:
+    if not callable(key) or inspect.iscoroutinefunction(key):
+        raise ConfigError(
+            f"Invalid key={quoted(key)}: expected a plain function of the call's arguments, "
+            "such as key=lambda shard, query: shard."
+        )
+    if len(name) > MAX_GROUP:
+        raise ConfigError(f"With key, a name can have {MAX_GROUP} characters. Give a shorter one.")
+    if parks:
+        raise ConfigError(
+            "park cannot go with key, since there would be no limit to the number of backlogs. "
+            "Put park on a function of its own that calls this one."
+        )

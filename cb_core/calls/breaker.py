@@ -1,4 +1,4 @@
-"""`with breaker:` blocks, and how to tell which of them is ending.
+"""The handle that `get` returns, and how it tells which of its `with` blocks is ending.
 
 Threads, tasks and generators share one `Breaker`, and `__exit__` is told nothing of the block that
 it ends. A stack for each thread would be wrong for generators and `ExitStack`s, whose blocks end
@@ -19,53 +19,57 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from weakref import ref
 
-from cb_core.calls import admission
-from cb_core.calls.admission import strike, strike_async
+from cb_core.calls.admission import CallSite, admit_plainly, apply_fault, pass_guards
 from cb_core.calls.call import Call
 from cb_core.calls.generators import GeneratorCall
 from cb_core.calls.options import yields
-from cb_core.calls.permit import Attempt, Permit, entered
-from cb_core.calls.site import CallSite
+from cb_core.calls.permit import CallPermit, Permit, entered
 from cb_core.calls.timeout import AsyncTimeout
 from cb_core.circuit.declaration import TIMEOUT
-from cb_core.fleet.link import flushed
+from cb_core.fleet.sync import flushing
+from cb_core.util.event_loops import AWAITING, BLOCKING, Waits, finish
 
 if TYPE_CHECKING:
     from cb_core.worker.status import Status
 
 _BOTH = frozenset({True, False})
+_NOT_THE_USERS = (__name__, finish.__module__, "contextlib")
 _IN_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
 class _Block:
-    manager: object = None
-    attempt: Attempt | None = None
+    manager: Any = None  # Its `Breaker`, unless it was looked up on the class.
+    permit: CallPermit | None = None
     timeout: AsyncTimeout | None = None
     # For one entered by hand: whether a failure (true) and a success may still be put down to it.
     may_explain = _BOTH
 
     def exit(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        attempt = self.attempt or _pop_entered_by_hand(self.manager, error).attempt
-        self.attempt = None  # A program may keep this method, and call it for other blocks.
-        if attempt is None:
+        permit = self.permit or _pop_entered_by_hand(self.manager._by_hand, error).permit
+        self.permit = None  # A program may keep this method, and call it for other blocks.
+        if permit is None:
             return
-        if (path := attempt.fast_path) is None or error is not None:
-            attempt.__exit__(kind, error, traceback)
-            flushed.__exit__(kind, error, traceback)
-        elif attempt.unsettled:  # Unless it was settled by hand.
-            attempt.unsettled.clear()
+        if (path := permit.fast_path) is None or error is not None:
+            permit.__exit__(kind, error, traceback)
+            flushing.__exit__(kind, error, traceback)
+        elif permit.unsettled:  # Unless it was settled by hand.
+            permit.unsettled.clear()
             ended = path.now()
-            path.succeed(ended - attempt.started, ended)
+            path.succeed(ended - permit.started, ended)
 
     async def exit_async(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        block = self if self.attempt else _pop_entered_by_hand(self.manager, error)
-        attempt, block.attempt = block.attempt, None
+        block = self if self.permit else _pop_entered_by_hand(self.manager._by_hand, error)
+        permit, block.permit = block.permit, None
         try:
-            if attempt and block.timeout:
+            if permit and block.timeout:
                 await block.timeout.__aexit__(kind, error, traceback)
         finally:
-            if attempt:
-                await attempt.__aexit__(kind, error, traceback)
+            if permit:
+                await permit.__aexit__(kind, error, traceback)
 
     # The same, as they are called after a lookup on the class.
 
@@ -83,7 +87,6 @@ def _nothing() -> None:
 
 
 _lookup = threading.local()  # Its `exit` is a weak reference to this thread's newest `__exit__`.
-_entered_by_hand: list[_Block] = []  # And not yet ended.
 
 
 class _PerBlock:
@@ -101,126 +104,17 @@ class _PerBlock:
         return bound
 
 
-class Blocks:
-    """Makes a call site a context manager, blocking and async."""
+class Breaker:
+    """One call site's options over the state that all users of a name share."""
 
-    __slots__ = ("_site",)
+    __slots__ = ("_by_hand", "_is_plain", "_site")
 
     def __init__(self, site: CallSite) -> None:
         self._site = site
-
-    def __enter__(self) -> Permit:
-        lookup, site = getattr(_lookup, "exit", _nothing), self._site
-        block: Any = getattr(lookup(), "__self__", None)
-        path = site.ref.fast_path
-        started = path.now()
-        is_new = block is not None and block.attempt is None and not _entered_by_hand
-        if is_new and site.is_plain and (started < path.until or path.admits_plainly(started)):
-            attempt = block.attempt = Attempt(path.state, path.ticket, site.options, started)
-            attempt.fast_path = path
-            return attempt
-        block = _claim_lookup(self)
-        site.options.check_fits("a blocking `with` block")
-        attempt = site.pass_circuit()
-        _watch(attempt, lookup if block else None)
-        strike(admission.pass_guards(attempt))
-        return self._begin(block, attempt, None)
-
-    async def __aenter__(self) -> Permit:
-        block, site = _claim_lookup(self), self._site
-        site.options.check_fits("an `async with` block", can_time_out=True)
-        can_time_out = TIMEOUT in site.options.named or not _is_in_generator(
-            through_contextlib=False
-        )
-        attempt = await site.pass_circuit_async(can_time_out=can_time_out)
-        _watch(attempt, ref(block) if block else None)  # The exit's coroutine outlives its method.
-        await admission.pass_guards_async(attempt)
-        if attempt.fault:
-            await strike_async(attempt, attempt.time_limit() if can_time_out else None)
-        timeout = AsyncTimeout(attempt) if can_time_out else None
-        if timeout:
-            await timeout.__aenter__()
-        return self._begin(block, attempt, timeout)
-
-    __exit__ = _PerBlock(_Block.exit, _Block.exit_of)
-    __aexit__ = _PerBlock(_Block.exit_async, _Block.exit_async_of)
-
-    def _begin(
-        self, block: _Block | None, attempt: Attempt, timeout: AsyncTimeout | None
-    ) -> Permit:
-        if attempt.deadline and (block is None or _is_in_generator(through_contextlib=True)):
-            attempt.deadline = None  # It would bind calls that are no part of the block.
-        if block is None:
-            _entered_by_hand.append(block := _Block())
-        block.manager, block.attempt, block.timeout = self, attempt, timeout
-        return attempt.__enter__()
-
-
-def _claim_lookup(manager: Blocks) -> _Block | None:
-    """Return the block that is being entered, unless that is done by hand."""
-    block: _Block | None = getattr(vars(_lookup).pop("exit", _nothing)(), "__self__", None)
-    if block is None or block.attempt or block.manager not in (None, manager):
-        return None
-    # Inside a block entered by hand, the lookup may be for that one, as in `ExitStack.push`.
-    open_by_hand = {each.attempt for each in _entered_by_hand[:]}
-    return block if open_by_hand.isdisjoint(entered()) else None
-
-
-def _pop_entered_by_hand(manager: object, error: BaseException | None) -> _Block:
-    """Take this context's innermost such block, or else the oldest."""
-    blocks = {b.attempt: b for b in _entered_by_hand[:] if b.manager is manager and b.attempt}
-    if not blocks:
-        return _Block()
-    chosen = blocks[([each for each in entered() if each in blocks] or [next(iter(blocks))])[-1]]
-    try:
-        _entered_by_hand.remove(chosen)
-    except ValueError:  # Another thread has just taken it.
-        return _pop_entered_by_hand(manager, error)
-
-    # An older block ends once, so it can explain one success and one failure at most. Any more are
-    # a probe's, and a block that never ends cannot keep the circuit open.
-    probes = [each for each in blocks if each.state.is_probing((each.probe or each).ticket)]
-    older = [b for b in (chosen, *blocks.values()) if b.attempt not in probes]
-    failed = error is not None
-    if probes and (suspect := next((b for b in older if failed in b.may_explain), None)):
-        suspect.may_explain -= {failed}
-        for probe in probes:
-            probe.void()
-            # If the two were confused, this entry now stands for the older block.
-            blocks[probe].may_explain = suspect.may_explain if suspect is chosen else frozenset()
-    return chosen
-
-
-def _watch(attempt: Attempt, lifetime: Callable[[], object] | None) -> None:
-    """Abandon the attempt if what stands for its block is dropped before the attempt ends."""
-    if lifetime and (alive := lifetime()):
-        attempt.watcher = ref(alive, lambda _: attempt.abandon())
-
-
-def _is_in_generator(*, through_contextlib: bool) -> bool:
-    """A generator may yield inside its block, and a time limit would then hit its consumer.
-
-    Only the frame that holds the `with` can tell. A `contextmanager` holds it for its caller.
-    """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        is_generator = bool(frame.f_code.co_flags & _IN_GENERATOR)
-        caller = frame.f_back and frame.f_back.f_globals.get("__name__")
-        is_for_its_caller = through_contextlib and is_generator and caller == "contextlib"
-        if not (is_for_its_caller or frame.f_globals.get("__name__") in (__name__, "contextlib")):
-            return is_generator
-    return False
-
-
-# The handle that `get` returns.
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-class Breaker(Blocks):
-    """One call site's options over the state that all users of a name share."""
-
-    __slots__ = ()
+        self._is_plain = site.options.is_plain and not site.options.priority
+        self._by_hand: list[
+            _Block
+        ] = []  # Its blocks that were entered by hand, and have not ended.
 
     @property
     def name(self) -> str:
@@ -249,14 +143,116 @@ class Breaker(Blocks):
     def acquire(self) -> Permit:
         """Return a permit for the caller to settle, or raise the rejection."""
         self._site.options.check_fits("a permit that is settled by hand")
-        return _without_deadline(self._site.admit())
+        return _without_deadline(self._site.acquire())
 
     async def acquire_async(self) -> Permit:
         self._site.options.check_fits("a permit that is settled by hand")
-        return _without_deadline(await self._site.admit_async(can_time_out=False))
+        return _without_deadline(await self._site.admit(AWAITING))
+
+    def __enter__(self) -> Permit:
+        lookup, site = getattr(_lookup, "exit", _nothing), self._site
+        block: Any = getattr(lookup(), "__self__", None)
+        is_paired = block and block.manager is self and not (block.permit or self._by_hand)
+        if (
+            is_paired
+            and self._is_plain
+            and (permit := admit_plainly(site.ref.fast_path, site.options))
+        ):
+            block.permit = permit
+            return permit
+        block = self._claim_lookup()
+        site.options.check_fits("a blocking `with` block")
+        return finish(self._enter(BLOCKING, block, lookup if block else None))
+
+    async def __aenter__(self) -> Permit:
+        block = self._claim_lookup()
+        self._site.options.check_fits("an `async with` block", can_time_out=True)
+        # The exit's coroutine outlives its method, so the block itself is what is watched.
+        return await self._enter(AWAITING, block, ref(block) if block else None)
+
+    __exit__ = _PerBlock(_Block.exit, _Block.exit_of)
+    __aexit__ = _PerBlock(_Block.exit_async, _Block.exit_async_of)
+
+    async def _enter(
+        self,
+        waits: Waits,
+        block: _Block | None,
+        lifetime: Callable[[], object] | None,
+    ) -> Permit:
+        site, timeout = self._site, None
+        can_time_out = waits.can_await and (
+            TIMEOUT in site.options.named or not _is_in_generator(through_contextlib=False)
+        )
+        permit = await site.pass_circuit(waits, can_time_out=can_time_out)
+        _watch(permit, lifetime)
+        await pass_guards(waits, permit)
+        if permit.fault:
+            await apply_fault(waits, permit, permit.time_limit() if can_time_out else None)
+        if can_time_out:
+            await (timeout := AsyncTimeout(permit)).__aenter__()
+        if permit.deadline and (block is None or _is_in_generator(through_contextlib=True)):
+            permit.deadline = None  # It would bind calls that are no part of the block.
+        if block is None:
+            self._by_hand.append(block := _Block())
+            permit.is_by_hand = True
+        block.manager, block.permit, block.timeout = self, permit, timeout
+        return permit.__enter__()
+
+    def _claim_lookup(self) -> _Block | None:
+        """Return the block that is being entered, unless that is done by hand."""
+        block: _Block | None = getattr(vars(_lookup).pop("exit", _nothing)(), "__self__", None)
+        if block is None or block.permit or block.manager not in (None, self):
+            return None
+        # Inside a block entered by hand, the lookup may be for that one, as in `ExitStack.push`.
+        return None if any(each.is_by_hand for each in entered()) else block
 
 
-def _without_deadline(attempt: Attempt) -> Attempt:
+def _pop_entered_by_hand(open_blocks: list[_Block], error: BaseException | None) -> _Block:
+    """Take this context's innermost such block, or else the oldest."""
+    blocks = {b.permit: b for b in open_blocks[:] if b.permit}
+    if not blocks:
+        return _Block()
+    chosen = blocks[([each for each in entered() if each in blocks] or [next(iter(blocks))])[-1]]
+    try:
+        open_blocks.remove(chosen)
+    except ValueError:  # Another thread has just taken it.
+        return _pop_entered_by_hand(open_blocks, error)
+
+    # An older block ends once, so it can explain one success and one failure at most. Any more are
+    # a probe's, and a block that never ends cannot keep the circuit open.
+    probes = [each for each in blocks if each.state.is_probing((each.probe or each).admission)]
+    older = [b for b in (chosen, *blocks.values()) if b.permit not in probes]
+    failed = error is not None
+    if probes and (suspect := next((b for b in older if failed in b.may_explain), None)):
+        suspect.may_explain -= {failed}
+        for probe in probes:
+            probe.void()
+            # If the two were confused, this entry now stands for the older block.
+            blocks[probe].may_explain = suspect.may_explain if suspect is chosen else frozenset()
+    return chosen
+
+
+def _watch(permit: CallPermit, lifetime: Callable[[], object] | None) -> None:
+    """Abandon the permit if what stands for its block is dropped before the block ends."""
+    if lifetime and (alive := lifetime()):
+        permit.watcher = ref(alive, lambda _: permit.abandon())
+
+
+def _is_in_generator(*, through_contextlib: bool) -> bool:
+    """A generator may yield inside its block, and a time limit would then hit its consumer.
+
+    Only the frame that holds the `with` can tell. A `contextmanager` holds it for its caller.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        is_generator = bool(frame.f_code.co_flags & _IN_GENERATOR)
+        caller = frame.f_back and frame.f_back.f_globals.get("__name__")
+        is_for_its_caller = through_contextlib and is_generator and caller == "contextlib"
+        if not (is_for_its_caller or frame.f_globals.get("__name__") in _NOT_THE_USERS):
+            return is_generator
+    return False
+
+
+def _without_deadline(permit: CallPermit) -> CallPermit:
     """A permit may be kept and passed on, so its deadline must not bind whoever holds it."""
-    attempt.deadline = None
-    return attempt
+    permit.deadline = None
+    return permit

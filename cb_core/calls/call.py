@@ -1,24 +1,21 @@
 """One call from start to end: fallback, retry, shedding, circuit, bulkhead, timeout.
 
-Each step that waits is written twice, blocking and async. What the steps decide is written once.
+The steps that wait are written once, as coroutines. `run` and `run_async` only put them in order,
+so that a blocking function runs inside no coroutine, which would change its `StopIteration`.
 A retry is admitted inside the `except` block of the attempt before it, so that if it is refused,
 a bare `raise` gives the caller that attempt's exception untouched.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from inspect import isawaitable
 from types import CoroutineType
 from typing import Any
 
-from cb_core.calls import admission
-from cb_core.calls.admission import strike, strike_async
-from cb_core.calls.last_good import Entry, Found, LastGood, answers
+from cb_core.calls.admission import SHUT, CallSite, admit_at_once, apply_fault, pass_guards
+from cb_core.calls.last_good import Entry, LastGood, answers
 from cb_core.calls.options import Answer, CallOptions, Fallback
-from cb_core.calls.permit import Attempt
-from cb_core.calls.retry import Streams
-from cb_core.calls.site import CallSite
+from cb_core.calls.permit import CallPermit
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit import libraries, outcomes
 from cb_core.circuit.counts import Counts
@@ -26,29 +23,28 @@ from cb_core.circuit.declaration import RETRIES, TIMEOUT
 from cb_core.circuit.libraries import is_abort, retry_after
 from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
 from cb_core.events import CallRetried, FallbackUsed
-from cb_core.fleet.link import flushed
-from cb_core.guards import chain
+from cb_core.fleet.sync import flushed, pending_flush
+from cb_core.guards import retry
 from cb_core.guards.pool import Job
-from cb_core.util import clock
+from cb_core.guards.retry import Streams, streams_among
+from cb_core.util.event_loops import AWAITING, BLOCKING, Waits, finish
 from cb_core.util.logs import log_bug
 from cb_core.worker import deadlines
-from cb_core.worker.ambient import inner_calls
+from cb_core.worker.ambient import current_replay
 from cb_core.worker.state import BreakerState
-
-# Choose the fallback that answers a call, and say that it did.
 
 
 def fallback_for(
-    options: CallOptions, error: BaseException, attempt: Attempt | None
+    options: CallOptions, error: BaseException, permit: CallPermit | None
 ) -> Answer | None:
-    """Return the call site's answer to an error. `attempt` is None if none was admitted."""
+    """Return the call site's answer to an error. `permit` is None if none was admitted."""
     # A cancellation or an abort may count as a failure, but must go on its way.
     if options.fallback is None or not isinstance(error, Exception):
         return None
-    if attempt is None:
+    if permit is None:
         if isinstance(error, RejectedError | CallTimeoutError):
             return options.fallback_for(error, rejected=isinstance(error, RejectedError))
-    elif attempt.needs_recovery or _is_asked_for(options, error):
+    elif permit.needs_recovery or _is_asked_for(options, error):
         return options.fallback_for(error, rejected=False)
     return None
 
@@ -85,7 +81,7 @@ class RunningFallback:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception):
             self._state.note(Counts(fallbacks=1))
-            if replay := inner_calls.get():  # The code has said what stands in for this call.
+            if replay := current_replay.get():  # The code has said what stands in for this call.
                 replay.setback = None
         elif error is not self._original and error.__cause__ is None:
             # Past a frozen class's own __setattr__.
@@ -99,24 +95,15 @@ async def awaited(value: Any) -> Any:
     return await value if isawaitable(value) else value
 
 
-# One call from start to end: fallback, retry, shedding, circuit, bulkhead, timeout.
-
-
 class Call:
     """A call of a function. A subclass, such as an HTTP request, overrides the hooks at its end."""
 
-    __slots__ = (
-        "_job",
-        "_newest",
-        "_streams",
-        "args",
-        "attempt",
-        "fn",
-        "kwargs",
-        "options",
-        "retries",
-        "site",
-    )
+    permit: CallPermit | None = None  # The last that was admitted.
+    retries = 0  # Made so far.
+    _newest: CallPermit | None = None  # It may still be waiting for a guard.
+    _job: Job | None = None  # The last attempt's, if it ran on another thread.
+    _streams: Streams | None = None  # Among its arguments, if it may be retried.
+    _entry: Entry | None = None  # Its place among the results of `last_good`.
 
     def __init__(
         self,
@@ -130,142 +117,113 @@ class Call:
         self.fn = fn
         self.args = args
         self.kwargs = kwargs
-        self.attempt: Attempt | None = None  # The last that was admitted.
-        self.retries = 0  # Made so far.
-        self._newest: Attempt | None = None  # It may still be waiting for a guard.
-        self._job: Job | None = None  # The last attempt's, if it ran on another thread.
-        self._streams: Streams | None = None  # Among its arguments, if it may be retried.
-
-    # Blocking.
 
     def run(self) -> Any:
-        entry = self._cache_entry(self.options.last_good) if self.options.last_good else None
         try:
-            with flushed:
-                result = self._run_attempts()
+            permit = self._begin(BLOCKING) or finish(self._admit(BLOCKING))
+            while True:
+                try:
+                    result = self.run_attempt(permit)
+                except Exception as error:
+                    if not (again := finish(self._retry(BLOCKING, permit, error))):
+                        raise
+                else:
+                    is_poor = self.deserves_retry(permit, result)
+                    if not (
+                        again := finish(self._retry(BLOCKING, permit, result)) if is_poor else None
+                    ):
+                        break
+                permit = again
         except BaseException as error:
-            fallback = self._after_error(error, entry)
-            if entry and _is_an_outcome(error):
-                entry.flush()
-            if isinstance(fallback, LastGood):
-                fallback = self._recall(entry.find() if entry else None)
-            if fallback is None:
+            if (fallback := finish(self._recover(BLOCKING, error))) is None:
                 raise
             with RunningFallback(self.site.state(), error):
                 return fallback(error, *self.args, **self.kwargs)
-        if entry:
-            self.note_result(entry, result)
-            entry.flush()
-            if self._wants_last_good():
-                return self._last_good_or(entry.find(), result)
-        return result
+        return finish(self._end(BLOCKING, result)) if self._entry or pending_flush.get() else result
 
-    def _run_attempts(self) -> Any:
-        self._note_streams()
-        attempt = self._first(self._admit())
-        while True:
-            try:
-                result = self.run_attempt(attempt)
-            except Exception as error:
-                if not (again := self._again(attempt, error)):
-                    raise
-            else:
-                if not (again := self._again(attempt, result)):
-                    return result
-            attempt = again
+    async def run_async(self) -> Any:
+        try:
+            permit = self._begin(AWAITING) or await self._admit(AWAITING)
+            while True:
+                try:
+                    result = await self.run_attempt_async(permit)
+                except Exception as error:
+                    if not (again := await self._retry(AWAITING, permit, error)):
+                        raise
+                else:
+                    is_poor = self.deserves_retry(permit, result)
+                    if not (
+                        again := await self._retry(AWAITING, permit, result) if is_poor else None
+                    ):
+                        break
+                permit = again
+        except BaseException as error:
+            if (fallback := await self._recover(AWAITING, error)) is None:
+                raise
+            with RunningFallback(self.site.state(), error):
+                return await awaited(fallback(error, *self.args, **self.kwargs))
+        return await self._end(AWAITING, result) if self._entry or pending_flush.get() else result
 
-    def _again(self, last: Attempt, outcome: object) -> Attempt | None:
-        pause = self._pause(last, outcome)
-        if pause is None:
+    # Admission.
+
+    def _begin(self, waits: Waits) -> CallPermit | None:
+        """Note what the work may change, and admit the first attempt if that takes no waiting."""
+        options, path = self.options, self.site.ref.fast_path
+        if options.last_good:
+            self._place(options.last_good)
+        if RETRIES in options.named:
+            self._streams = streams_among(self.args, self.kwargs)
+        if waits.can_await and (path is SHUT or TIMEOUT not in path.state.declaration.allows):
+            return None  # Its breaker has yet to hear that a coroutine calls it.
+        permit = admit_at_once(path, options, not waits.can_await and self.times_out_on_a_thread())
+        return permit and self._admitted(permit)
+
+    async def _admit(self, waits: Waits) -> CallPermit:
+        can_time_out = waits.can_await and self.can_time_out()
+        permit = self._newest = await self.site.pass_circuit(waits, can_time_out=can_time_out)
+        permit.deadline = self.permit.deadline if self.permit else None
+        if permit.policy.timeout and not waits.can_await:
+            permit.needs_thread = self.times_out_on_a_thread()
+        return self._admitted(await pass_guards(waits, permit))
+
+    def _admitted(self, permit: CallPermit) -> CallPermit:
+        if permit.state.policy.retries and not self.permit:
+            permit.state.guards.get().budget.count_call(permit.started)
+        self.permit = self._newest = permit
+        return permit
+
+    # Retries.
+
+    async def _retry(self, waits: Waits, last: CallPermit, outcome: object) -> CallPermit | None:
+        """Pause and admit another attempt. Without one, the caller gets this outcome."""
+        if (pause := self._pause(last, outcome)) is None:
             return None
-        clock.sleep(last.state.context.clock, pause)
-        if self.abandoned_job():
+        state = last.state
+        await waits.sleep(state.context.clock, pause)
+        if self.abandoned_job() or not (
+            deadlines.allow_a_retry(last.deadline, 0) and self._rewind(last)
+        ):
             return None
-        with self._unless_refused(last):
-            if deadlines.allow_a_retry(last.deadline, 0) and self._rewind(last):
-                return self._retrying(self._admit(), outcome, pause)
-        return None
+        try:
+            permit = await self._admit(waits)
+        except RejectedError:
+            state.note(Counts(hidden=int(not state.is_rehearsing())))
+            return None
+        except CallTimeoutError:
+            return None  # An outer call's deadline has just passed.
+        self.retries += 1
+        state.note(Counts(retries=1, hidden=int(last.failed and not last.is_injected)))
+        error = outcome if isinstance(outcome, BaseException) else None
+        retried = CallRetried(state.name, error, self.retries, pause, injected=last.is_injected)
+        state.context.listeners.emit(retried)
+        return permit
 
     def abandoned_job(self) -> Job | None:
         """Return the last attempt's job, if it has timed out and is still running."""
         job = self._job
         return job if job and job.is_given_up and not job.has_ended else None
 
-    def _admit(self) -> Attempt:
-        attempt = self._newest = self.site.pass_circuit()
-        attempt.deadline = self.attempt.deadline if self.attempt else None
-        if attempt.policy.timeout:
-            attempt.needs_thread = self.times_out_on_a_thread()
-        return admission.pass_guards(attempt)
-
-    # Async.
-
-    async def run_async(self) -> Any:
-        entry = self._cache_entry(self.options.last_good) if self.options.last_good else None
-        try:
-            async with flushed:
-                result = await self._run_attempts_async()
-        except BaseException as error:
-            fallback = self._after_error(error, entry)
-            if entry and _is_an_outcome(error):
-                await entry.flush_async()
-            if isinstance(fallback, LastGood):
-                fallback = self._recall(await entry.find_async() if entry else None)
-            if fallback is None:
-                raise
-            with RunningFallback(self.site.state(), error):
-                return await awaited(fallback(error, *self.args, **self.kwargs))
-        if entry:
-            self.note_result(entry, result)
-            await entry.flush_async()
-            if self._wants_last_good():
-                return self._last_good_or(await entry.find_async(), result)
-        return result
-
-    async def _run_attempts_async(self) -> Any:
-        self._note_streams()
-        attempt = self._first(await self._admit_async())
-        while True:
-            try:
-                result = await self.run_attempt_async(attempt)
-            except Exception as error:
-                if not (again := await self._again_async(attempt, error)):
-                    raise
-            else:
-                if not (again := await self._again_async(attempt, result)):
-                    return result
-            attempt = again
-
-    async def _again_async(self, last: Attempt, outcome: object) -> Attempt | None:
-        pause = self._pause(last, outcome)
-        if pause is None:
-            return None
-        await clock.sleep_async(last.state.context.clock, pause)
-        with self._unless_refused(last):
-            if deadlines.allow_a_retry(last.deadline, 0) and self._rewind(last):
-                return self._retrying(await self._admit_async(), outcome, pause)
-        return None
-
-    async def _admit_async(self) -> Attempt:
-        attempt = self._newest = await self.site.pass_circuit_async(
-            can_time_out=self.can_time_out()
-        )
-        attempt.deadline = self.attempt.deadline if self.attempt else None
-        return await admission.pass_guards_async(attempt)
-
-    # Retries.
-
-    def _first(self, attempt: Attempt) -> Attempt:
-        self.attempt = attempt
-        if attempt.policy.retries:
-            attempt.state.guards.get().budget.count_call(attempt.started)
-        return attempt
-
-    def _note_streams(self) -> None:
-        if RETRIES in self.options.named:
-            self._streams = Streams((*self.args, *self.kwargs.values()))
-
-    def _rewind(self, last: Attempt) -> bool:
+    def _rewind(self, last: CallPermit) -> bool:
         if self._streams is None or self._streams.rewind():
             return True
         message = (
@@ -275,14 +233,14 @@ class Call:
         last.state.context.warnings.once(message, message)
         return False
 
-    def _pause(self, last: Attempt, outcome: object) -> float | None:
+    def _pause(self, last: CallPermit, outcome: object) -> float | None:
         """Return the time to wait before a retry, or None if there is to be none."""
         state, policy = last.state, last.policy
         if self.retries >= policy.retries or is_abort(outcome) or not self.may_repeat(outcome):
             return None
         if not (self._wants_retry(last, outcome) and state.lets_calls_through()):
             return None
-        pause = chain.retry_pause(policy, self.retries, retry_after(outcome))
+        pause = retry.retry_pause(policy, self.retries, retry_after(outcome))
         if pause is None or not deadlines.allow_a_retry(last.deadline, pause):
             return None
         if not state.guards.get().budget.spend(policy, state.context.now()):
@@ -291,7 +249,7 @@ class Call:
             last.slot.release()
         return pause
 
-    def _wants_retry(self, last: Attempt, outcome: object) -> bool:
+    def _wants_retry(self, last: CallPermit, outcome: object) -> bool:
         retry_on = self.options.retry_on
         if retry_on is None:
             return self.deserves_retry(last, outcome)
@@ -306,90 +264,73 @@ class Call:
             log_bug(f"The call is not retried: retry_on of breaker {last.state.name!r}", bug)
             return False
 
-    @contextmanager
-    def _unless_refused(self, last: Attempt) -> Iterator[None]:
-        """If a retry is not admitted, the caller gets the last attempt's outcome."""
-        try:
-            yield
-        except RejectedError:
-            last.state.note(Counts(hidden=int(not last.state.is_rehearsing())))
-        except CallTimeoutError:
-            pass  # An outer call's deadline has just passed.
-
-    def _retrying(self, attempt: Attempt, outcome: object, pause: float) -> Attempt:
-        is_injected = bool(self.attempt and self.attempt.is_injected)
-        hidden = int(bool(self.attempt and self.attempt.failed) and not is_injected)
-        self.attempt, state = attempt, attempt.state
-        self.retries += 1
-        error = outcome if isinstance(outcome, BaseException) else None
-        try:
-            state.note(Counts(retries=1, hidden=hidden))
-            state.context.listeners.emit(
-                CallRetried(state.name, error, self.retries, pause, injected=is_injected)
-            )
-        except BaseException:  # A listener was aborted.
-            attempt.ignore()
-            raise
-        return attempt
-
     # Fallbacks.
 
-    def _after_error(self, error: BaseException, entry: Entry | None) -> Answer | None:
+    async def _recover(self, waits: Waits, error: BaseException) -> Fallback | None:
+        """Return the fallback that answers an error, if any does."""
         if self._newest:  # A signal handler may have raised outside the attempt's `with`.
             self._newest.abandon()
+        await flushed(waits, error)
+        entry = self._entry
         if entry and self.has_run():
             self.note_error(entry, error)
-        return self.choose_fallback(error)
+        fallback = self.choose_fallback(error)
+        # An order to stop must not wait for a cache.
+        if entry and isinstance(error, Exception) and not is_abort(error):
+            await entry.flush(waits)
+        if not isinstance(fallback, LastGood):
+            return fallback
+        found = await entry.find(waits) if entry else None
+        return found and (lambda *_, **__: self.from_cache(*found))
+
+    async def _end(self, waits: Waits, result: Any) -> Any:
+        """Give `last_good` a good result, or let it replace a failed one."""
+        await flushed(waits)
+        if not (entry := self._entry):
+            return result
+        self.note_result(entry, result)
+        await entry.flush(waits)
+        has_failed = self.permit and self.permit.needs_recovery
+        answer = has_failed and self.options.fallback_for(Exception(), rejected=False)
+        if isinstance(answer, LastGood) and (found := await entry.find(waits)):
+            with RunningFallback(self.site.state(), None):
+                return self.from_cache(*found)
+        return result
 
     def has_run(self) -> bool:
         """Tell whether the last attempt's outcome is the work's own, and not a rehearsal's."""
-        return self.attempt is not None and not (self.attempt.fault and self.attempt.fault.error)
+        return self.permit is not None and not (self.permit.fault and self.permit.fault.error)
 
-    def _cache_entry(self, last_good: LastGood) -> Entry:
+    def _place(self, last_good: LastGood) -> None:
         state = self.site.state()
-        entry = Entry(last_good, state.name, state.context.clock, state.context.cache_scope)
-        self.place(entry)
-        return entry
-
-    def _recall(self, found: Found) -> Fallback | None:
-        return found and (lambda *_, **__: self.from_cache(*found))
-
-    def _wants_last_good(self) -> bool:
-        """Tell whether the result is a failure, and `last_good` answers every failure."""
-        if not (self.attempt and self.attempt.needs_recovery):
-            return False
-        return isinstance(self.options.fallback_for(Exception(), rejected=False), LastGood)
-
-    def _last_good_or(self, found: Found, failed: Any) -> Any:
-        if found is None:
-            return failed
-        with RunningFallback(self.site.state(), None):
-            return self.from_cache(*found)
+        self._entry = Entry(last_good, state.name, state.context.clock, state.context.cache_scope)
+        self.place(self._entry)
 
     # Hooks.
 
-    def run_attempt(self, attempt: Attempt) -> Any:
+    def run_attempt(self, permit: CallPermit) -> Any:
         """Do the work once, within the timeout, and give the attempt its outcome."""
-        with attempt:
-            if attempt.fault:
-                strike(attempt, attempt.time_limit() if attempt.needs_thread else None)
-            if attempt.needs_thread and (seconds := attempt.time_limit()):
+        with permit:
+            if permit.fault:
+                limit = permit.time_limit() if permit.needs_thread else None
+                finish(apply_fault(BLOCKING, permit, limit))
+            if permit.needs_thread and (seconds := permit.time_limit()):
                 self._job = make_job(partial(self.fn, *self.args, **self.kwargs), seconds)
-                result = on_a_thread(attempt, self._job, seconds)
+                result = on_a_thread(permit, self._job, seconds)
             else:
                 result = self.fn(*self.args, **self.kwargs)
             if isinstance(result, CoroutineType):
-                attempt.ignore()
-                raise coroutine_error(attempt.state.name, result)
-            return attempt.returned(result, self.fn)
+                permit.ignore()
+                raise coroutine_error(permit.state.name, result)
+            return permit.returned(result, self.fn)
 
-    async def run_attempt_async(self, attempt: Attempt) -> Any:
-        with attempt:
-            if attempt.fault:
-                await strike_async(attempt, attempt.time_limit())
-            async with AsyncTimeout(attempt):
+    async def run_attempt_async(self, permit: CallPermit) -> Any:
+        with permit:
+            if permit.fault:
+                await apply_fault(AWAITING, permit, permit.time_limit())
+            async with AsyncTimeout(permit):
                 result = await awaited(self.fn(*self.args, **self.kwargs))
-            return attempt.returned(result, self.fn, was_awaited=True)
+            return permit.returned(result, self.fn, was_awaited=True)
 
     def can_time_out(self) -> bool:
         """It is asked of an async call."""
@@ -402,12 +343,12 @@ class Call:
         """Tell whether it is safe to do the work again. `outcome` is a result or an exception."""
         return RETRIES in self.options.named
 
-    def deserves_retry(self, attempt: Attempt, outcome: object) -> bool:
+    def deserves_retry(self, permit: CallPermit, outcome: object) -> bool:
         """It is asked where the call site has no `retry_on`."""
-        return attempt.needs_recovery
+        return permit.needs_recovery
 
     def choose_fallback(self, error: BaseException) -> Answer | None:
-        return fallback_for(self.options, error, self.attempt)
+        return fallback_for(self.options, error, self.permit)
 
     def place(self, entry: Entry) -> None:
         """Tell `last_good` what is called, and with what arguments."""
@@ -418,7 +359,7 @@ class Call:
         status, headers = answers.head_of(result)
         if answers.is_withdrawal(status):
             entry.withdraw()
-        elif status >= 300 or (self.attempt and self.attempt.failed):
+        elif status >= 300 or (self.permit and self.permit.failed):
             return
         elif answers.forbids_keeping(headers) or answers.sets_a_cookie(headers):
             entry.skip("the response sets a cookie, or has no-store")
@@ -431,19 +372,14 @@ class Call:
     def _note_rendered(self, entry: Entry, page: Any) -> None:
         """Only now is it known whether the page reads the session or has a CSRF token."""
         self.note_result(entry, page)
-        entry.flush()  # Django renders off the event loop.
+        finish(entry.flush(BLOCKING))  # Django renders off the event loop.
 
     def note_error(self, entry: Entry, error: BaseException) -> None:
-        if answers.withdraws(error, is_failure=bool(self.attempt and self.attempt.needs_recovery)):
+        if answers.withdraws(error, is_failure=bool(self.permit and self.permit.needs_recovery)):
             entry.withdraw()
 
     def from_cache(self, cached: Any) -> Any:
         return cached
-
-
-def _is_an_outcome(error: BaseException) -> bool:
-    """Tell whether it is no order to stop, which must not wait for a cache."""
-    return isinstance(error, Exception) and not is_abort(error)
 
 
 def coroutine_error(name: str, coroutine: "CoroutineType[Any, Any, Any]") -> ConfigError:

@@ -8,21 +8,20 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from cb_core.calls import generators
+from cb_core.calls.admission import CallSite, KeyedSites
 from cb_core.calls.call import Call, RunningFallback, awaited, coroutine_error, fallback_for
 from cb_core.calls.options import Kind, kind_of
-from cb_core.calls.permit import Attempt
-from cb_core.calls.site import CallSite, KeyedSites
+from cb_core.calls.permit import CallPermit
 from cb_core.circuit.declaration import TIMEOUT
 from cb_core.circuit.outcomes import PLAIN_TYPES, is_plain
 from cb_core.errors import ConfigError
-from cb_core.features.catalog import Catalog
+from cb_core.util.event_loops import AWAITING, BLOCKING, finish
 from cb_core.util.text import quoted
 from cb_core.worker import deadlines
-from cb_core.worker.state import Path
-
-# Wrap a function of any kind in a breaker.
+from cb_core.worker.state import BreakerPath
 
 Function = Callable[..., Any]
+Wrapper = Callable[[CallSite, Function], Function]
 
 # Each function that `protect` was given, or that lies inside one, with the breaker's name.
 _wrapped: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
@@ -58,9 +57,10 @@ def default_name(fn: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
-def wrap(site: CallSite, fn: Any, keyed: KeyedSites | None, catalog: Catalog) -> Any:
+def wrap(site: CallSite, fn: Any, keyed: KeyedSites | None, parkable: Wrapper) -> Any:
+    """`parkable` wraps it if its call site has `park`."""
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(wrap(site, fn.__func__, keyed, catalog))
+        return type(fn)(wrap(site, fn.__func__, keyed, parkable))
     if isinstance(fn, type) or not callable(fn):
         raise ConfigError(f"protect goes on a function or a method, not on {quoted(fn)}.")
 
@@ -76,13 +76,7 @@ def wrap(site: CallSite, fn: Any, keyed: KeyedSites | None, catalog: Catalog) ->
     if kind in (Kind.GENERATOR, Kind.ASYNC_GENERATOR):
         generators.check_options(options, kind)
     if options.park:
-        from cb_core.features.parking.function import Parkable  # It is slow to import.
-
-        parkable = Parkable(
-            site, fn, options.park, catalog.max_age_of, is_async=kind is Kind.COROUTINE
-        )
-        catalog.add_function(parkable)
-        return functools.wraps(fn)(parkable.wrapper())
+        return functools.wraps(fn)(parkable(site, fn))
     wrappers: dict[Kind, Callable[[CallSite, Function, KeyedSites | None], Function]] = {
         Kind.FUNCTION: _function,
         Kind.COROUTINE: _coroutine,
@@ -93,24 +87,26 @@ def wrap(site: CallSite, fn: Any, keyed: KeyedSites | None, catalog: Catalog) ->
 
 
 def _after_fast_error(
-    site: CallSite, error: BaseException, path: Path, started: float
+    site: CallSite, error: BaseException, path: BreakerPath, started: float
 ) -> Function | None:
     """Count what a call on the fast path raised, and return its fallback, if any."""
-    attempt = Attempt(path.state, path.ticket, site.options, started)
-    attempt.raised(error)
+    permit = CallPermit(path.state, path.admission, site.options, started)
+    permit.raised(error)
+    if site.options.fallback is None:
+        return None
     # The fast path is never taken by a call site with `last_good`.
-    return cast(Function | None, fallback_for(site.options, error, attempt))
+    return cast(Function | None, fallback_for(site.options, error, permit))
 
 
 def _after_fast_result(
-    site: CallSite, result: Any, fn: Function, path: Path, started: float, was_awaited: bool
+    site: CallSite, result: Any, fn: Function, path: BreakerPath, started: float, was_awaited: bool
 ) -> Any:
     """Count a call on the fast path whose result is not of a type that is known to be plain."""
     if type(result) is CoroutineType and not was_awaited:
         raise coroutine_error(site.ref.name, result)
-    attempt = Attempt(path.state, path.ticket, site.options, started)
-    attempt.returned(result, fn, was_awaited=was_awaited)
-    attempt.success()
+    permit = CallPermit(path.state, path.admission, site.options, started)
+    permit.returned(result, fn, was_awaited=was_awaited)
+    permit.success()
     return result
 
 
@@ -118,7 +114,8 @@ def _function(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functio
     ref, refuses_plainly = site.ref, site.options.refuses_plainly
 
     def general(*args: Any, **kwargs: Any) -> Any:
-        return Call(keyed.choose(args, kwargs) if keyed else site, fn, args, kwargs).run()
+        chosen = finish(keyed.choose(BLOCKING, args, kwargs)) if keyed else site
+        return Call(chosen, fn, args, kwargs).run()
 
     def protected(*args: Any, **kwargs: Any) -> Any:
         path = ref.fast_path
@@ -158,7 +155,7 @@ def _coroutine(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functi
     ref, refuses_plainly = site.ref, site.options.refuses_plainly
 
     async def general(*args: Any, **kwargs: Any) -> Any:
-        chosen = await keyed.choose_async(args, kwargs) if keyed else site
+        chosen = await keyed.choose(AWAITING, args, kwargs) if keyed else site
         return await Call(chosen, fn, args, kwargs).run_async()
 
     async def protected(*args: Any, **kwargs: Any) -> Any:

@@ -5,14 +5,14 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, 
 from functools import partial
 from typing import Any, cast
 
-from cb_core.calls.admission import strike, strike_async
+from cb_core.calls.admission import CallSite, KeyedSites, apply_fault, pass_guards
 from cb_core.calls.call import Call, RunningFallback, awaited, fallback_for
 from cb_core.calls.options import CallOptions, Kind, kind_of
-from cb_core.calls.permit import Attempt, Stream
-from cb_core.calls.site import CallSite, KeyedSites
+from cb_core.calls.permit import CallPermit, Stream
 from cb_core.calls.timeout import AsyncTimeout
 from cb_core.errors import ConfigError
-from cb_core.fleet.link import flushed
+from cb_core.fleet.sync import flushing
+from cb_core.util.event_loops import AWAITING, BLOCKING, Waits, finish
 
 Function = Callable[..., Any]
 
@@ -28,30 +28,28 @@ def check_options(options: CallOptions, kind: Kind) -> None:
 class GeneratorCall(Call):
     """`breaker.call` of a generator function. It is admitted at once, as any other `call` is."""
 
-    __slots__ = ()
-
-    def run_attempt(self, attempt: Attempt) -> Any:
+    def run_attempt(self, permit: CallPermit) -> Any:
         kind = kind_of(self.fn)
         try:
             check_options(self.options, kind)
         except ConfigError:  # The handle may serve other calls too, so this one gets a warning.
-            return super().run_attempt(attempt)
+            return super().run_attempt(permit)
         wrap = wrap_sync if kind is Kind.GENERATOR else wrap_async
-        return wrap(self.site, self.fn, None, attempt)(*self.args, **self.kwargs)
+        return wrap(self.site, self.fn, None, permit)(*self.args, **self.kwargs)
 
-    async def run_attempt_async(self, attempt: Attempt) -> Any:
-        return self.run_attempt(attempt)
+    async def run_attempt_async(self, permit: CallPermit) -> Any:
+        return self.run_attempt(permit)
 
 
 def wrap_sync(
-    plain: CallSite, fn: Function, keyed: KeyedSites | None, admitted: Attempt | None = None
+    plain: CallSite, fn: Function, keyed: KeyedSites | None, admitted: CallPermit | None = None
 ) -> Function:
     def protected(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        site, stream = keyed.choose(args, kwargs) if keyed else plain, None
+        site, stream = finish(keyed.choose(BLOCKING, args, kwargs)) if keyed else plain, None
         items = _made(fn, args, kwargs, admitted)
         try:
-            stream = Stream(_restarted(admitted) or site.admit(strikes=False))
-            strike(stream.attempt)
+            stream = Stream(finish(_permit(BLOCKING, site, admitted)))
+            finish(apply_fault(BLOCKING, stream.permit))
             resume, value = items.send, None
             while True:
                 with stream:
@@ -73,21 +71,19 @@ def wrap_sync(
 
 
 def wrap_async(
-    plain: CallSite, fn: Function, keyed: KeyedSites | None, admitted: Attempt | None = None
+    plain: CallSite, fn: Function, keyed: KeyedSites | None, admitted: CallPermit | None = None
 ) -> Function:
     async def protected(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        site, stream = await keyed.choose_async(args, kwargs) if keyed else plain, None
+        site, stream = await keyed.choose(AWAITING, args, kwargs) if keyed else plain, None
         items = _made(fn, args, kwargs, admitted)
         try:
-            stream = Stream(
-                _restarted(admitted) or await site.admit_async(can_time_out=True, strikes=False)
-            )
-            await strike_async(stream.attempt, stream.attempt.time_limit())
+            stream = Stream(await _permit(AWAITING, site, admitted))
+            await apply_fault(AWAITING, stream.permit, stream.permit.time_limit())
             resume, value = partial(_start_untracked, items), None
             while True:
-                async with flushed:
+                async with flushing:
                     with stream:
-                        async with AsyncTimeout(stream.attempt):
+                        async with AsyncTimeout(stream.permit):
                             item = await resume(value)
                 try:
                     resume, value = items.asend, (yield item)
@@ -112,7 +108,7 @@ def wrap_async(
 
 
 def _made(
-    fn: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], admitted: Attempt | None
+    fn: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], admitted: CallPermit | None
 ) -> Any:
     """Make the generator. Its body does not run yet, so only wrong arguments raise here."""
     try:
@@ -123,10 +119,13 @@ def _made(
         raise
 
 
-def _restarted(admitted: Attempt | None) -> Attempt | None:
-    """The time until the consumer asks for the first item is no part of the call."""
-    if admitted:
-        admitted.started = admitted.state.context.now()
+async def _permit(waits: Waits, site: CallSite, admitted: CallPermit | None) -> CallPermit:
+    if admitted is None:
+        return await pass_guards(
+            waits, await site.pass_circuit(waits, can_time_out=waits.can_await)
+        )
+    # The time until the consumer asks for the first item is no part of the call.
+    admitted.started = admitted.state.context.now()
     return admitted
 
 
@@ -135,7 +134,7 @@ def _fallback(site: CallSite, error: BaseException, stream: Stream | None) -> Fu
         return None  # A fallback's items would be spliced onto the real ones.
     # A generator's call site cannot have `last_good`.
     return cast(
-        Function | None, fallback_for(site.options, error, stream.attempt if stream else None)
+        Function | None, fallback_for(site.options, error, stream.permit if stream else None)
     )
 
 

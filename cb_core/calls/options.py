@@ -32,12 +32,15 @@ from cb_core.errors import (
     LoadShedError,
     RejectedError,
 )
-from cb_core.features.parking import Park
 from cb_core.util import values
 from cb_core.worker.ambient import NORMAL, Priority, read_priority
 
 Fallback = Callable[..., Any]
 Answer = Fallback | LastGood
+
+
+class Parks:
+    """The base of `park`, a fallback that the parking feature carries out."""
 
 
 class Errors(NamedTuple):
@@ -63,7 +66,7 @@ class CallOptions:
     probe: bool = True
     fallback: Answer | Mapping[type[BaseException], Answer] | None = None
     last_good: LastGood | None = None  # The one among the fallbacks.
-    park: Park | None = None  # The same.
+    park: Parks | None = None  # The same.
     priority: Priority | None = None
     only_watches: bool = False  # It is in shadow mode, even where its breaker is not.
     own_connection: bool = False  # It may query on a timeout's thread.
@@ -149,7 +152,7 @@ def read_options(
         probe=values.read("probe", own.get("probe", True), values.flag),
         fallback=fallback,
         last_good=next((a for a in _answers(fallback) if isinstance(a, LastGood)), None),
-        park=next((a for a in _answers(fallback) if isinstance(a, Park)), None),
+        park=next((a for a in _answers(fallback) if isinstance(a, Parks)), None),
         priority=None if own.get("priority") is None else read_priority(own["priority"]),
         own_connection=values.read("own_connection", own.get("own_connection", False), values.flag),
         named=frozenset(REQUIRES_OPT_IN.keys() & fields.keys()),
@@ -176,12 +179,11 @@ def read_options(
         raise ConfigError(
             "park needs a function that a replayer can find by its name, so it goes on protect."
         )
-    place = calling_place()
     allows = options.named | {options.priority} if options.priority else options.named
-    return options, Declaration({k: (v, place) for k, v in fields.items()}, allows)
+    return options, Declaration(fields, dict.fromkeys(fields, calling_place()), allows=allows)
 
 
-def _answers(fallback: Answer | Mapping[Any, Answer] | None) -> list[Answer | None]:
+def _answers(fallback: Answer | Mapping[Any, Answer] | None) -> list[Any]:
     return list(fallback.values()) if isinstance(fallback, Mapping) else [fallback]
 
 
@@ -196,7 +198,7 @@ def _fallback(given: object) -> Answer | dict[type[BaseException], Answer] | Non
         return given
     by_type = by_exception_type(given)
     if by_type is not None and all(map(_is_answer, by_type.values())):
-        for word, kind in (("last_good", LastGood), ("park", Park)):
+        for word, kind in (("last_good", LastGood), ("park", Parks)):
             if len({a for a in by_type.values() if isinstance(a, kind)}) > 1:
                 raise ValueError(f"a call site keeps one {word}; give it a tuple of types")
         return by_type

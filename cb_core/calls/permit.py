@@ -1,4 +1,4 @@
-"""The public face of an admitted call."""
+"""One attempt at a call, from its admission until its outcome is counted."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -10,20 +10,21 @@ from weakref import ref
 from cb_core.calls.options import CallOptions
 from cb_core.circuit import libraries, outcomes
 from cb_core.circuit.counts import Counts
-from cb_core.circuit.machine import NO_EVIDENCE, Ticket
+from cb_core.circuit.libraries import as_rejection
+from cb_core.circuit.machine import NO_EVIDENCE, Admission
 from cb_core.circuit.outcomes import Blame, Matcher, describe, describe_note
 from cb_core.circuit.policy import Policy
-from cb_core.errors import CallTimeoutError, as_rejection
-from cb_core.features.parking import is_replaying
-from cb_core.fleet import settings
-from cb_core.fleet.link import flushed
+from cb_core.errors import CallTimeoutError
 from cb_core.fleet.settings import Fault
-from cb_core.guards import Guard, Slot, Waiter
+from cb_core.fleet.sync import flushed
+from cb_core.guards import Guard
+from cb_core.guards.bulkhead import Slot, Waiter
+from cb_core.util.event_loops import AWAITING
 from cb_core.util.logs import log_bug
 from cb_core.util.text import place_of
-from cb_core.worker.ambient import NORMAL, InnerCalls, Setback, inner_calls
+from cb_core.worker.ambient import NORMAL, Replay, Setback, current_replay
 from cb_core.worker.deadlines import Deadline
-from cb_core.worker.state import BreakerState, Path
+from cb_core.worker.state import BreakerPath, BreakerState
 
 
 class Permit(ABC):
@@ -55,28 +56,26 @@ class Permit(ABC):
 
     async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self.__exit__(kind, error, traceback)
-        await flushed.__aexit__(kind, error, traceback)
+        await flushed(AWAITING, error)
 
-
-# One attempt at a call, from its admission until its outcome is counted.
 
 T = TypeVar("T")
 
 # Weak, or a block whose end a signal handler cut short would keep its slot for the thread's life.
-_entered: ContextVar[tuple["ref[Attempt]", ...]] = ContextVar("breakerboard_attempts", default=())
+_entered: ContextVar[tuple["ref[CallPermit]", ...]] = ContextVar("breakerboard_permits", default=())
 # The slots of the calls that this thread is running for others, who may have given up on them.
 callers_slots: ContextVar[tuple[tuple[BreakerState, ref[Slot]], ...]] = ContextVar(
     "breakerboard_slots", default=()
 )
 
 
-def entered() -> list["Attempt"]:
-    """Return the attempts that this thread or task is inside, outermost first."""
+def entered() -> list["CallPermit"]:
+    """Return the permits whose blocks this thread or task is inside, outermost first."""
     refs = _entered.get()
-    return [attempt for each in refs if (attempt := each()) and attempt.is_inside] if refs else []
+    return [permit for each in refs if (permit := each()) and permit.is_inside] if refs else []
 
 
-class Attempt(Permit):
+class CallPermit(Permit):
     # Defaults stand here and not in `__init__`, where every call would pay for them.
     failed = succeeded = False
     needs_recovery = False  # A retry or a fallback may follow it.
@@ -86,7 +85,7 @@ class Attempt(Permit):
     # For guards.
     guards: Sequence[Guard] = ()  # Those still to be told of its outcome.
     needs_thread = False
-    may_wait = True
+    may_wait = False
     slot: Slot | None = None
     waiter: Waiter | None = None
     # In a rehearsal.
@@ -99,22 +98,23 @@ class Attempt(Permit):
     waiting_since: float | None = None  # For the next item.
     is_success_counted = False
     # Calls inside a probe are part of it, and give it their outcomes.
-    probe: "Attempt | None" = None
+    probe: "CallPermit | None" = None
     inner_success = False
     inner_failure = ""
+    is_by_hand = False  # Its `with breaker` block was entered by calling `__enter__`.
     watcher: object = None  # Abandons it if the end of its `with breaker` block is cut short.
-    fast_path: Path | None = None  # That admitted it, if it has no guard.
-    replay: InnerCalls | None = None  # Of the replay that it is, or is inside.
+    fast_path: BreakerPath | None = None  # That admitted it, if it has no guard.
+    replay: Replay | None = None  # Of the replay that it is, or is inside.
 
     def __init__(
-        self, state: BreakerState, ticket: Ticket, options: CallOptions, started: float
+        self, state: BreakerState, admission: Admission, options: CallOptions, started: float
     ) -> None:
         self.state = state
-        self.ticket = ticket
+        self.admission = admission
         self.options = options
         self.started = started
         self.unsettled = [True]  # Popping is atomic, so one of two racing threads wins.
-        if replay := inner_calls.get():
+        if replay := current_replay.get():
             self.replay, replay.setback = replay, None
 
     @property
@@ -172,7 +172,11 @@ class Attempt(Permit):
             # The probe's function hid its failures, and nothing in it showed a recovery.
             self._count_failure(None, self.inner_failure)
         else:
-            self.state.succeed(self.ticket, self.started, self.duration())
+            path, took = self.state.fast_path, self.duration()
+            if self.admission == path.admission and self.started < path.admits_until:
+                path.succeed(took, path.now())
+            else:
+                self.state.succeed(self.admission, self.started, took)
 
     def failure(self, error: BaseException | str | None = None) -> None:
         with_text = self.state.context.error_text
@@ -187,7 +191,7 @@ class Attempt(Permit):
         if self.inner_failure and not self.inner_success:
             self._count_failure(None, self.inner_failure)
         else:
-            self.state.ignore(self.ticket)
+            self.state.ignore(self.admission)
 
     def fail(self, error: BaseException | None, description: str, retry_after: float = 0) -> None:
         """Count a failure. The description is stored, so it must hold no secret."""
@@ -254,16 +258,16 @@ class Attempt(Permit):
             self._tell_replay(Setback(describe(error), error, is_failure=False))
         if blame is Blame.DEPENDENCY:
             self.failure(error)
-        elif blame is Blame.REQUEST and (self.ticket.probe or self.probe):
+        elif blame is Blame.REQUEST and (self.admission.probe or self.probe):
             self.success()
             self.succeeded = False  # The probe did, but not the call.
             self.is_success_counted = True
         else:
             self.needs_recovery = blame is Blame.OURSELVES
             self.ignore()
-            if as_rejection(error) and not (self.probe or self.inner_failure or is_replaying.get()):
+            if as_rejection(error) and not (self.probe or self.inner_failure or self.replay):
                 # No evidence, but a caller was refused.
-                marked = int(settings.is_marked(error))
+                marked = int(libraries.is_injected(error))
                 self.state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
 
     def time_limit(self, *, inherits: bool = True) -> float | None:
@@ -295,9 +299,9 @@ class Attempt(Permit):
 
     def void(self) -> None:
         """Keep its outcome from moving the circuit. If it is a probe, another call may be one."""
-        ticket, self.ticket, self.probe = self.ticket, NO_EVIDENCE, None
+        admission, self.admission, self.probe = self.admission, NO_EVIDENCE, None
         if self.unsettled:
-            self.state.ignore(ticket)
+            self.state.ignore(admission)
 
     # In a replay.
 
@@ -323,8 +327,8 @@ class Attempt(Permit):
         self.is_inside = False
         if self.deadline:
             self.deadline.is_binding = False
-        if self._settle() and self.ticket.probe:
-            self.state.dropped_probes.append(self.ticket)
+        if self._settle() and self.admission.probe:
+            self.state.dropped_probes.append(self.admission)
         self._tell_guards()
 
     def reader_left(self) -> None:
@@ -334,9 +338,9 @@ class Attempt(Permit):
         path = self.state.fast_path
         if self.probe:
             self.probe.inner_success = True
-        elif self.ticket.probe:
-            self.state.dropped_probes.append(self.ticket)
-        elif self.ticket == path.ticket:
+        elif self.admission.probe:
+            self.state.dropped_probes.append(self.admission)
+        elif self.admission == path.admission:
             path.ended = path.now()
             path.durations.append(self.duration())
 
@@ -359,17 +363,17 @@ class Attempt(Permit):
     def _count_failure(
         self, error: BaseException | None, description: str, retry_after: float = 0
     ) -> None:
-        took, ticket = self.duration(), self.ticket
+        took, admission = self.duration(), self.admission
         # A replay's payload may be at fault, also in the calls that it makes through other
         # breakers. So its failure is counted and reported, but does not move the circuit.
-        if is_replaying.get():
-            self.state.ignore(ticket)
-            ticket = NO_EVIDENCE
+        if self.replay:
+            self.state.ignore(admission)
+            admission = NO_EVIDENCE
         is_injected = self.is_injected = self.is_injected or self._is_injected(error, took)
         if is_injected and error is not None:
-            settings.mark(error)
+            libraries.mark_as_injected(error)
         self.state.fail(
-            ticket, self.started, took, error, description, retry_after, is_injected=is_injected
+            admission, self.started, took, error, description, retry_after, is_injected=is_injected
         )
 
     def _is_injected(self, error: BaseException | None, took: float) -> bool:
@@ -378,17 +382,17 @@ class Attempt(Permit):
             return False
         if isinstance(error, CallTimeoutError) and self.injected_seconds > took / 2:
             return True
-        return settings.is_marked(error) or self._is_made_up(libraries.peek(error, "response"))
+        return libraries.is_injected(error) or self._is_made_up(libraries.peek(error, "response"))
 
     def _is_made_up(self, response: object) -> bool:
         # Any server could send the header, so it means nothing where there are no rehearsals.
-        return self.state.context.allows_injection and settings.is_made_up(response)
+        return self.state.context.allows_injection and libraries.is_made_up(response)
 
     def _matcher(self, option: str, in_code: Matcher | None) -> Matcher | None:
         """Return `failures` or `ignore`: from the breaker's settings, code or the defaults."""
         state = self.state
-        if option in state.layer.matchers:
-            return state.layer.matchers[option]
+        if option in state.entry.matchers:
+            return state.entry.matchers[option]
         return state.context.defaults.matchers.get(option) if in_code is None else in_code
 
     def _deferred(self, work: outcomes.Deferred, fn: Callable[..., Any]) -> None:
@@ -401,7 +405,7 @@ class Attempt(Permit):
         state.context.warnings.once(message, f"Breaker {state.name!r}: {message}")
         # Work that has not begun is no success. But if the function itself can fail, its returns
         # must count too, or a few errors would be all that the circuit saw.
-        if not (work.has_begun or self.ticket.probe or self.probe or state.has_failed_lately()):
+        if not (work.has_begun or self.admission.probe or self.probe or state.has_failed_lately()):
             self.ignore()
             self.succeeded = True
 
@@ -410,46 +414,43 @@ class Attempt(Permit):
         log_bug(f"The call is not counted: a predicate of breaker {self.state.name!r}", error)
 
 
-# Count a call that gives items one by one: a generator, or a streamed body.
-
-
 class Stream:
-    """Enter it around each wait for an item.
+    """Counts a generator or a streamed body. Enter it around each wait for an item.
 
     The call's duration is the time to its first item, and that item settles a probe: a long
     stream must not keep every other call waiting.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
-        self.attempt = attempt
+    def __init__(self, permit: CallPermit) -> None:
+        self.permit = permit
         self.has_begun = False
 
     def __enter__(self) -> None:
-        self.attempt.waiting_since = self.attempt.state.context.now()
-        self.attempt.__enter__()
+        self.permit.waiting_since = self.permit.state.context.now()
+        self.permit.__enter__()
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self.attempt.leave()
+        self.permit.leave()
         if isinstance(error, StopIteration | StopAsyncIteration):
-            self.attempt.success()
+            self.permit.success()
         elif isinstance(error, GeneratorExit) and self.has_begun:
-            self.attempt.reader_left()
+            self.permit.reader_left()
         elif error is not None:
-            self.attempt.raised(error)
+            self.permit.raised(error)
         elif not self.has_begun:
             self._begin()
 
     def _begin(self) -> None:
         self.has_begun = True
-        first = self.attempt
+        first = self.permit
         first.first_item_took, first.delay, first.fault = first.duration(), 0.0, None
-        if first.ticket.probe and first.unsettled:
+        if first.admission.probe and first.unsettled:
             slot, guards, first.slot, first.guards = first.slot, first.guards, None, ()
             first.success()
             # A later break counts as the failure of an ordinary call.
             state, setback = first.state, first.replay.setback if first.replay else None
-            rest = self.attempt = Attempt(
-                state, state.fast_path.ticket, first.options, state.context.now()
+            rest = self.permit = CallPermit(
+                state, state.fast_path.admission, first.options, state.context.now()
             )
             if rest.replay:  # It is no new call, so what the first part met still stands.
                 rest.replay.setback = setback

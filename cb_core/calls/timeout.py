@@ -7,8 +7,8 @@ from typing import Any
 from weakref import ref
 
 from cb_core.calls.admission import can_wait
-from cb_core.calls.permit import Attempt, callers_slots
-from cb_core.fleet.link import under_timeout
+from cb_core.calls.permit import CallPermit, callers_slots
+from cb_core.fleet.sync import under_timeout
 from cb_core.guards.pool import Job, NoThreadError
 from cb_core.util import event_loops, queries
 from cb_core.worker import deadlines
@@ -30,59 +30,56 @@ def make_job(work: Callable[[], Any], seconds: float) -> Job:
     return job
 
 
-def on_a_thread(attempt: Attempt, job: Job, seconds: float) -> Any:
+def on_a_thread(permit: CallPermit, job: Job, seconds: float) -> Any:
     """Return the job's result, or raise its error or the timeout's."""
-    pool = attempt.state.guards.get().pool
-    call = queries.TimedCall(attempt.state.name, attempt.options.own_connection)
+    pool = permit.state.guards.get().pool
+    call = queries.TimedCall(permit.state.name, permit.options.own_connection)
     job.context.run(queries.timed_call.set, call)
-    if attempt.slot:
-        job.context.run(
-            callers_slots.set, (*callers_slots.get(), (attempt.state, ref(attempt.slot)))
-        )
+    if permit.slot:
+        job.context.run(callers_slots.set, (*callers_slots.get(), (permit.state, ref(permit.slot))))
     try:
         pool.run(job, seconds)
-    except NoThreadError as error:
-        attempt.state.context.warnings.once(
-            NoThreadError, f"{error}, so a call runs without its timeout."
-        )
+    except NoThreadError:
+        message = "Cannot start a thread, so a call runs without its timeout."
+        permit.state.context.warnings.once(NoThreadError, message)
     except BaseException:  # The caller was aborted.
-        if pool.give_up(job, attempt.slot):
-            attempt.slot = None
+        if pool.give_up(job, permit.slot):
+            permit.slot = None
         raise
     else:
-        if not job.has_ended and pool.give_up(job, attempt.slot):
-            attempt.slot = None
+        if not job.has_ended and pool.give_up(job, permit.slot):
+            permit.slot = None
         if job.has_ended and not job.is_given_up:
             job.error = call.error or job.error  # Even if the function caught it.
             return job.outcome()
-        raise attempt.timed_out(seconds)
+        raise permit.timed_out(seconds)
     return job.work.pop()()
 
 
 class AsyncTimeout:
     """Cancels an `async with` block at the policy's timeout or the call's deadline."""
 
-    __slots__ = ("_attempt", "_limit", "_seconds", "_timeout", "_was_under_timeout")
+    __slots__ = ("_limit", "_permit", "_seconds", "_timeout", "_was_under_timeout")
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-        self._seconds = attempt.time_limit() or 0.0
-        option = "timeout" if attempt.policy.timeout else "deadline"
-        applies = self._seconds and can_wait(attempt, option)
+    def __init__(self, permit: CallPermit) -> None:
+        self._permit = permit
+        self._seconds = permit.time_limit() or 0.0
+        option = "timeout" if permit.policy.timeout else "deadline"
+        applies = self._seconds and can_wait(event_loops.AWAITING, permit, option)
         self._timeout = None
         if applies:
             # A task may outlive the call whose deadline it inherited, and is then left to its own.
-            own = attempt.time_limit(inherits=False) or inf
+            own = permit.time_limit(inherits=False) or inf
             grace = self._grace if self._seconds < own - _SAME_MOMENT else None
             self._timeout = event_loops.timeout(self._seconds, grace)
 
     def _grace(self) -> float:
         """Return how much longer it may run, now that an inherited deadline is due."""
-        attempt = self._attempt
-        if attempt.deadline and attempt.deadline.nearest() is not attempt.deadline:
+        permit = self._permit
+        if permit.deadline and permit.deadline.nearest() is not permit.deadline:
             return 0.0
-        began, timeout = self._limit.at - self._seconds, attempt.policy.timeout or inf
-        left = attempt.deadline.own_left() if attempt.deadline else inf
+        began, timeout = self._limit.at - self._seconds, permit.policy.timeout or inf
+        left = permit.deadline.own_left() if permit.deadline else inf
         self._limit.at = min(began + timeout, time.monotonic() + left)
         self._seconds = self._limit.at - began
         return self._limit.left()
@@ -111,9 +108,9 @@ class AsyncTimeout:
             await self._timeout.__aexit__(kind, error, traceback)
         except TimeoutError:
             # The cancellation's traceback shows where the call hung.
-            raise self._attempt.timed_out(self._seconds) from error
+            raise self._permit.timed_out(self._seconds) from error
         if is_late:
-            timed_out = self._attempt.timed_out(self._seconds)
+            timed_out = self._permit.timed_out(self._seconds)
             if isinstance(error, StopAsyncIteration | None):  # It swallowed its cancellation.
                 raise timed_out from None
 

@@ -3,19 +3,17 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cb_core.circuit import policy
 from cb_core.circuit.outcomes import Matcher
+from cb_core.circuit.policy import FIELDS, read_fields, show_field
 from cb_core.errors import ConfigError
 from cb_core.util import values
 from cb_core.util.text import clean_name, covers, quoted, refuse_url, type_and_text, without_port
 
-# Read the options that say which exceptions count: types, their dotted paths, or a predicate.
-
 
 def read_matcher(option: str, given: object) -> Matcher | None:
+    """Read which exceptions an option means: types, their dotted paths, or a predicate."""
     # The value is bound here, because `read` would fold the case of a dotted path.
     return None if given is None else values.read(option, given, lambda _: _match(given))
 
@@ -66,8 +64,6 @@ def by_exception_type(given: object) -> dict[type[BaseException], Any] | None:
     return by_type if all(map(_is_exception_type, by_type)) else None
 
 
-# What code and settings say of a breaker. Settings win over code, and code over the defaults.
-
 _MATCHERS = ("failures", "ignore")
 CALL_SITE_OPTIONS = (
     *_MATCHERS,
@@ -88,9 +84,11 @@ REQUIRES_OPT_IN = {
 
 
 class Declaration(NamedTuple):
-    """What code says of a breaker."""
+    """What one source says of a breaker: the defaults, its code, or its entry in the settings."""
 
-    fields: Mapping[str, tuple[Any, str]] = {}  # Each field's value, and the place that gave it.
+    fields: Mapping[str, Any] = {}  # Of the policy.
+    places: Mapping[str, str] = {}  # Where code gave each of them.
+    matchers: Mapping[str, Matcher | None] = {}  # In code, these stay with their call site.
     # What call sites opt in to: the guards of REQUIRES_OPT_IN, and the priorities that they name.
     allows: frozenset[str] = frozenset()
     # An OUTGOING pattern's `shadow` is the whole breaker's only until other code uses the breaker.
@@ -98,20 +96,20 @@ class Declaration(NamedTuple):
     is_enforced: bool = False
 
     @property
-    def values(self) -> dict[str, Any]:
-        given = {key: value for key, (value, _) in self.fields.items()}
-        return {"shadow": True, **given} if self.is_only_watched else given
+    def policy(self) -> Mapping[str, Any]:
+        return {"shadow": True, **self.fields} if self.is_only_watched else self.fields
 
     @property
     def is_only_watched(self) -> bool:
         return self.is_watched and not self.is_enforced
 
     def merged(self, other: "Declaration", name: str) -> "Declaration":
+        """Add what more code says, or raise `ConfigError` if the two disagree."""
         for key in self.fields.keys() & other.fields.keys():
-            if self.fields[key][0] != other.fields[key][0]:
+            if self.fields[key] != other.fields[key]:
                 first, second = (
-                    f"{key}={policy.show_field(key, value)} at {place}"
-                    for value, place in (self.fields[key], other.fields[key])
+                    f"{key}={show_field(key, each.fields[key])} at {each.places[key]}"
+                    for each in (self, other)
                 )
                 raise ConfigError(
                     f"Breaker {name!r} is given {first} and {second}. Keep only one of the values."
@@ -120,18 +118,17 @@ class Declaration(NamedTuple):
             return self
         return Declaration(
             {**other.fields, **self.fields},
-            self.allows | other.allows,
-            self.is_watched or other.is_watched,
-            self.is_enforced or other.is_enforced,
+            {**other.places, **self.places},
+            allows=self.allows | other.allows,
+            is_watched=self.is_watched or other.is_watched,
+            is_enforced=self.is_enforced or other.is_enforced,
         )
 
     def is_in(self, other: "Declaration") -> bool:
         """Tell whether the other says all that this one does, with the same values."""
-        for key, (value, _) in self.fields.items():
-            if key not in other.fields or other.fields[key][0] != value:
-                return False
         has_its_uses = self.is_watched <= other.is_watched and self.is_enforced <= other.is_enforced
-        return has_its_uses and self.allows <= other.allows
+        has_its_fields = self.fields.items() <= other.fields.items()
+        return has_its_uses and has_its_fields and self.allows <= other.allows
 
     def allowing(self, *guards: str) -> "Declaration":
         return self._replace(allows=self.allows.union(guards))
@@ -144,65 +141,59 @@ class Declaration(NamedTuple):
         return self._replace(is_enforced=True)
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
-    """`defaults`, or one breaker's entry in the settings."""
-
-    policy: Mapping[str, Any] = field(default_factory=dict)
-    matchers: Mapping[str, Matcher | None] = field(default_factory=dict)
-
-
 NO_DECLARATION = Declaration()
-NO_LAYER = Layer()
 
 
-def read_layer(given: object, where: str) -> Layer:
+def read_entry(given: object, where: str) -> Declaration:
+    """Read the defaults, or one breaker's entry in the settings."""
     if given is None:
-        return NO_LAYER
+        return NO_DECLARATION
     if not isinstance(given, Mapping):
         raise ConfigError(f"{where} must be a dict of options, not {quoted(given)}.")
     for option in {*CALL_SITE_OPTIONS} & given.keys() - {*_MATCHERS}:
         raise ConfigError(f"The option {option} belongs in code, at the call site (in {where}).")
     try:
-        named = values.known_keys(given, [*policy.FIELDS, *_MATCHERS], "option")
+        named = values.known_keys(given, [*FIELDS, *_MATCHERS], "option")
         matchers = {key: read_matcher(key, named.pop(key)) for key in _MATCHERS if key in named}
-        return Layer(policy.read_fields(named), matchers)
+        return Declaration(read_fields(named), matchers=matchers)
     except ConfigError as error:
         raise ConfigError(f"{error} (in {where})") from None
 
 
-def read_layers(given: object) -> dict[str, Layer]:
+def read_entries(given: object) -> dict[str, Declaration]:
     """Read the settings of each name and pattern."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):
         raise ConfigError(f"breakers must be a dict of names and options, not {quoted(given)}.")
-    layers = {}
+    entries = {}
     for raw, options in given.items():
         name = clean_name(raw, pattern=True)
         refuse_url(name)
-        if name in layers:
+        if name in entries:
             raise ConfigError(f"The settings of breaker {name!r} are given twice.")
-        layers[name] = read_layer(options, f"the settings of breaker {name!r}")
-    return layers
+        entries[name] = read_entry(options, f"the settings of breaker {name!r}")
+    return entries
 
 
-def layer_for(layers: Mapping[str, Layer], name: str, parent: str | None = None) -> Layer:
+def entry_for(
+    entries: Mapping[str, Declaration], name: str, parent: str | None = None
+) -> Declaration:
     """Merge, option by option, the settings that apply to a breaker.
 
     Its exact name beats a pattern, and a longer pattern a shorter one. `parent` is the name that
     `protect` was given with `key`, which counts as the pattern `parent/*`, but loses to that.
     """
-    ranks = {key: (len(key), 1) for key in reversed([*layers]) if "*" in key and covers(key, name)}
-    if parent and parent in layers:
+    ranks = {key: (len(key), 1) for key in reversed([*entries]) if "*" in key and covers(key, name)}
+    if parent and parent in entries:
         ranks[parent] = (len(f"{parent}/*"), 0)
     keys = (*sorted(ranks, key=ranks.__getitem__), without_port(name), name)
-    found = [layers[key] for key in keys if key in layers]
+    found = [entries[key] for key in keys if key in entries]
     if len(found) <= 1:
-        return found[0] if found else NO_LAYER
-    return Layer(
-        {key: value for layer in found for key, value in layer.policy.items()},
-        {key: value for layer in found for key, value in layer.matchers.items()},
+        return found[0] if found else NO_DECLARATION
+    return Declaration(
+        {key: value for each in found for key, value in each.fields.items()},
+        matchers={key: value for each in found for key, value in each.matchers.items()},
     )
 
 

@@ -5,12 +5,13 @@ There is no I/O, lock, clock or randomness here: the time and random draws are a
 
 from enum import StrEnum
 from math import inf
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cb_core.circuit import trip_rules
 from cb_core.circuit.counts import Counts, Window
 from cb_core.circuit.policy import Policy, is_paced
 from cb_core.circuit.trip_rules import NO_TALLY, Outcome, Tally
+from cb_core.util.clock import backoff
 
 CALLS_PER_PROBE = 60  # That a busy breaker refuses, unless its cool-down is set.
 RAMP_FLOOR = 0.1  # The share of calls admitted as a ramp-up begins.
@@ -22,19 +23,22 @@ class State(StrEnum):
     HALF_OPEN = "half_open"
 
 
-class Ticket(NamedTuple):
-    """Proof of admission. Its outcome moves the circuit only in the generation that issued it."""
+class Admission(NamedTuple):
+    """A call may start. Its outcome moves the circuit only in the generation that admitted it."""
 
     generation: int
     probe: int = 0  # The lease's number, if the call is a probe.
 
 
-NO_EVIDENCE = Ticket(-1)  # For a call that counts as traffic, but cannot move the circuit.
+NO_EVIDENCE = Admission(-1)  # For a call that counts as traffic, but cannot move the circuit.
 
 
 class Refusal(NamedTuple):
     reason: str
-    retry_after: float
+    retry_after: float = 1.0
+    # Chooses the error's type and the counter. All but the first are the guards'.
+    kind: Literal["open", "full", "shed", "limited"] = "open"
+    in_shadow_mode_too: bool = False  # Otherwise shadow mode only counts it.
 
 
 class Transition(NamedTuple):
@@ -99,10 +103,10 @@ def can_absorb(circuit: Circuit, failures: int, policy: Policy, until: float) ->
     return judges_shares and trip_rules.reason_to_open(evidence, policy) is None
 
 
-def is_probing(circuit: Circuit, ticket: Ticket, now: float) -> bool:
-    """Tell whether the ticket holds a live lease."""
-    expiry = dict(circuit.leases).get(ticket.probe, -inf)
-    return ticket.generation == circuit.generation and now < expiry
+def is_probing(circuit: Circuit, admission: Admission, now: float) -> bool:
+    """Tell whether the admitted call holds a live lease."""
+    expiry = dict(circuit.leases).get(admission.probe, -inf)
+    return admission.generation == circuit.generation and now < expiry
 
 
 def observe(circuit: Circuit, counts: Counts, policy: Policy, now: float) -> Circuit:
@@ -112,10 +116,10 @@ def observe(circuit: Circuit, counts: Counts, policy: Policy, now: float) -> Cir
 
 def admit(
     circuit: Circuit, policy: Policy, now: float, *, may_probe: bool = True
-) -> tuple[Circuit, Transition | None, Ticket | Refusal]:
+) -> tuple[Circuit, Transition | None, Admission | Refusal]:
     """Decide whether a call may start."""
     if admits_all(circuit, policy, now):
-        return circuit, None, Ticket(circuit.generation)
+        return circuit, None, Admission(circuit.generation)
     if circuit.state is State.CLOSED:
         return _admit_on_ramp(circuit, policy, now)
     if state_at(circuit, now) is State.OPEN:
@@ -132,29 +136,29 @@ def admit(
     number = circuit.probes_issued + 1
     leases = (*leases, (number, now + policy.lease))
     circuit = circuit._replace(probes_issued=number, leases=leases)
-    return circuit, transition, Ticket(circuit.generation, number)
+    return circuit, transition, Admission(circuit.generation, number)
 
 
 def _admit_on_ramp(
     circuit: Circuit, policy: Policy, now: float
-) -> tuple[Circuit, None, Ticket | Refusal]:
+) -> tuple[Circuit, None, Admission | Refusal]:
     # Each call earns the share now allowed, and a whole credit admits one.
     elapsed = now - circuit.since
     credit = (circuit.ramp_credit or 0.0) + max(RAMP_FLOOR, elapsed / policy.ramp_up)
     if credit >= 1:
-        return circuit._replace(ramp_credit=credit - 1), None, Ticket(circuit.generation)
+        return circuit._replace(ramp_credit=credit - 1), None, Admission(circuit.generation)
     refusal = Refusal("it is ramping up after an outage", min(1.0, policy.ramp_up - elapsed))
     return circuit._replace(ramp_credit=credit), None, refusal
 
 
-def settle(circuit: Circuit, ticket: Ticket, outcome: Outcome, policy: Policy) -> Step:
+def settle(circuit: Circuit, admission: Admission, outcome: Outcome, policy: Policy) -> Step:
     """Take in how an admitted call ended."""
     if outcome.counts.calls:
         circuit = observe(circuit, outcome.counts, policy, outcome.ended)
-    if ticket.generation != circuit.generation:
+    if admission.generation != circuit.generation:
         return circuit, None
-    if ticket.probe:
-        return _settle_probe(circuit, ticket, outcome, policy)
+    if admission.probe:
+        return _settle_probe(circuit, admission, outcome, policy)
     if not outcome.counts.calls:
         return circuit, None
     return _settle_call(circuit, outcome, policy)
@@ -184,9 +188,9 @@ def _settle_call(circuit: Circuit, outcome: Outcome, policy: Policy) -> Step:
     return trip(circuit, reason, outcome, policy) if reason else (circuit, None)
 
 
-def _settle_probe(circuit: Circuit, ticket: Ticket, outcome: Outcome, policy: Policy) -> Step:
+def _settle_probe(circuit: Circuit, admission: Admission, outcome: Outcome, policy: Policy) -> Step:
     counts, now = outcome.counts, outcome.ended
-    leases = tuple(lease for lease in circuit.leases if lease[0] != ticket.probe)
+    leases = tuple(lease for lease in circuit.leases if lease[0] != admission.probe)
     replaced = leases == circuit.leases
     circuit = circuit._replace(leases=leases)
     if counts.failures or (counts.slow and policy.slow_call_rate):
@@ -214,10 +218,9 @@ def trip(
     """Open, for a cool-down that starts when `outcome` ended."""
     now, was_closed = outcome.ended, circuit.state is State.CLOSED
     failed_probes = 0 if was_closed else circuit.failed_probes + 1
-    # The exponent is capped so that a long outage cannot overflow a float.
-    grown = policy.reset_timeout * policy.backoff ** min(failed_probes, 100)
-    grown = min(grown, _busy_cool_down(circuit, outcome, policy))
-    cool_down = min(grown, policy.longest_cool_down) * (1 + outcome.jitter_draw * policy.jitter)
+    longest = min(policy.longest_cool_down, _busy_cool_down(circuit, outcome, policy))
+    cool_down = backoff(policy.reset_timeout, failed_probes, longest, policy.backoff)
+    cool_down *= 1 + outcome.jitter_draw * policy.jitter
     asked = min(max(outcome.retry_after, circuit.tally.quiet_until - now), policy.longest_cool_down)
     opened = _next_generation(circuit)._replace(
         state=State.OPEN,

@@ -1,19 +1,24 @@
 """Decide what happened in a call, and whose fault it was. Every entry point asks here."""
 
 import errno
+import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+import sysconfig
+import traceback
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from enum import IntEnum
+from functools import lru_cache
 from http import HTTPStatus
+from itertools import chain
+from types import FrameType
 from typing import Any, NamedTuple
 
 from cb_core.circuit import libraries
-from cb_core.circuit.libraries import lineage
+from cb_core.circuit.libraries import as_rejection, lineage
 from cb_core.circuit.policy import Policy
-from cb_core.errors import as_rejection
 from cb_core.util.queries import TimedQueryError
 from cb_core.util.text import one_line, scrub
 
@@ -244,3 +249,40 @@ def deferred(result: object, *, was_awaited: bool) -> Deferred | None:
         PLAIN_TYPES.clear()
     PLAIN_TYPES.add(kind)
     return None
+
+
+_OURS = ("cb_core.", "cb_django.", "cb_flask.", "requests.", "contextlib.")
+_LIBRARIES = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")})
+
+
+def failure_group(error: BaseException | None, description: str) -> tuple[str, str]:
+    """Return a failure's type and place. Call it on the thread that met the failure."""
+    if error is not None:
+        kind = type(error).__name__
+    elif known := re.fullmatch(r"HTTP \d+|is_failure refused .*", description):
+        kind = known[0]
+    else:
+        kind = MARKED_AS_FAILURE
+    raised = list(traceback.walk_tb(error.__traceback__ if error else None))
+    place = _place(chain(reversed(raised), traceback.walk_stack(inspect.currentframe())))
+    return kind, place
+
+
+def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """Name the innermost frame of the project's own code, or else of anyone's but ours."""
+    second_best = ""
+    for frame, line in frames:
+        module = str(frame.f_globals.get("__name__", "?"))
+        if f"{module}.".startswith(_OURS):
+            continue
+        is_library = _is_library(frame.f_code.co_filename)
+        if not (is_library and second_best):
+            second_best = f"{module}:{line} in {frame.f_code.co_name}"
+        if not is_library:
+            break
+    return second_best
+
+
+@lru_cache(1000)
+def _is_library(path: str) -> bool:
+    return path.startswith((*_LIBRARIES, "<frozen")) or "-packages" in path

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import ChainMap
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from cb_core.calls.admission import CallSite
 from cb_core.errors import ConfigError
 from cb_core.features.components import Component
-from cb_core.features.parking import park
+from cb_core.features.parking.fallback import park
 
 if TYPE_CHECKING:
     from cb_core.features.parking.function import Parkable
@@ -25,10 +27,15 @@ class Catalog:
         self.functions.maps.append(other.functions)
         self.components.maps.append(other.components)
 
-    def add_function(self, new: Parkable) -> None:
+    def add_function(self, site: CallSite, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the protected form of a function whose call site has `park`."""
+        from cb_core.features.parking.function import Parkable  # It is slow to import.
+
+        new = Parkable(site, fn, self.max_age_of)
         if old := self.functions.get((new.breaker_name, new.name)):
             new.take_over(old)
         self.functions[new.breaker_name, new.name] = new
+        return new.wrapper()
 
     def function_for(self, breaker: str, call: Payload) -> Parkable:
         """Return the function that takes a parked call, or raise `ValueError` with the reason."""

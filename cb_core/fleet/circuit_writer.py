@@ -6,13 +6,15 @@ from math import inf
 from typing import NamedTuple
 
 from cb_core.circuit.machine import State, Transition
-from cb_core.circuit.policy import Policy
+from cb_core.circuit.policy import Policy, running_policy
 from cb_core.events import StateChanged
-from cb_core.fleet import records
-from cb_core.fleet.fleet_circuit import FleetCircuit
-from cb_core.fleet.records import CIRCUIT, Mode, WorkerReport
+from cb_core.fleet import policies, records, reports
+from cb_core.fleet.circuits import FleetCircuit
+from cb_core.fleet.records import CIRCUIT, OPEN
+from cb_core.fleet.reports import Identity, LiveBreaker, WorkerReport
+from cb_core.fleet.settings import Mode
 from cb_core.fleet.view import View
-from cb_core.stores.base import Store, new_mark
+from cb_core.stores.base import new_mark
 from cb_core.util.process import PerProcess
 
 _WRITES_KEPT = 8
@@ -30,17 +32,29 @@ class Move(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class CircuitWriter:
-    store: Store
     view: View
-    now: Callable[[], float]
-    worker: Callable[[], str]
-    policy: Callable[[str], Policy]
+    identity: Identity
+    breakers: Mapping[str, LiveBreaker]
+    defaults: Mapping[str, object]  # This worker's, for a breaker that no service declares.
     announce: Callable[[StateChanged], None]
-    note_open: Callable[[str, float, float], None]  # Tells the history when a circuit was open.
+    note_interval: Callable[[str, str, float, float], None]  # A name, a kind, a start and an end.
 
     def __post_init__(self) -> None:
+        self.store, self.now = self.view.store, self.view.clock.now
         # Writes whose reply never came, and the timestamp of the record that they would replace.
         self._unconfirmed: PerProcess[dict[str, tuple[float, list[Move]]]] = PerProcess(dict)
+
+    def policy(self, name: str) -> Policy:
+        """Return the policy of the latest declaration in any worker, as the operator tuned it."""
+        breaker, services = self.breakers.get(name), self.view.policies.get(name, {})
+        fields = policies.combined(services).fields
+        if breaker and (not services or fields == breaker.declared.fields):
+            return breaker.policy
+        tuning = self.view.settings_of(name).tuning
+        return running_policy({**(fields if services else self.defaults), **tuning})
+
+    def is_shadow(self, name: str) -> bool:
+        return self.view.settings_of(name).mode_under(self.policy(name), self.now()) is Mode.SHADOW
 
     def reports(
         self, names: Sequence[str], *, of_any_closing: bool = False
@@ -48,7 +62,7 @@ class CircuitWriter:
         """Return the reports that are evidence about each breaker's present fleet circuit."""
         now, offset = self.now(), self.view.offset
         found: dict[str, list[WorkerReport]] = {name: [] for name in names}
-        for report in records.read_reports(self.store.reports(now + offset, names), offset):
+        for report in reports.read_reports(self.store.reports(now + offset, names), offset):
             fleet = self.view.circuit(report.name)
             is_current = report.reset == fleet.reset and (
                 of_any_closing or report.last_closing >= fleet.last_closing
@@ -63,7 +77,7 @@ class CircuitWriter:
             return True
         self.confirm_writes()
         stamped = {name: self._stamped(name, move) for name, move in moves.items()}
-        at, worker = self.now() + self.view.offset, self.worker()
+        at, worker = self.view.clock.time(), self.identity.worker
         entries = [
             records.transition_entry(change, at, worker)
             for name, move in stamped.items()
@@ -88,8 +102,8 @@ class CircuitWriter:
             for move in moves:
                 if self._has_landed(name, move):
                     move.done()
-                    if move.transitions:
-                        self.note_open(name, move.open_since, move.fleet.written)
+                    if move.transitions and not self.policy(name).shadow:
+                        self.note_interval(name, OPEN, move.open_since, move.fleet.written)
                     for change in self._changes(name, move):
                         self.announce(change)
 
@@ -102,7 +116,7 @@ class CircuitWriter:
         if move.transitions and move.transitions[-1].new is not State.HALF_OPEN:
             last_closing = timestamp if fleet.is_closed else fleet.last_closing
             fleet = fleet._replace(transition_id=new_mark(), last_closing=last_closing)
-        keep = records.keep_for(fleet.circuit.state, self.policy(name))
+        keep = reports.keep_for(fleet.circuit.state, self.policy(name))
         fleet = fleet._replace(
             timestamp=timestamp,
             writes=(*fleet.writes[1 - _WRITES_KEPT :], new_mark()),
@@ -116,9 +130,7 @@ class CircuitWriter:
         )
 
     def _changes(self, name: str, move: Move) -> list[StateChanged]:
-        now, fleet = self.now(), move.fleet
-        settings = self.view.settings_of(name)
-        shadow = settings.mode_under(self.policy(name), now) is Mode.SHADOW
+        now, fleet, shadow = self.now(), move.fleet, self.is_shadow(name)
         wait = max(0.0, fleet.circuit.retry_at - now)
         return [
             StateChanged(

@@ -11,18 +11,16 @@ fleet would never decide. If one ends during its poll, as a forked job does, the
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import inf, sqrt
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from cb_core.circuit import machine
 from cb_core.fleet import verdict
 from cb_core.fleet.circuit_writer import CircuitWriter, Move
-from cb_core.fleet.fleet_circuit import TICK, FleetCircuit
-from cb_core.fleet.records import Reports, WorkerReport
+from cb_core.fleet.circuits import TICK, FleetCircuit
+from cb_core.fleet.reports import Reports, WorkerReport
+from cb_core.fleet.sync import Link
 from cb_core.stores.base import new_mark
 from cb_core.util.process import PerProcess, chance
-
-if TYPE_CHECKING:
-    from cb_core.features.adaptive import LimitKeeper
 
 # In sync intervals after a poll begins:
 ANSWERED = 1.25  # every worker that is calling, known or new, has had a round;
@@ -48,7 +46,6 @@ class _ProcessState:
         self.unseen: dict[str, float] = {}  # When failures that no turn has seen were reported.
         self.noted: dict[str, tuple[object, ...]] = {}  # A summary of the last such report.
         self.polls: dict[str, _Poll] = {}
-        self.limits: LimitKeeper | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -56,11 +53,10 @@ class Coordinator:
     """Runs on the sync thread."""
 
     writer: CircuitWriter
-    interval: float
-    wake_at: Callable[[float], None]
+    link: Callable[[], Link]
 
     def __post_init__(self) -> None:
-        self._view = self.writer.view
+        self._view, self.interval = self.writer.view, self.writer.view.clock.interval
         self._process = PerProcess(_ProcessState)
 
     @property
@@ -70,11 +66,6 @@ class Coordinator:
     def note(self, report: WorkerReport) -> None:
         """Plan a turn, if a report that this worker has published could open the circuit."""
         process, name, now = self._process.get(), report.name, self.writer.now()
-        if report.own_load and report.tally is not None:
-            from cb_core.features.adaptive import LimitKeeper  # Only `adaptive` needs it.
-
-            process.limits = process.limits or LimitKeeper(self.writer, self.interval)
-            process.limits.note(name, report.own_load)
         if report.tally is None or not verdict.could_matter(report, self.writer.policy(name), now):
             process.noted.pop(name, None)
             return
@@ -91,8 +82,6 @@ class Coordinator:
     def run(self, *, leaving: bool, last: bool) -> None:
         """A worker that is leaving does not wait for its turn, and at `last` not for answers."""
         process = self._process.get()
-        if process.limits and not leaving:
-            process.limits.run()
         if not process.unseen and not process.polls:
             return
         polled = self._due_polls(process, last)
@@ -111,7 +100,7 @@ class Coordinator:
             process.polls.clear()
         for poll in process.polls.values():
             for wait in (ANSWERED, _OVERDUE):
-                self.wake_at(poll.at + wait * self.interval)
+                self.link().wake_at(poll.at + wait * self.interval)
 
     def _write(self, found: Mapping[str, Finding], bases: Mapping[str, FleetCircuit]) -> list[str]:
         """Return the breakers that are dealt with. One contested circuit holds up no other."""
@@ -136,7 +125,7 @@ class Coordinator:
 
     def _take_turns(self, process: _ProcessState, leaving: bool) -> dict[str, float]:
         """Return the names won, each with the time of a poll that was left undecided."""
-        now, worker = self.writer.now(), self.writer.worker()
+        now, worker = self.writer.now(), self.writer.identity.worker
         moves: dict[str, Move] = {}
         unfinished: dict[str, float] = {}
         size = 0

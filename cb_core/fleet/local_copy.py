@@ -13,7 +13,7 @@ from typing import Any
 
 from cb_core.fleet import codec
 from cb_core.fleet.view import View
-from cb_core.stores.base import Record, Store
+from cb_core.stores.base import Record
 from cb_core.util.clock import Clock
 from cb_core.util.logs import Warnings
 from cb_core.util.process import private_path
@@ -25,11 +25,9 @@ _REFRESH_SECONDS = 30.0
 
 @dataclass(eq=False, repr=False)
 class LocalCopy:
-    store: Store
+    view: View
     host: str
     clock: Clock
-    view: View
-    interval: float
 
     def __post_init__(self) -> None:
         self._saved_changes = -1  # The view's count, when it was last saved.
@@ -58,7 +56,7 @@ class LocalCopy:
     def consult(self) -> None:
         """Apply what is newer in the file, when the store has not answered."""
         now = self.clock.monotonic()
-        if now - self._consulted_at < self.interval:
+        if now - self._consulted_at < self.view.clock.interval:
             return
         try:
             if path := self._path():
@@ -74,7 +72,7 @@ class LocalCopy:
         self._consulted_at = now
 
     def _path(self) -> Path | None:
-        address = self.store.address
+        address = self.view.store.address
         return None if address is None else private_path(f"switches\n{self.host}\n{address}")
 
     def _write(self, path: Path, age: float) -> bool:
@@ -105,8 +103,8 @@ class LocalCopy:
             if (text := path.read_text()) == self._text:
                 return
             fields = codec.load(text)
-            skew = codec.get(fields, "skew", float, 0.0)  # Store's clock minus host's.
-            data = codec.get(fields, "records", dict, {})
+            skew = codec.convert(fields.get("skew", 0), float)  # Store's clock minus host's.
+            data = codec.convert(fields.get("records", {}), dict[str, str])
             keys = [key.split("\n") for key in data if data[key] != self._data.get(key)]
             records = [Record(kind, name, data[f"{kind}\n{name}"]) for kind, name in keys]
         except (FileNotFoundError, ValueError):

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from cb_core.circuit import machine
 from cb_core.circuit.counts import Counts
-from cb_core.circuit.machine import State, Ticket, Transition
+from cb_core.circuit.machine import Admission, State, Transition
 from cb_core.circuit.trip_rules import Outcome
 from cb_core.fleet import verdict
 from cb_core.fleet.circuit_writer import CircuitWriter, Move
-from cb_core.fleet.fleet_circuit import EVERYONE, FleetCircuit
-from cb_core.fleet.link import Rounds
-from cb_core.fleet.records import Reports
+from cb_core.fleet.circuits import EVERYONE, FleetCircuit
+from cb_core.fleet.reports import Reports
+from cb_core.fleet.sync import Link
 from cb_core.util.process import PerProcess
 
 NO_LEASE = -1  # For a probe that a worker makes alone. Only its success counts for the fleet.
@@ -41,39 +41,37 @@ class _ProcessState:
 @dataclass(eq=False, repr=False)
 class Probes:
     writer: CircuitWriter
-    sync: Rounds
-    host: str
-    would_probe: Callable[[str], bool]
+    link: Callable[[], Link]
 
     def __post_init__(self) -> None:
-        self._view = self.writer.view
-        self._claim_within = 2 * self.sync.interval
+        self._view, self._own = self.writer.view, self.writer.identity
+        self._claim_within = 2 * self._view.clock.interval
         self._process = PerProcess(_ProcessState)
 
     # For calls. `claim` and `finish` need the lock.
 
     def want(self, name: str) -> bool:
         """Ask for a lease if a call may need one, and tell whether it should wait for a round."""
-        is_fresh = self.sync.is_fresh
+        is_fresh = self.link().is_fresh
         if is_fresh and self._view.circuit(name).is_closed:
             return False
         with self._view.locked():
-            if self.sync.is_cut_off or (is_fresh and not self._is_free(name)):
+            if self.link().is_cut_off or (is_fresh and not self._is_free(name)):
                 return False
             self._process.get().wanted.add(name)
             return True
 
     def claim(self, name: str) -> int | None:
         """Return a lease's number, `NO_LEASE` if the call must probe alone, or None."""
-        process, fleet = self._process.get(), self._view.circuit(name)
+        process, link, fleet = self._process.get(), self.link(), self._view.circuit(name)
         for lease, granted in self._unspent(name, fleet):
             if self.writer.now() < granted + self._claim_within:
                 process.spent.setdefault(name, set()).add((fleet.transition_id, lease))
                 return lease
         is_always_late = fleet.unclaimed >= _UNCLAIMED and name in process.wanted
         # A new process may end before a late lease comes, and so may every one after it.
-        is_late = name in process.wanted and self.sync.is_new_and_gave_up(name)
-        is_alone = is_always_late or self.sync.is_cut_off or (is_late and self._is_free(name))
+        is_late = name in process.wanted and link.is_down and link.has_first_calls(name)
+        is_alone = is_always_late or link.is_cut_off or (is_late and self._is_free(name))
         return NO_LEASE if is_alone else None
 
     def finish(self, name: str, opening: str, lease: int, outcome: Outcome, error: str) -> None:
@@ -83,7 +81,7 @@ class Probes:
             self._process.get().results.setdefault(name, []).append(result)
 
     def _unspent(self, name: str, fleet: FleetCircuit) -> list[tuple[int, float]]:
-        spent, worker = self._process.get().spent.get(name, ()), self.writer.worker()
+        spent, worker = self._process.get().spent.get(name, ()), self._own.worker
         return [
             (lease, granted)
             for lease, (holder, granted) in fleet.holders.items()
@@ -95,11 +93,12 @@ class Probes:
         fleet, now = self._view.circuit(name), self.writer.now()
         if machine.state_at(fleet.circuit, now) is not State.HALF_OPEN:
             return False
-        is_excluded = fleet.excluded in (EVERYONE, self.host, self.writer.worker())
+        is_excluded = fleet.excluded in (EVERYONE, self._own.host, self._own.worker)
         if (is_excluded and now < fleet.excluded_until) or self._unspent(name, fleet):
             return False
         *_, answer = machine.admit(fleet.circuit, self.writer.policy(name), now)
-        return isinstance(answer, Ticket) and self.would_probe(name)
+        breaker = self.writer.breakers.get(name)
+        return isinstance(answer, Admission) and (breaker is None or breaker.would_probe())
 
     # On the sync thread.
 
@@ -148,7 +147,7 @@ class Probes:
     def _lease(self, name: str) -> Move:
         fleet, now = self._view.circuit(name), self.writer.now()
         after, transition, _ = machine.admit(fleet.circuit, self.writer.policy(name), now)
-        holders = {**fleet.holders, after.probes_issued: (self.writer.worker(), now)}
+        holders = {**fleet.holders, after.probes_issued: (self._own.worker, now)}
         fleet = fleet._replace(circuit=after, holders=holders)
         return Move(fleet, [transition] if transition else [])
 
@@ -167,9 +166,9 @@ class Probes:
             if transition or fleet.is_closed or transition_id != fleet.transition_id:
                 continue
             unclaimed = fleet.unclaimed + 1 if outcome is _UNUSED else 0
-            ticket, policy = Ticket(fleet.circuit.generation, lease), self.writer.policy(name)
+            admission, policy = Admission(fleet.circuit.generation, lease), self.writer.policy(name)
             outcome = outcome._replace(demand=verdict.demand(reports, policy, self.writer.now()))
-            after, transition = machine.settle(fleet.circuit, ticket, outcome, policy)
+            after, transition = machine.settle(fleet.circuit, admission, outcome, policy)
             fleet = fleet._replace(circuit=after, unclaimed=unclaimed)
             if transition and transition.new is State.OPEN:
                 fleet = self._excluding_self(fleet, reports, policy.window, outcome.ended)
@@ -183,13 +182,13 @@ class Probes:
         self, fleet: FleetCircuit, reports: Reports, window: float, now: float
     ) -> FleetCircuit:
         """Leave the next probe to another host or worker that is calling: the fault may be here."""
-        worker, retry_at = self.writer.worker(), fleet.circuit.retry_at
+        worker, retry_at = self._own.worker, fleet.circuit.retry_at
         others = {
             report.host
             for report in reports
             if report.worker != worker and not report.gone and now - report.at <= window
         }
         return fleet._replace(
-            excluded=self.host if others - {self.host} else worker if others else "",
+            excluded=self._own.host if others - {self._own.host} else worker if others else "",
             excluded_until=retry_at + max(self._claim_within, (retry_at - now) / 5),
         )

@@ -1,29 +1,125 @@
 """Tell the store about this worker: its breakers, their state and their transitions."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from math import inf
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from cb_core.circuit.machine import State
-from cb_core.circuit.policy import Policy
 from cb_core.events import StateChanged
-from cb_core.features.adaptive import limit_entry
-from cb_core.fleet import records
+from cb_core.fleet import policies, records, reports
 from cb_core.fleet.coordinator import Coordinator
-from cb_core.fleet.declarer import Declarer
-from cb_core.fleet.link import Stage
-from cb_core.fleet.policies import Declared
-from cb_core.fleet.records import HEARTBEAT_SECONDS, Mode, WorkerReport
-from cb_core.fleet.reports import compacted
+from cb_core.fleet.policies import UNKNOWN_SERVICE, ServicePolicy, weight
+from cb_core.fleet.records import BREAKER
+from cb_core.fleet.reports import HEARTBEAT_SECONDS, Identity, LiveBreaker, WorkerReport, compacted
+from cb_core.fleet.sync import Stage
 from cb_core.fleet.view import MOST_KEYS, View
-from cb_core.stores.base import JournalEntry, RecordRefusedError, Store
+from cb_core.stores.base import JournalEntry, RecordRefusedError
 from cb_core.util import grouped
 from cb_core.util.logs import Warnings
-from cb_core.util.process import PerProcess, chance, new_id
+from cb_core.util.process import PerProcess, chance
+
+_UNUSED_SECONDS = 600.0  # Options that no worker has had for this long are gone from the code.
+_LOOK_SECONDS = 60.0  # Between two checks for such options.
+_RETIRED_SECONDS = 86400.0  # A service that has not called for this long has its entry dropped.
+_SEEN_SECONDS = 3600.0  # How often a service that shares a breaker says that it is still calling.
+
+
+@dataclass(eq=False, repr=False)
+class _Policies:
+    """Keeps this service's entry in each breaker's record up to date."""
+
+    view: View
+    service: str
+
+    def __post_init__(self) -> None:
+        self.store, self.now = self.view.store, self.view.clock.now
+        self._announced: dict[str, ServicePolicy] = {}
+        self._looked_at = -inf
+
+    def due(self, own: Mapping[str, ServicePolicy], active: Collection[str]) -> list[str]:
+        """Return the names to declare. `active` ones have just been called."""
+        listed = self.view.policies
+        unsure = [
+            name
+            for name, declared in own.items()
+            if self._announced.get(name) is not declared or name in active or not listed.get(name)
+        ]
+        if self.view.is_partial and len(unsure) > MOST_KEYS:
+            return []
+        due = {name for name in unsure if self._should_replace(name, own[name])}
+        self._announced.update({name: own[name] for name in unsure if name not in due})
+        called = {name: own[name] for name in active if name in own}
+        due.update(name for name, declared in called.items() if self._is_unseen(name, declared))
+        return sorted(due | self._abandoned(called))
+
+    def _should_replace(self, name: str, declared: ServicePolicy) -> bool:
+        entry = self._entry(name)
+        if entry is None:
+            return True
+        if entry.says_the_same(declared):
+            return False
+        if weight(entry.options) != weight(declared.options):
+            return weight(entry.options) < weight(declared.options)
+        # In a rolling deploy the newest wins, and the old workers do not write theirs back.
+        return self._announced.get(name) is not declared
+
+    def _abandoned(self, own: Mapping[str, ServicePolicy]) -> set[str]:
+        """Return the names whose stored options a deploy has dropped."""
+        now, offset = self.now(), self.view.offset
+        weights = {
+            name: weight(entry.options)
+            for name, declared in own.items()
+            if (entry := self._entry(name))
+            and abs(now + offset - entry.at) >= _UNUSED_SECONDS
+            and weight(entry.options) > weight(declared.options)
+        }
+        if not weights or now - self._looked_at < _LOOK_SECONDS:
+            return set()
+        names, self._looked_at = set(weights), now
+        for report in reports.read_reports(self.store.reports(now + offset, sorted(names)), offset):
+            is_named = self.service in self.view.policies[report.name]
+            is_ours = report.service == self.service or not is_named
+            has_them = weight(report.options) >= weights[report.name]
+            if is_ours and has_them and now - report.at < _UNUSED_SECONDS:
+                names.discard(report.name)
+        return names
+
+    def _is_unseen(self, name: str, declared: ServicePolicy) -> bool:
+        services, now = self.view.policies.get(name, {}), self.now() + self.view.offset
+        entry = services.get(self.service)
+        if len(services) < 2 or entry is None or not entry.says_the_same(declared):
+            return False
+        return abs(now - entry.seen) >= _SEEN_SECONDS
+
+    def declare(self, own: Mapping[str, ServicePolicy]) -> None:
+        data: dict[tuple[str, str], str | None] = {}
+        now = self.now() + self.view.offset
+        for name, declared in own.items():
+            listed = self.view.policies.get(name, {})
+            services = {
+                # A service that has a breaker to itself does not say when it calls.
+                service: each if len(listed) > 1 else each._replace(seen=now)
+                for service, each in listed.items()
+                if service != UNKNOWN_SERVICE
+                and (len(listed) == 1 or now - each.seen < _RETIRED_SECONDS)
+            }
+            entry = listed.get(self.service)
+            latest = max((each.at for each in listed.values()), default=0)
+            at = records.next_timestamp(latest, now)
+            if entry and entry.says_the_same(declared):
+                at = entry.at
+            services[self.service] = declared._replace(at=at, seen=now)
+            data[BREAKER, name] = policies.write(services)
+        if self.view.write(data):
+            self._announced.update(own)
+
+    def _entry(self, name: str) -> ServicePolicy | None:
+        services = self.view.policies.get(name, {})
+        return services.get(self.service) or services.get(UNKNOWN_SERVICE)
+
 
 PRUNE_SECONDS = 600.0
 _PRUNING_SHARE = 0.04  # Of new processes prune the store before their first call returns.
@@ -33,25 +129,6 @@ _BATCH = 12  # Breakers that one round reports, if it runs on a caller's thread.
 _BACKLOG = 1000  # Transitions that wait for a store that is down. The log has them all.
 
 
-class Source(Protocol):
-    """What the publisher needs of a live breaker."""
-
-    name: str
-    declared: Declared
-    policy: Policy
-    news: int  # Grows with each failure, transition and reset, and when a coordinator polls.
-
-    @property
-    def made_at_run_time(self) -> bool: ...
-
-    def activity(self) -> int:
-        """Return a number that grows with every call."""
-
-    def slots_in_use(self) -> int: ...
-
-    def report(self) -> WorkerReport: ...
-
-
 class _Note(NamedTuple):
     change: StateChanged
     entry: JournalEntry  # Its time moves to the store's clock when it is sent.
@@ -59,12 +136,9 @@ class _Note(NamedTuple):
 
 class _ProcessState:
     def __init__(self) -> None:
-        # A process id alone comes round again, above all in containers.
-        self.id = f"{os.getpid()}-{new_id()[:6]}"
         self.backlog: deque[_Note] = deque(maxlen=_BACKLOG)
         self.sent: dict[str, tuple[int, int]] = {}  # Each report's news and activity.
         self.present: set[str] = set()  # Reports that do not say that this worker has gone.
-        self.limited: set[str] = set()  # By this worker alone, as the history last heard.
         self.resets = self.next_batch = 0
         self.began = inf  # At its first round.
         self.sent_as_new: set[str] = set()
@@ -76,34 +150,21 @@ class _ProcessState:
 
 @dataclass(eq=False, repr=False)
 class Publisher:
-    store: Store
     view: View
-    now: Callable[[], float]
-    sources: Mapping[str, Source]
+    identity: Identity
+    breakers: Mapping[str, LiveBreaker]
     coordinator: Coordinator
-    host: str
-    service: str
+    on_report: Callable[[WorkerReport], None]  # Is shown each report that is about to be sent.
 
     def __post_init__(self) -> None:
+        self.store, self.now = self.view.store, self.view.clock.now
         self._process = PerProcess(_ProcessState)
-        self._declarer = Declarer(self.store, self.view, self.now, self.service)
+        self._policies = _Policies(self.view, self.identity.service)
         self._warnings = Warnings()
-        # Is shown each report that is made, with its breaker's activity.
-        self.on_report: Callable[[WorkerReport, int], None] = lambda *_: None
-
-    @property
-    def worker(self) -> str:
-        return f"{self.host}:{self._process.get().id}"
-
-    def report(self, source: Source) -> WorkerReport:
-        report = source.report()
-        report.worker, report.host, report.service = self.worker, self.host, self.service
-        self.on_report(report, source.activity())
-        return report
 
     def note(self, change: StateChanged) -> None:
         """Keep a transition of this worker's circuit for the journal."""
-        entry = records.transition_entry(change, self.now(), self.worker)
+        entry = records.transition_entry(change, self.now(), self.identity.worker)
         self._process.get().backlog.append(_Note(change, entry))
 
     def unsent(self, older_than: float = 0.0) -> list[JournalEntry]:
@@ -119,8 +180,8 @@ class Publisher:
         return [entry._replace(at=entry.at + self.view.offset) for entry in entries]
 
     def _is_superseded(self, note: _Note) -> bool:
-        source = self.sources.get(note.change.name)
-        if note.change.old is not State.CLOSED or not (source and source.policy.shared):
+        breaker = self.breakers.get(note.change.name)
+        if note.change.old is not State.CLOSED or not (breaker and breaker.policy.shared):
             return False
         fleet = self.view.circuit(note.change.name)
         # It has opened since, and may even have closed again.
@@ -131,23 +192,23 @@ class Publisher:
         process, now = self._process.get(), self.now()
         process.began = min(process.began, now)
         with self.view.locked():
-            sources = dict(self.sources)
-        self._withdraw(process, process.sent.keys() - sources.keys())
+            breakers = dict(self.breakers)
+        self._withdraw(process, process.sent.keys() - breakers.keys())
         process.refused = {n: at for n, at in process.refused.items() if now - at < PRUNE_SECONDS}
         for name in process.refused:
-            sources.pop(name, None)
+            breakers.pop(name, None)
 
-        if stage is Stage.ROUTINE and not self.store.blocking and len(sources) > _BATCH:
+        if stage is Stage.ROUTINE and not self.store.blocking and len(breakers) > _BATCH:
             # A caller is running this round. The rest can wait: an operator's read flushes first.
-            start = process.next_batch if process.next_batch < len(sources) else 0
-            sources = dict(islice(sources.items(), start, start + _BATCH))
+            start = process.next_batch if process.next_batch < len(breakers) else 0
+            breakers = dict(islice(breakers.items(), start, start + _BATCH))
             process.next_batch, process.last_heartbeat = start + _BATCH, -inf
-        active = self._publish(sources, stage, hold if self.store.shared else 0)
-        own = {name: each.declared for name, each in sources.items() if not each.made_at_run_time}
+        active = self._publish(breakers, stage, hold if self.store.shared else 0)
+        own = {name: each.declared for name, each in breakers.items() if not each.made_at_run_time}
         if stage >= Stage.LEAVING and self.view.is_partial and len(own) > MOST_KEYS:
             self.view.pull(everything=True)
-        due = self._declarer.due(own, active)
-        self._write_each(due, lambda some: self._declarer.declare({n: own[n] for n in some}))
+        due = self._policies.due(own, active)
+        self._write_each(due, lambda some: self._policies.declare({n: own[n] for n in some}))
 
     def prune(self, stage: Stage) -> None:
         """Now and then, delete and merge what no longer matters in the store."""
@@ -157,7 +218,7 @@ class Publisher:
         if stage is Stage.OUTCOMES and not process.prunes_early:
             return
         with self.view.locked():
-            called = {name: self.sources[name] for name in process.sent if name in self.sources}
+            called = {name: self.breakers[name] for name in process.sent if name in self.breakers}
         if process.prunes_early and (names := sorted(process.sent_as_new & called.keys())):
             rows = grouped(self.store.reports(now + offset, names), lambda row: row.name)
             for name in names:
@@ -168,15 +229,16 @@ class Publisher:
 
     def _withdraw(self, process: _ProcessState, names: Collection[str]) -> None:
         if names:
-            self.store.withdraw(self.worker, list(names))
+            self.store.withdraw(self.identity.worker, list(names))
         for name in names:
             del process.sent[name]
             process.present.discard(name)
-            process.limited.discard(name)
             process.sent_as_new.discard(name)
             self.coordinator.forget(name)
 
-    def _publish(self, sources: Mapping[str, Source], stage: Stage, hold: float) -> Collection[str]:
+    def _publish(
+        self, breakers: Mapping[str, LiveBreaker], stage: Stage, hold: float
+    ) -> Collection[str]:
         """Send the reports that are due, and return their names."""
         process, now, offset = self._process.get(), self.now(), self.view.offset
         gone, resets = stage >= Stage.LEAVING, self.view.resets
@@ -185,29 +247,27 @@ class Publisher:
         again = set() if is_new else set(process.sent_as_new)
         again.update(process.present if gone or resets != process.resets else ())
         due, entries = {}, self.unsent(hold)
-        for name, source in sources.items():
+        for name, breaker in breakers.items():
             news, activity = process.sent.get(name, (0, 0))
             # The fleet must know at once who is calling, or a failing worker would seem alone.
             is_due = (heartbeat or name not in process.present) and (
-                source.activity() != activity or source.slots_in_use() > 0
+                breaker.activity() != activity or breaker.slots_in_use() > 0
             )
-            if is_due or source.news != news or name in again:
-                due[name] = (source.news, source.activity())
+            if is_due or breaker.news != news or name in again:
+                due[name] = (breaker.news, breaker.activity())
         if not due and not entries:
             return ()
-        reports = {name: self.report(sources[name]) for name in due}
+        reports = {name: breakers[name].report() for name in due}
         for report in reports.values():
             report.gone, report.is_new = gone, is_new
-        limit_changes = self._own_limit_changes(reports, sources)
-        entries += limit_changes
+            self.on_report(report)
 
         def publish(names: Collection[str]) -> None:
-            rows = [reports[n].write(offset, sources[n].policy) for n in names if n in reports]
+            rows = [reports[n].write(offset, breakers[n].policy) for n in names if n in reports]
             self.store.publish(rows, [entry for entry in entries if entry.name in names])
 
         self._write_each(sorted({*due, *(entry.name for entry in entries)}), publish)
         process.sent.update(due)
-        process.limited ^= {entry.name for entry in limit_changes}
         process.present = set() if gone else process.present | due.keys()
         process.sent_as_new = process.sent_as_new | due.keys() if is_new else set()
         process.resets = resets
@@ -220,23 +280,6 @@ class Publisher:
             while process.backlog and process.backlog[0].entry.id in sent:
                 process.backlog.popleft()
         return due.keys()
-
-    def _own_limit_changes(
-        self, reports: Mapping[str, WorkerReport], sources: Mapping[str, Source]
-    ) -> list[JournalEntry]:
-        """Note adaptive limits that began or ended. The keeper of a fleet's limit notes that."""
-        limited, now, entries = self._process.get().limited, self.now(), []
-        for name, report in reports.items():
-            limit = report.own_load.own_limit if report.own_load and report.tally is None else None
-            if limit is None:
-                limited.discard(name)
-            elif bool(limit.cause) != (name in limited):
-                mode = self.view.settings_of(name).mode_under(sources[name].policy, now)
-                at = now + self.view.offset
-                entries.append(
-                    limit_entry(name, limit, at, self.worker, shadow=mode is Mode.SHADOW)
-                )
-        return entries
 
     def _write_each(self, names: Sequence[str], write: Callable[[Collection[str]], None]) -> None:
         """Write for all the names at once. One that the store cannot hold stops no other."""

@@ -9,12 +9,9 @@ from cb_core.circuit.counts import Counts, added
 from cb_core.circuit.machine import State
 from cb_core.circuit.policy import Policy
 from cb_core.circuit.trip_rules import NO_TALLY, Outcome, Tally
-from cb_core.fleet.records import Reports, WorkerReport
+from cb_core.fleet.reports import SILENT_SECONDS, Reports, WorkerReport
 from cb_core.util import grouped
 
-# A worker that is calling reports every 5 s, and a quiet one answers a poll. So one that has been
-# silent for this long, without saying that it was going, is taken for dead.
-SILENT_SECONDS = 8.0
 _MISSED_CALLS = 10  # Workers have stopped calling when this many of their usual pauses have passed.
 
 

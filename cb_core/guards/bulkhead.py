@@ -2,6 +2,10 @@
 
 A freed slot is never handed to a waiter, which is only woken to try again. So a waiter that is
 cancelled, at whatever moment, holds nothing.
+
+A signal handler may raise between any two steps. So a slot exists before it is counted, freeing it
+can be repeated, and a bulkhead holds slots and waiters by weak references: what a call drops is
+gone. Those references call built-in methods, inside which no signal handler runs.
 """
 
 import os
@@ -14,15 +18,71 @@ from io import FileIO
 from math import inf
 from pathlib import Path
 from types import ModuleType
+from typing import Protocol
 from weakref import ref
 
+from cb_core.circuit.machine import Refusal
 from cb_core.circuit.policy import Policy
-from cb_core.guards import Guard, Guarded, Rejection, Slot, Wait, Waiter
-from cb_core.util.process import Locked, private_path
+from cb_core.guards import Guarded, Wait
+from cb_core.util.process import Latch, Locked, after_fork, private_path
 from cb_core.util.text import type_and_text
-from cb_core.util.threads import Latch
 
-# Slots that a host's workers share: one locked file each, which the system frees on a kill.
+_POLL = 0.01  # Nobody wakes a waiter for another process's slot, or for one that was lent,
+_SLOW_POLL = 0.25  # or when the operator resizes the bulkhead.
+
+
+class Owner(Protocol):
+    """A bulkhead, or the slot of an outer call that lent its place."""
+
+    def free(self, slot: "Slot", /) -> None: ...
+
+
+class Slot:
+    """A call's place in a bulkhead, once filled. It is free again when released or dropped."""
+
+    __slots__ = ("__weakref__", "_is_wanted", "_loan", "_locked", "files", "owner")
+
+    def __init__(self, locked: Locked) -> None:
+        self._locked = locked
+        self.files: list[FileIO] = []  # The locked one, for a slot of the host.
+        self.owner: Owner | None = None
+        self._loan: ref[Slot] | None = None
+        self._is_wanted = True
+
+    def lend(self, loan: "Slot") -> bool:
+        """Let one nested call at a time use it. Otherwise a full bulkhead would fail them all."""
+        with self._locked():
+            if (self._loan and self._loan()) or not (self._is_wanted and self.owner):
+                return False
+            loan.owner = self
+            self._loan = ref(loan, self._take_back)
+            return True
+
+    def release(self) -> None:
+        with self._locked():
+            self._is_wanted = False
+            owner = None if self._loan and self._loan() else self.owner
+        if owner:
+            owner.free(self)
+            self.owner = None
+
+    def free(self, loan: "Slot") -> None:
+        self._take_back(ref(loan))
+
+    def _take_back(self, loan: "ref[Slot]") -> None:
+        with self._locked():
+            if self._loan == loan:
+                self._loan = None
+        if not self._is_wanted:
+            self.release()
+
+
+class Waiter:
+    __slots__ = ("__weakref__", "turn", "until")
+
+    def __init__(self, until: float) -> None:
+        self.until = until  # By the real clock.
+        self.turn: Latch | None = None  # Set when it should try again.
 
 
 class _SlotFile(FileIO):
@@ -34,6 +94,7 @@ class _SlotFile(FileIO):
 _held: set[ref[FileIO]] = set()
 
 
+@after_fork
 def _forget_the_parents() -> None:
     # A child's copy would keep the slot taken after the parent was killed.
     while _held:
@@ -42,11 +103,9 @@ def _forget_the_parents() -> None:
                 file.close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents)
-
-
 class HostSlots:
+    """Slots that a host's workers share: one locked file each, which the system frees on a kill."""
+
     def __init__(self, key: Callable[[], str], tidy: bool, warn: Callable[[str], None]) -> None:
         self._key = key
         self._tidy = tidy  # Delete a freed slot's file, since there may be no end to the names.
@@ -110,13 +169,7 @@ def _filelock() -> ModuleType:
     return import_module("filelock")  # It is slow to import, and few programs need it.
 
 
-# Limit the calls that one breaker runs at once, and queue those that may wait for a slot.
-
-_POLL = 0.01  # Nobody wakes a waiter for another process's slot, or for one that was lent,
-_SLOW_POLL = 0.25  # or when the operator resizes the bulkhead.
-
-
-class Bulkhead(Guard):
+class Bulkhead:
     def __init__(self, host: HostSlots, locked: Locked) -> None:
         self.taken: set[ref[Slot]] = set()
         self._times_taken = 0
@@ -130,32 +183,32 @@ class Bulkhead(Guard):
         """A number that grows whenever a slot is taken or freed."""
         return 2 * self._times_taken - len(self.taken)
 
-    def admit(self, attempt: Guarded) -> Rejection | Wait | None:
-        policy = attempt.policy
-        if attempt.waiter is None:
-            if not policy.max_concurrent or self._acquire_slot(attempt):
+    def admit(self, permit: Guarded) -> Refusal | Wait | None:
+        policy = permit.policy
+        if permit.waiter is None:
+            if not policy.max_concurrent or self._acquire_slot(permit):
                 return None
-            if not (attempt.may_wait and policy.max_wait):
+            if not (permit.may_wait and policy.max_wait):
                 return _full(policy)
-            attempt.waiter = Waiter(time.monotonic() + policy.max_wait)
+            permit.waiter = Waiter(time.monotonic() + policy.max_wait)
             with self._locked():
-                self._queue.append(ref(attempt.waiter, self._queue.remove))
-        waiter = attempt.waiter
+                self._queue.append(ref(permit.waiter, self._queue.remove))
+        waiter = permit.waiter
         waiter.turn = Latch()  # Before the try, or a slot freed just after would wake nobody.
         left = waiter.until - time.monotonic()
-        if self._acquire_slot(attempt) or left <= 0 or not attempt.may_wait:
+        if self._acquire_slot(permit) or left <= 0 or not permit.may_wait:
             self._leave_queue(waiter)
-            return None if attempt.slot else _full(policy)
+            return None if permit.slot else _full(policy)
         with self._locked():
             is_next = self._has_room_for(waiter)
-        poll = _POLL if is_next or attempt.outer_slots() else _SLOW_POLL
+        poll = _POLL if is_next or permit.outer_slots() else _SLOW_POLL
         return Wait(waiter.turn, min(left, poll))
 
-    def outcome(self, attempt: Guarded) -> None:
-        if attempt.slot:
-            attempt.slot.release()
-        if attempt.waiter:
-            self._leave_queue(attempt.waiter)
+    def outcome(self, permit: Guarded) -> None:
+        if permit.slot:
+            permit.slot.release()
+        if permit.waiter:
+            self._leave_queue(permit.waiter)
 
     def free(self, slot: Slot) -> None:
         for file in slot.files:
@@ -164,14 +217,14 @@ class Bulkhead(Guard):
         if self._queue:
             self._wake()
 
-    def _acquire_slot(self, attempt: Guarded) -> bool:
-        slot = attempt.slot = Slot(self._locked)  # Before it is filled, so it can always be freed.
-        for outer in attempt.outer_slots():
+    def _acquire_slot(self, permit: Guarded) -> bool:
+        slot = permit.slot = Slot(self._locked)  # Before it is filled, so it can always be freed.
+        for outer in permit.outer_slots():
             if outer.lend(slot):
                 return True
-        if not self._fill(slot, attempt.policy, attempt.waiter):
-            attempt.slot = None
-        return attempt.slot is not None
+        if not self._fill(slot, permit.policy, permit.waiter):
+            permit.slot = None
+        return permit.slot is not None
 
     def _fill(self, slot: Slot, policy: Policy, waiter: Waiter | None) -> bool:
         """Count the slot as taken, if there is room after those who have waited longer."""
@@ -213,7 +266,6 @@ class Bulkhead(Guard):
             turn.set()
 
 
-def _full(policy: Policy) -> Rejection:
-    return Rejection(
-        "full", f"all {policy.max_concurrent} of this {policy.bulkhead}'s slots are in use"
-    )
+def _full(policy: Policy) -> Refusal:
+    reason = f"all {policy.max_concurrent} of this {policy.bulkhead}'s slots are in use"
+    return Refusal(reason, kind="full")

@@ -8,12 +8,15 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeVar
 
-from cb_core.guards import Guard, Guarded, Rejection, Slot
+from cb_core.circuit.machine import Refusal
+from cb_core.circuit.policy import Policy
+from cb_core.guards.bulkhead import Slot
 from cb_core.util import queries
 from cb_core.util.logs import log_bug
-from cb_core.util.process import Locked, uwsgi_will_fork
+from cb_core.util.process import Locked, Thread, uwsgi_will_fork
 
 T = TypeVar("T")
 
@@ -21,7 +24,6 @@ MAX_ABANDONED = 32  # Or `max_concurrent`, if that is more.
 IDLE_SECONDS = 10.0  # A thread without work ends after this long.
 LATE_SECONDS = 600.0  # A caller that chose a thread and then sent no job was aborted.
 
-THREAD_NAME = "breakerboard-timeout"  # The breaker's name follows.
 
 # What a framework must do on the thread, in the caller's context, before each call. It may return
 # a cleanup, which is given the call's error or None.
@@ -55,9 +57,7 @@ class Job:
             self.error = None  # Or the job and the error's traceback would keep each other alive.
 
 
-class Pool(Guard):
-    """As a guard, it limits the threads whose callers gave up. The server limits the others."""
-
+class Pool:
     def __init__(self, name: str, locked: Locked) -> None:
         self._locked = locked
         self._abandoned: set[Job] = set()
@@ -69,25 +69,23 @@ class Pool(Guard):
         """How many jobs are still running after their callers gave up."""
         return len(self._abandoned)
 
-    def admit(self, attempt: Guarded) -> Rejection | None:
-        limit = max(MAX_ABANDONED, attempt.policy.max_concurrent or 0)
-        if not attempt.needs_thread or self.abandoned < limit:
+    def refusal(self, policy: Policy) -> Refusal | None:
+        """Limit the threads whose callers gave up. The server limits the others."""
+        if len(self._abandoned) < max(MAX_ABANDONED, policy.max_concurrent or 0):
             return None
-        reason = f"{self.abandoned} calls that timed out are still running"
-        return Rejection("full", reason, in_shadow_mode_too=True)
+        reason = f"{len(self._abandoned)} calls that timed out are still running"
+        return Refusal(reason, kind="full", in_shadow_mode_too=True)
 
     def run(self, job: Job, seconds: float) -> None:
         """Start the job, and wait that long at most for it to end."""
         try:
             inbox = self._idle.pop()
         except IndexError:
-            inbox, name = queue.SimpleQueue(), f"{THREAD_NAME} {self._name}"
-            thread = threading.Thread(target=self._serve, args=[inbox], name=name, daemon=True)
+            inbox = queue.SimpleQueue()
             inbox.put(job)
-            try:
-                thread.start()
-            except RuntimeError as error:
-                raise NoThreadError(f"Cannot start a thread ({error})") from None
+            thread = Thread(f"timeout {self._name}", partial(self._serve, inbox))
+            if not thread.start():
+                raise NoThreadError from None
             if uwsgi_will_fork():
                 thread.join(seconds)
                 return

@@ -5,48 +5,49 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
-from cb_core.calls.permit import Attempt, Stream
-from cb_core.calls.site import CallSite
+from cb_core.calls.admission import CallSite, admit_at_once
+from cb_core.calls.permit import CallPermit, Stream
 from cb_core.circuit.outcomes import Blame, blame_for_status
+from cb_core.util.event_loops import AWAITING
 from cb_core.worker.ambient import priority
-from cb_core.worker.state import Path
-
-# Watch a request's body arrive, so that a slow or vanished visitor is not held against a route.
 
 _READS = ("read", "read1", "readline", "readlines", "readinto", "readinto1")
 
 
 class Upload:
-    """The body of one request. A middleware may read it before the route admits the request."""
+    """Watches a body arrive, so that a slow or vanished visitor is not held against a route.
+
+    A middleware may read it before the route admits the request.
+    """
 
     def __init__(self) -> None:
-        self._attempt: Attempt | None = None
+        self._permit: CallPermit | None = None
         self._is_broken = False
 
-    def belongs_to(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def belongs_to(self, permit: CallPermit) -> None:
+        self._permit = permit
         if self._is_broken:
-            attempt.ignore()
+            permit.ignore()
 
     def broke(self) -> None:
         """Whatever the view now makes of half a body says nothing of the route."""
         self._is_broken = True
-        if self._attempt:
-            self._attempt.ignore()
+        if self._permit:
+            self._permit.ignore()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """Leave a wait for the visitor out of the call's duration."""
-        attempt = self._attempt
-        began = attempt.state.context.now() if attempt else 0.0
+        permit = self._permit
+        began = permit.state.context.now() if permit else 0.0
         try:
             yield
         except Exception:
             self.broke()
             raise
         finally:
-            if attempt:
-                attempt.started += attempt.state.context.now() - began
+            if permit:
+                permit.started += permit.state.context.now() - began
 
 
 def has_body(environ: Mapping[str, Any]) -> bool:
@@ -98,54 +99,53 @@ def watch_input(environ: dict[str, Any]) -> Upload | None:
     return watched.upload
 
 
-# One request to a protected route, and how its response counts.
-
-
 class RouteCall:
-    """One request to a protected route. The view runs between `enter` and `leave`."""
+    """One request to a protected route. The view runs between `begin` and `leave`."""
 
-    def __init__(self, attempt: Attempt, upload: Upload | None = None) -> None:
+    def __init__(self, permit: CallPermit, upload: Upload | None = None) -> None:
         self.error: BaseException | None = None  # What the view raised, if the framework caught it.
-        self._stream = Stream(attempt)
-        level = attempt.options.priority
+        self._stream = Stream(permit)
+        level = permit.options.priority
         self._priority = None if level is None else priority(level)
         if upload:
-            upload.belongs_to(attempt)
+            upload.belongs_to(permit)
 
     @classmethod
     def begin(cls, site: CallSite, upload: Upload | None = None) -> Self:
-        """Admit the request, or raise the rejection or an injected error."""
-        return cls(site.admit(), upload)
+        """Admit the request and enter it, or raise the rejection or an injected error."""
+        return cls(site.acquire(), upload)._enter()
 
     @classmethod
     async def begin_async(cls, site: CallSite, upload: Upload | None = None) -> Self:
-        return cls(await site.admit_async(can_time_out=False), upload)
+        permit = admit_at_once(site.ref.fast_path, site.options) or await site.admit(AWAITING)
+        return cls(permit, upload)._enter()
 
-    def enter(self) -> Self:
-        self._stream.attempt.__enter__()
+    def _enter(self) -> Self:
+        if not self._stream.permit.fast_path:
+            self._stream.permit.__enter__()
         if self._priority:
             self._priority.__enter__()
         return self
 
     def leave(self) -> None:
-        if self._stream.attempt.is_inside:
-            self._stream.attempt.leave()
+        if self._stream.permit.is_inside:
+            self._stream.permit.leave()
             if self._priority:
                 self._priority.__exit__()
 
     def answered(self, status: int) -> bool:
         """Count the status. Return true if the outcome still depends on the body."""
-        attempt = self._stream.attempt
+        permit = self._stream.permit
         error, self.error = self.error, None
-        blame = blame_for_status(status, attempt.policy)
+        blame = blame_for_status(status, permit.policy)
         is_failure = blame is Blame.DEPENDENCY
         if error is not None and (is_failure or status >= 500):
-            attempt.raised(error)
+            permit.raised(error)
         elif is_failure:
-            attempt.fail(None, f"HTTP {status}")
+            permit.fail(None, f"HTTP {status}")
         elif blame is not None:
-            attempt.ignore()  # Our own 404 says nothing of the dependency, and is no probe.
-        return bool(attempt.unsettled)
+            permit.ignore()  # Our own 404 says nothing of the dependency, and is no probe.
+        return bool(permit.unsettled)
 
     def settle(self, status: int, is_streamed: bool) -> "RouteCall | None":
         """Count a whole response, or return the call for a `Body` to count when it ends."""
@@ -156,13 +156,13 @@ class RouteCall:
 
     def began(self) -> None:
         """Note that the headers are out, for an app that sends its body itself."""
-        attempt = self._stream.attempt
-        attempt.first_item_took = attempt.duration()
-        if attempt.ticket.probe:  # A long stream must not keep every other request waiting.
-            attempt.success()
+        permit = self._stream.permit
+        permit.first_item_took = permit.duration()
+        if permit.admission.probe:  # A long stream must not keep every other request waiting.
+            permit.success()
 
     def raised(self, error: BaseException) -> None:
-        self._stream.attempt.raised(error)
+        self._stream.permit.raised(error)
 
     def abandon(self) -> None:
         """Count it as a request that was cancelled: a failure if it hung, and otherwise nothing."""
@@ -170,7 +170,7 @@ class RouteCall:
 
     def end(self) -> None:
         """Count a success, unless something else was counted."""
-        self._stream.attempt.success()
+        self._stream.permit.success()
 
     # Around each wait for a chunk of the body.
 
@@ -185,47 +185,7 @@ class RouteCall:
         self._stream.__exit__(*exception)
 
     def __del__(self) -> None:
-        self._stream.attempt.reader_left()
-
-
-class FastRouteCall:
-    """A call with no guard and no priority. It becomes a `RouteCall` only if it ends unusually."""
-
-    __slots__ = ("_path", "_site", "_started", "error")
-
-    def __init__(self, site: CallSite, path: Path, started: float) -> None:
-        self._site, self._path, self._started = site, path, started
-        self.error: BaseException | None = None
-
-    def settle(self, status: int, is_streamed: bool) -> RouteCall | None:
-        path = self._path
-        if is_streamed or blame_for_status(status, path.state.policy) is not None:
-            return self._as_route_call().settle(status, is_streamed)
-        ended = path.now()
-        path.succeed(ended - self._started, ended)
-        return None
-
-    def raised(self, error: BaseException) -> None:
-        self._as_route_call().raised(error)
-
-    def leave(self) -> None:
-        pass
-
-    def _as_route_call(self) -> RouteCall:
-        path = self._path
-        call = RouteCall(Attempt(path.state, path.ticket, self._site.options, self._started))
-        call.error = self.error
-        return call
-
-
-def begin_fast(site: CallSite, upload: Upload | None = None) -> FastRouteCall | None:
-    """Admit the request by the fast path, if that is open and there is no body to wait for."""
-    if upload:
-        return None
-    path = site.ref.fast_path
-    now = path.now()
-    is_plain = site.is_plain and (now < path.until or path.admits_plainly(now))
-    return FastRouteCall(site, path, now) if is_plain else None
+        self._stream.permit.reader_left()
 
 
 class _BaseBody:

@@ -8,8 +8,8 @@ from functools import cached_property, partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, Protocol
 
+from cb_core.calls.admission import CallSite
 from cb_core.calls.breaker import Breaker
-from cb_core.calls.site import CallSite
 from cb_core.circuit.policy import FIELDS
 from cb_core.errors import ConfigError
 from cb_core.util import values

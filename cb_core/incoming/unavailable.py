@@ -14,8 +14,8 @@ from importlib.resources import files
 from typing import Any
 
 from cb_core.calls.admission import InjectedStatusError
-from cb_core.circuit.libraries import own_status
-from cb_core.errors import RejectedError, as_rejection
+from cb_core.circuit.libraries import as_rejection, own_status
+from cb_core.errors import RejectedError
 
 # The same file is a valid template in Django and in Jinja. A project overrides it under this name.
 TEMPLATE = "breakerboard/503.html"

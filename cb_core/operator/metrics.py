@@ -7,15 +7,14 @@ from typing import Literal, NamedTuple
 from cb_core.circuit.counts import EDGES, PER_DECADE
 from cb_core.circuit.machine import State
 from cb_core.errors import StoreError
-from cb_core.features.history import pooled
+from cb_core.features.history import MOST_HOSTS, Recorder, pooled
 from cb_core.features.history.layout import Totals, read_page
 from cb_core.features.parking.records import STATES, Backlog
 from cb_core.fleet import codec
-from cb_core.fleet.records import Mode
+from cb_core.fleet.settings import Mode
 from cb_core.operator.overview import OperatorControl
 from cb_core.stores.base import Page
 from cb_core.util import grouped
-from cb_core.worker.meter import MOST_HOSTS
 from cb_core.worker.status import Status, is_an_outage
 from cb_core.worker.wiring import Worker
 
@@ -67,15 +66,16 @@ def own_samples(control: OperatorControl) -> Iterator[Sample]:
     with worker.locked():
         states = list(worker.states.values())
     by_label: defaultdict[str, list[Status]] = defaultdict(list)
-    own = worker.context.totals.get()
+    recorder = Recorder.of(worker)
     for state in states:
         with worker.locked():  # For one breaker at a time, so that no call waits for long.
-            report = worker.publisher.report(state)
+            report = state.report()
             status = worker.statuses.of(state.name, [report], stale=not is_up, own=True)
-            by_label[own.label(state.meter.subject)].append(status)
+            by_label[recorder.totals().label(state.meter.subject)].append(status)
     with worker.locked():
         totals = {
-            label: Totals(each.counts, {**each.latency}) for label, each in own.by_label.items()
+            label: Totals(each.counts, {**each.latency})
+            for label, each in recorder.totals().by_label.items()
         }
     yield from _breakers(by_label, totals)
     if is_up:
@@ -119,7 +119,7 @@ def _labelled(worker: Worker, pages: Sequence[Page]) -> set[str]:
     """Choose the labels: every declared name and group, and the hosts that were seen first."""
     with worker.locked():
         named = {name for name, state in worker.states.items() if not state.made_at_run_time}
-        named.update(name for name, declared in worker.view.declarations.items() if declared)
+        named.update(name for name, declared in worker.view.policies.items() if declared)
     named.update(page.name for page in pages if "*" in page.name)
     hosts = sorted(
         (read_page(page, lambda fields: codec.number(fields, "first", 0)), page.name)

@@ -17,12 +17,14 @@ from cb_core.features.history.availability import Period
 from cb_core.features.history.layout import Spark, Totals, read_page
 from cb_core.features.history.operations import FailureGroup
 from cb_core.features.incidents.operations import Incident
-from cb_core.features.parking.presence import Location
+from cb_core.features.parking import Location, Parking
 from cb_core.features.parking.records import Backlog
 from cb_core.features.shedding.operations import known_rules
+from cb_core.features.shedding.rules import Rule
 from cb_core.fleet.policies import combined
-from cb_core.fleet.records import HistoryEntry, Mode, WorkerReport
-from cb_core.fleet.shed_rule import Rule
+from cb_core.fleet.records import HistoryEntry
+from cb_core.fleet.reports import is_calm
+from cb_core.fleet.settings import Mode
 from cb_core.operator import wording
 from cb_core.operator.statuses import by_name, known_names, matching
 from cb_core.stores.base import PARKING, Page
@@ -59,15 +61,15 @@ class OperatorControl(Control):
         view, now, known = worker.view, worker.now(), known_names(worker, rows)
         with worker.locked():
             switched = {n for n, each in view.settings.items() if each.applies(now)}
-            notable = {*switched, *matching([*switched & view.patterns], known)}
-            declared = view.declarations.items()
+            notable = {*switched, *matching([*switched & view.settings.patterns], known)}
+            declared = view.policies.items()
             notable.update(n for n, each in declared if combined(each).fields.get("shadow"))
             notable.update(name for name, state in worker.states.items() if state.news)
             notable.update(view.tripped_names(), view.damaged_names())
         for rule in self.cached_rules():  # A rule for a name also covers its keys, as in name/key.
             keys = [f"{pattern}/*" for pattern in rule.breakers]
             notable.update(filter(rule.covers, known), matching(keys, known))
-        notable.update(row.name for row in stored if not WorkerReport.is_calm(row, with_errors))
+        notable.update(row.name for row in stored if not is_calm(row, with_errors))
         calm = sorted(known - notable)
         return Overview(sorted(read(notable), key=worst_first), calm, read)
 
@@ -93,7 +95,7 @@ class OperatorControl(Control):
         """Return each pattern that is switched: its mode, and who set that, until when and why."""
         view, now, found = self.worker.view, self.worker.now(), {}
         with view.locked():
-            patterns = {name: view.settings[name] for name in sorted(view.patterns)}
+            patterns = {name: view.settings[name] for name in sorted(view.settings.patterns)}
         for name, each in patterns.items():
             if each.mode_at(now) is not Mode.AUTO:
                 ends_in = each.until - now if each.until < inf else None
@@ -124,11 +126,11 @@ class OperatorControl(Control):
         names, worker = [each.name for each in backlog if each.waiting], self.worker
         if not names:
             return []
-        return worker.sync.run(lambda: worker.replayers.missing(names), briefly=True)
+        return worker.sync.run(lambda: Parking.of(worker).replayers.missing(names), briefly=True)
 
     def parked_elsewhere(self) -> list[Location]:
         """Return where other services have lately parked calls that this one cannot read."""
-        own, now = self.worker.park_locations.own, self.worker.store_time()
+        own, now = Parking.of(self.worker).locations.own, self.worker.store_time()
         pages = [page for page in self._pages([PARKING], ["*"]) if page.expires > now]
         found = {read_page(page, Location.read) for page in pages}
         return sorted({each._replace(key="") for each in found if each.key not in ("", own.key)})
@@ -142,7 +144,7 @@ class OperatorControl(Control):
 
     def shortest_pause(self, since: float) -> float:
         """Return the time left of the shortest replay pause of the last `since` seconds."""
-        backoffs = list(self.worker.park_queue.backoffs.values())
+        backoffs = list(Parking.of(self.worker).queue.backoffs.values())
         left = [each.paused_until - self.worker.now() for each in backoffs]
         return min((max(seconds, 0) for seconds in left if seconds > -since), default=inf)
 

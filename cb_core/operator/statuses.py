@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 from cb_core.errors import ConfigError, StoreError
 from cb_core.events import SettingsChanged
 from cb_core.features.catalog import Catalog
+from cb_core.features.shedding.rules import SHEDDING
 from cb_core.fleet.codec import utc
-from cb_core.fleet.records import SHEDDING, HistoryEntry, WorkerReport, journal_entry
+from cb_core.fleet.records import HistoryEntry, journal_entry
+from cb_core.fleet.reports import WorkerReport
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.util import grouped, values
 from cb_core.util.logs import log
@@ -87,7 +89,7 @@ class Audit(NamedTuple):
         return cls(action, actor, clean_note("reason", reason or ""))
 
     def entry(self, worker: Worker, name: str, now: float, **more: Any) -> JournalEntry:
-        return journal_entry(name, now, worker=worker.publisher.worker, **self._asdict(), **more)
+        return journal_entry(name, now, worker=worker.identity.worker, **self._asdict(), **more)
 
     def emit(self, worker: Worker, name: str, details: Mapping[str, Any]) -> None:
         worker.listeners.emit(SettingsChanged(name, *self, details))
@@ -157,7 +159,7 @@ class Statuses:
             moments = {entry.at for entry in found}
             wider = [
                 entry
-                for pattern in (worker.view.patterns_for(key) if key else ())
+                for pattern in (worker.view.settings.patterns_for(key) if key else ())
                 for entry in worker.store.journal(pattern, most, True)
                 if entry.at not in moments
             ]
@@ -222,14 +224,13 @@ def by_name(
     worker: Worker, stored: Sequence[Report], names: Collection[str] | None = None
 ) -> defaultdict[str, list[WorkerReport]]:
     """Read the other workers' reports, and take this worker's from memory, which is newer."""
-    publisher, offset = worker.publisher, worker.view.offset
-    own = publisher.worker
+    own, offset = worker.identity.worker, worker.view.offset
     others = [report for report in stored if report.worker != own]
     reports = _readable(others, lambda report: WorkerReport.read(report, offset), "report")
     with worker.locked():
         wanted = worker.states.keys() & (worker.states if names is None else names)
         states = [worker.states[name] for name in wanted]
-    reports += [publisher.report(state) for state in states if state.activity()]
+    reports += [state.report() for state in states if state.activity()]
     return grouped(reports, lambda report: report.name)
 
 
@@ -237,8 +238,8 @@ def known_names(worker: Worker, reported: Iterable[str]) -> set[str]:
     view = worker.view
     with worker.locked():
         switched = (name for name, settings in view.settings.items() if not settings.removed)
-        stored = (*view.declarations, *switched, *view.tripped_names(), *view.damaged_names())
-        return {*worker.states, *stored, *reported} - view.patterns
+        stored = (*view.policies, *switched, *view.tripped_names(), *view.damaged_names())
+        return {*worker.states, *stored, *reported} - view.settings.patterns
 
 
 def _readable(rows: Sequence[Stored], read: Callable[[Stored], T], kind: str) -> list[T]:

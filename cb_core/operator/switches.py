@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from math import inf
 from typing import Any
 
@@ -11,11 +10,16 @@ from cb_core.circuit.declaration import REQUIRES_OPT_IN
 from cb_core.circuit.machine import State
 from cb_core.errors import ConfigError
 from cb_core.events import StateChanged
-from cb_core.features.history import layout
-from cb_core.features.history.layout import read_intervals
-from cb_core.fleet import codec, records
-from cb_core.fleet.records import BREAKER, CIRCUIT, NO_SETTINGS, SETTINGS, Mode, Settings
-from cb_core.fleet.settings import MODE_KEYS, stamp_change
+from cb_core.fleet import records
+from cb_core.fleet.records import BREAKER, CIRCUIT, SETTINGS
+from cb_core.fleet.settings import (
+    MODE_KEYS,
+    NO_SETTINGS,
+    Mode,
+    Settings,
+    stamp_change,
+    timestamp_of,
+)
 from cb_core.operator.statuses import (
     Audit,
     ConflictError,
@@ -134,7 +138,7 @@ class Switches(Statuses):
 
         def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
             until = None if seconds is None else now + seconds
-            timestamp = records.next_timestamp(codec.number(old, "edition", 0), now)
+            timestamp = records.next_timestamp(timestamp_of(old), now)
             new = (mode, now, until, audit.actor, audit.reason, timestamp)
             return {**old, **dict(zip(MODE_KEYS, new, strict=True))}
 
@@ -206,8 +210,8 @@ def _affected(worker: Worker, given: Sequence[str], action: str) -> list[str]:
     for pattern in patterns:
         found = [name for name in known if covers(pattern, name)]
         if action in _SETTING or action in _UNDOING:
-            found += matching([pattern], view.patterns)
-            if found or action in _SETTING or view.patterns_for(pattern):
+            found += matching([pattern], view.settings.patterns)
+            if found or action in _SETTING or view.settings.patterns_for(pattern):
                 found.append(pattern)
         if not found:
             raise ConfigError(f"No breaker matches {pattern!r}.")
@@ -254,7 +258,7 @@ def _write(
             data[CIRCUIT, name] = None
         if settings is None:
             data[BREAKER, name] = None
-        elif name not in view.declarations or (BREAKER, name) in view.damaged:
+        elif name not in view.policies or (BREAKER, name) in view.damaged:
             data[BREAKER, name] = "{}"
     entries = [audit.entry(worker, name, now, details=details) for name in names]
     before = {name: view.circuit(name) for name in breakers}
@@ -263,11 +267,11 @@ def _write(
         raise StoreBusyError("others kept changing the same breakers")
     for name, fleet in before.items():
         if interval := modes[name]:
-            worker.table.note_interval(name, *interval)
+            worker.note_interval(name, *interval)
         if not fleet.is_closed and view.circuit(name).is_closed:
-            worker.table.note_interval(name, layout.OPEN, fleet.circuit.since, worker.now())
-            mode = view.settings_of(name).mode_under(worker.table.fleet_policy(name), worker.now())
-            shadow = mode is Mode.SHADOW
+            if not worker.writer.policy(name).shadow:
+                worker.note_interval(name, records.OPEN, fleet.circuit.since, worker.now())
+            shadow = worker.writer.is_shadow(name)
             transition = (fleet.circuit.state, State.CLOSED, "an operator reset it")
             worker.announcer.put(StateChanged(name, *transition, None, None, shadow, fleet=True))
     return names
@@ -306,16 +310,13 @@ def mode_interval(settings: Settings, now: float) -> tuple[str, float, float] | 
     """Return the time so far of a mode that overrides the circuit."""
     if settings.mode is Mode.AUTO:
         return None
-    kind = layout.FORCED if settings.mode is Mode.FORCED_OPEN else layout.PASSING
+    kind = records.FORCED if settings.mode is Mode.FORCED_OPEN else records.PASSING
     return kind, settings.since, min(settings.until, now)
 
 
 def _past(old: Settings, new: Mapping[str, Any], now: float, offset: float) -> dict[str, Any]:
     """Keep the last overrides in the record, since this process may die before it sends history."""
-    past: dict[str, Any] = {}
-    with suppress(ValueError):
-        past = read_intervals(codec.get(old.stored, "past", dict, {}))
-    interval = mode_interval(old, now)
+    past, interval = old.past, mode_interval(old, now)
     if interval and interval[1] > -inf and new.get("since") != old.stored.get("since"):
         past.setdefault(interval[0], []).append((interval[1] + offset, interval[2] + offset))
     return {kind: ended[-5:] for kind, ended in past.items() if ended}
@@ -325,8 +326,8 @@ def _require_opt_in(worker: Worker, names: Sequence[str], guards: Sequence[str])
     """Refuse to tune a guard that would do nothing. A name that no code uses yet may have any."""
     reports = by_name(worker, stored_reports(worker, names))
     for name in names:
-        allowed = [report.origins.allows for report in reports[name]]
-        allowed += [each.origins.allows for each in worker.view.declarations.get(name, {}).values()]
+        allowed = [report.allows for report in reports[name]]
+        allowed += [each.allows for each in worker.view.policies.get(name, {}).values()]
         if state := worker.states.get(name):
             allowed.append(state.declaration.allows)
         for guard in guards:

@@ -14,9 +14,9 @@ from cb_core.features.components.lifecycle import STOPPED
 from cb_core.features.components.operations import ComponentStatus, ComponentWorker
 from cb_core.features.history.availability import Availability
 from cb_core.features.parking.records import Backlog, ParkedCall, Replayed
-from cb_core.fleet.records import HistoryEntry, Mode
-from cb_core.fleet.settings import Fault
-from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
+from cb_core.features.shedding.rules import TERMS, Rule, read_terms
+from cb_core.fleet.records import HistoryEntry
+from cb_core.fleet.settings import Fault, Mode
 from cb_core.operator.statuses import EXPIRE
 from cb_core.util import values
 from cb_core.util.text import one_line

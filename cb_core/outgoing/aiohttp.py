@@ -266,7 +266,7 @@ def _count(reader: StreamReader, body: Body) -> None:
     """The body has arrived, has broken, or was left. Only a broken one has a more exact error."""
     error = reader.exception()
     if error is not None and type(error) is not aiohttp.ClientConnectionError:
-        body.attempt.raised(error)
+        body.permit.raised(error)
     body.end()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from http.client import IncompleteRead
 from typing import Any, TypeVar
 
-from cb_core.calls.permit import Attempt
+from cb_core.calls.permit import CallPermit
 from cb_core.errors import CallTimeoutError
 from cb_core.outgoing import Function
 from cb_core.outgoing.time_limit import TimeLimit
@@ -20,13 +20,13 @@ class Body:
     translate: Callable[[BaseException], BaseException] | None = None
     is_reading = False
 
-    def __init__(self, attempt: Attempt, limit: TimeLimit | None) -> None:
-        self.attempt, self.limit, self.now = attempt, limit, attempt.state.context.now
+    def __init__(self, permit: CallPermit, limit: TimeLimit | None) -> None:
+        self.permit, self.limit, self.now = permit, limit, permit.state.context.now
         self.end_wait()
 
     def begin_wait(self) -> None:
         """Note that its reader waits for the host. The time between waits is the reader's own."""
-        self.attempt.waiting_since = self.now()
+        self.permit.waiting_since = self.now()
         if self.limit:
             self.limit.resume()
 
@@ -50,19 +50,19 @@ class Body:
         """Count an error. If the time limit caused it, raise the timeout in its place."""
         if self.limit and self.limit.explains(error):
             raise self.timed_out(self.limit) from error
-        self.attempt.raised(self.translate(error) if self.translate else error)
+        self.permit.raised(self.translate(error) if self.translate else error)
 
     def timed_out(self, limit: TimeLimit) -> CallTimeoutError:
-        return self.attempt.timed_out(limit.seconds, own_wait=limit.own_wait)
+        return self.permit.timed_out(limit.seconds, own_wait=limit.own_wait)
 
     def end(self) -> None:
         if not self.is_reading:  # Otherwise the read in progress decides.
-            self.attempt.success()
+            self.permit.success()
 
     def leave(self) -> None:
         """Its reader has closed or dropped it. The garbage collector may call this."""
-        if self.attempt.unsettled and not self.is_reading:
-            self.attempt.reader_left()
+        if self.permit.unsettled and not self.is_reading:
+            self.permit.reader_left()
 
     __del__ = leave
 
@@ -117,11 +117,11 @@ def _watched_chunks(response: Any, body: Body, chunks: Iterator[bytes]) -> Itera
 
 def _end_if_closed(response: Any, body: Body) -> None:
     try:
-        if not (body.attempt.unsettled and response.isclosed()):
+        if not (body.permit.unsettled and response.isclosed()):
             return
         # Read in parts, a cut body just ends early: in `http.client`, and in boto3's urllib3.
         if missing := getattr(response, "length", 0) or getattr(response, "length_remaining", 0):
-            body.attempt.raised(IncompleteRead(b"", missing))
+            body.permit.raised(IncompleteRead(b"", missing))
         body.end()
     except Exception as error:
         log_bug("The request is not counted: ending its body", error)

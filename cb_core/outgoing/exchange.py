@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-from cb_core.calls.admission import strike, strike_async
+from cb_core.calls.admission import CallSite, apply_fault
 from cb_core.calls.call import Call, awaited
 from cb_core.calls.last_good import Entry
 from cb_core.calls.options import Answer
-from cb_core.calls.permit import Attempt, Stream
-from cb_core.calls.site import CallSite
+from cb_core.calls.permit import CallPermit, Stream
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit.declaration import RETRIES, TIMEOUT
 from cb_core.circuit.libraries import response_status
@@ -21,6 +20,7 @@ from cb_core.outgoing.errors import last_status
 from cb_core.outgoing.keeping import Keeping
 from cb_core.outgoing.request import IDEMPOTENT, READS, REDIRECTS, Reply, Request, sending
 from cb_core.outgoing.time_limit import TimeLimit
+from cb_core.util.event_loops import AWAITING, BLOCKING, finish
 from cb_core.util.logs import log_bug
 
 # Where a client does not say whether its caller streams, these are taken to have no end,
@@ -30,58 +30,60 @@ _SMALL = 2**20  # and a body of up to this many bytes is fetched so that it can 
 _INTERIM = (101, *REDIRECTS, 401, 407)
 
 
-def transmit(request: Request, limit: TimeLimit | None, attempt: Attempt | None) -> Any:
+def transmit(request: Request, limit: TimeLimit | None, permit: CallPermit | None) -> Any:
     token = sending.set(request)
     try:
         return request.send(limit)
     except Exception as error:
-        if attempt and not (limit and limit.explains(error)):
-            excuse(request, error, attempt)
+        if permit and not (limit and limit.explains(error)):
+            excuse(request, error, permit)
         raise
     finally:
         sending.reset(token)
 
 
-async def transmit_async(request: Request, limit: TimeLimit | None, attempt: Attempt | None) -> Any:
+async def transmit_async(
+    request: Request, limit: TimeLimit | None, permit: CallPermit | None
+) -> Any:
     outer = sending.get()
     sending.set(request)
     try:
         return await request.send(limit)
     except BaseException as error:
-        if attempt and request.has_timed_out():
-            attempt.raised(TimeoutError())
-        elif attempt:
-            excuse(request, error, attempt)
+        if permit and request.has_timed_out():
+            permit.raised(TimeoutError())
+        elif permit:
+            excuse(request, error, permit)
         raise
     finally:
         sending.set(outer)  # Not a token's reset: the collector may close it in another context.
 
 
-def judge_head(request: Request, response: Any, attempt: Attempt) -> None:
+def judge_head(request: Request, response: Any, permit: CallPermit) -> None:
     try:
         status = request.status(response)
-        if status < 300 and status not in attempt.policy.failure_statuses:
+        if status < 300 and status not in permit.policy.failure_statuses:
             return
         is_write = request.method not in READS or request.follows_a_write
         if is_write and status in REDIRECTS and "location" in response.headers:
             writes.expect_redirect(request.url, response.headers["location"])
-        attempt.responded(response, recovers=True)
+        permit.responded(response, recovers=True)
     except Exception as error:
-        attempt.ignore()
+        permit.ignore()
         log_bug("The request is not counted: judging its response", error)
 
 
-def excuse(request: Request, error: BaseException, attempt: Attempt) -> None:
+def excuse(request: Request, error: BaseException, permit: CallPermit) -> None:
     """Settle the attempt if the error that ended its sending is no failure of the host."""
     try:
         # urllib3 raises when its retries run out, also for a status such as 429.
         status = last_status(error)
-        if status and not (status in attempt.policy.failure_statuses or attempt.options.failures):
-            attempt.success()
+        if status and not (status in permit.policy.failure_statuses or permit.options.failures):
+            permit.success()
         elif request.is_own_doing(error) or request.will_be_repeated(error):
-            attempt.ignore()
+            permit.ignore()
     except Exception as bug:
-        attempt.ignore()
+        permit.ignore()
         log_bug("The request is not counted: judging its error", bug)
 
 
@@ -89,7 +91,7 @@ def watch(request: Request, response: Any, body: Body) -> Any:
     try:
         return request.watch(response, body)
     except Exception as error:
-        body.attempt.ignore()
+        body.permit.ignore()
         log_bug("The request is not counted: watching its response", error)
         return response
 
@@ -133,57 +135,57 @@ class Exchange(Call):
 
     # One attempt.
 
-    def run_attempt(self, attempt: Attempt) -> Any:
-        if attempt.fault:
+    def run_attempt(self, permit: CallPermit) -> Any:
+        if permit.fault:
             self._drop_response()
-            strike(attempt, self._patience(attempt), self._injected_error)
-        limit, stream = self._limit(attempt), Stream(attempt)
+            finish(apply_fault(BLOCKING, permit, self._patience(permit), self._injected_error))
+        limit, stream = self._limit(permit), Stream(permit)
         # Unless its caller streams, the call lasts until the client has read the whole body.
         stream.has_begun = self._request.is_streamed is False
-        with stream, _as_timeout(attempt, limit):
+        with stream, _as_timeout(permit, limit):
             self._drop_response()
-            self._response = self._transmit(attempt, limit)
-            judge_head(self._request, self._response, attempt)
-            if self._wants_body(attempt):
+            self._response = self._transmit(permit, limit)
+            judge_head(self._request, self._response, permit)
+            if self._wants_body(permit):
                 self._whole = self._request.read(self._response, limit)
-            self._judge_whole(attempt)
-        return self._watch(stream.attempt, limit)
+            self._judge_whole(permit)
+        return self._watch(stream.permit, limit)
 
-    async def run_attempt_async(self, attempt: Attempt) -> Any:
-        if attempt.fault:
+    async def run_attempt_async(self, permit: CallPermit) -> Any:
+        if permit.fault:
             await awaited(self._drop_response())
-            await strike_async(attempt, self._patience(attempt), self._injected_error)
-        limit, stream = self._limit(attempt), Stream(attempt)
+            await apply_fault(AWAITING, permit, self._patience(permit), self._injected_error)
+        limit, stream = self._limit(permit), Stream(permit)
         timeout: AbstractAsyncContextManager[None] = (
-            AsyncTimeout(attempt) if limit else nullcontext()
+            AsyncTimeout(permit) if limit else nullcontext()
         )
-        with stream, _as_timeout(attempt, limit):
+        with stream, _as_timeout(permit, limit):
             async with timeout:
                 await awaited(self._drop_response())
-                self._response = await self._transmit_async(attempt, limit)
-                judge_head(self._request, self._response, attempt)
-                if self._wants_body(attempt):
+                self._response = await self._transmit_async(permit, limit)
+                judge_head(self._request, self._response, permit)
+                if self._wants_body(permit):
                     self._whole = await self._request.read(self._response, limit)
-            self._judge_whole(attempt)
-        return self._watch(stream.attempt, limit)
+            self._judge_whole(permit)
+        return self._watch(stream.permit, limit)
 
-    async def _transmit_async(self, attempt: Attempt, limit: TimeLimit | None) -> Any:
-        if attempt.fault and isinstance(attempt.fault.error, int):
-            return self._injected_response(attempt.fault.error)
-        return await transmit_async(self._request, limit, attempt)
+    async def _transmit_async(self, permit: CallPermit, limit: TimeLimit | None) -> Any:
+        if permit.fault and isinstance(permit.fault.error, int):
+            return self._injected_response(permit.fault.error)
+        return await transmit_async(self._request, limit, permit)
 
-    def _limit(self, attempt: Attempt) -> TimeLimit | None:
-        seconds = self.can_time_out() and attempt.time_limit()
+    def _limit(self, permit: CallPermit) -> TimeLimit | None:
+        seconds = self.can_time_out() and permit.time_limit()
         return TimeLimit(seconds) if seconds else None
 
-    def _transmit(self, attempt: Attempt, limit: TimeLimit | None) -> Any:
+    def _transmit(self, permit: CallPermit, limit: TimeLimit | None) -> Any:
         request = self._request
-        if attempt.fault and isinstance(attempt.fault.error, int):
-            return self._injected_response(attempt.fault.error)
+        if permit.fault and isinstance(permit.fault.error, int):
+            return self._injected_response(permit.fault.error)
         if self.retries:
             request.rewind()
-        if not (limit and attempt.needs_thread):
-            return transmit(request, limit, attempt)
+        if not (limit and permit.needs_thread):
+            return transmit(request, limit, permit)
         arrived: list[Any] = []  # Popping is atomic, so one thread gets the response.
         is_wanted = True
 
@@ -197,38 +199,38 @@ class Exchange(Call):
             close_if_late()
 
         try:
-            on_a_thread(attempt, make_job(work, limit.seconds), limit.seconds)
+            on_a_thread(permit, make_job(work, limit.seconds), limit.seconds)
             return arrived.pop()
         finally:
             is_wanted = False
             close_if_late()
 
-    def _wants_body(self, attempt: Attempt) -> bool:
+    def _wants_body(self, permit: CallPermit) -> bool:
         """Tell whether a guard needs the body now. If none does, the client reads it later."""
         is_streamed, headers = self._request.is_streamed, self._response.headers
         if is_streamed or self._request.status(self._response) in _INTERIM:
             return False
-        if attempt.failed:  # Its slot is freed as the attempt ends, so the wait must come first.
-            return is_streamed is False and bool(attempt.slot) and not self.options.only_watches
+        if permit.failed:  # Its slot is freed as the attempt ends, so the wait must come first.
+            return is_streamed is False and bool(permit.slot) and not self.options.only_watches
         if is_streamed is None and headers.get("content-type", "").lower().startswith(_ENDLESS):
             return False
         if self.options.is_failure or (self.options.last_good and self._request.method in READS):
             return True
         length = headers.get("content-length", "")
         is_small = length.isdecimal() and len(length) < 10 and int(length) <= _SMALL
-        may_retry = attempt.policy.retries and self.may_repeat(self._response)
+        may_retry = permit.policy.retries and self.may_repeat(self._response)
         may_recover = bool(may_retry or isinstance(self.options.fallback, dict))
         return may_recover and (is_small or is_streamed is False)
 
-    def _judge_whole(self, attempt: Attempt) -> None:
-        if not attempt.failed and self.options.is_failure:
-            attempt.returned(self._response if self._whole is None else self._whole, self.fn)
+    def _judge_whole(self, permit: CallPermit) -> None:
+        if not permit.failed and self.options.is_failure:
+            permit.returned(self._response if self._whole is None else self._whole, self.fn)
 
-    def _watch(self, attempt: Attempt, limit: TimeLimit | None) -> Any:
-        if self._whole is None and (attempt.unsettled or limit):
-            self._response = watch(self._request, self._response, Body(attempt, limit))
+    def _watch(self, permit: CallPermit, limit: TimeLimit | None) -> Any:
+        if self._whole is None and (permit.unsettled or limit):
+            self._response = watch(self._request, self._response, Body(permit, limit))
         else:
-            attempt.success()
+            permit.success()
         return self._response
 
     def _drop_response(self) -> Any:
@@ -243,8 +245,8 @@ class Exchange(Call):
 
     # Rehearsals. A fault comes as the client's own error or response would.
 
-    def _patience(self, attempt: Attempt) -> float | None:
-        limits = (self.can_time_out() and attempt.time_limit(), self._request.read_timeout())
+    def _patience(self, permit: CallPermit) -> float | None:
+        limits = (self.can_time_out() and permit.time_limit(), self._request.read_timeout())
         return min(filter(None, limits), default=None)
 
     def _injected_error(self, fault: Fault) -> Exception | None:
@@ -267,15 +269,15 @@ class Exchange(Call):
         is_safe = request.method in IDEMPOTENT or never_left
         return is_safe and self._can_resend and RETRIES in self.options.named
 
-    def deserves_retry(self, attempt: Attempt, outcome: object) -> bool:
+    def deserves_retry(self, permit: CallPermit, outcome: object) -> bool:
         # A 429 is no failure, but is retried if it has Retry-After.
         is_throttled = outcome is self._response and response_status(outcome) == 429
-        return attempt.needs_recovery or (is_throttled and "retry-after" in self._response.headers)
+        return permit.needs_recovery or (is_throttled and "retry-after" in self._response.headers)
 
     # Fallbacks.
 
     def _is_refused_redirect(self, error: BaseException) -> bool:
-        is_ours = self.attempt is None and isinstance(error, RejectedError)
+        is_ours = self.permit is None and isinstance(error, RejectedError)
         return is_ours and self._request.follows_a_write
 
     def _refused_redirect(self) -> Exception:
@@ -303,7 +305,7 @@ class Exchange(Call):
 
     def note_result(self, entry: Entry, result: Any) -> None:
         if self.has_run():
-            is_failure = bool(self.attempt and self.attempt.failed)
+            is_failure = bool(self.permit and self.permit.failed)
             self._keeping.answered(result, self._whole, is_failure=is_failure)
 
     def note_error(self, entry: Entry, error: BaseException) -> None:
@@ -317,10 +319,10 @@ class Exchange(Call):
 
 
 @contextmanager
-def _as_timeout(attempt: Attempt, limit: TimeLimit | None) -> Iterator[None]:
+def _as_timeout(permit: CallPermit, limit: TimeLimit | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if limit and limit.explains(error):
-            raise attempt.timed_out(limit.seconds, own_wait=limit.own_wait) from error
+            raise permit.timed_out(limit.seconds, own_wait=limit.own_wait) from error
         raise

@@ -10,7 +10,7 @@ from weakref import ref
 
 from cb_core.calls.options import Errors
 from cb_core.errors import ConfigError
-from cb_core.fleet.link import flushed
+from cb_core.fleet.sync import flushed
 from cb_core.outgoing.body import Body
 from cb_core.outgoing.errors import error_types
 from cb_core.outgoing.hooks import Hook, protecting
@@ -18,6 +18,7 @@ from cb_core.outgoing.protection import Protection, as_pair
 from cb_core.outgoing.request import Contents, Reply, Request, passed_through, routes
 from cb_core.outgoing.time_limit import TimeLimit
 from cb_core.util import event_loops
+from cb_core.util.event_loops import AWAITING
 
 # Watch a body as `httpx` or `httpx2` reads it, at the stream that a transport hands its client.
 
@@ -87,8 +88,8 @@ class AsyncStream(_BaseStream):
             self._end()
         finally:
             await self._stream.aclose()
-        if not self._body.attempt.fast_path:  # Only the general path has outcomes to flush.
-            await flushed.__aexit__(None, None, None)
+        if not self._body.permit.fast_path:  # Only the general path has outcomes to flush.
+            await flushed(AWAITING)
 
 
 class _Chunks(AsyncGenerator[bytes, None]):

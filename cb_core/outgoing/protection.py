@@ -5,9 +5,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
 
+from cb_core.calls.admission import CallSite, admit_plainly
 from cb_core.calls.options import CallOptions, Errors, read_options
-from cb_core.calls.permit import Attempt
-from cb_core.calls.site import CallSite
+from cb_core.calls.permit import CallPermit
 from cb_core.circuit import policy
 from cb_core.circuit.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, TIMEOUT, Declaration
 from cb_core.circuit.libraries import is_abort, lineage
@@ -18,10 +18,11 @@ from cb_core.outgoing.exchange import Exchange, judge_head, transmit, transmit_a
 from cb_core.outgoing.request import READS, Request, host_name, valid_name
 from cb_core.outgoing.time_limit import TimeLimit
 from cb_core.util import event_loops, values
+from cb_core.util.event_loops import AWAITING
 from cb_core.util.logs import log_bug
 from cb_core.util.process import new_id
 from cb_core.util.text import MAX_GROUP, clean_name
-from cb_core.worker.state import Path
+from cb_core.worker.state import BreakerPath
 from cb_core.worker.wiring import Worker
 
 _MOST_ORIGINS = 1000
@@ -32,7 +33,7 @@ Name = str | Callable[[Any], str | None] | None
 class Breakers(Protocol):
     """What a client needs from a registry."""
 
-    _origins: dict[object, Path]
+    _origins: dict[object, BreakerPath]
 
     def _worker(self) -> Worker: ...
 
@@ -68,7 +69,7 @@ class Protection:
         read, declaration = read_options(given, may_retry=not is_pattern)
         allowed = {*read.named} if is_pattern else {*REQUIRES_OPT_IN}
         allowed.update([TIMEOUT] if "deadline" in declaration.fields else [])
-        only_watches = is_pattern and declaration.values.get("shadow") is True
+        only_watches = is_pattern and declaration.policy.get("shadow") is True
         declaration = declaration.watching() if only_watches else declaration.enforcing()
         self.declaration = declaration.allowing(*allowed)
         self.options = replace(
@@ -99,8 +100,8 @@ class Protection:
         return host_name(self._prefix, *request.address)
 
     def send(self, request: Request, worker: Worker | None = None) -> Any:
-        attempt = self._admit_fast(request)
-        if attempt is None:
+        permit = self._admit_fast(request)
+        if permit is None:
             worker, name = worker or self.breakers._worker(), self.name_for(request)
             if name not in worker.states:
                 # A name that an operator has switched gets a breaker even past `max_breakers`.
@@ -110,21 +111,21 @@ class Protection:
                     return exchange.send()
             return transmit(request, self._limit_without_breaker(worker), None)
         try:
-            response = transmit(request, None, attempt)
+            response = transmit(request, None, permit)
         except BaseException as error:
-            attempt.raised(error)
+            permit.raised(error)
             raise
         finally:
             if request.method not in READS:
-                self._note_write(request, attempt)
-        return _follow(request, response, attempt)
+                self._note_write(request, permit)
+        return _follow(request, response, permit)
 
     async def send_async(self, request: Request, worker: Worker | None = None) -> Any:
-        attempt = self._admit_fast(request)
-        if attempt is None:
+        permit = self._admit_fast(request)
+        if permit is None:
             worker, name = worker or self.breakers._worker(), self.name_for(request)
             if name not in worker.states:
-                await worker.sync.wait_async(worker.wants_lease(name, self.options.probe))
+                await worker.sync.refresh(AWAITING, worker.wants_lease(name, self.options.probe))
             with self._exchange(request, worker, name) as exchange:
                 if exchange:
                     return await exchange.send_async()
@@ -132,27 +133,23 @@ class Protection:
             async with event_loops.timeout(limit.seconds) if limit else nullcontext():
                 return await transmit_async(request, limit, None)
         try:
-            response = await transmit_async(request, None, attempt)
+            response = await transmit_async(request, None, permit)
         except BaseException as error:
-            attempt.raised(error)
+            permit.raised(error)
             raise
         finally:
             if request.method not in READS:
-                self._note_write(request, attempt)
-        return _follow(request, response, attempt)
+                self._note_write(request, permit)
+        return _follow(request, response, permit)
 
-    def _admit_fast(self, request: Request) -> Attempt | None:
+    def _admit_fast(self, request: Request) -> CallPermit | None:
         """Prepare the request, and admit it if it has no guard to pass."""
         request.default_timeout = self.default_timeout
         try:
             if writes.expected_redirect():
                 request.follows_a_write = writes.redirect_arrives(request.url)
             if path := self.breakers._origins.get((self._key, request.origin)):
-                started = path.now()
-                if started < path.until or path.admits_plainly(started):
-                    attempt = Attempt(path.state, path.ticket, self._options_for(request), started)
-                    attempt.fast_path = path
-                    return attempt
+                return admit_plainly(path, self._options_for(request))
         except Exception as error:
             _survive("The request takes the general path: admitting it", error)
         return None
@@ -176,13 +173,13 @@ class Protection:
                 rejection._may_be_a_retry = write.may_be_a_retry
             raise
         finally:
-            if write and exchange and exchange.attempt:
+            if write and exchange and exchange.permit:
                 write.note_sent(worker.context.now())
         if exchange and self._is_plain:
             self._note_fast_path(request, worker, exchange.site)
 
-    def _note_write(self, request: Request, attempt: Attempt) -> None:
-        now = attempt.state.context.now()
+    def _note_write(self, request: Request, permit: CallPermit) -> None:
+        now = permit.state.context.now()
         try:
             writes.begin_write(request, self._key, now).note_sent(now)
         except Exception as error:
@@ -211,7 +208,7 @@ class Protection:
 
     def _limit_without_breaker(self, worker: Worker) -> TimeLimit | None:
         """Past `max_breakers`, only the time limits apply."""
-        fields = {**worker.context.defaults.policy, **self.declaration.values}
+        fields = {**worker.context.defaults.policy, **self.declaration.policy}
         seconds = min(filter(None, map(fields.get, ("timeout", "deadline"))), default=None)
         return TimeLimit(seconds) if seconds and TIMEOUT in self.options.named else None
 
@@ -231,11 +228,11 @@ def remember(cache: dict[object, Any], request: Request, key: object, value: obj
         cache[key] = value
 
 
-def _follow(request: Request, response: Any, attempt: Attempt) -> Any:
+def _follow(request: Request, response: Any, permit: CallPermit) -> Any:
     if request.is_streamed is not False:  # A stream's duration is the time to its headers.
-        attempt.first_item_took = attempt.duration()
-    judge_head(request, response, attempt)
-    return watch(request, response, Body(attempt, None))
+        permit.first_item_took = permit.duration()
+    judge_head(request, response, permit)
+    return watch(request, response, Body(permit, None))
 
 
 def _timeout(value: object) -> Any:

@@ -10,7 +10,7 @@ import urllib3
 from urllib3 import HTTPConnectionPool, HTTPResponse, exceptions
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from cb_core.errors import as_rejection
+from cb_core.circuit.libraries import as_rejection
 from cb_core.outgoing import Function, patch
 from cb_core.outgoing.body import Body, attach, closing, iterating, reading
 from cb_core.outgoing.errors import error_types

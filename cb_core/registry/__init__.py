@@ -9,19 +9,19 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from cb_core import features
+from cb_core.calls.admission import CallSite
 from cb_core.calls.options import CallOptions
-from cb_core.calls.site import CallSite
-from cb_core.circuit.declaration import Declaration, read_layer, read_layers
+from cb_core.circuit.declaration import Declaration, read_entries, read_entry
 from cb_core.errors import ConfigError
+from cb_core.features.parking import Parking
 from cb_core.registry.base import BaseRegistry, all_base_registries, configuring
-from cb_core.registry.mistyped import mistyped_settings
 from cb_core.stores import Store, open_store
 from cb_core.stores.base import Record
 from cb_core.util import values
 from cb_core.util.clock import Clock, SystemClock
-from cb_core.util.logs import Warnings
-from cb_core.util.text import clean_name, clean_note
-from cb_core.worker.wiring import Worker
+from cb_core.util.text import clean_note
+from cb_core.worker.wiring import Config, Worker
 
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster
@@ -84,17 +84,11 @@ class Registry(BaseRegistry):
         self._receivers = _read_receivers(notify, dashboard_url)
         self._own = self._new_worker(store, park_store)
         self._own.table.overrides.append(self._overrides)
-        self._names_in_settings = dict.fromkeys(
-            clean_name(n) for n in breakers or () if "*" not in n
-        )
         self._names_in_code: set[str] = set()
-        self._warnings = Warnings()
 
     def close(self) -> None:
         self._was_closed = True
-        self._own.supervisor.close()
-        if self._own.states or self._own.sync.is_running:
-            self._own.close()
+        self._own.close(flushes=bool(self._own.states) or self._own.sync.is_running)
 
     @property
     def _is_private(self) -> bool:
@@ -108,17 +102,16 @@ class Registry(BaseRegistry):
         if stand_in_clocks and isinstance(wanted, str) and not (given["clock"] or store.blocking):
             clock = stand_in_clocks[-1]
             store = open_store(wanted, clock)
-        return Worker(
+        config = Config(
             store,
             store
             if parking is None or parking == wanted
             else open_store(parking, clock, "park_store"),
             clock,
-            self._listeners,
             service=clean_note("service", given["service"]) or "default",
             host=clean_note("host", given["host"] or "") or socket.gethostname(),
-            defaults=read_layer(given["defaults"], "the defaults"),
-            layers=read_layers(given["breakers"]),
+            defaults=read_entry(given["defaults"], "the defaults"),
+            entries=read_entries(given["breakers"]),
             sync_interval=values.read("sync_interval", given["sync_interval"], values.duration),
             max_store_wait=values.read("max_store_wait", given["max_store_wait"], _wait),
             max_breakers=values.read("max_breakers", given["max_breakers"], values.count),
@@ -126,6 +119,7 @@ class Registry(BaseRegistry):
             allows_injection=values.read("allow_injection", given["allow_injection"], values.flag),
             error_text=values.read("error_text", given["error_text"], values.flag),
         )
+        return Worker(config, self._listeners, features.worker_parts())
 
     def _renew(self, switches: Sequence[Record] = ()) -> None:
         """Begin again as a new process would, with the same code, and `switches` in the store."""
@@ -133,7 +127,7 @@ class Registry(BaseRegistry):
         # Only a store in memory is made again. A file's path may be relative to another folder now.
         new = self._new_worker(
             old.store if old.store.blocking else given["store"],
-            old.park_queue.origin if old.park_queue.origin.blocking else given["park_store"],
+            old.config.park_store if old.config.park_store.blocking else given["park_store"],
         )
         if switches:
             new.store.write(switches, [])
@@ -165,28 +159,11 @@ class Registry(BaseRegistry):
                 f"deploy. Say where to keep them, as in {line}. To accept this store, or to "
                 f"replay calls that it already holds, set it to {store.url_for_messages}."
             )
-        self._own.park_locations.expect_calls()
+        Parking.of(self._own).locations.expect_calls()
 
     def _declare(self, name: str, declaration: Declaration) -> None:
         self._own.table.declare(name, declaration)
         self._names_in_code.add(name)
-
-    def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
-        for warning in self._mistyped_settings(name):
-            self._warnings.once(warning, warning)
-
-    def _mistyped_settings(self, name: str | None = None) -> list[str]:
-        suspects = sorted(self._names_in_code.copy()) if name is None else [name]
-        unused = [
-            given
-            for given in self._names_in_settings
-            if given not in self._names_in_code
-            # An adapter declares none of the names that it calls.
-            and not ((state := self._own.states.get(given)) and state.activity())
-        ]
-        return mistyped_settings(
-            unused, [each for each in suspects if each not in self._names_in_settings]
-        )
 
     def _recipe(self) -> Callable[[], BaseRegistry] | None:
         stores = (self._arguments["store"], self._arguments["park_store"] or "")

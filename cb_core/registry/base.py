@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from weakref import WeakValueDictionary
 
 from cb_core.calls import decorator
+from cb_core.calls.admission import SHUT, BreakerRef, CallSite, KeyedSites, check_key
 from cb_core.calls.breaker import Breaker
 from cb_core.calls.options import CallOptions, Kind, kind_of, read_options
-from cb_core.calls.site import SHUT, BreakerRef, CallSite, KeyedSites, check_key
 from cb_core.circuit.declaration import NO_DECLARATION, TIMEOUT, Declaration
 from cb_core.errors import ConfigError
 from cb_core.events import Listener, Listeners, note_a_listener
@@ -19,7 +19,7 @@ from cb_core.features.components import Component
 from cb_core.features.components.plan import read_plan
 from cb_core.util.process import new_id, per_process_lock
 from cb_core.util.text import clean_name, quoted
-from cb_core.worker.state import Path
+from cb_core.worker.state import BreakerPath
 from cb_core.worker.table import Override
 from cb_core.worker.wiring import Worker
 
@@ -48,7 +48,9 @@ class BaseRegistry(ABC):
         self._catalog = Catalog()
         self._listeners = Listeners()
         self._refs: dict[str, BreakerRef] = {}
-        self._origins: dict[object, Path] = {}  # The fast paths that HTTP clients have found.
+        self._origins: dict[
+            object, BreakerPath
+        ] = {}  # The fast paths that HTTP clients have found.
         self._declarations: dict[str, Declaration] = {}
         self._handles: dict[str, Breaker] = {}  # Those without options.
         self._overrides: list[Override] = []
@@ -86,7 +88,7 @@ class BaseRegistry(ABC):
                 check_key(own, key, parks=call_options.park is not None)
             site = self._site(own, call_options, said)
             keyed = None if key is None else KeyedSites(site, key, said)
-            return decorator.wrap(site, fn, keyed, self._catalog)
+            return decorator.wrap(site, fn, keyed, self._catalog.add_function)
 
         return decorate(name) if bare else decorate
 
@@ -221,27 +223,15 @@ class BaseRegistry(ABC):
     @abstractmethod
     def _declare(self, name: str, declaration: Declaration) -> None: ...
 
-    @abstractmethod
-    def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
-        """Log each name in the settings that looks like a mistyping of this one, or of any."""
-
     def _site(self, name: str, options: CallOptions, declaration: Declaration) -> CallSite:
         known = self._declarations.get(name)
         if known is None or not declaration.is_in(known):
-            first_use = partial(self._worker_at_first_use, name)
             with configuring():
                 self._declare(name, declaration)
-                self._refs.setdefault(name, BreakerRef(name, first_use, self._is_fixed))
+                self._refs.setdefault(name, BreakerRef(name, self._worker, self._is_fixed))
                 known = self._declarations.get(name, NO_DECLARATION)
                 self._declarations[name] = known.merged(declaration, name)
         return CallSite(self._refs[name], options)
-
-    def _worker_at_first_use(self, name: str) -> Worker:
-        """Names are compared only now, when the modules that declare them have been imported."""
-        worker = self._worker()
-        self._refs[name].find_worker = self._worker
-        self._warn_of_mistyped_settings(name)
-        return worker
 
     def _forget_fast_paths(self) -> None:
         self._origins.clear()

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 from weakref import ref
 
+from cb_core.calls.admission import CallSite
 from cb_core.calls.options import CallOptions
-from cb_core.calls.site import CallSite
 from cb_core.circuit.declaration import NO_DECLARATION, Declaration
 from cb_core.registry import Registry
 from cb_core.registry.base import BaseRegistry, configuring
@@ -80,10 +80,6 @@ class DeferredRegistry(BaseRegistry):
 
     def _is_fixed(self, worker: Worker) -> bool:
         return [registry._worker() for registry in self._registries] == [worker]
-
-    def _warn_of_mistyped_settings(self, name: str | None = None) -> None:
-        for registry in self._registries:
-            registry._warn_of_mistyped_settings(name)
 
     def _site(self, name: str, options: CallOptions, declaration: Declaration) -> CallSite:
         if options.park:

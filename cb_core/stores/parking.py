@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from cb_core.errors import StoreError
-from cb_core.util.event_loops import in_thread
+from cb_core.util.event_loops import AWAITING
 
 T = TypeVar("T")
 
@@ -107,4 +107,4 @@ class ParkStore(ABC):
 
     def run_in_thread(self, work: Callable[[], T]) -> Awaitable[T]:
         """Do blocking work on this store without holding up a coroutine's event loop."""
-        return in_thread(work)
+        return AWAITING.work(work)

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-# Group items by a key.
-
 T = TypeVar("T")
 
 

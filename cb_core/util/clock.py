@@ -1,9 +1,7 @@
-"""Where the time comes from."""
+"""Where the time comes from, and how pauses grow."""
 
 import time
 from typing import Protocol
-
-from cb_core.util import event_loops
 
 
 class Clock(Protocol):
@@ -26,8 +24,6 @@ def sleep(clock: Clock, seconds: float) -> None:
     getattr(clock, "sleep", time.sleep)(seconds)
 
 
-async def sleep_async(clock: Clock, seconds: float) -> None:
-    if hasattr(clock, "sleep"):
-        clock.sleep(seconds)
-        seconds = 0
-    await event_loops.sleep(seconds)
+def backoff(first: float, times: int, longest: float, factor: float = 2.0) -> float:
+    """Return the pause that follows so many earlier ones."""
+    return min(first * factor ** min(times, 100), longest)  # The power must not overflow.

@@ -1,29 +1,27 @@
-"""Sleep, wait and use threads in a coroutine, whether asyncio or Trio runs it.
+"""Sleep, wait and use threads, in blocking code and in a coroutine that asyncio or Trio runs.
 
-Neither is imported here, since that is slow: a program that runs on one has loaded it already.
+Steps that wait are written once, as coroutines that take `waits`. With `AWAITING` the caller awaits
+them. With `BLOCKING` they never suspend, so `finish` runs them without an event loop.
+
+Neither library is imported here, since that is slow. A program that runs on one has loaded it.
 """
 
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import copy_context
 from math import inf
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from cb_core.errors import ConfigError
-from cb_core.util.threads import Latch
+from cb_core.util import clock
+from cb_core.util.clock import Clock
+from cb_core.util.process import Latch
 
 T = TypeVar("T")
 
 _tasks: set[object] = set()  # asyncio holds its tasks only weakly.
-
-
-class Pending(Protocol):
-    """A `concurrent.futures.Future` or a `Latch`."""
-
-    def done(self) -> bool: ...
-
-    def add_done_callback(self, callback: Callable[[Any], object], /) -> None: ...
 
 
 class Timeout(Protocol):
@@ -68,47 +66,83 @@ def _library() -> tuple[Any, Any]:
     return (None, sys.modules[loop]) if loop == "trio" else (sys.modules[loop], None)
 
 
-async def sleep(seconds: float) -> None:
-    asyncio, trio = _library()
-    await (trio or asyncio).sleep(seconds)
+class Waits:
+    """How a blocking caller waits."""
+
+    can_await = False
+
+    @property
+    def are_possible(self) -> bool:
+        return True
+
+    async def sleep(self, source: Clock, seconds: float) -> None:
+        clock.sleep(source, seconds)
+
+    async def until(self, latch: Latch, seconds: float = inf) -> bool:
+        """Wait that long at most, and tell whether it is set. A cancellation does not reach it."""
+        return latch.wait(min(seconds, threading.TIMEOUT_MAX))
+
+    async def work(self, blocking: Callable[[], T]) -> T:
+        """Do blocking work, off the event loop if there is one that we know."""
+        return blocking()
 
 
-async def wait(pending: Pending, seconds: float = inf) -> bool:
-    """Wait that long at most, and tell whether it is done. A cancellation does not reach it."""
-    asyncio, trio = _library()
-    if trio:
-        event = trio.Event()
-        _when_done(pending, trio.lowlevel.current_trio_token().run_sync_soon, event.set)
-        with trio.move_on_after(max(seconds, 0)):
-            await event.wait()
-    else:
-        loop = asyncio.get_running_loop()
-        woken = loop.create_future()
-        _when_done(pending, loop.call_soon_threadsafe, lambda: woken.set_result(None))
-        await asyncio.wait([woken], timeout=seconds if seconds < inf else None)
-    return pending.done()
+class _CoroutineWaits(Waits):
+    can_await = True
+
+    @property
+    def are_possible(self) -> bool:
+        return running() is not None
+
+    async def sleep(self, source: Clock, seconds: float) -> None:
+        asyncio, trio = _library()
+        if hasattr(source, "sleep"):
+            source.sleep(seconds)
+            seconds = 0
+        await (trio or asyncio).sleep(seconds)
+
+    async def until(self, latch: Latch, seconds: float = inf) -> bool:
+        asyncio, trio = _library()
+        if trio:
+            event = trio.Event()
+            _when_done(latch, trio.lowlevel.current_trio_token().run_sync_soon, event.set)
+            with trio.move_on_after(max(seconds, 0)):
+                await event.wait()
+        else:
+            loop = asyncio.get_running_loop()
+            woken = loop.create_future()
+            _when_done(latch, loop.call_soon_threadsafe, lambda: woken.set_result(None))
+            await asyncio.wait([woken], timeout=seconds if seconds < inf else None)
+        return latch.done()
+
+    async def work(self, blocking: Callable[[], T]) -> T:
+        if not running():
+            return blocking()
+        asyncio, trio = _library()
+        if trio:
+            return cast(T, await trio.to_thread.run_sync(blocking, abandon_on_cancel=True))
+        return cast(T, await asyncio.to_thread(blocking))
 
 
-def _when_done(
-    pending: Pending, call_soon: Callable[..., object], wake: Callable[[], None]
-) -> None:
+BLOCKING, AWAITING = Waits(), _CoroutineWaits()
+
+
+def finish(steps: Coroutine[Any, Any, T]) -> T:
+    """Run a blocking caller's steps."""
+    try:
+        steps.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise AssertionError("a blocking caller's steps were suspended")
+
+
+def _when_done(latch: Latch, call_soon: Callable[..., object], wake: Callable[[], None]) -> None:
     def tell_the_loop(_: object) -> None:
         with suppress(RuntimeError):  # The loop has ended.
             call_soon(wake)
 
-    pending.add_done_callback(tell_the_loop)
-
-
-async def in_thread(work: Callable[[], T]) -> T:
-    """Do blocking work on another thread. Under an unknown event loop, do it on this one."""
-    if not running():
-        return work()
-    asyncio, trio = _library()
-    thread = (
-        trio.to_thread.run_sync(work, abandon_on_cancel=True) if trio else asyncio.to_thread(work)
-    )
-    result: T = await thread
-    return result
+    latch.add_done_callback(tell_the_loop)
 
 
 def in_background(work: Coroutine[Any, Any, None]) -> Latch:

@@ -9,8 +9,6 @@ from typing import NamedTuple
 from cb_core.errors import RejectedError
 from cb_core.util import values
 
-# How much a call matters.
-
 
 class Priority(StrEnum):
     LOW = "low"
@@ -50,9 +48,6 @@ class priority:
         _ambient.set(_ambient.get()[:-1])
 
 
-# Watch the protected calls that a replayed function makes, since it may hide their failures.
-
-
 class Setback(NamedTuple):
     """Why a protected call did not do its work."""
 
@@ -62,16 +57,19 @@ class Setback(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class InnerCalls:
-    """One replay's record. Each protected call that starts in the function clears `setback`."""
+class Replay:
+    """Watches the protected calls in a replayed function, which may hide their failures.
+
+    Each call that starts clears `setback`.
+    """
 
     own_options: object  # Those of the replayed call, which tell its attempts from the inner ones.
     setback: Setback | None = None
 
 
-inner_calls: ContextVar[InnerCalls | None] = ContextVar("breakerboard_inner_calls", default=None)
+current_replay: ContextVar[Replay | None] = ContextVar("breakerboard_replay", default=None)
 
 
 def note_rejection(error: RejectedError) -> None:
-    if calls := inner_calls.get():
-        calls.setback = Setback(type(error).__name__, error, is_failure=False)
+    if replay := current_replay.get():
+        replay.setback = Setback(type(error).__name__, error, is_failure=False)

@@ -1,64 +1,75 @@
-"""The parts of a worker that each of its breakers uses."""
+"""The parts of a worker that each of its breakers uses, and the guards that features add."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from cb_core.circuit.counts import Recent
-from cb_core.circuit.declaration import Layer
+from cb_core.circuit.declaration import Declaration
+from cb_core.circuit.machine import Refusal
 from cb_core.events import Listeners, StateChanged
-from cb_core.features.history import Recorder
-from cb_core.features.shedding import Shedder
+from cb_core.fleet.circuits import FleetCircuit
 from cb_core.fleet.probes import Probes
-from cb_core.fleet.shed_rule import StoredRule
+from cb_core.fleet.reports import WorkerReport
 from cb_core.fleet.sync import Sync
-from cb_core.guards.bulkhead import HostSlots
-from cb_core.guards.chain import Guards
+from cb_core.guards import Guarded, Sampler
 from cb_core.util.clock import Clock
 from cb_core.util.logs import Warnings
-from cb_core.util.process import Locked, PerProcess
-from cb_core.worker.meter import OwnTotals
-
-if TYPE_CHECKING:
-    from cb_core.features.adaptive.limiter import Limiter
+from cb_core.util.process import Locked, new_id
+from cb_core.worker.meter import Batch, Ledger
 
 
-class WorkerContext(NamedTuple):
+class Gate(Protocol):
+    """Is asked before the circuit, under the lock. `names` are a breaker's own and its parent's."""
+
+    def applies(self, names: list[str], latency: Recent, now: float) -> bool:
+        """Tell whether it may refuse some of the breaker's calls, which shuts the fast path."""
+
+    def refusal(
+        self, names: list[str], latency: Recent, permit: Guarded, sampler: Sampler
+    ) -> Refusal | None:
+        """The sampler is the breaker's own, for choosing a share of its calls."""
+
+
+class Limiter(Protocol):
+    """One adaptive breaker's guard, which is asked after its circuit. Used under the lock."""
+
+    @property
+    def is_limiting(self) -> bool: ...
+
+    @property
+    def is_alert(self) -> bool:
+        """Tell whether the fleet should hear of each call soon."""
+
+    @property
+    def slow(self) -> float:
+        """A success that takes longer should be counted at once."""
+
+    def admit(self, permit: Guarded) -> Refusal | None: ...
+    def outcome(self, permit: Guarded) -> None: ...
+    def count(self, batch: Batch) -> None: ...
+    def circuit_moved(self, now: float, *, is_open: bool) -> None: ...
+    def follow(self, fleet: FleetCircuit) -> None: ...
+    def add_to(self, report: WorkerReport) -> None: ...
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class WorkerContext:
+    clock: Clock
     now: Callable[[], float]
     locked: Locked
-    defaults: Layer
+    defaults: Declaration
     sync: Sync
-    listeners: Listeners
-    journal: Callable[[StateChanged], None]
     probes: Probes | None  # None: the store is not shared, so there is no fleet.
-    clock: Clock
-    warnings: Warnings
-    cache_scope: str  # Keeps `last_good` results apart from other registries'.
+    ledger: Ledger
+    listeners: Listeners
+    on_transition: Callable[[StateChanged], None]
+    sign: Callable[[WorkerReport], None]  # Adds the worker's identity.
     host_key: Callable[[], str]  # Equal in the workers that share a host's slots.
-    recorder: Recorder
-    totals: PerProcess[OwnTotals]
-    rules: list[StoredRule]  # The shedding rules that apply to this worker's service.
-    allows_injection: bool = False
-    error_text: bool = False  # Failures are recorded with their exceptions' texts.
-
-    def offset(self) -> float:
-        """Return the store's clock minus this process's."""
-        return self.recorder.view.offset
-
-    def new_limiter(self) -> "Limiter":
-        from cb_core.features.adaptive.limiter import Limiter  # Only `adaptive` needs it.
-
-        return Limiter(self.now, lambda: self.sync.is_cut_off)
-
-    def new_guards(
-        self,
-        name: str,
-        names: Callable[[], list[str]],
-        recent: Recent,
-        made_at_run_time: bool,
-    ) -> Guards:
-        warn = partial(self.warnings.once, HostSlots)
-        host_slots = HostSlots(lambda: self.host_key() + name, made_at_run_time, warn)
-        return Guards(
-            name, Shedder(names, self.rules, recent, self.locked), host_slots, self.locked
-        )
+    allows_injection: bool
+    error_text: bool  # Failures are recorded with their exceptions' texts.
+    warnings: Warnings = field(default_factory=Warnings)
+    cache_scope: str = field(default_factory=new_id)  # Keeps `last_good` results to this registry.
+    # Features set these.
+    gates: list[Gate] = field(default_factory=list)
+    new_limiter: Callable[[], Limiter] | None = None

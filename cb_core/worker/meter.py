@@ -1,108 +1,22 @@
-"""Measure one breaker's calls for the status, the history and metrics. Used under the lock."""
+"""How a breaker's calls are counted: buffered on its fast path, measured, and noted in a ledger."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import inf
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from cb_core import events
 from cb_core.circuit.counts import Counts, Histogram, Recent, histogram_of
-from cb_core.circuit.machine import Ticket
+from cb_core.circuit.machine import Admission
 from cb_core.circuit.policy import Policy
 from cb_core.errors import CircuitOpenError, RejectedError
-from cb_core.features.history import Recorder, Subject, pooled
-from cb_core.features.history.layout import Totals
 from cb_core.util.process import PerProcess
-from cb_core.worker import deadlines
 from cb_core.worker.ambient import Priority, note_rejection
 
-if TYPE_CHECKING:
-    from cb_core.features.adaptive.limiter import Limiter
-
-# What this process has counted since it began, for metrics. Used under the lock.
-
-MOST_HOSTS = 100  # Names made at run time that get a label of their own.
-
-
-class OwnTotals:
-    """It outlives the breakers that make room for others, so that no counter falls."""
-
-    def __init__(self) -> None:
-        self.by_label: dict[str, Totals] = {}
-        self._hosts: set[str] = set()
-
-    def label(self, subject: Subject) -> str:
-        name, group = subject
-        if group == "" and len(self._hosts) < MOST_HOSTS:
-            self._hosts.add(name)
-        return name if group is None or name in self._hosts else pooled(group)
-
-    def add(self, subject: Subject, counts: Counts, took: Histogram) -> None:
-        label = self.label(subject)
-        if label not in self.by_label:
-            self.by_label[label] = Totals()
-        self.by_label[label].add(counts, took)
-
-
-# Measure one breaker's calls for the status, the history and metrics. Used under the lock.
-
-
-class Meter:
-    __slots__ = (
-        "_critical",
-        "_low",
-        "_recorder",
-        "_totals",
-        "activity",
-        "has_priorities",
-        "limiter",
-        "recent",
-        "subject",
-    )
-
-    def __init__(self, subject: Subject, recorder: Recorder, totals: PerProcess[OwnTotals]) -> None:
-        self.subject = subject
-        self.activity = 0  # Grows with everything that is counted.
-        self.recent = Recent()
-        self.has_priorities = False
-        self.limiter: Limiter | None = None  # While the policy is adaptive.
-        self._recorder = recorder
-        self._totals = totals
-        self._low = self._critical = 0
-
-    def note_priority(self, level: Priority) -> None:
-        """Count a call that is not normal. Without the lock: only a rule's preview uses this."""
-        self.has_priorities = True
-        if level is Priority.LOW:
-            self._low += 1
-        else:
-            self._critical += 1
-
-    def calls(self, durations: list[float], at: float, policy: Policy, failures: int = 0) -> Counts:
-        """Take in calls that have ended, and return their counts."""
-        histogram, limit = histogram_of(durations), policy.slow_call
-        slow = 0 if limit is None else sum(took > limit for took in durations)
-        if self.limiter:
-            self.limiter.count(durations, failures, at)
-        self.recent.add(histogram, at, policy.window / 2)
-        counts = Counts(len(durations), failures, slow, seconds=sum(durations))
-        return self.note(counts, at, histogram)
-
-    def note(self, counts: Counts, at: float, took: Histogram | None = None) -> Counts:
-        self.activity += counts.calls or counts.refused or 1
-        self._recorder.count(self.subject, at, counts, took or {})
-        self._totals.get().add(self.subject, counts, took or {})
-        if not (self._low or self._critical):
-            return counts
-        low, critical, self._low, self._critical = self._low, self._critical, 0, 0
-        return counts._replace(low=low, critical=critical)
-
-
-# All that a healthy call, or a refused one, touches. It takes no lock.
-# The breaker's state decides ahead of time what calls will be told, and until when. A call compares
-# the clock with that expiry, and leaves its result in a buffer that the state counts later.
-
-BUFFER = 1024  # Calls that may wait to be counted.
+BUFFER = 1024  # Calls that may wait to be counted,
+BUFFERED_FAILURES = 32  # and the failures among them.
+FAST_PATH_SECONDS = 1.0  # How long they may wait while more keep coming.
+_LEDGER_ENTRIES = 100  # That may wait for the next round of the sync.
 
 _without_init = BaseException.__new__
 
@@ -116,21 +30,28 @@ class Owner(Protocol):
 S = TypeVar("S", bound=Owner)
 
 
-class Failure(NamedTuple):
+class Batch(NamedTuple):
+    """Calls that are counted together. The failures are the last of them."""
+
+    durations: list[float]
+    failures: int
     started: float
-    duration: float
     ended: float
-    successes_before: int  # In the buffer.
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class FastPath(Generic[S]):
-    """Each ticket has its own. Anything unusual shuts it, which sends calls to the general path."""
+    """All that a healthy call, or a refused one, touches. It takes no lock.
+
+    The breaker's state decides ahead of time what calls will be told, and until when. A call
+    compares the clock with that expiry, and leaves its result in a buffer for the state to count.
+    Anything unusual shuts the path. Each admission has its own.
+    """
 
     state: S
     now: Callable[[], float]
-    ticket: Ticket
-    admits_until: float = -inf  # The circuit admits a call that starts earlier, on `ticket`.
+    admission: Admission
+    admits_until: float = -inf  # The circuit admits a call that starts earlier.
     plain_until: float = -inf  # The same, and the call has no guard to pass either.
     until: float = -inf  # The same, and it need not look for an outer call's deadline.
     refuses_until: float = -inf
@@ -139,7 +60,13 @@ class FastPath(Generic[S]):
     durations: list[float] = field(default_factory=list)  # Of successes.
     ended: float = -inf  # When the newest success did,
     began: float = inf  # and about when the oldest did, if the sync has left them to wait.
-    failures: list[Failure] = field(default_factory=list)  # That cannot open the circuit.
+    failures: list[float] = field(default_factory=list)  # The durations of isolated ones.
+    failures_until: float = -inf  # More of them may be buffered until then.
+    last_failure: tuple[int, float, float] = (
+        0,
+        0,
+        0,
+    )  # The successes before it, its start and end.
     refused: list[float] = field(default_factory=list)  # Their times.
     slow: float = inf  # A success that took longer is counted at once,
     limit: int = 0  # and so is one that makes the buffer longer than this.
@@ -147,9 +74,10 @@ class FastPath(Generic[S]):
     def shut(self) -> None:
         self.until = self.plain_until = self.admits_until = self.refuses_until = -inf
 
-    def admits_plainly(self, now: float) -> bool:
-        """Tell whether a call may simply run. Where `now < until`, it need not ask."""
-        return now < self.plain_until and not deadlines.around()
+    def forget(self) -> None:
+        """Drop the buffered calls, and shut."""
+        self.durations, self.failures, self.refused, self.last_failure = [], [], [], (0, 0, 0)
+        self.shut()
 
     def succeed(self, took: float, ended: float) -> None:
         self.ended = ended
@@ -177,9 +105,135 @@ class FastPath(Generic[S]):
         note_rejection(error)
         return error
 
+    # Under the lock.
+
+    def keep_failure(self, started: float, took: float, now: float) -> bool:
+        """Buffer a failure that follows a success, if there is room. Tell whether it did."""
+        successes = len(self.durations)
+        has_room = now < self.failures_until and len(self.failures) < BUFFERED_FAILURES
+        if not (has_room and successes > self.last_failure[0] and took <= self.slow):
+            return False
+        self.failures.append(took)
+        self.last_failure = successes, started, now
+        return True
+
+    def batches(self) -> Iterator[Batch]:
+        """Take the buffered successes and failures."""
+        durations, failures, (successes, *times) = (
+            drain(self.durations),
+            self.failures,
+            self.last_failure,
+        )
+        began, self.began = min(self.began, self.ended), inf
+        self.failures, self.last_failure, self.failures_until = [], (0, 0, 0), -inf
+        # A failure that no success has followed may begin a run, so it is counted alone.
+        last = [failures.pop()] if failures and successes == len(durations) else []
+        yield Batch(durations + failures, len(failures), began, self.ended)
+        if last:
+            yield Batch(last, 1, *times)
+
 
 def drain(buffer: list[float]) -> list[float]:
     # Other threads append meanwhile, so only what was copied is deleted.
     taken = buffer[:]
     del buffer[: len(taken)]
     return taken
+
+
+class Subject(NamedTuple):
+    """The breaker that a count belongs to."""
+
+    name: str
+    group: str | None = None  # For a name made at run time: its adapter's group, or "".
+
+
+class Counted(NamedTuple):
+    subject: Subject
+    at: float
+    counts: Counts
+    latency: Histogram
+
+
+class Failures(NamedTuple):
+    """One or more in a row that are alike."""
+
+    subject: Subject
+    kind: str  # The exception's type, or the status.
+    place: str  # In the code.
+    description: str
+    times: list[float]
+
+
+class Interval(NamedTuple):
+    subject: Subject
+    kind: str  # `OPEN`, `FORCED` or `PASSING`.
+    start: float
+    end: float
+
+
+Entry = Counted | Failures | Interval
+
+
+class Ledger:
+    """What has happened in this process, until features take it in. Used under the lock."""
+
+    def __init__(self, take_in: Callable[[Entry], None]) -> None:
+        self._take_in = take_in
+        self._entries: PerProcess[list[Entry]] = PerProcess(list)
+
+    def add(self, entry: Entry) -> None:
+        entries = self._entries.get()
+        entries.append(entry)
+        if len(entries) > _LEDGER_ENTRIES:
+            self.hand_over()
+
+    def add_failure(self, failure: tuple[Subject, str, str, str], at: float) -> None:
+        entries = self._entries.get()
+        if entries and type(last := entries[-1]) is Failures and last[:4] == failure:
+            last.times.append(at)
+        else:
+            self.add(Failures(*failure, [at]))
+
+    def hand_over(self) -> None:
+        entries = self._entries.get()
+        while entries:
+            self._take_in(entries.pop(0))
+
+
+class Meter:
+    """Measures one breaker's calls. Used under the lock."""
+
+    __slots__ = ("_critical", "_ledger", "_low", "activity", "has_priorities", "recent", "subject")
+
+    def __init__(self, subject: Subject, ledger: Ledger) -> None:
+        self.subject = subject
+        self.activity = 0  # Grows with everything that is counted.
+        self.recent = Recent()
+        self.has_priorities = False
+        self._ledger = ledger
+        self._low = self._critical = 0
+
+    def note_priority(self, level: Priority) -> None:
+        """Count a call that is not normal. Without the lock: only a rule's preview uses this."""
+        self.has_priorities = True
+        if level is Priority.LOW:
+            self._low += 1
+        else:
+            self._critical += 1
+
+    def measure(self, batch: Batch, policy: Policy) -> Counts:
+        durations, limit = batch.durations, policy.slow_call
+        histogram = histogram_of(durations)
+        slow = 0 if limit is None else sum(took > limit for took in durations)
+        self.recent.add(histogram, batch.ended, policy.window / 2)
+        counts = Counts(len(durations), batch.failures, slow, seconds=sum(durations))
+        return self.note(counts, batch.ended, histogram)
+
+    def note(self, counts: Counts, at: float, took: Histogram | None = None) -> Counts:
+        """Return the counts, with the calls of each priority since the last time."""
+        self.activity += counts.calls or counts.refused or 1
+        self._ledger.add(Counted(self.subject, at, counts, took or {}))
+        if not (self._low or self._critical):
+            return counts
+        low, critical, self._low, self._critical = self._low, self._critical, 0, 0
+        return counts._replace(low=low, critical=critical)

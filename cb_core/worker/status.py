@@ -1,26 +1,21 @@
 """What a breaker is doing, put together from its settings and its workers' reports."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import partial
 from math import inf, isfinite
-from typing import Any, NamedTuple
 
 from cb_core.circuit.counts import Counts, added, merged_histograms, quantile
 from cb_core.circuit.machine import State, state_at
-from cb_core.circuit.policy import Policy, in_effect
-from cb_core.features.history.layout import FORCED
-from cb_core.features.shedding import Caller, callers, shedding
-from cb_core.fleet import codec, policies
-from cb_core.fleet.fleet_circuit import NO_FLEET, FleetCircuit
-from cb_core.fleet.policies import Declared, disagreement
-from cb_core.fleet.publisher import Publisher
-from cb_core.fleet.records import BREAKER, CIRCUIT, SETTINGS, Mode, Origins, Settings, WorkerReport
-from cb_core.fleet.shed_rule import StoredRule
+from cb_core.circuit.policy import Policy, in_effect, show_field
+from cb_core.fleet import policies
+from cb_core.fleet.circuits import NO_FLEET, FleetCircuit
+from cb_core.fleet.policies import CIRCUIT_FIELDS, ServicePolicy
+from cb_core.fleet.records import BREAKER, CIRCUIT, FORCED, SETTINGS, StoreClock
+from cb_core.fleet.reports import Reports, WorkerReport
+from cb_core.fleet.settings import Mode, Settings
 from cb_core.fleet.view import View
-from cb_core.util.values import show_share
 from cb_core.worker.context import WorkerContext
 from cb_core.worker.state import BreakerState
 from cb_core.worker.table import StateTable
@@ -107,22 +102,6 @@ def is_an_outage(status: Status) -> bool:
     return status.mode is Mode.AUTO and status.state is not State.CLOSED and not status.injected
 
 
-class StatusInputs(NamedTuple):
-    """What a worker knows of a breaker."""
-
-    name: str
-    declared: Mapping[str, Any]
-    origins: Origins
-    settings: Settings
-    fleet: FleetCircuit | None  # None: the store is not shared.
-    reports: Sequence[WorkerReport]
-    problem: str | None
-    stale: bool
-    pulled_at: float
-    rules: Sequence[StoredRule]  # Those that have not ended.
-    callers: Callable[[float], Sequence[Caller]]  # Takes the policy's window.
-
-
 def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
     """A sort key."""
     rank = [State.OPEN, State.HALF_OPEN, State.CLOSED].index(status.state)
@@ -131,9 +110,64 @@ def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
     return rank, is_well, not status.mode_actor, -failing, status.name
 
 
-def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
-    name, declared, origins, settings, fleet, reports, problem, stale, pulled_at, *_ = inputs
-    policy = Policy(**in_effect({**declared, **settings.tuning}))
+@dataclass(eq=False, repr=False)
+class StatusReader:
+    """Gathers what a worker knows of a breaker."""
+
+    states: Mapping[str, BreakerState]
+    table: StateTable
+    context: WorkerContext
+    view: View
+    describe: Callable[[Status, Reports], Status]  # Adds what features know.
+
+    def own(self, state: BreakerState) -> Status:
+        """Return what a call in this process would meet."""
+        sync = self.context.sync
+        sync.wait()
+        with self.context.locked():
+            stale = sync.store.shared and not sync.is_fresh
+            status = self.of(state.name, [state.report()], stale=stale, own=True)
+        state.announce()
+        return status
+
+    def of(self, name: str, reports: Reports, *, stale: bool, own: bool = False) -> Status:
+        view = self.view
+        with self.context.locked():
+            problems = (view.damaged.get((kind, name)) for kind in (SETTINGS, BREAKER, CIRCUIT))
+            damage, declared = (
+                next(filter(None, problems), None),
+                self._declared(name, reports, own),
+            )
+            settings = self.table.settings(name, next((r.group for r in reports if r.is_keyed), ""))
+            fleet = (NO_FLEET if own else view.circuit(name)) if view.store.shared else None
+        status = _combined(name, declared, settings, fleet, reports, view.clock, damage, stale)
+        return self.describe(status, reports)
+
+    def _declared(self, name: str, reports: Reports, own: bool) -> ServicePolicy:
+        services = self.view.policies.get(name, {})
+        if state := self.states.get(name):
+            return state.untuned if own else state.declared.under(policies.combined(services))
+        if services:
+            return policies.combined(services)
+        newest = max(reports, key=lambda report: report.at, default=None)
+        if newest and newest.declared is not None:
+            return ServicePolicy(newest.declared, newest.sources)
+        defaults = self.context.defaults.fields
+        return ServicePolicy(defaults, dict.fromkeys(defaults, "defaults"))
+
+
+def _combined(
+    name: str,
+    declared: ServicePolicy,
+    settings: Settings,
+    fleet: FleetCircuit | None,  # None: the store is not shared.
+    reports: Reports,
+    clock: StoreClock,
+    problem: str | None,
+    stale: bool,
+) -> Status:
+    now, offset, pulled_at = clock.now(), clock.offset, clock.pulled_at
+    policy = Policy(**in_effect({**declared.fields, **settings.tuning}))
     mode = settings.mode_under(policy, now)
     overridden = settings.mode_at(now) is not Mode.AUTO
     ends_in = settings.until - now if overridden and isfinite(settings.until) else None
@@ -174,8 +208,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
     is_limited = policy.adaptive and is_closed and mode is not Mode.FORCED_CLOSED
     fresh = [report for report in current if is_limited and now - report.at <= _LIMIT_TRUSTED]
     newest = max(fresh, key=lambda report: report.at, default=None)
-    admitted, limit_reason = _admitted(inputs, policy, newest) if is_closed else (1.0, "")
-    injection = settings.injection_at(now)
+    rehearsal = settings.rehearsal_at(now)
     compared = None if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED) or not fleet else state
     workers = [
         _worker(report, compared, now, policy) for report in sorted(listed, key=lambda r: r.worker)
@@ -189,7 +222,7 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         retry_after=retry_after,
         last_error=max(errors, default=(0, ""))[1] or None,
         policy=policy,
-        declared=Policy(**in_effect(declared)),
+        declared=Policy(**in_effect(declared.fields)),
         tuned=tuple(sorted(settings.tuning)),
         mode_actor=settings.actor if overridden else "",
         mode_reason=settings.reason if overridden else "",
@@ -215,37 +248,37 @@ def combine(inputs: StatusInputs, now: float, offset: float) -> Status:
         calls_per_second=_calls_per_second(recent, now),
         p50=quantile(durations, 0.5),
         p99=quantile(durations, 0.99),
-        sources=dict(origins.sources),
+        sources=dict(declared.sources),
         group=next((report.group for report in reports if report.group), ""),
         consecutive_failures=_run(current),
-        admitted=admitted,
-        limit_reason=limit_reason,
-        only_rules_limit=admitted < 1 and (newest is None or newest.admitted == 1),
+        admitted=newest.admitted if newest else 1.0,
+        limit_reason=newest.limit_reason if newest else "",
         injected=is_injected,
-        injection=str(injection.fault) if injection else "",
-        injection_ends_in=injection.until - now
-        if injection and isfinite(injection.until)
+        injection=str(rehearsal.fault) if rehearsal else "",
+        injection_ends_in=rehearsal.until - now
+        if rehearsal and isfinite(rehearsal.until)
         else None,
     )
 
 
-def _admitted(
-    inputs: StatusInputs, policy: Policy, adaptive: WorkerReport | None
-) -> tuple[float, str]:
-    """Rules refuse first. Adaptive control, as last reported, takes its share of what is left."""
-    share, why = (adaptive.admitted, adaptive.limit_reason) if adaptive else (1.0, "")
-    if not inputs.rules:
-        return share, why
-    unshed, rules = shedding(inputs.callers(policy.window), inputs.rules)
-    causes = [
-        f"rule {rule.id} sheds {show_share(rule.share)} of {' and '.join(rule.priorities)} calls"
-        for rule in rules
+def disagreement(reports: Reports, tuned: Collection[str]) -> str | None:
+    """Say on which options these workers differ, unless an operator's tuning settles them."""
+    said: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
+    for report in reports:
+        for key, value in report.options.items():
+            if key in CIRCUIT_FIELDS and key not in tuned:
+                said[key].add((report.service, show_field(key, value)))
+    clashes = [
+        f"{key} is " + " and ".join(f"{text} in {who}" for who, text in sorted(pairs))
+        for key, pairs in sorted(said.items())
+        if len({text for _, text in pairs}) > 1
     ]
-    if share < 1 and unshed:
-        causes.append(
-            f"adaptive control refuses {1 - share:.0%} of the rest ({why})" if rules else why
-        )
-    return unshed * share, "; ".join(causes)
+    if not clashes:
+        return None
+    return (
+        f"Workers declare different policies: {'; '.join(clashes)}. The fleet goes by the one "
+        "deployed last. Declare the same in each, or tune the field."
+    )
 
 
 def _has_gone(report: WorkerReport, policy: Policy, now: float) -> bool:
@@ -253,9 +286,7 @@ def _has_gone(report: WorkerReport, policy: Policy, now: float) -> bool:
     return report.gone or now - report.at > policy.window
 
 
-def _without_replaced(
-    reports: Sequence[WorkerReport], policy: Policy, now: float
-) -> list[WorkerReport]:
+def _without_replaced(reports: Reports, policy: Policy, now: float) -> list[WorkerReport]:
     """Leave out the workers that have gone, where others of their service carry on."""
     running = {report.service for report in reports if not _has_gone(report, policy, now)}
     return [r for r in reports if not (r.service in running and _has_gone(r, policy, now))]
@@ -265,13 +296,10 @@ def _forced_opening_ended(settings: Settings, offset: float) -> float:
     """Return when the last one did, for a breaker that is not forced open now."""
     if settings.mode is Mode.FORCED_OPEN:
         return settings.until
-    with suppress(ValueError):
-        past = codec.rows(codec.get(settings.stored, "past", dict, {}), FORCED, 2)
-        return max((end - offset for _, end in past), default=-inf)
-    return -inf
+    return max((end - offset for _, end in settings.past.get(FORCED, ())), default=-inf)
 
 
-def _run(reports: Sequence[WorkerReport]) -> int:
+def _run(reports: Reports) -> int:
     """Count the failures since the last success. Of a run that spans that, one is certain."""
 
     def since_a_success(report: WorkerReport) -> int:
@@ -282,7 +310,7 @@ def _run(reports: Sequence[WorkerReport]) -> int:
     return sum(since_a_success(report) for report in reports if report.run)
 
 
-def _calls_per_second(reports: Sequence[WorkerReport], now: float) -> float:
+def _calls_per_second(reports: Reports, now: float) -> float:
     """New processes count as one, since they may be jobs that ran one after another."""
     each = [report for report in reports if not report.is_new]
     if new := [report for report in reports if report.is_new]:
@@ -307,7 +335,7 @@ def _superseded(report: WorkerReport, fleet: FleetCircuit) -> WorkerReport:
 
 
 def _current(
-    reports: Sequence[WorkerReport], settings: Settings, policy: Policy, now: float
+    reports: Reports, settings: Settings, policy: Policy, now: float
 ) -> list[WorkerReport]:
     """Leave out what idle and dead workers said, where it no longer tells anything."""
     # A worker obeys a reset before its next call, even if it has not heard of it yet.
@@ -348,68 +376,3 @@ def _worker(report: WorkerReport, fleet: State | None, now: float, policy: Polic
         error_share=counts.failures / counts.calls if counts.calls else None,
         gone=_has_gone(report, policy, now),
     )
-
-
-# Gather what a worker knows of a breaker, to make its status.
-
-
-@dataclass(eq=False, repr=False)
-class StatusReader:
-    states: Mapping[str, BreakerState]
-    table: StateTable
-    context: WorkerContext
-    view: View
-    publisher: Publisher
-    is_shared: bool
-
-    def own(self, state: BreakerState) -> Status:
-        """Return what a call in this process would meet."""
-        sync = self.context.sync
-        sync.wait()
-        with self.context.locked():
-            stale = self.is_shared and not sync.is_fresh
-            status = self.of(state.name, [self.publisher.report(state)], stale=stale, own=True)
-        state.announce()
-        return status
-
-    def of(
-        self, name: str, reports: Sequence[WorkerReport], *, stale: bool, own: bool = False
-    ) -> Status:
-        view = self.view
-        with self.context.locked():
-            problems = (view.damaged.get((kind, name)) for kind in (SETTINGS, BREAKER, CIRCUIT))
-            declared = self._declared(name, reports, own)
-            inputs = StatusInputs(
-                name,
-                declared.fields,
-                declared.origins,
-                self.table.settings(name, next((r.group for r in reports if r.is_keyed), "")),
-                (NO_FLEET if own else view.circuit(name)) if self.is_shared else None,
-                reports,
-                next(filter(None, problems), None),
-                stale,
-                view.pulled_at,
-                [each for each in view.rules.values() if self.context.now() < each.until],
-                partial(self.callers, name, reports),
-            )
-        return combine(inputs, self.context.now(), view.offset)
-
-    def callers(self, name: str, reports: Sequence[WorkerReport], window: float) -> list[Caller]:
-        with self.context.locked():
-            services, state = self.view.declarations.get(name, {}), self.states.get(name)
-            if state and not services:
-                services = {self.publisher.service: state.declared}
-            declared = {service: each.origins.allows for service, each in services.items()}
-        return callers(name, reports, declared, self.context.now(), window)
-
-    def _declared(self, name: str, reports: Sequence[WorkerReport], own: bool) -> Declared:
-        services = self.view.declarations.get(name, {})
-        if state := self.states.get(name):
-            return state.untuned if own else state.declared.under(policies.combined(services))
-        if services:
-            return policies.combined(services)
-        newest = max(reports, key=lambda report: report.at, default=None)
-        if newest and newest.declared is not None:
-            return Declared(newest.declared, newest.origins)
-        defaults = self.context.defaults.policy
-        return Declared(defaults, Origins(sources=dict.fromkeys(defaults, "defaults")))

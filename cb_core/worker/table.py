@@ -8,20 +8,18 @@ from math import inf
 from typing import NamedTuple
 from weakref import ref
 
-from cb_core.circuit.declaration import NO_DECLARATION, Declaration, Layer, layer_for
-from cb_core.circuit.policy import Policy, running_policy
+from cb_core.circuit.declaration import NO_DECLARATION, Declaration, entry_for
 from cb_core.errors import ConfigError
-from cb_core.features.history import Subject, layout
 from cb_core.fleet import policies
 from cb_core.fleet.coordinator import ANSWERED
-from cb_core.fleet.records import BREAKER, NO_SETTINGS, ORDER, RULE, SETTINGS, Mode, Settings
-from cb_core.fleet.settings import Injection
+from cb_core.fleet.records import BREAKER, CIRCUIT, SETTINGS
+from cb_core.fleet.settings import NO_SETTINGS, Mode, Rehearsal, Settings
 from cb_core.fleet.view import View
 from cb_core.util.logs import Warnings
 from cb_core.util.text import covers, may_be_a_host, without_port
 from cb_core.worker import ambient
 from cb_core.worker.context import WorkerContext
-from cb_core.worker.local_circuit import FAST_PATH_SECONDS
+from cb_core.worker.meter import FAST_PATH_SECONDS, Subject
 from cb_core.worker.state import BreakerState
 
 
@@ -30,7 +28,7 @@ class Override(NamedTuple):
 
     patterns: Sequence[str]
     mode: Mode | None = None
-    injection: Injection | None = None
+    rehearsal: Rehearsal | None = None
 
 
 class StateTable:
@@ -39,7 +37,7 @@ class StateTable:
         states: dict[str, BreakerState],
         context: WorkerContext,
         view: View,
-        layers: Mapping[str, Layer],
+        entries: Mapping[str, Declaration],
         service: str,
     ) -> None:
         self.overrides: list[list[Override]] = []  # One list for each registry that it serves.
@@ -48,7 +46,7 @@ class StateTable:
         self._states = states
         self._context = context
         self._view = view
-        self._layers = layers
+        self._entries = entries
         self._service = service
         self._parents: set[str] = set()  # The names that have keys.
         self._activity = 0  # Of all the breakers, at the last renewal.
@@ -63,7 +61,7 @@ class StateTable:
             return state
 
     def add(self, name: str) -> BreakerState:
-        state = BreakerState(name, self._context, layer_for(self._layers, name))
+        state = BreakerState(name, self._context, entry_for(self._entries, name))
         self._states[name] = state
         self._inherit_options(state)
         self._adopt(state)
@@ -71,8 +69,8 @@ class StateTable:
 
     def mark_as_keyed(self, state: BreakerState, parent: str) -> None:
         """Give a key's breaker its parent's settings."""
-        if not state.parent and parent in self._layers:
-            state.configure(state.declaration, layer_for(self._layers, state.name, parent))
+        if not state.parent and parent in self._entries:
+            state.configure(state.declaration, entry_for(self._entries, state.name, parent))
         state.parent = parent
         self._parents.add(parent)
         if self.settings(parent) is not NO_SETTINGS:
@@ -81,7 +79,7 @@ class StateTable:
     def resume_earlier_switch(self, state: BreakerState) -> None:
         """Its timed switch has ended, which may uncover a pattern's or its parent's."""
         with self._context.locked():
-            if state.parent or self._view.patterns_for(state.name):
+            if state.parent or self._view.settings.patterns_for(state.name):
                 self._adopt(state)
 
     def settings(self, name: str, parent: str = "") -> Settings:
@@ -95,20 +93,20 @@ class StateTable:
             switched or NO_SETTINGS,
             tuning={**above.tuning, **own.tuning},
             reset=own.reset,
-            injection=own.injection_at(now) or above.injection,
+            rehearsal=own.rehearsal_at(now) or above.rehearsal,
         )
 
     def _with_overrides(self, name: str) -> Settings:
         settings = self._view.settings_of(name)
-        for patterns, mode, injection in chain(*self.overrides):
+        for patterns, mode, rehearsal in chain(*self.overrides):
             if not any(covers(pattern, name) for pattern in patterns):
                 continue
             if mode:
                 settings = replace(
                     settings, mode=mode, until=inf, actor="tests", reason="in a test"
                 )
-            if injection:
-                settings = replace(settings, injection=injection)
+            if rehearsal:
+                settings = replace(settings, rehearsal=rehearsal)
         return settings
 
     def adopt_settings(self) -> None:
@@ -119,35 +117,30 @@ class StateTable:
     def _adopt(self, state: BreakerState) -> None:
         state.adopt(self.settings(state.name, state.parent), self._view.circuit(state.name))
 
-    def on_change(self, kind: str, name: str) -> None:
+    def on_record(self, kind: str, name: str) -> None:
         """Pass on a record that has changed in the store."""
-        context = self._context
-        if kind == SETTINGS and may_be_a_host(name):
-            for port in [each for key, each in self._states.items() if without_port(key) == name]:
-                self._adopt(port)
-        if kind == RULE:
-            context.rules[:] = [
-                each
-                for each in self._view.rules.values()
-                if context.now() < each.until and each.rule.binds(self._service)
-            ]
-            for each_state in list(self._states.values()):
-                each_state.fast_path.shut()
-        elif kind == SETTINGS and "*" in name:
-            self.adopt_settings()
-        elif kind == BREAKER and (state := self._states.get(name)):
+        state = self._states.get(name)
+        if kind == SETTINGS:
+            for each in self._covered_by(name):
+                self._adopt(each)
+        elif kind == BREAKER and state:
             self._inherit_options(state)
-        elif kind != ORDER and (state := self._states.get(name)):
-            fleet = self._view.circuit(name)
-            if kind == SETTINGS:
-                others = list(self._states.values()) if name in self._parents else []
-                for each_state in (state, *(each for each in others if each.parent == name)):
-                    self._adopt(each_state)
-            else:
-                state.follow(fleet)
+        elif kind == CIRCUIT and state:
+            state.follow(fleet := self._view.circuit(name))
             if fleet.is_closed and state.activity():
                 # Look again just after the verdict that may be coming.
-                context.sync.wake_at(fleet.polled_at + (ANSWERED + 0.2) * context.sync.interval)
+                sync = self._context.sync
+                sync.link().wake_at(fleet.polled_at + (ANSWERED + 0.2) * sync.interval)
+
+    def _covered_by(self, key: str) -> list[BreakerState]:
+        """Return the breakers that the settings under a name or a pattern may apply to."""
+        if "*" in key:
+            return list(self._states.values())
+        if key in self._parents or may_be_a_host(key):
+            return [
+                s for name, s in self._states.items() if key in (name, without_port(name), s.parent)
+            ]
+        return [self._states[key]] if key in self._states else []
 
     def drain(self) -> None:
         """Count the calls in every fast path's buffers."""
@@ -162,8 +155,8 @@ class StateTable:
             if state.fast_path.durations or state.fast_path.refused:
                 state.drain_unless_quiet()
         self._activity = sum(each.meter.activity + len(each.fast_path.durations) for each in states)
-        # Only the general path notices a rule that begins to apply, or a priority block.
-        if not (context.rules or ambient.blocks_are_used) and self.is_current():
+        # Only the general path notices a gate that begins to apply, or a priority block.
+        if not (context.gates or ambient.blocks_are_used) and self.is_current():
             with context.locked():
                 now = context.now()
                 until = min(context.sync.trusted_until(now), now + FAST_PATH_SECONDS)
@@ -171,42 +164,24 @@ class StateTable:
                     state.renew_fast_path(until)
         return self._activity != before
 
-    def note_interval(self, name: str, kind: str, start: float, end: float) -> None:
-        if kind == layout.OPEN and self.fleet_policy(name).shadow:
-            return  # It refused nothing.
-        state = self._states.get(name)
-        subject = state.meter.subject if state else Subject(name)
-        self._context.recorder.interval(subject, kind, start, end)
-
-    def would_probe(self, name: str) -> bool:
-        state = self._states.get(name)
-        return state is None or state.would_probe()
-
-    def fleet_policy(self, name: str) -> Policy:
-        """Return the policy of the latest declaration in any worker, as the operator tuned it."""
-        state, services = self._states.get(name), self._view.declarations.get(name, {})
-        fields = policies.combined(services).fields
-        if state and (not services or fields == state.declared.fields):
-            return state.policy
-        tuning = self._view.settings_of(name).tuning
-        return running_policy({**(fields if services else self._context.defaults.policy), **tuning})
-
     def _inherit_options(self, state: BreakerState) -> None:
-        services = self._view.declarations.get(state.name, {})
+        services = self._view.policies.get(state.name, {})
         state.inherit(policies.from_others(services, self._service))
 
-
-# Keep the breakers that are named at run time, one for each host or key, within a limit.
-# In a full group, a new name takes the place of one that is healthy, or that nobody has called for
-# a window, or since the new name's own last call. So a busy dependency always gets a breaker, and
-# names that take turns do not push one another out. The operator's settings and the fleet's circuit
-# outlive a breaker that is dropped.
 
 _MOST_TRIES = 50  # To find a breaker to drop. The next call goes on from there.
 _UNPROTECTED = "(unprotected)"  # Is listed, with a problem, while a group turns names away.
 
 
 class RuntimeNames:
+    """Keeps the breakers that are named at run time, one for each host or key, within a limit.
+
+    In a full group, a new name takes the place of one that is healthy, or that nobody has called
+    for a window, or since the new name's own last call. So a busy dependency always gets a breaker,
+    and names that take turns do not push one another out. The operator's settings and the fleet's
+    circuit outlive a breaker that is dropped.
+    """
+
     def __init__(
         self,
         states: dict[str, BreakerState],
@@ -221,7 +196,7 @@ class RuntimeNames:
         # Each group's states, the least recently used first.
         self._groups: defaultdict[str, OrderedDict[str, BreakerState]] = defaultdict(OrderedDict)
         self._turned_away: OrderedDict[str, float] = OrderedDict()  # And when, the oldest first.
-        self._now = view.clock.monotonic
+        self._now = view.clock.now
         self._warnings = Warnings()
 
     def use(
@@ -282,7 +257,8 @@ class RuntimeNames:
             return False
         uncalled_since = max(last_called, self._now() - state.policy.window)
         called = max(state.last_used, state.fast_path.ended, state.failed_at)
-        return state.is_healthy() or called < uncalled_since
+        is_healthy = state.local.is_closed and not state.has_failed_lately()
+        return is_healthy or called < uncalled_since
 
     def _turn_away(self, name: str, group: str) -> None:
         problem = (
@@ -304,5 +280,5 @@ class RuntimeNames:
             state.declare(declaration)
         except ConfigError as error:
             # The clash shows only now that a call has met it, and must not fail that call.
-            places = frozenset(place for _, place in declaration.fields.values())
+            places = frozenset(declaration.places.values())
             self._warnings.once(places, f"{error} The first stands.")

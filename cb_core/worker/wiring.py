@@ -1,318 +1,206 @@
-"""A registry's parts in this process, and how they are wired together."""
+"""A registry's parts in this process, and the seam by which features join them."""
 
 import atexit
-import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 from weakref import WeakSet
 
-from cb_core.circuit.declaration import Layer
-from cb_core.circuit.machine import State
-from cb_core.events import Announcer, Event, IncidentStarted, Listeners, StateChanged
-from cb_core.features.components.supervisor import Supervisor
-from cb_core.features.history import Recorder, layout
-from cb_core.features.incidents import Monitor
-from cb_core.features.incidents.context import IncidentContext
-from cb_core.features.parking.presence import Locations, Replayers
-from cb_core.features.parking.queue import ParkQueue
+from cb_core.circuit.declaration import Declaration
+from cb_core.events import Announcer, Listeners, StateChanged
 from cb_core.fleet.bugs import BugTrap
 from cb_core.fleet.circuit_writer import CircuitWriter
-from cb_core.fleet.coordinator import ANSWERED, Coordinator
-from cb_core.fleet.link import Stage
+from cb_core.fleet.coordinator import Coordinator
 from cb_core.fleet.local_copy import LocalCopy
 from cb_core.fleet.probes import Probes
 from cb_core.fleet.publisher import Publisher
-from cb_core.fleet.records import CIRCUIT, Settings
-from cb_core.fleet.sync import DEFAULT_WAITS, Sync
-from cb_core.fleet.view import OPERATORS_KINDS, View
+from cb_core.fleet.reports import Identity, Reports, WorkerReport
+from cb_core.fleet.round import Round
+from cb_core.fleet.settings import Settings
+from cb_core.fleet.sync import DEFAULT_WAITS, Link, Stage, Sync
+from cb_core.fleet.view import View
 from cb_core.stores import MemoryStore, Store
-from cb_core.util.clock import Clock, SystemClock
-from cb_core.util.logs import Warnings
-from cb_core.util.process import PerProcess, new_id, per_process_lock
+from cb_core.util.clock import Clock
+from cb_core.util.process import PerProcess, after_fork, per_process_lock
 from cb_core.worker import deadlines
 from cb_core.worker.context import WorkerContext
-from cb_core.worker.meter import OwnTotals
+from cb_core.worker.meter import Entry, Interval, Ledger, Subject
 from cb_core.worker.state import BreakerState
 from cb_core.worker.table import RuntimeNames, StateTable
 
 if TYPE_CHECKING:
-    from cb_core.features.incidents.receivers import Receivers
-    from cb_core.worker.status import StatusReader
-
-# What a worker does in each round of the sync: read the store, serve probes, then report.
+    from cb_core.worker.status import Status, StatusReader
 
 # A process that may be about to end gives its listeners this long to hear of a transition.
 _ANNOUNCING_SECONDS = 0.1
 
 
-@dataclass(eq=False, repr=False)
-class SyncTasks:
-    is_shared: bool
-    interval: float
-    view: View
-    local_copy: LocalCopy
-    table: StateTable
-    probes: Probes
-    publisher: Publisher
-    coordinator: Coordinator
-    supervisor: Supervisor
-    park_locations: Locations
-    replayers: Replayers
-    recorder: Recorder
-    announcer: Announcer
-    incidents: Monitor
+class Config(NamedTuple):
+    """The arguments of `Registry`, once they are checked."""
 
-    def __post_init__(self) -> None:
-        self._trap = BugTrap("a part of the sync")
-
-    def renew(self) -> bool:
-        return self.table.renew_fast_paths()
-
-    def serve(self) -> None:
-        if self.is_shared:
-            self.view.correct_dates()
-            self.probes.serve()
-
-    def push(self, stage: Stage) -> None:
-        leaving = stage >= Stage.LEAVING
-        if stage is Stage.ROUTINE:
-            self.view.recheck()
-        self.view.put_back(self.publisher.worker)
-        if leaving:
-            self.probes.serve(leaving=True)
-        self.publisher.push(stage, hold=4 * self.interval)
-        self.coordinator.run(leaving=leaving, last=stage is Stage.LAST)
-        if leaving and not self.coordinator.is_polling:
-            self.publisher.push(stage, hold=0)
-        for part in self._side_work(stage):
-            with self._trap:
-                part()
-
-    def _side_work(self, stage: Stage) -> Iterator[Callable[[], object]]:
-        """Give the parts that the fleet's circuits can do without."""
-        yield self.supervisor.publish
-        yield self.park_locations.publish
-        yield self.replayers.publish_and_check
-        if stage is Stage.ROUTINE:
-            yield self.park_locations.start_check
-        if stage is not Stage.FLUSH:
-            yield partial(self.recorder.send_and_fold, leaving=stage >= Stage.OUTCOMES)
-        yield partial(self.publisher.prune, stage)
-        yield partial(self.incidents.run, stage)
-        if stage is Stage.OUTCOMES and self.announcer.is_busy:
-            yield partial(self.announcer.finish, _ANNOUNCING_SECONDS)
-
-    def linger(self) -> float:
-        return ANSWERED * self.interval if self.coordinator.is_polling else 0.0
+    store: Store
+    park_store: Store
+    clock: Clock
+    service: str
+    host: str
+    defaults: Declaration
+    entries: Mapping[str, Declaration]  # For each name and pattern in the settings.
+    sync_interval: float
+    max_store_wait: float | None
+    max_breakers: int
+    receivers: Any  # Of notifications.
+    allows_injection: bool
+    error_text: bool
 
 
-# A registry's parts in this process, and how they are wired together.
+class Feature:
+    """A feature's part in one worker. It overrides the hooks that it needs.
 
-_workers: WeakSet["Worker"] = WeakSet()
+    It is made once the worker is whole, and may then have the view `keep` its own kind of record.
+    A bug in a hook is logged, and stops nothing else.
+    """
 
+    def __init__(self, worker: "Worker") -> None:
+        self.worker = worker
 
-@atexit.register
-def _flush_at_exit() -> None:
-    for worker in list(_workers):
-        worker.retire()
+    @classmethod
+    def of(cls, worker: "Worker") -> Self:
+        return cast(Self, worker.features[cls])
 
+    def on_record(self, kind: str, name: str) -> None:
+        """A record has changed in the view. Called under the lock, like the next two."""
 
-def _forget_the_parents_calls() -> None:
-    for worker in list(_workers):
-        for state in worker.states.values():
-            path = state.fast_path
-            path.durations, path.failures, path.refused = [], [], []
-            path.shut()  # So that the child's first call starts its own sync.
+    def on_transition(self, change: StateChanged) -> None:
+        """This worker's own circuit has moved."""
 
+    def on_entry(self, entry: Entry) -> None:
+        """Take in an entry of the ledger."""
 
-def _shut_fast_paths() -> None:
-    for worker in list(_workers):
-        for state in list(worker.states.values()):
-            state.fast_path.shut()
+    def on_report(self, report: WorkerReport) -> None:
+        """This worker is about to publish a report."""
 
+    def on_alert(self, name: str, text: str) -> None:
+        """Another feature has found something wrong with a breaker, which people should hear of."""
 
-deadlines.on_first_use.append(_shut_fast_paths)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents_calls)
+    def run(self, stage: Stage) -> None:
+        """Do its share of a round of the sync. A store's error may pass."""
+
+    def describe(self, status: "Status", reports: Reports) -> "Status":
+        """Add what it knows to a breaker's status."""
+        return status
+
+    def inherit(self, old: Self) -> None:
+        """Take over what code has said to its part in another worker."""
+
+    def close(self, *, flushes: bool) -> None:
+        """The worker is closing. If it `flushes`, a last round of the sync follows."""
+
+    def closed(self) -> None:
+        """No more rounds are coming, unless a later call starts them again."""
 
 
 class Worker:
-    table: StateTable
-    publisher: Publisher
-
     def __init__(
-        self,
-        store: Store,
-        park_store: Store,
-        clock: Clock,
-        listeners: Listeners,
-        *,
-        service: str,
-        host: str,
-        defaults: Layer,
-        layers: Mapping[str, Layer],
-        sync_interval: float,
-        max_store_wait: float | None,
-        max_breakers: int,
-        receivers: "Receivers | None" = None,
-        allows_injection: bool = False,
-        error_text: bool = False,
+        self, config: Config, listeners: Listeners, features: Iterable[type[Feature]]
     ) -> None:
-        self.store = store
-        self.clock = clock
-        self.now = now = clock.monotonic
-        self.listeners = listeners
+        self.config, self.listeners = config, listeners
+        self.store = store = config.store
+        self.clock, self.now = config.clock, config.clock.monotonic
         # One lock guards all of a registry's state. A healthy call does not take it, and it is
         # never held during I/O or user code. Only the garbage collector takes another registry's
         # under it, and that runs on one thread at a time. A memory store shares it.
-        self.locked = locked = (
-            store.locked if isinstance(store, MemoryStore) else per_process_lock()
-        )
+        self.locked = store.locked if isinstance(store, MemoryStore) else per_process_lock()
+        self.identity = Identity(config.host, config.service)
         self.states: dict[str, BreakerState] = {}
+        self.features: dict[type[Feature], Feature] = {}
         self.overwritten: dict[str, Settings] = {}  # What a test's end puts back.
-        self.park_queue = ParkQueue(
-            park_store, self.store_time, locked, sync_interval, max_store_wait or 0
-        )
-        self.park_locations = Locations(
-            store, park_store, service, self.store_time, lambda: self.park_queue.last_parked
-        )
-        self.announcer = Announcer(listeners, locked)
-        self._trap = BugTrap("tracking incidents")
+        self._trap = BugTrap("a feature")
 
-        # Lambdas stand for the parts that are made further down.
-        self.view = view = View(
-            store,
-            clock,
-            locked,
-            sync_interval,
-            self._on_change,
+        self.announcer = Announcer(listeners, self.locked)
+        self.ledger = Ledger(self._on_entry)
+        self.view = View(store, self.clock, self.locked, config.sync_interval, self.states)
+        self.writer = CircuitWriter(
+            self.view,
+            self.identity,
             self.states,
-        )
-        waits = DEFAULT_WAITS if max_store_wait is None else (max_store_wait, max_store_wait)
-        self.sync = sync = Sync(store, now, locked, sync_interval, *waits)
-        self.recorder = Recorder(store, view, now, max_breakers, lambda: self.table.drain())
-        self.supervisor = Supervisor(
-            store, view, clock, lambda: self.publisher.worker, service, error_text
-        )
-        writer = CircuitWriter(
-            store,
-            view,
-            now,
-            lambda: self.publisher.worker,
-            lambda name: self.table.fleet_policy(name),
+            config.defaults.fields,
             self.announcer.put,
-            lambda name, start, end: self.table.note_interval(name, layout.OPEN, start, end),
+            self.note_interval,
         )
-        coordinator = Coordinator(writer, sync_interval, sync.wake_at)
-        self._probes = Probes(writer, sync, host, lambda name: self.table.would_probe(name))
-        self.incidents = Monitor(
-            IncidentContext(
-                store,
-                view,
-                sync,
-                self.recorder,
-                self.states,
-                lambda name, parent: self.table.settings(name, parent),
-                now,
-                self._announce_incident,
-            ),
-            receivers,
-            # An alarm goes by the real clock.
-            lambda: (
-                isinstance(clock, SystemClock)
-                and bool(store.blocking or receivers or not listeners.is_empty)
-            ),
+        link = PerProcess(self._new_link).get
+        self._probes = Probes(self.writer, link)
+        coordinator = Coordinator(self.writer, link)
+        self.publisher = Publisher(
+            self.view, self.identity, self.states, coordinator, self._on_report
         )
-        self.replayers = Replayers(
-            self.park_locations, sync, locked, self.incidents.note_unreplayed
+        local_copy = LocalCopy(self.view, config.host, self.clock)
+        work = Round(
+            self.view, link, local_copy, self._probes, self.publisher, coordinator, self._run
         )
-        self.park_queue.on_parked = self.replayers.note_parked
-        publisher = Publisher(store, view, now, self.states, coordinator, host, service)
-        self.publisher, publisher.on_report = (
-            publisher,
-            self._trap.around(self.incidents.note_report),
+        self.sync = Sync(store, self.now, self.locked, config.sync_interval, link, work)
+        self.context = self._new_context()
+        self.table = StateTable(
+            self.states, self.context, self.view, config.entries, config.service
         )
-        self.context = context = WorkerContext(
-            now=now,
-            locked=locked,
-            defaults=defaults,
-            sync=sync,
-            listeners=listeners,
-            journal=self._on_transition,
-            probes=self._probes if store.shared else None,
-            clock=clock,
-            warnings=Warnings(),
-            cache_scope=new_id(),
-            host_key=lambda: f"{store.identity}\n{host}\n",
-            recorder=self.recorder,
-            totals=PerProcess(OwnTotals),
-            rules=[],
-            allows_injection=allows_injection,
-            error_text=error_text,
-        )
-        self.table = table = StateTable(self.states, context, view, layers, service)
-        self.runtime_names = RuntimeNames(self.states, table, view, max_breakers)
-        sync.tasks = SyncTasks(
-            store.shared,
-            sync_interval,
-            view,
-            LocalCopy(store, host, clock, view, sync_interval),
-            table,
-            self._probes,
-            self.publisher,
-            coordinator,
-            self.supervisor,
-            self.park_locations,
-            self.replayers,
-            self.recorder,
-            self.announcer,
-            self.incidents,
-        )
-        for name in layers:
+        self.runtime_names = RuntimeNames(self.states, self.table, self.view, config.max_breakers)
+        self.view.listeners += [self.table.on_record, self._on_record]
+        self.sync.after_round.append(self.table.renew_fast_paths)
+
+        for feature in features:
+            self.features[feature] = feature(self)
+        for name in config.entries:
             if "*" not in name:
-                table.declare(name)
+                self.table.declare(name)
         _workers.add(self)
 
-    def _on_change(self, kind: str, name: str) -> None:
-        self.table.on_change(kind, name)
-        with self._trap:
-            if kind == CIRCUIT:
-                self.incidents.note_fleet_circuit(name)
-            elif kind in OPERATORS_KINDS:
-                self.incidents.note_switch()
+    def _new_link(self) -> Link:
+        wait = self.config.max_store_wait
+        return Link(
+            self.store, self.now, self.locked, DEFAULT_WAITS if wait is None else (wait, wait)
+        )
 
-    def _on_transition(self, change: StateChanged) -> None:
-        self.publisher.note(change)
-        with self._trap:
-            self.incidents.note_transition(change.name)
-        if change.old is State.CLOSED and not self.store.blocking:
-            self.listeners.expect_opening(change.name)
-
-    def _announce_incident(self, event: Event) -> None:
-        """With a memory store, a start follows its opening on the caller's thread."""
-        is_held = isinstance(event, IncidentStarted) and self.listeners.hold(event)
-        if not (is_held or self.listeners.is_empty):
-            self.announcer.put(event)
+    def _new_context(self) -> WorkerContext:
+        config = self.config
+        return WorkerContext(
+            clock=self.clock,
+            now=self.now,
+            locked=self.locked,
+            defaults=config.defaults,
+            sync=self.sync,
+            probes=self._probes if self.store.shared else None,
+            ledger=self.ledger,
+            listeners=self.listeners,
+            on_transition=self._on_transition,
+            sign=self.identity.sign,
+            host_key=lambda: f"{config.store.identity}\n{config.host}\n",
+            allows_injection=config.allows_injection,
+            error_text=config.error_text,
+        )
 
     @cached_property
     def statuses(self) -> "StatusReader":
         from cb_core.worker.status import StatusReader  # Most workers never need it.
 
-        parts = (self.states, self.table, self.context, self.view, self.publisher)
-        return StatusReader(*parts, self.store.shared)
+        return StatusReader(self.states, self.table, self.context, self.view, self._describe)
 
     def store_time(self) -> float:
-        return self.now() + self.view.offset
+        return self.view.clock.time()
 
     def wants_lease(self, name: str, may_probe: bool) -> bool:
-        """Ask for the probe's lease if this call could use it. The answer is for `sync.wait`."""
+        """Ask for the probe's lease if this call could use it. The answer is for `sync.refresh`."""
         return may_probe and self.store.shared and self._probes.want(name)
+
+    def note_interval(self, name: str, kind: str, start: float, end: float) -> None:
+        with self.locked():
+            state = self.states.get(name)
+            self.ledger.add(
+                Interval(state.meter.subject if state else Subject(name), kind, start, end)
+            )
 
     def inherit(self, old: "Worker") -> None:
         """Take over what code has said to another worker, and none of its state."""
-        self.park_queue.around_replay = old.park_queue.around_replay
+        for kind in old.features.keys() & self.features.keys():
+            self.features[kind].inherit(old.features[kind])
         self.table.overrides, self.table.is_current = old.table.overrides, old.table.is_current
         for name, state in list(old.states.items()):
             if not state.made_at_run_time:
@@ -321,21 +209,72 @@ class Worker:
 
     def retire(self) -> None:
         """Close. One that made no call, as in most management commands, leaves the store alone."""
-        self.supervisor.close()
-        self.park_queue.close()
-        if self.sync.is_running:
-            self.close()
-        elif not self.store.blocking:
-            self.incidents.deliver()
-        self.incidents.stop()
+        self.close(flushes=self.sync.is_running)
 
-    def close(self) -> None:
-        self.replayers.finish()
-        with self._trap:
-            self.incidents.deliver()
-        self.park_queue.close()
-        self.sync.close()
-        self.incidents.stop()
-        if self.park_queue.origin is not self.store:
-            self.park_queue.origin.close()
-        self.announcer.finish()
+    def close(self, *, flushes: bool = True) -> None:
+        self._tell(lambda feature: feature.close(flushes=flushes))
+        if flushes:
+            self.sync.close()
+        self._tell(lambda feature: feature.closed())
+        if flushes:
+            self.announcer.finish()
+
+    # Telling the features.
+
+    def alert(self, name: str, text: str) -> None:
+        self._tell(lambda feature: feature.on_alert(name, text))
+
+    def _tell(self, hook: Callable[[Feature], None]) -> None:
+        for feature in self.features.values():
+            with self._trap:
+                hook(feature)
+
+    def _on_record(self, kind: str, name: str) -> None:
+        self._tell(lambda feature: feature.on_record(kind, name))
+
+    def _on_transition(self, change: StateChanged) -> None:
+        self.publisher.note(change)
+        self._tell(lambda feature: feature.on_transition(change))
+
+    def _on_entry(self, entry: Entry) -> None:
+        self._tell(lambda feature: feature.on_entry(entry))
+
+    def _on_report(self, report: WorkerReport) -> None:
+        self._tell(lambda feature: feature.on_report(report))
+
+    def _run(self, stage: Stage) -> None:
+        self._tell(lambda feature: feature.run(stage))
+        if stage is Stage.OUTCOMES and self.announcer.is_busy:
+            self.announcer.finish(_ANNOUNCING_SECONDS)
+
+    def _describe(self, status: "Status", reports: Reports) -> "Status":
+        for feature in self.features.values():
+            status = feature.describe(status, reports)
+        return status
+
+
+_workers: WeakSet[Worker] = WeakSet()
+
+
+@atexit.register
+def _flush_at_exit() -> None:
+    for worker in list(_workers):
+        worker.retire()
+
+
+def _all_states() -> list[BreakerState]:
+    return [state for worker in list(_workers) for state in list(worker.states.values())]
+
+
+@after_fork
+def _forget_the_parents_calls() -> None:
+    for state in _all_states():
+        state.fast_path.forget()  # So that the child's first call starts its own sync, too.
+
+
+def _shut_fast_paths() -> None:
+    for state in _all_states():
+        state.fast_path.shut()
+
+
+deadlines.on_first_use.append(_shut_fast_paths)

@@ -11,7 +11,7 @@ from django.conf import settings
 from django.core.signals import setting_changed
 
 from cb_core import ConfigError
-from cb_core.fleet.shed_rule import shed_only_by_name
+from cb_core.features.shedding.rules import shed_only_by_name
 from cb_django import cache, conf, mail
 
 _SETTINGS = ("CACHES", "DATABASES", "EMAIL_BACKEND", "MAILERS", conf.SETTING)

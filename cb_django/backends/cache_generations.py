@@ -22,11 +22,11 @@ from django.db import connections, router
 from django.utils import timezone
 
 from cb_core import StoreError
-from cb_core.fleet.records import CACHE_PAUSE, NO_DOCUMENT
+from cb_core.fleet.records import NO_DOCUMENT, Documents
 from cb_core.stores.base import StoreBusyError
 from cb_core.util import clock, event_loops
 from cb_core.util.logs import log
-from cb_core.worker.wiring import Worker
+from cb_core.worker.wiring import Feature, Worker
 from cb_django import breakers
 
 _PAGE_PREFIXES = ("views.decorators.cache.", "template.cache.")
@@ -122,12 +122,23 @@ class Generations(ABC):
             clock.sleep(self._worker.clock, min(seconds, self._lag))
 
 
+class PagePauses(Feature):
+    """Has each worker keep the records that say until when a cache's pages are not stored."""
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        self.records = worker.view.keep(Documents(worker.view.clock, "cache_pause"))
+
+
+FEATURE = PagePauses
+
+
 class _Pages(Generations):
     """The pause is in the breakers' store, since a cached page must not need the database."""
 
     def __init__(self, worker: Worker, name: str) -> None:
         super().__init__(worker, lag=2 * worker.sync.interval)
-        self._key = (CACHE_PAUSE, name)
+        self._records, self._name = PagePauses.of(worker).records, name
         self._retry_at = -inf
 
     def _read(self) -> Pause | None:
@@ -136,16 +147,16 @@ class _Pages(Generations):
             sync.wait()
         if view.pulled_at == -inf:
             return None
-        content = view.documents.get(self._key, NO_DOCUMENT).content
+        content = self._records.get(self._name, NO_DOCUMENT).content
         return Pause(content.get("heard", 0.0), content.get("until", 0.0))
 
     def _write(self, pause: Pause) -> None:
         worker = self._worker
 
         def write() -> None:
-            old = worker.view.documents.get(self._key, NO_DOCUMENT)
+            old = self._records.get(self._name, NO_DOCUMENT)
             new = old.followed_by(pause._asdict(), worker.store_time(), _KEEP.total_seconds())
-            if not worker.view.write({self._key: new}):
+            if not worker.view.write({(self._records.kind, self._name): new}):
                 raise StoreBusyError("another worker changed the same pause")
 
         if worker.sync.is_cut_off or worker.now() < self._retry_at:
@@ -154,7 +165,7 @@ class _Pages(Generations):
             worker.sync.run(write)
         except StoreError as error:
             self._retry_at = worker.now() + _LENGTH * self._lag
-            log.warning("Other workers may serve old pages from %r. %s", self._key[1], error)
+            log.warning("Other workers may serve old pages from %r. %s", self._name, error)
             raise
 
     def _databases(self) -> list[Any]:

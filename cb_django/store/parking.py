@@ -214,7 +214,7 @@ class OrmParking(ParkStore):
             finally:
                 connections.close_all()  # No request ends on that thread to close them.
 
-        return event_loops.in_thread(work_and_close if event_loops.running() else work)
+        return event_loops.AWAITING.work(work_and_close if event_loops.running() else work)
 
 
 def _once(

@@ -1,7 +1,6 @@
 """Every guard that waits does so on asyncio and on Trio, and says so where it cannot."""
 
 import threading
-from concurrent.futures import Future
 from functools import partial
 
 import anyio
@@ -9,9 +8,9 @@ import pytest
 from django.core.cache.backends.locmem import LocMemCache
 
 from cb_core import RESTART, BulkheadFullError, CallTimeoutError, ConfigError, Registry, last_good
-from cb_core.features.components.checkout import finish as on_an_unknown_loop
 from cb_core.util import event_loops
-from cb_core.util.threads import Latch
+from cb_core.util.event_loops import finish as on_an_unknown_loop
+from cb_core.util.process import Latch
 from tests.support.calls import Down
 from tests.support.projects import script
 
@@ -34,33 +33,32 @@ def failing(times):
     return work
 
 
-@pytest.mark.parametrize("kind", [Future, Latch])
-def test_a_wait_ends_at_its_limit_or_when_another_thread_is_done(run, kind):
-    pending = kind()
-    thread = threading.Thread(target=getattr(pending, "set", lambda: pending.set_result(None)))
+def test_a_wait_ends_at_its_limit_or_when_another_thread_is_done(run):
+    pending = Latch()
+    thread = threading.Thread(target=pending.set)
 
     async def main():
-        assert not await event_loops.wait(pending, 0.001)
+        assert not await event_loops.AWAITING.until(pending, 0.001)
         with anyio.move_on_after(0.001):
-            await event_loops.wait(pending)
+            await event_loops.AWAITING.until(pending)
         assert not pending.done()
         thread.start()
-        assert await event_loops.wait(pending)
+        assert await event_loops.AWAITING.until(pending)
 
     run(main)
     thread.join()
 
 
-def test_a_future_may_end_after_the_loop_that_waited_for_it(run, caplog):
-    future = Future()
-    assert not run(event_loops.wait, future, 0)
-    future.set_result(None)
+def test_a_latch_may_be_set_after_the_loop_that_waited_for_it(run, caplog):
+    latch = Latch()
+    assert not run(event_loops.AWAITING.until, latch, 0)
+    latch.set()
     assert not caplog.text
 
 
 def test_work_runs_on_another_thread(run):
-    assert run(event_loops.in_thread, threading.get_ident) != threading.get_ident()
-    assert on_an_unknown_loop(event_loops.in_thread(lambda: "done")) == "done"
+    assert run(event_loops.AWAITING.work, threading.get_ident) != threading.get_ident()
+    assert on_an_unknown_loop(event_loops.AWAITING.work(lambda: "done")) == "done"
 
 
 def test_a_call_is_retried(run, breakers):

@@ -9,8 +9,7 @@ import pytest
 import requests
 
 from cb_core import CallRejected, CircuitOpenError
-from cb_core.calls.breaker import _entered_by_hand
-from cb_core.incoming.route_call import FastRouteCall, RouteCall, begin_fast
+from cb_core.incoming.route_call import RouteCall
 from cb_core.outgoing import protection
 from cb_core.worker.meter import BUFFER
 from tests.support.calls import Down, boom, fail, state, succeed
@@ -124,7 +123,7 @@ def test_nested_blocks_and_exit_stacks_settle_their_own_permits(breakers):
             stack.enter_context(breaker).ignore()
             assert outer.unsettled
     assert counts(breaker) == (6, 3)
-    assert not [block for block in _entered_by_hand if block.manager is breaker]
+    assert not breaker._by_hand
 
 
 def test_a_slow_block_on_the_fast_path_counts_as_slow_and_opens_the_circuit_at_once(
@@ -168,17 +167,17 @@ def test_a_request_on_the_fast_path_is_judged_like_the_first(
 def test_a_route_call_on_the_fast_path_is_judged_like_any_other(
     breakers, status, error, is_streamed
 ):
-    def outcome(name, begin):
-        succeed(breaker := breakers.get(name))
-        call = begin(breaker._site)
-        assert isinstance(call, FastRouteCall) == (name == "fast")
+    def outcome(name, **options):
+        succeed(breaker := breakers.get(name, **options))
+        call = RouteCall.begin(breaker._site)
+        assert bool(call._stream.permit.fast_path) == (name == "fast")
         call.error = error
         call.leave()
         if carried := call.settle(status, is_streamed):
             carried.end()
         return counts(breaker), bool(carried)
 
-    assert outcome("fast", begin_fast) == outcome("general", lambda b: RouteCall.begin(b).enter())
+    assert outcome("fast") == outcome("general", max_concurrent=5)
 
 
 def test_a_refusal_survives_a_change_of_its_args(refused):

@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 from cb_core import BulkheadFullError, CallFailed, CallTimeoutError, RejectedError
-from cb_core.features.components.checkout import finish
+from cb_core.util.event_loops import finish
 from tests.support.calls import Blocked, Down, boom, eventually, fail, state, succeed
 from tests.support.interrupts import Interrupt, interrupt_at
 from tests.support.projects import script

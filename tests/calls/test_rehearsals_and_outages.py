@@ -20,9 +20,8 @@ def breakers(make_registry):
 def allow_injection(*processes):
     for process in processes:
         worker = process.worker
-        worker.context = worker.context._replace(allows_injection=True)
-        worker.table._context = (state := worker.states["a"]).context = worker.context
-        state.configure(state.declaration, state.layer)
+        worker.context.allows_injection, state = True, worker.states["a"]
+        state.configure(state.declaration, state.entry)
 
 
 def call_in_turn(world, processes, rounds, *, fails=False):

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from cb_core.fleet.link import FIRST_CALLS
+from cb_core.fleet.sync import FIRST_CALLS
 from tests.support.calls import succeed
 from tests.support.projects import script
 from tests.support.stores import FaultyStore

@@ -126,7 +126,7 @@ def test_whatever_it_is_shown_it_gives_a_share_that_survives_the_store(limit, st
         assert 0 <= limit.admitted <= limit.share <= 1 and limit.running >= 1
         assert all(map(math.isfinite, (*limit.usual, *limit[2:])))
         assert bool(limit.reason) == (limit.admitted < 1)
-        stored = codec.dump(LimitRecord("a", limit, 1, False, "w", 1, 1).write(0))
+        stored = codec.dump(codec.write(LimitRecord("a", limit, 1, False, "w", 1, 1)))
         assert LimitRecord.read(codec.load(stored), 0).limit == limit
 
 

@@ -17,7 +17,7 @@ import urllib3
 import werkzeug.exceptions
 
 from cb_core import CircuitOpenError
-from cb_core.features.components.checkout import finish
+from cb_core.util.event_loops import finish
 from tests.support.calls import Down, fail, state, succeed
 
 FAILURE = "a failure, which reopens a half-open circuit"

@@ -14,7 +14,7 @@ from botocore.config import Config
 from requests.adapters import HTTPAdapter
 
 from cb_core import RejectedError, find_rejection
-from cb_core.calls.permit import Attempt
+from cb_core.calls.permit import CallPermit
 from tests.clients import drivers
 from tests.support.http import names
 
@@ -144,7 +144,7 @@ def test_a_fault_in_counting_fails_no_request(
     breakers, server, monkeypatch, caplog, kind, step, status
 ):
     with breakers.instrument({"*": {"shadow": True}}), closing(kind()) as client:
-        monkeypatch.setattr(Attempt, step, lambda *_, **__: 1 / 0)
+        monkeypatch.setattr(CallPermit, step, lambda *_, **__: 1 / 0)
         assert [client.send(f"{server.url}/{status}").body for _ in range(3)] == [b"hello"] * 3
     assert "The request is not counted" in caplog.text
 

@@ -16,6 +16,8 @@ from django.urls import include, path
 from prometheus_client.parser import text_string_to_metric_families
 from werkzeug.test import Client as WsgiClient
 
+from cb_core.features.history import Recorder
+
 TOKEN = "a token for the monitor"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 # In an order that gives each something to show. After the colon are the arguments.
@@ -105,7 +107,7 @@ def keep_busy(breakers):
 def give_history(breakers, name):
     """Record a quarter of an hour of healthy calls."""
     from cb_core.circuit.counts import Counts
-    from cb_core.features.history import Subject
+    from cb_core.worker.meter import Subject
 
     breakers.get(name)
     worker = breakers._worker()
@@ -113,7 +115,7 @@ def give_history(breakers, name):
     with worker.locked():
         for minute in range(15):
             at = worker.now() - 60 * minute
-            worker.recorder.count(Subject(name), at, Counts(100, seconds=10), {60: 100})
+            Recorder.of(worker).count(Subject(name), at, Counts(100, seconds=10), {60: 100})
 
 
 def parsers():

@@ -20,12 +20,13 @@ from cb_core.circuit import policy
 from cb_core.circuit.counts import Window
 from cb_core.circuit.machine import Circuit
 from cb_core.features.components import operations
+from cb_core.features.components.lifecycle import Order
 from cb_core.features.history import folding, layout
 from cb_core.features.parking.records import Notes, Payload
-from cb_core.fleet import codec, policies, records
-from cb_core.fleet.fleet_circuit import FleetCircuit
-from cb_core.fleet.order import Order
-from cb_core.fleet.shed_rule import TERMS, StoredRule
+from cb_core.features.shedding.rules import TERMS, StoredRule
+from cb_core.fleet import codec, policies, records, reports
+from cb_core.fleet.circuits import FleetCircuit
+from cb_core.fleet.settings import Settings
 from cb_core.incoming.routes import Routes
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.util import values
@@ -171,10 +172,10 @@ def read_notes(text):
 
 READERS = {
     "breaker": policies.read,
-    "settings": partial(records.Settings.read, offset=0),
+    "settings": partial(Settings.read, offset=0),
     "circuit": partial(FleetCircuit.read, offset=0, now=math.inf),
     "rule": partial(StoredRule.read, "r1", offset=0),
-    "Report": lambda text: records.WorkerReport.read(Report("a", "w", text, 0), 0),
+    "Report": lambda text: reports.WorkerReport.read(Report("a", "w", text, 0), 0),
     "JournalEntry": lambda text: records.HistoryEntry.read(JournalEntry("1", "a", 0, True, text)),
     "minute": page(layout.Totals.read),
     "sparks": page(layout.read_spark),

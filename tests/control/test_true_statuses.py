@@ -7,7 +7,7 @@ import pytest
 
 from cb_core import STOP, RejectedError, park, priority
 from cb_core.features.shedding.operations import DEFAULT_TERMS
-from cb_core.fleet.shed_rule import read_terms
+from cb_core.features.shedding.rules import read_terms
 from cb_core.operator import cli, wording
 from cb_core.operator.dashboard import monitoring
 from cb_core.operator.dashboard.request import Health

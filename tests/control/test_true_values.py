@@ -6,7 +6,7 @@ import pytest
 
 from cb_core import RESTART, park, priority
 from cb_core.features.shedding.operations import DEFAULT_TERMS
-from cb_core.fleet.shed_rule import read_terms
+from cb_core.features.shedding.rules import read_terms
 from cb_core.operator.overview import OperatorControl
 from tests.support.calls import fail, succeed
 from tests.support.mail import Mail, Resource

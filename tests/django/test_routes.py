@@ -174,17 +174,6 @@ def test_system_checks_read_the_routes(routes, given, found):
     routes({})
 
 
-@pytest.mark.parametrize(("given", "used"), [("Paymnets", "payments"), ("chekout", "checkout")])
-def test_a_mistyped_name_in_the_settings_is_reported(settings, given, used):
-    settings.CIRCUIT_BREAKERS = {
-        "BREAKERS": {given: {"window": 5}, "celery only": {}},
-        "ROUTES": {"shop:sync": "checkout"},
-    }
-    (message,) = checks.run_checks(tags=["breakers"])
-    assert message.id == "cb_django.W008"
-    assert f"{given.lower()!r}, but the code uses {used!r}" in message.msg
-
-
 def test_routes_without_the_middleware_are_reported(settings):
     settings.MIDDLEWARE = []
     assert [message.id for message in checks.run_checks(tags=["breakers"])] == ["cb_django.W007"]

@@ -9,7 +9,7 @@ from django.core.cache import caches
 
 from cb_core import LoadShedError
 from cb_core.features.shedding.operations import DEFAULT_TERMS
-from cb_core.fleet.shed_rule import read_terms
+from cb_core.features.shedding.rules import read_terms
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::PendingDeprecationWarning", "ignore::DeprecationWarning"

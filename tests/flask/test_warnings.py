@@ -76,18 +76,3 @@ def test_a_path_that_fits_no_url_is_reported(make_app, warnings_of, pattern, fit
     app.add_url_rule("/loose/", "loose", prices, strict_slashes=False)
     found = [f"{pattern!r} fits no URL" in warning for warning in warnings_of(app)]
     assert found == ([] if fits else [True])
-
-
-@pytest.mark.parametrize("declared", ["at import", "by a route", "in the view"])
-def test_a_mistyped_name_in_the_config_is_reported(make_app, warnings_of, declared):
-    breakers = CircuitBreakers()
-    if declared == "at import":
-        breakers.get("payments")
-    app = make_app(
-        CIRCUIT_BREAKERS_BREAKERS={"paymnets": {"window": 5}, "celery only": {"window": 5}},
-        CIRCUIT_BREAKERS_ROUTES={"/pay": "payments"} if declared == "by a route" else None,
-    )
-    breakers.init_app(app)
-    app.get("/pay")(lambda: breakers.get("payments").call(str))
-    (warning,) = warnings_of(app, "/pay" if declared == "in the view" else "/nowhere")
-    assert "'paymnets', but the code uses 'payments'" in warning

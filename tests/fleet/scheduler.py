@@ -48,7 +48,7 @@ class Thread:
 
     def join(self, timeout=inf):
         if self.is_alive():
-            self._joiners.wait(timeout)
+            self._joiners.wait(inf if timeout is None else timeout)
 
 
 class Waiters:

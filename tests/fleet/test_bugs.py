@@ -6,13 +6,13 @@ from tests.support.calls import fail, state, succeed
 
 PARTS = [
     "cb_core.features.incidents.Monitor.run",
-    "cb_core.features.incidents.Monitor.note_report",
-    "cb_core.features.incidents.Monitor.note_transition",
-    "cb_core.features.incidents.Monitor.note_fleet_circuit",
+    "cb_core.features.incidents.Monitor.on_report",
+    "cb_core.features.incidents.Monitor.on_transition",
+    "cb_core.features.incidents.Monitor.on_record",
     "cb_core.features.history.Recorder._pages",
     "cb_core.features.history.Recorder._delta",
     "cb_core.features.history.folding.take_turn",
-    "cb_core.features.components.supervisor.Supervisor.publish",
+    "cb_core.features.components.Supervisor.run",
 ]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from cb_core import Mode, StoreError
 from cb_core.stores.base import Record, Revision, StoreBusyError
-from cb_core.util.threads import Latch
+from cb_core.util.process import Latch
 from tests.support.calls import eventually, rejection, succeed
 
 

@@ -218,6 +218,6 @@ def test_a_pattern_from_an_idle_process_covers_breakers_declared_meanwhile(world
 
 def test_a_worker_without_the_store_does_not_take_in_an_unchanged_copy_again(world, forced):
     world.is_stopped = True
-    with mock.patch("cb_core.fleet.records.Settings.read") as read:
+    with mock.patch("cb_core.fleet.settings.Settings.read") as read:
         assert world.in_turn(forced, 8, gap=1) == []
     read.assert_not_called()

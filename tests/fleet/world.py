@@ -229,21 +229,22 @@ class World(Scheduler):
         reader.kill()
         return status
 
-    def new_sync_thread(self, target, args, **_):
-        process = target.__self__.store.process
-        thread = Thread(self, process, target, args)
-        thread.held_until = lambda: process.held_until
+    def new_thread(self, target, name, **_):
+        owner = target.__self__._target.__self__
+        if name != "breakerboard-sync":
+            return Thread(self, owner.ask.__self__.origin.process, target)
+        thread = Thread(self, owner.store.process, target)
+        thread.held_until = lambda: thread.owner.held_until
         return thread
-
-    def new_backlog_thread(self, target, **_):
-        park_queue = target.__self__.ask.__self__
-        return Thread(self, park_queue.origin.process, target)
 
 
 @contextmanager
 def simulate(seed=0, **policy):
     world, dice = World(seed, policy), random.Random(seed)
     time = SimpleNamespace(monotonic=lambda: world.now, sleep=world.sleep)
+    threads = SimpleNamespace(
+        Thread=world.new_thread, current_thread=world.current_thread, RLock=threading.RLock
+    )
     real_threads = set(threading.enumerate())
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -252,24 +253,21 @@ def simulate(seed=0, **policy):
         mock.patch.multiple(
             "cb_core.fleet.sync",
             time=time,
-            threading=SimpleNamespace(
-                Thread=world.new_sync_thread, current_thread=world.current_thread
-            ),
             queue=SimpleNamespace(SimpleQueue=lambda: Queue(world), Empty=queue.Empty),
-            futures=SimpleNamespace(wait=world.wait_for_futures),
         ),
-        mock.patch("cb_core.fleet.link.time", time),
+        mock.patch("cb_core.fleet.round.time", time),
+        mock.patch.multiple("cb_core.util.process", time=time, threading=threads),
         mock.patch.multiple(
             "cb_core.features.parking.queue",
             time=time,
-            threading=SimpleNamespace(Thread=world.new_backlog_thread),
             SimpleQueue=lambda: Queue(world),
         ),
         mock.patch(
-            "cb_core.util.threads.Latch.wait",
+            "cb_core.util.process.Latch.wait",
             lambda latch, seconds: bool(world.wait_for_futures([latch], seconds).done),
         ),
-        mock.patch("cb_core.fleet.publisher.new_id", lambda: dice.randbytes(16).hex()),
+        mock.patch("cb_core.fleet.reports.new_id", lambda: dice.randbytes(16).hex()),
+        mock.patch("cb_core.fleet.records.new_id", lambda: dice.randbytes(16).hex()),
         mock.patch.object(
             events.Announcer,
             "put",

@@ -115,7 +115,7 @@ def test_while_nothing_is_wrong_it_stays_on_the_fast_path(breakers, clock):
         for _ in range(2000):
             work()
     assert general_path.call_count <= 21  # It is renewed once a second.
-    assert breakers._worker().states["a"].meter.limiter.limit.usual.is_known
+    assert breakers._worker().states["a"].limiter.limit.usual.is_known
 
 
 @pytest.mark.slow
@@ -192,7 +192,7 @@ def test_it_goes_on_when_the_store_is_down_or_its_keeper_dies():
     with simulate(adaptive=True) as world:
         workers = slow_fleet(world)
         keeper = workers[0].worker.view.circuit("a").limit["keeper"]
-        (dead,) = (each for each in workers if each.worker.publisher.worker == keeper)
+        (dead,) = (each for each in workers if each.worker.identity.worker == keeper)
         dead.kill()
         world.in_turn(world.live, 200, gap=0.05, seconds=2.0)
         assert world.live[0].worker.view.circuit("a").limit["keeper"] != keeper

@@ -6,7 +6,7 @@ import requests
 
 from cb_core import ConfigError, LoadShedError, priority
 from cb_core.features.shedding.operations import DEFAULT_TERMS, MOST_RULES
-from cb_core.fleet.shed_rule import read_terms
+from cb_core.features.shedding.rules import read_terms
 from cb_core.stores import MemoryStore
 from cb_core.stores.base import Record
 from tests.support.calls import rejection, succeed

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cb_core import CircuitOpenError, ConfigError
 from cb_core.circuit.counts import histogram_of, merged_histograms, quantile
-from cb_core.features.history import folding, layout
+from cb_core.features.history import Recorder, folding, layout
 from cb_core.stores import MemoryStore
 from cb_core.stores.base import Page, Revision
 from tests.support.calls import Down, boom, fail, succeed
@@ -237,7 +237,7 @@ def test_two_workers_that_fold_at_once_count_once(make_registry, clock, monkeypa
     store = MemoryStore(clock)
     worker, write = make_registry(store), store.write_pages
     succeed(worker.get("a"), 3)
-    worker._worker().recorder.send()
+    Recorder.of(worker._worker()).send()
 
     def overtaken(pages, expected=None):
         monkeypatch.undo()
@@ -254,7 +254,7 @@ def test_of_workers_that_find_a_turn_due_only_one_reads_the_deltas(
     store, partitions = MemoryStore(clock), []
     worker, pages = make_registry(store), store.pages
     succeed(worker.get("a"))
-    worker._worker().recorder.send()
+    Recorder.of(worker._worker()).send()
 
     def racing(asked, *rest, **options):
         found = pages(asked, *rest, **options)
@@ -273,7 +273,7 @@ def test_a_backlog_is_folded_in_turns_and_slows_the_senders(make_registry, clock
     worker = make_registry(store)
     for _ in range(1000):
         succeed(worker.get("a"))
-        worker._worker().recorder.send()
+        Recorder.of(worker._worker()).send()
     turns = [folding.take_turn(store, clock.time() + 20 * number, 400) for number in range(1, 8)]
     assert (all(turn.has_more for turn in turns), turns[-1].pace) == (True, 2 * folding.PACE)
     assert counted(worker) == (1000, 0)
@@ -287,7 +287,7 @@ def test_a_store_without_history_still_serves_and_loses_nothing(make_registry, c
         succeed(breakers.get("a"))
         clock.advance(60)
     assert not breakers._worker().sync.is_cut_off
-    assert len(breakers._worker().recorder._process.get().deltas["a"].minutes) <= 240
+    assert len(Recorder.of(breakers._worker())._process.get().deltas["a"].minutes) <= 240
     assert caplog.text.count("Cannot record history") == 1
     store.history_error = None
     assert counted(breakers) == (400, 0)

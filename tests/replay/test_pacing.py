@@ -6,6 +6,7 @@ import pytest
 import requests
 
 from cb_core import Replayed, park
+from cb_core.features.parking import Parking
 from cb_core.operator.overview import OperatorControl
 from cb_core.testing import override
 from tests.support.calls import Down, boom, fail, state
@@ -287,7 +288,7 @@ def test_looking_past_failed_calls_does_not_use_up_a_pass(mail, breakers, clock,
         breakers.control.replay()
     clock.advance(600)
     mail.bad.clear()
-    store = breakers._worker().park_queue.store
+    store = Parking.of(breakers._worker()).queue.store
     line = store.line
     monkeypatch.setattr(store, "line", lambda *args: clock.advance(1) or line(*args))  # It is far.
     assert breakers.control.replay(duration=10).delivered >= 9

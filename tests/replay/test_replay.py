@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 
 from cb_core import ConfigError, ParkError, Replayed, StoreError, park
+from cb_core.features.parking import Parking
 from cb_core.features.parking.records import Notes, revised
 from cb_core.operator import cli
 from cb_core.stores import MemoryStore
@@ -176,7 +177,7 @@ def test_a_call_that_ends_the_replay_goes_to_the_back(breakers, error):
 
 def test_a_call_whose_replayer_died_is_tried_last(mail, breakers):
     first, _ = mail.park("suspect", "bob")
-    store = breakers._worker().park_queue.store
+    store = Parking.of(breakers._worker()).queue.store
     store.replace([revised(store.get(first.id), Notes(is_claimed=True), "waiting")])
     assert breakers.control.replay() == Replayed(delivered=2)
     assert mail.sent == ["bob", "suspect"]
@@ -266,7 +267,7 @@ def test_a_call_whose_function_is_gone_or_changed_is_kept_and_flagged(
 )
 def test_stored_data_that_is_foreign_or_damaged_imports_nothing(mail, breakers, change):
     first, _ = mail.park("ann", "bob")
-    store = breakers._worker().park_queue.store
+    store = Parking.of(breakers._worker()).queue.store
     row = store.get(first.id)
     store.delete([row.id])
     store.add(row._replace(call=json.dumps(json.loads(row.call) | change), notes="{"))

@@ -1,15 +1,19 @@
 """What a breaker's state leaves to the fast path must not change what the circuit does."""
 
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
-from cb_core import LoadShedError, RejectedError, StateChanged, priority
-from cb_core.guards import Guard, Rejection
+from cb_core import LoadShedError, RejectedError, StateChanged, features, priority
+from cb_core.circuit.counts import quantile
+from cb_core.circuit.machine import Refusal
 from cb_core.worker.state import BreakerState
+from cb_core.worker.wiring import Feature
 from tests.support.calls import Down, boom, eventually, fail, succeed
 
 POLICIES = [
@@ -71,7 +75,8 @@ def next_call_is_fast(breakers, clock):
     """Let two seconds pass, and the sync thread finish a round."""
     worker = breakers._worker()
     clock.advance(2)
-    with mock.patch.object(worker.sync.tasks, "renew", wraps=worker.sync.tasks.renew) as renew:
+    renew = mock.Mock(wraps=worker.table.renew_fast_paths)
+    with mock.patch.object(worker.sync, "after_round", [renew]):
         eventually(lambda: worker.sync.hurry() or renew.call_count >= 2)
     return clock.monotonic() < worker.states["a"].fast_path.plain_until
 
@@ -106,30 +111,28 @@ def test_a_busy_registry_does_not_hold_up_another(make_registry):
     assert other.get("a").status().failures == 1
 
 
-class Limiter(Guard):
-    """Refuses every other call once it has seen a slow one."""
+class SlowGate(Feature):
+    """A whole feature: it refuses the calls of a breaker that has had a slow one."""
 
-    def __init__(self):
-        self.durations, self.calls = [], 0
+    def __init__(self, worker):
+        super().__init__(worker)
+        worker.context.gates.append(self)
 
-    def admit(self, attempt):
-        self.calls += 1
-        is_slow = self.durations and self.durations[-1] > 1
-        return Rejection("shed", "it is slow") if is_slow and self.calls % 2 else None
+    def applies(self, names, latency, now):
+        return True
 
-    def outcome(self, attempt):
-        if attempt.succeeded:
-            self.durations.append(attempt.duration())
+    def refusal(self, names, latency, permit, sampler):
+        is_slow = (quantile(latency.all(), 1) or 0) > 1
+        return Refusal("it is slow", kind="shed") if is_slow else None
 
 
-def test_a_guard_can_learn_from_latency(breakers, clock):
-    breaker, limiter = breakers.get("a", max_concurrent=1), Limiter()
-    breaker._site.state().guards.get().after_circuit += (limiter,)
+def test_a_feature_joins_through_one_list(make_registry, clock, monkeypatch):
+    monkeypatch.setitem(sys.modules, "slow_gate", SimpleNamespace(FEATURE=SlowGate))
+    monkeypatch.setattr(features, "MODULES", [*features.MODULES, "slow_gate"])
+    breaker = make_registry().get("a", max_concurrent=1)
     breaker.call(clock.advance, 0.5)
     with breaker:
         clock.advance(2)
     with pytest.raises(LoadShedError, match="it is slow"):
         succeed(breaker)
-    succeed(breaker)  # The refused call's slot was freed.
-    assert limiter.durations == [0.5, 2, 0]
-    assert breaker.status().shed == 1
+    assert (breaker.status().shed, breaker.status().slots_in_use) == (1, 0)

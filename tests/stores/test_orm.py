@@ -8,7 +8,7 @@ from django.db.backends.utils import CursorWrapper
 from django.test.utils import CaptureQueriesContext
 
 from cb_core import StoreError
-from cb_core.fleet.link import FIRST_CALLS
+from cb_core.fleet.sync import FIRST_CALLS
 from cb_django.models import CircuitBreaker, Head, Record
 from cb_django.store import OrmStore
 from cb_django.store.connection import ALIAS, Connection

@@ -13,6 +13,7 @@ from django.core.management import call_command
 from django.db import Error, OperationalError, connections, transaction
 
 from cb_core import Parked, ParkError, Replayed, park
+from cb_core.features.parking import Parking
 from cb_django.store import OrmStore, parking
 from tests.stores.conftest import alias_for, empty_database
 from tests.support import servers
@@ -263,7 +264,7 @@ def test_a_stopped_redis_stores_nothing_and_the_first_call_after_it_is_parked(ma
 def test_redis_ignores_a_row_that_its_client_sends_again(redis_url, make_registry):
     breakers = make_registry(park_store=redis_url)
     (receipt,) = Mail(breakers).park("ann")
-    store = breakers._worker().park_queue.store
+    store = Parking.of(breakers._worker()).queue.store
     row = store.get(receipt.id)
     moved = row._replace(state="dead", version=2)
     store.replace([moved])

@@ -8,10 +8,10 @@ from pathlib import Path
 from traceback import walk_stack
 
 import cb_core
-from cb_core.fleet import link
+from cb_core.fleet import round
 
 _OURS = str(Path(cb_core.__file__).parent)
-_ROUNDS = link.__file__
+_ROUNDS = round.__file__
 
 
 class Interrupt(Exception):

@@ -15,6 +15,7 @@ from cb_core.circuit.outcomes import is_unread
 from cb_core.errors import ConfigError
 from cb_core.util import event_loops, values
 from cb_core.util.clock import Clock
+from cb_core.util.event_loops import Waits
 from cb_core.util.logs import Warnings
 from cb_core.util.process import per_process_lock
 from cb_core.util.text import quoted
@@ -220,16 +221,17 @@ class Entry:
             _put(owner.withdrawn, key, now, owner.most)
         self._send(key, now)  # A cache cannot be searched, so its readers look for this.
 
-    def flush(self) -> None:
+    async def flush(self, waits: Waits) -> None:
+        cache = self.owner.cache
         while self._commands:
             method, *args = self._commands.pop()
             with self._using_the_cache():
-                getattr(self.owner.cache, method)(*args)
-
-    async def flush_async(self) -> None:
-        while self._commands:
-            with self._using_the_cache():
-                await self._off_the_loop(*self._commands.pop())
+                # The async methods of Django's caches work only on asyncio.
+                has_own = waits.can_await and hasattr(cache, f"a{method}")
+                if has_own and event_loops.running() == "asyncio":
+                    await getattr(cache, f"a{method}")(*args)
+                else:
+                    await waits.work(partial(getattr(cache, method), *args))
 
     def _send(self, key: str, value: object) -> None:
         cache = self.owner.cache
@@ -240,7 +242,17 @@ class Entry:
 
     # Answers.
 
-    def find(self) -> Found:
+    async def find(self, waits: Waits) -> Found:
+        item = self._in_memory()
+        # It may wait for the cache, or load the visitor's session from a database.
+        may_wait = self._key and (self.owner.cache is not None or (item and item.facts))
+        return (
+            await self._visitor.in_thread(self._find)
+            if may_wait and waits.can_await
+            else self._find()
+        )
+
+    def _find(self) -> Found:
         if not (self._key and self.may_answer):
             return None
         item = self._in_the_cache() or self._in_memory()
@@ -250,12 +262,6 @@ class Entry:
             if all(self._fact(name) == hashed for name, hashed in item.facts.items()):
                 return (answers.unpickled(item.data),)
         return None
-
-    async def find_async(self) -> Found:
-        item = self._in_memory()
-        # It may wait for the cache, or load the visitor's session from a database.
-        may_wait = self._key and (self.owner.cache is not None or (item and item.facts))
-        return await self._visitor.in_thread(self.find) if may_wait else self.find()
 
     def _in_memory(self) -> Item | None:
         item = self.owner.kept.get(self._key)
@@ -294,13 +300,6 @@ class Entry:
 
     def _using_the_cache(self) -> "_Skipping":
         return _Skipping(self.owner, self._name, "its cache failed")
-
-    def _off_the_loop(self, method: str, *args: object) -> Any:
-        cache = self.owner.cache
-        # The async methods of Django's caches work only on asyncio.
-        if hasattr(cache, f"a{method}") and event_loops.running() == "asyncio":
-            return getattr(cache, f"a{method}")(*args)
-        return event_loops.in_thread(partial(getattr(cache, method), *args))
 
 
 class _Skipping(NamedTuple):

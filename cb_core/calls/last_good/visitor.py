@@ -61,7 +61,7 @@ class Visitor(ABC):
 
     def in_thread(self, work: Callable[[], T]) -> Awaitable[T]:
         """Do work that loads facts, without blocking the event loop."""
-        return event_loops.in_thread(work)
+        return event_loops.AWAITING.work(work)
 
     def share(self) -> None:
         """The result is for everyone, unless the call itself puts a CSRF token in it."""

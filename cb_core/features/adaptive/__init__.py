@@ -1,135 +1,74 @@
-"""Set the fleet's adaptive limit from the workers' reports. One worker does it for all.
+"""Adaptive control: find how much a dependency can take, and refuse the rest."""
 
-Whoever wrote the last decision makes the next. Another takes over if that is overdue.
-"""
+from contextlib import suppress
+from typing import TYPE_CHECKING, cast
 
-from typing import TYPE_CHECKING
+from cb_core.fleet.records import journal_entry
+from cb_core.fleet.reports import WorkerReport
+from cb_core.fleet.sync import Stage
+from cb_core.stores.base import RecordRefusedError
+from cb_core.util.process import PerProcess
+from cb_core.worker.wiring import Feature, Worker
 
-from cb_core.features.adaptive.limit import FORGOTTEN, Limit, Load, decide, during_outage
-from cb_core.features.adaptive.limiter import LimitRecord, LoadReport
-from cb_core.fleet.circuit_writer import CircuitWriter, Move
-from cb_core.fleet.records import HEARTBEAT_SECONDS, Mode, Reports, journal_entry
-from cb_core.stores.base import JournalEntry, new_mark
-from cb_core.util.logs import log_bug
-from cb_core.util.process import chance
-
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # They are loaded with the first adaptive breaker.
+    from cb_core.features.adaptive.keeper import LimitKeeper
     from cb_core.features.adaptive.limit import Limit
+    from cb_core.features.adaptive.limiter import Limiter
 
-# The history's entries for the start and the end of an adaptive limit.
-
-LIMITED, UNLIMITED = "limited", "unlimited"
-
-
-def limit_entry(name: str, new: "Limit", at: float, worker: str, **details: bool) -> JournalEntry:
-    action = LIMITED if new.cause else UNLIMITED
-    return journal_entry(name, at, action=action, reason=new.reason, worker=worker, details=details)
+LIMITED, UNLIMITED = "limited", "unlimited"  # The history's entries for a limit's start and end.
 
 
-# Set the fleet's adaptive limit from the workers' reports. One worker does it for all.
+class Adaptive(Feature):
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        worker.context.new_limiter = self._new_limiter
+        self._keeper = PerProcess(self._new_keeper)
+        # Of the breakers that decide alone: those limited as the history last heard, and its news.
+        self._limited: PerProcess[set[str]] = PerProcess(set)
+        self._news: PerProcess[dict[str, Limit]] = PerProcess(dict)
 
-_CALM_SECONDS = 20.0  # Between decisions while nothing is wrong. They only learn what is usual.
-_CALM_BATCH = 1  # Such decisions that a worker makes in a round, however many keys it calls.
-_IDLE_SECONDS = 30.0  # A worker without calls for this long leaves the deciding to others.
-_ROUNDS = 1.9  # After so many, each worker has heard of a decision and has reported on it.
+    def _new_limiter(self) -> "Limiter":
+        from cb_core.features.adaptive.limiter import Limiter
+
+        return Limiter(self.worker.view.clock, self.worker.sync)
+
+    def _new_keeper(self) -> "LimitKeeper":
+        from cb_core.features.adaptive.keeper import LimitKeeper
+
+        return LimitKeeper(self.worker.writer)
+
+    def on_report(self, report: WorkerReport) -> None:
+        state = self.worker.states.get(report.name)
+        limiter = cast("Limiter | None", state and state.limiter)
+        if limiter and report.tally is None:
+            self._news.get()[report.name] = limiter.limit
+            return
+        self._limited.get().discard(report.name)
+        if limiter:
+            self._keeper.get().note(report.name, limiter)
+
+    def run(self, stage: Stage) -> None:
+        keeper, limited, news = self._keeper.peek(), self._limited.get(), self._news.get()
+        for name, limit in keeper.run() if keeper and stage < Stage.LEAVING else ():
+            self._add_to_history(name, limit, fleet=True)
+        for name, limit in list(news.items()):
+            if bool(limit.cause) != (name in limited):
+                self._add_to_history(name, limit)
+                limited ^= {name}
+            del news[name]
+
+    def _add_to_history(self, name: str, limit: "Limit", **details: bool) -> None:
+        worker = self.worker
+        entry = journal_entry(
+            name,
+            worker.store_time(),
+            action=LIMITED if limit.cause else UNLIMITED,
+            reason=limit.reason,
+            worker=worker.identity.worker,
+            details={**details, "shadow": worker.writer.is_shadow(name)},
+        )
+        with suppress(RecordRefusedError):  # The publisher has warned of its name.
+            worker.store.publish([], [entry])
 
 
-class LimitKeeper:
-    """Runs on the sync thread."""
-
-    def __init__(self, writer: CircuitWriter, interval: float) -> None:
-        self._writer, self._interval = writer, interval
-        self._own: dict[str, tuple[float, LoadReport]] = {}  # The last that it published, and when.
-        self._patience = interval * (2 + 4 * chance.random())
-
-    def note(self, name: str, own: LoadReport) -> None:
-        self._own[name] = (self._writer.now(), own)
-
-    def run(self) -> None:
-        writer, now = self._writer, self._writer.now()
-        self._own = {
-            name: each for name, each in self._own.items() if now - each[0] < _IDLE_SECONDS
-        }
-        view, due, calm = writer.view, {}, {}
-        for name, (_, own) in self._own.items():
-            record = LimitRecord.read(view.circuit(name).limit, view.offset)
-            if self._is_due(record, own, now):
-                due[name] = record
-                if not (record.is_watching or record.limit.cause or own.suspects_trouble):
-                    calm[name] = own.load.timed
-        for name in sorted(calm, key=calm.__getitem__)[:-_CALM_BATCH]:
-            del due[name]
-        reports = writer.reports(list(due), of_any_closing=True) if due else {}
-        for name, record in due.items():
-            try:
-                after = self._next(name, record, reports[name], now)
-            except Exception as error:
-                after = LimitRecord(new_mark(), Limit(record.limit.usual), record.workers)
-                after = after._replace(decided_at=now)
-                log_bug(f"Its limit is dropped: adaptive control of breaker {name!r}", error)
-            after = after._replace(keeper=writer.worker(), looked_at=now)
-            move = Move(view.circuit(name)._replace(limit=after.write(view.offset)))
-            if writer.write({name: move}) and bool(after.limit.cause) != bool(record.limit.cause):
-                self._add_to_history(name, after.limit, now)
-
-    def _add_to_history(self, name: str, limit: Limit, now: float) -> None:
-        writer = self._writer
-        shadow = writer.view.settings_of(name).mode_under(writer.policy(name), now) is Mode.SHADOW
-        at = now + writer.view.offset
-        entry = limit_entry(name, limit, at, writer.worker(), fleet=True, shadow=shadow)
-        writer.store.publish([], [entry])
-
-    def _is_due(self, record: LimitRecord, own: LoadReport, now: float) -> bool:
-        is_urgent = record.is_watching or record.limit.cause
-        if not record.id or (own.suspects_trouble and own.id == record.id and not is_urgent):
-            return True
-        pace = _CALM_SECONDS if record.limit.usual.is_known else HEARTBEAT_SECONDS + self._interval
-        due = record.looked_at + pace
-        if is_urgent:
-            due = max(record.decided_at + _ROUNDS * self._interval, record.looked_at)
-        late = now - due - (0 if record.keeper == self._writer.worker() else self._patience)
-        return late >= 0 or record.looked_at > now + _CALM_SECONDS  # A clock may have stepped back.
-
-    def _next(self, name: str, record: LimitRecord, reports: Reports, now: float) -> LimitRecord:
-        own, fleet = self._own[name][1], self._writer.view.circuit(name)
-        calling = [each for each in reports if each.load and not each.gone]
-        workers = max(1, sum(now - each.at < 2 * _IDLE_SECONDS for each in calling))
-        is_urgent = record.is_watching or bool(record.limit.cause)
-        fresh = record._replace(id=new_mark(), workers=workers, is_watching=False, decided_at=now)
-        if record.limit.cause and abs(now - record.looked_at) > FORGOTTEN:
-            return fresh._replace(limit=Limit(record.limit.usual))  # Nobody has called meanwhile.
-        # One worker decides more often than it could through the store. But a process that ends
-        # after one job would only hand on the limit that it was given.
-        decides_alone = workers == 1 and not (own.is_inherited and record.limit.cause)
-        if not record.limit.usual.calls or decides_alone:
-            fresh = fresh._replace(limit=own.own_limit or record.limit)
-            if decides_alone or not record.id:
-                return fresh
-        if not fleet.is_closed:
-            return fresh._replace(limit=during_outage(record.limit))
-        if own.suspects_trouble and not is_urgent:
-            return fresh._replace(is_watching=True)  # The reports so far are mostly of calm times.
-        load, seconds = self._pooled(record, reports, now, is_urgent)
-        decided = decide(record.limit, load, seconds, workers)
-        if decided is None or (
-            record.is_watching and not decided.cause and load.timed < 3 and seconds < 5
-        ):
-            return record if is_urgent else fresh._replace(is_watching=True)
-        return fresh._replace(limit=decided)
-
-    def _pooled(
-        self, record: LimitRecord, reports: Reports, now: float, is_urgent: bool
-    ) -> tuple[Load, float]:
-        """Add up the calls since the decision, and return the seconds that they cover."""
-        offset, load, spans = self._writer.view.offset, Load(), []
-        pause = self._interval if is_urgent else HEARTBEAT_SECONDS
-        for report in reports:
-            part = report.load and LoadReport.read(report.load, offset)
-            if part and part.id == record.id:
-                load.add(part.load)
-                # One that has been silent for longer than its pause had had no calls by its last
-                # round, which was half a pause ago on average.
-                until = report.at if report.at > now - pause else now - pause / 2
-                spans.append(until - max(part.since, record.decided_at))
-        whole = now - record.decided_at
-        return load, max(sum(spans) / len(spans) if spans else whole, whole - 2 * pause, 0.05)
+FEATURE = Adaptive

@@ -6,16 +6,17 @@ Trouble is a latency far above the usual, or mostly errors. The answer is to sen
   more in growing steps until nothing is refused.
 - If latency stays, load was not the cause. Refuse only what would tie up too many workers.
 - If errors fall, it is a quota: send a little more than succeeds. If they stay, refuse nothing.
+
+Latency is a geometric mean, which a heavy tail or a second mode moves little.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from math import exp, inf, log, sqrt
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-# What adaptive control sees of the calls in a stretch of time, and what it knows as usual.
-# Latency is a geometric mean, which a heavy tail or a second mode moves little.
+from cb_core.fleet.codec import Form, nested
 
 ENOUGH_TO_KNOW = 20  # Successes, before anything is usual.
 _MEMORY = 600.0  # Seconds over which a harmless change becomes usual.
@@ -136,8 +137,6 @@ def learned(usual: Usual, load: Load, seconds: float) -> Usual:
     )
 
 
-# Adaptive control: how much traffic the dependency can take. It is pure, like the state machine.
-
 SLOW = 4.0  # Times the usual latency. Less never starts a limit.
 _QUEUED = 3.0  # The same, once there is one.
 _BELOW_CAPACITY = 0.92
@@ -153,6 +152,9 @@ _LASTING = 900.0  # Seconds after which slowness without errors begins to become
 FORGOTTEN = 60.0  # A limit ends after this long without calls, or without enough to judge.
 
 
+_AS_A_NUMBER = Form(float, lambda number, _: bool(number), lambda flag, _: int(flag))
+
+
 class Cause(StrEnum):
     NONE = ""
     LATENCY = "latency"
@@ -160,7 +162,7 @@ class Cause(StrEnum):
 
 
 class Limit(NamedTuple):
-    usual: Usual = Usual()
+    usual: Annotated[Usual, nested(Usual)] = Usual()
     cause: Cause = Cause.NONE
     rate: float = 0.0  # Calls a second that are let through,
     offered: float = 0.0  # of so many,
@@ -176,7 +178,8 @@ class Limit(NamedTuple):
     free_for: float = 0.0  # Seconds for which nothing has had to be refused.
     steady_for: float = 0.0  # Seconds since a queue last had to be drained.
     rest: float = 0.0  # Seconds until errors may start a limit again.
-    is_hasty: bool = False  # It rests on a few calls, so the first good ones end it.
+    # It rests on a few calls, so the first good ones end it.
+    is_tentative: Annotated[bool, _AS_A_NUMBER] = False
     crowded: float = 0.0  # The share of calls that were refused because too many were running.
     extra_room: float = 0.0  # Calls that may run on top, since bursts of them have made no queue.
 
@@ -248,7 +251,7 @@ def decide(limit: Limit, load: Load, seconds: float, workers: int = 1) -> Limit 
     if limit.cause is Cause.ERRORS and not _is_congested(limit.usual, load):
         return _follow_quota(limit, load, seconds)
     if _has_queue(limit, load, _QUEUED, 5, sureness=0.7) or load.late_share > 0.5:
-        limit = _drain(limit._replace(cause=Cause.LATENCY, is_hasty=False), load, seconds)
+        limit = _drain(limit._replace(cause=Cause.LATENCY, is_tentative=False), load, seconds)
     else:
         limit = _grow(limit, load, seconds, is_large_fleet)
     limit = _accept(limit, load, seconds) if limit.base else limit
@@ -293,7 +296,7 @@ def _begin(limit: Limit, load: Load, seconds: float) -> Limit | None:
     overlap = offered * load.latency >= 1  # Or no call waits for another, and few workers wait.
     if usual.is_known and overlap and _is_congested(usual, load):
         begun = Limit(usual, Cause.LATENCY, offered, offered, step=inf)
-        return _drain(begun, load, seconds)._replace(is_hasty=load.timed < 5)
+        return _drain(begun, load, seconds)._replace(is_tentative=load.timed < 5)
     is_quota = load.good >= 5 and load.fails_more(max(0.5, usual.errors), 3) and offered >= _BUSY
     if usual.is_known and is_quota and not limit.rest:
         rate = _QUOTA_MARGIN * max(good, offered / 4)
@@ -361,7 +364,7 @@ def _drain(limit: Limit, load: Load, seconds: float) -> Limit:
 
 def _grow(limit: Limit, load: Load, seconds: float, is_large_fleet: bool) -> Limit:
     usual, latency = limit.usual, load.latency
-    if not load.timed or limit.is_hasty:  # Quick failures alone are the circuit's to judge.
+    if not load.timed or limit.is_tentative:  # Quick failures alone are the circuit's to judge.
         return Limit(usual)
     if limit.base and latency < _QUEUED * usual.latency:
         return Limit(usual)  # The slowness has passed.

@@ -4,85 +4,68 @@ In a fleet the limit is the fleet's, and a worker decides only to begin one with
 or while the store is down, it decides everything from its own calls. Used under the lock.
 """
 
-from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from math import exp, inf, isfinite
-from typing import Any, NamedTuple
+from math import exp, inf
+from typing import Annotated, NamedTuple
 from weakref import ref
 
+from cb_core.circuit.machine import Refusal
 from cb_core.features.adaptive.limit import (
     FIELDS,
     FORGOTTEN,
     Cause,
     Limit,
     Load,
-    Usual,
     decide,
     during_outage,
     looks_wrong,
     with_demand,
 )
-from cb_core.features.shedding import Dials
 from cb_core.fleet import codec
-from cb_core.guards import Guard, Guarded, Rejection
+from cb_core.fleet.circuits import FleetCircuit
+from cb_core.fleet.codec import Fields, Moment
+from cb_core.fleet.records import StoreClock
+from cb_core.fleet.reports import WorkerReport
+from cb_core.fleet.sync import Sync
+from cb_core.guards import Guarded, Sampler
 from cb_core.util import event_loops
 from cb_core.util.logs import log_bug
 from cb_core.worker.ambient import Priority
+from cb_core.worker.meter import Batch
 
-# Adaptive control in the store: the fleet's limit, and each worker's calls since it was set.
-# They are JSON objects inside the fleet's circuit and a worker's report. Damage reads as nothing
-# known, since that only means learning again.
-
-Fields = Mapping[str, Any]
 _WIDEST_SPREAD = 20.0  # More than that of durations from a millisecond to a year.
 
 
 class LimitRecord(NamedTuple):
+    """The fleet's limit, which is stored inside its circuit."""
+
     id: str = ""  # New at each decision. Evidence is about one.
-    limit: Limit = Limit()
+    limit: Annotated[Limit, codec.nested(Limit)] = Limit()
     workers: int = 0  # That were calling.
     is_watching: bool = False  # A worker suspects trouble, so all report in every round.
     keeper: str = ""  # The worker that decides next, unless it has gone.
-    decided_at: float = -inf
-    looked_at: float = -inf
-
-    def write(self, offset: float) -> Fields:
-        limit = {**self.limit._asdict(), "usual": self.limit.usual._asdict()}
-        limit["is_hasty"] = int(self.limit.is_hasty)  # Its other fields are numbers too.
-        times = {key: getattr(self, key) + offset for key in ("decided_at", "looked_at")}
-        return {**self._asdict(), "limit": limit, **times}
+    decided_at: Moment = -inf
+    looked_at: Moment = -inf
 
     @classmethod
     def read(cls, fields: Fields, offset: float) -> "LimitRecord":
+        """Damage reads as nothing known, since that only means learning again."""
         with suppress(ValueError):
-            limit = codec.get(fields, "limit", dict, {})
-            usual = codec.get(limit, "usual", dict, {})
-            numbers: dict[str, Any] = {
-                k: max(codec.number(limit, k, 0), 0) for k in Limit._fields[2:]
-            }
-            known = Usual._make(max(codec.number(usual, key, 0), 0) for key in Usual._fields)
-            if known.spread > _WIDEST_SPREAD or known.errors > 1:
-                raise ValueError("no calls can have given it")
-            cause = Cause(codec.text(limit, "cause") if known.is_known and known.mean else "")
-            return cls(
-                codec.text(fields, "id"),
-                Limit(known, cause, **numbers),
-                int(codec.number(fields, "workers", 0)),
-                codec.get(fields, "is_watching", bool, False),
-                codec.text(fields, "keeper"),
-                codec.number(fields, "decided_at", -inf) - offset,
-                codec.number(fields, "looked_at", -inf) - offset,
-            )
+            record = codec.read(cls, fields, offset)
+            usual, _, *numbers = limit = record.limit
+            if not (usual.is_known and usual.mean):
+                record = record._replace(limit=limit._replace(cause=Cause.NONE))
+            if min(*usual, *numbers) >= 0 and usual.spread <= _WIDEST_SPREAD and usual.errors <= 1:
+                return record
         return cls()
 
 
 class LoadReport(NamedTuple):
-    id: str  # Of the decision that it follows.
+    """A worker's calls since a decision, which are stored inside its report."""
+
+    id: str  # Of that decision.
     since: float
     load: Load
-    suspects_trouble: bool
-    own_limit: Limit | None = None  # It is not stored,
-    is_inherited: bool = False  # nor whether it is the fleet's, which this worker has not judged.
 
     def write(self, offset: float) -> Fields:
         counts = {key: round(value, 4) for key in FIELDS if (value := getattr(self.load, key))}
@@ -90,33 +73,31 @@ class LoadReport(NamedTuple):
 
     @classmethod
     def read(cls, fields: Fields, offset: float) -> "LoadReport | None":
-        numbers = [fields.get(key, 0) for key in ("since", *FIELDS)]
-        if not all(
-            type(each) in (int, float) and abs(each) < 2**53 and isfinite(each) for each in numbers
-        ):
-            return None
-        return cls(str(fields.get("id")), numbers[0] - offset, Load(*numbers[1:]), False)
+        with suppress(ValueError):
+            numbers = [fields.get(key, 0) for key in ("since", *FIELDS)]
+            since, *load = codec.convert(numbers, list[codec.Signed])
+            return cls(str(fields.get("id")), since - offset, Load(*load))
+        return None
 
-
-# Adaptive control in one worker: refuse the calls past the limit, and gather the evidence.
 
 _SHORTEST = 0.1  # Seconds between two decisions,
 _CALM = 0.5  # and while nothing is wrong.
-_ROOM_FOR = {Priority.LOW: 0.7, Priority.NORMAL: 1.0, Priority.CRITICAL: 1.5}
+_ROOM_FOR: dict[str, float] = {Priority.LOW: 0.7, Priority.NORMAL: 1.0, Priority.CRITICAL: 1.5}
 _OVERDUE = 3.0  # Times the gap between calls that the rate allows.
 _TRUSTED = 5.0  # A fleet's limit that nobody has looked at for this long is not kept up.
 
 
-class Limiter(Guard):
-    def __init__(self, now: Callable[[], float], is_cut_off: Callable[[], bool]) -> None:
+class Limiter:
+    def __init__(self, clock: StoreClock, sync: Sync) -> None:
         self.limit = Limit()
-        self._now, self._is_cut_off = now, is_cut_off
+        self._clock, self._sync, now = clock, sync, clock.now
         self._fleet = LimitRecord()
-        self._dials = Dials()
+        self._sampler = Sampler()
         self._own, self._own_since = Load(), now()  # Since this worker last decided,
         self._pooled, self._pooled_since = Load(), now()  # and since the fleet did.
         self._running: set[ref[Guarded]] = set()  # Of the calls that it has admitted.
-        self._is_suspicious = self._is_open = self._is_inherited = False
+        self.is_inherited = False  # The limit is the fleet's, and this worker has not judged it.
+        self._is_suspicious = self._is_open = False
         self._followed_demand_at = self._last_call = -inf
         self._last_admitted = now()  # Or when the limit began.
 
@@ -135,8 +116,8 @@ class Limiter(Guard):
         usual = self.limit.usual
         return usual.latency * max(3, exp(2 * usual.spread)) if usual.is_known else inf
 
-    def admit(self, attempt: Guarded) -> Rejection | None:
-        now, level = attempt.started, attempt.priority
+    def admit(self, permit: Guarded) -> Refusal | None:
+        now, level = permit.started, permit.priority
         self.forget_if_idle(now)
         self._last_call, on_a_loop = now, event_loops.has_asyncio_loop()
         for load in (self._own, self._pooled):
@@ -146,18 +127,18 @@ class Limiter(Guard):
             load.on_a_loop += on_a_loop
         self._decide(now)
         limit = self.limit
-        if self._dials.next(level) < limit.share_for(level) or self._is_overdue(now):
+        if self._sampler.next(level) < limit.share_for(level) or self._is_overdue(now):
             if self._has_room(level):
                 self._last_admitted = now
-                self._running.add(ref(attempt, self._running.discard))
+                self._running.add(ref(permit, self._running.discard))
                 return None
             self._own.crowded += 1
             self._pooled.crowded += 1
         through = f"{max(limit.admitted, 0.01):.0%} of calls through ({limit.reason})"
-        return Rejection("limited", f"it is letting {through}" if limit.reason else "it is busy")
+        return Refusal(f"it is letting {through}" if limit.reason else "it is busy", kind="limited")
 
-    def outcome(self, attempt: Guarded) -> None:
-        self._running.discard(ref(attempt))
+    def outcome(self, permit: Guarded) -> None:
+        self._running.discard(ref(permit))
 
     def forget_if_idle(self, now: float) -> None:
         if self.is_limiting and now - self._last_call > FORGOTTEN and self._is_alone(now):
@@ -168,15 +149,15 @@ class Limiter(Guard):
         earned = (now - self._last_admitted) * self.limit.rate / max(self._fleet.workers, 1)
         return earned > _OVERDUE and now - self._last_admitted > 1
 
-    def _has_room(self, level: Priority) -> bool:
+    def _has_room(self, level: str) -> bool:
         most = max(self.limit.running * _ROOM_FOR[level] / max(self._fleet.workers, 1) ** 0.5, 1)
         if len(self._running) >= most:  # A stream that has begun no longer waits for a reply.
             running = [(each, each()) for each in self._running.copy()]
             self._running -= {each for each, a in running if a and a.first_item_took is not None}
         return len(self._running) < most
 
-    def count(self, durations: Sequence[float], failures: int, now: float) -> None:
-        """Take in calls that have ended. The failures are the last of them."""
+    def count(self, batch: Batch) -> None:
+        durations, failures, _, now = batch
         if self._is_open:
             return
         usual, split = self.limit.usual, len(durations) - failures
@@ -195,9 +176,9 @@ class Limiter(Guard):
         self._start(during_outage(self.limit), now)
         self._pooled, self._pooled_since = Load(), now
 
-    def follow(self, stored: Fields, offset: float) -> None:
-        fleet = LimitRecord.read(stored, offset)
-        known, self._fleet, now = self._fleet, fleet, self._now()
+    def follow(self, circuit: FleetCircuit) -> None:
+        fleet = LimitRecord.read(circuit.limit, self._clock.offset)
+        known, self._fleet, now = self._fleet, fleet, self._clock.now()
         if fleet.id == known.id:
             return
         self._pooled, self._pooled_since = Load(), now
@@ -207,27 +188,29 @@ class Limiter(Guard):
         is_pending = self.is_limiting and fleet.is_watching and not fleet.limit.cause
         if fleet.limit.usual.calls and not (is_own or is_pending):
             self.limit = fleet.limit if is_current else Limit(fleet.limit.usual)
-            self._last_call, self._is_inherited = now, True
+            self._last_call, self.is_inherited = now, True
             if known.is_watching or known.limit.cause:
                 self._start(self.limit, now)
 
-    def report(self) -> LoadReport:
-        is_wrong = self._is_suspicious or self.is_limiting
-        return LoadReport(
-            self._fleet.id,
-            self._pooled_since,
-            self._pooled,
-            is_wrong,
-            self.limit,
-            self._is_inherited,
-        )
+    def add_to(self, report: WorkerReport) -> None:
+        self.forget_if_idle(report.at)
+        report.admitted, report.limit_reason = self.limit.admitted, self.limit.reason
+        report.load = self.pooled.write(self._clock.offset)
+
+    @property
+    def pooled(self) -> LoadReport:
+        return LoadReport(self._fleet.id, self._pooled_since, self._pooled)
+
+    @property
+    def suspects_trouble(self) -> bool:
+        return self._is_suspicious or self.is_limiting
 
     def _is_alone(self, now: float) -> bool:
         fleet = self._fleet
         is_kept_up = now - fleet.looked_at < _TRUSTED or not (
             fleet.is_watching or fleet.limit.cause
         )
-        return fleet.workers <= 1 or not is_kept_up or self._is_cut_off()
+        return fleet.workers <= 1 or not is_kept_up or self._sync.is_cut_off
 
     def _decide(self, now: float) -> None:
         try:
@@ -248,7 +231,7 @@ class Limiter(Guard):
         part = _scaled(limit, 1 / workers)
         if (decided := decide(part, load, seconds)) is not None:
             self._start(_scaled(decided, workers), now)
-            self._is_inherited = False
+            self.is_inherited = False
         elif limit.cause and now - self._followed_demand_at >= _SHORTEST:
             self.limit = _scaled(with_demand(part, load, seconds), workers)
             self._followed_demand_at = now

@@ -1,23 +1,19 @@
-"""Get a component's instance, building it if need be, and give it back.
+"""Get a component's instance, building it if need be, and give it back."""
 
-The steps are written once, as coroutines. For a blocking caller they never suspend, so `finish`
-runs them without an event loop.
-"""
-
-from collections.abc import Awaitable, Coroutine, Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from inspect import isawaitable, iscoroutine
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from cb_core.circuit.libraries import is_abort
 from cb_core.circuit.outcomes import without_text
 from cb_core.errors import ComponentUnavailableError, ConfigError, RejectedError
 from cb_core.features.components.lifecycle import Instance, Lifecycle, PendingStart
 from cb_core.features.components.plan import RESTART, RESUME
-from cb_core.util import clock, event_loops
+from cb_core.util import event_loops
 from cb_core.util.clock import Clock
+from cb_core.util.event_loops import Waits
 from cb_core.util.logs import log, log_bug
-from cb_core.util.threads import Latch
 from cb_core.worker.ambient import note_rejection
 
 T = TypeVar("T")
@@ -25,21 +21,12 @@ T = TypeVar("T")
 _POLL_SECONDS = 1.0  # How often a waiting caller checks for an operator's order.
 
 
-def finish(steps: Coroutine[Any, Any, T]) -> T:
-    """Run a blocking caller's steps."""
-    try:
-        steps.send(None)
-    except StopIteration as end:
-        return cast(T, end.value)
-    raise AssertionError("a blocking caller's steps were suspended")
-
-
 class Checkout:
     """Acquires or stops instances for one caller, who either blocks or awaits."""
 
-    def __init__(self, clock: Clock, *, can_await: bool) -> None:
+    def __init__(self, clock: Clock, waits: Waits) -> None:
         self._clock = clock
-        self._can_await = can_await
+        self._waits = waits
         self._began = clock.monotonic()
         self._waited = 0.0  # For other callers' builds, which a fake clock does not see.
 
@@ -68,9 +55,9 @@ class Checkout:
                     return built
                 cause = built
             elif cool_down > 0:
-                await self._sleep(min(cool_down + 1e-6, _POLL_SECONDS))
-            elif other:
-                await self._wait_for(other.ended, min(left, _POLL_SECONDS))
+                await self._waits.sleep(self._clock, min(cool_down + 1e-6, _POLL_SECONDS))
+            elif other and not await self._waits.until(other.ended, min(left, _POLL_SECONDS)):
+                self._waited += min(left, _POLL_SECONDS)
 
     async def _start(
         self, lifecycle: Lifecycle, pending: PendingStart, max_wait: float
@@ -81,7 +68,7 @@ class Checkout:
             parent = await self.acquire(lifecycle.parent, max_wait) if lifecycle.parent else None
             try:
                 resource = plan.start(*[parent.resource] if parent and plan.takes_parent else [])
-                if self._can_await and isawaitable(resource):
+                if self._waits.can_await and isawaitable(resource):
                     resource = await resource
             except Exception as error:
                 if isinstance(error, RejectedError) or is_abort(error):
@@ -127,25 +114,12 @@ class Checkout:
             with _stopping(instance):
                 result = plan.stop(instance.resource) if plan.stop else None
                 instance.stopping = result if isawaitable(result) else None
-        if instance.stopping and self._can_await and not event_loops.running():
+        if instance.stopping and self._waits.can_await and not event_loops.running():
             await _finish_stopping(instance)
-        elif instance.stopping and self._can_await:
+        elif instance.stopping and self._waits.can_await:
             # The caller's cancellation must not leave it half stopped.
-            await event_loops.wait(event_loops.in_background(_finish_stopping(instance)))
-        return self._can_await or instance.stopping is None
-
-    async def _sleep(self, seconds: float) -> None:
-        if self._can_await:
-            await clock.sleep_async(self._clock, seconds)
-        else:
-            clock.sleep(self._clock, seconds)
-
-    async def _wait_for(self, ended: Latch, seconds: float) -> None:
-        if self._can_await:
-            await event_loops.wait(ended, seconds)
-        else:
-            ended.wait(seconds)
-        self._waited += 0 if ended.done() else seconds
+            await self._waits.until(event_loops.in_background(_finish_stopping(instance)))
+        return self._waits.can_await or instance.stopping is None
 
 
 @contextmanager

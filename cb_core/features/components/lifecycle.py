@@ -8,23 +8,44 @@ from typing import Any, NamedTuple
 
 from cb_core.circuit import machine
 from cb_core.circuit.counts import Counts
+from cb_core.circuit.libraries import as_rejection
 from cb_core.circuit.machine import Circuit, State
 from cb_core.circuit.outcomes import describe, without_text
 from cb_core.circuit.trip_rules import Outcome
-from cb_core.errors import as_rejection
 from cb_core.features.components.plan import ESCALATE, RESTART, STOP, Directive, Plan
-from cb_core.fleet.order import NO_ORDER
-from cb_core.fleet.view import View
-from cb_core.util.process import chance
-from cb_core.util.threads import Latch
-
-# An operator's last order to a supervised component, as the store keeps it.
-
-
-# One component's state in one process, and its transitions. Callers must hold the lock.
+from cb_core.fleet import codec
+from cb_core.fleet.records import NewestRecords
+from cb_core.util.process import Latch, chance
+from cb_core.worker.context import WorkerContext
 
 IDLE, RUNNING, RESTARTING, STOPPED = "idle", "running", "restarting", "stopped"
 _MAX_HANDLED = 256
+
+
+class Order(NamedTuple):
+    """An operator's last order to a component."""
+
+    timestamp: float = 0.0  # A worker that sees a new one drops its instance.
+    stopped: bool = False
+    actor: str = ""
+    reason: str = ""
+
+    def as_stored(self, offset: float) -> tuple[str, None]:
+        return codec.dump(codec.write(self)), None
+
+
+NO_ORDER = Order()
+
+
+class OrderRecords(NewestRecords[Order]):
+    kind = "order"
+    by_operators = True
+
+    def read(self, name: str, data: str) -> Order:
+        return codec.read(Order, codec.load(data))
+
+    def in_force(self) -> list[str]:
+        return [name for name, order in self.items() if order.stopped]
 
 
 @dataclass(eq=False, repr=False)
@@ -63,13 +84,13 @@ class PendingStart(NamedTuple):
 
 class Lifecycle:
     def __init__(
-        self, plan: Plan, parent: "Lifecycle | None", view: View, error_text: bool
+        self, plan: Plan, parent: "Lifecycle | None", orders: OrderRecords, context: WorkerContext
     ) -> None:
-        self.locked = view.locked
-        self._error_text = error_text
+        self.locked = context.locked
+        self._error_text = context.error_text
         self.plan = plan
         self.parent = parent
-        self.now = view.clock.monotonic
+        self.now = context.now
         self.children: list[Lifecycle] = []
         self.to_stop: deque[Instance] = parent.to_stop if parent else deque()  # One for the tree.
         self.instance: Instance | None = None  # The instance that callers are handed.
@@ -77,7 +98,7 @@ class Lifecycle:
         self.generation = 0  # Rises with each restart. A start from before that is discarded.
         self.circuit = Circuit()  # Times the restarts. It opens with the first failure.
         self.order = NO_ORDER
-        self._orders = view.orders
+        self._orders = orders
         self.gave_up = ""  # Why it stopped by itself.
         self.since = self.now()
         self.starts = 0

@@ -8,13 +8,19 @@ from functools import partial
 from typing import Any
 
 from cb_core.errors import ConfigError
-from cb_core.features.components.lifecycle import IDLE, RESTARTING, RUNNING, STOPPED
-from cb_core.features.components.supervisor import HEARTBEAT_SECONDS, LIVE_HEARTBEATS
+from cb_core.features.components import HEARTBEAT_SECONDS, LIVE_HEARTBEATS, Supervisor
+from cb_core.features.components.lifecycle import (
+    IDLE,
+    NO_ORDER,
+    RESTARTING,
+    RUNNING,
+    STOPPED,
+    Order,
+    OrderRecords,
+)
 from cb_core.features.history.layout import read_page
 from cb_core.features.history.operations import Reports
 from cb_core.fleet import codec, records
-from cb_core.fleet.order import NO_ORDER, Order
-from cb_core.fleet.records import ORDER
 from cb_core.operator.statuses import Audit, ConflictError, Names, matching, read_patterns
 from cb_core.stores.base import COMPONENTS, StoreBusyError
 from cb_core.util.logs import log
@@ -56,7 +62,7 @@ class Components(Reports):
         pages, now = self._pages([COMPONENTS], ["*"]), self._find().store_time()
         self._note_reading()
         with view.locked():
-            orders = dict(view.orders)
+            orders = dict(Supervisor.of(self._find()).orders)
         parents: dict[str, str] = {key: "" for key, order in orders.items() if order.stopped}
         workers: defaultdict[str, list[ComponentWorker]] = defaultdict(list)
         for page in sorted(page for page in pages if page.expires > now):
@@ -92,12 +98,12 @@ class Components(Reports):
             view, now = worker.view, worker.store_time()
             data = {}
             for key in names:
-                old = view.orders.get(key, NO_ORDER)
+                old = Supervisor.of(worker).orders.get(key, NO_ORDER)
                 if old.timestamp > self._seen_at(key):
                     done = "stopped" if old.stopped else "restarted"
                     raise ConflictError(f"Since you looked, {old.actor} has {done} {key}.")
                 timestamp = records.next_timestamp(old.timestamp, now)
-                data[ORDER, key] = Order(timestamp, action == "stop", actor, reason).write()
+                data[OrderRecords.kind, key] = Order(timestamp, action == "stop", actor, reason)
             if not view.write(data, [audit.entry(worker, key, now) for key in names]):
                 raise StoreBusyError("others kept changing the same components")
 

@@ -5,23 +5,21 @@ them, which adds them to the stored totals and deletes them.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from cb_core.circuit.counts import Counts, Histogram
 from cb_core.features.history import folding, layout
 from cb_core.features.history.layout import DAY, DELTAS, KEEP, MINUTES, RECEIPTS, Delta, Totals
 from cb_core.fleet import codec
-from cb_core.fleet.bugs import BugTrap, is_store_fault
-from cb_core.fleet.view import View
-from cb_core.stores.base import Page, Store, StoreBusyError, describe_store_error, new_mark
+from cb_core.fleet.bugs import is_store_fault
+from cb_core.fleet.sync import Stage
+from cb_core.stores.base import Page, StoreBusyError, describe_store_error, new_mark
 from cb_core.util.logs import log
 from cb_core.util.process import PerProcess, chance
-
-# Keep this worker's part of the history, and send it to the store exactly once.
-# A fault here is no fault of the store's other work: switches and the fleet go on without history.
+from cb_core.util.text import one_line
+from cb_core.worker.meter import Counted, Entry, Failures, Subject
+from cb_core.worker.wiring import Feature, Worker
 
 FOLD_SECONDS = 15.0  # Between turns at folding, in the whole fleet.
 FAULT_SECONDS = 30.0  # Between tries, after a fault.
@@ -30,13 +28,6 @@ BUDGET = 400
 _CALLERS_BUDGET = 40  # The memory store's rounds are on a caller's thread.
 _PER_PAGE = 100
 _FIRST_BATCHES = 10
-
-
-class Subject(NamedTuple):
-    """The breaker that a count belongs to."""
-
-    name: str
-    group: str | None = None  # For a name made at run time: its adapter's group, or "".
 
 
 def pooled(group: str) -> str:
@@ -60,40 +51,41 @@ class _ProcessState:
         self.named_today: defaultdict[str, set[str]] = defaultdict(set)
 
 
-@dataclass(eq=False, repr=False)
-class Recorder:
-    store: Store
-    view: View
-    now: Callable[[], float]
-    most: int  # Names made at run time that get a history of their own, in a group and a day.
-    drain: Callable[[], object]  # Has the breakers count what their fast paths have buffered.
+class Recorder(Feature):
+    """Keeps this worker's part of the history, and sends it to the store exactly once.
 
-    def __post_init__(self) -> None:
+    A fault here is no fault of the store's other work: switches and the fleet go on without it.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        self.store, self.view, self.now = worker.store, worker.view, worker.now
+        # Names made at run time that get a history of their own, in a group and a day.
+        self.most = worker.config.max_breakers
         self._process = PerProcess(_ProcessState)
-        self._trap = BugTrap("the history")
+        self._totals = PerProcess(OwnTotals)
 
-    # For the breakers, under the lock. Times are this process's.
+    def totals(self) -> "OwnTotals":
+        """Return what this process has counted since it began. Call it under the lock."""
+        self.worker.ledger.hand_over()
+        return self._totals.get()
 
-    def count(self, subject: Subject, at: float, counts: Counts, took: Histogram) -> None:
-        at += self.view.offset
-        with self._trap:
-            minutes = self._delta(subject, at).minutes
-            minutes[int(at // 60)].add(counts, took)
+    def on_entry(self, entry: Entry) -> None:
+        subject, offset = entry.subject, self.view.offset
+        if isinstance(entry, Counted):
+            self._totals.get().add(subject, entry.counts, entry.latency)
+            minutes = self._delta(subject, at := entry.at + offset).minutes
+            minutes[int(at // 60)].add(entry.counts, entry.latency)
             if len(minutes) > 2 * MINUTES.steps_kept:
                 _coarsen(minutes)
-
-    def fail(self, subject: Subject, at: float, group: tuple[str, str], sample: str) -> None:
-        at += self.view.offset
-        seen = layout.Occurrences(1, at, at, sample)
-        with self._trap:
-            layout.add_failures(self._delta(subject, at).failures, group, seen)
-
-    def interval(self, subject: Subject, kind: str, start: float, end: float) -> None:
-        offset = self.view.offset
-        if end > start > -inf:
-            with self._trap, self.view.locked():
-                delta = self._delta(subject, end + offset)
-                delta.add_intervals(kind, [(start + offset, end + offset)])
+        elif isinstance(entry, Failures):
+            first, last = entry.times[0] + offset, entry.times[-1] + offset
+            seen = layout.Occurrences(len(entry.times), first, last, entry.description)
+            group = one_line(entry.kind)[:100], one_line(entry.place)[:200]
+            layout.add_failures(self._delta(subject, last).failures, group, seen)
+        elif entry.end > entry.start > -inf:
+            delta = self._delta(subject, entry.end + offset)
+            delta.add_intervals(entry.kind, [(entry.start + offset, entry.end + offset)])
 
     def _delta(self, subject: Subject, at: float) -> Delta:
         process, (name, group) = self._process.get(), subject
@@ -114,9 +106,11 @@ class Recorder:
 
     # On the sync thread.
 
-    def send_and_fold(self, *, leaving: bool) -> None:
+    def run(self, stage: Stage) -> None:
         """Send or fold what is due. A store's fault that concerns only history is logged here."""
-        process, now = self._process.get(), self.now()
+        if stage is Stage.FLUSH:
+            return
+        process, now, leaving = self._process.get(), self.now(), stage >= Stage.OUTCOMES
         sends = leaving or bool(process.left) or now - process.sent_at >= process.pace
         folds = process.is_behind or (process.has_unfolded and now >= process.fold_at)
         if not (sends or folds) or (now < process.rest_until and not leaving):
@@ -170,9 +164,10 @@ class Recorder:
             process.left = 0
         self._deliver(process)
         if drains:
-            self.drain()
+            self.worker.table.drain()
         taken: dict[str, Delta] = {}
         with self.view.locked():
+            self.worker.ledger.hand_over()
             # Busy breakers keep making deltas, so a cycle ends with those that it began with.
             due = process.left or len(process.deltas)
             for name in list(process.deltas):
@@ -237,3 +232,29 @@ def _coarsen(minutes: defaultdict[int, Totals]) -> None:
         elif minute % step:
             totals = minutes.pop(minute)
             minutes[minute - minute % step].add(totals.counts, totals.latency)
+
+
+MOST_HOSTS = 100  # Names made at run time that get a label of their own.
+
+
+class OwnTotals:
+    """It outlives the breakers that make room for others, so that no counter falls."""
+
+    def __init__(self) -> None:
+        self.by_label: dict[str, Totals] = {}
+        self._hosts: set[str] = set()
+
+    def label(self, subject: Subject) -> str:
+        name, group = subject
+        if group == "" and len(self._hosts) < MOST_HOSTS:
+            self._hosts.add(name)
+        return name if group is None or name in self._hosts else pooled(group)
+
+    def add(self, subject: Subject, counts: Counts, took: Histogram) -> None:
+        label = self.label(subject)
+        if label not in self.by_label:
+            self.by_label[label] = Totals()
+        self.by_label[label].add(counts, took)
+
+
+FEATURE = Recorder

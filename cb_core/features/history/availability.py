@@ -9,6 +9,7 @@ from cb_core.circuit.counts import Counts
 from cb_core.errors import ConfigError
 from cb_core.features.history import layout
 from cb_core.features.history.layout import DAYS, TIERS, IntervalsByKind, Tier
+from cb_core.fleet import records
 from cb_core.fleet.codec import utc
 
 
@@ -74,11 +75,11 @@ def assess(
 ) -> Availability:
     """`times` must include the intervals that are still going on, as ending at `now`."""
     since, until = period.since, period.until
-    passing = layout.join_intervals(times[layout.PASSING])
-    forced = layout.join_intervals(times[layout.FORCED])
+    passing = layout.join_intervals(times[records.PASSING])
+    forced = layout.join_intervals(times[records.FORCED])
     outages = [
         (interval, parts)
-        for interval in layout.join_intervals(times[layout.OPEN])
+        for interval in layout.join_intervals(times[records.OPEN])
         if layout.seconds_within(parts := layout.without(interval, passing), since, until)
     ]
     refusing = [*forced, *(part for _, parts in outages for part in parts)]

@@ -3,32 +3,22 @@
 A reader raises `ValueError` for damaged data.
 """
 
-import inspect
-import re
-import sysconfig
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import chain
-from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from cb_core.circuit.counts import Counts, Histogram, add_histogram
-from cb_core.circuit.outcomes import MARKED_AS_FAILURE
 from cb_core.fleet import codec
+from cb_core.fleet.records import FORCED, OPEN, PASSING
 from cb_core.stores.base import COMPONENTS, PARKING, REPLAYERS, Page
 from cb_core.util.logs import log
-from cb_core.util.text import one_line, quoted, scrub
+from cb_core.util.text import quoted, scrub
 
 # Failures, grouped by type and by place in the code.
 
 GROUPS = 20  # For each breaker. Past that, those seen longest ago are pooled.
 OTHERS = ("other failures", "")
-
-_OURS = ("cb_core.", "cb_django.", "cb_flask.", "requests.", "contextlib.")
-_LIBRARIES = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")})
 
 
 class Occurrences(NamedTuple):
@@ -52,39 +42,6 @@ def add_failures(groups: Groups, key: tuple[str, str], seen: Occurrences) -> Non
         add_failures(groups, OTHERS, groups.pop(oldest))
 
 
-def failure_group(error: BaseException | None, description: str) -> tuple[str, str]:
-    """Return a failure's type and place. Call it on the thread that met the failure."""
-    if error is not None:
-        kind = type(error).__name__
-    elif known := re.fullmatch(r"HTTP \d+|is_failure refused .*", description):
-        kind = known[0]
-    else:
-        kind = MARKED_AS_FAILURE
-    raised = list(traceback.walk_tb(error.__traceback__ if error else None))
-    place = _place(chain(reversed(raised), traceback.walk_stack(inspect.currentframe())))
-    return one_line(kind)[:100], one_line(place)[:200]
-
-
-def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """Name the innermost frame of the project's own code, or else of anyone's but ours."""
-    second_best = ""
-    for frame, line in frames:
-        module = str(frame.f_globals.get("__name__", "?"))
-        if f"{module}.".startswith(_OURS):
-            continue
-        is_library = _is_library(frame.f_code.co_filename)
-        if not (is_library and second_best):
-            second_best = f"{module}:{line} in {frame.f_code.co_name}"
-        if not is_library:
-            break
-    return second_best
-
-
-@lru_cache(1000)
-def _is_library(path: str) -> bool:
-    return path.startswith((*_LIBRARIES, "<frozen")) or "-packages" in path
-
-
 def write_failures(groups: Groups) -> list[dict[str, Any]]:
     return [{"type": k[0], "place": k[1], **seen._asdict()} for k, seen in groups.items()]
 
@@ -105,9 +62,6 @@ def read_failures(fields: Mapping[str, Any]) -> Groups:
 
 Interval = tuple[float, float]
 
-OPEN = "open"  # The circuit was not closed.
-FORCED = "forced"  # An operator had forced it open.
-PASSING = "passing"  # It was forced closed or in shadow mode, so nothing was refused.
 INTERVAL_KINDS = (OPEN, FORCED, PASSING)
 MOST_INTERVALS = 500  # Of each kind, for each breaker.
 
@@ -204,7 +158,7 @@ Spark = dict[int, tuple[int, int]]  # Each minute's good and bad calls.
 
 
 def read_intervals(fields: Mapping[str, Any]) -> IntervalsByKind:
-    return {kind: [(a, b) for a, b in codec.rows(fields, kind, 2)] for kind in INTERVAL_KINDS}
+    return {kind: [(a, b) for a, b in codec.old_rows(fields, kind, 2)] for kind in INTERVAL_KINDS}
 
 
 def read_spark(fields: Mapping[str, Any]) -> Spark:

@@ -9,10 +9,10 @@ from datetime import UTC, date, datetime, time
 from cb_core.circuit.counts import Counts, added
 from cb_core.circuit.policy import Policy
 from cb_core.errors import StoreError
-from cb_core.features.history import layout
+from cb_core.features.history import Recorder, layout
 from cb_core.features.history.availability import Availability, Period, assess
 from cb_core.features.history.layout import IntervalsByKind, read_page
-from cb_core.fleet import codec
+from cb_core.fleet import codec, records
 from cb_core.operator.statuses import Duration, Names, Statuses, matching, read_patterns
 from cb_core.operator.switches import mode_interval
 from cb_core.stores.base import Page
@@ -87,7 +87,7 @@ class Reports(Statuses):
         """Fold what the workers have sent. A store that cannot be written to can still be read."""
         worker = self._find()
         with suppress(StoreError):
-            for step in (worker.recorder.send, worker.recorder.fold):
+            for step in (Recorder.of(worker).send, Recorder.of(worker).fold):
                 for _ in range(_MAX_BATCHES):
                     if not worker.sync.run(step, briefly=True):
                         break
@@ -99,15 +99,13 @@ class Reports(Statuses):
             fleet, settings = view.circuit(status.name), view.settings_of(status.name)
         if interval := mode_interval(settings, now - view.offset):
             times[interval[0]].append((interval[1] + view.offset, interval[2] + view.offset))
-        with suppress(ValueError):
-            past = codec.get(settings.stored, "past", dict, {})
-            for kind, ended in layout.read_intervals(past).items():
-                times[kind] += ended
+        for kind in times:
+            times[kind] += settings.past.get(kind, ())
         if self._find().store.shared and status.policy.shared:
             if not (fleet.is_closed or status.policy.shadow):
-                times[layout.OPEN].append((fleet.circuit.since + view.offset, now))
+                times[records.OPEN].append((fleet.circuit.since + view.offset, now))
         elif is_an_outage(status) and status.since:
-            times[layout.OPEN].append((status.since.timestamp(), now))
+            times[records.OPEN].append((status.since.timestamp(), now))
 
 
 def _period(given: object) -> float:

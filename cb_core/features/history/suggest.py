@@ -21,7 +21,7 @@ from cb_core.circuit.declaration import TIMEOUT
 from cb_core.circuit.policy import Policy
 from cb_core.features.history.layout import DAYS, HOURS, MINUTES, Totals, read_page
 from cb_core.features.history.operations import Reports
-from cb_core.fleet.records import WorkerReport
+from cb_core.fleet.reports import WorkerReport
 from cb_core.operator import wording
 from cb_core.util.text import clean_name
 from cb_core.util.values import show_duration, show_share
@@ -187,9 +187,9 @@ class Suggestions(Reports):
 
     def _allows_a_timeout(self, name: str, reports: Sequence[WorkerReport]) -> bool:
         worker = self._find()
-        allowed = [report.origins.allows for report in reports]
+        allowed = [report.allows for report in reports]
         with worker.locked():
-            allowed += [d.origins.allows for d in worker.view.declarations.get(name, {}).values()]
+            allowed += [d.allows for d in worker.view.policies.get(name, {}).values()]
             if state := worker.states.get(name):
                 allowed.append(state.declaration.allows)
         return not allowed or any(TIMEOUT in each for each in allowed)

@@ -9,17 +9,26 @@ from typing import TYPE_CHECKING
 from weakref import WeakMethod
 
 from cb_core.circuit.machine import State
-from cb_core.features.incidents.context import Breaker, IncidentContext, OwnCircuit
-from cb_core.fleet.link import Stage
-from cb_core.fleet.records import WorkerReport
+from cb_core.events import Event, IncidentStarted, StateChanged
+from cb_core.features.history import Recorder
+from cb_core.features.incidents.context import (
+    INCIDENT,
+    OUTBOX,
+    Breaker,
+    IncidentContext,
+    OwnCircuit,
+)
+from cb_core.fleet.records import CIRCUIT, Documents
+from cb_core.fleet.reports import WorkerReport
+from cb_core.fleet.sync import Stage
+from cb_core.util.clock import SystemClock
 from cb_core.util.process import PerProcess, uwsgi_will_fork
+from cb_core.worker.wiring import Feature, Worker
 
 if TYPE_CHECKING:
     from cb_core.features.incidents.notifier import Notifier
     from cb_core.features.incidents.receivers import Receivers
     from cb_core.features.incidents.tracker import Tracker
-
-# A worker's part in incidents. It loads the rest only when there is trouble or news.
 
 
 class _ProcessState:
@@ -34,39 +43,53 @@ class _ProcessState:
         self.alarm: Alarm | None = None
 
 
-class Monitor:
-    def __init__(
-        self,
-        context: IncidentContext,
-        receivers: "Receivers | None",
-        may_wake: Callable[[], bool],  # Tells whether an incident's end is worth a thread.
-    ) -> None:
-        self.receivers = receivers
-        self._context = context
-        self._may_wake = may_wake
+class Monitor(Feature):
+    """A worker's part in incidents. It loads the rest only when there is trouble or news."""
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        self.receivers: Receivers | None = worker.config.receivers
+        view = worker.view
+        self._context = IncidentContext(
+            worker.store,
+            view,
+            worker.sync,
+            Recorder.of(worker),
+            worker.states,
+            worker.table.settings,
+            worker.now,
+            self._announce,
+            view.keep(Documents(view.clock, INCIDENT)),
+            view.keep(Documents(view.clock, OUTBOX)),
+        )
         self._process = PerProcess(_ProcessState)
 
-    # Under the lock.
+    def _announce(self, event: Event) -> None:
+        """With a memory store, a start follows its opening on the caller's thread."""
+        listeners = self.worker.listeners
+        is_held = isinstance(event, IncidentStarted) and listeners.hold(event)
+        if not (is_held or listeners.is_empty):
+            self.worker.announcer.put(event)
 
-    def note_fleet_circuit(self, name: str) -> None:
-        if name in self._context.breakers and not self._context.view.circuit(name).is_closed:
+    def on_record(self, kind: str, name: str) -> None:
+        worker = self.worker
+        if kind == CIRCUIT and name in worker.states and not worker.view.circuit(name).is_closed:
             self._process.get().troubled.add(name)
-
-    def note_transition(self, name: str) -> None:
-        self._process.get().moved.add(name)
-
-    def note_switch(self) -> None:
-        if self.receivers and not self._context.store.blocking:
+        elif self.receivers and worker.view.kinds[kind].by_operators and not worker.store.blocking:
             self._set_alarm(self._process.get(), 0)
 
-    # On any thread.
+    def on_transition(self, change: StateChanged) -> None:
+        self._process.get().moved.add(change.name)
+        if change.old is State.CLOSED and not self.worker.store.blocking:
+            self.worker.listeners.expect_opening(change.name)
 
-    def note_report(self, report: WorkerReport, activity: int) -> None:
+    def on_report(self, report: WorkerReport) -> None:
         process, name = self._process.get(), report.name
         is_refusing = report.state is not State.CLOSED or report.admitted < 1
         if not (is_refusing or name in process.own):
             return
         with self._context.view.locked():
+            activity = state.activity() if (state := self.worker.states.get(name)) else 0
             own = process.own.get(name, OwnCircuit(report, 0, -inf, ""))
             # A limit refuses nobody while there are no calls, or while the circuit is open.
             if report.admitted < 1 and report.state is State.CLOSED and activity != own.activity:
@@ -84,7 +107,7 @@ class Monitor:
 
     # In the sync's rounds.
 
-    def note_unreplayed(self, name: str, text: str) -> None:
+    def on_alert(self, name: str, text: str) -> None:
         process = self._process.get()
         if notifier := self._notifier(process):
             notifier.note_unreplayed(name, text)
@@ -92,7 +115,10 @@ class Monitor:
 
     def run(self, stage: Stage) -> None:
         process, view = self._process.get(), self._context.view
-        seen = (view.document_changes, view.changes if self.receivers else 0)
+        seen = (
+            self._context.incidents.changes + self._context.outboxes.changes,
+            view.changes if self.receivers else 0,
+        )
         if not (process.is_busy or process.troubled or process.moved or seen != process.seen):
             return
         process.is_busy, process.seen = True, seen
@@ -117,7 +143,7 @@ class Monitor:
             moved: list[Breaker | None] = [context.breakers.get(name) for name in process.moved]
             process.moved = set()
             for breaker in filter(None, moved):
-                self.note_report(breaker.report(), breaker.activity())
+                self.on_report(breaker.report())
             troubled, process.troubled, own = process.troubled, set(), dict(process.own)
         due = None
         try:
@@ -145,33 +171,45 @@ class Monitor:
         return process.notifier
 
     def _set_alarm(self, process: _ProcessState, seconds: float) -> None:
-        if process.alarm is None and seconds < inf and self._may_wake():
+        worker = self.worker
+        is_heard = worker.store.blocking or self.receivers or not worker.listeners.is_empty
+        # An alarm goes by the real clock.
+        if (
+            not process.alarm
+            and seconds < inf
+            and is_heard
+            and isinstance(worker.clock, SystemClock)
+        ):
             process.alarm = Alarm(self._context.sync.hurry)
         if process.alarm:
             process.alarm.set(seconds)
 
     # When the worker closes.
 
-    def deliver(self) -> None:
+    def close(self, *, flushes: bool) -> None:
         """Give the messages that are waiting a few seconds to go out."""
         process, view = self._process.get(), self._context.view
-        if self.receivers and (process.is_busy or view.changes != process.seen[1]):
+        has_news = process.is_busy or view.changes != process.seen[1]
+        if self.receivers and has_news and (flushes or not self.worker.store.blocking):
             notifier = self._notifier(process)
             assert notifier
             notifier.finish()
 
-    def stop(self) -> None:
+    def closed(self) -> None:
         if alarm := self._process.get().alarm:
             alarm.set(inf)
 
 
-# Wake an idle process, so that an incident ends and a message is retried without any call.
+FEATURE = Monitor
 
 _SHORTEST_SECONDS = 0.1
 
 
 class Alarm:
-    """Its thread only sleeps: it holds no connection, and does not keep its owner alive."""
+    """Wakes an idle process, so that an incident ends and a message is retried without any call.
+
+    Its thread only sleeps: it holds no connection, and does not keep its owner alive.
+    """
 
     def __init__(self, method: Callable[[], object]) -> None:
         self._method = WeakMethod(method)

@@ -6,14 +6,18 @@ from typing import NamedTuple, Protocol
 
 from cb_core.events import Event
 from cb_core.features.history import Recorder
-from cb_core.fleet.publisher import Source
-from cb_core.fleet.records import Mode, Settings, WorkerReport
+from cb_core.fleet.records import Documents
+from cb_core.fleet.reports import LiveBreaker, WorkerReport
+from cb_core.fleet.settings import Mode, Settings
 from cb_core.fleet.sync import Sync
 from cb_core.fleet.view import View
 from cb_core.stores.base import Store
 
+INCIDENT = "incident"  # The kind of record that holds a breaker's latest incident.
+OUTBOX = "outbox"  # The kind that holds the messages for one receiver of notifications.
 
-class Breaker(Source, Protocol):
+
+class Breaker(LiveBreaker, Protocol):
     parent: str
 
     @property
@@ -38,6 +42,8 @@ class IncidentContext(NamedTuple):
     settings: Callable[[str, str], Settings]  # Of a name, and its parent if it is a key.
     now: Callable[[], float]
     announce: Callable[[Event], None]
+    incidents: Documents
+    outboxes: Documents
 
     def store_time(self) -> float:
         return self.now() + self.view.offset

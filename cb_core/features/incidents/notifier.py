@@ -4,7 +4,6 @@ Each receiver has an outbox, so one that is down holds up no other. A worker tak
 what waits, and deletes each notice once it is sent. If it dies, another takes over the lease.
 """
 
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,15 +12,15 @@ from math import inf
 from cb_core.errors import StoreError
 from cb_core.features.history.layout import DAY
 from cb_core.features.incidents import messages
-from cb_core.features.incidents.context import IncidentContext
+from cb_core.features.incidents.context import OUTBOX, IncidentContext
 from cb_core.features.incidents.messages import STARTED, SWITCHED, UNREPLAYED, Notice, Outbox
 from cb_core.features.incidents.receivers import Receiver, Receivers
 from cb_core.features.incidents.record import NO_CALLS, RECOVERED, IncidentRecord, latest_incidents
-from cb_core.fleet.records import NO_DOCUMENT, OUTBOX, HistoryEntry
+from cb_core.fleet.records import NO_DOCUMENT, HistoryEntry
 from cb_core.stores.base import new_mark
 from cb_core.util import grouped
 from cb_core.util.logs import log
-from cb_core.util.process import ends_at_fork, uwsgi_will_fork
+from cb_core.util.process import Thread, uwsgi_will_fork
 
 # One try at sending all that waits for one receiver.
 
@@ -32,7 +31,7 @@ class Attempt:
     def __init__(self, receiver: Receiver, outbox: Outbox, dashboard_url: str, now: float) -> None:
         self.receiver, self.began = receiver, now
         self.lease = new_mark()
-        self.thread: threading.Thread | None = None
+        self.thread: Thread | None = None
         self.is_started = self.is_done = self.is_cancelled = False
         self.problem = ""  # Why something is left to send again.
         self.refusals: list[str] = []  # Why each dropped message was dropped.
@@ -147,11 +146,8 @@ class Notifier:
             changes = view.changes
             if changes == self._switches_as_of:
                 return
-            timestamps = [each.timestamp for each in view.settings.values()]
-            timestamps += [each.timestamp for each in view.rules.values()]
-            timestamps += [each.timestamp for each in view.orders.values()]
         entries = []
-        if max(timestamps, default=-inf) > since:
+        if view.newest_switch() > since:
             for stored in self._context.store.journal(None, _JOURNAL_ENTRIES, True):
                 with suppress(ValueError):
                     entry = HistoryEntry.read(stored)
@@ -219,7 +215,7 @@ class Notifier:
         self, receiver: Receiver, incidents: Mapping[str, IncidentRecord], sends: bool
     ) -> float:
         key, now = self._key(receiver), self._context.store_time()
-        document, before = self._view.documents.get(key, NO_DOCUMENT), self.outbox(receiver)
+        document, before = self._context.outboxes.get(key[1], NO_DOCUMENT), self.outbox(receiver)
         outbox, attempt = self._with_news(before, incidents, now), self._attempts.get(receiver)
         if receiver.is_pager:
             outbox = self._for_a_pager(outbox, now)
@@ -261,7 +257,9 @@ class Notifier:
 
     def outbox(self, receiver: Receiver) -> Outbox:
         try:
-            return Outbox.read(self._view.documents.get(self._key(receiver), NO_DOCUMENT).content)
+            return Outbox.read(
+                self._context.outboxes.get(self._key(receiver)[1], NO_DOCUMENT).content
+            )
         except ValueError:
             return Outbox()  # It is damaged, and the next notice replaces it.
 
@@ -285,17 +283,11 @@ class Notifier:
         if attempt.is_started:
             return
         attempt.is_started = True
-        thread = threading.Thread(
-            target=self._send, args=[attempt], name="breakerboard-notifier", daemon=True
-        )
-        try:
-            thread.start()
+        if (thread := Thread("notifier", lambda: self._send(attempt))).start():
             attempt.thread = thread
-        except RuntimeError:
-            if not self._is_closing:
-                attempt.problem, attempt.is_done = "no thread could be started", True
+        elif not self._is_closing:
+            attempt.problem, attempt.is_done = "no thread could be started", True
 
-    @ends_at_fork
     def _send(self, attempt: Attempt) -> None:
         attempt.run()
         if not self._is_closing:

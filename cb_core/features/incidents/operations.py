@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cb_core.errors import ConfigError
 from cb_core.features.history.layout import KEEP
 from cb_core.features.history.operations import Reports
-from cb_core.features.incidents import archive, messages
+from cb_core.features.incidents import Monitor, archive, messages
 from cb_core.features.incidents.archive import Series
 from cb_core.features.incidents.record import IncidentRecord, latest_incidents
 from cb_core.fleet.codec import utc
@@ -82,7 +82,7 @@ class Incidents(Reports):
 
     def send_test_notification(self) -> dict[str, str | None]:
         """Send a message to each receiver now. Return what went wrong with each, or None."""
-        receivers = self._find().incidents.receivers
+        receivers = Monitor.of(self._find()).receivers
         if receivers is None:
             raise ConfigError(
                 "There is nobody to notify. Set NOTIFY, or give the Registry notify=[URL]."

@@ -5,8 +5,8 @@ from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple
 
+from cb_core.features.incidents.context import INCIDENT
 from cb_core.fleet import codec
-from cb_core.fleet.records import INCIDENT
 from cb_core.fleet.view import View
 from cb_core.util.text import clean_name
 
@@ -67,7 +67,7 @@ class IncidentRecord(NamedTuple):
 def latest_incidents(view: View) -> dict[str, IncidentRecord]:
     """Return each breaker's latest. A damaged one is skipped, and the next one replaces it."""
     with view.locked():
-        documents = [each for (kind, _), each in view.documents.items() if kind == INCIDENT]
+        documents = list(view.kinds[INCIDENT].values())
     found = {}
     for document in documents:
         with suppress(ValueError):

@@ -8,7 +8,7 @@ from cb_core.circuit.machine import State
 from cb_core.events import IncidentEnded, IncidentStarted
 from cb_core.features.history.layout import DAY
 from cb_core.features.incidents import archive, record
-from cb_core.features.incidents.context import IncidentContext, OwnCircuit
+from cb_core.features.incidents.context import INCIDENT, IncidentContext, OwnCircuit
 from cb_core.features.incidents.record import (
     NO_CALLS,
     SUPERSEDED,
@@ -19,7 +19,8 @@ from cb_core.features.incidents.record import (
 )
 from cb_core.fleet.bugs import is_store_fault
 from cb_core.fleet.codec import utc
-from cb_core.fleet.records import INCIDENT, NO_DOCUMENT, Mode
+from cb_core.fleet.records import NO_DOCUMENT
+from cb_core.fleet.settings import Mode
 from cb_core.fleet.view import Content, Key
 from cb_core.stores.base import StoreBusyError, describe_store_error
 from cb_core.util.logs import Warnings, log_bug
@@ -47,8 +48,8 @@ class Tracker:
     @property
     def incidents(self) -> Mapping[str, IncidentRecord]:
         """Each breaker's latest."""
-        if self._read_at != self._view.document_changes:
-            self._read_at = self._view.document_changes
+        if self._read_at != self._context.incidents.changes:
+            self._read_at = self._context.incidents.changes
             self._incidents = latest_incidents(self._view)
         return self._incidents
 
@@ -149,7 +150,7 @@ class Tracker:
             if incident.ended or not known or known.id != incident.id:
                 self._unconfirmed[incident.end_id or incident.id] = None
             keep = incident.ended + _KEEP_ENDED - now if incident.ended else _KEEP_ONGOING
-            before = self._view.documents.get(key, NO_DOCUMENT)
+            before = self._context.incidents.get(key[1], NO_DOCUMENT)
             data[key] = before.followed_by(incident._asdict(), now, keep)
         self._unconfirmed = dict.fromkeys(list(self._unconfirmed)[-_UNCONFIRMED_KEPT:])
         is_written = self._view.write(data)

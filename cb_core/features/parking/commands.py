@@ -10,7 +10,7 @@ from math import inf
 from typing import Any
 
 from cb_core.errors import ConfigError, StoreError
-from cb_core.features.parking import arguments
+from cb_core.features.parking import Parking, arguments
 from cb_core.features.parking.records import FLAGGED, ParkedCall
 from cb_core.features.parking.replayer import ReplaySession
 from cb_core.operator import wording
@@ -96,7 +96,7 @@ def _as_dict(call: ParkedCall, with_arguments: bool) -> dict[str, Any]:
 def _replay(cli: Invocation) -> None:
     given = {key: getattr(cli.args, key) for key in ("rate", "limit", "duration")}
     given |= _chosen(cli) | cli.signed
-    if not cli.control.worker.park_queue.store.durable:
+    if not Parking.of(cli.control.worker).queue.store.durable:
         cli.err("Warning: calls that other processes parked in memory cannot be seen from here.")
     if cli.args.watch:
         _watch(cli, given)

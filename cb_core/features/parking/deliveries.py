@@ -6,8 +6,9 @@ from inspect import isasyncgen, isgenerator
 from math import inf
 from typing import NamedTuple
 
-from cb_core.calls.permit import Attempt
+from cb_core.calls.permit import CallPermit
 from cb_core.circuit.libraries import causes, error_status, response_status, retry_after
+from cb_core.features.parking import Parking
 from cb_core.features.parking.backoff import Backoff
 from cb_core.features.parking.function import Parkable
 from cb_core.features.parking.holds import Lease, MaxAgeOf, call_ahead
@@ -112,7 +113,7 @@ class NotDelivered(Exception):
         self.is_final = is_final  # The dependency refused the request itself, and would again.
 
 
-def check_delivered(attempt: Attempt | None, result: object, inside: Setback | None) -> None:
+def check_delivered(attempt: CallPermit | None, result: object, inside: Setback | None) -> None:
     """Raise `NotDelivered` unless the call is known to have succeeded."""
     if inside:
         raise NotDelivered(inside.why, inside.outcome)
@@ -171,7 +172,7 @@ class DeliveryLog:
         self.last_success = last_success
         self.succeeded: dict[str, float] = {}  # Each breaker's last delivery.
         self.failed = self.dead = 0
-        self._worker, self._park_queue, self._back = worker, worker.park_queue, back
+        self._worker, self._park_queue, self._back = worker, Parking.of(worker).queue, back
         self._offset = 0.0  # Of the park store's clock from this process's.
         self._recent: deque[Row] = deque(maxlen=_MAX_RECENT)
 

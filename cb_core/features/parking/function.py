@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
+from cb_core.calls.admission import CallSite
 from cb_core.calls.call import Call, awaited
-from cb_core.calls.options import Answer
-from cb_core.calls.permit import Attempt
-from cb_core.calls.site import CallSite
-from cb_core.circuit.libraries import is_abort
+from cb_core.calls.options import Answer, Kind, kind_of
+from cb_core.calls.permit import CallPermit
+from cb_core.circuit.libraries import find_rejection, is_abort
 from cb_core.circuit.outcomes import describe
 from cb_core.errors import (
     CallTimeoutError,
@@ -24,17 +24,9 @@ from cb_core.errors import (
     ParkError,
     RejectedError,
     StoreError,
-    find_rejection,
 )
-from cb_core.features.parking import (
-    Default,
-    Park,
-    Parked,
-    arguments,
-    current_id,
-    current_key,
-    surroundings,
-)
+from cb_core.features.parking import Parking, arguments, surroundings
+from cb_core.features.parking.fallback import Default, Park, Parked, current_id, current_key
 from cb_core.features.parking.holds import MaxAgeOf, call_ahead, hold_until, order_key
 from cb_core.features.parking.queue import ParkQueue
 from cb_core.features.parking.records import Payload
@@ -52,15 +44,13 @@ class MustWaitError(Exception):
 
 
 class Parkable:
-    def __init__(
-        self, site: CallSite, fn: Function, park: Park, max_age_of: MaxAgeOf, *, is_async: bool
-    ) -> None:
+    def __init__(self, site: CallSite, fn: Function, max_age_of: MaxAgeOf) -> None:
         self.site = site
         self.max_age_of = max_age_of  # For the breaker's other functions' calls too.
         self.breaker_name = site.ref.name
         self.fn = fn
-        self.park = park
-        self.is_async = is_async
+        self.park = park = cast(Park, site.options.park)
+        self.is_async = kind_of(fn) is Kind.COROUTINE
         self.is_replaced = False  # A replay would run a function that is bound to other objects.
         self.name = park.name or _stored_name(fn)
         self.names_breaker = site.ref.name == _breaker_name_of(fn)  # As under a bare `protect`.
@@ -117,8 +107,6 @@ class Parkable:
 
 
 class _ParkableCall(Call):
-    __slots__ = ("_encoded", "_function", "_id", "_key", "_token")
-
     def __init__(
         self, function: Parkable, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
@@ -157,39 +145,39 @@ class _ParkableCall(Call):
 
     # Order. It is checked once the breaker has admitted the call, since a refused one is parked.
 
-    def run_attempt(self, attempt: Attempt) -> Any:
-        if check := self._order_check(attempt):
+    def run_attempt(self, permit: CallPermit) -> Any:
+        if check := self._order_check(permit):
             check()
-        return super().run_attempt(attempt)
+        return super().run_attempt(permit)
 
-    async def run_attempt_async(self, attempt: Attempt) -> Any:
-        if check := self._order_check(attempt):
-            queue = self.site.ref.find_worker().park_queue
+    async def run_attempt_async(self, permit: CallPermit) -> Any:
+        if check := self._order_check(permit):
+            queue = Parking.of(self.site.ref.find_worker()).queue
             await awaited(queue.store.run_in_thread(check) if queue.origin.blocking else check())
-        return await super().run_attempt_async(attempt)
+        return await super().run_attempt_async(permit)
 
-    def _order_check(self, attempt: Attempt) -> Callable[[], None] | None:
+    def _order_check(self, permit: CallPermit) -> Callable[[], None] | None:
         """Return the blocking work that raises `MustWaitError`, unless none is needed."""
         if not self._key or self.retries:
             return None
         worker, name = self.site.ref.find_worker(), self._function.breaker_name
         queue, circumstances = (
-            worker.park_queue,
-            (worker.view.changes, attempt.state.fast_path.ticket),
+            Parking.of(worker).queue,
+            (worker.view.changes, permit.state.fast_path.admission),
         )
         if queue.is_known_empty(name, circumstances):
             return None
 
         def check() -> None:
             if queue.may_have_backlog(name, circumstances):
-                self._check_line(queue, attempt)
-            attempt.started = worker.now()  # The check is no part of the call's duration.
+                self._check_line(queue, permit)
+            permit.started = worker.now()  # The check is no part of the call's duration.
 
         return check
 
-    def _check_line(self, queue: ParkQueue, attempt: Attempt) -> None:
+    def _check_line(self, queue: ParkQueue, permit: CallPermit) -> None:
         function, key = self._function, self._order_key()
-        warn_once = attempt.state.context.warnings.once
+        warn_once = permit.state.context.warnings.once
         if key == current_key.get():  # It is a part of the call that is being replayed.
             return
         try:
@@ -218,14 +206,14 @@ class _ParkableCall(Call):
 
     def choose_fallback(self, error: BaseException) -> Answer | None:
         if isinstance(error, MustWaitError):
-            answer: Answer | None = self.options.park
+            answer: Answer | None = self._function.park
         else:
             answer = super().choose_fallback(error) or self._for_inner_rejection(error)
-        if answer is None and self.attempt is None and isinstance(error, CallTimeoutError):
-            answer = self.options.park  # An outer call's deadline kept it from starting.
+        if answer is None and self.permit is None and isinstance(error, CallTimeoutError):
+            answer = self._function.park  # An outer call's deadline kept it from starting.
         if not isinstance(answer, Park):
             return answer
-        queue = self.site.ref.find_worker().park_queue
+        queue = Parking.of(self.site.ref.find_worker()).queue
         on_trio = self._function.is_async and event_loops.running() == "trio"
         store = partial(self._store, queue, self._why_parked(error), on_trio)
         return lambda *_, **__: (

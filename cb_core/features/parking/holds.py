@@ -16,13 +16,12 @@ from cb_core.features.parking.queue import ParkQueue
 from cb_core.features.parking.records import DEAD, FLAGGED, WAITING, Notes, Payload, revised
 from cb_core.stores.parking import Row
 from cb_core.util.logs import log
-from cb_core.util.process import ends_at_fork
+from cb_core.util.process import Thread
 from cb_core.util.values import show_duration
 
 # Hold a parked call for as long as it runs, so that no other replayer takes it.
 
 _RENEWALS = 3  # In the length of one lease, so that one of them may fail.
-_THREAD = "breakerboard-lease"
 
 
 class Lease:
@@ -36,7 +35,7 @@ class Lease:
         self._queue, self._seconds, self._store_time = queue, seconds, store_time
         self._sent = row
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._renew, name=_THREAD, daemon=True)
+        self._thread = Thread("lease", self._renew)
 
     def take(self) -> bool:
         """Tell whether the call is ours. It is not if someone has changed it since it was read."""
@@ -50,7 +49,8 @@ class Lease:
         self._queue.write(revised(self.row, self.notes, WAITING))
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        if not self._thread.start():
+            raise StoreError("Cannot start a thread to renew the lease of a parked call.")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -61,7 +61,6 @@ class Lease:
         self._ended.set()
         self._thread.join()
 
-    @ends_at_fork
     def _renew(self) -> None:
         has_connected = False
         while not self._ended.wait(self._seconds / _RENEWALS):
@@ -91,7 +90,6 @@ def hold_until(wait: Callable[[], object], queue: ParkQueue, id: str, seconds: f
     It could otherwise overwrite what they had written. `wait` returns when it has ended.
     """
 
-    @ends_at_fork
     def hold(lease: Lease) -> None:
         with lease:
             wait()
@@ -104,7 +102,7 @@ def hold_until(wait: Callable[[], object], queue: ParkQueue, id: str, seconds: f
         if row and row.state == WAITING:
             lease = Lease(queue, row, seconds, lambda: queue.ask(lambda store: store.now()))
             if lease.take():
-                threading.Thread(target=hold, args=[lease], name=_THREAD, daemon=True).start()
+                Thread("lease", lambda: hold(lease)).start()
 
 
 # Take parked calls away from the replayers, before an operator's action changes them.

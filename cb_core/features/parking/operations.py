@@ -10,6 +10,7 @@ from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 from cb_core.errors import ConfigError, StoreError
+from cb_core.features.parking import Parking
 from cb_core.features.parking.holds import Claim, claim
 from cb_core.features.parking.queue import PAGE, ParkQueue
 from cb_core.features.parking.records import (
@@ -40,7 +41,7 @@ RATE = 100.0
 _AUDITED_IDS = 10
 
 
-class Parking(Statuses):
+class ParkedCalls(Statuses):
     _is_in_request = False
 
     def backlog(self, name: Names | None = None) -> list[Backlog]:
@@ -83,7 +84,7 @@ class Parking(Statuses):
         self, name: Names | None = None, *, ids: Ids = None, actor: str = "", reason: str = ""
     ) -> int:
         """Give dead and flagged calls a fresh start, and return how many."""
-        queue = self._find().park_queue
+        queue = Parking.of(self._find()).queue
 
         def requeue(claims: Sequence[Claim], store: ParkStore) -> int:
             return store.replace([_fresh(each, queue) for each in claims])
@@ -114,7 +115,7 @@ class Parking(Statuses):
     def _stats(self, name: Names | None, states: Sequence[str] = STATES) -> list[QueueStats]:
         patterns, worker = read_patterns("*" if name is None else name), self._find()
         worker.sync.wait()  # For the store's time.
-        stats = worker.park_queue.stats()
+        stats = Parking.of(worker).queue.stats()
         return [stat for stat in stats if stat.state in states and matching(patterns, [stat.name])]
 
     def _parking_breakers(self, name: Names | None) -> list[str]:
@@ -125,7 +126,7 @@ class Parking(Statuses):
         self, name: Names | None, ids: Ids, states: Sequence[str], *, is_strict: bool = True
     ) -> Iterator[Row]:
         """With `is_strict`, an id that does not fit is an error."""
-        queue = self._find().park_queue
+        queue = Parking.of(self._find()).queue
         if ids is None:
             return queue.walk(self._stats(name, states))
         patterns, rows = read_patterns("*" if name is None else name), []
@@ -159,7 +160,7 @@ class Parking(Statuses):
         They are claimed first, as a replayer would, so that the count is true. Then the change is
         audited, so that none goes unrecorded, and only then made.
         """
-        queue, rows = self._find().park_queue, self._chosen(name, ids, states)
+        queue, rows = Parking.of(self._find()).queue, self._chosen(name, ids, states)
         now = queue.ask(lambda store: store.now())
         if ids is not None:
             rows = iter([row for row in rows if self._is_free(row, now)])
@@ -219,7 +220,7 @@ class Parking(Statuses):
         per_second = values.read("rate", rate, _rate)
         most = inf if limit is None else values.read("limit", limit, values.count)
         until = worker.now() + (values.read("duration", duration, values.duration_or_off) or inf)
-        if worker.park_queue.ask(lambda store: store.is_in_transaction()):
+        if Parking.of(worker).queue.ask(lambda store: store.is_in_transaction()):
             raise ConfigError(
                 "Replay cannot run inside a transaction on the parked calls' database: a rollback "
                 "would bring back calls that were delivered. Call it outside atomic()."
@@ -240,16 +241,18 @@ class Parking(Statuses):
         )
         rows: dict[str, Iterable[Row]]
         if ids is None:
-            walk = partial(worker.park_queue.walk, is_wanted=replayer.is_wanted)
+            walk = partial(Parking.of(worker).queue.walk, is_wanted=replayer.is_wanted)
             rows = {key: walk(own) for key, own in grouped(stats, lambda stat: stat.name).items()}
         else:
             rows = dict(grouped(self._chosen(name, ids, REPLAYABLE), lambda row: row.name))
         if ids is not None or is_manual:  # A person may have fixed the cause.
             for key in rows:
-                worker.park_queue.backoffs[key].forget_failures()
+                Parking.of(worker).queue.backoffs[key].forget_failures()
 
         try:
-            with worker.replayers.running(self._parking_breakers(name) if ids is None else []):
+            with Parking.of(worker).replayers.running(
+                self._parking_breakers(name) if ids is None else []
+            ):
                 if stats:
                     replayer.run(rows)
         finally:

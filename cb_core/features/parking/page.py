@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from cb_core.errors import ConfigError, StoreError
-from cb_core.features.parking.presence import Location
+from cb_core.features.parking import Location, Parking
 from cb_core.features.parking.records import DEAD, FLAGGED, STATES
 from cb_core.fleet.codec import utc
 from cb_core.fleet.records import HistoryEntry
@@ -49,13 +49,13 @@ def parked(request: DashboardRequest) -> Reply:
         calls=calls,
         may_read=may_read,
         now=_now(request),
-        place=control.worker.park_locations.own.store,
+        place=Parking.of(control.worker).locations.own.store,
         elsewhere=_elsewhere(request),
         most=MOST_CALLS,
         states=STATES,
         actions=ACTIONS,
         selected=set(request.form.getlist("_selected_action")),
-        is_durable=request.control.worker.park_queue.store.durable,
+        is_durable=Parking.of(request.control.worker).queue.store.durable,
         entries=recent(request, *ACTIONS),
     )
 

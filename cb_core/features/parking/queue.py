@@ -2,7 +2,6 @@
 
 import heapq
 import os
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +19,7 @@ from cb_core.features.parking.records import DEAD, WAITING, Notes
 from cb_core.stores.base import Store, describe_store_error, retry_while_busy
 from cb_core.stores.parking import ParkStore, QueueStats, Row, UnknownResultError
 from cb_core.util.logs import Warnings
-from cb_core.util.process import Locked, PerProcess, ends_at_fork, uwsgi_will_fork
+from cb_core.util.process import Locked, PerProcess, Thread, uwsgi_will_fork
 
 # Spare callers the wait for a park store that has stopped answering.
 
@@ -62,12 +61,9 @@ class StoreHealth:
             if now < self._down_until:
                 return
             self._why, self._down_until = why, now + _TRUSTED_SECONDS
-        try:
-            threading.Thread(target=self._check, name="breakerboard-park", daemon=True).start()
-        except RuntimeError:  # The process is out of threads, or is shutting down.
+        if not Thread("park", self._check).start():
             self._down_until = -inf
 
-    @ends_at_fork
     def _check(self) -> None:
         while (began := time.monotonic()) < self._last_call + _IDLE_SECONDS:
             self._down_until = began + _TRUSTED_SECONDS
@@ -108,7 +104,7 @@ class BacklogWatch:
     def __post_init__(self) -> None:
         self._readings: dict[str, _Reading] = {}
         self._wanted: dict[str, tuple[float, object]] = {}  # Its last call's time, circumstances.
-        self._thread: threading.Thread | None = None
+        self._thread = Thread("backlog", self._run, self.locked)
         # Each asks for a read now, and is told when that is done.
         self._requests: SimpleQueue[SimpleQueue[None]] = SimpleQueue()
         self._is_late = False  # The store is slow or down, so nobody waits for it.
@@ -120,13 +116,13 @@ class BacklogWatch:
         is_fresh = 0 <= self.now() - reading.at < 2 * self.interval
         if is_fresh and reading.circumstances == circumstances:
             return reading.has_backlog
-        return reading.has_backlog if self._is_late and self._thread else None
+        return reading.has_backlog if self._is_late and self._thread.is_running else None
 
     def wait(self, name: str) -> bool:
         """Wait briefly for a new reading, and tell whether the breaker may have a backlog."""
         request: SimpleQueue[None] = SimpleQueue()
         self._requests.put(request)
-        if not self._keep_running():
+        if uwsgi_will_fork() or not self._thread.start():
             return True
         try:
             request.get(timeout=max(self.max_wait, _LEAST_WAIT))
@@ -141,25 +137,10 @@ class BacklogWatch:
     def close(self) -> None:
         """End the thread. A later call starts it again."""
         self._wanted.clear()
-        if thread := self._thread:
+        if self._thread.is_running:
             self._requests.put(SimpleQueue())
-            with suppress(RuntimeError):  # Another caller is only now starting it.
-                thread.join(0 if self._is_late else _LEAST_WAIT)
+            self._thread.join(0 if self._is_late else _LEAST_WAIT)
 
-    def _keep_running(self) -> bool:
-        if uwsgi_will_fork():
-            return False
-        with self.locked():
-            if self._thread is None:
-                thread = threading.Thread(
-                    target=self._run, name="breakerboard-backlog", daemon=True
-                )
-                with suppress(RuntimeError):  # The process is out of threads, or is shutting down.
-                    thread.start()
-                    self._thread = thread
-            return self._thread is not None
-
-    @ends_at_fork
     def _run(self) -> None:
         pid = os.getpid()
         while True:
@@ -173,7 +154,8 @@ class BacklogWatch:
                 request.put(None)
             with self.locked():
                 if not wanted and self._requests.empty():
-                    self._thread, self._is_late = None, False
+                    self._thread.retire()
+                    self._is_late = False
                     break
         with suppress(StoreError):
             self.ask(lambda store: store.end_thread())

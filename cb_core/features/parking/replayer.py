@@ -12,18 +12,12 @@ from math import inf
 
 from cb_core.calls.call import Call
 from cb_core.circuit.counts import Counts
-from cb_core.circuit.libraries import is_abort, response_status
+from cb_core.circuit.libraries import as_rejection, is_abort, response_status
 from cb_core.circuit.machine import State
 from cb_core.circuit.outcomes import describe
-from cb_core.errors import (
-    ComponentUnavailableError,
-    ConfigError,
-    RejectedError,
-    StoreError,
-    as_rejection,
-)
+from cb_core.errors import ComponentUnavailableError, ConfigError, RejectedError, StoreError
 from cb_core.features.catalog import Catalog
-from cb_core.features.parking import current_id, current_key, deliveries, is_replaying, surroundings
+from cb_core.features.parking import Parking, deliveries, surroundings
 from cb_core.features.parking.backoff import MOST_IN_A_ROW
 from cb_core.features.parking.deliveries import (
     LONGEST_WAIT,
@@ -34,6 +28,7 @@ from cb_core.features.parking.deliveries import (
     ReplayQueue,
     Throttling,
 )
+from cb_core.features.parking.fallback import current_id, current_key
 from cb_core.features.parking.function import Parkable
 from cb_core.features.parking.holds import Lease, expired, hold_until
 from cb_core.features.parking.queue import PAGE
@@ -47,12 +42,12 @@ from cb_core.features.parking.records import (
     revised,
 )
 from cb_core.features.parking.surroundings import SurroundingsError
-from cb_core.fleet.records import Mode
+from cb_core.fleet.settings import Mode
 from cb_core.stores.parking import Row
 from cb_core.util import clock, event_loops
 from cb_core.util.logs import log
 from cb_core.worker import deadlines
-from cb_core.worker.ambient import InnerCalls, inner_calls
+from cb_core.worker.ambient import Replay, current_replay
 from cb_core.worker.wiring import Worker
 
 _SLOW_DOWN = "the dependency asked for a pause"
@@ -90,7 +85,7 @@ class Replayer:
     def __post_init__(self) -> None:
         self.result = Replayed()
         self.tried: Counter[str] = Counter()
-        self._park_queue, self._clock = self.worker.park_queue, self.worker.clock
+        self._park_queue, self._clock = Parking.of(self.worker).queue, self.worker.clock
         self._deliveries = DeliveryLog(self.worker, self.last_success, self.back)
         self._throttling = Throttling(self.worker, self._deliveries, self.rate)
         self._lines = Lines(self._park_queue, self.catalog.max_age_of)
@@ -362,7 +357,7 @@ class Replayer:
 
     def _discount(self, function: Parkable, call: Call, error: BaseException | None) -> None:
         """Keep a replay out of the reports, which counted its caller when it was parked."""
-        attempt, state = call.attempt, self.worker.states[function.breaker_name]
+        attempt, state = call.permit, self.worker.states[function.breaker_name]
         if attempt is None:
             if isinstance(error, RejectedError):
                 state.note(Counts(hidden=1))
@@ -392,14 +387,13 @@ class Replayer:
         """
         current_id.set(id)
         current_key.set(payload.order_key)
-        is_replaying.set(True)
-        inner = InnerCalls(call.options)
+        inner = Replay(call.options)
         with (
             self._park_queue.around_replay(),
             surroundings.restore(payload.surroundings) as run_async,
             deadlines.only([deadlines.endless()]),  # The fast path does not tell `inner` of a call.
         ):
-            inner_calls.set(inner)
+            current_replay.set(inner)
             if not function.is_async:
                 result = call.run()
             # A program that has not imported Trio has no code that needs it.
@@ -409,7 +403,7 @@ class Replayer:
                 result = run_async(call.run_async)
             else:
                 result = self.session.runner.run(call.run_async(), context=copy_context())
-            deliveries.check_delivered(call.attempt, result, inner.setback)
+            deliveries.check_delivered(call.permit, result, inner.setback)
 
     # A call that was not delivered.
 
@@ -430,7 +424,7 @@ class Replayer:
 
     def _raised(self, delivery: Delivery, call: Call, error: BaseException) -> None:
         queue, claim, notes, function, _ = delivery
-        if call.attempt is None and isinstance(error, RejectedError):  # Nothing ran.
+        if call.permit is None and isinstance(error, RejectedError):  # Nothing ran.
             self.result.refused[queue.name] = error.reason
             self._deliveries.write(revised(claim, notes, WAITING))
             return
@@ -444,7 +438,7 @@ class Replayer:
         queue.inner_refusals = queue.inner_refusals + 1 if inner else 0
         if inner and queue.inner_refusals >= _MAX_INNER_REFUSALS:
             self.result.refused[queue.name] = f"{inner.name!r} refuses its calls: {inner.reason}"
-        is_counted = bool(call.attempt and call.attempt.failed)
+        is_counted = bool(call.permit and call.permit.failed)
         self._undelivered(
             delivery, error, self._describe(error), may_be_outage=is_counted, may_count=not inner
         )

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from cb_core.errors import ConfigError
-from cb_core.fleet.records import Reports
+from cb_core.fleet.reports import Reports
 from cb_core.fleet.settings import ALLOWED, LONGEST, Fault
 from cb_core.operator import wording
 from cb_core.operator.statuses import (
@@ -83,7 +83,7 @@ def in_force(worker: Worker) -> dict[str, str]:
     """Describe each breaker's rehearsal, as the worker last read them."""
     now = worker.now()
     with worker.locked():
-        found = {name: each.injection_at(now) for name, each in worker.view.settings.items()}
+        found = {name: each.rehearsal_at(now) for name, each in worker.view.settings.items()}
     return {
         name: f"{each.fault}, {wording.signed(each.actor, each.until - now, '', each.reason)}"
         for name, each in sorted(found.items())
@@ -94,8 +94,8 @@ def in_force(worker: Worker) -> dict[str, str]:
 def is_known_to_be_allowed(worker: Worker) -> bool:
     """Tell, without asking the store, whether this worker or any service allows injection."""
     with worker.locked():
-        services = [by_service.values() for by_service in worker.view.declarations.values()]
-        is_declared = any(ALLOWED in each.origins.allows for each in chain(*services))
+        services = [by_service.values() for by_service in worker.view.policies.values()]
+        is_declared = any(ALLOWED in each.allows for each in chain(*services))
     return is_declared or worker.context.allows_injection
 
 
@@ -103,7 +103,7 @@ def _rehearsed(worker: Worker, patterns: Sequence[str]) -> list[str]:
     return [
         name
         for name, settings in worker.view.settings.items()
-        if settings.injection_at(worker.now()) and any(covers(each, name) for each in patterns)
+        if settings.rehearsal_at(worker.now()) and any(covers(each, name) for each in patterns)
     ]
 
 
@@ -132,14 +132,14 @@ def _rehearsable(worker: Worker, patterns: Sequence[str]) -> list[str]:
 def _is_allowed(worker: Worker, name: str, reports: Reports) -> bool:
     """Ask each service that calls the breaker. Each source here overrules those before it."""
     oldest_first = sorted(reports, key=lambda report: report.at)
-    allows = {each.service: ALLOWED in each.origins.allows for each in oldest_first}
-    for service, declared in worker.view.declarations.get(name, {}).items():
-        allows[service] = ALLOWED in declared.origins.allows
-    own = worker.publisher.service
+    allows = {each.service: ALLOWED in each.allows for each in oldest_first}
+    for service, declared in worker.view.policies.get(name, {}).items():
+        allows[service] = ALLOWED in declared.allows
+    own = worker.identity.service
     if worker.context.allows_injection and (name in worker.states or own in allows):
         allows[own] = True
     live = [each for each in reports if not each.gone and worker.now() - each.at < _LIVE_SECONDS]
     for service, running in grouped(live, lambda report: report.service).items():
-        allows[service] = any(ALLOWED in each.origins.allows for each in running)
+        allows[service] = any(ALLOWED in each.allows for each in running)
     # Nothing is known of the callers of a name that no code has used yet.
     return any(allows.values()) if allows else is_known_to_be_allowed(worker)

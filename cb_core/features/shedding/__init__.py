@@ -1,79 +1,22 @@
 """Load shedding: an operator's rules, and the share of a breaker's calls that they refuse."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from cb_core.circuit.counts import Recent
-from cb_core.fleet.records import WorkerReport
-from cb_core.fleet.shed_rule import Rule, StoredRule
-from cb_core.guards import Guard, Guarded, Rejection
-from cb_core.util.process import Locked, chance
+from cb_core.circuit.machine import Refusal, State
+from cb_core.features.shedding.rules import Rule, RuleRecords, StoredRule
+from cb_core.fleet.reports import Reports, WorkerReport
+from cb_core.guards import Guarded, Sampler
 from cb_core.util.values import show_share
 from cb_core.worker.ambient import Priority
+from cb_core.worker.wiring import Feature, Worker
 
-# An operator's rule that refuses a share of calls, and its JSON.
-
-
-# Decide which of one breaker's calls the operator's rules refuse.
+if TYPE_CHECKING:
+    from cb_core.worker.status import Status
 
 RETRY_AFTER = 5.0  # What a refused caller is told, unless the rule ends sooner.
-_GOLDEN = (5**0.5 - 1) / 2
-
-
-class Dials:
-    """Numbers in [0, 1) for choosing a share of the calls of each priority.
-
-    Unlike random draws, steps of the golden ratio hit the share within a few calls. They have no
-    period, so they cannot line up with a page's own pattern of calls.
-    """
-
-    def __init__(self) -> None:
-        self._last: dict[Priority, float] = {}
-
-    def next(self, level: Priority) -> float:
-        self._last[level] = ((self._last.get(level) or chance.random()) + _GOLDEN) % 1
-        return self._last[level]
-
-
-class Shedder(Guard):
-    def __init__(
-        self,
-        names: Callable[[], list[str]],
-        rules: Sequence[StoredRule],
-        recent: Recent,
-        locked: Locked,
-    ) -> None:
-        self._names = names  # The breaker's own comes first.
-        self._rules = rules  # Those for this service. The sync keeps the list up to date.
-        self._recent = recent
-        self._locked = locked
-        self._dials = Dials()
-
-    def admit(self, attempt: Guarded) -> Rejection | None:
-        with self._locked():
-            return self._refusal(self.in_force(attempt.started), attempt.priority, attempt.started)
-
-    def in_force(self, now: float) -> list[StoredRule]:
-        """Return the rules that apply to this breaker. Call it under the lock."""
-        live = [each for each in self._rules if now < each.until]
-        durations = self._recent.all() if any(each.rule.slower_than for each in live) else {}
-        return [each for each in live if each.applies_to(self._names(), durations)]
-
-    def _refusal(self, rules: list[StoredRule], level: Priority, now: float) -> Rejection | None:
-        named = [each for each in rules if level in each.rule.priorities]
-        if not named:
-            return None
-        strongest = max(named, key=lambda each: each.rule.share)
-        rule = strongest.rule
-        if self._dials.next(level) >= rule.share:
-            return None
-        why = f" ({rule.reason})" if rule.reason else ""
-        reason = f"an operator is shedding {show_share(rule.share)} of {level} calls{why}"
-        return Rejection("shed", reason, min(RETRY_AFTER, strongest.until - now))
-
-
-# Who calls a breaker, and which share of their calls the operators' rules refuse.
-# A status and a rule's preview both go by this, so they agree with each other.
 
 
 class Caller(NamedTuple):
@@ -91,41 +34,110 @@ class Caller(NamedTuple):
         return is_named and stored.applies_to(self.names, self.latency)
 
 
-def callers(
-    name: str,
-    reports: Sequence[WorkerReport],
-    declared: Mapping[str, Collection[str]],
-    now: float,
-    window: float,
-) -> list[Caller]:
-    """Go by the window's calls, or else by earlier ones, or else by what code has declared.
+class Shedder(Feature):
+    """It is a gate for every breaker while a rule binds this worker's service."""
 
-    `declared` has each service that declares the breaker, with what its call sites opt in to.
-    """
-    names = [name, *{report.group for report in reports if report.is_keyed}]
-    seen = [
-        Caller(
-            names,
-            report.service,
-            level,
-            report.rate(now, calls) if now - report.at <= window else 0.0,
-            report.latency,
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        self.records = worker.view.keep(RuleRecords(worker.view.clock))
+        self._binding: list[StoredRule] = []
+
+    def running(self) -> list[StoredRule]:
+        with self.worker.locked():
+            return [self.records[id] for id in self.records.in_force()]
+
+    def on_record(self, kind: str, name: str) -> None:
+        if kind != self.records.kind:
+            return
+        worker, context = self.worker, self.worker.context
+        self._binding = [each for each in self.running() if each.rule.binds(worker.config.service)]
+        others = [gate for gate in context.gates if gate is not self]
+        context.gates = [*others, self] if self._binding else others
+        for state in list(worker.states.values()):
+            state.fast_path.shut()
+
+    def applies(self, names: list[str], latency: Recent, now: float) -> bool:
+        return bool(self._rules_for(names, latency, now))
+
+    def refusal(
+        self, names: list[str], latency: Recent, permit: Guarded, sampler: Sampler
+    ) -> Refusal | None:
+        level, now = permit.priority, permit.started
+        named = [
+            each for each in self._rules_for(names, latency, now) if level in each.rule.priorities
+        ]
+        strongest = max(named, key=lambda each: each.rule.share, default=None)
+        if strongest is None or sampler.next(level) >= strongest.rule.share:
+            return None
+        rule = strongest.rule
+        why = f" ({rule.reason})" if rule.reason else ""
+        reason = f"an operator is shedding {show_share(rule.share)} of {level} calls{why}"
+        return Refusal(reason, min(RETRY_AFTER, strongest.until - now), "shed")
+
+    def _rules_for(self, names: list[str], latency: Recent, now: float) -> list[StoredRule]:
+        live = [each for each in self._binding if now < each.until]
+        durations = latency.all() if any(each.rule.slower_than for each in live) else {}
+        return [each for each in live if each.applies_to(names, durations)]
+
+    def describe(self, status: "Status", reports: Reports) -> "Status":
+        """Rules refuse first. Adaptive control takes its share of what is left."""
+        if status.state is not State.CLOSED or not (running := self.running()):
+            return status
+        passed, rules = _past_the_rules(self.callers(status, reports), running)
+        causes = [
+            f"rule {r.id} sheds {show_share(r.share)} of {' and '.join(r.priorities)} calls"
+            for r in rules
+        ]
+        share, why = status.admitted, status.limit_reason
+        if share < 1 and passed:
+            rest = f"adaptive control refuses {1 - share:.0%} of the rest ({why})"
+            causes.append(rest if rules else why)
+        return replace(
+            status,
+            admitted=passed * share,
+            limit_reason="; ".join(causes),
+            only_rules_limit=passed < 1 and share == 1,
         )
-        for report in reports
-        for level, calls in _by_priority(report).items()
-        if calls > 0
-    ]
-    if seen:
-        return [caller for caller in seen if caller.per_second] or seen
-    services = {report.service: report.origins.allows for report in reports} | dict(declared)
-    return [
-        Caller(names, service, level, 0.0, {})
-        for service, allows in (services or {"": ()}).items()
-        for level in [each for each in Priority if each in allows] or [Priority.NORMAL]
-    ]
+
+    def callers(self, status: "Status", reports: Reports) -> list[Caller]:
+        """Go by the window's calls, or else by earlier ones, or else by what code has declared.
+
+        A status and a rule's preview both use this, so they agree with each other.
+        """
+        worker, now = self.worker, self.worker.now()
+        names = [status.name, *{report.group for report in reports if report.is_keyed}]
+        seen = [
+            Caller(
+                names,
+                report.service,
+                level,
+                report.rate(now, calls) if now - report.at <= status.policy.window else 0.0,
+                report.latency,
+            )
+            for report in reports
+            for level, calls in _by_priority(report).items()
+            if calls > 0
+        ]
+        if seen:
+            return [caller for caller in seen if caller.per_second] or seen
+        declared, state = worker.view.policies.get(status.name, {}), worker.states.get(status.name)
+        if state and not declared:
+            declared = {worker.config.service: state.declared}
+        services = {report.service: report.allows for report in reports}
+        services |= {service: each.allows for service, each in declared.items()}
+        return [
+            Caller(names, service, level, 0.0, {})
+            for service, allows in (services or {"": frozenset()}).items()
+            for level in [each for each in Priority if each in allows] or [Priority.NORMAL]
+        ]
 
 
-def shedding(everyone: Sequence[Caller], rules: Sequence[StoredRule]) -> tuple[float, list[Rule]]:
+FEATURE = Shedder
+
+
+def _past_the_rules(
+    everyone: Sequence[Caller], rules: Sequence[StoredRule]
+) -> tuple[float, list[Rule]]:
     """Return the share of the calls that gets past the rules, and the rules that refuse some."""
     offered = passed = 0.0
     refusing: dict[str, Rule] = {}

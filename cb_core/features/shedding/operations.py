@@ -1,6 +1,5 @@
 """Make, change and end the rules that shed load."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -8,9 +7,17 @@ from math import inf, isfinite
 from typing import Any
 
 from cb_core.errors import ConfigError
-from cb_core.fleet import records
-from cb_core.fleet.records import RULE, SHEDDING, Mode
-from cb_core.fleet.shed_rule import TERMS, Rule, StoredRule, read_terms
+from cb_core.features.shedding import Shedder
+from cb_core.features.shedding.rules import (
+    SHEDDING,
+    TERMS,
+    Rule,
+    RuleRecords,
+    StoredRule,
+    read_terms,
+)
+from cb_core.fleet import codec, records
+from cb_core.fleet.settings import Mode
 from cb_core.operator import wording
 from cb_core.operator.statuses import Audit, ConflictError, Duration, Names, Statuses
 from cb_core.stores.base import StoreBusyError
@@ -114,11 +121,11 @@ class Shedding(Statuses):
         statuses, reports = self._survey("*")
         fields = {key: terms[key] for key in TERMS}
         fields["slow"] = _slower_than(terms["slower_than"] or inf, statuses)
-        stored = StoredRule.read("", json.dumps(fields), 0)
-        rule, reader, hits = stored.rule, self._find().statuses, []
+        stored = StoredRule.read("", fields, 0)
+        rule, shedder, hits = stored.rule, Shedder.of(self._find()), []
         services: set[str] = set()
         for status in statuses:
-            everyone = reader.callers(status.name, reports[status.name], status.policy.window)
+            everyone = shedder.callers(status, reports[status.name])
             services.update(caller.service.casefold() for caller in everyone)
             if fitting := [caller for caller in everyone if caller.is_hit_by(stored)]:
                 rate = sum(caller.per_second for caller in fitting)
@@ -165,7 +172,7 @@ class Shedding(Statuses):
             old, now = self._running(worker, action, id), worker.store_time()
             fields = {**(old.stored if old else {}), **terms, "actor": actor}
             fields["reason"] = reason or fields.get("reason", "")
-            fields["edition"] = records.next_timestamp(old.timestamp if old else 0, now)
+            fields[codec.TIMESTAMP] = records.next_timestamp(old.timestamp if old else 0, now)
             if slow is not None:
                 was_slow = old and old.rule.slower_than == fields["slower_than"]
                 fields["slow"] = sorted({*slow, *(old.slow if old and was_slow else ())})
@@ -173,12 +180,12 @@ class Shedding(Statuses):
                 fields["until"] = now - 1  # So that it has ended by every worker's clock.
             elif duration is not ...:
                 fields["until"] = duration and now + duration
-            new = StoredRule.read(id, json.dumps(fields), view.offset)
+            new = StoredRule.read(id, fields, view.offset)
             details = {"rule": id, **{key: new.stored[key] for key in TERMS}}
             if duration is not ... and action != "unshed":
                 details["duration"] = duration
             entry = audit.entry(worker, SHEDDING, now, details=details)
-            if not view.write({(RULE, id): new}, [entry]):
+            if not view.write({(RuleRecords.kind, id): new}, [entry]):
                 raise StoreBusyError("others kept changing the same rule")
             return new, details
 
@@ -188,7 +195,7 @@ class Shedding(Statuses):
         return _as_of(new, worker.now())
 
     def _running(self, worker: Worker, action: str, id: str) -> StoredRule | None:
-        old = worker.view.rules.get(id)
+        old = Shedder.of(worker).records.get(id)
         if action == "shed":
             if len(known_rules(worker)) >= MOST_RULES:
                 raise ConfigError(f"There are {MOST_RULES} rules already, which is the limit.")
@@ -205,9 +212,7 @@ class Shedding(Statuses):
 
 def known_rules(worker: Worker) -> list[Rule]:
     """Return the rules in force, as the worker last read them."""
-    now = worker.now()
-    with worker.locked():
-        live = [_as_of(each, now) for each in worker.view.rules.values() if now < each.until]
+    live = [_as_of(each, worker.now()) for each in Shedder.of(worker).running()]
     return sorted(live, key=lambda rule: (-rule.share, rule.id))
 
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from cb_core.errors import ConfigError
 from cb_core.features.shedding.operations import Preview
-from cb_core.fleet.records import SHEDDING
-from cb_core.fleet.shed_rule import Rule, read_terms
+from cb_core.features.shedding.rules import SHEDDING, Rule, read_terms
 from cb_core.operator import wording
 from cb_core.operator.dashboard import switching
 from cb_core.operator.dashboard.request import DashboardRequest, Redirect, Reply

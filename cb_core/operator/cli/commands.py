@@ -15,8 +15,8 @@ from cb_core.features.incidents.commands import COMMANDS as INCIDENT_COMMANDS
 from cb_core.features.parking.commands import COMMANDS
 from cb_core.features.rehearsals.commands import inject, uninject
 from cb_core.features.shedding.operations import DEFAULT_TERMS
-from cb_core.fleet.records import Mode
-from cb_core.fleet.shed_rule import TERMS, Rule, read_terms
+from cb_core.features.shedding.rules import TERMS, Rule, read_terms
+from cb_core.fleet.settings import Mode
 from cb_core.operator import wording
 from cb_core.operator.cli.invocation import Invocation, Write
 from cb_core.operator.exports import as_csv, as_json

@@ -9,8 +9,9 @@ from typing import Any
 
 from cb_core.errors import ConfigError, StoreError
 from cb_core.features.history.layout import DAY
-from cb_core.fleet.policies import disagreement
-from cb_core.fleet.records import Mode
+from cb_core.features.incidents import Monitor
+from cb_core.features.parking import Parking
+from cb_core.fleet.settings import Mode
 from cb_core.operator import wording
 from cb_core.operator.cli.invocation import Invocation
 from cb_core.operator.overview import OperatorControl
@@ -19,6 +20,7 @@ from cb_core.outgoing import hooks
 from cb_core.registry import all_registries
 from cb_core.util.text import hint
 from cb_core.util.values import show_duration
+from cb_core.worker.status import disagreement
 
 _UNCALLED_DAYS = 30
 _FORGOTTEN_SECONDS = DAY
@@ -51,7 +53,7 @@ def _as_text(findings: Sequence[Finding], *, has_settings: bool) -> str:
 
 def _store(control: OperatorControl) -> Iterator[Finding]:
     worker = control.worker
-    store, limit = worker.store, worker.sync.connect_wait
+    store, limit = worker.store, worker.sync.link().connect_wait
 
     def timed_read() -> float:
         store.close()  # A new or idle worker has to connect first.
@@ -81,7 +83,7 @@ def _breakers(control: OperatorControl) -> Iterator[Finding]:
     view = control.worker.view
     for status in statuses:
         with view.locked():
-            services = dict(view.declarations.get(status.name, {}))
+            services = dict(view.policies.get(status.name, {}))
         declared: list[Any] = [
             SimpleNamespace(service=service, options=each.options)
             for service, each in services.items()
@@ -125,7 +127,7 @@ def _uncalled(control: OperatorControl) -> Iterator[Finding]:
     called.update(status.name for status in control.statuses() if status.calls)
     used = called | registry._names_in_code
     unused = f"nothing has called it in {_UNCALLED_DAYS} days"
-    for name in worker.table._layers:
+    for name in worker.config.entries:
         # Before the first call, a pattern has had no chance to fit.
         if not matching([name, f"{name}/*", f"{name}:*"], used) and (called or "*" not in name):
             why = f"It has settings, but no code here declares it, and {unused}."
@@ -141,7 +143,7 @@ def _uncalled(control: OperatorControl) -> Iterator[Finding]:
 
 
 def _receivers(control: OperatorControl) -> Iterator[Finding]:
-    incidents = control.worker.incidents
+    incidents = Monitor.of(control.worker)
     for receiver in incidents.receivers.all if incidents.receivers else ():
         try:
             receiver.check()
@@ -156,7 +158,7 @@ def _park_store(control: OperatorControl) -> Iterator[Finding]:
     if not control.catalog.functions:
         return
     worker = control.worker
-    queue, store = worker.park_queue, worker.park_queue.origin
+    queue, store = Parking.of(worker).queue, Parking.of(worker).queue.origin
     if refusal := queue.ask(lambda _: store.parking_refusal()):
         yield Finding("backlog", "", f"No call can be parked in {store}: {refusal}.")
     for risk in queue.ask(lambda _: store.parking_risks()):
@@ -173,7 +175,7 @@ def _park_store(control: OperatorControl) -> Iterator[Finding]:
 
 def _left_in_the_breakers_store(control: OperatorControl) -> int:
     """Count this program's calls from before it had a `park_store`."""
-    store, queue = control.worker.store, control.worker.park_queue
+    store, queue = control.worker.store, Parking.of(control.worker).queue
     if store.address in (None, queue.origin.address):
         return 0
     names = {function.breaker_name for function in control.catalog.functions.values()}
@@ -194,4 +196,6 @@ def _backlog(control: OperatorControl) -> Iterator[Finding]:
             yield Finding("backlog", each.name, f"{why} See why with `parked`.")
         if each.name in unreplayed:
             why = f"It has parked calls ({wording.backlog(each)})"
-            yield Finding("backlog", each.name, f"{why}, and {control.worker.replayers.warning}")
+            yield Finding(
+                "backlog", each.name, f"{why}, and {Parking.of(control.worker).replayers.warning}"
+            )

@@ -23,8 +23,8 @@ from cb_core.features.history.operations import FailureGroup
 from cb_core.features.history.suggest import Suggestion
 from cb_core.features.parking.records import Backlog, ParkedCall
 from cb_core.features.shedding.operations import Preview
+from cb_core.features.shedding.rules import Rule
 from cb_core.fleet.records import HistoryEntry
-from cb_core.fleet.shed_rule import Rule
 from cb_core.operator import wording
 from cb_core.util import values
 from cb_core.worker.status import Status

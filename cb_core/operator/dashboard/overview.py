@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from cb_core.circuit.machine import State
 from cb_core.errors import StoreError
 from cb_core.features.history.layout import Spark
+from cb_core.features.parking import Parking
 from cb_core.fleet.codec import utc
-from cb_core.fleet.records import Mode
+from cb_core.fleet.settings import Mode
 from cb_core.operator import wording
 from cb_core.operator.dashboard import charts, switching
 from cb_core.operator.dashboard.request import DashboardRequest, Health, Redirect, Reply
@@ -189,7 +190,7 @@ def overview(request: DashboardRequest) -> Reply:
         rules=request.control.cached_rules(),
         backlog=backlog,
         unreplayed=unreplayed,
-        replayer_warning=request.control.worker.replayers.warning,
+        replayer_warning=Parking.of(request.control.worker).replayers.warning,
         failing_components=[] if stale else request.control.failing_components(),
         map=service_map(shown),
         stale=stale,

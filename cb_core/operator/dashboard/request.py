@@ -20,7 +20,8 @@ from cb_core.errors import ConfigError, StoreError
 from cb_core.features.components.operations import ComponentStatus
 from cb_core.features.history.operations import FailureGroup
 from cb_core.features.incidents.operations import Charted
-from cb_core.fleet.records import HistoryEntry, Mode
+from cb_core.fleet.records import HistoryEntry
+from cb_core.fleet.settings import Mode
 from cb_core.operator import wording
 from cb_core.operator.exports import File
 from cb_core.operator.overview import OperatorControl, Overview, withheld
@@ -118,7 +119,7 @@ class PageControl(OperatorControl):
             return
         for name in names:
             settings = self.worker.view.settings_of(name)
-            running = settings.injection_at(self.worker.now())
+            running = settings.rehearsal_at(self.worker.now())
             if not running or settings.timestamp <= self._seen_timestamp:
                 continue
             if settings.stored["inject"]["since"] > self._seen_timestamp:
@@ -128,13 +129,8 @@ class PageControl(OperatorControl):
                 )
 
     def _note_reading(self) -> None:
-        view = self.worker.view
         if self.shown_timestamp is None:
-            with view.locked():
-                timestamps = [each.timestamp for each in view.settings.values()]
-                timestamps += [each.timestamp for each in view.rules.values()]
-                timestamps += [each.timestamp for each in view.orders.values()]
-            self.shown_timestamp = max([0.0, *timestamps])
+            self.shown_timestamp = self.worker.view.newest_switch()
 
     def _unsuitable(self, id: str, problem: str) -> None:
         self.skipped.append(f"{id[:8]} {problem}")  # As much of the id as the list shows.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cb_core.circuit.machine import State
 from cb_core.errors import ConfigError
-from cb_core.fleet.records import Mode
+from cb_core.fleet.settings import Mode
 from cb_core.operator import wording
 from cb_core.operator.dashboard.request import DashboardRequest
 from cb_core.util.text import clean_name

@@ -1,18 +1,23 @@
-"""An operator's rule that refuses a share of calls, and its JSON."""
+"""An operator's rule that refuses a share of calls."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from math import inf
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 from cb_core.circuit.counts import quantile
 from cb_core.errors import ConfigError
 from cb_core.fleet import codec
+from cb_core.fleet.codec import NOT_STORED, Fields, Moment
+from cb_core.fleet.records import NewestRecords
+from cb_core.fleet.settings import moved_times, timestamp_of
 from cb_core.util import values
 from cb_core.util.text import MAX_NAME, clean_name, covers, matches, quoted
 from cb_core.worker.ambient import Priority, read_priority
 
+SHEDDING = "(load shedding)"  # What the journal's entries about rules have as their name.
 MOST_PATTERNS = 50
 ENOUGH_CALLS = 5  # With fewer, a worker goes by the latency that the fleet had measured.
 _REMEMBERED = 7 * 86400.0  # An ended rule's record stays, so that no worker puts back an older one.
@@ -43,13 +48,18 @@ class Rule:
         return any(matches(pattern, service.casefold()) for pattern in self.services)
 
 
+class _Signature(NamedTuple):
+    actor: str = ""
+    reason: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class StoredRule:
-    rule: Rule
-    until: float  # On this process's clock.
-    timestamp: float
-    slow: frozenset[str]  # The fleet's slow breakers when it was written, for a new worker.
-    stored: Mapping[str, Any] = field(default_factory=dict)
+    rule: Annotated[Rule, NOT_STORED]
+    stored: Annotated[Fields, NOT_STORED]  # An edit starts from it.
+    until: Moment = inf
+    timestamp: float = 0.0
+    slow: frozenset[str] = frozenset()  # The fleet's slow breakers then, for a new worker.
 
     def applies_to(self, names: Sequence[str], durations: Mapping[int, int]) -> bool:
         """Take a breaker's own name and then its parent's, and one worker's latency histogram."""
@@ -61,26 +71,37 @@ class StoredRule:
             return names[0] in self.slow
         return (quantile(durations, 0.5) or 0) > self.rule.slower_than
 
-    @property
-    def expires(self) -> float | None:
-        """On the store's clock."""
+    def as_stored(self, offset: float) -> tuple[str, float | None]:
         until = self.stored.get("until")
-        return None if until is None else until + _REMEMBERED
+        return json.dumps(self.stored), None if until is None else until + _REMEMBERED
 
     @classmethod
-    def read(cls, id: str, data: str, offset: float) -> "StoredRule":
-        fields = codec.load(data)
-        timestamp = codec.number(fields, "edition", 0)
-        rule = Rule(
-            id=id,
-            **read_terms({key: fields.get(key) for key in TERMS}),
-            actor=codec.text(fields, "actor"),
-            reason=codec.text(fields, "reason"),
-            since=codec.utc(timestamp),
-            ends_in=None,
+    def read(cls, id: str, fields: Fields, offset: float) -> "StoredRule":
+        terms, since = (
+            read_terms({key: fields.get(key) for key in TERMS}),
+            codec.utc(timestamp_of(fields)),
         )
-        slow = frozenset(codec.texts(fields, "slow"))
-        return cls(rule, codec.number(fields, "until", inf) - offset, timestamp, slow, fields)
+        actor, reason = codec.read(_Signature, fields)
+        rule = Rule(id, **terms, actor=actor, reason=reason, since=since, ends_in=None)
+        return codec.read(cls, fields, offset, rule=rule, stored=fields)
+
+
+class RuleRecords(NewestRecords[StoredRule]):
+    kind = "rule"
+    by_operators = True
+
+    def read(self, name: str, data: str) -> StoredRule:
+        return StoredRule.read(name, codec.load(data), self.clock.offset)
+
+    def in_force(self) -> list[str]:
+        return [id for id, each in self.items() if self.clock.now() < each.until]
+
+    def moved_in_time(self, name: str, seconds: float) -> str | None:
+        known = self[name]
+        fields = moved_times(known.stored, seconds, self.clock.time())
+        # Later by less than any operator's change, which must win.
+        stamped = fields | {codec.TIMESTAMP: known.timestamp + 0.0001}
+        return None if fields == known.stored else json.dumps(stamped)
 
 
 def is_shed_only_by_name(name: str) -> bool:
