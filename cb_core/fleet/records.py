@@ -43,14 +43,14 @@ class StoreClock:
         self.interval = interval  # Between reads.
         self.offset = clock.time() - clock.monotonic()  # Until the store has answered.
         self.pulled_at = -inf
-        self._wall, self._wall_offset = clock.time, self.offset
+        self._own, self._wall_offset = clock, self.offset
 
     def set(self, answer: float, asked: float) -> float:
         """Take in the store's time. If its clock has stepped, return by how much."""
         before, wall_before = self.offset, self._wall_offset
         # The store read its clock between the question and the answer.
         self.offset = min(max(before, answer - self.now()), answer - asked)
-        self._wall_offset = self._wall() - self.now()
+        self._wall_offset = self._own.time() - self.now()
         step = self.offset - before
         # A host that wakes from sleep sees every clock but the monotonic one step forward.
         has_slept = step > 0 and abs(step - (self._wall_offset - wall_before)) < CLOCK_STEP

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from weakref import WeakValueDictionary
 
@@ -254,6 +255,7 @@ class BaseRegistry(ABC):
 @contextmanager
 def _needs_extra(extra: str) -> Iterator[None]:
     try:
+        import_module(extra)  # First, since OUTGOING may then import our module for it.
         yield
     except ModuleNotFoundError as error:
         raise ConfigError(

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import pytest
 
@@ -166,7 +167,7 @@ def test_only_workers_that_allow_it_are_touched(make_registry, tmp_path, clock):
 def test_it_survives_a_flushed_store_beside_a_switch():
     with simulate() as world:
         worker, operator = world.start(), world.start()
-        operator.worker.context.allows_injection = True
+        operator.worker.context = replace(operator.worker.context, allows_injection=True)
         operator.control.inject("a", error=500, duration=60)
         world.in_turn([worker], 4)
         world.flush_store()
@@ -240,7 +241,7 @@ def test_ending_a_rehearsal_frees_the_calls_that_it_delays():
 def test_a_step_of_the_stores_clock_does_not_prolong_it():
     with simulate() as world:
         operator = world.start()
-        operator.worker.context.allows_injection = True
+        operator.worker.context = replace(operator.worker.context, allows_injection=True)
         operator.control.inject("a", error=500, duration=10)
         world.store_clock.skew = -3600
         world.in_turn([operator], 25, gap=1)

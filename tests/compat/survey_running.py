@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from werkzeug.test import Client as WsgiClient
 
 from cb_core.features.history import Recorder
+from cb_core.worker.meter import Counted
 
 TOKEN = "a token for the monitor"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
@@ -115,7 +116,9 @@ def give_history(breakers, name):
     with worker.locked():
         for minute in range(15):
             at = worker.now() - 60 * minute
-            Recorder.of(worker).count(Subject(name), at, Counts(100, seconds=10), {60: 100})
+            Recorder.of(worker).on_entry(
+                Counted(Subject(name), at, Counts(100, seconds=10), {60: 100})
+            )
 
 
 def parsers():

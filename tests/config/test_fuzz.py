@@ -30,7 +30,7 @@ from cb_core.fleet.settings import Settings
 from cb_core.incoming.routes import Routes
 from cb_core.stores.base import JournalEntry, Report
 from cb_core.util import values
-from cb_core.util.text import clean_name, matches
+from cb_core.util.text import clean_name, matches, one_line
 from tests.support.projects import ROOT
 
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 150)))
@@ -172,9 +172,9 @@ def read_notes(text):
 
 READERS = {
     "breaker": policies.read,
-    "settings": partial(Settings.read, offset=0),
-    "circuit": partial(FleetCircuit.read, offset=0, now=math.inf),
-    "rule": partial(StoredRule.read, "r1", offset=0),
+    "settings": page(partial(Settings.read, offset=0)),
+    "circuit": page(partial(FleetCircuit.read, offset=0)),
+    "rule": page(partial(StoredRule.read, "r1", offset=0)),
     "Report": lambda text: reports.WorkerReport.read(Report("a", "w", text, 0), 0),
     "JournalEntry": lambda text: records.HistoryEntry.read(JournalEntry("1", "a", 0, True, text)),
     "minute": page(layout.Totals.read),
@@ -183,7 +183,7 @@ READERS = {
     "failures": page(layout.read_failures),
     "head": page(folding.FoldState.read),
     "deltas": page(read_delta),
-    records.ORDER: Order.read,
+    "order": page(partial(codec.read, Order)),
     "payload": Payload.read,
     "notes": read_notes,
     "components": page(partial(operations._read, "w", {}, 0)),
@@ -201,7 +201,10 @@ def real_data():
                     data = json.loads(row["data"])
                     yield from ((kind, d) for d in (data.values() if kind == "deltas" else [data]))
     probing = Circuit(state=State.HALF_OPEN, leases=((1, 90.0),))
-    yield "circuit", json.loads(FleetCircuit(probing, "p", holders={1: ("w", 60.0)}).write(0))
+    yield (
+        "circuit",
+        json.loads(FleetCircuit(probing, "p", holders={1: ("w", 60.0)}).as_stored(0)[0]),
+    )
 
 
 def places(data, path=()):
@@ -240,7 +243,7 @@ def leaves(value):
 def says(value):
     """Return what a faithful reader may make of a value. A count loses its fraction."""
     if isinstance(value, str):
-        return {value, records.one_line(value)}
+        return {value, one_line(value)}
     return leaves(value) | (
         {int(value)} if type(value) is float and math.isfinite(value) else set()
     )

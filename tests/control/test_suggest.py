@@ -15,7 +15,7 @@ from cb_core.circuit.counts import Counts, histogram_of, merged_histograms
 from cb_core.features.history import Recorder
 from cb_core.operator import cli
 from cb_core.testing import FakeClock
-from cb_core.worker.meter import Subject
+from cb_core.worker.meter import Counted, Subject
 from tests.support.calls import Down, succeed
 from tests.support.stores import FaultyStore
 
@@ -73,7 +73,7 @@ def record(breakers, clock, story, name="a"):
         counts = Counts(len(calls), sum(call.fails for call in calls), seconds=sum(took))
         durations = merged_histograms(histogram_of([each]) for each in took)
         with worker.locked():
-            Recorder.of(worker).count(Subject(name), worker.now(), counts, durations)
+            Recorder.of(worker).on_entry(Counted(Subject(name), worker.now(), counts, durations))
         if number % 200 == 199:
             breakers.control.failures()  # It folds what was recorded.
 

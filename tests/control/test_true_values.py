@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from cb_core import RESTART, park, priority
+from cb_core.features.components import Supervisor
 from cb_core.features.shedding.operations import DEFAULT_TERMS
 from cb_core.features.shedding.rules import read_terms
 from cb_core.operator.overview import OperatorControl
@@ -95,7 +96,7 @@ def test_a_worker_that_has_ended_no_longer_speaks_for_a_component(make_registry,
     Resource(old, on={OSError: RESTART}).fail(OSError("lost"))
     assert old.control.components()[0].state == "restarting"
     if is_killed:
-        old.control._find().supervisor.publish = lambda: None
+        Supervisor.of(old._worker()).run = lambda stage: None
         clock.advance(16)
     else:
         old.close()

@@ -82,7 +82,7 @@ class Worker:
 @pytest.fixture
 def start(settings, make_registry, clock, monkeypatch):
     """Start workers that share a cache, a database and by default a store."""
-    monkeypatch.setattr("cb_core.features.shedding.chance", random.Random(0))
+    monkeypatch.setattr("cb_core.guards.chance", random.Random(0))
     own = {"BACKEND": "cb_django.cache.ProtectedCache", "WRAPS": f"{__name__}.Server"}
     settings.CACHES = {"default": {**own, "LOCATION": __name__, "TIMEOUT": None}}
     shared = SharedStore(clock)

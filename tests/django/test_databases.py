@@ -78,7 +78,7 @@ PUBLISH = """
         import threading, time
         from concurrent.futures import ThreadPoolExecutor
         from cb_core.stores.base import Report, StoreBusyError
-        from cb_django import sqlite_wal
+        from cb_django.store import sqlite_wal
 
         def publish():
             try:

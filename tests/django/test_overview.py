@@ -33,13 +33,13 @@ def test_a_transition_says_nothing_of_shadow_unless_it_was_in_it(site):
 
 
 def test_a_breaker_that_adaptive_control_limits_is_broken(site, monkeypatch):
-    combine, why = statuses.combine, "replies take 1.9 s, usually 0.1 s"
+    combine, why = statuses._combined, "replies take 1.9 s, usually 0.1 s"
 
     def limited(*arguments):
         status = combine(*arguments)
         return replace(status, admitted=0.4, limit_reason=why) if status.name == "slow" else status
 
-    monkeypatch.setattr(statuses, "combine", limited)
+    monkeypatch.setattr(statuses, "_combined", limited)
     succeed(site.breakers.get("slow"))
     fail(site.breakers.get("a few errors"))
     site.control.tune("slow", window="2m")

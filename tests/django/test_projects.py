@@ -228,7 +228,7 @@ CLASH = """
     from django.conf import settings
     from django.contrib.auth.models import Group
     from django.db import OperationalError, connection, transaction
-    from cb_django import sqlite_retry
+    from cb_django.store import sqlite_retry
 
     {set_up}
     other = sqlite3.connect("db.sqlite3", isolation_level=None)

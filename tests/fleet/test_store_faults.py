@@ -233,7 +233,7 @@ def test_no_call_waits_for_a_file_that_the_sync_has_long_found_locked(
 
     with monkeypatch.context() as patch:
         patch.setattr(worker.view, "pull", locked)
-        patch.setattr(worker.sync, "max_wait", 0.05)
+        patch.setattr(worker.sync.link(), "max_wait", 0.05)
         clock.advance(61)
         worker.sync.hurry()
         eventually(lambda: tries and tries[-1] - tries[0] > 0.05)

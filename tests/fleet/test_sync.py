@@ -111,8 +111,8 @@ def test_the_last_known_settings_hold_and_the_history_catches_up(
 def test_a_frozen_store_is_waited_for_once(make_registry, store, clock, caplog, monkeypatch):
     store.thawed.clear()
     breakers, waits = make_registry(store, max_store_wait=0.01), []
-    give_up = sync.Sync._give_up
-    monkeypatch.setattr(sync.Sync, "_give_up", lambda self: waits.append(give_up(self)))
+    give_up = sync.Link.give_up
+    monkeypatch.setattr(sync.Link, "give_up", lambda self: waits.append(give_up(self)))
     for _ in range(20):
         clock.advance(2)
         succeed(breakers.get("a"))
@@ -276,7 +276,7 @@ def test_a_start_that_a_signal_cut_short_is_made_again(make_registry, store, mon
         patch.setattr(threading.Thread, "start", boom)
         with pytest.raises(Down):
             breaker.call(int)
-    monkeypatch.setattr(sync, "START_SECONDS", 0)
+    monkeypatch.setattr("cb_core.util.process._START_SECONDS", 0)
     rejection(breaker)
 
 

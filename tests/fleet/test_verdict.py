@@ -106,7 +106,7 @@ def test_a_coordinator_that_dies_is_replaced(world, workers):
     world.in_turn(workers, 16, fails=True, gap=0)
 
     def asking():
-        return [w for w in workers if w.worker.sync.tasks.coordinator.is_polling]
+        return [w for w in workers if w.worker.sync.work.coordinator.is_polling]
 
     assert world.run(1, until=asking)
     asking()[0].kill()
@@ -119,7 +119,7 @@ def test_it_opens_though_every_coordinator_is_late(world, workers):
     while world.now < 20 and not world.fleet_said():
         for worker in workers:
             if (
-                worker.worker.sync.tasks.coordinator.is_polling
+                worker.worker.sync.work.coordinator.is_polling
                 and worker.held_until < world.now - 0.1
             ):
                 worker.hold(2)

@@ -230,10 +230,12 @@ class World(Scheduler):
         return status
 
     def new_thread(self, target, name, **_):
-        owner = target.__self__._target.__self__
+        work = target.__self__._target
+        if name == "breakerboard-backlog":
+            return Thread(self, work.__self__.ask.__self__.origin.process, target)
         if name != "breakerboard-sync":
-            return Thread(self, owner.ask.__self__.origin.process, target)
-        thread = Thread(self, owner.store.process, target)
+            return Thread(self, self.current_thread().owner, target)
+        thread = Thread(self, work.__self__.store.process, target)
         thread.held_until = lambda: thread.owner.held_until
         return thread
 

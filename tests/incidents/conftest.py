@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from cb_core import IncidentEnded, IncidentStarted
+from cb_core.features.incidents import Monitor
 from cb_core.features.incidents.receivers import Failure, Receivers, Result
-from tests.fleet.scheduler import Thread
 from tests.fleet.world import simulate
 from tests.support.http import serve
 
@@ -74,7 +74,7 @@ def make_world(monkeypatch):
         def start_with_receivers(host="web1", inboxes=None, **options):
             process = start(host, **options)
             inboxes = [world.inbox] if inboxes is None else inboxes
-            monitor = process.worker.incidents
+            monitor = Monitor.of(process.worker)
             monitor.receivers = Receivers(inboxes, "") if inboxes else None
             monitor._may_wake = lambda: True
             process.registry.subscribe(hear)
@@ -83,9 +83,6 @@ def make_world(monkeypatch):
         def hear(event):
             if isinstance(event, IncidentStarted | IncidentEnded):
                 world.incidents.append(event)
-
-        def new_thread(target, args, **_):
-            return Thread(world, world.current_thread().owner, target, args)
 
         class Timer:
             def __init__(self, seconds, ring):
@@ -101,9 +98,6 @@ def make_world(monkeypatch):
         time = SimpleNamespace(monotonic=lambda: world.now)
         monkeypatch.setattr("cb_core.features.incidents.threading", SimpleNamespace(Timer=Timer))
         monkeypatch.setattr("cb_core.features.incidents.time", time)
-        monkeypatch.setattr(
-            "cb_core.features.incidents.notifier.threading", SimpleNamespace(Thread=new_thread)
-        )
         monkeypatch.setattr("cb_core.features.incidents.notifier.time", time)
         world.start = start_with_receivers
         return world

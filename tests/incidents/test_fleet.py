@@ -2,7 +2,8 @@
 
 import pytest
 
-from cb_core.fleet.records import DOCUMENT_KINDS
+from cb_core.features.incidents import Monitor
+from cb_core.features.incidents.context import INCIDENT, OUTBOX
 from cb_core.stores.base import Revision
 from cb_core.worker.state import BreakerState
 from tests.calls.test_rehearsals_and_outages import allow_injection, call_in_turn
@@ -148,7 +149,7 @@ def test_a_store_that_loses_the_records_causes_no_second_start(world, workers, f
     if fault == "flushed":
         world.flush_store()
     else:
-        records = world.store.select(DOCUMENT_KINDS, []).records
+        records = world.store.select([INCIDENT, OUTBOX], []).records
         world.store.write([record._replace(data="[") for record in records], [])
     recover(world, workers)
     world.run(36)
@@ -167,7 +168,7 @@ def test_it_ends_even_if_the_history_cannot_be_written(world, workers, monkeypat
 def test_a_healthy_fleet_writes_nothing_for_incidents(world, workers):
     world.in_turn(workers, 20)
     assert {record.kind for record in world.store.changes(Revision()).records} == {"breaker"}
-    assert all(each.worker.incidents._process.get().tracker is None for each in workers)
+    assert all(Monitor.of(each.worker)._process.get().tracker is None for each in workers)
 
 
 def test_a_worker_without_calls_does_not_prolong_it_when_circuits_are_not_shared(make_world):

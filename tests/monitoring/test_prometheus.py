@@ -8,7 +8,6 @@ from cb_core import RejectedError
 from cb_core.circuit.counts import Counts
 from cb_core.operator import metrics
 from cb_core.prometheus import BreakerCollector, FleetCollector
-from cb_core.worker import meter
 from tests.support.calls import fail, rejection, succeed
 from tests.support.http import Canned
 from tests.support.pages import HOSTILE
@@ -80,7 +79,7 @@ def test_promtool_accepts_the_metrics_and_the_alerts_fire(observer):
 
 @EACH_COLLECTOR
 def test_labels_are_bounded_and_counters_never_fall(breakers, mount, clock, monkeypatch, collector):
-    monkeypatch.setattr(meter, "MOST_HOSTS", 2)
+    monkeypatch.setattr("cb_core.features.history.MOST_HOSTS", 2)
     monkeypatch.setattr(metrics, "MOST_HOSTS", 2)
     succeed(breakers.get("declared"))
     sessions = [mount(inner=Canned()), mount(inner=Canned(), group="hooks")]

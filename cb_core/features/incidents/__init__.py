@@ -171,18 +171,16 @@ class Monitor(Feature):
         return process.notifier
 
     def _set_alarm(self, process: _ProcessState, seconds: float) -> None:
-        worker = self.worker
-        is_heard = worker.store.blocking or self.receivers or not worker.listeners.is_empty
-        # An alarm goes by the real clock.
-        if (
-            not process.alarm
-            and seconds < inf
-            and is_heard
-            and isinstance(worker.clock, SystemClock)
-        ):
-            process.alarm = Alarm(self._context.sync.hurry)
+        if process.alarm is None and seconds < inf and self._may_wake():
+            process.alarm = Alarm(self.worker.sync.hurry)
         if process.alarm:
             process.alarm.set(seconds)
+
+    def _may_wake(self) -> bool:
+        """Tell whether an incident's end is worth a thread. An alarm goes by the real clock."""
+        worker = self.worker
+        is_heard = worker.store.blocking or self.receivers or not worker.listeners.is_empty
+        return bool(is_heard) and isinstance(worker.clock, SystemClock)
 
     # When the worker closes.
 
