@@ -23,6 +23,7 @@ from django.urls import path
 from cb_core import Registry
 from cb_core.circuit.counts import Counts, histogram_of
 from cb_core.features.history import layout
+from cb_core.fleet import codec
 from cb_core.stores.base import Page
 from cb_django import breakers
 from cb_django.store import OrmStore
@@ -64,7 +65,7 @@ def fill_history() -> None:
     store, now, dice, totals = OrmStore(), time.time(), random.Random(1), layout.Totals()
     durations = [0.05 * dice.lognormvariate(0, 0.5) for _ in range(200)]
     totals.add(Counts(calls=200, failures=1, seconds=sum(durations)), histogram_of(durations))
-    data = json.dumps(totals.write())
+    data = json.dumps(codec.write(totals))
     for tier in layout.TIERS:
         steps = min(tier.steps_kept, 30 * layout.DAY // tier.step)
         for number in range(tier.number(now) - steps, tier.number(now)):

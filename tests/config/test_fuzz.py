@@ -19,8 +19,7 @@ from cb_core import ConfigError, Registry, State
 from cb_core.circuit import policy
 from cb_core.circuit.counts import Window
 from cb_core.circuit.machine import Circuit
-from cb_core.features.components import operations
-from cb_core.features.components.lifecycle import Order
+from cb_core.features.components.lifecycle import Order, WorkerPage
 from cb_core.features.history import folding, layout
 from cb_core.features.parking.records import Notes, Payload
 from cb_core.features.shedding.rules import TERMS, StoredRule
@@ -160,7 +159,7 @@ def page(read):
 
 def read_delta(fields):
     told = layout.Delta("a")
-    told.merge(fields)
+    told.add(layout.Delta.read(fields))
     return told.minutes, told.failures, told.intervals
 
 
@@ -186,7 +185,7 @@ READERS = {
     "order": page(partial(codec.read, Order)),
     "payload": Payload.read,
     "notes": read_notes,
-    "components": page(partial(operations._read, "w", {}, 0)),
+    "components": page(partial(codec.read, WorkerPage)),
 }
 
 

@@ -9,8 +9,8 @@ PARTS = [
     "cb_core.features.incidents.Monitor.on_report",
     "cb_core.features.incidents.Monitor.on_transition",
     "cb_core.features.incidents.Monitor.on_record",
-    "cb_core.features.history.Recorder._pages",
-    "cb_core.features.history.Recorder._delta",
+    "cb_core.features.history.Sender._pages",
+    "cb_core.features.history.Sender._delta",
     "cb_core.features.history.folding.take_turn",
     "cb_core.features.components.Supervisor.run",
 ]

@@ -287,7 +287,7 @@ def test_a_store_without_history_still_serves_and_loses_nothing(make_registry, c
         succeed(breakers.get("a"))
         clock.advance(60)
     assert not breakers._worker().sync.is_cut_off
-    assert len(Recorder.of(breakers._worker())._process.get().deltas["a"].minutes) <= 240
+    assert len(Recorder.of(breakers._worker())._sender.get().deltas["a"].minutes) <= 240
     assert caplog.text.count("Cannot record history") == 1
     store.history_error = None
     assert counted(breakers) == (400, 0)

@@ -1,20 +1,18 @@
 """One component's state in one process, and its transitions. Callers must hold the lock."""
 
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 from math import inf
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from cb_core.circuit import machine
-from cb_core.circuit.counts import Counts
 from cb_core.circuit.libraries import as_rejection
-from cb_core.circuit.machine import Circuit, State
 from cb_core.circuit.outcomes import describe, without_text
-from cb_core.circuit.trip_rules import Outcome
 from cb_core.features.components.plan import ESCALATE, RESTART, STOP, Directive, Plan
 from cb_core.fleet import codec
+from cb_core.fleet.codec import Form, Moment
 from cb_core.fleet.records import NewestRecords
+from cb_core.util.clock import backoff
 from cb_core.util.process import Latch, chance
 from cb_core.worker.context import WorkerContext
 
@@ -46,6 +44,35 @@ class OrderRecords(NewestRecords[Order]):
 
     def in_force(self) -> list[str]:
         return [name for name, order in self.items() if order.stopped]
+
+
+class Summary(NamedTuple):
+    """What operators are told of a component in one worker."""
+
+    state: str
+    since: Moment
+    retry_at: Moment
+    restarts: int = 0
+    reason: str = ""  # Why it stopped by itself.
+    last_error: str = ""
+    parent: str = ""
+    order: float = 0.0  # The timestamp of the last one that it has obeyed.
+
+
+_SUMMARIES = Form(
+    dict[str, dict[str, Any]],
+    lambda given, offset: {name: codec.read(Summary, given[name], offset) for name in given},
+    lambda known, offset: {name: codec.write(known[name], offset) for name in known},
+)
+
+
+class WorkerPage(NamedTuple):
+    """One worker's components, as it publishes them."""
+
+    at: Moment = -inf
+    service: str = ""
+    components: Annotated[Mapping[str, Summary], _SUMMARIES] = {}
+    live_until: float = -inf  # On the store's clock. After that, the worker has ended or is idle.
 
 
 @dataclass(eq=False, repr=False)
@@ -96,7 +123,8 @@ class Lifecycle:
         self.instance: Instance | None = None  # The instance that callers are handed.
         self.pending: PendingStart | None = None
         self.generation = 0  # Rises with each restart. A start from before that is discarded.
-        self.circuit = Circuit()  # Times the restarts. It opens with the first failure.
+        self.failures = 0  # In a row, without a healthy life between them.
+        self.retry_at = -inf  # When the cool-down after the last of them ends.
         self.order = NO_ORDER
         self._orders = orders
         self.gave_up = ""  # Why it stopped by itself.
@@ -126,14 +154,20 @@ class Lifecycle:
     @property
     def is_recovering(self) -> bool:
         """Tell whether a failure is why it has no instance."""
-        if self.instance:
-            return False
-        is_own = self.circuit.state is not State.CLOSED
-        return is_own or bool(self.parent and self.parent.is_recovering)
+        has_failed = self.failures or (self.parent and self.parent.is_recovering)
+        return bool(has_failed and not self.instance)
 
-    @property
-    def retry_at(self) -> float:
-        return -inf if self.circuit.state is State.CLOSED else self.circuit.retry_at
+    def summary(self) -> Summary:
+        return Summary(
+            state=self.state,
+            since=self.since,
+            retry_at=max(self.retry_at, self.since),
+            restarts=max(0, self.starts - 1),
+            reason=self.gave_up,
+            last_error=self.last_error,
+            parent=self.parent.plan.name if self.parent else "",
+            order=self.order.timestamp,
+        )
 
     def apply_orders(self) -> None:
         """Apply operators' restart and stop orders to its ancestors, and then to itself."""
@@ -145,7 +179,7 @@ class Lifecycle:
             self.reset()
 
     def reset(self) -> None:
-        self.circuit, self.gave_up = Circuit(), ""
+        self.failures, self.retry_at, self.gave_up = 0, -inf, ""
         self.retire()
 
     def retire(self) -> None:
@@ -215,12 +249,13 @@ class Lifecycle:
 
     def _cool_down(self) -> float | None:
         """Return the time until the next start, or None if there is to be none."""
-        plan, now = self.plan, self.now()
+        plan, policy, now = self.plan, self.plan.cool_down, self.now()
         was_healthy = self.instance and now - self.since >= plan.healthy_after
-        failure = Outcome(Counts(), now, now, jitter_draw=chance.random())
-        before = Circuit() if was_healthy else self.circuit
-        self.circuit, _ = machine.trip(before, "", failure, plan.cool_down)
-        if plan.max_restarts is not None and self.circuit.failed_probes >= plan.max_restarts:
+        restarts = 0 if was_healthy else self.failures
+        seconds = backoff(policy.reset_timeout, restarts, policy.longest_cool_down, policy.backoff)
+        seconds *= 1 + chance.random() * policy.jitter
+        self.failures, self.retry_at = restarts + 1, now + seconds
+        if plan.max_restarts is not None and restarts >= plan.max_restarts:
             return None
         self.retire()
-        return self.circuit.retry_at - now
+        return seconds

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from cb_core.errors import ConfigError
-from cb_core.features.components import HEARTBEAT_SECONDS, LIVE_HEARTBEATS, Supervisor
+from cb_core.features.components import Supervisor
 from cb_core.features.components.lifecycle import (
     IDLE,
     NO_ORDER,
@@ -17,6 +17,7 @@ from cb_core.features.components.lifecycle import (
     STOPPED,
     Order,
     OrderRecords,
+    WorkerPage,
 )
 from cb_core.features.history.layout import read_page
 from cb_core.features.history.operations import Reports
@@ -123,35 +124,30 @@ def lineage(parents: Mapping[str, str | None], name: str) -> list[str]:
 
 
 def _read(
-    worker: str, orders: Mapping[str, Order], now: float, page: Mapping[str, Any]
+    worker: str, orders: Mapping[str, Order], now: float, fields: Mapping[str, Any]
 ) -> list[tuple[str, str, ComponentWorker | None]]:
     """Return each component's name and parent, and its state if the worker is still reporting."""
-    found = []
-    at = codec.number(page, "at", 0)
-    is_live = now < codec.number(page, "live_until", at + LIVE_HEARTBEATS * HEARTBEAT_SECONDS)
-    summaries = codec.get(page, "components", dict, {})
-    each = {name: codec.get(summaries, name, dict, {}) for name in summaries}
-    parents = {name: codec.text(own, "parent") for name, own in each.items()}
+    found, page = [], codec.read(WorkerPage, fields)
+    parents = {name: own.parent for name, own in page.components.items()}
     behind = {
         name
-        for name, own in each.items()
-        if codec.number(own, "order", 0) < orders.get(name, NO_ORDER).timestamp
+        for name, own in page.components.items()
+        if own.order < orders.get(name, NO_ORDER).timestamp
     }
-    for name, own in each.items():
-        state, wait = codec.text(own, "state"), codec.number(own, "retry_at", 0) - now
+    for name, own in page.components.items():
         seen = ComponentWorker(
             worker=one_line(worker),
-            service=codec.text(page, "service"),
-            state=state,
-            since=codec.utc(codec.number(own, "since", 0)),
-            retry_after=max(0.0, wait) if state == RESTARTING else None,
-            restarts=int(codec.number(own, "restarts", 0)),
-            reason=codec.text(own, "reason"),
-            last_error=codec.text(own, "last_error") or None,
+            service=page.service,
+            state=own.state,
+            since=codec.utc(own.since),
+            retry_after=max(0.0, own.retry_at - now) if own.state == RESTARTING else None,
+            restarts=own.restarts,
+            reason=own.reason,
+            last_error=own.last_error or None,
             is_behind=not behind.isdisjoint(lineage(parents, name)),
-            age=max(0.0, now - at),
+            age=max(0.0, now - page.at),
         )
-        found.append((clean_name(name), parents[name], seen if is_live else None))
+        found.append((clean_name(name), own.parent, seen if now < page.live_until else None))
     return found
 
 

@@ -1,6 +1,7 @@
 """The availability report's arithmetic. The manual says in words how each figure is computed."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from cb_core.circuit.counts import Counts
 from cb_core.errors import ConfigError
 from cb_core.features.history import layout
-from cb_core.features.history.layout import DAYS, TIERS, IntervalsByKind, Tier
+from cb_core.features.history.layout import DAYS, TIERS, Interval, IntervalsByKind, Tier
 from cb_core.fleet import records
 from cb_core.fleet.codec import utc
 
@@ -80,11 +81,11 @@ def assess(
     outages = [
         (interval, parts)
         for interval in layout.join_intervals(times[records.OPEN])
-        if layout.seconds_within(parts := layout.without(interval, passing), since, until)
+        if _seconds_within(parts := _without(interval, passing), since, until)
     ]
     refusing = [*forced, *(part for _, parts in outages for part in parts)]
     recoveries = [
-        layout.seconds_within(parts, -math.inf, math.inf)
+        _seconds_within(parts, -math.inf, math.inf)
         for (_, end), parts in outages
         if end <= until and end < now
     ]
@@ -103,8 +104,8 @@ def assess(
         availability_with_fallbacks=answered / calls if calls else None,
         objective=objective,
         budget_left=round(1 - failed / calls / (1 - objective), 9) if calls else None,
-        minutes_open=layout.seconds_within(refusing, since, until) / 60,
-        minutes_forced_open=layout.seconds_within(forced, since, until) / 60,
+        minutes_open=_seconds_within(refusing, since, until) / 60,
+        minutes_forced_open=_seconds_within(forced, since, until) / 60,
         minutes_allowed=round((1 - objective) * (until - since) / 60, 9),
         incidents=len(outages),
         mean_time_to_recover=sum(recoveries) / len(recoveries) if recoveries else None,
@@ -114,3 +115,18 @@ def assess(
         shadow_rejections=counts.shadowed,
         injected=injected,
     )
+
+
+def _without(interval: Interval, holes: Sequence[Interval]) -> list[Interval]:
+    """Cut the holes, which must be joined, out of an interval."""
+    (start, end), parts = interval, []
+    for hole_start, hole_end in holes:
+        if hole_start < end and hole_end > start:
+            parts.append((start, hole_start))
+            start = hole_end
+    return layout.join_intervals([*parts, (start, end)])
+
+
+def _seconds_within(spans: Iterable[Interval], since: float, until: float) -> float:
+    joined = layout.join_intervals(spans)
+    return sum(max(0.0, min(end, until) - max(start, since)) for start, end in joined)

@@ -65,7 +65,7 @@ class Archived(NamedTuple):
             "incident": self.incident._asdict(),
             "step": period.tier.step,
             "first": period.numbers.start,
-            "totals": [totals.write() for totals in self.series.totals],
+            "totals": [codec.write(totals) for totals in self.series.totals],
         }
         return Page(_partition(day), self.incident.id, codec.dump(fields), DAYS.expires(day))
 
