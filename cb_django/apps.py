@@ -1,9 +1,13 @@
 from django.apps import AppConfig
+from django.conf import settings
 from django.core.checks import Tags, register
+from django.core.signals import setting_changed
 from django.db import connections
 from django.db.backends.signals import connection_created
 
-from cb_core.incoming.routes import operator_page_finders
+from cb_core.features.shedding.rules import shed_only_by_name
+from cb_core.incoming.middleware import operator_paths
+from cb_django import cache, conf, db, internals, mail, middleware, registry
 
 
 class BreakerboardConfig(AppConfig):
@@ -12,20 +16,33 @@ class BreakerboardConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from cb_django import backends, breakers, checks, db, internals, mail, outgoing, routes
+        from cb_django import checks
         from cb_django.store import sqlite_retry
 
         db.check_setup()
-        operator_page_finders.add(routes.operator_paths)
+        operator_paths.append(middleware.is_operator_path)
         connection_created.connect(sqlite_retry.install)
         for connection in connections.all(initialized_only=True):
             sqlite_retry.install(connection)
         register(checks.check_settings, "breakers")
-        register(checks.check_backends, "breakers")
         register(checks.check_charsets, "breakers", Tags.database)
         register(checks.check_deployment, "breakers", deploy=True)
-        outgoing.apply(breakers)
+        registry.apply_outgoing()
         mail.declare_for_replays()
-        backends.install()
+        _spare_backends()
+        setting_changed.connect(_spare_backends)
         if internals.under_test():
             internals.isolate_tests()
+
+
+def _spare_backends(setting: str = conf.SETTING, **kwargs: object) -> None:
+    """Keep a rule for every breaker from shedding the project's cache, mail and replicas.
+
+    Shedding a cache or a replica moves its load to the primary database, and shedding mail loses
+    the reports of the very overload.
+    """
+    if setting in (conf.SETTING, "CACHES", "DATABASES", "EMAIL_BACKEND", "MAILERS"):
+        replicas = [f"db/{alias.casefold()}" for alias in settings.DATABASES if alias != "default"]
+        hosts = [f"{name}/*" for name in mail.breaker_names()]
+        shed_only_by_name.clear()
+        shed_only_by_name.update(replicas, cache.breaker_names(), mail.breaker_names(), hosts)

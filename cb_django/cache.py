@@ -1,6 +1,7 @@
 """A cache backend that puts the project's own behind a breaker."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -8,15 +9,14 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
-from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, RejectedError
 from cb_core.calls.admission import InjectedStatusError
 from cb_core.calls.breaker import Breaker
 from cb_core.calls.options import read_options
 from cb_core.util import values
-from cb_core.util.text import clean_name, nearest, quoted, type_and_text
-from cb_django import breakers
+from cb_core.util.text import clean_name, nearest
+from cb_django import breakers, conf
 from cb_django.backends.cache_clients import client_for, is_outage
 from cb_django.backends.cache_generations import Generations, generations_of
 
@@ -44,7 +44,12 @@ class ProtectedCache(BaseCache):
     def __init__(self, location: str, params: Mapping[str, Any]) -> None:
         own = _own_settings(params)
         theirs = {key: value for key, value in params.items() if not _is_ours(key)}
-        kind = _backend(own.get("WRAPS"))
+        if not isinstance(own.get("WRAPS"), str):
+            raise ConfigError(
+                "A ProtectedCache needs WRAPS: the real backend's path, such as "
+                "'django.core.cache.backends.redis.RedisCache'."
+            )
+        kind = conf.wrapped_backend("WRAPS", own["WRAPS"], ProtectedCache)
         seconds = values.read(
             "SOCKET_TIMEOUT", own.get("SOCKET_TIMEOUT", 1), values.duration_or_off
         )
@@ -263,6 +268,12 @@ for _name in (
     setattr(ProtectedCache, f"a{_name}", _in_a_thread(_name))
 
 
+def breaker_names() -> Iterator[str]:
+    for params in _protected_caches().values():
+        with suppress(ConfigError):  # The system check reports it.
+            yield _breaker_name(params.get("LOCATION", ""), params)
+
+
 def _protected_caches() -> dict[str, Mapping[str, Any]]:
     caches: Mapping[str, Mapping[str, Any]] = settings.CACHES
     return {alias: each for alias, each in caches.items() if "WRAPS" in map(str.upper, each)}
@@ -287,19 +298,6 @@ def _breaker_name(location: object, params: Mapping[str, Any]) -> str:
     caches = _protected_caches()
     aliases = [alias for alias, each in caches.items() if each.get("LOCATION", "") == location]
     return "cache" if not aliases or "default" in aliases else clean_name(f"cache/{aliases[0]}")
-
-
-def _backend(path: object) -> Any:
-    example = "such as 'django.core.cache.backends.redis.RedisCache'"
-    if not isinstance(path, str):
-        raise ConfigError(f"A ProtectedCache needs WRAPS: the real backend's path, {example}.")
-    try:
-        backend = import_string(path.strip())
-    except ImportError as error:
-        raise ConfigError(f"Cannot import WRAPS={quoted(path)} ({type_and_text(error)}).") from None
-    if not isinstance(backend, type) or issubclass(backend, ProtectedCache):
-        raise ConfigError(f"Invalid WRAPS={quoted(path)}: expected a real backend, {example}.")
-    return backend
 
 
 def _operations(given: Any) -> list[str]:

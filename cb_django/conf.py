@@ -1,27 +1,28 @@
 """Read `settings.CIRCUIT_BREAKERS`, and keep a project's tests away from its real store."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from django.conf import settings
 from django.db import connections
 from django.db.backends.base.creation import TEST_DATABASE_PREFIX
+from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, StoreError
 from cb_core.operator.dashboard.monitoring import read_token
 from cb_core.registry import UncheckedUrls
-from cb_core.registry.deferred import LIKE_OURS, SETTINGS, misnamed, read_settings
+from cb_core.registry.deferred import LIKE_OURS, SETTINGS, read_settings, refuse_misnamed
 from cb_core.stores import Store, open_store
-from cb_core.util.text import nearest, quoted
+from cb_core.util.text import nearest, quoted, type_and_text
 from cb_django.internals import under_test
 from cb_django.store import OrmStore
 
 SETTING = "CIRCUIT_BREAKERS"
-_FEATURES = ("ROUTES", "OUTGOING", "MAIL", "REPLICAS")
-_EXTRA = ("DATABASE", "TEST_STORE", "MONITOR_TOKEN", *_FEATURES)
-FEATURE_KEYS = tuple(key.lower() for key in _FEATURES)
-STORE_KEYS = ("store", "park_store", "database", "test_store")
+MIDDLEWARE = "cb_django.middleware.CircuitBreakerMiddleware"
+# Besides the arguments of `Registry`.
+_EXTRA = ("DATABASE", "TEST_STORE", "MONITOR_TOKEN", "ROUTES", "OUTGOING", "MAIL", "REPLICAS")
 
 
 def read() -> dict[str, Any]:
@@ -31,17 +32,16 @@ def read() -> dict[str, Any]:
     return read_settings(given or {}, extra=_EXTRA)
 
 
-def refuse_misnamed() -> None:
+def check_names() -> None:
     """Raise `ConfigError` for a setting that is meant for us, under a name that is not read."""
     names = [name for name in dir(settings) if name != SETTING and LIKE_OURS.fullmatch(name)]
     others = {name: getattr(settings, name) for name in names}
-    for name, key in misnamed(others, (*SETTINGS, *_EXTRA), read()):
-        raise ConfigError(f"{name} is not read. Set {SETTING}[{key!r}] instead.")
+    refuse_misnamed(others, _EXTRA, read(), SETTING + "[{!r}]")
 
 
-def database(arguments: Mapping[str, Any]) -> str | None:
+def database() -> str | None:
     """Return the alias that the settings name. Without one the routers choose."""
-    alias = arguments.get("database")
+    alias = read().get("database")
     if alias is None:
         return None
     if str(alias).strip() not in settings.DATABASES:
@@ -52,33 +52,59 @@ def database(arguments: Mapping[str, Any]) -> str | None:
     return str(alias).strip()
 
 
-def store(arguments: Mapping[str, Any]) -> Store:
-    if "store" in arguments:
-        return open_store(arguments["store"])
-    return OrmStore(database(arguments), _refuse_in_tests)
+def store() -> Store:
+    given = read().get("store")
+    return OrmStore(database(), _refuse_in_tests) if given is None else open_store(given)
 
 
-def store_for_tests(arguments: Mapping[str, Any]) -> Any:
+def store_for_tests() -> Any:
     """Return it as it was given. From a URL, a registry can make a new store for each test."""
-    return arguments.get("test_store", "memory://")
+    return read().get("test_store", "memory://")
 
 
-def park_store(arguments: Mapping[str, Any], *, testing: bool) -> Any:
-    if "park_store" not in arguments:
-        check_access = _require_test_database if testing else _refuse_in_tests
-        return OrmStore(database(arguments), check_access)
-    real = open_store(arguments["park_store"], option="PARK_STORE")
-    return store_for_tests(arguments) if testing else real
+def park_store(*, testing: bool) -> Any:
+    if (given := read().get("park_store")) is None:
+        return OrmStore(database(), _require_test_database if testing else _refuse_in_tests)
+    real = open_store(given, option="PARK_STORE")
+    return store_for_tests() if testing else real
+
+
+def options() -> dict[str, Any]:
+    """Return the arguments of `Registry`, other than its stores."""
+    given, names = read(), set(SETTINGS) - {"STORE", "PARK_STORE"}
+    read_token(given.get("monitor_token"))
+    return {key: value for key, value in given.items() if key.upper() in names}
 
 
 def registry_arguments(*, testing: bool) -> dict[str, Any]:
-    arguments = {key: value for key, value in read().items() if key not in FEATURE_KEYS}
-    read_token(arguments.pop("monitor_token", None))
-    # A circuit that a test opens must wake nobody. The system check reports a wrong URL.
-    arguments["notify"] = None if testing else UncheckedUrls(arguments.get("notify"))
-    chosen = store_for_tests(arguments) if testing else store(arguments)
-    rest = {key: value for key, value in arguments.items() if key not in STORE_KEYS}
-    return {**rest, "store": chosen, "park_store": park_store(arguments, testing=testing)}
+    return {
+        **options(),
+        # A circuit that a test opens must wake nobody. The system check reports a wrong URL.
+        "notify": None if testing else UncheckedUrls(read().get("notify")),
+        "store": store_for_tests() if testing else store(),
+        "park_store": park_store(testing=testing),
+    }
+
+
+def has_middleware() -> bool:
+    """Tell whether ours, or a subclass, is installed."""
+    for path in settings.MIDDLEWARE:
+        with suppress(ImportError, TypeError):
+            if issubclass(import_string(path), import_string(MIDDLEWARE)):
+                return True
+    return False
+
+
+def wrapped_backend(option: str, path: str, ours: type) -> Any:
+    """Import the real backend that one of ours stands in for."""
+    try:
+        backend = import_string(path.strip())
+    except ImportError as error:
+        why = type_and_text(error)
+        raise ConfigError(f"Cannot import {option}={quoted(path)} ({why}).") from None
+    if not isinstance(backend, type) or issubclass(backend, ours):
+        raise ConfigError(f"Invalid {option}={quoted(path)}: expected a real backend.")
+    return backend
 
 
 def _refuse_in_tests(alias: str) -> None:

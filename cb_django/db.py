@@ -8,7 +8,6 @@ from typing import Any
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS as PRIMARY
 from django.db import Error, InterfaceError, OperationalError, connections, router
-from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, RejectedError
 from cb_core.calls.admission import CallSite, apply_fault, pass_guards
@@ -23,7 +22,6 @@ from cb_django.store.connection import lost_a_race
 
 _OUTAGES = (OperationalError, InterfaceError)
 _CONNECT_SECONDS = 3  # The drivers' own default is minutes, and a pool's is 30 s.
-_MIDDLEWARE = "cb_django.middleware.CircuitBreakerMiddleware"
 
 # A PostgreSQL standby has a write if it has replayed a later commit, or all that it is being sent.
 _HAS_CAUGHT_UP = """
@@ -49,15 +47,11 @@ def check_setup() -> None:
                 f"ReplicaRouter answers for every model, so {type(later).__name__} would be "
                 "ignored. Move it to the end of DATABASE_ROUTERS."
             )
-    if _MIDDLEWARE not in settings.MIDDLEWARE and not any(map(_is_subclass, settings.MIDDLEWARE)):
+    if not conf.has_middleware():
         raise ConfigError(
             "ReplicaRouter needs the middleware, so that visitors read their own writes. "
-            f"Add {_MIDDLEWARE!r} to MIDDLEWARE."
+            f"Add {conf.MIDDLEWARE!r} to MIDDLEWARE."
         )
-
-
-def _is_subclass(path: str) -> bool:
-    return import_string(_MIDDLEWARE) in getattr(import_string(path), "__mro__", ())
 
 
 def read_replicas() -> list[str]:
@@ -134,7 +128,8 @@ class ReplicaRouter:
                     return False
                 is_suspect = connection.errors_occurred or permit.admission.probe
                 if connection.connection and is_suspect and not connection.is_usable():
-                    _close(connection)
+                    with suppress(Error):
+                        connection.close()
                 connection.close_if_health_check_failed()
                 connection.ensure_connection()
                 if visit.last_write and alias not in visit.caught_up:
@@ -218,8 +213,3 @@ def _execute(
     substitute = primary.chunked_cursor() if is_chunked else primary.cursor()
     cursor.cursor = substitute.cursor  # The caller fetches its rows from there.
     return substitute.execute(sql, params)
-
-
-def _close(connection: Any) -> None:
-    with suppress(Error):
-        connection.close()

@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import asgiref.sync
+from django.conf import settings
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
 from django.dispatch import Signal
 
 from cb_core.util.process import under_pytest
@@ -38,32 +40,17 @@ def adopt_context() -> None:
     asgiref.sync._restore_context(copy_context())
 
 
-def on_new_connection(adapt: Callable[[BaseDatabaseWrapper], None]) -> None:
-    """Call `adapt` with each connection object that Django makes, on the thread that will use it.
+def watch_queries(wrapper: Callable[..., Any], applies: Callable[[str], bool]) -> None:
+    """Give an execute wrapper, for good, to each thread's connections whose alias it applies to."""
 
-    The signal `connection_created` comes too late: by then it has connected, or waited for a pool.
-    """
-    create = connections.create_connection
+    def add(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
+        if applies(connection.alias) and wrapper not in connection.execute_wrappers:
+            # First, because a `with execute_wrapper(...)` around us will pop the last.
+            connection.execute_wrappers.insert(0, wrapper)
 
-    def create_and_adapt(alias: str) -> BaseDatabaseWrapper:
-        connection = create(alias)
-        adapt(connection)
-        return connection
-
-    connections.create_connection = create_and_adapt  # type: ignore[method-assign]
-
-
-def before_each_use(connection: BaseDatabaseWrapper, check: Callable[[], None]) -> None:
-    """Call `check` before each query, `atomic` and `on_commit`.
-
-    An execute wrapper would miss the last two, and would run only after connecting.
-    """
-
-    def ensure_connection() -> None:
-        check()
-        type(connection).ensure_connection(connection)
-
-    connection.ensure_connection = ensure_connection  # type: ignore[method-assign]
+    connection_created.connect(add, weak=False, dispatch_uid=wrapper)
+    for connection in connections.all(initialized_only=True) if settings.configured else ():
+        add(connection)
 
 
 def under_test() -> bool:
@@ -78,10 +65,10 @@ def under_test() -> bool:
 
 def is_test_runner() -> bool:
     """Tell whether this process exists to run tests: it is pytest, or `manage.py test`."""
-    if under_pytest():
-        return True
-    if sys.argv[1:2] != ["test"]:
-        return False
+    return under_pytest() or (sys.argv[1:2] == ["test"] and is_management_command())
+
+
+def is_management_command() -> bool:
     program = Path(sys.argv[0])
     return program.stem in ("manage", "django-admin") or program.match("django/__main__.py")
 

@@ -2,7 +2,7 @@
 
 import smtplib
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from copy import copy
@@ -17,7 +17,6 @@ from django.core.mail import EmailMessage
 from django.core.mail.backends import smtp
 from django.core.mail.backends.base import BaseEmailBackend
 from django.core.mail.utils import DNS_NAME
-from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, Parked, ParkError, park
 from cb_core.calls import decorator
@@ -28,7 +27,7 @@ from cb_core.features.shedding.rules import shed_only_by_name
 from cb_core.outgoing.errors import error_types
 from cb_core.util import values
 from cb_core.util.logs import log
-from cb_core.util.text import clean_name, quoted, type_and_text
+from cb_core.util.text import clean_name, quoted
 from cb_django import breakers, conf
 from cb_django.backends import stored_mail
 
@@ -62,13 +61,8 @@ def read_options(own: Mapping[str, Any]) -> Options:
         raise ConfigError(f"MAIL must be a dict, such as {{'park': True}}, not {quoted(given)}.")
     named = values.known_keys(given, _OWN_OPTIONS, "option of MAIL")
     named |= {key: own[key] for key in _OWN_OPTIONS if key in own}
-    path = str(named.get("wraps", "django.core.mail.backends.smtp.EmailBackend")).strip()
-    try:
-        backend = import_string(path)
-    except ImportError as error:
-        raise ConfigError(f"Cannot import wraps={quoted(path)} ({type_and_text(error)}).") from None
-    if not isinstance(backend, type) or issubclass(backend, ProtectedEmailBackend):
-        raise ConfigError(f"Invalid wraps={quoted(path)}: expected the real mail backend.")
+    path = str(named.get("wraps", "django.core.mail.backends.smtp.EmailBackend"))
+    backend = conf.wrapped_backend("wraps", path, ProtectedEmailBackend)
     parks = values.read("park", named.get("park", False), values.flag)
     name = clean_name(named.get("breaker", "mail"))
     if own.get("alias") not in (None, "default") and "breaker" not in own:
@@ -89,11 +83,17 @@ def protected_mailers() -> list[Mapping[str, Any]]:
     ]
 
 
+def breaker_names() -> Iterator[str]:
+    for options in protected_mailers():
+        with suppress(ConfigError):  # The system check reports it.
+            yield read_options(options).breaker
+
+
 def declare_for_replays() -> None:
     """A replayer sends no mail of its own first, and must know the function all the same."""
-    with suppress(ConfigError):  # The system check reports it.
-        for options in protected_mailers():
-            _protected(read_options(options).breaker, True)
+    for name in breaker_names():
+        with suppress(ConfigError):
+            _protected(name, True)
 
 
 class ProtectedEmailBackend(BaseEmailBackend):
@@ -197,8 +197,7 @@ class ProtectedEmailBackend(BaseEmailBackend):
 
     def _raise_unless_silent(self, error: Exception) -> None:
         is_anymails = "anymail.exceptions.AnymailError" in lineage(error)
-        is_a_bug = isinstance(error, ValueError | TypeError) and not isinstance(error, OSError)
-        if not self.fail_silently or is_abort(error) or (is_a_bug and not is_anymails):
+        if not self.fail_silently or is_abort(error) or (_is_malformed(error) and not is_anymails):
             raise error
         if isinstance(error, ParkError):
             log.warning("%s", error)
@@ -231,11 +230,14 @@ def _send(message: Any, mailer: str | None = None) -> Any:
     return sent
 
 
+def _is_malformed(error: Exception) -> bool:
+    return isinstance(error, ValueError | TypeError) and not isinstance(error, OSError)
+
+
 def _is_no_outage(error: Exception) -> bool:
     is_refused = "anymail.exceptions.AnymailRecipientsRefused" in lineage(error)
-    is_malformed = isinstance(error, ValueError | TypeError) and not isinstance(error, OSError)
     is_harmless = isinstance(error, smtplib.SMTPNotSupportedError | _Connected)
-    return is_refused or is_malformed or is_harmless
+    return is_refused or _is_malformed(error) or is_harmless
 
 
 @cache

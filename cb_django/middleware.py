@@ -1,27 +1,33 @@
 """Protect the routes in the settings, turn a rejection into a 503, and let reads use replicas."""
 
 from asyncio import CancelledError
-from functools import partial
-from typing import Any, cast
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
-from django.core.handlers.wsgi import WSGIRequest
-from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
-from django.template import Context, Engine, TemplateDoesNotExist, loader
+from django.conf import settings
+from django.core.signals import request_started, setting_changed
+from django.dispatch import receiver
+from django.http import HttpRequest, HttpResponse
+from django.template import TemplateDoesNotExist, loader
+from django.urls import Resolver404, ResolverMatch, get_script_prefix, resolve
+from django.utils import translation
 from django.utils.deprecation import MiddlewareMixin
 from django.utils.log import log_response
 
 from cb_core import RejectedError
 from cb_core.calls.admission import CallSite, InjectedStatusError
 from cb_core.incoming import unavailable
-from cb_core.incoming.route_call import AsyncBody, Body, RouteCall, WsgiInput, has_body
+from cb_core.incoming.middleware import note_uncaught
+from cb_core.incoming.routes import AsyncBody, Body, RouteCall, watch_input
 from cb_django import db
 from cb_django.backends import read_your_writes
 from cb_django.registry import breakers
-from cb_django.routes import is_operator_page
 
-_CALL = "_breakerboard_call"  # The request's attribute that holds its route call,
-_UPLOAD = "_breakerboard_upload"  # and the one that holds its `Upload`.
+_CALL = "_breakerboard_call"  # The request's attribute that holds its route call.
+_UPLOAD = "breakerboard.upload"  # In a WSGI environ.
+_OPERATOR_APPS = frozenset({"admin", "breakerboard"})
 
 
 class CircuitBreakerMiddleware(MiddlewareMixin):
@@ -39,113 +45,120 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
             self.get_response = self._respond_async if is_async else self._respond
             # Only by then has Django chosen the URLconf and the language, and found the view.
             self.process_view = self._admit_async if is_async else self._admit
+            request_started.connect(_watch_upload)
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
         if call := getattr(request, _CALL, None):
             call.error = exception
-        unavailable.note_uncaught(exception)
+        note_uncaught(exception)
         rejection = unavailable.rejection_behind(exception)
-        return None if rejection is None else _unavailable(request, rejection)
+        return None if rejection is None else _answer(request, rejection)
 
     def _admit(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
             if site := _site_for(request):
-                upload = getattr(request, _UPLOAD, None)
-                call = RouteCall.begin(site, upload)
-                setattr(request, _CALL, call)
-        except InjectedStatusError as error:
-            return _injected(request, error)
-        except RejectedError as rejection:
-            return _unavailable(request, rejection)
+                setattr(request, _CALL, RouteCall.begin(site, request.META.get(_UPLOAD)))
+        except (RejectedError, InjectedStatusError) as error:
+            return _answer(request, error)
         return None
 
     async def _admit_async(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
             if site := _site_for(request):
-                call = await RouteCall.begin_async(site)
-                setattr(request, _CALL, call)
-        except InjectedStatusError as error:
-            return _injected(request, error)
-        except RejectedError as rejection:
-            # A project's template may use the ORM.
-            return await sync_to_async(_unavailable)(request, rejection)
+                setattr(request, _CALL, await RouteCall.begin_async(site))
+        except (RejectedError, InjectedStatusError) as error:
+            return await sync_to_async(_answer)(request, error)  # A template may use the ORM.
         return None
 
-    def _respond(self, request: HttpRequest) -> HttpResponseBase:
-        # Under ASGI, Django runs no middleware until it has the whole body.
-        if isinstance(request, WSGIRequest) and has_body(request.META):
-            # Django has already taken `wsgi.input`, and the CSRF check may read before `_admit`.
-            watched = vars(request)["_stream"] = WsgiInput(vars(request)["_stream"], request.META)
-            setattr(request, _UPLOAD, watched.upload)
+    def _respond(self, request: HttpRequest) -> Any:
         try:
             return _counted(request, self._inner(request))
         except BaseException as error:
-            _aborted(request, error)
+            if call := request.__dict__.pop(_CALL, None):
+                call.raised(error)
             raise
 
-    async def _respond_async(self, request: HttpRequest) -> HttpResponseBase:
+    async def _respond_async(self, request: HttpRequest) -> Any:
         try:
-            try:
-                return _counted(request, await self._inner(request))
-            except CancelledError:
-                if hasattr(request, _CALL):
-                    # The client has gone, but a sync view runs on. This queues behind it.
-                    await sync_to_async(bool)()
-                raise
+            return _counted(request, await self._inner(request))
         except BaseException as error:
-            _aborted(request, error)
+            if call := request.__dict__.pop(_CALL, None):
+                try:
+                    if isinstance(error, CancelledError):
+                        # The client has gone, but a sync view runs on. This queues behind it.
+                        await sync_to_async(bool)()
+                finally:
+                    call.raised(error)
             raise
+
+
+def _watch_upload(environ: dict[str, Any] | None = None, **kwargs: Any) -> None:
+    """Django is about to take `wsgi.input`. Under ASGI it waits for the whole body itself."""
+    if environ and (upload := watch_input(environ)):
+        environ[_UPLOAD] = upload
 
 
 def _site_for(request: HttpRequest) -> CallSite | None:
     path, match = request.path_info, request.resolver_match
     site = breakers._bound_routes().find(path, match.view_name if match else None)
-    return None if site is None or is_operator_page(path, match) else site
+    return None if site is None or _is_operator_page(path, request.path, match) else site
 
 
-def _aborted(request: HttpRequest, error: BaseException) -> None:
+def _counted(request: HttpRequest, response: Any) -> Any:
     if call := request.__dict__.pop(_CALL, None):
-        call.leave()
-        call.raised(error)
-
-
-def _counted(request: HttpRequest, response: Any) -> HttpResponseBase:
-    if call := request.__dict__.pop(_CALL, None):
-        call.leave()
         # A file is left as it is, so that the server can send it without Python.
-        is_streamed = isinstance(response, StreamingHttpResponse) and not getattr(
-            response, "file_to_stream", None
-        )
-        if unfinished := call.settle(response.status_code, is_streamed):
+        is_streamed = response.streaming and not getattr(response, "file_to_stream", None)
+        if call.settle(response.status_code, is_streamed):
             body = AsyncBody if response.is_async else Body
-            response.streaming_content = body(unfinished, response.streaming_content)
-    return cast(HttpResponseBase, response)
-
-
-def _unavailable(request: HttpRequest, rejection: RejectedError) -> HttpResponse:
-    preferred = request.get_preferred_type(unavailable.MEDIA_TYPES)
-    body, headers = unavailable.answer(rejection, preferred, partial(_render, request))
-    response = HttpResponse(body, status=503, headers=headers)
-    return _logged(request, response, "Service Unavailable (breaker %s): %s", rejection.name)
-
-
-def _injected(request: HttpRequest, error: InjectedStatusError) -> HttpResponse:
-    status, headers = unavailable.injected_answer(error)
-    response = HttpResponse(status=status, headers=headers)
-    return _logged(request, response, "Injected status %s: %s", status)
-
-
-def _logged(request: HttpRequest, response: HttpResponse, text: str, cause: object) -> HttpResponse:
-    # Django logs a response only once, and would log a 503 as an error, which mails ADMINS.
-    log_response(text, cause, request.path, response=response, request=request, level="warning")
+            response.streaming_content = body(call, response.streaming_content)
     return response
 
 
-def _render(request: HttpRequest, context: dict[str, Any]) -> str:
-    # Without context processors, which may call the very dependency that is down.
-    context = {**context, "request": request}
+def _answer(request: HttpRequest, error: unavailable.Answerable) -> HttpResponse:
+    accept = request.headers.get("Accept", "")
+    body, status, headers = unavailable.answer(error, accept, partial(_render, request))
+    response = HttpResponse(body, status=status, headers=headers)
+    why = f"Injected status {status}"
+    if isinstance(error, RejectedError):
+        why = f"Service Unavailable (breaker {error.name})"
+    # Django logs a response only once, and would log a 503 as an error, which mails ADMINS.
+    log_response("%s: %s", why, request.path, response=response, request=request, level="warning")
+    return response
+
+
+def _render(request: HttpRequest, context: dict[str, Any]) -> str | None:
     try:
         template = loader.get_template(unavailable.TEMPLATE)
     except TemplateDoesNotExist:
-        return Engine().from_string(unavailable.DEFAULT_TEMPLATE).render(Context(context))
-    return template.render(context)
+        return None
+    return template.render({**context, "request": request})
+
+
+def _is_operator_page(path: str, with_prefix: str, match: ResolverMatch | None) -> bool:
+    """Tell whether an operator needs this page to reach the switches."""
+    static, login = _static_and_login_urls()
+    if match and (not _OPERATOR_APPS.isdisjoint(match.app_names) or match.view_name == login):
+        return True
+    if static and (path.startswith(static) or with_prefix.startswith(static)):
+        return True
+    return str(login).partition("?")[0] in (path, with_prefix)
+
+
+def is_operator_path(path: str) -> bool:
+    """The same for the WSGI and ASGI middlewares, which run before Django has chosen a language."""
+    if not getattr(settings, "ROOT_URLCONF", None):
+        return False
+    match, language = None, translation.get_language_from_path(path) or settings.LANGUAGE_CODE
+    with translation.override(language), suppress(Resolver404):
+        match = resolve(path)
+    return _is_operator_page(path, get_script_prefix() + path[1:], match)
+
+
+@cache  # Reading a setting takes as long as all the rest.
+def _static_and_login_urls() -> tuple[str | None, object]:
+    return None if settings.STATIC_URL == "/" else settings.STATIC_URL, settings.LOGIN_URL
+
+
+@receiver(setting_changed)
+def _forget_urls(**kwargs: object) -> None:
+    _static_and_login_urls.cache_clear()

@@ -2,13 +2,15 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from asgiref.sync import async_to_sync
+from django.apps import apps
 from django.core.signals import setting_changed
 from django.db import connections
 
-from cb_core import Event, Registry, features
+from cb_core import ConfigError, Event, Registry, features
 from cb_core.events import SIGNAL_NAMES, tell_receiver
 from cb_core.features.parking import Parking
 from cb_core.incoming.routes import Routes
@@ -16,7 +18,7 @@ from cb_core.registry.base import BaseRegistry, configuring
 from cb_core.registry.deferred import DeferredRegistry
 from cb_core.util.logs import log
 from cb_core.worker.wiring import Worker
-from cb_django import conf, internals, outgoing, signals, surroundings, threads
+from cb_django import conf, internals, signals, surroundings, threads
 from cb_django.store import OrmStore, parking
 
 
@@ -41,7 +43,7 @@ class ProjectBreakers(DeferredRegistry):
                 parks_in.shared = False  # So a test that parks nothing needs no database.
             worker.table.is_current = lambda: internals.under_test() == testing
             routes = Routes(new, conf.read().get("routes"))
-            outgoing.declare(new)
+            declare_outgoing(new)
             with configuring():
                 if self._registry is None:
                     self._attach(new)
@@ -82,10 +84,38 @@ class ProjectBreakers(DeferredRegistry):
 
 
 breakers = ProjectBreakers()
+_outgoing_in_force = ExitStack()
 
 
 def _project_breakers() -> BaseRegistry:
     return breakers
+
+
+def declare_outgoing(registry: Registry) -> None:
+    """Declared there and not on the project's breakers, its options end when the settings do."""
+    if (given := conf.read().get("outgoing")) is not None:
+        from cb_core.outgoing.patterns import Outgoing
+
+        Outgoing(registry, given).declare(registry)
+
+
+def apply_outgoing() -> None:
+    """Put the `OUTGOING` setting in force, in place of any earlier one."""
+    _outgoing_in_force.close()
+    try:
+        if not apps.ready:
+            conf.check_names()
+        if (given := conf.read().get("outgoing")) is not None:
+            from cb_core.outgoing.hooks import Instrumented
+            from cb_core.outgoing.patterns import Outgoing
+
+            _outgoing_in_force.enter_context(Instrumented(Outgoing(breakers, given)))
+    except ConfigError as error:
+        # A server or a script runs no system checks, so it must not start. A management command
+        # goes on to report every mistake, as does a test that has overridden the settings.
+        if not (apps.ready or internals.is_management_command()):
+            raise
+        log.error("The breakers' settings are wrong, so OUTGOING protects nothing. %s", error)
 
 
 def _send_signal(event: Event) -> None:
@@ -99,7 +129,7 @@ def _send_signal(event: Event) -> None:
 
 def _on_setting_changed(setting: str, **kwargs: Any) -> None:
     if setting == conf.SETTING:
-        outgoing.apply(breakers)
+        apply_outgoing()
         if registry := breakers._unbind():
             registry._worker().retire()
 

@@ -13,12 +13,12 @@ from django.apps import apps
 from django.conf import settings
 from django.db import Error, connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.signals import connection_created
 from django.db.models import Model
 from django.utils import timezone, translation
 
 from cb_core.features.parking import surroundings
 from cb_core.features.parking.surroundings import Recorded, RunAsync, SurroundingsError
+from cb_django.internals import watch_queries
 from cb_django.store.connection import ALIAS
 
 _SETS_SEARCH_PATH = re.compile(
@@ -34,10 +34,7 @@ _routing: ContextVar["_Routing | None"] = ContextVar("breakerboard_routing", def
 
 def install() -> None:
     surroundings.kinds["Django"] = DjangoSurroundings()
-    connection_created.connect(_watch_queries)
-    if settings.configured:
-        for connection in connections.all(initialized_only=True):
-            _watch_queries(connection)
+    watch_queries(_before_query, lambda alias: alias != ALIAS)
 
 
 class DjangoSurroundings:
@@ -191,12 +188,6 @@ def _search_path(connection: BaseDatabaseWrapper, path: str) -> Iterator[None]:
     finally:
         with suppress(Error):  # The connection is lost, and its setting with it.
             set_to(before)
-
-
-def _watch_queries(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
-    if connection.alias != ALIAS and _before_query not in connection.execute_wrappers:
-        # First, because a `with execute_wrapper(...)` around us will pop the last.
-        connection.execute_wrappers.insert(0, _before_query)
 
 
 def _before_query(

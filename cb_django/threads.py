@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import suppress
+from typing import Any
 
 from django.conf import settings
 from django.core.cache import caches
@@ -15,7 +16,9 @@ from cb_django import internals
 
 def install() -> None:
     pool.preparations.append(_prepare_thread)
-    internals.on_new_connection(_adapt_connection)
+    # The signal `connection_created` is too late: by then it has connected, or waited for a pool.
+    create = connections.create_connection
+    connections.create_connection = lambda alias: _adapted(create(alias))  # type: ignore[method-assign]
 
 
 def _prepare_thread() -> pool.Cleanup | None:
@@ -29,12 +32,19 @@ def _prepare_thread() -> pool.Cleanup | None:
     return _clean_up
 
 
-def _adapt_connection(connection: BaseDatabaseWrapper) -> None:
+def _adapted(connection: Any) -> Any:
+    """It is given each connection object that Django makes, on the thread that will use it."""
+
+    def ensure_connection() -> None:
+        queries.check()  # An execute wrapper would miss `atomic` and `on_commit`.
+        type(connection).ensure_connection(connection)
+
     if threading.current_thread().name.startswith("breakerboard-timeout"):
-        internals.before_each_use(connection, queries.check)
+        connection.ensure_connection = ensure_connection
         # Callers hold their connections while they wait, so a pool may have none left for this.
         options = {k: v for k, v in connection.settings_dict["OPTIONS"].items() if k != "pool"}
         connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
+    return connection
 
 
 def _clean_up(error: BaseException | None) -> None:

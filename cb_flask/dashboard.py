@@ -2,6 +2,7 @@
 
 import hmac
 import secrets
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial, update_wrapper
 from typing import Any
@@ -13,7 +14,7 @@ from werkzeug import Response as BaseResponse
 from werkzeug.exceptions import HTTPException
 
 from cb_core import ConfigError
-from cb_core.incoming.routes import operator_page_finders
+from cb_core.incoming.middleware import operator_paths
 from cb_core.operator import dashboard
 from cb_core.operator.dashboard import monitoring
 from cb_core.operator.dashboard.request import (
@@ -25,7 +26,7 @@ from cb_core.operator.dashboard.request import (
 )
 from cb_core.operator.exports import File
 from cb_core.registry.base import BaseRegistry
-from cb_flask.routes import OPERATOR_PAGE, operator_paths
+from cb_flask.routes import OPERATOR_PAGE, is_operator_path
 
 Authorize = Callable[[str], object]
 
@@ -68,7 +69,7 @@ def _as_operator_view(view: Any) -> Any:
 def _check_app(state: BlueprintSetupState) -> None:
     if not state.app.secret_key:
         raise ConfigError("The dashboard needs the app's SECRET_KEY, to protect its forms.")
-    operator_page_finders.add(operator_paths)
+    operator_paths.append(partial(is_operator_path, weakref.ref(state.app)))
 
 
 def _add_security_headers(response: Response) -> Response:

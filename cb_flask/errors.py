@@ -171,15 +171,13 @@ def _instead_of_500(rejection: RejectedError, response: Response) -> Response:
 
 
 def _respond(rejection: RejectedError) -> Response:
-    preferred = request.accept_mimetypes.best_match(unavailable.MEDIA_TYPES)
-    body, headers = unavailable.answer(rejection, preferred, _render)
-    return current_app.response_class(body, 503, headers)
+    accept = request.headers.get("Accept", "")
+    return current_app.response_class(*unavailable.answer(rejection, accept, _render))
 
 
-def _render(context: dict[str, Any]) -> str:
-    # Without context processors, which may call the very dependency that is down.
+def _render(context: dict[str, Any]) -> str | None:
     try:
         template = current_app.jinja_env.get_template(unavailable.TEMPLATE)
     except TemplateNotFound:
-        template = current_app.jinja_env.from_string(unavailable.DEFAULT_TEMPLATE)
+        return None
     return template.render(context)

@@ -1,29 +1,37 @@
-"""The extension: one registry for each app, found from the app context."""
+"""The extension: one registry for each app, set up from its config, and found from its context."""
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import click
 from flask import Blueprint, Flask, current_app, has_app_context, request_started
+from flask.cli import with_appcontext
 
 from cb_core import ConfigError, Event, Registry
+from cb_core.calls import decorator
 from cb_core.events import SIGNAL_NAMES, Listener, tell_receiver
 from cb_core.features.parking import Parking
 from cb_core.incoming.routes import Routes
+from cb_core.operator import cli
 from cb_core.operator.dashboard.monitoring import read_token
-from cb_core.registry.deferred import DeferredRegistry, read_settings
+from cb_core.registry.deferred import DeferredRegistry, read_settings, refuse_misnamed
 from cb_core.stores.sqlite import SQLiteStore
+from cb_core.util.logs import log
 from cb_core.util.process import under_pytest
 from cb_core.worker.wiring import Worker
-from cb_flask import checks, cli, config, dashboard, errors, routes, signals
-from cb_flask.config import EXTRA, PREFIX
+from cb_flask import dashboard, errors, routes, signals
 from cb_flask.dashboard import Authorize
 
+# In the app's extensions.
 KEY = "circuit_breakers"
-_PENDING_SETUP = "breakerboard.pending_setup"  # In the app's extensions, until its first request.
+_SETUP = "breakerboard.setup"
+
+_PREFIX = "CIRCUIT_BREAKERS_"
+_EXTRA = ("ROUTES", "OUTGOING", "MONITOR_TOKEN")  # Besides the arguments of `Registry`.
 
 
 class NoAppError(ConfigError, RuntimeError):
@@ -42,27 +50,10 @@ class CircuitBreakers(DeferredRegistry):
 
     def init_app(self, app: Flask) -> None:
         """Read the app's config, and add its routes' breakers, the 503 and `flask breakers`."""
-        registry = app.extensions.get(KEY)
-        if registry is None:
-            arguments = _settings(app)
-            config.watch(app)
-            given, outgoing = arguments.pop("routes", None), arguments.pop("outgoing", None)
-            app.extensions[dashboard.TOKEN_KEY] = read_token(arguments.pop("monitor_token", None))
-            registry = Registry(**arguments)
-            registry._park_store_line = f'app.config["{PREFIX}PARK_STORE"] = "{{}}"'
-            protected = Routes(registry, given or None)
-            if outgoing is not None:
-                _instrument(app, registry, outgoing)
-            if protected.all:
-                routes.install(app, protected)
-            registry._listeners.add(_signal_sender(app))
-            Parking.of(registry._worker()).queue.around_replay = _context_maker(app)
-            errors.install(app)
-            app.extensions[_PENDING_SETUP] = protected, threading.Lock()
-            request_started.connect(_finish_setting_up, app)
-            app.cli.add_command(cli.command_for(registry))
-            app.extensions[KEY] = registry
-        self._attach(registry)
+        if KEY not in app.extensions:
+            setup = app.extensions[_SETUP] = _Setup(app)
+            app.extensions[KEY] = setup.registry
+        self._attach(app.extensions[KEY])
 
     def dashboard(self, authorize: Authorize | None = None) -> Blueprint:
         """Return the dashboard as a blueprint, at /breakers/ unless it is given a prefix.
@@ -91,35 +82,74 @@ class CircuitBreakers(DeferredRegistry):
         )
 
 
-def _instrument(app: Flask, registry: Registry, given: object) -> None:
-    """For as long as the app lives, protect the requests that no other app's context makes."""
-    from cb_core.outgoing.hooks import Instrumented
-    from cb_core.outgoing.patterns import Outgoing
+class _Setup:
+    """Sets an app up in two steps, since it may gain views and handlers until its first request."""
 
-    outgoing = Outgoing(registry, given)
-    outgoing.declare(registry)
-    outgoing.applies = lambda: not has_app_context() or current_app.extensions.get(KEY) is registry
-    weakref.finalize(app, Instrumented(outgoing).__exit__).atexit = False
+    def __init__(self, app: Flask) -> None:
+        given = _read_config(app)
+        self._as_read = _copied(given)
+        app.extensions[dashboard.TOKEN_KEY] = read_token(given.get("monitor_token"))
+        registry = self.registry = Registry(**_registry_arguments(app, given))
+        registry._park_store_line = f'app.config["{_PREFIX}PARK_STORE"] = "{{}}"'
+        self._routes = Routes(registry, given.get("routes") or None)
+        if "outgoing" in given:
+            _instrument(app, registry, given["outgoing"])
+        if self._routes.all:
+            routes.install(app, self._routes)
+        registry._listeners.add(_signal_sender(app))
+        Parking.of(registry._worker()).queue.around_replay = _context_maker(app)
+        errors.install(app)
+        app.cli.add_command(_command)
+        self._lock, self._is_finished = threading.Lock(), False
+        request_started.connect(self._finish, app)
 
+    def refuse_late_changes(self, app: Flask) -> None:
+        now = _copied(_read_config(app))
+        for key in sorted(self._as_read.keys() | now.keys()):
+            if self._as_read.get(key) != now.get(key):
+                raise ConfigError(
+                    f"{_PREFIX}{key.upper()} was set after the breakers had read the config, so it "
+                    "would do nothing. Set it before CircuitBreakers(app) or init_app(app)."
+                )
 
-def _finish_setting_up(app: Flask, **extra: Any) -> None:
-    """Do what must wait for the app's first request, after which it gains no view or handler."""
-    if pending := app.extensions.get(_PENDING_SETUP):
-        protected, lock = pending
-        with lock:  # Other first requests wait here.
-            if _PENDING_SETUP not in app.extensions:
+    def _finish(self, app: Flask, **extra: Any) -> None:
+        with self._lock:  # Other first requests wait here.
+            if self._is_finished:
                 return
+            self.refuse_late_changes(app)
             errors.watch_handlers(app)
-            del app.extensions[_PENDING_SETUP]
-        request_started.disconnect(_finish_setting_up, app)
-        checks.warn_of_mistakes(app, app.extensions[KEY], protected)
+            self._is_finished = True
+        request_started.disconnect(self._finish, app)
+        for pattern in self._routes.unknown(app.view_functions):
+            log.warning("The route %r fits no endpoint, so it protects nothing.", pattern)
+        for endpoint, breaker in decorator.registered_unprotected(app.view_functions):
+            log.warning(
+                "Breaker %r does not protect the view %r, which Flask was given without it. "
+                "Put @breakers.protect below @app.route.",
+                breaker,
+                endpoint,
+            )
 
 
-def _settings(app: Flask) -> dict[str, Any]:
-    if PREFIX[:-1] in app.config:
-        raise ConfigError(f"Flask takes flat keys, such as {PREFIX}STORE, not one dict.")
-    given = {key: value for key, value in app.config.items() if key.upper().startswith(PREFIX)}
-    arguments = read_settings(given, prefix=PREFIX, extra=EXTRA)
+def _read_config(app: Flask) -> dict[str, Any]:
+    if _PREFIX[:-1] in app.config:
+        raise ConfigError(f"Flask takes flat keys, such as {_PREFIX}STORE, not one dict.")
+    ours = {name: value for name, value in app.config.items() if name.upper().startswith(_PREFIX)}
+    others = {name: value for name, value in app.config.items() if name not in ours}
+    given = read_settings(ours, prefix=_PREFIX, extra=_EXTRA)
+    refuse_misnamed(others, _EXTRA, given, _PREFIX + "{}")
+    return given
+
+
+def _copied(value: Any) -> Any:
+    """Unlike `deepcopy`, leave a Redis client or a function as it is."""
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if isinstance(value, list) else value
+
+
+def _registry_arguments(app: Flask, given: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {key: value for key, value in given.items() if key.upper() not in _EXTRA}
     if under_pytest():
         arguments.pop("notify", None)  # A test must wake nobody.
     if "store" in arguments:
@@ -131,6 +161,17 @@ def _settings(app: Flask) -> dict[str, Any]:
     with suppress(OSError):  # Calls work without it, and the store logs why it cannot be read.
         folder.mkdir(parents=True, exist_ok=True)
     return {**arguments, "store": _InstanceFile(folder / "breakers.db")}
+
+
+def _instrument(app: Flask, registry: Registry, given: object) -> None:
+    """For as long as the app lives, protect the requests that no other app's context makes."""
+    from cb_core.outgoing.hooks import Instrumented
+    from cb_core.outgoing.patterns import Outgoing
+
+    outgoing = Outgoing(registry, given)
+    outgoing.declare(registry)
+    outgoing.applies = lambda: not has_app_context() or current_app.extensions.get(KEY) is registry
+    weakref.finalize(app, Instrumented(outgoing).__exit__).atexit = False
 
 
 def _context_maker(app: Flask) -> Callable[[], AbstractContextManager[object]]:
@@ -152,3 +193,21 @@ def _signal_sender(app: Flask) -> Listener:
                 tell_receiver(receiver, sender.ensure_sync, sender, event=event)
 
     return send
+
+
+@click.command(
+    "breakers",
+    help=cli.DESCRIPTION,
+    add_help_option=False,
+    context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False},
+)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.pass_context
+@with_appcontext
+def _command(context: click.Context, arguments: tuple[str, ...]) -> None:
+    setup = current_app.extensions[_SETUP]
+    try:
+        setup.refuse_late_changes(current_app)
+    except ConfigError as error:  # Or a switch could go to another store than was meant.
+        raise click.ClickException(str(error)) from None
+    context.exit(cli.main(arguments, setup.registry, prog="flask breakers"))

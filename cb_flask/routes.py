@@ -1,7 +1,6 @@
 """Protect the routes in the config."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 from flask import Flask, Request, Response, g, request, request_finished
@@ -10,8 +9,7 @@ from werkzeug.routing import RequestRedirect
 
 from cb_core.calls.admission import InjectedStatusError
 from cb_core.incoming import unavailable
-from cb_core.incoming.route_call import Body, RouteCall, watch_input
-from cb_core.incoming.routes import PathTest, Routes
+from cb_core.incoming.routes import Body, RouteCall, Routes, watch_input
 
 # Despite its underscore, Flask documents this method as the way to the object behind a proxy.
 # Going through the proxy for each attribute would slow every request.
@@ -29,14 +27,12 @@ def install(app: Flask, routes: Routes) -> None:
         current = _request()
         endpoint = current.endpoint
         site = routes.find(current.path, endpoint)
-        if site and endpoint and not is_operator_page(app, endpoint):
+        if site and endpoint and not _is_operator_page(app, endpoint):
             current.environ[_OWNER] = id(_globals())
-            upload = watch_input(current.environ)
             try:
-                call = RouteCall.begin(site, upload)
+                current.environ[_CALL] = RouteCall.begin(site, watch_input(current.environ))
             except InjectedStatusError as error:
-                return app.response_class(b"", *unavailable.injected_answer(error))
-            current.environ[_CALL] = call
+                return app.response_class(*unavailable.answer(error, ""))
         return None
 
     # The signal comes after every after_request function, any of which may change the status.
@@ -44,28 +40,23 @@ def install(app: Flask, routes: Routes) -> None:
     app.teardown_request(end)
 
 
-def is_operator_page(app: Flask, endpoint: str) -> bool:
+def _is_operator_page(app: Flask, endpoint: str) -> bool:
     """Tell whether an operator may need this view to reach the switches."""
     login = getattr(getattr(app, "login_manager", None), "login_view", None)  # Flask-Login's.
     return endpoint in ("static", login) or hasattr(app.view_functions.get(endpoint), OPERATOR_PAGE)
 
 
-def operator_paths(app: object) -> PathTest | None:
-    """The same by path, for the WSGI middleware, if `app` is a Flask app with the dashboard."""
-    if not isinstance(app, Flask):
-        return None
-    has_dashboard = any(hasattr(view, OPERATOR_PAGE) for view in app.view_functions.values())
-    return partial(_is_operator_path, app) if has_dashboard else None
-
-
-def _is_operator_path(app: Flask, path: str) -> bool:
+def is_operator_path(app_ref: Callable[[], Any], path: str) -> bool:
+    """The same by path, for the WSGI middleware, while the app lives."""
+    if not (app := app_ref()):
+        return False
     try:
         endpoint, _ = app.url_map.bind("").match(path)
     except RequestRedirect:
-        return not path.endswith("/") and _is_operator_path(app, f"{path}/")
+        return not path.endswith("/") and is_operator_path(app_ref, f"{path}/")
     except HTTPException:
         return False
-    return is_operator_page(app, endpoint)
+    return _is_operator_page(app, endpoint)
 
 
 def note(error: BaseException) -> None:
@@ -76,11 +67,10 @@ def note(error: BaseException) -> None:
 
 def _count(app: Flask, response: Response, **extra: Any) -> None:
     if call := _request().environ.pop(_CALL, None):
-        call.leave()
         # A file is left as it is, so that the server can send it without Python.
         is_streamed = response.is_streamed and not response.direct_passthrough
-        if unfinished := call.settle(response.status_code, is_streamed):
-            response.response = Body(unfinished, response.response)
+        if call.settle(response.status_code, is_streamed):
+            response.response = Body(call, response.response)
 
 
 def end(error: BaseException | None) -> None:
@@ -88,6 +78,4 @@ def end(error: BaseException | None) -> None:
     environ = _request().environ
     # A copy of the context that another thread runs in is torn down too, and has a `g` of its own.
     if _CALL in environ and environ[_OWNER] == id(_globals()):
-        call = environ.pop(_CALL)
-        call.leave()
-        call.raised(error or RuntimeError("the request ended without a response"))
+        environ.pop(_CALL).raised(error or RuntimeError("the request ended without a response"))

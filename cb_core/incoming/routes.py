@@ -1,91 +1,34 @@
-"""The `ROUTES` setting: which breaker a request belongs to."""
+"""Protected routes: which breaker a request belongs to, and how its response counts."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from enum import Enum
-from functools import cached_property, partial
-from types import FunctionType, MethodType
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, Self
 
-from cb_core.calls.admission import CallSite
-from cb_core.calls.breaker import Breaker
+from cb_core.calls.admission import CallSite, admit_at_once
+from cb_core.calls.permit import CallPermit, Stream
+from cb_core.circuit.outcomes import Blame, blame_for_status
 from cb_core.circuit.policy import FIELDS
 from cb_core.errors import ConfigError
+from cb_core.registry.base import BaseRegistry
 from cb_core.util import values
+from cb_core.util.event_loops import AWAITING
 from cb_core.util.text import clean_name, matches, quoted
-from cb_core.worker.ambient import read_priority
+from cb_core.worker.ambient import priority, read_priority
 
-# Tell whether a route's path pattern can match any of a framework's URLs.
-# A framework describes each URL as a shape: fixed text and wildcards. Where it cannot tell, it
-# gives a wildcard, so that a pattern which does match is never reported.
-
-
-class Wildcard(Enum):
-    SEGMENT = "any text without a slash"
-    ANY = "any text"
-
-
-Shape = Sequence[str | Wildcard]
-
-
-def can_match(pattern: str, shape: Shape) -> bool:
-    """Tell whether some path fits both the shape and the pattern, in which `*` is any text."""
-    wanted = [Wildcard.ANY if char == "*" else char for char in pattern]
-    offered = [char for part in shape for char in (part if isinstance(part, str) else [part])]
-    # Each pair says how much of the two can be used up by one and the same text.
-    pending, seen = [(0, 0)], set()
-    while pending:
-        i, j = place = pending.pop()
-        if place == (len(wanted), len(offered)):
-            return True
-        if place in seen:
-            continue
-        seen.add(place)
-        left = wanted[i] if i < len(wanted) else None
-        right = offered[j] if j < len(offered) else None
-        if isinstance(left, Wildcard) or _absorbs(right, left):
-            pending.append((i + 1, j))
-        if isinstance(right, Wildcard) or _absorbs(left, right):
-            pending.append((i, j + 1))
-        if left == right:
-            pending.append((i + 1, j + 1))
-    return False
-
-
-def _absorbs(wildcard: str | Wildcard | None, char: str | Wildcard | None) -> bool:
-    if char is None:
-        return False
-    return wildcard is Wildcard.ANY or (wildcard is Wildcard.SEGMENT and char != "/")
-
-
-# The `ROUTES` setting: which breaker a request belongs to.
-
-PathTest = Callable[[str], bool]
-
-# For the WSGI and ASGI middlewares, which see only paths. A framework adds a function that
-# recognises its apps. For one of those, it returns a test for the paths that an operator needs to
-# reach the switches, and that no route may close.
-operator_page_finders: set[Callable[[object], PathTest | None]] = set()
-
-
-class Breakers(Protocol):
-    def get(self, name: str, **options: Any) -> Breaker: ...
+_READS = ("read", "read1", "readline", "readlines", "readinto", "readinto1")
 
 
 class Route(NamedTuple):
     pattern: str
+    is_path: bool  # Otherwise it is for the names of views.
     site: CallSite | None  # None: what it matches is left unprotected.
-
-    @property
-    def is_path(self) -> bool:
-        return "/" in self.pattern or self.pattern == "*"
 
 
 class Routes:
     """The `ROUTES` setting. Reading it declares its breakers."""
 
-    def __init__(self, breakers: Breakers, given: object) -> None:
+    def __init__(self, breakers: BaseRegistry, given: object) -> None:
         if not isinstance(given, Mapping | None):
             raise ConfigError(
                 f"ROUTES must be a dict of patterns and breakers, not {quoted(given)}."
@@ -93,27 +36,25 @@ class Routes:
         self.all: list[Route] = []
         for pattern, target in (given or {}).items():
             try:
-                self._add(Route(_pattern(pattern), _site_for(breakers, target)))
+                self._add(_pattern(pattern), _site_for(breakers, target))
             except ConfigError as error:
                 # Without a query, which may hold a secret.
                 shown = pattern.partition("?")[0] if isinstance(pattern, str) else pattern
                 raise ConfigError(f"{error} (in the route {quoted(shown)})") from None
-        self._searched = [(route.pattern, route.is_path, route.site) for route in self.all]
 
-    def _add(self, route: Route) -> None:
+    def _add(self, pattern: str, site: CallSite | None) -> None:
+        is_path = "/" in pattern or pattern == "*"
         for earlier in self.all:
-            is_covered = earlier.is_path == route.is_path and matches(
-                earlier.pattern, route.pattern
-            )
+            is_covered = earlier.is_path == is_path and matches(earlier.pattern, pattern)
             if is_covered or earlier.pattern in ("*", "/*"):
                 raise ConfigError(
                     f"It can never match, since {earlier.pattern!r} comes before it. Put it first."
                 )
-        self.all.append(route)
+        self.all.append(Route(pattern, is_path, site))
 
     def find(self, path: str, name: str | None = None) -> CallSite | None:
         """Return the call site of the first pattern that fits the path or the view's name."""
-        for pattern, is_path, site in self._searched:
+        for pattern, is_path, site in self.all:
             subject = path if is_path else name
             if subject == pattern or (subject is not None and matches(pattern, subject)):
                 return site
@@ -124,15 +65,6 @@ class Routes:
         known = list(names)
         patterns = (route.pattern for route in self.all if not route.is_path)
         return [p for p in patterns if not any(matches(p, name) for name in known)]
-
-    def unknown_paths(self, shapes: Iterable[Shape]) -> list[str]:
-        """Return the path patterns that fit none of the app's URLs."""
-        patterns = [route.pattern for route in self.all if route.is_path]
-        for shape in shapes if patterns else ():
-            patterns = [pattern for pattern in patterns if not can_match(pattern, shape)]
-            if not patterns:
-                break
-        return patterns
 
 
 def _pattern(given: object) -> str:
@@ -146,7 +78,7 @@ def _pattern(given: object) -> str:
     return pattern
 
 
-def _site_for(breakers: Breakers, target: object) -> CallSite | None:
+def _site_for(breakers: BaseRegistry, target: object) -> CallSite | None:
     if target is None:
         return None
     if isinstance(target, tuple | list) and len(target) == 2:
@@ -162,77 +94,211 @@ def _site_for(breakers: Breakers, target: object) -> CallSite | None:
     return breakers.get(named["breaker"], priority=level and read_priority(level))._site
 
 
-# Find the framework's app inside a stack of WSGI or ASGI middleware.
-# There is no standard name for the app that a middleware wraps, so this follows every callable that
-# it holds: in an attribute, a closure, or a global that its function names. It runs once, at the
-# first request to a protected route, so that no route can close the pages with the switches.
+class Upload:
+    """Watches a body arrive, so that a slow or vanished visitor is not held against a route.
 
-_MAX_OBJECTS = 2000
+    A middleware may read it before the route admits the request.
+    """
 
+    def __init__(self) -> None:
+        self._permit: CallPermit | None = None
+        self._is_broken = False
 
-def apps_within(app: object) -> list[object]:
-    """Return `app` and the callables that it may pass a request to, nearest first."""
-    found: dict[int, object] = {}
-    pending = deque([app])
-    while pending and len(found) < _MAX_OBJECTS:
-        current = pending.popleft()
-        if id(current) not in found:
-            found[id(current)] = current
-            pending.extend(filter(_may_be_an_app, _held_by(current)))
-    return list(found.values())
+    def belongs_to(self, permit: CallPermit) -> None:
+        self._permit = permit
+        if self._is_broken:
+            permit.ignore()
 
+    def broke(self) -> None:
+        """Whatever the view now makes of half a body says nothing of the route."""
+        self._is_broken = True
+        if self._permit:
+            self._permit.ignore()
 
-def _may_be_an_app(value: object) -> bool:
-    # A lazy proxy is left alone: `isinstance` would evaluate it, and that may raise.
-    is_proxy = any("__class__" in vars(kind) for kind in type(value).__mro__[:-1])
-    return callable(value) and not is_proxy and not isinstance(value, type)
-
-
-def _held_by(app: object) -> Iterator[object]:
-    if isinstance(app, MethodType):
-        yield app.__self__
-    elif isinstance(app, partial):
-        yield from (app.func, *app.args, *app.keywords.values())
-    elif isinstance(app, FunctionType):
-        yield from map(app.__globals__.get, app.__code__.co_names)
-        yield from app.__defaults__ or ()
-        for cell in app.__closure__ or ():
-            with suppress(ValueError):  # The variable has no value.
-                yield cell.cell_contents
-    else:
-        for value in list(getattr(app, "__dict__", {}).values()):
-            yield from value[:] if type(value) is list else [value]  # A router has a list.
-        yield from (getattr(app, name, None) for name in getattr(type(app), "__slots__", ()))
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Leave a wait for the visitor out of the call's duration."""
+        permit = self._permit
+        began = permit.state.context.now() if permit else 0.0
+        try:
+            yield
+        except Exception:
+            self.broke()
+            raise
+        finally:
+            if permit:
+                permit.started += permit.state.context.now() - began
 
 
-# The routes of the WSGI and ASGI middlewares, which know an app only by its paths.
+class _WsgiInput:
+    """Stands in for a WSGI server's input stream, and has just the methods that it has."""
+
+    def __init__(self, stream: Any, length: str) -> None:
+        self.upload = Upload()
+        self._stream = stream
+        self._missing = int(length) if length.isdecimal() and len(length) < 20 else 0
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(object.__getattribute__(self, "_stream"), name)
+        return partial(self._read, name, found) if name in _READS else found
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self
+
+    def __next__(self) -> bytes:
+        line: bytes = self.readline()
+        if not line:
+            raise StopIteration
+        return line
+
+    def _read(self, name: str, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.upload.waiting():
+            result = read(*args, **kwargs)
+        parts = result if isinstance(result, list) else [result or b""]
+        got = result if isinstance(result, int) else sum(map(len, parts))
+        self._missing -= got
+        # Most servers raise nothing when a body stops short of its length. They just return less.
+        size = next(iter([*args, *kwargs.values()]), None)
+        is_short = name == "read" and (size is None or size < 0 or got < size)
+        if self._missing > 0 and (is_short or (not got and size != 0)):
+            self.upload.broke()
+        return result
 
 
-class AppRoutes:
-    def __init__(
-        self, protocol: str, app: object, breakers: Breakers | None, given: object
-    ) -> None:
-        if not callable(app):
-            raise ConfigError(
-                f"The first argument is the {protocol} app, not {type(app).__name__}."
-            )
-        if not hasattr(breakers, "protect") and (breakers is not None or given):
-            raise ConfigError("Routes need breakers: BreakerMiddleware(app, breakers, routes).")
-        self._app = app
-        self._routes = Routes(breakers, given) if breakers and given else None
-        for route in self._routes.all if self._routes else ():
-            if not route.is_path:
-                raise ConfigError(
-                    f"Invalid route {route.pattern!r}: this middleware knows no view's name. "
-                    "A path starts with /."
-                )
+def watch_input(environ: dict[str, Any]) -> Upload | None:
+    """Watch the body of a WSGI request, if it has one."""
+    length = environ.get("CONTENT_LENGTH")
+    if length in (None, "", "0") and "HTTP_TRANSFER_ENCODING" not in environ:
+        return None
+    watched = environ["wsgi.input"] = _WsgiInput(environ["wsgi.input"], str(length))
+    return watched.upload
 
-    def find(self, path: str) -> CallSite | None:
-        site = self._routes.find(path) if self._routes else None
-        return None if site and any(test(path) for test in self._operator_pages) else site
 
-    @cached_property  # At the first request, when the app has all its pages.
-    def _operator_pages(self) -> list[PathTest]:
-        """Tests for the paths that no route may close. Only the wrapped app's pages count."""
-        found = (find(app) for app in apps_within(self._app) for find in [*operator_page_finders])
-        return list(filter(None, found))
+class RouteCall:
+    """One request to a protected route. The view runs between `begin` and `leave`."""
+
+    # Defaults stand here and not in `__init__`, where every request would pay for them.
+    error: BaseException | None = None  # What the view raised, if the framework caught it.
+    _priority: priority | None = None
+    _stream: Stream | None = None
+
+    def __init__(self, permit: CallPermit, upload: Upload | None) -> None:
+        self._permit = permit
+        if upload:
+            upload.belongs_to(permit)
+        if not permit.fast_path:  # There it has no guard and no priority, so it needs no block.
+            permit.__enter__()
+            if permit.options.priority:
+                self._priority = priority(permit.options.priority)
+                self._priority.__enter__()
+
+    @classmethod
+    def begin(cls, site: CallSite, upload: Upload | None = None) -> Self:
+        """Admit the request and enter it, or raise the rejection or an injected error."""
+        return cls(site.acquire(), upload)
+
+    @classmethod
+    async def begin_async(cls, site: CallSite, upload: Upload | None = None) -> Self:
+        permit = admit_at_once(site.ref.fast_path, site.options) or await site.admit(AWAITING)
+        return cls(permit, upload)
+
+    def leave(self) -> None:
+        if self._permit.is_inside:
+            self._permit.leave()
+            if self._priority:
+                self._priority.__exit__()
+
+    def answered(self, status: int) -> None:
+        """Count an error's status. After any other, the outcome depends on the body."""
+        permit = self._permit
+        error, self.error = self.error, None
+        blame = blame_for_status(status, permit.state.policy)
+        if blame is None:
+            return
+        if error is not None and (blame is Blame.DEPENDENCY or status >= 500):
+            permit.raised(error)
+        elif blame is Blame.DEPENDENCY:
+            permit.fail(None, f"HTTP {status}")
+        else:
+            permit.ignore()  # Our own 404 says nothing of the dependency, and is no probe.
+
+    def settle(self, status: int, is_streamed: bool) -> bool:
+        """Leave, and count a framework's response. Return true if a `Body` must count its end."""
+        self.leave()
+        self.answered(status)
+        if is_streamed and self._permit.unsettled:
+            return True
+        self._permit.success()
+        return False
+
+    def began(self) -> None:
+        """Note that the headers are out, for an app that sends its body itself."""
+        self._permit.first_item_took = self._permit.duration()
+        if self._permit.admission.probe:  # A long stream must not keep other requests waiting.
+            self._permit.success()
+
+    def raised(self, error: BaseException) -> None:
+        """Leave, and count an exception that ended the request."""
+        self.leave()
+        self._permit.raised(error)
+
+    def end(self) -> None:
+        """Count a success, unless something else was counted."""
+        self._permit.success()
+
+    # Around each wait for a chunk of the body.
+
+    def __enter__(self) -> None:
+        self._stream = self._stream or Stream(self._permit)
+        self._stream.__enter__()
+        if self._priority:
+            self._priority.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._priority:
+            self._priority.__exit__()
+        if self._stream:
+            self._stream.__exit__(*exception)
+            self._permit = self._stream.permit  # The rest of a probe's body has a new one.
+
+    def __del__(self) -> None:
+        if self._permit.unsettled:
+            self._permit.reader_left()
+
+
+class _BaseBody:
+    def __init__(self, call: RouteCall, body: Any) -> None:
+        self._call = call
+        self._body = body
+        self._chunks: Any = None
+
+    def close(self) -> None:
+        try:
+            if hasattr(self._body, "close"):
+                self._body.close()
+        finally:
+            self._call.end()
+
+
+class Body(_BaseBody):
+    """A streamed body, which keeps its slot until it ends and is a failure if it breaks."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        with self._call:
+            if self._chunks is None:
+                self._chunks = iter(self._body)
+            return next(self._chunks)
+
+
+class AsyncBody(_BaseBody):
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        with self._call:
+            if self._chunks is None:
+                self._chunks = aiter(self._body)
+            return await anext(self._chunks)

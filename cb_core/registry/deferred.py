@@ -1,13 +1,14 @@
-"""Breakers that are declared at import, before a framework can say which registry they use."""
+"""A framework's settings, and breakers that are declared before those can be read."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 from weakref import ref
 
 from cb_core.calls.admission import CallSite
 from cb_core.calls.options import CallOptions
 from cb_core.circuit.declaration import NO_DECLARATION, Declaration
+from cb_core.errors import ConfigError
 from cb_core.registry import Registry
 from cb_core.registry.base import BaseRegistry, configuring
 from cb_core.util import values
@@ -29,6 +30,7 @@ SETTINGS = (
     "ALLOW_INJECTION",
     "ERROR_TEXT",
 )
+LIKE_OURS = re.compile(r"(?:CIRCUIT_?BREAKERS?|BREAKERBOARD)(?:_(\w+))?")
 
 
 def read_settings(
@@ -41,6 +43,27 @@ def read_settings(
         for key, value in named.items()
         if value is not None and not (isinstance(value, str) and not value.strip())
     }
+
+
+def refuse_misnamed(
+    others: Mapping[str, object], extra: tuple[str, ...], in_force: Mapping[str, object], right: str
+) -> None:
+    """Raise for a name that nothing reads, such as CIRCUIT_BREAKER_STORE. `right` formats the cure.
+
+    `in_force` is what `read_settings` returned. A setting that has the same value is only a
+    variable of the project's. A dict with a key that we do not know is another library's.
+    """
+    for name, value in others.items():
+        if not (found := LIKE_OURS.fullmatch(name)):
+            continue
+        given = {found[1]: value} if found[1] else value
+        if not isinstance(given, Mapping):
+            continue
+        meant = {str(key).upper(): each for key, each in given.items()}
+        if meant.keys() <= {*SETTINGS, *extra}:
+            for key, each in meant.items():
+                if each not in (None, "", in_force.get(key.lower())):
+                    raise ConfigError(f"{name} is not read. Set {right.format(key)} instead.")
 
 
 class DeferredRegistry(BaseRegistry):
@@ -91,29 +114,3 @@ class DeferredRegistry(BaseRegistry):
         self._declarations.get(name, NO_DECLARATION).merged(declaration, name)  # It may raise.
         for registry in self._registries:
             registry._declare(name, declaration)
-
-
-# Find our settings under names that nothing reads, such as CIRCUIT_BREAKER_STORE.
-
-LIKE_OURS = re.compile(r"(?:CIRCUIT_?BREAKERS?|BREAKERBOARD)(?:_(\w+))?")
-
-
-def misnamed(
-    others: Mapping[str, object], keys: Collection[str], in_force: Mapping[str, object]
-) -> Iterator[tuple[str, str]]:
-    """Yield each name among `others` that was meant to set one of our `keys`, and that key.
-
-    `in_force` has what is set properly, in lower case. A setting that has the same value is only a
-    variable of the project's. A dict with a key that we do not know is another library's.
-    """
-    for name, value in others.items():
-        if not (found := LIKE_OURS.fullmatch(name)):
-            continue
-        given = {found[1]: value} if found[1] else value
-        if not isinstance(given, Mapping):
-            continue
-        meant = {str(key).upper(): each for key, each in given.items()}
-        if meant.keys() <= set(keys):
-            for key, each in meant.items():
-                if each not in (None, "", in_force.get(key.lower())):
-                    yield name, key

@@ -15,10 +15,9 @@ from asgiref.sync import iscoroutinefunction
 from django.conf import settings
 from django.core.signals import request_finished, request_started
 from django.db import DEFAULT_DB_ALIAS as PRIMARY
-from django.db import connections
-from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.signals import connection_created
 from django.http import HttpRequest, HttpResponseBase
+
+from cb_django.internals import watch_queries
 
 COOKIE = "breakerboard_wrote"
 PRIMARY_SECONDS = 10  # After a write, a browser reads from the primary for this long,
@@ -84,9 +83,7 @@ def watch_writes() -> None:
     """Look at the primary's statements. Routers are not asked about raw SQL or `using`."""
     request_started.connect(_forget)
     request_finished.connect(_forget)
-    connection_created.connect(_watch)
-    for connection in connections.all(initialized_only=True):
-        _watch(connection)
+    watch_queries(_note_write, lambda alias: alias == PRIMARY)
 
 
 def is_read(sql: object) -> bool:
@@ -103,12 +100,6 @@ def _forget(**kwargs: Any) -> None:
     """Under WSGI, all of a thread's requests have the same context."""
     current_visit.set(None)
     _written_at.set(0.0)
-
-
-def _watch(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
-    if connection.alias == PRIMARY and _note_write not in connection.execute_wrappers:
-        # At the front, since `execute_wrapper` pops its own from the end.
-        connection.execute_wrappers.insert(0, _note_write)
 
 
 def _note_write(execute: Callable[..., Any], sql: str, *rest: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 import requests
 
 from cb_core import CallRejected, CircuitOpenError
-from cb_core.incoming.route_call import RouteCall
+from cb_core.incoming.routes import RouteCall
 from cb_core.outgoing import protection
 from cb_core.worker.meter import BUFFER
 from tests.support.calls import Down, boom, fail, state, succeed
@@ -170,11 +170,10 @@ def test_a_route_call_on_the_fast_path_is_judged_like_any_other(
     def outcome(name, **options):
         succeed(breaker := breakers.get(name, **options))
         call = RouteCall.begin(breaker._site)
-        assert bool(call._stream.permit.fast_path) == (name == "fast")
+        assert bool(call._permit.fast_path) == (name == "fast")
         call.error = error
-        call.leave()
         if carried := call.settle(status, is_streamed):
-            carried.end()
+            call.end()
         return counts(breaker), bool(carried)
 
     assert outcome("fast") == outcome("general", max_concurrent=5)

@@ -3,7 +3,7 @@ import asyncio
 from django.conf.urls.i18n import i18n_patterns
 from django.contrib import admin
 from django.http import Http404, HttpResponse, StreamingHttpResponse
-from django.urls import include, path, re_path
+from django.urls import include, path
 
 from cb_core.worker import ambient
 from tests.django.urls import pay
@@ -40,8 +40,5 @@ urlpatterns = [
     path("async/<how>", async_view, name="async"),
     path("sign-in/", lambda request: HttpResponse(), name="sign-in"),
     path("static/<path:name>", lambda request, name: HttpResponse()),
-    re_path(r"^archive/(?P<how>\d+)/$", view),
-    re_path(r"^feeds?/news\.xml$", view),
-    re_path(r"^old/", include([re_path(r"^posts/|^pages/", view)])),
     *i18n_patterns(path("back-office/", admin.site.urls)),
 ]

@@ -193,7 +193,7 @@ if django.VERSION >= (6, 1):  # MAILERS came with it.
         (True, "must be a dict"),
         ({"parc": True}, "did you mean park"),
         ({"wraps": "no.such.Backend"}, "Cannot import"),
-        ({"wraps": BACKEND}, "expected the real mail backend"),
+        ({"wraps": BACKEND}, "expected a real backend"),
     ],
 )
 def test_a_wrong_setting_fails_the_check(smtp, settings, given, message):

@@ -162,9 +162,7 @@ def test_a_routes_breaker_is_listed_before_its_first_request(breakers, routes):
     ("given", "found"),
     [
         ({"shop:sync": "a", "/async/x": "b", "/static/a/b": "b", "/de/back-office/*": "b"}, []),
-        ({"/archive/2020/": "a", "/feeds/news.xml": "a", "/old/pages/about": "a"}, []),
         ({"sync": "a"}, ["W006"]),
-        ({"/shp/*": "a", "/sign-in": "a", "/shop/a/b": "a", "/archiv/*": "a"}, ["W006"] * 4),
         ({"x/": "a"}, ["E005"]),
     ],
 )

@@ -91,16 +91,14 @@ def test_it_stays_open_behind_other_middleware(client_with):
     assert [call(app, path)[0][:3] for path in ("/breakers/", "/other")] == ["200", "503"]
 
 
-@pytest.mark.parametrize("kind", ["plain", "flask"])
-def test_one_apps_dashboard_opens_no_path_of_another(client_with, make_app, kind):
+def test_only_the_paths_of_operators_pages_in_this_process_stay_open(client_with):
     breakers = Registry()
-    inner = demo_app if kind == "plain" else make_app()
-    app = BreakerMiddleware(inner, breakers, {"/*": "site"})
+    app = BreakerMiddleware(demo_app, breakers, {"/*": "site"})
     breakers.control.force_open("site")
-    other = client_with(bool)
-    paths = ("/static/a.css", "/breakers/", "/admin/", "/accounts/login/")  # Django is loaded too.
-    assert [call(app, path)[0][:3] for path in paths] == ["503"] * 4
-    assert other.get("/breakers/").status_code == 200
+    dashboard = client_with(bool)
+    assert [call(app, path)[0][:3] for path in ("/breakers/", "/admin/")] == ["200"] * 2
+    assert [call(app, path)[0][:3] for path in ("/", "/breakers/x", "/administer")] == ["503"] * 3
+    assert dashboard.get("/breakers/").status_code == 200
 
 
 @pytest.mark.parametrize("key", ["MONITOR_TOKEN", "MONITER_TOKEN"])

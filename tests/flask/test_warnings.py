@@ -59,20 +59,3 @@ def test_protect_below_a_route_or_beside_it_on_purpose_is_not(make_app, warnings
     app.add_url_rule("/prices", "prices", prices)
     assert breakers.protect("prices")(prices)() == "prices"
     assert warnings_of(app) == []
-
-
-@pytest.mark.parametrize(
-    ("pattern", "fits"),
-    [
-        *[(pattern, True) for pattern in ("/pay/", "/pay*", "*/refund", "/orders/7/refund", "*")],
-        *[(pattern, True) for pattern in ("/orders/*", "/files/a/b", "/loose", "/loose/")],
-        *[(pattern, False) for pattern in ("/pay", "/Pay/", "/oders/*", "/orders/7/8/refund")],
-    ],
-)
-def test_a_path_that_fits_no_url_is_reported(make_app, warnings_of, pattern, fits):
-    CircuitBreakers(app := make_app(CIRCUIT_BREAKERS_ROUTES={pattern: "site"}))
-    for rule in ("/pay/", "/orders/<int(min=1):id>/refund", "/files/<path:name>"):
-        app.add_url_rule(rule, rule, prices)
-    app.add_url_rule("/loose/", "loose", prices, strict_slashes=False)
-    found = [f"{pattern!r} fits no URL" in warning for warning in warnings_of(app)]
-    assert found == ([] if fits else [True])

@@ -1,7 +1,8 @@
-"""Translate between the admin and the control room's pages."""
+"""The control room's place in the admin. It works through `control`, so on any store."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import TYPE_CHECKING, Any
 
 import django
 from django.conf import settings
@@ -11,23 +12,54 @@ from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.middleware.csrf import get_token
 from django.template.response import TemplateResponse
-from django.urls import reverse
+from django.urls import URLPattern, path, reverse
 from django.utils import timezone
 from django.utils.safestring import mark_safe
 
 from cb_core.operator import dashboard, wording
-from cb_core.operator.dashboard.request import LIVE_HEADER, DashboardRequest
+from cb_core.operator.dashboard.request import LIVE_HEADER, LOGGED_OUT, PATHS, DashboardRequest
 from cb_core.util.logs import log
 from cb_core.util.text import MAX_NOTE, one_line, type_and_text
 from cb_django import breakers
-from cb_django.views import respond
+from cb_django.models import CircuitBreaker
+from cb_django.urls import outside_transactions, respond
+
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[CircuitBreaker]
+else:
+    ModelAdmin = admin.ModelAdmin
+
+
+@admin.register(CircuitBreaker)
+class CircuitBreakerAdmin(ModelAdmin):
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            path(route, self._view(page), name=f"cb_django_circuitbreaker_{page}")
+            for page, route in PATHS.items()
+        ]
+
+    def _view(self, page: str) -> Callable[..., HttpResponse]:
+        def view(request: HttpRequest, **arguments: Any) -> HttpResponse:
+            return AdminRequest(self, request).serve(page, **arguments)
+
+        is_asset = page in ("styles", "script")
+        behind_login = self.admin_site.admin_view(view, cacheable=is_asset)
+
+        @wraps(behind_login)
+        def explaining_logout(request: HttpRequest, **arguments: Any) -> HttpResponse:
+            is_press = request.method == "POST" and LIVE_HEADER not in request.headers
+            if is_press and not self.admin_site.has_permission(request):
+                messages.error(request, LOGGED_OUT)  # The login page shows it.
+            return behind_login(request, **arguments)
+
+        return outside_transactions(explaining_logout)
 
 
 class AdminRequest(DashboardRequest):
     breakers = breakers
     command = "manage.py breakers"
 
-    def __init__(self, model_admin: "admin.ModelAdmin[Any]", request: HttpRequest) -> None:
+    def __init__(self, model_admin: ModelAdmin, request: HttpRequest) -> None:
         self.request = request
         self._admin = model_admin
         site = request.current_app = model_admin.admin_site.name
