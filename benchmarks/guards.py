@@ -1,8 +1,9 @@
 """Time each guard on a healthy call, beside the retry wrappers of tenacity and stamina, and count
 the calls that retries add against a dead dependency.
 
-It exits with 1 if retries add over a quarter, or if a guard is slower than either wrapper. A
-function's timeout must change threads twice, so its bar is the standard library's thread pool.
+It exits with 1 if retries add over a quarter, or if a guard is slower than either wrapper. Retries
+and a process's bulkhead may take only 0.3 of tenacity's time. A function's timeout must change
+threads twice, so its bar is the standard library's thread pool.
 """
 
 import asyncio
@@ -26,6 +27,7 @@ CALLS = 3000
 STORM_CALLS = 2000
 STORM_THREADS = 8
 POOL = "ThreadPoolExecutor"
+LIGHT, LIGHT_SHARE = ("retries", "bulkhead, per process"), 0.3
 
 Decorator = Callable[[Any], Any]
 
@@ -100,6 +102,16 @@ def costs(breakers: Registry, pool: ThreadPoolExecutor) -> bool:
         if name == "timeout":
             slower[0] = times[0] >= medians[POOL][0]
         held = held and not any(slower)
+    peer = next(iter(theirs))
+    for name in LIGHT:
+        shares = [
+            statistics.median(each[name][k] / each[peer][k] for each in rounds) for k in (0, 1)
+        ]
+        is_met = max(shares) <= LIGHT_SHARE
+        print(
+            f"{name}: {shares[0]:.2f} and {shares[1]:.2f} of {peer}'s time: {'met' if is_met else 'MISSED'}"
+        )
+        held = held and is_met
     return held
 
 

@@ -14,6 +14,8 @@ from tests.support import http
 from tests.support.projects import ROOT, environment, python
 from tests.support.servers import program
 
+pytestmark = pytest.mark.slow
+
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 OPTIONAL = {"admin_interface", "django", "flask", "prometheus_client", "redis", "requests"}
 

@@ -41,6 +41,7 @@ def test_the_wheel_holds_every_file_of_the_packages(wheel):
     assert packed == {path.relative_to(ROOT).as_posix() for path in files}
 
 
+@pytest.mark.slow
 def test_strict_mypy_sees_a_wrong_argument_through_the_installed_wheel(wheel, tmp_path):
     python("-m", "venv", "--without-pip", tmp_path / "env")
     theirs = tmp_path / "env/bin/python"

@@ -25,7 +25,6 @@ def test_a_test_that_is_not_marked_slow_cannot_start_a_server(start):
 @pytest.mark.parametrize(
     ("path", "fixtures", "parameter", "expected"),
     [
-        ("e2e/test_a.py", [], None, True),
         ("core/test_a.py", ["redis_url", "redis_server"], None, True),
         ("core/test_a.py", [], {"connect": "orm-mariadb"}, True),
         ("core/test_a.py", ["clock"], {"connect": "orm-sqlite"}, False),

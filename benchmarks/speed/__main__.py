@@ -19,13 +19,11 @@ import django
 from django.conf import settings
 from django.core.management import call_command
 
-import cb_core
 from benchmarks.speed import calls, clients, imports, memory, web, workers
 from benchmarks.speed.peers import peers
 from benchmarks.speed.turns import FLOOR, OURS, Rounds, noise, ratio
 from cb_core import Registry
 from cb_django import breakers
-from tests.support import releases
 
 FASTEST = "circuitbreaker"
 FLAT = 1.1  # Times the memory, and
@@ -62,9 +60,9 @@ def call_figures() -> Iterator[Figure]:
         (calls.decorator, FASTEST, 0.7, 0.5),
         (calls.threads, FASTEST, 0.75, 0.5),
         (calls.refused, FASTEST, 1.0, 0.7),
-        (calls.failing, FASTEST, 4.0, 1.5),
+        (calls.failing, FASTEST, 2.5, 1.5),
         (calls.coroutine, FASTEST, 1.0, 0.75),
-        (calls.block, "purgatory", 4.0, 1.0),  # The fastest whose block refuses when it is open.
+        (calls.block, "purgatory", 3.0, 1.5),  # The fastest whose block refuses when it is open.
     ]:
         show(scene.__name__, times := calls.run(breakers, scene))
         yield against(peer, times, must, aim)
@@ -78,15 +76,11 @@ def import_figures() -> Iterator[Figure]:
 
 
 def worker_figures(folder: Path) -> Iterator[Figure]:
-    """Against the first release, from the repository's history."""
-    (first := folder / "first-release").mkdir()
-    sources = (Path(cb_core.__file__).parents[1], releases.unpack(first))
-    now, then = (workers.cpu_share(each, Path(tempfile.mkdtemp(dir=folder))) for each in sources)
-    print(f"\n100 breakers, each called once a second: {now:.1%} of a core, from {then:.1%}")
-    yield Figure("of the first release's", now / then, 0.5, 0.25)
-    now, then = map(workers.slowest_call, sources)
-    print(f"\nslowest call, 1,000 breakers in memory: {now * 1e3:.0f} ms, from {then * 1e3:.0f} ms")
-    yield Figure("of the first release's", now / then, 0.1, None)
+    print("\nworkers")
+    share = workers.cpu_share(Path(tempfile.mkdtemp(dir=folder)))
+    yield Figure("of a core, for 100 breakers called once a second", share, 0.03, 0.01, "{:.1%}")
+    slowest = workers.slowest_call() * 1e3
+    yield Figure("the slowest call, with 1,000 breakers in memory", slowest, 20, None, "{:.0f} ms")
 
 
 def web_figures(folder: Path) -> Iterator[Figure]:

@@ -1,6 +1,5 @@
-"""What a worker with many breakers pays for its sync, in a process that runs any release."""
+"""What a worker with many breakers pays for its sync, in a process of its own."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -43,17 +42,15 @@ print(slowest)
 """
 
 
-def cpu_share(source: Path, folder: Path) -> float:
+def cpu_share(folder: Path) -> float:
     """Return the share of a core that 100 breakers on SQLite use, each called once a second."""
-    return _measure(source, _STEADY, f"sqlite:///{folder.absolute() / 'breakers.db'}")
+    return _measure(_STEADY, f"sqlite:///{folder.absolute() / 'breakers.db'}")
 
 
-def slowest_call(source: Path) -> float:
+def slowest_call() -> float:
     """Return the CPU seconds of the slowest call, with 1,000 breakers on `memory://`."""
-    return _measure(source, _ROUND_ROBIN)
+    return _measure(_ROUND_ROBIN)
 
 
-def _measure(source: Path, program: str, *arguments: str) -> float:
-    # -P keeps the current folder off the path, where it would hide `source`.
-    command = [sys.executable, "-P", "-c", program, *arguments]
-    return float(subprocess.check_output(command, env={**os.environ, "PYTHONPATH": str(source)}))
+def _measure(program: str, *arguments: str) -> float:
+    return float(subprocess.check_output([sys.executable, "-c", program, *arguments]))

@@ -147,45 +147,43 @@ def admit_plainly(path: BreakerPath, options: CallOptions) -> CallPermit | None:
     """Return a permit if the call may simply run. Nothing needs its block to be entered."""
     now = path.now()
     if now < path.until or (now < path.plain_until and not deadlines.around()):
-        permit = CallPermit(path.state, path.admission, options, now)
-        permit.fast_path = path
-        return permit
+        return CallPermit(path.state, path.admission, options, now, path)
     return None
 
 
-def admit_at_once(
-    path: BreakerPath, options: CallOptions, on_a_thread: bool = False
-) -> CallPermit | None:
+def admit_at_once(path: BreakerPath, options: CallOptions) -> CallPermit | None:
     """Return a permit or raise the rejection, if the fast path can tell which without a wait."""
-    is_plain = options.is_plain and not options.priority
-    if is_plain and (permit := admit_plainly(path, options)):
-        return permit
-    if deadlines.around() or not (permit := _pass_circuit_fast(path, options, at_once=True)):
-        return None
-    permit.needs_thread = on_a_thread and bool(permit.state.policy.timeout)
+    permit = pass_circuit_at_once(path, options)
     try:
-        _ask_guards(permit)
+        if permit and not permit.fast_path:
+            ask_guards(permit)
     except BaseException:
-        permit.ignore()
+        cast(CallPermit, permit).ignore()
         raise
     return permit
 
 
-def _pass_circuit_fast(
-    path: BreakerPath, options: CallOptions, *, at_once: bool = False
-) -> CallPermit | None:
+def pass_circuit_at_once(path: BreakerPath, options: CallOptions) -> CallPermit | None:
+    """The first half of that. Unless the permit has a `fast_path`, it has yet to `ask_guards`."""
+    if path is SHUT or deadlines.around():
+        return None
+    policy = path.state.policy
+    if policy.max_wait or policy.deadline or not (permit := _pass_circuit_fast(path, options)):
+        return None
+    if options.is_evidence and not (policy.max_concurrent or policy.timeout):
+        permit.fast_path = path
+    return permit
+
+
+def _pass_circuit_fast(path: BreakerPath, options: CallOptions) -> CallPermit | None:
     now = path.now()
     level = options.priority or (ambient.ambient() if ambient.blocks_are_used else NORMAL)
     if now < path.admits_until:
-        state = path.state
-        if at_once and (state.policy.max_wait or state.policy.deadline):
-            return None
-        permit = CallPermit(
-            state, path.admission if options.is_evidence else NO_EVIDENCE, options, now
-        )
+        admission = path.admission if options.is_evidence else NO_EVIDENCE
+        permit = CallPermit(path.state, admission, options, now)
         if level is not NORMAL:
             permit.priority = level
-            state.meter.note_priority(level)
+            path.state.meter.note_priority(level)
         return permit
     if now < path.refuses_until and options.errors.open is CircuitOpenError and level is NORMAL:
         raise path.rejection(now)
@@ -234,7 +232,7 @@ async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:
             permit.deadline = deadlines.start(state.policy.deadline, now, permit.started)
         if state.policy.max_wait:
             permit.may_wait = not state.is_shadowed(permit.options.only_watches)
-        while wait := _ask_guards(permit):
+        while wait := ask_guards(permit):
             left = (permit.deadline.left() if permit.deadline else inf) - _LEAST_LEFT
             permit.may_wait = left > 0 and can_wait(waits, permit, "max_wait")
             if permit.may_wait:
@@ -246,7 +244,8 @@ async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:
     return permit
 
 
-def _ask_guards(permit: CallPermit) -> Wait | None:
+def ask_guards(permit: CallPermit) -> Wait | None:
+    """Raise the rejection, or say what to wait for if the attempt may wait and is not admitted."""
     state = permit.state
     if permit.needs_thread and (refusal := state.guards.get().pool.refusal(state.policy)):
         _refuse(permit, refusal)
@@ -374,9 +373,7 @@ class KeyedSites:
         self._key = key
         self._declared = declared
         # Keys that find no room keep their guards and fallback, and cannot cut one another off.
-        self._overflow = CallSite(
-            plain.ref, replace(plain.options, is_evidence=False, probe=False, is_plain=False)
-        )
+        self._overflow = CallSite(plain.ref, replace(plain.options, is_evidence=False, probe=False))
 
     async def choose(
         self, waits: Waits, args: tuple[Any, ...], kwargs: Mapping[str, Any]

@@ -82,10 +82,7 @@ class _Block:
         await self.exit_async(*exception)
 
 
-def _nothing() -> None:
-    return None
-
-
+_DEAD: Callable[[], Any] = ref(_Block())
 _lookup = threading.local()  # Its `exit` is a weak reference to this thread's newest `__exit__`.
 
 
@@ -98,7 +95,7 @@ class _PerBlock:
 
     def __get__(self, manager: object, owner: type | None = None) -> Callable[..., Any]:
         block = _Block()
-        block.manager = manager
+        block.manager, block.permit = manager, None
         bound = MethodType(self._unbound if manager is None else self.__func__, block)
         _lookup.exit = ref(bound)
         return bound
@@ -150,16 +147,17 @@ class Breaker:
         return _without_deadline(await self._site.admit(AWAITING))
 
     def __enter__(self) -> Permit:
-        lookup, site = getattr(_lookup, "exit", _nothing), self._site
-        block: Any = getattr(lookup(), "__self__", None)
-        is_paired = block and block.manager is self and not (block.permit or self._by_hand)
+        lookup, site = getattr(_lookup, "exit", _DEAD), self._site
+        block = getattr(lookup(), "__self__", None)
         if (
-            is_paired
+            block
+            and block.manager is self
             and self._is_plain
-            and (permit := admit_plainly(site.ref.fast_path, site.options))
+            and not (block.permit or self._by_hand)
         ):
-            block.permit = permit
-            return permit
+            permit = block.permit = admit_plainly(site.ref.fast_path, site.options)
+            if permit:
+                return permit
         block = self._claim_lookup()
         site.options.check_fits("a blocking `with` block")
         return finish(self._enter(BLOCKING, block, lookup if block else None))
@@ -200,7 +198,8 @@ class Breaker:
 
     def _claim_lookup(self) -> _Block | None:
         """Return the block that is being entered, unless that is done by hand."""
-        block: _Block | None = getattr(vars(_lookup).pop("exit", _nothing)(), "__self__", None)
+        bound = vars(_lookup).pop("exit", _DEAD)()
+        block: _Block | None = bound and bound.__self__
         if block is None or block.permit or block.manager not in (None, self):
             return None
         # Inside a block entered by hand, the lookup may be for that one, as in `ExitStack.push`.

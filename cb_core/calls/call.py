@@ -12,7 +12,15 @@ from inspect import isawaitable
 from types import CoroutineType
 from typing import Any
 
-from cb_core.calls.admission import SHUT, CallSite, admit_at_once, apply_fault, pass_guards
+from cb_core.calls.admission import (
+    SHUT,
+    CallSite,
+    KeyedSites,
+    apply_fault,
+    ask_guards,
+    pass_circuit_at_once,
+    pass_guards,
+)
 from cb_core.calls.last_good import Entry, LastGood, answers
 from cb_core.calls.options import Answer, CallOptions, Fallback
 from cb_core.calls.permit import CallPermit
@@ -128,10 +136,9 @@ class Call:
                     if not (again := finish(self._retry(BLOCKING, permit, error))):
                         raise
                 else:
-                    is_poor = self.deserves_retry(permit, result)
-                    if not (
-                        again := finish(self._retry(BLOCKING, permit, result)) if is_poor else None
-                    ):
+                    if not self.deserves_retry(permit, result):
+                        break
+                    if not (again := finish(self._retry(BLOCKING, permit, result))):
                         break
                 permit = again
         except BaseException as error:
@@ -151,10 +158,9 @@ class Call:
                     if not (again := await self._retry(AWAITING, permit, error)):
                         raise
                 else:
-                    is_poor = self.deserves_retry(permit, result)
-                    if not (
-                        again := await self._retry(AWAITING, permit, result) if is_poor else None
-                    ):
+                    if not self.deserves_retry(permit, result):
+                        break
+                    if not (again := await self._retry(AWAITING, permit, result)):
                         break
                 permit = again
         except BaseException as error:
@@ -175,21 +181,27 @@ class Call:
             self._streams = streams_among(self.args, self.kwargs)
         if waits.can_await and (path is SHUT or TIMEOUT not in path.state.declaration.allows):
             return None  # Its breaker has yet to hear that a coroutine calls it.
-        permit = admit_at_once(path, options, not waits.can_await and self.times_out_on_a_thread())
+        permit = self._newest = pass_circuit_at_once(path, options)
+        if permit and not permit.fast_path:
+            self._choose_thread(waits, permit)
+            ask_guards(permit)
         return permit and self._admitted(permit)
 
     async def _admit(self, waits: Waits) -> CallPermit:
         can_time_out = waits.can_await and self.can_time_out()
         permit = self._newest = await self.site.pass_circuit(waits, can_time_out=can_time_out)
         permit.deadline = self.permit.deadline if self.permit else None
-        if permit.policy.timeout and not waits.can_await:
-            permit.needs_thread = self.times_out_on_a_thread()
+        self._choose_thread(waits, permit)
         return self._admitted(await pass_guards(waits, permit))
+
+    def _choose_thread(self, waits: Waits, permit: CallPermit) -> None:
+        if permit.state.policy.timeout and not waits.can_await:
+            permit.needs_thread = self.times_out_on_a_thread()
 
     def _admitted(self, permit: CallPermit) -> CallPermit:
         if permit.state.policy.retries and not self.permit:
-            permit.state.guards.get().budget.count_call(permit.started)
-        self.permit = self._newest = permit
+            permit.state.retry_budget.count_call(permit.started)
+        self.permit = permit
         return permit
 
     # Retries.
@@ -243,7 +255,7 @@ class Call:
         pause = retry.retry_pause(policy, self.retries, retry_after(outcome))
         if pause is None or not deadlines.allow_a_retry(last.deadline, pause):
             return None
-        if not state.guards.get().budget.spend(policy, state.context.now()):
+        if not state.retry_budget.spend(policy, state.context.now()):
             return None
         if last.slot:  # A streamed response still holds it.
             last.slot.release()
@@ -380,6 +392,28 @@ class Call:
 
     def from_cache(self, cached: Any) -> Any:
         return cached
+
+
+def as_function(
+    site: CallSite, fn: Callable[..., Any], keyed: KeyedSites | None
+) -> Callable[..., Any]:
+    """Wrap a function whose every call needs more than the fast path has."""
+
+    def protected(*args: Any, **kwargs: Any) -> Any:
+        chosen = finish(keyed.choose(BLOCKING, args, kwargs)) if keyed else site
+        return Call(chosen, fn, args, kwargs).run()
+
+    return protected
+
+
+def as_coroutine(
+    site: CallSite, fn: Callable[..., Any], keyed: KeyedSites | None
+) -> Callable[..., Any]:
+    async def protected(*args: Any, **kwargs: Any) -> Any:
+        chosen = await keyed.choose(AWAITING, args, kwargs) if keyed else site
+        return await Call(chosen, fn, args, kwargs).run_async()
+
+    return protected
 
 
 def coroutine_error(name: str, coroutine: "CoroutineType[Any, Any, Any]") -> ConfigError:

@@ -9,13 +9,20 @@ from weakref import WeakKeyDictionary
 
 from cb_core.calls import generators
 from cb_core.calls.admission import CallSite, KeyedSites
-from cb_core.calls.call import Call, RunningFallback, awaited, coroutine_error, fallback_for
+from cb_core.calls.call import (
+    Call,
+    RunningFallback,
+    as_coroutine,
+    as_function,
+    awaited,
+    coroutine_error,
+    fallback_for,
+)
 from cb_core.calls.options import Kind, kind_of
 from cb_core.calls.permit import CallPermit
 from cb_core.circuit.declaration import TIMEOUT
 from cb_core.circuit.outcomes import PLAIN_TYPES, is_plain
 from cb_core.errors import ConfigError
-from cb_core.util.event_loops import AWAITING, BLOCKING, finish
 from cb_core.util.text import quoted
 from cb_core.worker import deadlines
 from cb_core.worker.state import BreakerPath
@@ -77,9 +84,12 @@ def wrap(site: CallSite, fn: Any, keyed: KeyedSites | None, parkable: Wrapper) -
         generators.check_options(options, kind)
     if options.park:
         return functools.wraps(fn)(parkable(site, fn))
+    if options.is_plain and not keyed and kind in (Kind.FUNCTION, Kind.COROUTINE):
+        fast = _fast_function if kind is Kind.FUNCTION else _fast_coroutine
+        return functools.wraps(fn)(fast(site, fn))
     wrappers: dict[Kind, Callable[[CallSite, Function, KeyedSites | None], Function]] = {
-        Kind.FUNCTION: _function,
-        Kind.COROUTINE: _coroutine,
+        Kind.FUNCTION: as_function,
+        Kind.COROUTINE: as_coroutine,
         Kind.GENERATOR: generators.wrap_sync,
         Kind.ASYNC_GENERATOR: generators.wrap_async,
     }
@@ -110,12 +120,8 @@ def _after_fast_result(
     return result
 
 
-def _function(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Function:
+def _fast_function(site: CallSite, fn: Function) -> Function:
     ref, refuses_plainly = site.ref, site.options.refuses_plainly
-
-    def general(*args: Any, **kwargs: Any) -> Any:
-        chosen = finish(keyed.choose(BLOCKING, args, kwargs)) if keyed else site
-        return Call(chosen, fn, args, kwargs).run()
 
     def protected(*args: Any, **kwargs: Any) -> Any:
         path = ref.fast_path
@@ -148,15 +154,11 @@ def _function(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functio
             path.state.count_buffered(path)
         return result
 
-    return protected if site.options.is_plain and not keyed else general
+    return protected
 
 
-def _coroutine(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Function:
+def _fast_coroutine(site: CallSite, fn: Function) -> Function:
     ref, refuses_plainly = site.ref, site.options.refuses_plainly
-
-    async def general(*args: Any, **kwargs: Any) -> Any:
-        chosen = await keyed.choose(AWAITING, args, kwargs) if keyed else site
-        return await Call(chosen, fn, args, kwargs).run_async()
 
     async def protected(*args: Any, **kwargs: Any) -> Any:
         path = ref.fast_path
@@ -181,4 +183,4 @@ def _coroutine(site: CallSite, fn: Function, keyed: KeyedSites | None) -> Functi
         path.succeed(ended - started, ended)
         return result
 
-    return protected if site.options.is_plain and not keyed else general
+    return protected

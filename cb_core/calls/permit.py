@@ -103,16 +103,21 @@ class CallPermit(Permit):
     inner_failure = ""
     is_by_hand = False  # Its `with breaker` block was entered by calling `__enter__`.
     watcher: object = None  # Abandons it if the end of its `with breaker` block is cut short.
-    fast_path: BreakerPath | None = None  # That admitted it, if it has no guard.
     replay: Replay | None = None  # Of the replay that it is, or is inside.
 
     def __init__(
-        self, state: BreakerState, admission: Admission, options: CallOptions, started: float
+        self,
+        state: BreakerState,
+        admission: Admission,
+        options: CallOptions,
+        started: float,
+        fast_path: BreakerPath | None = None,
     ) -> None:
         self.state = state
         self.admission = admission
         self.options = options
         self.started = started
+        self.fast_path = fast_path  # That admitted it, if no call inside it need know of it.
         self.unsettled = [True]  # Popping is atomic, so one of two racing threads wins.
         if replay := current_replay.get():
             self.replay, replay.setback = replay, None
@@ -127,16 +132,17 @@ class CallPermit(Permit):
         return self.first_item_took
 
     def outer_slots(self) -> list[Slot]:
-        state, outers = self.state, entered()
-        slots = (
-            [each.slot for each in outers if each.state is state and each.slot] if outers else []
-        )
+        state, slots = self.state, []
+        if _entered.get():
+            slots += [each.slot for each in entered() if each.state is state and each.slot]
         if lent := callers_slots.get():
             slots += [slot for owner, weak in lent if owner is state and (slot := weak())]
         return slots
 
     def __enter__(self) -> Self:
         self.is_inside = True
+        if self.fast_path:
+            return self
         _entered.set((*map(ref, entered()), ref(self)) if _entered.get() else (ref(self),))
         if self.deadline:
             self.deadline.bind()
@@ -153,7 +159,8 @@ class CallPermit(Permit):
         """End its block without giving an outcome."""
         # Not a token's reset: a generator may leave in another context than it entered.
         self.is_inside = False
-        _entered.set(() if _entered.get() == (ref(self),) else tuple(map(ref, entered())))
+        if not self.fast_path:
+            _entered.set(() if _entered.get() == (ref(self),) else tuple(map(ref, entered())))
         if self.deadline:
             self.deadline.lift()
         if not self.unsettled:
@@ -198,7 +205,8 @@ class CallPermit(Permit):
         if not self._settle(failed=True):
             return
         self.needs_recovery = True
-        self._tell_replay(Setback(description, error))
+        if self.replay:
+            self._tell_replay(Setback(description, error))
         if self.probe:
             self.probe.inner_failure = description
         else:
@@ -208,7 +216,7 @@ class CallPermit(Permit):
         """Judge what `fn` returned, and hand it back. A good result settles nothing yet."""
         if result is False and self.replay and self._is_replayed_call:
             self.replay.setback = self.replay.setback or Setback("It returned False")
-        is_refused = self._is_refused(result)
+        is_refused = self.options.is_failure is not None and self._is_refused(result)
         if not outcomes.is_plain(result):
             if outcomes.is_response(result):
                 if is_refused or self.options.is_failure is None:  # Or it has the last word.
@@ -241,23 +249,19 @@ class CallPermit(Permit):
         """Count the exception as a failure, or ignore it, as `failures` and `ignore` say."""
         if not self.unsettled:
             return
-        options, since = self.options, self.waiting_since
-        failures = self._matcher("failures", options.failures)
+        state, since = self.state, self.waiting_since
+        waited = state.context.now() - (self.started if since is None else since)
         try:
-            blame = outcomes.blame(
-                error,
-                self.state.context.now() - (self.started if since is None else since),
-                self.state.policy,
-                options.default_failures if failures is None else failures,
-                self._matcher("ignore", options.ignore),
-            )
+            clues = libraries.examine(error)
+            blame = outcomes.blame(clues, waited, state.policy, *self._matchers())
         except Exception as bug:
             self._predicate_raised(bug)
             return
-        if self.replay and (blame is Blame.OURSELVES or libraries.error_status(error) == 429):
+        if self.replay and (blame is Blame.OURSELVES or clues.status == 429):
             self._tell_replay(Setback(describe(error), error, is_failure=False))
         if blame is Blame.DEPENDENCY:
-            self.failure(error)
+            description = describe(error, with_text=state.context.error_text, clues=clues)
+            self.fail(error, description, libraries.retry_after(error))
         elif blame is Blame.REQUEST and (self.admission.probe or self.probe):
             self.success()
             self.succeeded = False  # The probe did, but not the call.
@@ -268,7 +272,7 @@ class CallPermit(Permit):
             if as_rejection(error) and not (self.probe or self.inner_failure or self.replay):
                 # No evidence, but a caller was refused.
                 marked = int(libraries.is_injected(error))
-                self.state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
+                state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
 
     def time_limit(self, *, inherits: bool = True) -> float | None:
         """Return how long it may run from now, where it can be interrupted."""
@@ -351,7 +355,7 @@ class CallPermit(Permit):
         except IndexError:
             return False
         self.failed, self.succeeded = failed, succeeded
-        if not self.is_inside:
+        if (self.guards or self.watcher) and not self.is_inside:
             self._tell_guards()
         return True
 
@@ -378,22 +382,24 @@ class CallPermit(Permit):
 
     def _is_injected(self, error: BaseException | None, took: float) -> bool:
         """Tell whether an injected delay caused the error, or a fault in a call inside this one."""
-        if error is None:
-            return False
         if isinstance(error, CallTimeoutError) and self.injected_seconds > took / 2:
             return True
+        if error is None or not (libraries.any_is_injected or self.state.context.allows_injection):
+            return False
         return libraries.is_injected(error) or self._is_made_up(libraries.peek(error, "response"))
 
     def _is_made_up(self, response: object) -> bool:
         # Any server could send the header, so it means nothing where there are no rehearsals.
         return self.state.context.allows_injection and libraries.is_made_up(response)
 
-    def _matcher(self, option: str, in_code: Matcher | None) -> Matcher | None:
-        """Return `failures` or `ignore`: from the breaker's settings, code or the defaults."""
-        state = self.state
-        if option in state.entry.matchers:
-            return state.entry.matchers[option]
-        return state.context.defaults.matchers.get(option) if in_code is None else in_code
+    def _matchers(self) -> tuple[Matcher | None, Matcher | None]:
+        """Return `failures` and `ignore`: from the breaker's settings, code or the defaults."""
+        options, own = self.options, self.state.entry.matchers
+        defaults = self.state.context.defaults.matchers
+        failures = defaults.get("failures") if options.failures is None else options.failures
+        ignore = defaults.get("ignore") if options.ignore is None else options.ignore
+        failures = own.get("failures", failures)
+        return options.default_failures if failures is None else failures, own.get("ignore", ignore)
 
     def _deferred(self, work: outcomes.Deferred, fn: Callable[..., Any]) -> None:
         state = self.state

@@ -19,7 +19,7 @@ _SAME_MOMENT = 0.005
 
 def make_job(work: Callable[[], Any], seconds: float) -> Job:
     """The work keeps its caller's deadlines, and stops retrying at the timeout."""
-    limits = [*deadlines.copies(), _as_deadline(seconds)]
+    limits = [*(deadlines.copies() if deadlines.around() else ()), _as_deadline(seconds)]
 
     def limited() -> Any:
         with deadlines.only(limits):

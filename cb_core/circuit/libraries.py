@@ -3,15 +3,15 @@
 Libraries are recognised by the names of their classes, so that none has to be imported.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from cb_core.circuit import libraries
 from cb_core.errors import RejectedError
 from cb_core.util import values
+from cb_core.util.queries import TimedQueryError
 
 _DJANGO_STATUSES = {
     "django.http.response.Http404": 404,
@@ -79,6 +79,11 @@ _SMTP_REFUSALS = {
     "smtplib.SMTPSenderRefused",
 }
 _SMTP_SHUTTING_DOWN = 421
+_TASK_CONTROL = "celery.exceptions.TaskPredicate"
+_NOT_THE_DEPENDENCYS = {
+    *(*_ABORTED_UPLOADS, _STARLETTES_DISCONNECT, *_OWN_POOL, _TASK_CONTROL),
+    f"{TimedQueryError.__module__}.{TimedQueryError.__name__}",
+}
 _DEEPEST_CAUSE = 5
 
 
@@ -95,14 +100,12 @@ def _class_names(classes: tuple[type, ...]) -> frozenset[str]:
     return frozenset(f"{each.__module__}.{each.__name__}" for each in classes)
 
 
-def causes(error: BaseException) -> Iterator[BaseException]:
-    """Give the error, and then those that it was raised from."""
-    current: BaseException | None = error
-    for _ in range(_DEEPEST_CAUSE):
-        if current is None:
-            return
-        yield current
-        current = current.__cause__
+def causes(error: BaseException) -> list[BaseException]:
+    """Return the error, and then those that it was raised from."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and len(chain) < _DEEPEST_CAUSE:
+        chain.append(cause)
+    return chain
 
 
 def wrapped_errors(error: BaseException) -> list[BaseException]:
@@ -110,10 +113,32 @@ def wrapped_errors(error: BaseException) -> list[BaseException]:
     chain = [error]
     for outer in chain:  # It grows by one cause at a time.
         members = outer.exceptions if isinstance(outer, BaseExceptionGroup) else ()
-        inner = [outer.__cause__, peek(outer, "reason"), *outer.args, *members]
-        is_new = (e for e in inner if all(e is not known for known in chain))
-        chain += [e for e in is_new if isinstance(e, BaseException)][:1]
+        for inner in (outer.__cause__, peek(outer, "reason"), *outer.args, *members):
+            if isinstance(inner, BaseException) and id(inner) not in map(id, chain):
+                chain.append(inner)
+                break
     return chain
+
+
+class Clues(NamedTuple):
+    """What an exception shows of a call. A failure is examined once, and then judged from these."""
+
+    chain: list[BaseException]  # As `wrapped_errors` gives it.
+    status: int | None  # As `error_status` gives it.
+    is_passing_through: bool  # A rejection, a refused query, an aborted upload or a task's control.
+    is_own_fault: bool  # This process kept the request from leaving.
+
+
+def examine(error: BaseException) -> Clues:
+    chain, is_passing, is_own_fault = wrapped_errors(error), as_rejection(error) is not None, False
+    for depth, each in enumerate(chain):
+        if lineage(each).isdisjoint(_NOT_THE_DEPENDENCYS) and type(each) is not OSError:
+            continue
+        is_a_cause = id(each) in map(id, causes(error))  # An SDK may have wrapped it.
+        is_own_fault |= is_a_cause and _is_own_fault(each)
+        is_passing |= _is_aborted_upload(each) or (is_a_cause and isinstance(each, TimedQueryError))
+        is_passing |= depth == 0 and _TASK_CONTROL in lineage(each)
+    return Clues(chain, error_status(error), is_passing, is_own_fault)
 
 
 def peek(holder: object, name: str) -> object:
@@ -128,10 +153,6 @@ def peek(holder: object, name: str) -> object:
 # Celery.
 
 
-def is_task_control(error: BaseException) -> bool:
-    return "celery.exceptions.TaskPredicate" in lineage(error)
-
-
 def is_abort(error: object) -> bool:
     """Tell whether it is an order to stop, although it is an `Exception`."""
     return "billiard.exceptions.SoftTimeLimitExceeded" in lineage(error)
@@ -142,14 +163,19 @@ def is_abort(error: object) -> bool:
 
 def own_status(error: BaseException) -> int | None:
     """Return the HTTP status that the exception itself stands for."""
-    names = lineage(error)
-    for name in names & _DJANGO_STATUSES.keys():
-        return _DJANGO_STATUSES[name]
-    special = map(_STATUS_ATTRIBUTES.__getitem__, names & _STATUS_ATTRIBUTES.keys())
-    for attribute in ("status_code", "http_status", *special):
-        if status := _status(peek(error, attribute)):
-            return status
-    return None
+    status, attributes = _where_to_find_status(lineage(error))
+    for attribute in attributes:
+        if (found := peek(error, attribute)) is not None:
+            status = status or _status(found)
+    return status
+
+
+@lru_cache(256)
+def _where_to_find_status(names: frozenset[str]) -> tuple[int | None, list[str]]:
+    """Return the status that a class always means, and the attributes that may hold one."""
+    fixed = next((_DJANGO_STATUSES[name] for name in names & _DJANGO_STATUSES.keys()), None)
+    special = [_STATUS_ATTRIBUTES[name] for name in names & _STATUS_ATTRIBUTES.keys()]
+    return fixed, ["status_code", "http_status", *special]
 
 
 def error_status(error: BaseException) -> int | None:
@@ -195,23 +221,16 @@ def stands_for_any_status(kind: type) -> bool:
     return f"{kind.__module__}.{kind.__name__}" in _ANY_STATUS
 
 
-def is_own_fault(error: BaseException) -> bool:
-    """Tell whether this process kept the request from leaving. An SDK may have wrapped that."""
-    for each in causes(error):
-        if not _OWN_POOL.isdisjoint(lineage(each)):
-            return True
-        if type(each) is OSError and str(each).startswith(_MISSING_FILES):
-            return True
-    return False
+def _is_own_fault(error: BaseException) -> bool:
+    is_missing_file = type(error) is OSError and str(error).startswith(_MISSING_FILES)
+    return is_missing_file or not _OWN_POOL.isdisjoint(lineage(error))
 
 
-def is_aborted_upload(error: BaseException) -> bool:
-    """Tell whether this program's own client left. A client that relayed its body may wrap that."""
-    for each in wrapped_errors(error):
-        names = lineage(each)
-        if names & _ABORTED_UPLOADS or (_STARLETTES_DISCONNECT in names and unmasked(each) is each):
-            return True
-    return False
+def _is_aborted_upload(error: BaseException) -> bool:
+    """Tell whether this program's own client left."""
+    names = lineage(error)
+    is_disconnect = _STARLETTES_DISCONNECT in names and unmasked(error) is error
+    return is_disconnect or not _ABORTED_UPLOADS.isdisjoint(names)
 
 
 def unmasked(error: BaseException) -> BaseException:
@@ -302,14 +321,14 @@ def _explanation(
 ) -> RejectedError | None:
     if isinstance(error, RejectedError):
         return error
-    if id(error) in wrappers or len(wrappers) >= _MOST_WRAPPERS:
-        return None
-    wrappers = (*wrappers, id(error))
     held = _held_by(error)
     if implicit and not held and error.__context__:
         held = [error.__context__]
-    found = [_explanation(each, implicit, wrappers) for each in held]
-    if not found or None in found:
+    if not held or id(error) in wrappers or len(wrappers) >= _MOST_WRAPPERS:
+        return None
+    wrappers = (*wrappers, id(error))
+    found = [_explanation(each, implicit, wrappers) for each in {id(e): e for e in held}.values()]
+    if None in found:
         return None
     # Another error that arose while the rejection was being handled is from work done after it.
     handled = error.__context__
@@ -321,13 +340,11 @@ def _held_by(error: BaseException) -> list[BaseException]:
     """Return the errors that this one was made from on purpose."""
     if isinstance(error, BaseExceptionGroup):
         return list(error.exceptions)
-    held = [*error.args]
-    if isinstance(named := getattr(error, "kwargs", None), dict):  # botocore's arguments.
-        held += named.values()
+    named = getattr(error, "kwargs", None)  # botocore's arguments.
     # `raise ... from` hides the context. The cause that we give a fallback's error does not.
-    if error.__suppress_context__:
-        held.append(error.__cause__)
-    return list({id(each): each for each in held if isinstance(each, BaseException)}.values())
+    cause = error.__cause__ if error.__suppress_context__ else None
+    held = (*error.args, *(named.values() if isinstance(named, dict) else ()), cause)
+    return [each for each in held if isinstance(each, BaseException)]
 
 
 def _arose_during(error: BaseException, earlier: BaseException | None) -> bool:
@@ -347,16 +364,19 @@ def _is_a_refused_fallback(rejection: RejectedError) -> bool:
 
 INJECTED_HEADER = "Breakerboard-Injected"  # On a response that a rehearsal made up.
 _INJECTED = "breakerboard_injected"  # On an exception that a rehearsal caused.
+any_is_injected = False  # Until one has that mark, no failure is searched for it.
 
 
 def mark_as_injected(error: BaseException) -> None:
     """Tell the outer breakers that this exception reaches that a rehearsal caused it."""
+    global any_is_injected
+    any_is_injected = True
     with suppress(AttributeError):  # It may be frozen.
         setattr(error, _INJECTED, True)
 
 
 def is_injected(error: BaseException) -> bool:
-    return any(libraries.peek(each, _INJECTED) is True for each in libraries.wrapped_errors(error))
+    return any(peek(each, _INJECTED) is True for each in wrapped_errors(error))
 
 
 def is_made_up(response: object) -> bool:

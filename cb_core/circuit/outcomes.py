@@ -7,19 +7,17 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from enum import IntEnum
 from functools import lru_cache
 from http import HTTPStatus
-from itertools import chain
 from types import FrameType
 from typing import Any, NamedTuple
 
 from cb_core.circuit import libraries
-from cb_core.circuit.libraries import as_rejection, lineage
+from cb_core.circuit.libraries import Clues, examine, lineage
 from cb_core.circuit.policy import Policy
-from cb_core.util.queries import TimedQueryError
 from cb_core.util.text import one_line, scrub
 
 Matcher = tuple[type[BaseException], ...] | Callable[[Any], object]
@@ -35,36 +33,33 @@ class Blame(IntEnum):
 
 
 def blame(
-    error: BaseException,
-    waited: float,
-    policy: Policy,
-    failures: Matcher | None,
-    ignore: Matcher | None,
+    clues: Clues, waited: float, policy: Policy, failures: Matcher | None, ignore: Matcher | None
 ) -> Blame:
     """Judge an exception. An error in a predicate propagates."""
+    error = clues.chain[0]
     if isinstance(ignore, tuple) and isinstance(error, ignore):
-        return _when_left_out(error, policy)
+        return _when_left_out(clues, policy)
     is_named = isinstance(failures, tuple) and type(error) in failures
     if isinstance(error, BaseExceptionGroup) and not is_named:
-        return max(blame(each, waited, policy, failures, ignore) for each in error.exceptions)
+        return max(blame(examine(e), waited, policy, failures, ignore) for e in error.exceptions)
     if not isinstance(error, Exception):
         # A generator is closed while its consumer is busy, not while it waits.
         hung = policy.hung_after is not None and waited >= policy.hung_after
         counts = is_named or (hung and not isinstance(error, GeneratorExit))
         return Blame.DEPENDENCY if counts else Blame.UNKNOWN
     if callable(ignore) and ignore(error):
-        return _when_left_out(error, policy)
-    if not is_named and is_passing_through(error):
+        return _when_left_out(clues, policy)
+    if clues.is_passing_through and not is_named:
         return Blame.UNKNOWN
     if callable(failures):
         is_listed = bool(failures(error))
     else:
         is_listed = failures is None or isinstance(error, failures)
     if not is_listed:
-        return _when_left_out(error, policy)
-    if not is_named and libraries.is_own_fault(error):
+        return _when_left_out(clues, policy)
+    if clues.is_own_fault and not is_named:
         return Blame.OURSELVES
-    if callable(failures) or (is_named and _is_specific(error)) or not _is_excused(error, policy):
+    if callable(failures) or (is_named and _is_specific(clues)) or not _is_excused(clues, policy):
         return Blame.DEPENDENCY
     return Blame.UNKNOWN if libraries.is_own_answer(error) else Blame.REQUEST
 
@@ -77,12 +72,7 @@ def blame_for_status(status: int, policy: Policy) -> Blame | None:
 
 
 def is_passing_through(error: BaseException) -> bool:
-    """Tell whether it is a rejection, a refused query, an aborted upload or a task's control."""
-    if libraries.is_aborted_upload(error):
-        return True
-    if any(isinstance(each, TimedQueryError) for each in libraries.causes(error)):
-        return True
-    return as_rejection(error) is not None or libraries.is_task_control(error)
+    return examine(error).is_passing_through
 
 
 def members(error: BaseException) -> Iterator[BaseException]:
@@ -94,35 +84,27 @@ def members(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
-def _is_specific(error: BaseException) -> bool:
+def _is_specific(clues: Clues) -> bool:
     """Naming a class such as RateLimitError counts it, whatever its status.
 
     Naming a client's one error for every status, such as requests.HTTPError, leaves the choice to
     `failure_statuses`.
     """
-    return libraries.own_status(error) is not None or libraries.error_status(error) is None
+    return clues.status is None or libraries.own_status(clues.chain[0]) is not None
 
 
-def _is_excused(error: BaseException, policy: Policy) -> bool:
-    status = libraries.error_status(error)
-    if status is None:
-        return libraries.is_refused_mail(error)
+def _is_excused(clues: Clues, policy: Policy) -> bool:
+    if (status := clues.status) is None:
+        return libraries.is_refused_mail(clues.chain[0])
     # An exception with a 200 is a stream that broke after its headers.
     return status >= 300 and status not in policy.failure_statuses
 
 
-def _when_left_out(error: BaseException, policy: Policy) -> Blame:
+def _when_left_out(clues: Clues, policy: Policy) -> Blame:
     """The user's own errors are often left out, and may have a status though nothing was sent."""
-    has_answered = libraries.carries_a_reply(error) and _is_excused(error, policy)
+    has_answered = libraries.carries_a_reply(clues.chain[0]) and _is_excused(clues, policy)
     return Blame.REQUEST if has_answered else Blame.UNKNOWN
 
-
-# Describe a failure for the store, a page or a log.
-# An exception's text may hold anything, such as a customer's address or a row of a table. So a
-# description has only its type, and a status or errno with the standard words for it:
-# ConnectionError (ConnectionRefusedError, errno 111, Connection refused)
-# A registry with `error_text` adds a colon and the scrubbed text, as every release before 0.2 did.
-# `without_text` takes that off again wherever others than trusted operators could read it.
 
 MARKED_AS_FAILURE = "marked as a failure"  # By `permit.failure()`.
 
@@ -135,14 +117,36 @@ _SUMMARY = re.compile(
 _OWN_NUMBERS = {"ssl.SSLError", "socket.gaierror", "socket.herror"}
 
 
-def describe(error: BaseException, *, with_text: bool = False) -> str:
-    details = ", ".join(_details(error))
-    summary = one_line(type(error).__name__) + (f" ({details})" if details else "")
-    text = ""
-    with suppress(Exception):  # A broken __str__ must not replace the caller's exception.
-        text = str(error)
-    shown = scrub(text) if with_text else ""
-    return summary + (f": {shown}" if shown else "")
+def describe(error: BaseException, *, with_text: bool = False, clues: Clues | None = None) -> str:
+    """Describe a failure for the store, a page or a log.
+
+    An exception's text may hold anything, such as a customer's address. So a description has only
+    its type, and a status or errno with the standard words for it, as in "ConnectionError
+    (ConnectionRefusedError, errno 111, Connection refused)". `with_text` adds a colon and the
+    scrubbed text, and `without_text` takes that off wherever more than operators could read it.
+    """
+    chain, status, *_ = clues or examine(error)
+    root, details = chain[-1], []
+    if type(root) is not type(error):
+        details.append(_type_name(root))
+    if status:
+        details.append(f"HTTP {status:d}")
+        with suppress(ValueError):
+            details.append(HTTPStatus(status).phrase)
+    if isinstance(root, OSError) and _OWN_NUMBERS.isdisjoint(lineage(root)):
+        number = libraries.peek(root, "errno")
+        if isinstance(number, int) and number in errno.errorcode:
+            details.append(f"errno {number}, {os.strerror(number)}")
+    summary = _type_name(error) + (f" ({', '.join(details)})" if details else "")
+    if with_text:
+        with suppress(Exception):  # A broken __str__ must not replace the caller's exception.
+            return f"{summary}: {text}" if (text := scrub(str(error))) else summary
+    return summary
+
+
+def _type_name(error: BaseException) -> str:
+    name = type(error).__name__
+    return name if name.isidentifier() else one_line(name)
 
 
 def describe_note(note: str, *, with_text: bool) -> str:
@@ -158,23 +162,7 @@ def without_text(description: str) -> str:
     return summary
 
 
-def _details(error: BaseException) -> Iterator[str]:
-    root = libraries.wrapped_errors(error)[-1]
-    if type(root) is not type(error):
-        yield one_line(type(root).__name__)
-    if status := libraries.error_status(error):
-        yield f"HTTP {status:d}"
-        with suppress(ValueError):
-            yield HTTPStatus(status).phrase
-    number = libraries.peek(root, "errno") if isinstance(root, OSError) else None
-    has_own_numbers = not _OWN_NUMBERS.isdisjoint(libraries.lineage(root))
-    if isinstance(number, int) and number in errno.errorcode and not has_own_numbers:
-        yield f"errno {number}, {os.strerror(number)}"
-
-
-# Sort what a protected function returns: a plain value, a response, or work that is not done.
-
-# Types whose instances need no look. It is filled as they are met, so a call only tests for one.
+# Types of result that need no look. It is filled as they are met, so a call only tests for one.
 PLAIN_TYPES: set[type] = set()
 _MOST_TYPES = 1000  # A program may make classes at run time, as mocks do.
 
@@ -256,31 +244,32 @@ _LIBRARIES = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "pl
 
 
 def failure_group(error: BaseException | None, description: str) -> tuple[str, str]:
-    """Return a failure's type and place. Call it on the thread that met the failure."""
+    """Return a failure's type and place. Call it on the thread that met the failure.
+
+    The place is the innermost frame of the project's own code, or else of anyone's but ours.
+    """
     if error is not None:
         kind = type(error).__name__
     elif known := re.fullmatch(r"HTTP \d+|is_failure refused .*", description):
         kind = known[0]
     else:
         kind = MARKED_AS_FAILURE
-    raised = list(traceback.walk_tb(error.__traceback__ if error else None))
-    place = _place(chain(reversed(raised), traceback.walk_stack(inspect.currentframe())))
+    place = ""
+    for frame, line in _innermost_first(error):
+        module, code = str(frame.f_globals.get("__name__", "?")), frame.f_code
+        if f"{module}.".startswith(_OURS):
+            continue
+        is_library = _is_library(code.co_filename)
+        if not (is_library and place):
+            place = f"{module}:{line} in {code.co_name}"
+        if not is_library:
+            break
     return kind, place
 
 
-def _place(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """Name the innermost frame of the project's own code, or else of anyone's but ours."""
-    second_best = ""
-    for frame, line in frames:
-        module = str(frame.f_globals.get("__name__", "?"))
-        if f"{module}.".startswith(_OURS):
-            continue
-        is_library = _is_library(frame.f_code.co_filename)
-        if not (is_library and second_best):
-            second_best = f"{module}:{line} in {frame.f_code.co_name}"
-        if not is_library:
-            break
-    return second_best
+def _innermost_first(error: BaseException | None) -> Iterator[tuple[FrameType, int]]:
+    yield from reversed(list(traceback.walk_tb(None if error is None else error.__traceback__)))
+    yield from traceback.walk_stack(inspect.currentframe())
 
 
 @lru_cache(1000)

@@ -52,17 +52,19 @@ class Slot:
     def lend(self, loan: "Slot") -> bool:
         """Let one nested call at a time use it. Otherwise a full bulkhead would fail them all."""
         with self._locked():
-            if (self._loan and self._loan()) or not (self._is_wanted and self.owner):
+            if self._loan and self._loan():
                 return False
-            loan.owner = self
-            self._loan = ref(loan, self._take_back)
-            return True
+            # First, so that a `release` on another thread either sees the loan or is seen here.
+            self._loan = lent = ref(loan, self._take_back)
+            if self._is_wanted and self.owner:
+                loan.owner = self
+                return True
+        self._take_back(lent)
+        return False
 
     def release(self) -> None:
-        with self._locked():
-            self._is_wanted = False
-            owner = None if self._loan and self._loan() else self.owner
-        if owner:
+        self._is_wanted, loan = False, self._loan
+        if (owner := self.owner) and not (loan and loan()):
             owner.free(self)
             self.owner = None
 
@@ -186,7 +188,7 @@ class Bulkhead:
     def admit(self, permit: Guarded) -> Refusal | Wait | None:
         policy = permit.policy
         if permit.waiter is None:
-            if not policy.max_concurrent or self._acquire_slot(permit):
+            if not policy.max_concurrent or self._acquire_slot(permit, policy):
                 return None
             if not (permit.may_wait and policy.max_wait):
                 return _full(policy)
@@ -196,7 +198,7 @@ class Bulkhead:
         waiter = permit.waiter
         waiter.turn = Latch()  # Before the try, or a slot freed just after would wake nobody.
         left = waiter.until - time.monotonic()
-        if self._acquire_slot(permit) or left <= 0 or not permit.may_wait:
+        if self._acquire_slot(permit, policy) or left <= 0 or not permit.may_wait:
             self._leave_queue(waiter)
             return None if permit.slot else _full(policy)
         with self._locked():
@@ -217,12 +219,12 @@ class Bulkhead:
         if self._queue:
             self._wake()
 
-    def _acquire_slot(self, permit: Guarded) -> bool:
+    def _acquire_slot(self, permit: Guarded, policy: Policy) -> bool:
         slot = permit.slot = Slot(self._locked)  # Before it is filled, so it can always be freed.
         for outer in permit.outer_slots():
             if outer.lend(slot):
                 return True
-        if not self._fill(slot, permit.policy, permit.waiter):
+        if not self._fill(slot, policy, permit.waiter):
             permit.slot = None
         return permit.slot is not None
 

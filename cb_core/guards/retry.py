@@ -18,6 +18,8 @@ PERIOD = 5.0  # The budget counts this period and the one before.
 class RetryBudget:
     """Keeps retries to a share of the recent calls, so that they cannot multiply an outage."""
 
+    __slots__ = ("_calls", "_calls_before", "_ends", "_locked", "_retries", "_retries_before")
+
     def __init__(self, locked: Locked) -> None:
         self._locked = locked
         self._ends = -inf
@@ -80,7 +82,8 @@ class Streams:
         self._positions: list[tuple[io.IOBase, int]] = []
         self._can_rewind = True
         for argument in arguments:
-            self._note(argument)
+            if type(argument) not in _PLAIN:
+                self._note(argument)
 
     def _note(self, argument: Any) -> None:
         for name in lineage(argument) & _UPLOADS.keys():
@@ -108,5 +111,8 @@ class Streams:
 
 
 def streams_among(args: Iterable[Any], kwargs: Mapping[str, Any]) -> Streams | None:
-    others = [each for each in (*args, *kwargs.values()) if type(each) not in _PLAIN]
-    return Streams(others) if others else None
+    arguments = (*args, *kwargs.values()) if kwargs else args
+    for each in arguments:
+        if type(each) not in _PLAIN:
+            return Streams(arguments)
+    return None

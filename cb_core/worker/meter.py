@@ -13,8 +13,7 @@ from cb_core.errors import CircuitOpenError, RejectedError
 from cb_core.util.process import PerProcess
 from cb_core.worker.ambient import Priority, note_rejection
 
-BUFFER = 1024  # Calls that may wait to be counted,
-BUFFERED_FAILURES = 32  # and the failures among them.
+BUFFER = 1024  # Successes that may wait to be counted.
 FAST_PATH_SECONDS = 1.0  # How long they may wait while more keep coming.
 _LEDGER_ENTRIES = 100  # That may wait for the next round of the sync.
 
@@ -61,7 +60,8 @@ class FastPath(Generic[S]):
     ended: float = -inf  # When the newest success did,
     began: float = inf  # and about when the oldest did, if the sync has left them to wait.
     failures: list[float] = field(default_factory=list)  # The durations of isolated ones.
-    failures_until: float = -inf  # More of them may be buffered until then.
+    room_for_failures: int = 0  # So many cannot open the circuit,
+    failures_until: float = -inf  # if they come by then.
     last_failure: tuple[int, float, float] = (
         0,
         0,
@@ -110,7 +110,7 @@ class FastPath(Generic[S]):
     def keep_failure(self, started: float, took: float, now: float) -> bool:
         """Buffer a failure that follows a success, if there is room. Tell whether it did."""
         successes = len(self.durations)
-        has_room = now < self.failures_until and len(self.failures) < BUFFERED_FAILURES
+        has_room = now < self.failures_until and len(self.failures) < self.room_for_failures
         if not (has_room and successes > self.last_failure[0] and took <= self.slow):
             return False
         self.failures.append(took)

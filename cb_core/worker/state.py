@@ -36,7 +36,6 @@ from cb_core.worker.context import Limiter, WorkerContext
 from cb_core.worker.local_circuit import LocalCircuit
 from cb_core.worker.meter import (
     BUFFER,
-    BUFFERED_FAILURES,
     FAST_PATH_SECONDS,
     Batch,
     FastPath,
@@ -51,13 +50,13 @@ BreakerPath = FastPath["BreakerState"]
 
 QUIET_CALLS = 10  # Fewer successes than this may wait for the next report to be counted.
 _CIRCUIT_MODES = (Mode.AUTO, Mode.SHADOW)  # The modes in which the circuit runs.
+_LEAST_ROOM = 32  # For failures in the fast path's buffer. A busy breaker has more.
 _IGNORED = Batch([], 0, 0.0, 0.0)
 
 
 class Guards(NamedTuple):
     pool: Pool
     bulkhead: Bulkhead
-    budget: RetryBudget
     sampler: Sampler  # For the gates.
 
 
@@ -74,6 +73,7 @@ class BreakerState:
         self.meter = Meter(Subject(name), context.ledger)
         self.limiter: Limiter | None = None  # While the policy is adaptive.
         self.guards = PerProcess(self._new_guards)
+        self.retry_budget = RetryBudget(context.locked)
         self.fast_path: BreakerPath = FastPath(self, context.now, Admission(0))
         self.news = 0  # Grows with everything that the fleet should hear of at once.
         self.last_error, self.failed_at = "", -inf
@@ -95,9 +95,7 @@ class BreakerState:
         warn = partial(context.warnings.once, HostSlots)
         host_slots = HostSlots(lambda: context.host_key() + name, self.made_at_run_time, warn)
         locked = context.locked
-        return Guards(
-            Pool(name, locked), Bulkhead(host_slots, locked), RetryBudget(locked), Sampler()
-        )
+        return Guards(Pool(name, locked), Bulkhead(host_slots, locked), Sampler())
 
     # What code, the operator and the fleet say.
 
@@ -532,8 +530,10 @@ class BreakerState:
             return False
         if path.durations and not path.failures:
             until = now + FAST_PATH_SECONDS
-            is_safe = machine.can_absorb(self.local.circuit, BUFFERED_FAILURES, self.policy, until)
-            path.failures_until = until if is_safe else -inf
+            circuit = self.local.circuit
+            room = max(_LEAST_ROOM, circuit.tally.burst.total.calls // 20)
+            is_safe = machine.can_absorb(circuit, room, self.policy, until)
+            path.room_for_failures, path.failures_until = room * is_safe, until
         return path.keep_failure(started, took, now)
 
     def count_buffered(self, path: BreakerPath) -> None:

@@ -127,6 +127,7 @@ CALLS = [decorated, failing, nested, coroutine]
 BLOCKS = [block, async_block]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", [*CALLS, *BLOCKS, generator, by_hand])
 def test_no_slot_is_lost_wherever_the_interrupt_falls(breakers, breaker, elsewhere, use):
     for caught in everywhere(use(breakers)):
@@ -135,6 +136,7 @@ def test_no_slot_is_lost_wherever_the_interrupt_falls(breakers, breaker, elsewhe
         assert elsewhere(lambda: free_slots(breaker)) == 2, place
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", [*CALLS, block])
 def test_nor_while_the_program_keeps_the_exception(breakers, breaker, elsewhere, use):
     for caught in everywhere(use(breakers), KeyboardInterrupt):

@@ -1,11 +1,14 @@
 """Hold a real breaker to a model that keeps every call in a list."""
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from cb_core import Registry, RejectedError
 from cb_core.testing import FakeClock
+
+pytestmark = pytest.mark.slow
 
 # Time moves in whole seconds, and the window is too short for two seconds to share a bucket.
 WINDOW, RESET, CAP, LEASE = 8, 2, 6, 4

@@ -13,6 +13,8 @@ import pytest
 from cb_core import Registry, RejectedError, StateChanged
 from cb_core.testing import FakeClock
 
+pytestmark = pytest.mark.slow
+
 NOISE_SECONDS = float(os.environ.get("SIMULATED_SECONDS", 0))
 HEALTHY = 60
 

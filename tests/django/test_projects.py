@@ -210,6 +210,7 @@ TRANSACTIONS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["delete", "wal"])
 def test_on_sqlite_no_transaction_of_the_projects_meets_our_lock(project, mode):
     with closing(sqlite3.connect(project / "db.sqlite3")) as db:

@@ -14,6 +14,8 @@ from tests.support.calls import Down, eventually, fail, succeed
 from tests.support.projects import python
 from tests.support.web import get, gunicorn
 
+pytestmark = pytest.mark.slow
+
 PROMISE = 1  # Seconds after which a rule binds every call.
 SITE = "tests.e2e.site"
 

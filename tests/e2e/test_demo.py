@@ -16,6 +16,8 @@ from tests.support.calls import eventually
 from tests.support.projects import python
 from tests.support.web import from_every_worker, get
 
+pytestmark = pytest.mark.slow
+
 PROMISE = 1  # Seconds after which a switch binds every call.
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.projects import script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.slow
 def test_checkout_handles_an_injected_status(tmp_path):

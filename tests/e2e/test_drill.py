@@ -10,6 +10,8 @@ from benchmarks.drill import contenders, faults, worker
 from benchmarks.stores import running
 from tests.support.calls import eventually
 
+pytestmark = pytest.mark.slow
+
 # The machine may be loaded, and a late lease or a slow first read is not what these are about.
 patient = partial(contenders.ours, max_store_wait=10)
 every_store = pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from cb_core import Registry
 from tests.support.calls import eventually
 from tests.support.web import get, gunicorn
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def site(folder, *options, **policy):

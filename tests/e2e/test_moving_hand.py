@@ -11,6 +11,8 @@ from tests.support import rooms
 from tests.support.calls import eventually
 from tests.support.web import browser_page
 
+pytestmark = pytest.mark.slow
+
 expect.set_options(timeout=30_000)
 
 # The page's timer is dropped, and a test calls `refresh` in its place.

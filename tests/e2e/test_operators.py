@@ -11,6 +11,8 @@ from playwright.sync_api import expect
 from tests.support import rooms, servers
 from tests.support.web import get
 
+pytestmark = pytest.mark.slow
+
 expect.set_options(timeout=30_000)
 
 FRAMEWORKS = ["admin-redis", "flask-redis"]

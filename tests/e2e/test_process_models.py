@@ -18,6 +18,8 @@ from tests.support.calls import eventually
 from tests.support.projects import python
 from tests.support.web import get, gunicorn, running
 
+pytestmark = pytest.mark.slow
+
 PROJECT = "tests.e2e.project"
 WORKERS = 3
 PROMISE = 1  # Seconds after which a switch binds every call.

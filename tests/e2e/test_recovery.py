@@ -23,6 +23,8 @@ from tests.support import servers
 from tests.support.calls import eventually
 from tests.support.projects import ROOT, environment, python
 
+pytestmark = pytest.mark.slow
+
 
 class Flapping(BaseHTTPRequestHandler):
     def do_GET(self):

@@ -3,12 +3,15 @@
 import time
 from contextlib import closing
 
+import pytest
 from playwright.sync_api import expect
 
 from cb_core import Registry
 from tests.support.calls import eventually
 from tests.support.projects import python
 from tests.support.web import get, gunicorn
+
+pytestmark = pytest.mark.slow
 
 SITE = "tests.e2e.site"
 PROMISE = 1  # Seconds after which an injection binds every call.

@@ -12,6 +12,8 @@ from benchmarks.crew import Crew
 from benchmarks.stores import running
 from cb_core import Registry
 
+pytestmark = pytest.mark.slow
+
 
 def start(address, folder, **arguments):
     tempfile.tempdir = str(folder)  # The host's.

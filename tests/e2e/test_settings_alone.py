@@ -15,6 +15,8 @@ from tests.support.projects import python
 from tests.support.smtp import Smtp
 from tests.support.web import get, gunicorn, running
 
+pytestmark = pytest.mark.slow
+
 PACKAGES = ("allauth", "anymail", "storages", "stripe", "openai")
 MIDDLEWARE = ["cb_django.middleware.CircuitBreakerMiddleware"]
 

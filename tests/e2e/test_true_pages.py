@@ -20,6 +20,8 @@ from tests.support.calls import eventually, fail, rejection, succeed
 from tests.support.mail import Resource
 from tests.support.web import browser_page
 
+pytestmark = pytest.mark.slow
+
 expect.set_options(timeout=30_000)
 REAL_TIME = SimpleNamespace(monotonic=time.monotonic, advance=time.sleep)
 

@@ -12,6 +12,8 @@ import pytest
 from cb_core import Mode, State
 from tests.fleet.world import simulate
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(*map(int, os.environ.get("SEEDS", "24").split(":")))
 RATE = 50  # Calls a second, in the whole fleet.
 LEASE = 30

@@ -304,6 +304,7 @@ def test_a_probe_keeps_its_lease_for_as_long_as_its_timeout(breakers, clock):
     probe.success()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bulkhead", ["process", "host"])
 def test_ten_thousand_timeouts_leave_nothing_behind(breakers, own_tmp, bulkhead):
     options = {"max_concurrent": 50, "max_wait": NEVER, "bulkhead": bulkhead}

@@ -4,6 +4,8 @@ import pytest
 
 from tests.incidents.conftest import kinds
 
+pytestmark = pytest.mark.slow
+
 TOLD = ["Incident started: a", "Incident ended: a"]
 
 

@@ -12,6 +12,8 @@ from cb_core import Registry
 from tests.incidents.conftest import SECRET
 from tests.support.projects import ROOT, script
 
+pytestmark = pytest.mark.slow
+
 
 def wait_for(condition, seconds=30):
     end = time.monotonic() + seconds

@@ -60,6 +60,7 @@ def reaches(record, status):
     return eventually(lambda: (now := record())["status"] == status and now, 90)
 
 
+@pytest.mark.slow
 def test_a_refused_task_comes_back_and_sends_once(tmp_path, upstream, control):
     control.tune("warehouse", reset_timeout=1, max_reset_timeout=1)  # For a short retry_after.
     control.force_open("warehouse")
@@ -72,6 +73,7 @@ def test_a_refused_task_comes_back_and_sends_once(tmp_path, upstream, control):
     assert upstream.bodies == [b'{"id": 1}']
 
 
+@pytest.mark.slow
 def test_a_child_that_ends_leaves_all_its_counts(tmp_path, upstream, control):
     with worker(tmp_path) as ship:
         for number in range(5):

@@ -8,6 +8,8 @@ import pytest
 from tests.recipes.pages import recipe
 from tests.support.projects import script
 
+pytestmark = pytest.mark.slow
+
 START = """
 import contextlib, json, os, sys
 import requests, sentry_sdk.transport

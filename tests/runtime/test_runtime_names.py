@@ -7,6 +7,7 @@ from cb_core import RejectedError
 from tests.support.http import Canned, names
 
 
+@pytest.mark.slow
 def test_ten_thousand_hosts_stay_bounded_and_what_matters_is_kept(make_registry, clock):
     breakers = make_registry(max_breakers=50)
     adapter = breakers.adapter(inner=Canned(), failure_threshold=1, reset_timeout="1d")

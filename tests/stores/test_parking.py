@@ -176,6 +176,7 @@ def test_a_stop_is_put_back_after_the_store_is_lost(make_registry, tmp_path, clo
     )
 
 
+@pytest.mark.slow
 def test_a_full_redis_refuses_calls_and_can_still_be_drained(make_registry):
     with servers.redis_server() as server, redis.Redis.from_url(server.url) as client:
         mail = Mail(make_registry(park_store=server.url))

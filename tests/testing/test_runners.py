@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.projects import python
 
+pytestmark = pytest.mark.slow
+
 SETUPS = {
     "memory": "from cb_core import Registry; breakers = Registry()",
     "sqlite": "import cb_core; breakers = cb_core.Registry('sqlite:///b.db', max_store_wait=30)",
