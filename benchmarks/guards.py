@@ -109,7 +109,7 @@ def costs(breakers: Registry, pool: ThreadPoolExecutor) -> bool:
         ]
         is_met = max(shares) <= LIGHT_SHARE
         print(
-            f"{name}: {shares[0]:.2f} and {shares[1]:.2f} of {peer}'s time: {'met' if is_met else 'MISSED'}"
+            f"{name}: {shares[0]:.2f} and {shares[1]:.2f} of {peer}: {'met' if is_met else 'MISSED'}"
         )
         held = held and is_met
     return held
