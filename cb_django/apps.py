@@ -7,7 +7,7 @@ from django.db.backends.signals import connection_created
 
 from cb_core.features.shedding.rules import shed_only_by_name
 from cb_core.incoming.middleware import operator_paths
-from cb_django import cache, conf, db, internals, mail, middleware, registry
+from cb_django import cache, checks, conf, db, internals, mail, middleware, registry
 
 
 class BreakerboardConfig(AppConfig):
@@ -16,7 +16,6 @@ class BreakerboardConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from cb_django import checks
         from cb_django.store import sqlite_retry
 
         db.check_setup()

@@ -38,6 +38,13 @@ def _is_down(error: Exception) -> bool:
     return isinstance(error, RejectedError | InjectedStatusError) or is_outage(error)
 
 
+def _in_a_thread(name: str) -> Any:
+    async def method(self: BaseCache, *args: Any, **kwargs: Any) -> Any:
+        return await sync_to_async(getattr(self, name))(*args, **kwargs)
+
+    return method
+
+
 class ProtectedCache(BaseCache):
     """While the cache is down it fails fast, except for pages, fragments and cached sessions."""
 
@@ -148,6 +155,15 @@ class ProtectedCache(BaseCache):
             raise
         return self.get(key, value, version=version)
 
+    # BaseCache builds these from other operations, and would lose what each does while it is down.
+    aget_many = _in_a_thread("get_many")
+    aget_or_set = _in_a_thread("get_or_set")
+    ahas_key = _in_a_thread("has_key")
+    aset_many = _in_a_thread("set_many")
+    aincr = _in_a_thread("incr")
+    aincr_version = _in_a_thread("incr_version")
+    adelete_many = _in_a_thread("delete_many")
+
     # The project's own keys.
 
     def _call(self, method: str, if_dropped: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -246,26 +262,6 @@ def _version(method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> A
     """Find that argument among those that follow the key."""
     names = ["version"] if method == "delete" else ["value", "timeout", "version"]
     return {**dict(zip(names, args, strict=False)), **kwargs}.get("version")
-
-
-def _in_a_thread(name: str) -> Any:
-    async def method(self: ProtectedCache, *args: Any, **kwargs: Any) -> Any:
-        return await sync_to_async(getattr(self, name))(*args, **kwargs)
-
-    return method
-
-
-# BaseCache builds these from other operations, which would lose what each does while it is down.
-for _name in (
-    "get_many",
-    "get_or_set",
-    "has_key",
-    "set_many",
-    "incr",
-    "incr_version",
-    "delete_many",
-):
-    setattr(ProtectedCache, f"a{_name}", _in_a_thread(_name))
 
 
 def breaker_names() -> Iterator[str]:

@@ -1,24 +1,47 @@
-"""A database router that sends each read that may lag to a healthy replica."""
+"""A database router that sends each read that may lag to a healthy replica.
 
+A replica may lack the reader's own writes. So only a request with a safe method may use one, and
+only until it writes. A cookie then carries the time of the write to the browser's next requests.
+Code outside a request, such as a task, cannot know what was written just before it started, so it
+always reads from the primary.
+"""
+
+import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
 
+from asgiref.sync import iscoroutinefunction
 from django.conf import settings
+from django.core.signals import request_finished, request_started
 from django.db import DEFAULT_DB_ALIAS as PRIMARY
 from django.db import Error, InterfaceError, OperationalError, connections, router
+from django.http import HttpRequest, HttpResponseBase
 
-from cb_core import ConfigError, RejectedError
-from cb_core.calls.admission import CallSite, apply_fault, pass_guards
-from cb_core.calls.permit import CallPermit
+from cb_core import ConfigError
+from cb_core.calls.admission import CallSite
+from cb_core.circuit.libraries import is_abort
 from cb_core.util import event_loops
-from cb_core.util.event_loops import BLOCKING, finish
 from cb_core.util.process import chance
 from cb_core.util.text import nearest, quoted
 from cb_django import breakers, conf
-from cb_django.backends.read_your_writes import Visit, current_visit, is_read, watch_writes
+from cb_django.internals import watch_queries
 from cb_django.store.connection import lost_a_race
+
+COOKIE = "breakerboard_wrote"
+PRIMARY_SECONDS = 10  # After a write, a browser reads from the primary for this long,
+COOKIE_SECONDS = 600  # and until then from no replica that is known to lack the write.
+
+_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+_READ = re.compile(r"[\s(]*(SELECT\b|WITH\b(?!.*\b(INSERT|UPDATE|DELETE|MERGE)\b))", re.I | re.S)
+# Transactions and new connections send these. A tenant's search_path counts as a write, since a
+# replica's connection would read another schema.
+_HOUSEKEEPING = re.compile(
+    r"\s*(BEGIN|SAVEPOINT|RELEASE|ROLLBACK|PRAGMA|SHOW|SET(?!.*search_path))\b", re.I | re.S
+)
 
 _OUTAGES = (OperationalError, InterfaceError)
 _CONNECT_SECONDS = 3  # The drivers' own default is minutes, and a pool's is 30 s.
@@ -30,6 +53,104 @@ _HAS_CAUGHT_UP = """
     OR pg_last_wal_replay_lsn() >= pg_last_wal_receive_lsn()
     AND EXISTS (SELECT FROM pg_stat_wal_receiver)
 """
+
+
+class Visit:
+    """One request. Every thread and task that inherits its context shares this object."""
+
+    def __init__(self, request: HttpRequest, *, has_written: bool) -> None:
+        self.has_written = has_written or request.method not in _SAFE_METHODS
+        self.last_write = _time_in(request.COOKIES.get(COOKIE, ""))  # Of an earlier request.
+        self.caught_up: set[str] = set()  # The replicas that were found to have that write.
+        self.skipped: set[str] = set()  # Those that lack it, or that failed in this request.
+        self.response: HttpResponseBase | None = None
+        # A client that signs in with a header may keep no cookie, so it may have just written.
+        is_unknown = "Authorization" in request.headers and not request.COOKIES
+        self._needs_primary = is_unknown or _is_recent(self.last_write)
+
+    @property
+    def may_use_replicas(self) -> bool:
+        return self.response is None and not (self.has_written or self._needs_primary)
+
+    def note_write(self) -> None:
+        self.has_written = True
+        if self.response is not None:  # Middleware that is listed before ours is writing.
+            _set_cookie(self.response)
+
+    def end(self, response: HttpResponseBase) -> HttpResponseBase:
+        self.response = response
+        if self.has_written:
+            _set_cookie(response)
+        return response
+
+
+_current_visit: ContextVar[Visit | None] = ContextVar("breakerboard_visit", default=None)
+# Middleware that is listed before ours may write before the visit begins. It is a time and not a
+# flag, since every ASGI request inherits the context in which the server started.
+_written_at = ContextVar("breakerboard_written_at", default=0.0)
+
+
+def in_visits(get_response: Callable[[HttpRequest], Any]) -> Callable[[HttpRequest], Any]:
+    """Wrap the middleware's `get_response`, whether it is blocking or async."""
+
+    def respond(request: HttpRequest) -> HttpResponseBase:
+        return _begin(request).end(get_response(request))
+
+    async def respond_async(request: HttpRequest) -> HttpResponseBase:
+        return _begin(request).end(await get_response(request))
+
+    return respond_async if iscoroutinefunction(get_response) else respond
+
+
+def _watch_writes() -> None:
+    """Look at the primary's statements. Routers are not asked about raw SQL or `using`."""
+    request_started.connect(_forget)
+    request_finished.connect(_forget)
+    watch_queries(_note_write, lambda alias: alias == PRIMARY)
+
+
+def _is_read(sql: object) -> bool:
+    return bool(_READ.match(str(sql)))
+
+
+def _begin(request: HttpRequest) -> Visit:
+    visit = Visit(request, has_written=_is_recent(_written_at.get()))
+    _current_visit.set(visit)
+    return visit
+
+
+def _forget(**kwargs: Any) -> None:
+    """Under WSGI, all of a thread's requests have the same context."""
+    _current_visit.set(None)
+    _written_at.set(0.0)
+
+
+def _note_write(execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
+    if not (_is_read(sql) or _HOUSEKEEPING.match(str(sql))):
+        _written_at.set(time.time())
+        if visit := _current_visit.get():
+            visit.note_write()
+    return execute(sql, *rest)
+
+
+def _is_recent(write_time: float) -> bool:
+    return time.time() < write_time + PRIMARY_SECONDS
+
+
+def _time_in(cookie: str) -> int:
+    return int(cookie) if re.fullmatch(r"[0-9]{1,11}", cookie) else 0
+
+
+def _set_cookie(response: HttpResponseBase) -> None:
+    response.set_cookie(
+        COOKIE,
+        str(int(time.time()) + 1),  # Rounded up, so that it is no earlier than the write.
+        max_age=COOKIE_SECONDS,
+        domain=settings.SESSION_COOKIE_DOMAIN,
+        secure=settings.SESSION_COOKIE_SECURE,
+        httponly=True,
+        samesite=settings.SESSION_COOKIE_SAMESITE,
+    )
 
 
 def has_router() -> bool:
@@ -75,7 +196,7 @@ class ReplicaRouter:
     """It answers for every model, so it goes last in `DATABASE_ROUTERS`."""
 
     def __init__(self) -> None:
-        watch_writes()
+        _watch_writes()
 
     @cached_property
     def _replicas(self) -> dict[str, CallSite]:
@@ -86,7 +207,7 @@ class ReplicaRouter:
     def db_for_read(self, model: Any, **hints: Any) -> str | None:
         if not self._is_ours(hints.get("instance")):
             return None
-        visit = current_visit.get()
+        visit = _current_visit.get()
         if not (visit and visit.may_use_replicas) or _must_be_current(model):
             return PRIMARY
         # An event loop cannot connect, to see whether a replica is up.
@@ -123,9 +244,13 @@ class ReplicaRouter:
             connection.execute_wrappers.insert(0, partial(_execute, site))
             _limit_the_wait_to_connect(connection)
         try:
-            with finish(pass_guards(BLOCKING, finish(site.pass_circuit(BLOCKING)))) as permit:
-                if not _survives_rehearsal(permit):
-                    return False
+            permit = site.acquire()
+        except Exception as error:  # A rejection, or any error that a rehearsal injects.
+            if is_abort(error):
+                raise
+            return False
+        try:
+            with permit:
                 is_suspect = connection.errors_occurred or permit.admission.probe
                 if connection.connection and is_suspect and not connection.is_usable():
                     with suppress(Error):
@@ -139,7 +264,7 @@ class ReplicaRouter:
                     visit.caught_up.add(alias)
                 if not permit.admission.probe:
                     permit.ignore()  # The query that follows is the call.
-        except (RejectedError, *_OUTAGES):
+        except _OUTAGES:
             return False
         return True
 
@@ -179,16 +304,6 @@ def _is_behind(connection: Any, write_time: int) -> bool:
         return False
 
 
-def _survives_rehearsal(permit: CallPermit) -> bool:
-    """An injected error sends the read elsewhere, as a failure to connect does."""
-    try:
-        finish(apply_fault(BLOCKING, permit))
-    except Exception:
-        permit.ignore()
-        return False
-    return True
-
-
 def _execute(
     site: CallSite, execute: Callable[..., Any], sql: str, params: Any, many: bool, context: Any
 ) -> Any:
@@ -198,13 +313,13 @@ def _execute(
         with site.observe():
             return execute(sql, params, many, context)
     except _OUTAGES as error:
-        if many or not is_read(sql) or replica.in_atomic_block:
+        if many or not _is_read(sql) or replica.in_atomic_block:
             raise
         # A standby cancels a read that holds up its recovery, as if it had lost a race. Any other
         # error on a working connection, such as a statement timeout, is the query's own.
         if not lost_a_race(error) and replica.is_usable():
             raise
-    if visit := current_visit.get():
+    if visit := _current_visit.get():
         visit.skipped.add(replica.alias)
     is_chunked = getattr(cursor.cursor, "name", None)  # `iterator()` uses a server-side cursor.
     with suppress(Error), replica.wrap_database_errors:

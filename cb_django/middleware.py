@@ -22,7 +22,6 @@ from cb_core.incoming import unavailable
 from cb_core.incoming.middleware import note_uncaught
 from cb_core.incoming.routes import AsyncBody, Body, RouteCall, watch_input
 from cb_django import db
-from cb_django.backends import read_your_writes
 from cb_django.registry import breakers
 
 _CALL = "_breakerboard_call"  # The request's attribute that holds its route call.
@@ -37,7 +36,7 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
         # A server runs no system checks. Wrong settings should stop it now, not fail its calls.
         if db.has_router():
             db.read_replicas()
-            get_response = read_your_writes.in_visits(get_response)
+            get_response = db.in_visits(get_response)
         super().__init__(get_response)
         if breakers._bound_routes().all:
             self._inner = get_response

@@ -4,18 +4,9 @@ from typing import Any
 
 from django.dispatch import Signal
 
-from cb_core.events import note_a_listener
+from cb_core.events import SIGNAL_NAMES, note_a_listener
 
-__all__ = [
-    "call_failed",
-    "call_rejected",
-    "call_retried",
-    "fallback_used",
-    "incident_ended",
-    "incident_started",
-    "settings_changed",
-    "state_changed",
-]
+__all__ = list(SIGNAL_NAMES.values())
 
 
 class _OnDemand(Signal):

@@ -26,7 +26,7 @@ from cb_core.operator.dashboard.request import (
 )
 from cb_core.operator.exports import File
 from cb_core.registry.base import BaseRegistry
-from cb_flask.routes import OPERATOR_PAGE, is_operator_path
+from cb_flask.hooks import OPERATOR_PAGE, is_operator_path
 
 Authorize = Callable[[str], object]
 

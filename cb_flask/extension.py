@@ -23,7 +23,7 @@ from cb_core.stores.sqlite import SQLiteStore
 from cb_core.util.logs import log
 from cb_core.util.process import under_pytest
 from cb_core.worker.wiring import Worker
-from cb_flask import dashboard, errors, routes, signals
+from cb_flask import dashboard, hooks, signals
 from cb_flask.dashboard import Authorize
 
 # In the app's extensions.
@@ -95,10 +95,10 @@ class _Setup:
         if "outgoing" in given:
             _instrument(app, registry, given["outgoing"])
         if self._routes.all:
-            routes.install(app, self._routes)
+            hooks.protect_routes(app, self._routes)
         registry._listeners.add(_signal_sender(app))
         Parking.of(registry._worker()).queue.around_replay = _context_maker(app)
-        errors.install(app)
+        hooks.answer_rejections(app)
         app.cli.add_command(_command)
         self._lock, self._is_finished = threading.Lock(), False
         request_started.connect(self._finish, app)
@@ -117,7 +117,7 @@ class _Setup:
             if self._is_finished:
                 return
             self.refuse_late_changes(app)
-            errors.watch_handlers(app)
+            hooks.watch_handlers(app)
             self._is_finished = True
         request_started.disconnect(self._finish, app)
         for pattern in self._routes.unknown(app.view_functions):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from inspect import signature
 from typing import Any
 from weakref import ref
 
@@ -15,21 +16,7 @@ from cb_core.util import values
 from cb_core.worker.wiring import Worker
 
 # Each is the argument of `Registry` with the same name in lower case.
-SETTINGS = (
-    "STORE",
-    "PARK_STORE",
-    "SERVICE",
-    "HOST",
-    "DEFAULTS",
-    "BREAKERS",
-    "SYNC_INTERVAL",
-    "MAX_STORE_WAIT",
-    "MAX_BREAKERS",
-    "NOTIFY",
-    "DASHBOARD_URL",
-    "ALLOW_INJECTION",
-    "ERROR_TEXT",
-)
+SETTINGS = tuple(name.upper() for name in signature(Registry).parameters if name != "clock")
 LIKE_OURS = re.compile(r"(?:CIRCUIT_?BREAKERS?|BREAKERBOARD)(?:_(\w+))?")
 
 

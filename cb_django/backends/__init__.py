@@ -1,1 +1,1 @@
-"""The parts behind `cb_django.cache`, `cb_django.db` and `cb_django.mail`."""
+"""The parts behind `cb_django.cache` and `cb_django.mail`."""

@@ -55,7 +55,8 @@ class Client:
     """
 
     hides_errors = False  # Whether the project told the backend to answer instead of raising,
-    hidden_answer: object = None  # and what it then answers to a write.
+    hidden_answer: object = None  # what it then answers to a write,
+    also_hidden = ""  # and the class of errors that it hides besides outages.
 
     def __init__(
         self, kind: Any, location: Any, params: Mapping[str, Any], seconds: float | None
@@ -74,7 +75,7 @@ class Client:
 
     def hide(self, error: Exception) -> bool:
         """Tell whether the plain backend would have hidden an error, and log it as that would."""
-        return self.hides_errors and is_outage(error)
+        return self.hides_errors and (is_outage(error) or self.also_hidden in lineage(error))
 
     def close(self, **kwargs: Any) -> None:
         self.plain.close(**kwargs)
@@ -91,6 +92,8 @@ class _Redis(Client):
 
 
 class _DjangoRedis(_Redis):
+    also_hidden = "redis.exceptions.ResponseError"
+
     def options(self, given: Mapping[str, Any], seconds: float | None) -> Mapping[str, Any]:
         options = {**_limits(seconds, "SOCKET_TIMEOUT", "SOCKET_CONNECT_TIMEOUT"), **given}
         if options != given:
@@ -100,15 +103,14 @@ class _DjangoRedis(_Redis):
         return {**options, "IGNORE_EXCEPTIONS": False} if self.hides_errors else options
 
     def hide(self, error: Exception) -> bool:
-        is_a_reply = "redis.exceptions.ResponseError" in lineage(error)
-        is_hidden = self.hides_errors and (is_a_reply or is_outage(error))
-        if is_hidden and self.plain.logger:
+        if (is_hidden := super().hide(error)) and self.plain.logger:
             self.plain.logger.error("Exception ignored", exc_info=error)
         return is_hidden
 
 
 class _PyMemcache(Client):
     hidden_answer = False
+    also_hidden = "pymemcache.exceptions.MemcacheError"
 
     def options(self, given: Mapping[str, Any], seconds: float | None) -> Mapping[str, Any]:
         self.hides_errors = bool(given.get("ignore_exc"))
@@ -123,10 +125,6 @@ class _PyMemcache(Client):
         # Its own `close` would count as a server's recovery, so no other would ever take over.
         for server in self.watched._cache.clients.values():
             server.close()
-
-    def hide(self, error: Exception) -> bool:
-        is_its_own = "pymemcache.exceptions.MemcacheError" in lineage(error)
-        return self.hides_errors and (is_its_own or is_outage(error))
 
 
 _CLIENTS: dict[str, type[Client]] = {

@@ -14,7 +14,6 @@ from abc import ABC, abstractmethod
 from datetime import timedelta
 from math import inf
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, proxy
 
 from django.conf import settings
 from django.contrib.sessions.backends import cached_db
@@ -54,7 +53,7 @@ class Generations(ABC):
     """What one worker knows of the pause for one kind of key."""
 
     def __init__(self, worker: Worker, lag: float) -> None:
-        self._worker: Worker = proxy(worker)  # `_known` must not keep it alive.
+        self._worker = worker
         self._lag = lag
         self._owes_a_pause = False  # It has dropped a write, and has not told the others yet.
 
@@ -122,15 +121,16 @@ class Generations(ABC):
             clock.sleep(self._worker.clock, min(seconds, self._lag))
 
 
-class PagePauses(Feature):
-    """Has each worker keep the records that say until when a cache's pages are not stored."""
+class Pauses(Feature):
+    """What a worker knows of all pauses. Those of pages are records that it keeps in sync."""
 
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
         self.records = worker.view.keep(Documents(worker.view.clock, "cache_pause"))
+        self.known: dict[object, Generations] = {}
 
 
-FEATURE = PagePauses
+FEATURE = Pauses
 
 
 class _Pages(Generations):
@@ -138,7 +138,7 @@ class _Pages(Generations):
 
     def __init__(self, worker: Worker, name: str) -> None:
         super().__init__(worker, lag=2 * worker.sync.interval)
-        self._records, self._name = PagePauses.of(worker).records, name
+        self._records, self._name = Pauses.of(worker).records, name
         self._retry_at = -inf
 
     def _read(self) -> Pause | None:
@@ -214,19 +214,16 @@ class _Sessions(Generations):
         return [connections[self._alias]]
 
 
-_known: WeakKeyDictionary[Worker, dict[object, Generations]] = WeakKeyDictionary()
-
-
 def generations_of(key: object, breaker: str, backend: Any) -> Generations | None:
     """Return None unless Django treats what the key holds as disposable."""
     if not isinstance(key, str):
         return None
     engine = _session_engine()
     is_page = key.startswith(_PAGE_PREFIXES)
-    if not (is_page or _is_session(key, engine)):
+    if not (is_page or (engine.cache_key_prefix and key.startswith(engine.cache_key_prefix))):
         return None
     worker = breakers._worker()
-    known = _known.setdefault(worker, {})
+    known = Pauses.of(worker).known
     if is_page:
         return known.get(breaker) or known.setdefault(breaker, _Pages(worker, breaker))
     alias = router.db_for_write(engine.get_model_class())
@@ -239,7 +236,3 @@ def _session_engine() -> Any:
     """Return `cached_db`'s class or the project's subclass, which it may be too soon to import."""
     own = getattr(sys.modules.get(settings.SESSION_ENGINE), "SessionStore", object)
     return own if issubclass(own, cached_db.SessionStore) else cached_db.SessionStore
-
-
-def _is_session(key: str, engine: Any) -> bool:
-    return bool(engine.cache_key_prefix) and key.startswith(engine.cache_key_prefix)

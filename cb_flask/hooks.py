@@ -1,4 +1,4 @@
-"""Turn a rejection into a 503, whoever else handles the app's errors.
+"""Protect an app's routes, and turn a rejection into a 503, whoever else handles its errors.
 
 No method of the app is replaced, because Flask changes their signatures between releases.
 """
@@ -6,35 +6,108 @@ No method of the app is replaced, because Flask changes their signatures between
 import logging
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any
+from typing import Any, cast
 
 from flask import (
     Flask,
+    Request,
     Response,
     after_this_request,
     current_app,
+    g,
     got_request_exception,
     has_request_context,
     request,
+    request_finished,
     request_started,
 )
 from flask.typing import ResponseReturnValue
 from jinja2 import TemplateNotFound
 from werkzeug.exceptions import HTTPException, InternalServerError
+from werkzeug.routing import RequestRedirect
 
 from cb_core import RejectedError
+from cb_core.calls.admission import InjectedStatusError
 from cb_core.incoming import unavailable
-from cb_flask import routes
+from cb_core.incoming.routes import Body, RouteCall, Routes, watch_input
 
 Handler = Callable[[Any], Any]
 
+# Despite its underscore, Flask documents this method as the way to the object behind a proxy.
+# Going through the proxy for each attribute would slow every request.
+_request: Callable[[], Request] = cast(Any, request)._get_current_object
+_globals: Callable[[], object] = cast(Any, g)._get_current_object
+
+OPERATOR_PAGE = "breakerboard_operators"  # An attribute of the dashboard's views.
 _INSTALLED = "breakerboard.errors"  # A key in the app's extensions.
 # Keys in a request's environ.
+_CALL = "breakerboard.call"  # Its route call.
+_OWNER = "breakerboard.owner"  # The id of the `g` that admitted it.
 _HANDLER_RAN = "breakerboard.handler_ran"
 _ANSWERED = "breakerboard.answered"  # It has a response, and after_request functions have begun.
 
 
-def install(app: Flask) -> None:
+def protect_routes(app: Flask, routes: Routes) -> None:
+    @app.before_request
+    def admit() -> Response | None:
+        current = _request()
+        endpoint = current.endpoint
+        site = routes.find(current.path, endpoint)
+        if site and endpoint and not _is_operator_page(app, endpoint):
+            current.environ[_OWNER] = id(_globals())
+            try:
+                current.environ[_CALL] = RouteCall.begin(site, watch_input(current.environ))
+            except InjectedStatusError as error:
+                return app.response_class(*unavailable.answer(error, ""))
+        return None
+
+    # The signal comes after every after_request function, any of which may change the status.
+    request_finished.connect(_count, app)
+    app.teardown_request(_end)
+
+
+def _is_operator_page(app: Flask, endpoint: str) -> bool:
+    """Tell whether an operator may need this view to reach the switches."""
+    login = getattr(getattr(app, "login_manager", None), "login_view", None)  # Flask-Login's.
+    return endpoint in ("static", login) or hasattr(app.view_functions.get(endpoint), OPERATOR_PAGE)
+
+
+def is_operator_path(app_ref: Callable[[], Any], path: str) -> bool:
+    """The same by path, for the WSGI middleware, while the app lives."""
+    if not (app := app_ref()):
+        return False
+    try:
+        endpoint, _ = app.url_map.bind("").match(path)
+    except RequestRedirect:
+        return not path.endswith("/") and is_operator_path(app_ref, f"{path}/")
+    except HTTPException:
+        return False
+    return _is_operator_page(app, endpoint)
+
+
+def _note(error: BaseException) -> None:
+    """Keep what the view raised, to judge it once the status is known."""
+    if call := request.environ.get(_CALL):
+        call.error = error
+
+
+def _count(app: Flask, response: Response, **extra: Any) -> None:
+    if call := _request().environ.pop(_CALL, None):
+        # A file is left as it is, so that the server can send it without Python.
+        is_streamed = response.is_streamed and not response.direct_passthrough
+        if call.settle(response.status_code, is_streamed):
+            response.response = Body(call, response.response)
+
+
+def _end(error: BaseException | None) -> None:
+    """End a request that got no response: it was aborted, or the app propagates exceptions."""
+    environ = _request().environ
+    # A copy of the context that another thread runs in is torn down too, and has a `g` of its own.
+    if _CALL in environ and environ[_OWNER] == id(_globals()):
+        environ.pop(_CALL).raised(error or RuntimeError("the request ended without a response"))
+
+
+def answer_rejections(app: Flask) -> None:
     # The last handler registered for a class wins, and the app's own should.
     registered = app.error_handler_spec[None][None]
     if RejectedError not in registered:
@@ -72,7 +145,7 @@ def _watched(handler: Handler, *, is_catch_all: bool) -> Handler:
                 return _run_catch_all(run, error, rejection)
             return run(error)
         finally:
-            routes.note(error)
+            _note(error)
 
     return watched
 
@@ -149,9 +222,9 @@ def _replace_500(error: BaseException) -> bool:
         return False
     if _ANSWERED in request.environ:
         # An after_request function raised it. The view has run, so no 503 may invite a retry.
-        routes.end(error)
+        _end(error)
         return False
-    routes.note(error)
+    _note(error)
     if _HANDLER_RAN in request.environ:  # The handler raised it, or left it unhandled.
         return False
     rejection = unavailable.rejection_behind(error)
