@@ -9,8 +9,8 @@ from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, g
 
 from cb_core.errors import CallTimeoutError
 from cb_core.events import CallFailed, CallRejected, CallRetried, Event, FallbackUsed
+from cb_core.operator.context import Operator
 from cb_core.operator.metrics import HISTOGRAM_SUFFIXES, METRICS, Sample, own_samples
-from cb_core.operator.overview import OperatorControl
 from cb_core.registry.base import BaseRegistry
 from cb_core.util import grouped
 from cb_core.util.process import per_process_lock
@@ -89,7 +89,7 @@ class _Instruments:
         with self._locked():
             if self._observed is None or name in self._observed:  # A new collection has begun.
                 self._samples, self._observed = {}, set()
-                found = own_samples(OperatorControl(self.breakers.control)) if self.breakers else ()
+                found = own_samples(Operator.of(self.breakers)) if self.breakers else ()
                 self._samples = grouped(found, lambda sample: sample.metric + sample.suffix)
             self._observed.add(name)
             return [Observation(each.value, each.labels) for each in self._samples.get(name, ())]

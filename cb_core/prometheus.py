@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from cb_core.control import HasControl
 from cb_core.errors import ConfigError
 from cb_core.operator import metrics
-from cb_core.operator.overview import OperatorControl
+from cb_core.operator.context import Breakers, Operator
 from cb_core.util import grouped
 
 __all__ = ["BreakerCollector"]
@@ -20,7 +19,7 @@ _UNITS = {"s": "seconds", "1": "ratio"}
 class BreakerCollector(Collector):
     """Serves the calls that this process has made since it began."""
 
-    def __init__(self, breakers: HasControl) -> None:
+    def __init__(self, breakers: Breakers) -> None:
         if os.environ.keys() & {"PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"}:
             raise ConfigError(
                 "BreakerCollector counts one process's calls, and in Prometheus's multiprocess "
@@ -33,17 +32,17 @@ class BreakerCollector(Collector):
         return []  # Or registering it would ask the store.
 
     def collect(self) -> Iterator[Metric]:
-        return _families(metrics.own_samples(OperatorControl(self._breakers.control)))
+        return _families(metrics.own_samples(Operator.of(self._breakers)))
 
 
 class FleetCollector(Collector):
     """Serves the whole fleet's figures from the store, so every worker gives the same."""
 
-    def __init__(self, breakers: HasControl) -> None:
+    def __init__(self, breakers: Breakers) -> None:
         self._breakers = breakers
 
     def collect(self) -> Iterator[Metric]:
-        return _families(metrics.fleet_samples(OperatorControl(self._breakers.control)))
+        return _families(metrics.fleet_samples(Operator.of(self._breakers)))
 
 
 def _families(found: Iterable[metrics.Sample]) -> Iterator[Metric]:

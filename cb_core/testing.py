@@ -19,7 +19,7 @@ from cb_core.errors import ConfigError, StoreError
 from cb_core.features.parking import Parking, queue
 from cb_core.fleet.records import HistoryEntry
 from cb_core.fleet.settings import Fault, Mode, Rehearsal, Settings
-from cb_core.operator.statuses import Duration, Names, read_patterns
+from cb_core.operator.context import Duration, Names, read_patterns
 from cb_core.registry import Registry, all_registries
 from cb_core.registry.base import BaseRegistry, configuring
 from cb_core.stores.base import Record, Revision

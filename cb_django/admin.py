@@ -17,7 +17,8 @@ from django.utils import timezone
 from django.utils.safestring import mark_safe
 
 from cb_core.operator import dashboard, wording
-from cb_core.operator.dashboard.request import LIVE_HEADER, LOGGED_OUT, PATHS, DashboardRequest
+from cb_core.operator.dashboard import PATHS
+from cb_core.operator.request import LIVE_HEADER, LOGGED_OUT, DashboardRequest
 from cb_core.util.logs import log
 from cb_core.util.text import MAX_NOTE, one_line, type_and_text
 from cb_django import breakers

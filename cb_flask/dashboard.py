@@ -15,16 +15,10 @@ from werkzeug.exceptions import HTTPException
 
 from cb_core import ConfigError
 from cb_core.incoming.middleware import operator_paths
-from cb_core.operator import dashboard
-from cb_core.operator.dashboard import monitoring
-from cb_core.operator.dashboard.request import (
-    LIVE_HEADER,
-    LOGGED_OUT,
-    PATHS,
-    DashboardRequest,
-    templates,
-)
+from cb_core.operator import dashboard, monitoring
+from cb_core.operator.dashboard import PATHS, templates
 from cb_core.operator.exports import File
+from cb_core.operator.request import LIVE_HEADER, LOGGED_OUT, DashboardRequest
 from cb_core.registry.base import BaseRegistry
 from cb_flask.hooks import OPERATOR_PAGE, is_operator_path
 

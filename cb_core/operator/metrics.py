@@ -8,12 +8,13 @@ from cb_core.circuit.counts import EDGES, PER_DECADE
 from cb_core.circuit.machine import State
 from cb_core.errors import StoreError
 from cb_core.features.history import MOST_HOSTS, Recorder, pooled
-from cb_core.features.history.layout import Totals, read_page
-from cb_core.features.parking.records import STATES, Backlog
-from cb_core.fleet import codec
+from cb_core.features.history.layout import TOTALS, Totals, read_page
+from cb_core.features.history.operations import catch_up
+from cb_core.features.parking.operations import backlog_if_any
+from cb_core.features.parking.records import STATES
+from cb_core.features.shedding.operations import known_rules
 from cb_core.fleet.settings import Mode
-from cb_core.operator.overview import OperatorControl
-from cb_core.stores.base import Page
+from cb_core.operator.context import Operator
 from cb_core.util import grouped
 from cb_core.worker.status import Status, is_an_outage
 from cb_core.worker.wiring import Worker
@@ -57,9 +58,9 @@ METRICS = {
 }
 
 
-def own_samples(control: OperatorControl) -> Iterator[Sample]:
+def own_samples(operator: Operator) -> Iterator[Sample]:
     """Give this process's counts since it began, and what its next calls would meet."""
-    worker = control.worker
+    worker = operator.worker
     worker.sync.wait()
     is_up = worker.sync.is_fresh or not worker.store.shared
     yield Sample("store_up", {}, int(is_up))
@@ -79,25 +80,26 @@ def own_samples(control: OperatorControl) -> Iterator[Sample]:
         }
     yield from _breakers(by_label, totals)
     if is_up:
-        yield from _stored(control)
+        yield from _stored(operator)
 
 
-def fleet_samples(control: OperatorControl) -> Iterator[Sample]:
+def fleet_samples(operator: Operator) -> Iterator[Sample]:
     """Give the counts of all workers for all time, from the store."""
     try:
-        pages, statuses = control.all_time_totals(), control.statuses()
+        catch_up(operator)
+        pages, statuses = operator.pages([TOTALS]), operator.statuses()
     except StoreError:
         yield Sample("store_up", {}, 0)
         return
     yield Sample("store_up", {}, 1)
-    labelled = _labelled(control.worker, pages)
+    stored = {page.name: read_page(page, Totals.read) for page in pages}
+    labelled = _labelled(operator.worker, stored)
     by_label = grouped(statuses, lambda s: s.name if s.name in labelled else pooled(s.group))
     totals = defaultdict[str, Totals](Totals)
-    for page in pages:
-        found = read_page(page, Totals.read)
-        totals[page.name if page.name in labelled else pooled("")].add(found.counts, found.latency)
+    for name, found in stored.items():
+        totals[name if name in labelled else pooled("")].add(found.counts, found.latency)
     yield from _breakers(by_label, totals)
-    yield from _stored(control)
+    yield from _stored(operator)
 
 
 def _breakers(
@@ -109,23 +111,22 @@ def _breakers(
         yield from _counters({"breaker": label}, totals.get(label, Totals()))
 
 
-def _stored(control: OperatorControl) -> Iterator[Sample]:
-    for backlog in control.backlog_if_any():
-        yield from _parked({"breaker": backlog.name}, backlog)
-    yield Sample("shedding_rules", {}, len(control.cached_rules()))
+def _stored(operator: Operator) -> Iterator[Sample]:
+    for backlog in backlog_if_any(operator):
+        labels = {"breaker": backlog.name}
+        yield Sample("parked_age_seconds", labels, backlog.age or 0)
+        for state in STATES:
+            yield Sample("parked_calls", {**labels, "state": state}, getattr(backlog, state))
+    yield Sample("shedding_rules", {}, len(known_rules(operator.worker)))
 
 
-def _labelled(worker: Worker, pages: Sequence[Page]) -> set[str]:
+def _labelled(worker: Worker, totals: Mapping[str, Totals]) -> set[str]:
     """Choose the labels: every declared name and group, and the hosts that were seen first."""
     with worker.locked():
         named = {name for name, state in worker.states.items() if not state.made_at_run_time}
         named.update(name for name, declared in worker.view.policies.items() if declared)
-    named.update(page.name for page in pages if "*" in page.name)
-    hosts = sorted(
-        (read_page(page, lambda fields: codec.number(fields, "first", 0)), page.name)
-        for page in pages
-        if page.name not in named
-    )
+    named.update(name for name in totals if "*" in name)
+    hosts = sorted((each.first, name) for name, each in totals.items() if name not in named)
     return named | {name for _, name in hosts[:MOST_HOSTS]}
 
 
@@ -138,12 +139,6 @@ def _gauges(labels: dict[str, str], statuses: Sequence[Status]) -> Iterator[Samp
     yield Sample("slots_in_use", labels, sum(status.slots_in_use for status in statuses))
     yield Sample("objective_ratio", labels, max(status.policy.objective for status in statuses))
     yield Sample("admitted_ratio", labels, min(status.admitted for status in statuses))
-
-
-def _parked(labels: dict[str, str], backlog: Backlog) -> Iterator[Sample]:
-    yield Sample("parked_age_seconds", labels, backlog.age or 0)
-    for state in STATES:
-        yield Sample("parked_calls", {**labels, "state": state}, getattr(backlog, state))
 
 
 def _counters(labels: dict[str, str], total: Totals) -> Iterator[Sample]:

@@ -1,9 +1,13 @@
-"""Change a breaker's mode and tuning."""
+"""Change a breaker's mode and tuning.
+
+A change applies to all the breakers named or to none, and returns their names. A pattern's mode and
+tuning are also stored under the pattern, for names that come later.
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from cb_core.circuit import policy
 from cb_core.circuit.declaration import REQUIRES_OPT_IN
@@ -11,7 +15,9 @@ from cb_core.circuit.machine import State
 from cb_core.errors import ConfigError
 from cb_core.events import StateChanged
 from cb_core.fleet import records
+from cb_core.fleet.codec import REHEARSAL, Fields
 from cb_core.fleet.records import BREAKER, CIRCUIT, SETTINGS
+from cb_core.fleet.reports import Reports
 from cb_core.fleet.settings import (
     MODE_KEYS,
     NO_SETTINGS,
@@ -20,27 +26,25 @@ from cb_core.fleet.settings import (
     stamp_change,
     timestamp_of,
 )
-from cb_core.operator.statuses import (
-    Audit,
+from cb_core.operator import wording
+from cb_core.operator.context import (
     ConflictError,
     Duration,
     Names,
-    Statuses,
+    Operator,
     by_name,
     known_names,
     matching,
     read_patterns,
     stored_reports,
 )
+from cb_core.operator.journal import Audit
 from cb_core.stores.base import StoreBusyError
 from cb_core.util import values
 from cb_core.util.logs import log
 from cb_core.util.process import new_id
 from cb_core.util.text import clean_name, covers, may_be_a_host, refuse_url, without_port
 from cb_core.worker.wiring import Worker
-
-# Takes a breaker's stored settings and the store's time. None deletes the breaker.
-Edit = Callable[[Mapping[str, Any], float], Mapping[str, Any] | None]
 
 _SWITCH_TO = {
     Mode.AUTO: "release",
@@ -52,148 +56,148 @@ _SETTING = ("force_open", "force_close", "shadow", "tune")  # These need no brea
 _UNDOING = ("release", "untune", "remove")
 
 
-class Switches(Statuses):
-    """A change applies to all the breakers named or to none, and returns their names.
+class Change(NamedTuple):
+    audit: Audit
+    # Takes a breaker's stored settings and the store's time. None deletes the breaker.
+    edit: Callable[[Fields, float], Fields | None]
+    details: Fields = {}  # For the history.
+    fields: Sequence[str] = ()  # Of the policy, those that are tuned or untuned.
 
-    A pattern's mode and tuning are also stored under the pattern, for names that come later.
+
+def force_open(
+    operator: Operator, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
+) -> list[str]:
+    """Refuse every call, until released or for `duration`."""
+    return _set_mode(operator, name, Mode.FORCED_OPEN, duration, actor, reason)
+
+
+def force_close(
+    operator: Operator, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
+) -> list[str]:
+    """Let every call through, however many fail."""
+    return _set_mode(operator, name, Mode.FORCED_CLOSED, duration, actor, reason)
+
+
+def shadow(
+    operator: Operator, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
+) -> list[str]:
+    """Run the circuit and count what it would refuse, but refuse nothing."""
+    return _set_mode(operator, name, Mode.SHADOW, duration, actor, reason)
+
+
+def release(operator: Operator, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
+    """Go back to automatic mode."""
+    return _set_mode(operator, name, Mode.AUTO, None, actor, reason)
+
+
+def reset(operator: Operator, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
+    """Close every worker's circuit and forget its calls. The mode and the tuning stay."""
+    token = new_id()
+    audit = Audit.read("reset", actor, reason)
+    return apply(operator, name, Change(audit, lambda old, _: {**old, "reset": token}))
+
+
+def tune(
+    operator: Operator, /, name: Names, *, actor: str = "", reason: str = "", **fields: Any
+) -> list[str]:
+    """Set policy fields over whatever code and settings say."""
+    if not fields:
+        raise ConfigError("There is nothing to tune: give a field, such as failure_rate=50%.")
+    return retune(operator, name, Audit.read("tune", actor, reason), fields, ())
+
+
+def untune(
+    operator: Operator, name: Names, *fields: str, actor: str = "", reason: str = ""
+) -> list[str]:
+    """Give the fields, or all of them, back to code and settings."""
+    return retune(operator, name, Audit.read("untune", actor, reason), {}, fields or None)
+
+
+def add(
+    operator: Operator, /, name: str, *, actor: str = "", reason: str = "", **fields: Any
+) -> list[str]:
+    """List a breaker ahead of its first call, tuned if fields are given."""
+    return retune(operator, clean_name(name), Audit.read("add", actor, reason), fields, ())
+
+
+def remove(operator: Operator, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
+    """Drop a breaker's mode and tuning, and unlist it unless code still uses it."""
+    return apply(operator, name, Change(Audit.read("remove", actor, reason), lambda old, _: None))
+
+
+def restore(operator: Operator, name: str, old: Settings, *, actor: str, reason: str) -> None:
+    """Put back an earlier mode, with its author and end, and the earlier tuning."""
+    now = operator.worker.view.settings.get(name, NO_SETTINGS)
+    if now.stored.get("switched") != old.stored.get("switched"):
+        mode = {key: old.stored[key] for key in MODE_KEYS if key in old.stored}
+
+        def edit(current: Fields, _: float) -> Fields:
+            return {k: v for k, v in current.items() if k not in MODE_KEYS} | mode
+
+        apply(operator, name, Change(Audit.read(_SWITCH_TO[old.mode], actor, reason), edit))
+    if now.tuning != old.tuning:
+        audit = Audit.read("tune" if old.tuning else "untune", actor, reason)
+        retune(operator, name, audit, old.tuning, None)
+
+
+def _set_mode(
+    operator: Operator, name: Names, mode: Mode, duration: Duration, actor: str, reason: str
+) -> list[str]:
+    seconds = values.read("duration", duration, values.duration_or_off)
+    audit = Audit.read(_SWITCH_TO[mode], actor, reason)
+
+    def edit(old: Fields, now: float) -> Fields:
+        until = None if seconds is None else now + seconds
+        timestamp = records.next_timestamp(timestamp_of(old), now)
+        new = (mode, now, until, audit.actor, audit.reason, timestamp)
+        return {**old, **dict(zip(MODE_KEYS, new, strict=True))}
+
+    details = {} if seconds is None else {"duration": seconds}
+    return apply(operator, name, Change(audit, edit, details))
+
+
+def retune(
+    operator: Operator,
+    name: Names,
+    audit: Audit,
+    tune: Fields,
+    untune: Sequence[str] | None,
+    seen: Mapping[str, str] | None = None,
+) -> list[str]:
+    """Set some fields and drop others, or with `untune=None` all others, in one write.
+
+    `seen` has the tuning of those fields as the operator saw it, and "" where there was none.
     """
+    given = policy.fields_as_json(policy.read_fields(tune))
+    dropped = list(values.known_keys(dict.fromkeys(untune or (), ...), policy.FIELDS, "option"))
 
-    def force_open(
-        self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
-    ) -> list[str]:
-        """Refuse every call, until released or for `duration`."""
-        return self._set_mode(name, Mode.FORCED_OPEN, duration, actor, reason)
-
-    def force_close(
-        self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
-    ) -> list[str]:
-        """Let every call through, however many fail."""
-        return self._set_mode(name, Mode.FORCED_CLOSED, duration, actor, reason)
-
-    def shadow(
-        self, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
-    ) -> list[str]:
-        """Run the circuit and count what it would refuse, but refuse nothing."""
-        return self._set_mode(name, Mode.SHADOW, duration, actor, reason)
-
-    def release(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
-        """Go back to automatic mode."""
-        return self._set_mode(name, Mode.AUTO, None, actor, reason)
-
-    def reset(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
-        """Close every worker's circuit and forget its calls. The mode and the tuning stay."""
-        token = new_id()
-        audit = Audit.read("reset", actor, reason)
-        return self._change(name, audit, lambda old, _: {**old, "reset": token})
-
-    def tune(self, name: Names, *, actor: str = "", reason: str = "", **fields: Any) -> list[str]:
-        """Set policy fields over whatever code and settings say."""
-        if not fields:
-            raise ConfigError("There is nothing to tune: give a field, such as failure_rate=50%.")
-        return self._retune(name, Audit.read("tune", actor, reason), fields, ())
-
-    def untune(self, name: Names, *fields: str, actor: str = "", reason: str = "") -> list[str]:
-        """Give the fields, or all of them, back to code and settings."""
-        return self._retune(name, Audit.read("untune", actor, reason), {}, fields or None)
-
-    def add(self, name: str, *, actor: str = "", reason: str = "", **fields: Any) -> list[str]:
-        """List a breaker ahead of its first call, tuned if fields are given."""
-        return self._retune(clean_name(name), Audit.read("add", actor, reason), fields, ())
-
-    def remove(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
-        """Drop a breaker's mode and tuning, and unlist it unless code still uses it."""
-        audit = Audit.read("remove", actor, reason)
-        return self._change(name, audit, lambda old, _: None)
-
-    def _restore(self, name: str, old: Settings, *, actor: str, reason: str) -> None:
-        """Put back an earlier mode, with its author and end, and the earlier tuning."""
-        now = self._find().view.settings.get(name, NO_SETTINGS)
-        if now.stored.get("switched") != old.stored.get("switched"):
-            mode = {key: old.stored[key] for key in MODE_KEYS if key in old.stored}
-
-            def edit(current: Mapping[str, Any], _: float) -> Mapping[str, Any]:
-                return {k: v for k, v in current.items() if k not in MODE_KEYS} | mode
-
-            self._change(name, Audit.read(_SWITCH_TO[old.mode], actor, reason), edit)
-        if now.tuning != old.tuning:
-            audit = Audit.read("tune" if old.tuning else "untune", actor, reason)
-            self._retune(name, audit, old.tuning, None)
-
-    def _require_seen(self, names: Sequence[str], action: str) -> None:
-        """Refuse to undo what others have done since the operator's page was drawn."""
-        settings_of = self._find().view.settings_of
+    def edit(old: Fields, _: float) -> Fields:
         conflicts = [
-            conflict
-            for name in names
-            if (conflict := _conflict(name, settings_of(name), self._seen_at(name), action))
+            tuning_conflict(key, found)
+            for key, text in (seen or {}).items()
+            if (found := _shown(key, old.get("tuning", {}))) not in (text, _shown(key, given))
         ]
         if conflicts:
-            raise ConflictError(f"Since you looked, {'; '.join(conflicts)}.")
+            raise ConflictError(" ".join(conflicts))
+        before = {} if untune is None else old.get("tuning", {})
+        kept = {key: value for key, value in before.items() if key not in dropped}
+        return {**old, "tuning": {**kept, **given}}
 
-    def _set_mode(
-        self, name: Names, mode: Mode, duration: Duration, actor: str, reason: str
-    ) -> list[str]:
-        seconds = values.read("duration", duration, values.duration_or_off)
-        audit = Audit.read(_SWITCH_TO[mode], actor, reason)
+    details = {**given, "untuned": dropped} if dropped else given
+    fields = [*policy.FIELDS] if untune is None else [*given, *dropped]
+    return apply(operator, name, Change(audit, edit, details, fields))
 
-        def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
-            until = None if seconds is None else now + seconds
-            timestamp = records.next_timestamp(timestamp_of(old), now)
-            new = (mode, now, until, audit.actor, audit.reason, timestamp)
-            return {**old, **dict(zip(MODE_KEYS, new, strict=True))}
 
-        return self._change(name, audit, edit, {} if seconds is None else {"duration": seconds})
-
-    def _retune(
-        self,
-        name: Names,
-        audit: Audit,
-        tune: Mapping[str, Any],
-        untune: Sequence[str] | None,
-        seen: Mapping[str, str] | None = None,
-    ) -> list[str]:
-        """Set some fields and drop others, or with `untune=None` all others, in one write.
-
-        `seen` has the tuning of those fields as the operator saw it, and "" where there was none.
-        """
-        given = policy.fields_as_json(policy.read_fields(tune))
-        dropped = list(values.known_keys(dict.fromkeys(untune or (), ...), policy.FIELDS, "option"))
-
-        def edit(old: Mapping[str, Any], _: float) -> Mapping[str, Any]:
-            conflicts = [
-                tuning_conflict(key, found)
-                for key, text in (seen or {}).items()
-                if (found := _shown(key, old.get("tuning", {}))) not in (text, _shown(key, given))
-            ]
-            if conflicts:
-                raise ConflictError(" ".join(conflicts))
-            before = {} if untune is None else old.get("tuning", {})
-            kept = {key: value for key, value in before.items() if key not in dropped}
-            return {**old, "tuning": {**kept, **given}}
-
-        details = {**given, "untuned": dropped} if dropped else given
-        fields = [*policy.FIELDS] if untune is None else [*given, *dropped]
-        return self._change(name, audit, edit, details, fields)
-
-    def _change(
-        self,
-        name: Names,
-        audit: Audit,
-        edit: Edit,
-        details: Mapping[str, Any] | None = None,
-        fields: Sequence[str] = (),
-    ) -> list[str]:
-        """`fields` are the policy fields that are tuned or untuned. `details` has their values."""
-        worker, patterns, details = self._find(), read_patterns(name), details or {}
-        names = worker.sync.run(
-            lambda: _write(worker, patterns, edit, audit, details, fields, self._require_seen)
-        )
-        for key in names:
-            log.info("Breaker %r: %s", key, str(audit))
-            audit.emit(worker, key, details)
-            if state := worker.states.get(key):
-                state.announce()
-        return [key for key in names if "*" not in key]
+def apply(operator: Operator, name: Names, change: Change) -> list[str]:
+    """Edit the stored settings of each breaker that is named."""
+    worker, patterns = operator.worker, read_patterns(name)
+    names = worker.sync.run(lambda: _write(worker, patterns, change, operator.seen_at))
+    for key in names:
+        log.info("Breaker %r: %s", key, str(change.audit))
+        change.audit.emit(worker, key, {**change.details})
+        if state := worker.states.get(key):
+            state.announce()
+    return [key for key in names if "*" not in key]
 
 
 def _affected(worker: Worker, given: Sequence[str], action: str) -> list[str]:
@@ -223,19 +227,14 @@ def _affected(worker: Worker, given: Sequence[str], action: str) -> list[str]:
     return sorted(named)
 
 
-def _write(
-    worker: Worker,
-    patterns: Sequence[str],
-    edit: Edit,
-    audit: Audit,
-    details: Mapping[str, Any],
-    fields: Sequence[str],
-    check: Callable[[Sequence[str], str], None],
-) -> list[str]:
+def _write(worker: Worker, patterns: Sequence[str], change: Change, seen_at: float) -> list[str]:
     """Make a change, on the sync thread, from a view that has just been refreshed."""
-    view, names = worker.view, _affected(worker, patterns, audit.action)
+    view, (audit, edit, details, fields) = worker.view, change
+    names = _affected(worker, patterns, audit.action)
     breakers = [name for name in names if "*" not in name]
-    check(names, audit.action)
+    conflicts = (_conflict(worker, name, seen_at, audit.action) for name in names)
+    if unseen := "; ".join(filter(None, conflicts)):
+        raise ConflictError(f"Since you looked, {unseen}.")
     if guards := [guard for guard in REQUIRES_OPT_IN if details.get(guard)]:
         _require_opt_in(worker, breakers, guards)
 
@@ -277,14 +276,15 @@ def _write(
     return names
 
 
-def _outlasts(old: Settings, now: float, action: str, details: Mapping[str, Any]) -> bool:
+def _outlasts(old: Settings, now: float, action: str, details: Fields) -> bool:
     """Tell whether a breaker's own switch should be back in force when this timed one ends."""
     is_timed_switch = action in _SWITCH_TO.values() and "duration" in details
     return is_timed_switch and "mode" in old.stored and old.until > now + details["duration"]
 
 
-def _conflict(name: str, old: Settings, seen_at: float, action: str) -> str:
+def _conflict(worker: Worker, name: str, seen_at: float, action: str) -> str:
     """Describe a change after `seen_at` that this action would undo, if there is one."""
+    old = worker.view.settings_of(name)
     if old.timestamp <= seen_at or action == "add":
         return ""
     if old.removed:
@@ -293,6 +293,9 @@ def _conflict(name: str, old: Settings, seen_at: float, action: str) -> str:
     is_switched = isinstance(switched, int | float) and switched > seen_at
     if is_switched and action in ("remove", *_SWITCH_TO.values()):
         return f"{old.actor} has switched {name} to {old.mode.replace('_', ' ')}"
+    running = old.rehearsal_at(worker.now())
+    if running and action in ("inject", "uninject") and old.stored[REHEARSAL]["since"] > seen_at:
+        return f"{running.actor or 'someone'} has started a rehearsal on {name}: {running.fault}"
     return f"someone has changed the settings of {name}" if action == "remove" else ""
 
 
@@ -302,7 +305,7 @@ def tuning_conflict(key: str, tuned: str) -> str:
     )
 
 
-def _shown(key: str, tuning: Mapping[str, Any]) -> str:
+def _shown(key: str, tuning: Fields) -> str:
     return policy.show_stored(key, tuning[key], "") if key in tuning else ""
 
 
@@ -314,7 +317,7 @@ def mode_interval(settings: Settings, now: float) -> tuple[str, float, float] | 
     return kind, settings.since, min(settings.until, now)
 
 
-def _past(old: Settings, new: Mapping[str, Any], now: float, offset: float) -> dict[str, Any]:
+def _past(old: Settings, new: Fields, now: float, offset: float) -> dict[str, Any]:
     """Keep the last overrides in the record, since this process may die before it sends history."""
     past, interval = old.past, mode_interval(old, now)
     if interval and interval[1] > -inf and new.get("since") != old.stored.get("since"):
@@ -323,17 +326,36 @@ def _past(old: Settings, new: Mapping[str, Any], now: float, offset: float) -> d
 
 
 def _require_opt_in(worker: Worker, names: Sequence[str], guards: Sequence[str]) -> None:
-    """Refuse to tune a guard that would do nothing. A name that no code uses yet may have any."""
+    """Refuse to tune a guard that would do nothing."""
     reports = by_name(worker, stored_reports(worker, names))
     for name in names:
-        allowed = [report.allows for report in reports[name]]
-        allowed += [each.allows for each in worker.view.policies.get(name, {}).values()]
-        if state := worker.states.get(name):
-            allowed.append(state.declaration.allows)
         for guard in guards:
-            if allowed and not any(guard in allows for allows in allowed):
+            if not may_tune(worker, name, reports[name], guard):
                 raise ConfigError(
                     f"Cannot tune {guard} on breaker {name!r}: none of its call sites allows it. "
                     f"{REQUIRES_OPT_IN[guard]}, so the code must name {guard}= first. "
                     f"Routes do not support {guard}: put it on the call inside the view."
                 )
+
+
+def may_tune(worker: Worker, name: str, reports: Reports, guard: str) -> bool:
+    """Tell whether some call site allows a guard. A name that no code uses yet may have any."""
+    allowed = [report.allows for report in reports]
+    with worker.locked():
+        allowed += [each.allows for each in worker.view.policies.get(name, {}).values()]
+        if state := worker.states.get(name):
+            allowed.append(state.declaration.allows)
+    return not allowed or any(guard in each for each in allowed)
+
+
+def switched_patterns(worker: Worker) -> dict[str, tuple[Mode, str]]:
+    """Return each pattern that is switched: its mode, and who set that, until when and why."""
+    view, now, found = worker.view, worker.now(), {}
+    with view.locked():
+        patterns = {name: view.settings[name] for name in sorted(view.settings.patterns)}
+    for name, each in patterns.items():
+        if each.mode_at(now) is not Mode.AUTO:
+            ends_in = each.until - now if each.until < inf else None
+            author = wording.signed(each.actor, ends_in, "until released", each.reason)
+            found[name] = each.mode, author
+    return found

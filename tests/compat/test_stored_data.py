@@ -12,7 +12,8 @@ from django.core import mail
 
 import cb_django.mail
 from cb_core import ComponentUnavailableError, Policy, Replayed, idempotency_key, park
-from cb_core.operator.overview import OperatorControl
+from cb_core.features.parking.control_room import parked_elsewhere
+from cb_core.operator.context import Operator
 from cb_flask import CircuitBreakers
 from tests.compat.clocks import MADE_AT, set_clocks
 from tests.compat.make_sample import ENCLOSED, PARTS, PERSONAL, RECEIVER, SAMPLES, Fleet, receiver
@@ -272,7 +273,7 @@ def parked_mail(breakers, fleet):
 
 @check
 def park_locations(breakers, fleet):
-    (location,) = OperatorControl(breakers.control).parked_elsewhere()
+    (location,) = parked_elsewhere(Operator.of(breakers))
     assert (location.service, location.store) == ("kiosk", "the memory store")
 
 

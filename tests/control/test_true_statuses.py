@@ -6,12 +6,12 @@ from contextlib import suppress
 import pytest
 
 from cb_core import STOP, RejectedError, park, priority
-from cb_core.features.shedding.operations import DEFAULT_TERMS
+from cb_core.features.components.control_room import summary
+from cb_core.features.shedding.operations import DEFAULT_TERMS, preview
 from cb_core.features.shedding.rules import read_terms
-from cb_core.operator import cli, wording
-from cb_core.operator.dashboard import monitoring
-from cb_core.operator.dashboard.request import Health
-from cb_core.operator.overview import OperatorControl
+from cb_core.operator import cli, monitoring, wording
+from cb_core.operator.context import Operator
+from cb_core.operator.dashboard.overview import Health, triage
 from tests.fleet.world import simulate
 from tests.guards.test_adaptive import slow_fleet, traffic
 from tests.support.calls import succeed
@@ -37,8 +37,8 @@ def share_through(breaker, levels, calls=300):
 
 
 def hits(breakers, /, **terms):
-    preview = OperatorControl(breakers.control).preview
-    return {hit.name for hit in preview(read_terms({**DEFAULT_TERMS, "share": 1, **terms})).hits}
+    given = read_terms({**DEFAULT_TERMS, "share": 1, **terms})
+    return {hit.name for hit in preview(Operator.of(breakers), given).hits}
 
 
 # The share of calls that gets through.
@@ -97,7 +97,7 @@ def test_a_rule_for_a_name_is_shown_on_its_keys(breakers):
     breakers.protect("shards", key=lambda region: region)(lambda region: None)("eu")
     assert "shards/eu" in hits(breakers, breakers="shards")
     breakers.control.shed(1, breakers="shards")
-    notable = OperatorControl(breakers.control).overview(with_errors=False).notable
+    notable = triage(Operator.of(breakers), with_errors=False).notable
     assert {status.name: status.admitted for status in notable}["shards/eu"] == 0
 
 
@@ -165,7 +165,7 @@ def test_the_descendants_of_a_stopped_component_are_stopped(breakers, run, by):
     breakers.control.stop("broker") if by == "an operator" else broker.fail(OSError())
     (status,) = breakers.control.components("consumer")
     why = "it needs broker, which is stopped"
-    assert (status.state, wording.component(status)) == ("stopped", why)
+    assert (status.state, summary(status)) == ("stopped", why)
     assert f"consumer cannot run yet: {why}" in run("restart", "consumer")
     with pytest.raises(RejectedError):
         consumer.get()

@@ -6,9 +6,9 @@ import pytest
 
 from cb_core import RESTART, park, priority
 from cb_core.features.components import Supervisor
-from cb_core.features.shedding.operations import DEFAULT_TERMS
+from cb_core.features.shedding.operations import DEFAULT_TERMS, preview
 from cb_core.features.shedding.rules import read_terms
-from cb_core.operator.overview import OperatorControl
+from cb_core.operator.context import Operator
 from tests.support.calls import fail, succeed
 from tests.support.mail import Mail, Resource
 from tests.support.stores import FaultyStore
@@ -67,7 +67,7 @@ def test_a_preview_lists_only_breakers_with_calls_of_those_priorities(breakers):
 
     def hits(priorities):
         terms = read_terms({**DEFAULT_TERMS, "share": 1, "priorities": priorities})
-        return {hit.name for hit in OperatorControl(breakers.control).preview(terms).hits}
+        return {hit.name for hit in preview(Operator.of(breakers), terms).hits}
 
     assert (hits("low"), hits("normal"), hits("critical")) == ({"batch"}, {"plain", "idle"}, set())
 

@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from cb_core import Control
-from cb_core.operator.dashboard.request import PATHS
+from cb_core.features.history import control_room
+from cb_core.operator.dashboard import PATHS
 from tests.django.conftest import TOKEN
 from tests.support import pages
 from tests.support.calls import Down, fail, succeed
@@ -129,14 +129,14 @@ def test_a_switch_does_not_overwrite_one_made_since_the_page_was_drawn(site, rou
 
 
 def test_nor_one_made_while_the_page_was_being_drawn(site, monkeypatch):
-    real = Control.failures
+    real = control_room.failures
 
     def overtaken(*arguments):
         site.control.force_open("payments")
         return real(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Control, "failures", overtaken)
+        patch.setattr(control_room, "failures", overtaken)
         seen = hidden(site.operator.get("payments/change/"), "seen")
     site.operator.post("payments/change/", {"action": "force_close", "seen": seen})
     assert site.control.status("payments").mode == "forced_open"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cb_core.operator.dashboard.request import LIVE_HEADER
+from cb_core.operator.request import LIVE_HEADER
 
 pytestmark = pytest.mark.django_db
 

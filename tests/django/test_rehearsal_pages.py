@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import pytest
 
+from cb_core.features.history import control_room
 from cb_core.features.history.suggest import Suggestion
-from cb_core.operator.dashboard.request import PATHS, TABS
-from cb_core.operator.overview import OperatorControl
+from cb_core.operator.dashboard import PATHS, TABS
 from tests.support.calls import fail, succeed
 from tests.support.pages import HOSTILE, words
 
@@ -78,7 +78,7 @@ def test_with_little_history_the_page_suggests_nothing(site):
 def test_only_the_ticked_suggestions_are_applied(site, monkeypatch):
     fields = {"timeout": 4.0, "slow_call": 1.5, "failure_rate": 0.25}
     made = Suggestion("payments", "From much.", fields, dict.fromkeys(fields, "Why."), ("timeout",))
-    monkeypatch.setattr(OperatorControl, "suggest", lambda self, name: made)
+    monkeypatch.setattr(control_room, "suggest", lambda operator, name: made)
     page = site.operator.get(PAGE).text
     assert 'value="slow_call=1.5s"' in page and 'value="timeout=' not in page
     assert 'name="suggested"' not in site.viewer.get(PAGE).text

@@ -8,8 +8,10 @@ from django.core import mail
 from django.core.cache import caches
 
 from cb_core import LoadShedError
+from cb_core.features.shedding import operations
 from cb_core.features.shedding.operations import DEFAULT_TERMS
 from cb_core.features.shedding.rules import read_terms
+from cb_core.operator.context import Operator
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::PendingDeprecationWarning", "ignore::DeprecationWarning"
@@ -64,7 +66,9 @@ def test_only_a_rule_that_names_them_sheds_them(calls, breakers, named, expected
 def test_the_preview_says_what_is_left_alone(calls, breakers):
     for call in calls.values():
         call()
-    preview = breakers.control._preview(read_terms({**DEFAULT_TERMS, "share": "40%"}))
+    preview = operations.preview(
+        Operator.of(breakers), read_terms({**DEFAULT_TERMS, "share": "40%"})
+    )
     assert {hit.name for hit in preview.hits} & {*calls} == {"db/orders"}
     (spared,) = [text for text in preview.warnings if text.startswith("Only a rule that names")]
     # The project's breakers also have the mailers that other tests declared.

@@ -8,8 +8,8 @@ from html import unescape
 import flask
 import pytest
 
-from cb_core import Control
-from cb_core.operator.dashboard import submissions
+from cb_core.features.shedding import operations
+from cb_core.operator import dashboard
 from cb_flask import CircuitBreakers
 from tests.support.calls import eventually
 from tests.support.pages import hidden, words
@@ -31,7 +31,7 @@ def test_an_old_answer_is_not_passed_off_as_news(site, monkeypatch):
     form = {"row": "force_open:payments", "submission": "a token"}
     site.operator.post("", form)
     site.control.release("payments")
-    monkeypatch.setattr(submissions, "FRESH_SECONDS", -1)
+    monkeypatch.setattr(dashboard, "FRESH_SECONDS", -1)
     page = words(site.operator.post("", form))
     assert ("already sent" in page, "Forced open: payments" in page) == (True, False)
     assert site.control.status("payments").mode == "auto"
@@ -52,7 +52,7 @@ def test_a_copy_waits_for_the_one_in_progress(store, monkeypatch, is_stuck):
     app.config.update(CIRCUIT_BREAKERS_STORE=store, SECRET_KEY="for tests only")
     breakers = CircuitBreakers(app)
     app.register_blueprint(breakers.dashboard(bool))
-    began, go, shed = threading.Event(), threading.Event(), Control.shed
+    began, go, shed = threading.Event(), threading.Event(), operations.shed
 
     def slow_shed(*args, **kwargs):
         began.set()
@@ -65,9 +65,9 @@ def test_a_copy_waits_for_the_one_in_progress(store, monkeypatch, is_stuck):
         form = {**RULE, "breakerboard_csrf": token}
         return client.post("/breakers/shedding/", data=form, follow_redirects=True).text
 
-    monkeypatch.setattr(Control, "shed", slow_shed)
-    monkeypatch.setattr(submissions.clock, "sleep", lambda *_: go.set())
-    monkeypatch.setattr(submissions, "WAIT_SECONDS", 0 if is_stuck else 30)
+    monkeypatch.setattr(operations, "shed", slow_shed)
+    monkeypatch.setattr(dashboard.clock, "sleep", lambda *_: go.set())
+    monkeypatch.setattr(dashboard, "WAIT_SECONDS", 0 if is_stuck else 30)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(send)
         eventually(began.is_set)

@@ -5,8 +5,10 @@ import pytest
 import requests
 
 from cb_core import ConfigError, LoadShedError, priority
+from cb_core.features.shedding import operations
 from cb_core.features.shedding.operations import DEFAULT_TERMS, MOST_RULES
 from cb_core.features.shedding.rules import read_terms
+from cb_core.operator.context import Operator
 from cb_core.stores import MemoryStore
 from cb_core.stores.base import Record
 from tests.support.calls import rejection, succeed
@@ -138,7 +140,9 @@ def test_the_preview_counts_the_calls_that_the_terms_fit(worker, clock):
         clock.advance(0.1)
 
     def preview(**terms):
-        return shop.control._preview(read_terms({**DEFAULT_TERMS, "share": 0.5, **terms}))
+        return operations.preview(
+            Operator.of(shop), read_terms({**DEFAULT_TERMS, "share": 0.5, **terms})
+        )
 
     billing.close()
     for terms, names, per_second in [

@@ -7,7 +7,8 @@ import requests
 
 from cb_core import Replayed, park
 from cb_core.features.parking import Parking
-from cb_core.operator.overview import OperatorControl
+from cb_core.features.parking.control_room import shortest_pause
+from cb_core.operator.context import Operator
 from cb_core.testing import override
 from tests.support.calls import Down, boom, fail, state
 from tests.support.mail import Mail
@@ -250,10 +251,10 @@ def test_a_watcher_is_told_when_a_pause_ends(breakers, clock):
     mail.park(*range(6))
     mail.is_down = True
     breakers.control.replay()
-    assert OperatorControl(breakers.control).shortest_pause(since=0) == pytest.approx(0.25)
+    assert shortest_pause(Operator.of(breakers), since=0) == pytest.approx(0.25)
     clock.advance(1)
-    assert OperatorControl(breakers.control).shortest_pause(since=1) == 0
-    assert OperatorControl(breakers.control).shortest_pause(since=0.5) == float("inf")
+    assert shortest_pause(Operator.of(breakers), since=1) == 0
+    assert shortest_pause(Operator.of(breakers), since=0.5) == float("inf")
 
 
 def test_a_new_call_does_not_wait_behind_poison(mail, breakers, clock):

@@ -20,14 +20,17 @@ from cb_core.features.components.lifecycle import (
     WorkerPage,
 )
 from cb_core.features.history.layout import read_page
-from cb_core.features.history.operations import Reports
 from cb_core.fleet import codec, records
-from cb_core.operator.statuses import Audit, ConflictError, Names, matching, read_patterns
+from cb_core.operator import wording
+from cb_core.operator.context import ConflictError, Names, Operator, matching, read_patterns
+from cb_core.operator.journal import Audit
 from cb_core.stores.base import COMPONENTS, StoreBusyError
 from cb_core.util.logs import log
 from cb_core.util.text import clean_name, hint, one_line
 
 _WORST_FIRST = (STOPPED, RESTARTING, RUNNING, IDLE)
+
+wording.ACTIONS |= {"restart": "Restarted", "stop": "Stopped"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,63 +59,65 @@ class ComponentStatus:
     workers: Sequence[ComponentWorker]
 
 
-class Components(Reports):
-    def components(self, name: Names = "*") -> list[ComponentStatus]:
-        """Return each known component, with its children after it."""
-        patterns, view = read_patterns(name), self._find().view
-        pages, now = self._pages([COMPONENTS], ["*"]), self._find().store_time()
-        self._note_reading()
-        with view.locked():
-            orders = dict(Supervisor.of(self._find()).orders)
-        parents: dict[str, str] = {key: "" for key, order in orders.items() if order.stopped}
-        workers: defaultdict[str, list[ComponentWorker]] = defaultdict(list)
-        for page in sorted(page for page in pages if page.expires > now):
-            for key, parent, seen in read_page(page, partial(_read, page.name, orders, now)):
-                parents[key] = parent
-                workers[key] += [seen] if seen else []
-        for key, component in self._catalog.components.items():
-            parents[key] = above.name if (above := component._plan.parent) else ""
-        own = {k: _status(k, parents[k], orders.get(k, NO_ORDER), workers[k]) for k in parents}
-        return [
-            _under(own[key], [own[above] for above in lineage(parents, key)[:-1] if above in own])
-            for key in sorted(matching(patterns, parents), key=partial(lineage, parents))
-        ]
+def components(operator: Operator, name: Names = "*") -> list[ComponentStatus]:
+    """Return each known component, with its children after it."""
+    patterns, view = read_patterns(name), operator.worker.view
+    pages, now = operator.pages([COMPONENTS]), operator.worker.store_time()
+    operator.note_reading()
+    with view.locked():
+        orders = dict(Supervisor.of(operator.worker).orders)
+    parents: dict[str, str] = {key: "" for key, order in orders.items() if order.stopped}
+    workers: defaultdict[str, list[ComponentWorker]] = defaultdict(list)
+    for page in sorted(page for page in pages if page.expires > now):
+        for key, parent, seen in read_page(page, partial(_read, page.name, orders, now)):
+            parents[key] = parent
+            workers[key] += [operator.permitted(seen)] if seen else []
+    for key, component in operator.catalog.components.items():
+        parents[key] = above.name if (above := component._plan.parent) else ""
+    own = {k: _status(k, parents[k], orders.get(k, NO_ORDER), workers[k]) for k in parents}
+    return [
+        _under(own[key], [own[above] for above in lineage(parents, key)[:-1] if above in own])
+        for key in sorted(matching(patterns, parents), key=partial(lineage, parents))
+    ]
 
-    def restart(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
-        """Have every worker build a new instance at its next use, also of one that is stopped."""
-        return self._order(name, Audit.read("restart", actor, reason))
 
-    def stop(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
-        """Have every worker refuse to use it, until it is restarted."""
-        return self._order(name, Audit.read("stop", actor, reason))
+def restart(operator: Operator, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
+    """Have every worker build a new instance at its next use, also of one that is stopped."""
+    return _order(operator, name, Audit.read("restart", actor, reason))
 
-    def _order(self, name: Names, audit: Audit) -> list[str]:
-        worker, patterns = self._find(), read_patterns(name)
-        action, actor, reason = audit
-        known = [status.name for status in self.components()]
-        for pattern in patterns:
-            if not matching([pattern], known):
-                raise ConfigError(f"No component matches {pattern!r}.{hint(pattern, known)}")
-        names = sorted(matching(patterns, known))
 
-        def write() -> None:
-            view, now = worker.view, worker.store_time()
-            data = {}
-            for key in names:
-                old = Supervisor.of(worker).orders.get(key, NO_ORDER)
-                if old.timestamp > self._seen_at(key):
-                    done = "stopped" if old.stopped else "restarted"
-                    raise ConflictError(f"Since you looked, {old.actor} has {done} {key}.")
-                timestamp = records.next_timestamp(old.timestamp, now)
-                data[OrderRecords.kind, key] = Order(timestamp, action == "stop", actor, reason)
-            if not view.write(data, [audit.entry(worker, key, now) for key in names]):
-                raise StoreBusyError("others kept changing the same components")
+def stop(operator: Operator, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
+    """Have every worker refuse to use it, until it is restarted."""
+    return _order(operator, name, Audit.read("stop", actor, reason))
 
-        worker.sync.run(write)
+
+def _order(operator: Operator, name: Names, audit: Audit) -> list[str]:
+    worker, patterns = operator.worker, read_patterns(name)
+    action, actor, reason = audit
+    known = [status.name for status in components(operator)]
+    for pattern in patterns:
+        if not matching([pattern], known):
+            raise ConfigError(f"No component matches {pattern!r}.{hint(pattern, known)}")
+    names = sorted(matching(patterns, known))
+
+    def write() -> None:
+        view, now = worker.view, worker.store_time()
+        data = {}
         for key in names:
-            log.info("Component %r: %s by %s", key, action, actor)
-            audit.emit(worker, key, {})
-        return names
+            old = Supervisor.of(worker).orders.get(key, NO_ORDER)
+            if old.timestamp > operator.seen_at:
+                done = "stopped" if old.stopped else "restarted"
+                raise ConflictError(f"Since you looked, {old.actor} has {done} {key}.")
+            timestamp = records.next_timestamp(old.timestamp, now)
+            data[OrderRecords.kind, key] = Order(timestamp, action == "stop", actor, reason)
+        if not view.write(data, [audit.entry(worker, key, now) for key in names]):
+            raise StoreBusyError("others kept changing the same components")
+
+    worker.sync.run(write)
+    for key in names:
+        log.info("Component %r: %s by %s", key, action, actor)
+        audit.emit(worker, key, {})
+    return names
 
 
 def lineage(parents: Mapping[str, str | None], name: str) -> list[str]:

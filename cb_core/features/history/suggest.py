@@ -19,21 +19,30 @@ from cb_core.circuit.counts import (
 )
 from cb_core.circuit.declaration import TIMEOUT
 from cb_core.circuit.policy import Policy
-from cb_core.features.history.layout import DAYS, HOURS, MINUTES, Totals, read_page
-from cb_core.features.history.operations import Reports
-from cb_core.fleet.reports import WorkerReport
+from cb_core.features.history.layout import DAYS, HOURS, MINUTES
+from cb_core.features.history.operations import catch_up, series
 from cb_core.operator import wording
+from cb_core.operator.context import Operator
+from cb_core.operator.switches import may_tune
 from cb_core.util.text import clean_name
 from cb_core.util.values import show_duration, show_share
 from cb_core.worker.status import Status
-
-# Split a breaker's history into the steps in which it was healthy and those of its incidents.
 
 _STEP_CALLS = 100  # Quiet steps are joined until they hold this many.
 # A step stands out if its bad calls are this many times the usual, and too many to be chance.
 _FACTOR, _LEAST_BAD, _LEAST_SHARE = 3, 5, 0.005
 # Slowness is no incident if it fills this share of the time, or has now lasted this long.
 _USUAL_SHARE, _NEW_NORMAL_SECONDS = 0.2, 3600
+
+_DAYS = 30
+_LEAST_CALLS, _LEAST_SECONDS = 1000, 600  # With fewer calls there is no 99.9th percentile.
+_TIMES = [round(n * 10**power, 3) for power in range(-2, 4) for n in (1, 1.5, 2, 3, 4, 5, 6, 8)]
+# Below these, a pause of our own, or a few requests at once, would be taken for trouble.
+_LEAST_SLOW_CALL, _LEAST_TIMEOUT, _LEAST_SLOTS = 0.1, 0.5, 10
+_RATES = (0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9)
+_BY_CHANCE = 1e-4  # How often a window of healthy calls may reach the failure rate.
+
+Proposal = tuple[float, str]  # A value and its reason.
 
 
 class Step(NamedTuple):
@@ -64,7 +73,7 @@ class Step(NamedTuple):
 
 
 def split(history: Iterable[Step]) -> tuple[list[Step], list[Step]]:
-    """Take steps, oldest first. Return the healthy ones, and the rest."""
+    """Take steps, oldest first. Return the healthy ones, and those of incidents."""
     steps = _joined(history)
     if not steps:
         return [], []
@@ -108,19 +117,6 @@ def _end(bucket: int) -> float:
     return EDGES[bucket] if bucket < len(EDGES) else inf
 
 
-# Propose a breaker's thresholds from its history. Each leaves room above its healthy calls.
-
-_DAYS = 30
-_LEAST_CALLS, _LEAST_SECONDS = 1000, 600  # With fewer calls there is no 99.9th percentile.
-_TIMES = [round(n * 10**power, 3) for power in range(-2, 4) for n in (1, 1.5, 2, 3, 4, 5, 6, 8)]
-# Below these, a pause of our own, or a few requests at once, would be taken for trouble.
-_LEAST_SLOW_CALL, _LEAST_TIMEOUT, _LEAST_SLOTS = 0.1, 0.5, 10
-_RATES = (0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9)
-_BY_CHANCE = 1e-4  # How often a window of healthy calls may reach the failure rate.
-
-Proposal = tuple[float, str]  # A value and its reason.
-
-
 @dataclass(frozen=True, slots=True)
 class Suggestion:
     name: str
@@ -130,69 +126,59 @@ class Suggestion:
     needs_code: tuple[str, ...] = ()  # Of `fields`, those that `tune` would refuse.
 
 
-class Suggestions(Reports):
-    def suggest(self, name: str) -> Suggestion:
-        """Propose `timeout`, `slow_call`, `failure_rate` and `max_concurrent`, with reasons."""
-        name = clean_name(name)
-        self._catch_up()
-        healthy, troubled = split(self._steps(name))
-        good, bad = Step.total(healthy), Step.total(troubled)
-        if good.counts.calls < _LEAST_CALLS or good.seconds < _LEAST_SECONDS:
-            return Suggestion(
-                name,
-                f"Too little history to suggest anything: {good.counts.calls:,} calls in "
-                f"{good.seconds / 60:,.0f} healthy min. It takes {_LEAST_CALLS:,} in "
-                f"{_LEAST_SECONDS // 60} min, so let it run for longer.",
-            )
-        statuses, reports = self._survey(name)
-        status = next(iter(statuses), None)
-        policy = status.policy if status else Policy(**self._find().context.defaults.policy)
-        slow_call = _slow_call(healthy, troubled, policy)
-        proposals = {
-            TIMEOUT: _timeout(good, bad, slow_call[0]),
-            "slow_call": slow_call,
-            "failure_rate": _failure_rate(healthy, troubled, policy),
-            "max_concurrent": _max_concurrent(healthy, troubled, policy, status),
-        }
-        made = {key: proposal for key, proposal in proposals.items() if proposal}
-        reasons = {key: reason for key, (_, reason) in made.items()}
-        needs_code = () if self._allows_a_timeout(name, reports[name]) else (TIMEOUT,)
-        if needs_code:
-            reasons[TIMEOUT] += " It cannot be tuned until a call site has timeout= in its code."
-        summary = f"From {good.counts.calls:,} calls in healthy times"
-        summary += f" and {bad.counts.calls:,} around incidents." if bad.counts.calls else "."
-        if "failure_rate" not in made:
-            summary += " So many calls fail even then that no failure_rate is safe."
-        fields = {key: value for key, (value, _) in made.items()}
-        return Suggestion(name, summary, fields, reasons, needs_code)
+def suggest(operator: Operator, name: str) -> Suggestion:
+    """Propose `timeout`, `slow_call`, `failure_rate` and `max_concurrent`, with reasons."""
+    name = clean_name(name)
+    catch_up(operator)
+    healthy, troubled = split(_steps(operator, name))
+    good, bad = Step.total(healthy), Step.total(troubled)
+    if good.counts.calls < _LEAST_CALLS or good.seconds < _LEAST_SECONDS:
+        return Suggestion(
+            name,
+            f"Too little history to suggest anything: {good.counts.calls:,} calls in "
+            f"{good.seconds / 60:,.0f} healthy min. It takes {_LEAST_CALLS:,} in "
+            f"{_LEAST_SECONDS // 60} min, so let it run for longer.",
+        )
+    statuses, reports = operator.survey(name)
+    status = next(iter(statuses), None)
+    policy = status.policy if status else Policy(**operator.worker.context.defaults.policy)
+    slow_call = _slow_call(healthy, troubled, policy)
+    proposals = {
+        TIMEOUT: _timeout(good, bad, slow_call[0]),
+        "slow_call": slow_call,
+        "failure_rate": _failure_rate(healthy, troubled, policy),
+        "max_concurrent": _max_concurrent(healthy, troubled, policy, status),
+    }
+    made = {key: proposal for key, proposal in proposals.items() if proposal}
+    reasons = {key: reason for key, (_, reason) in made.items()}
+    needs_code = () if may_tune(operator.worker, name, reports[name], TIMEOUT) else (TIMEOUT,)
+    if needs_code:
+        reasons[TIMEOUT] += " It cannot be tuned until a call site has timeout= in its code."
+    summary = f"From {good.counts.calls:,} calls in healthy times"
+    summary += f" and {bad.counts.calls:,} around incidents." if bad.counts.calls else "."
+    if "failure_rate" not in made:
+        summary += " So many calls fail even then that no failure_rate is safe."
+    fields = {key: value for key, (value, _) in made.items()}
+    return Suggestion(name, summary, fields, reasons, needs_code)
 
-    def _steps(self, name: str) -> list[Step]:
-        """Read each stretch of time once, in the finest steps that are still kept of it."""
-        now = self._find().store_time()
-        hour = HOURS.number(now - MINUTES.step * MINUTES.steps_kept) + 1
-        day = DAYS.number(now - HOURS.step * HOURS.steps_kept) + 1
-        numbers = {
-            DAYS: range(DAYS.number(now) - _DAYS, day),
-            HOURS: range(HOURS.number(day * DAYS.step), hour),
-            MINUTES: range(MINUTES.number(hour * HOURS.step), MINUTES.number(now) + 1),
-        }
-        lengths = {tier.partition(n): tier.step for tier, own in numbers.items() for n in own}
-        pages = {page.partition: page for page in self._pages(list(lengths), [name])}
-        totals = {key: read_page(pages.get(key), Totals.read) for key in lengths}
-        return [
-            Step(lengths[key], each.counts, each.latency)
-            for key, each in totals.items()
-            if not each.counts.injected  # A rehearsal says nothing of the dependency.
-        ]
 
-    def _allows_a_timeout(self, name: str, reports: Sequence[WorkerReport]) -> bool:
-        worker = self._find()
-        allowed = [report.allows for report in reports]
-        with worker.locked():
-            allowed += [d.allows for d in worker.view.policies.get(name, {}).values()]
-            if state := worker.states.get(name):
-                allowed.append(state.declaration.allows)
-        return not allowed or any(TIMEOUT in each for each in allowed)
+def _steps(operator: Operator, name: str) -> list[Step]:
+    """Read each stretch of time once, in the finest steps that are still kept of it."""
+    now = operator.worker.store_time()
+    hour = HOURS.number(now - MINUTES.step * MINUTES.steps_kept) + 1
+    day = DAYS.number(now - HOURS.step * HOURS.steps_kept) + 1
+    numbers = {
+        DAYS: range(DAYS.number(now) - _DAYS, day),
+        HOURS: range(HOURS.number(day * DAYS.step), hour),
+        MINUTES: range(MINUTES.number(hour * HOURS.step), MINUTES.number(now) + 1),
+    }
+    lengths = {tier.partition(n): tier.step for tier, own in numbers.items() for n in own}
+    totals = series(operator, name, list(lengths))
+    return [
+        Step(seconds, each.counts, each.latency)
+        for seconds, each in zip(lengths.values(), totals, strict=True)
+        if not each.counts.injected  # A rehearsal says nothing of the dependency.
+    ]
 
 
 def _times_from(least: float) -> list[float]:
@@ -203,7 +189,7 @@ def _timeout(good: Step, bad: Step, slow_call: float) -> Proposal:
     slowest = good.within(0.999)
     seconds = _times_from(max(2 * slowest, 1.5 * slow_call, _LEAST_TIMEOUT))[0]
     reason = (
-        f"99.9% of healthy calls ended within {wording.took(slowest)}. "
+        f"99.9% of healthy calls ended within {wording.span(slowest)}. "
         f"This would have cut short {wording.percent(good.share_over(seconds), 2)} of them"
     )
     cut = round(bad.share_over(seconds) * bad.counts.calls)
@@ -216,7 +202,7 @@ def _slow_call(healthy: Sequence[Step], troubled: Sequence[Step], policy: Policy
     # Its slowest hours must stay far from the share that opens the circuit, too.
     safe = (t for t in times if all(step.share_over(t) < rate / 4 for step in healthy))
     seconds = next(safe, times[0])
-    reason = f"99% of healthy calls ended within {wording.took(usual)}. "
+    reason = f"99% of healthy calls ended within {wording.span(usual)}. "
     if policy.slow_call_rate:
         reason += f"The circuit opens when {show_share(rate)} take over {show_duration(seconds)}."
     else:

@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 from cb_core.errors import ConfigError
 from cb_core.features.history.layout import KEEP
-from cb_core.features.history.operations import Reports
+from cb_core.features.history.operations import catch_up
 from cb_core.features.incidents import Monitor, archive, messages
 from cb_core.features.incidents.archive import Series
 from cb_core.features.incidents.record import IncidentRecord, latest_incidents
 from cb_core.fleet.codec import utc
 from cb_core.fleet.records import HistoryEntry
-from cb_core.operator.statuses import Duration, Names, is_about, matching, read_patterns
+from cb_core.operator import wording
+from cb_core.operator.context import Duration, Names, Operator, matching, read_patterns
+from cb_core.operator.journal import is_about
 from cb_core.util import values
 
 _AUDIT_ENTRIES = 10_000  # The newest, which are searched for what operators did.
-_TIME = "%Y-%m-%d %H:%M:%S UTC"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +44,11 @@ class Incident:
 
     def as_text(self) -> str:
         """Describe it in plain text, for a post-mortem."""
-        from cb_core.operator import wording  # It imports this package.
-
-        end = f"{self.ended:{_TIME}}" if self.ended else "not yet"
+        end = wording.timestamp(self.ended) if self.ended else "not yet"
         facts = {
-            "Started": f"{self.started:{_TIME}}",
+            "Started": wording.timestamp(self.started),
             "Ended": f"{end}. {messages.OUTCOMES.get(self.outcome or '', '')}".strip(),
-            "Duration": messages.duration(self.duration) + ("" if self.ended else " so far"),
+            "Duration": wording.span(self.duration) + ("" if self.ended else " so far"),
             "Cause": self.cause,
             "Last error": self.last_error,
             "Injected": "yes, an operator was rehearsing a fault" if self.injected else None,
@@ -64,7 +63,7 @@ class Incident:
         for entry in self.actions:
             what = f"{wording.ACTIONS.get(entry.action, entry.action)} by {entry.actor}"
             parts = filter(None, (what, wording.details(entry), entry.reason))
-            lines.append(f"- {entry.at:{_TIME}}: {'; '.join(parts)}")
+            lines.append(f"- {wording.timestamp(entry.at)}: {'; '.join(parts)}")
         return "\n".join(lines)
 
 
@@ -73,72 +72,75 @@ class Charted(NamedTuple):
     series: Series
 
 
-class Incidents(Reports):
-    def incidents(
-        self, name: Names = "*", *, period: Duration = "30d", limit: int | str = 100
-    ) -> list[Incident]:
-        """Return those that are going on, and then those of the period, the newest first."""
-        return [each.incident for each in self._incidents(name, period, limit)]
+def incidents(
+    operator: Operator, name: Names = "*", *, period: Duration = "30d", limit: int | str = 100
+) -> list[Incident]:
+    """Return those that are going on, and then those of the period, the newest first."""
+    return [each.incident for each in _incidents(operator, name, period, limit)]
 
-    def send_test_notification(self) -> dict[str, str | None]:
-        """Send a message to each receiver now. Return what went wrong with each, or None."""
-        receivers = Monitor.of(self._find()).receivers
-        if receivers is None:
-            raise ConfigError(
-                "There is nobody to notify. Set NOTIFY, or give the Registry notify=[URL]."
-            )
-        message = messages.for_a_test(receivers.dashboard_url)
-        problems = {}
-        for receiver in receivers.all:
-            failure = receiver.send(message).failure
-            if receiver.is_pager and not failure:  # Leave no alert open.
-                failure = receiver.send(message._replace(level="success")).failure
-            problems[receiver.label] = failure.problem if failure else None
-        return problems
 
-    def _incident(self, id: str) -> Charted | None:
-        return next(iter(self._incidents("*", KEEP, 1, id.strip().lower())), None)
+def send_test_notification(operator: Operator) -> dict[str, str | None]:
+    """Send a message to each receiver now. Return what went wrong with each, or None."""
+    receivers = Monitor.of(operator.worker).receivers
+    if receivers is None:
+        raise ConfigError(
+            "There is nobody to notify. Set NOTIFY, or give the Registry notify=[URL]."
+        )
+    message = messages.for_a_test(receivers.dashboard_url)
+    problems = {}
+    for receiver in receivers.all:
+        failure = receiver.send(message).failure
+        if receiver.is_pager and not failure:  # Leave no alert open.
+            failure = receiver.send(message._replace(level="success")).failure
+        problems[receiver.label] = failure.problem if failure else None
+    return problems
 
-    def _incidents(
-        self, name: Names, period: Duration, limit: int | str, id: str | None = None
-    ) -> list[Charted]:
-        worker, patterns = self._find(), read_patterns(name)
-        seconds = values.read("period", period, values.duration)
-        most = values.read("limit", limit, values.count)
-        self._catch_up()
 
-        def read() -> list[Charted]:
-            store, now = worker.store, worker.store_time()
-            kept = {each.incident.id: each for each in archive.archived(store, now)}
-            records = {key: each.incident for key, each in kept.items()}
-            records |= {each.id: each for each in latest_incidents(worker.view).values()}
-            names = set(matching(patterns, {record.name for record in records.values()}))
-            wanted = [
-                record
-                for record in records.values()
-                if record.name in names
-                and id in (None, record.id)
-                and (record.ended or now) >= now - seconds
-            ]
-            wanted.sort(key=lambda record: (bool(record.ended), -record.started, record.name))
-            wanted = wanted[:most]
-            if not wanted:
-                return []
-            series = {
-                record.id: kept[record.id].series
-                for record in wanted
-                if record.ended
-                and record.id in kept
-                and not _history_is_better(kept[record.id], records.values(), now)
-            }
-            series |= archive.from_history(store, [r for r in wanted if r.id not in series], now)
-            audit = []
-            for stored in reversed(store.journal(None, _AUDIT_ENTRIES, True)):
-                with suppress(ValueError):
-                    audit.append(HistoryEntry.read(stored))
-            return [Charted(_public(r, series[r.id], audit, now), series[r.id]) for r in wanted]
+def by_id(operator: Operator, id: str) -> Charted | None:
+    return next(iter(_incidents(operator, "*", KEEP, 1, id.strip().lower())), None)
 
-        return worker.sync.run(read, briefly=True)
+
+def _incidents(
+    operator: Operator, name: Names, period: Duration, limit: int | str, id: str | None = None
+) -> list[Charted]:
+    worker, patterns = operator.worker, read_patterns(name)
+    seconds = values.read("period", period, values.duration)
+    most = values.read("limit", limit, values.count)
+    catch_up(operator)
+
+    def read() -> list[Charted]:
+        store, now = worker.store, worker.store_time()
+        kept = {each.incident.id: each for each in archive.archived(store, now)}
+        records = {key: each.incident for key, each in kept.items()}
+        records |= {each.id: each for each in latest_incidents(worker.view).values()}
+        names = set(matching(patterns, {record.name for record in records.values()}))
+        wanted = [
+            record
+            for record in records.values()
+            if record.name in names
+            and id in (None, record.id)
+            and (record.ended or now) >= now - seconds
+        ]
+        wanted.sort(key=lambda record: (bool(record.ended), -record.started, record.name))
+        wanted = wanted[:most]
+        if not wanted:
+            return []
+        series = {
+            record.id: kept[record.id].series
+            for record in wanted
+            if record.ended
+            and record.id in kept
+            and not _history_is_better(kept[record.id], records.values(), now)
+        }
+        series |= archive.from_history(store, [r for r in wanted if r.id not in series], now)
+        audit = []
+        for stored in reversed(store.journal(None, _AUDIT_ENTRIES, True)):
+            with suppress(ValueError):
+                audit.append(HistoryEntry.read(stored))
+        return [Charted(_public(r, series[r.id], audit, now), series[r.id]) for r in wanted]
+
+    found = worker.sync.run(read, briefly=True)
+    return [Charted(operator.permitted(incident), series) for incident, series in found]
 
 
 def _history_is_better(

@@ -1,24 +1,27 @@
 """Inject a fault into a breaker's calls in every worker that allows it, and end that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import Any
+from math import ceil
 
 from cb_core.errors import ConfigError
+from cb_core.fleet.codec import REHEARSAL, Fields
 from cb_core.fleet.reports import Reports
 from cb_core.fleet.settings import ALLOWED, LONGEST, Fault
 from cb_core.operator import wording
-from cb_core.operator.statuses import (
-    Audit,
+from cb_core.operator.context import (
     Duration,
     Names,
+    Operator,
     by_name,
     known_names,
     read_patterns,
     stored_reports,
 )
-from cb_core.operator.switches import Switches
+from cb_core.operator.journal import Audit
+from cb_core.operator.switches import Change, apply
 from cb_core.util import grouped, values
 from cb_core.util.text import covers
 from cb_core.worker.status import Status
@@ -27,68 +30,58 @@ from cb_core.worker.wiring import Worker
 _LIVE_SECONDS = 60.0  # A worker that has not reported for this long is idle, or has been killed.
 
 
-class Rehearsals(Switches):
-    def inject(
-        self,
-        name: Names,
-        *,
-        error: str | int | type[Exception] | None = None,
-        latency: Duration = None,
-        share: float | str = 1,
-        duration: Duration,
-        actor: str = "",
-        reason: str = "",
-    ) -> list[str]:
-        """Delay a share of the calls, fail them without running them, or both, for `duration`."""
-        fault, worker = Fault.read(error, latency, share), self._find()
-        seconds = values.read("duration", duration, partial(values.duration, most=LONGEST))
-        audit = Audit.read("inject", actor, reason)
-        patterns = read_patterns(name)
-        names = worker.sync.run(lambda: _rehearsable(worker, patterns))
+def _describe(details: Fields) -> list[str]:
+    with suppress(ValueError):
+        return [str(Fault.read(*map(details.get, Fault._fields)))]
+    return []
 
-        def edit(old: Mapping[str, Any], now: float) -> Mapping[str, Any]:
-            signed = {
-                "since": now,
-                "until": now + seconds,
-                "actor": audit.actor,
-                "reason": audit.reason,
-            }
-            return {**old, "inject": {**fault._asdict(), **signed}}
 
-        given = {key: value for key, value in fault._asdict().items() if value}
-        return self._change(names, audit, edit, {**given, "duration": seconds})
+wording.ACTIONS |= {"inject": "Began a rehearsal", "uninject": "Ended a rehearsal"}
+wording.DETAILS.append(_describe)
 
-    def uninject(self, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
-        """End a rehearsal now. A circuit that it opened closes at its next probe."""
-        audit, worker = Audit.read("uninject", actor, reason), self._find()
-        patterns = read_patterns(name)
-        if not (names := worker.sync.run(lambda: _rehearsed(worker, patterns))):
-            return []
-        return self._change(names, audit, lambda old, _: {k: old[k] for k in old if k != "inject"})
+
+def inject(
+    operator: Operator,
+    name: Names,
+    *,
+    error: str | int | type[Exception] | None = None,
+    latency: Duration = None,
+    share: float | str = 1,
+    duration: Duration,
+    actor: str = "",
+    reason: str = "",
+) -> list[str]:
+    """Delay a share of the calls, fail them without running them, or both, for `duration`."""
+    fault, worker = Fault.read(error, latency, share), operator.worker
+    seconds = values.read("duration", duration, partial(values.duration, most=LONGEST))
+    audit = Audit.read("inject", actor, reason)
+    patterns = read_patterns(name)
+    names = worker.sync.run(lambda: _rehearsable(worker, patterns))
+
+    def edit(old: Fields, now: float) -> Fields:
+        times = {"since": now, "until": now + seconds}
+        signed = {"actor": audit.actor, "reason": audit.reason}
+        return {**old, REHEARSAL: fault._asdict() | times | signed}
+
+    given = {key: value for key, value in fault._asdict().items() if value}
+    return apply(operator, names, Change(audit, edit, {**given, "duration": seconds}))
+
+
+def uninject(operator: Operator, name: Names, *, actor: str = "", reason: str = "") -> list[str]:
+    """End a rehearsal now. A circuit that it opened closes at its next probe."""
+    audit, worker = Audit.read("uninject", actor, reason), operator.worker
+    patterns = read_patterns(name)
+    if not (names := worker.sync.run(lambda: _rehearsed(worker, patterns))):
+        return []
+    change = Change(audit, lambda old, _: {key: old[key] for key in old if key != REHEARSAL})
+    return apply(operator, names, change)
 
 
 def in_words(status: Status) -> str:
     """Say what is being injected, if anything is."""
-    if not status.injection:
-        return ""
-    ends = (
-        f", for another {wording.span(status.injection_ends_in)}"
-        if status.injection_ends_in
-        else ""
-    )
-    return f"A rehearsal injects {status.injection}{ends}."
-
-
-def in_force(worker: Worker) -> dict[str, str]:
-    """Describe each breaker's rehearsal, as the worker last read them."""
-    now = worker.now()
-    with worker.locked():
-        found = {name: each.rehearsal_at(now) for name, each in worker.view.settings.items()}
-    return {
-        name: f"{each.fault}, {wording.signed(each.actor, each.until - now, '', each.reason)}"
-        for name, each in sorted(found.items())
-        if each and not each.is_a_tests
-    }
+    left = status.injection_ends_in
+    ends = f", for another {wording.span(ceil(left))}" if left else ""
+    return f"A rehearsal injects {status.injection}{ends}." if status.injection else ""
 
 
 def is_known_to_be_allowed(worker: Worker) -> bool:

@@ -17,7 +17,6 @@ from cb_core.util import values
 from cb_core.util.text import MAX_NAME, clean_name, covers, matches, quoted
 from cb_core.worker.ambient import Priority, read_priority
 
-SHEDDING = "(load shedding)"  # What the journal's entries about rules have as their name.
 MOST_PATTERNS = 50
 ENOUGH_CALLS = 5  # With fewer, a worker goes by the latency that the fleet had measured.
 _REMEMBERED = 7 * 86400.0  # An ended rule's record stays, so that no worker puts back an older one.

@@ -1,41 +1,234 @@
-"""Carry out a command."""
+"""The commands that show, switch and tune breakers."""
 
+import sys
 import time
-from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from math import ceil
 from typing import Any
 
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
 from cb_core.errors import ConfigError, StoreError
-from cb_core.features.history import commands
-from cb_core.features.incidents.commands import COMMANDS as INCIDENT_COMMANDS
-from cb_core.features.parking.commands import COMMANDS
-from cb_core.features.rehearsals.commands import inject, uninject
-from cb_core.features.shedding.operations import DEFAULT_TERMS
-from cb_core.features.shedding.rules import TERMS, Rule, read_terms
+from cb_core.features import rehearsals
+from cb_core.features.shedding import control_room as shedding
+from cb_core.features.shedding.operations import in_words, known_rules
+from cb_core.fleet.records import HistoryEntry
 from cb_core.fleet.settings import Mode
-from cb_core.operator import wording
-from cb_core.operator.cli.invocation import Invocation, Write
-from cb_core.operator.exports import as_csv, as_json
-from cb_core.operator.overview import OperatorControl
-from cb_core.operator.statuses import matching
-from cb_core.registry.base import BaseRegistry
+from cb_core.operator import journal, switches, wording
+from cb_core.operator.context import matching
+from cb_core.operator.exports import as_json
+from cb_core.operator.invocation import AddCommand, Invocation, Row, Write
 from cb_core.util import values
 from cb_core.util.text import clean_name, covers, hint, quoted, without_port
 from cb_core.worker.status import Status
 
-# Say what a command changed, from each breaker's status before and after it.
+WATCH_SECONDS = 2.0
+_MOST_DESCRIBED = 10  # Of the breakers that a command changed, those that get a line.
+_PATTERN_HISTORY = 20_000  # Entries searched when the history is asked for by pattern.
+_STYLES = {State.OPEN: "bold red", State.HALF_OPEN: "bold yellow", State.CLOSED: "green"}
 
-MOST = 10  # Breakers that get a line.
+
+def add_commands(add: AddCommand) -> None:
+    sub = add("list", "List breakers, worst first.", _list, "*")
+    sub.add_argument("--watch", action="store_true", help="keep it up to date, until Ctrl-C")
+    add("show", "Show a breaker's state, workers and policy.", _list, "+")
+    for action, switch in wording.SWITCHES.items():
+        sub = add(action.replace("_", "-"), switch.effect, _change, "+", changes=True)
+        if switch.timed:
+            sub.add_argument("--duration", help="such as 90s, 15m or 2h; otherwise until released")
+    sub = add("tune", "Set policy fields over code and settings.", _change, 1, changes=True)
+    sub.add_argument("fields", nargs="+", metavar="FIELD=VALUE", help="such as failure_rate=25%%")
+    sub = add("untune", "Give fields back to code and settings.", _change, 1, changes=True)
+    sub.add_argument("fields", nargs="*", metavar="FIELD", help="all of them if none is named")
+    add("remove", "Drop a breaker's mode and tuning, and unlist it.", _change, "+", changes=True)
+    sub = add("history", "Show switches and transitions, newest first.", _history, "*")
+    sub.add_argument("--limit", default="50", help="how many entries (default 50)")
+    sub.add_argument("--operators", action="store_true", help="leave out transitions")
 
 
-def describe_changes(
+def _list(cli: Invocation) -> None:
+    if not getattr(cli.args, "watch", False):
+        cli.out(_statuses(cli, cli.err))
+        return
+    with suppress(KeyboardInterrupt), _screen(cli) as show:
+        while True:
+            warnings: list[str] = []
+            try:
+                listed = _statuses(cli, warnings.append)
+            except StoreError as error:
+                listed = str(error)
+            show("\n".join([*warnings, listed]))
+            time.sleep(WATCH_SECONDS)
+
+
+@contextmanager
+def _screen(cli: Invocation) -> Iterator[Write]:
+    """Give a way to show text: over the last on a terminal, and otherwise after it."""
+    from rich.live import Live
+    from rich.text import Text
+
+    if not cli.is_terminal:
+        yield lambda text: [cli.out(text + "\n"), sys.stdout.flush()]
+        return
+    with Live(screen=True, auto_refresh=False) as live:
+        yield lambda text: live.update(Text.from_ansi(text), refresh=True)
+
+
+def _statuses(cli: Invocation, warn: Write) -> str:
+    args, worker, statuses = cli.args, cli.operator.worker, cli.operator.statuses(cli.patterns)
+    cli.require_matches([status.name for status in statuses])
+    if warning := wording.staleness(statuses):
+        warn(f"Warning: {warning}")
+    if args.json:
+        single = args.command == "show" and cli.has_one_name
+        return as_json(statuses[0] if single else statuses)
+    if args.command == "show":
+        return "\n\n".join(_page(cli, status) for status in statuses)
+    head = "NAME,STATE,MODE,NEXT PROBE,CALLS/S,P50/P99,RECENT CALLS,LAST ERROR"
+    table = cli.table(head, map(_row, statuses), empty=f"No breakers in {worker.store}.")
+    notes = [f"{s.name}: {wording.limit(s)}" for s in statuses if s.admitted < 1]
+    notes += [f"{s.name}: {rehearsals.in_words(s)}" for s in statuses if s.injection]
+    listed = "\n\n".join(filter(None, [table, "\n".join(notes)]))
+    for pattern, (mode, author) in switches.switched_patterns(worker).items():
+        listed += f"\n{wording.MODES[mode]}: {pattern} and its later names, {author}"
+    rules = known_rules(worker)
+    return f"{listed}\n\n{shedding.table(cli, rules)}" if rules else listed
+
+
+def _row(status: Status) -> Row:
+    from rich.text import Text
+
+    states = [f"{status.state} {wording.workers(status)}".strip(), wording.dissent(status)]
+    style = _STYLES[State.HALF_OPEN if wording.is_limited(status) else status.state]
+    return (
+        status.name,
+        Text("; ".join(filter(None, states)), style),
+        status.mode,
+        wording.next_probe(status) or "-",
+        wording.rate(status.calls_per_second),
+        _latency(status) or "-",
+        wording.traffic(status),
+        status.problem or status.last_error or "-",
+    )
+
+
+def _page(cli: Invocation, status: Status) -> str:
+    rules = known_rules(cli.operator.worker)
+    facts = {
+        "state": f"{status.state}. {wording.summary(status)} {rehearsals.in_words(status)}",
+        "since": wording.timestamp(status.since) if status.since else "",
+        "mode": f"{status.mode} {wording.mode_author(status)}",
+        **{f"rule {r.id}": f"sheds {in_words(r)}" for r in rules if r.covers(status.name)},
+        "next probe": wording.next_probe(status),
+        "last error": status.last_error or "",
+        f"calls in {values.show_duration(status.policy.window)}": wording.traffic(status),
+        "p50/p99": _latency(status),
+        "slots": wording.slots(status),
+        "problem": status.problem or "",
+    }
+    fields = []
+    for name in policy.FIELDS:
+        declared, source = wording.untuned_value(status, name)
+        if name in status.tuned:
+            source = f"tuned; declared {declared}"
+        fields.append((name, policy.show_field(name, getattr(status.policy, name)), source))
+    workers = [
+        (
+            *(worker.worker, worker.service, worker.state, f"{wording.span(ceil(worker.age))} ago"),
+            "disagrees with the fleet" if worker.disagrees else "ended or idle" * worker.gone,
+        )
+        for worker in status.workers
+    ]
+    parts = [status.name, cli.table("", [fact for fact in facts.items() if fact[1]])]
+    if workers:
+        parts += ["workers", cli.table("", workers)]
+    return "\n".join([*parts, "policy", cli.table("", fields)])
+
+
+def _latency(status: Status) -> str:
+    return "" if status.p50 is None else f"{wording.span(status.p50)} / {wording.span(status.p99)}"
+
+
+def _history(cli: Invocation) -> None:
+    names, limit = cli.args.names, values.read("limit", cli.args.limit, values.count)
+    read = partial(journal.history, cli.operator, operators_only=cli.args.operators)
+    if cli.has_one_name:
+        entries = read(names[0], limit=limit)
+    else:
+        patterns = [clean_name(name, pattern=True) for name in cli.patterns]
+        entries = read(limit=_PATTERN_HISTORY if names else limit)
+        entries = [each for each in entries if matching(patterns, [each.name])][:limit]
+    try:
+        cli.require_matches([], [] if entries else names)
+    except ConfigError as error:  # A breaker that is gone may simply have no history.
+        cli.warn(error)
+    head = "TIME,NAME,WHAT,BY,WHY"
+    cli.show(entries, lambda _: cli.table(head, map(_history_row, entries), empty="No history."))
+
+
+def _history_row(entry: HistoryEntry) -> Row:
+    why = "; ".join(filter(None, [entry.reason, wording.details(entry)]))
+    return wording.timestamp(entry.at), entry.name, entry.action, wording.author(entry), why
+
+
+def _change(cli: Invocation) -> None:
+    """Switch, tune or remove breakers."""
+    args, operator, action = cli.args, cli.operator, cli.args.command.replace("-", "_")
+    cli.warn_if_private()
+    fields = args.fields if action == "untune" else []
+    options: dict[str, Any] = _assignments(args.fields) if action == "tune" else {}
+    if getattr(args, "duration", None) is not None:
+        options["duration"] = args.duration
+
+    known = {status.name: status for status in operator.statuses()}
+    given = [clean_name(name, pattern=True) for name in args.names]
+    used = {*known, *map(without_port, known)}
+    unknown = [name for name in given if "*" not in name and name not in used]
+    # A switch may be set ahead of the first call, but there is nothing there to undo.
+    if action in ("release", "reset", "untune", "remove"):
+        cli.require_matches(known, unknown)
+    names = getattr(switches, action)(operator, args.names, *fields, **cli.signed, **options)
+    for name in unknown:
+        cli.warn(f"no worker has used {name!r}, so it was added.{hint(name, known)}")
+    patterns = [name for name in given if "*" in name]
+    for pattern in patterns if action not in ("release", "untune", "remove") else ():
+        if not any(covers(pattern, name) for name in names):
+            cli.warn(f"no breaker matches {pattern!r} yet.{hint(pattern, known)}")
+    if action in ("force_close", "release"):
+        rules = known_rules(operator.worker)
+        shedding.warn_of(cli, [rule for rule in rules if any(map(rule.covers, names))])
+    lines: list[str] = []
+    if names and not args.json:
+        after = {status.name: status for status in operator.statuses(names[:_MOST_DESCRIBED])}
+        lines += _describe(action, names, known, after)
+        ends_shadow = "shadow" in options and not any(s.policy.shadow for s in after.values())
+        if ends_shadow and (overridden := wording.still_overridden(list(after.values()))):
+            cli.warn(overridden)
+    cli.confirm(
+        "\n".join([*lines, wording.changed(action, names or patterns)]), action=action, names=names
+    )
+
+
+def _assignments(given: Sequence[str]) -> dict[str, str]:
+    fields: dict[str, str] = {}
+    for text in given:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise ConfigError(f"Expected FIELD=VALUE with no spaces, not {quoted(text)}.")
+        ((field, value),) = values.known_keys({key: value}, policy.FIELDS, "option").items()
+        if field in fields:
+            raise ConfigError(f"The option {field} is given twice.")
+        fields[field] = value
+    return fields
+
+
+def _describe(
     action: str, names: Sequence[str], before: Mapping[str, Status], after: Mapping[str, Status]
 ) -> Iterator[str]:
-    for name in names[:MOST]:
+    """Say what a command changed, from each breaker's status before and after it."""
+    for name in names[:_MOST_DESCRIBED]:
         old, new = before.get(name), after.get(name)
         if new is None:
             yield f"{name}: no longer listed."
@@ -63,8 +256,9 @@ def _mode(status: Status) -> str:
         return mode
     if not status.mode_actor:
         return f"{mode} {wording.mode_author(status)}"
-    ends_in = status.mode_ends_in
-    return f"{mode} until released" if ends_in is None else f"{mode} for {wording.span(ends_in)}"
+    if status.mode_ends_in is None:
+        return f"{mode} until released"
+    return f"{mode} for {wording.span(ceil(status.mode_ends_in))}"
 
 
 def _tuning(old: Status | None, new: Status) -> Iterator[str]:
@@ -75,185 +269,3 @@ def _tuning(old: Status | None, new: Status) -> Iterator[str]:
             yield f"{key} was {first}, now {second}"
         elif (key in was_tuned) != (key in new.tuned):
             yield f"{key} is still {second}"
-
-
-# Carry out a command.
-
-WATCH_SECONDS = 2.0
-_PATTERN_HISTORY = 20_000  # Entries searched when the history is asked for by pattern.
-
-
-def run(
-    breakers: BaseRegistry, arguments: Namespace, out: Write, err: Write, is_terminal: bool
-) -> None:
-    """Carry out a command. It raises `ConfigError` or `StoreError` with a message for the user."""
-    cli = Invocation(OperatorControl(breakers.control), arguments, out, err, is_terminal)
-    _COMMANDS.get(arguments.command, _change)(cli)
-
-
-def _list(cli: Invocation) -> None:
-    if not getattr(cli.args, "watch", False):
-        cli.out(_statuses(cli, cli.err))
-        return
-    with suppress(KeyboardInterrupt), cli.tables.screen(cli.out) as show:
-        while True:
-            warnings: list[str] = []
-            try:
-                listed = _statuses(cli, warnings.append)
-            except StoreError as error:
-                listed = str(error)
-            show("\n".join([*warnings, listed]))
-            time.sleep(WATCH_SECONDS)
-
-
-def _statuses(cli: Invocation, warn: Write) -> str:
-    args, control, tables = cli.args, cli.control, cli.tables
-    statuses = control.statuses(args.names or "*")
-    cli.require_matches(args.names, [status.name for status in statuses])
-    if warning := wording.staleness(statuses):
-        warn(f"Warning: {warning}")
-    if args.json:
-        single = args.command == "show" and cli.has_one_name
-        return as_json(statuses[0] if single else statuses)
-    rules = control.cached_rules()
-    if args.command == "show":
-        return "\n\n".join(tables.page(status, rules) for status in statuses)
-    listed = tables.statuses(statuses) if statuses else f"No breakers in {control.worker.store}."
-    for pattern, (mode, author) in control.cached_patterns().items():
-        listed += f"\n{wording.MODES[mode]}: {pattern} and its later names, {author}"
-    return f"{listed}\n\n{tables.rules(rules)}" if rules else listed
-
-
-def _history(cli: Invocation) -> None:
-    names, limit = cli.args.names, values.read("limit", cli.args.limit, values.count)
-    if cli.has_one_name:
-        entries = cli.control.history(names[0], limit=limit, operators_only=cli.args.operators)
-    else:
-        patterns = [clean_name(name, pattern=True) for name in names]
-        searched = _PATTERN_HISTORY if patterns else limit
-        entries = cli.control.history(limit=searched, operators_only=cli.args.operators)
-        entries = [each for each in entries if matching(patterns or ["*"], [each.name])][:limit]
-    if not entries:
-        cli.warn_if_unknown()
-    cli.show(entries, cli.tables.history)
-
-
-def _failures(cli: Invocation) -> None:
-    groups = cli.control.failures(cli.args.names or "*")
-    cli.require_matches(cli.args.names, [group.name for group in groups])
-    cli.show(groups, cli.tables.failures)
-
-
-def _report(cli: Invocation) -> None:
-    args = cli.args
-    if args.json and args.csv:
-        raise ConfigError("Give --json or --csv, not both.")
-    rows = cli.control.report(args.names or "*", period=args.period, until=args.until)
-    cli.require_matches(args.names, [row.name for row in rows])
-    cli.show(rows, (lambda rows: as_csv(rows).rstrip("\n")) if args.csv else cli.tables.report)
-
-
-def _shed(cli: Invocation) -> None:
-    args, control, action = cli.args, cli.control, cli.args.command
-    terms = {key: value for key in TERMS if (value := getattr(args, key)) is not None}
-    given = {k: ",".join(v) if isinstance(v, list) else v for k, v in terms.items()}
-    if action == "shed" and args.preview:
-        values.read("duration", args.duration, values.duration_or_off)
-        cli.show(control.preview(read_terms({**DEFAULT_TERMS, **given})), cli.tables.preview)
-        return
-    cli.warn_if_private()
-    given |= cli.signed
-    if args.duration is not None:
-        given["duration"] = args.duration
-    rule = control.shed(**given) if action == "shed" else control.reshed(args.id, **given)
-    cli.show(rule, partial(wording.rule_changed, action))
-    for warning in control.rule_warnings(rule):
-        cli.err(f"Warning: {warning}")
-
-
-def _unshed(cli: Invocation) -> None:
-    cli.warn_if_private()
-    cli.show(cli.control.unshed(cli.args.id, **cli.signed), partial(wording.rule_changed, "unshed"))
-    _warn_of_rules(cli.control.cached_rules()[:3], cli.err)
-
-
-def _warn_of_rules(rules: Sequence[Rule], err: Write) -> None:
-    for rule in rules:
-        err(f"Warning: the rule {rule.id} still sheds {wording.rule(rule)}.")
-
-
-def _change(cli: Invocation) -> None:
-    """Switch, tune or remove breakers."""
-    args, control, action = cli.args, cli.control, cli.args.command.replace("-", "_")
-    cli.warn_if_private()
-    fields = args.fields if action == "untune" else []
-    options: dict[str, Any] = _assignments(args.fields) if action == "tune" else {}
-    if getattr(args, "duration", None) is not None:
-        options["duration"] = args.duration
-
-    known = {status.name: status for status in control.statuses()}
-    given = [clean_name(name, pattern=True) for name in args.names]
-    used = {*known, *map(without_port, known)}
-    unknown = [name for name in given if "*" not in name and name not in used]
-    # A switch may be set ahead of the first call, but there is nothing there to undo.
-    if action in ("release", "reset", "untune", "remove"):
-        cli.require_matches(unknown, known)
-    names = getattr(control, action)(args.names, *fields, **cli.signed, **options)
-    for name in unknown:
-        cli.err(f"Warning: no worker has used {name!r}, so it was added.{hint(name, known)}")
-    patterns = [name for name in given if "*" in name]
-    for pattern in patterns if action not in ("release", "untune", "remove") else ():
-        if not any(covers(pattern, name) for name in names):
-            cli.err(f"Warning: no breaker matches {pattern!r} yet.{hint(pattern, known)}")
-    if action in ("force_close", "release"):
-        rules = control.cached_rules()
-        _warn_of_rules([rule for rule in rules if any(map(rule.covers, names))], cli.err)
-    lines: list[str] = []
-    if names and not args.json:
-        after = {status.name: status for status in control.statuses(names[:MOST])}
-        lines += describe_changes(action, names, known, after)
-        ends_shadow = "shadow" in options and not any(s.policy.shadow for s in after.values())
-        if ends_shadow and (overridden := wording.still_overridden(list(after.values()))):
-            cli.err(f"Warning: {overridden}")
-    cli.confirm(
-        "\n".join([*lines, wording.changed(action, names or patterns)]), action=action, names=names
-    )
-
-
-def _assignments(given: Sequence[str]) -> dict[str, str]:
-    fields: dict[str, str] = {}
-    for text in given:
-        key, equals, value = text.partition("=")
-        if not equals:
-            raise ConfigError(f"Expected FIELD=VALUE with no spaces, not {quoted(text)}.")
-        ((field, value),) = values.known_keys({key: value}, policy.FIELDS, "option").items()
-        if field in fields:
-            raise ConfigError(f"The option {field} is given twice.")
-        fields[field] = value
-    return fields
-
-
-def _doctor(cli: Invocation) -> None:
-    from cb_core.operator.cli.doctor import doctor  # It loads the HTTP clients' core.
-
-    doctor(cli)
-
-
-_COMMANDS: dict[str, Callable[[Invocation], None]] = {
-    "list": _list,
-    "show": _list,
-    "history": _history,
-    "failures": _failures,
-    "report": _report,
-    "suggest": commands.suggest,
-    "inject": inject,
-    "uninject": uninject,
-    "export": commands.export,
-    "doctor": _doctor,
-    "rules": lambda cli: cli.show(cli.control.rules(), cli.tables.rules),
-    "shed": _shed,
-    "reshed": _shed,
-    "unshed": _unshed,
-    **INCIDENT_COMMANDS,
-    **COMMANDS,
-}

@@ -1,21 +1,35 @@
-"""The pages about one breaker."""
+"""The pages about one breaker, and the switches that the overview shares with them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cb_core.circuit import policy
+from cb_core.circuit.machine import State
 from cb_core.errors import ConfigError, StoreError
-from cb_core.operator import wording
-from cb_core.operator.dashboard import charts, switching
-from cb_core.operator.dashboard.request import DashboardRequest, Forbidden, Redirect, Reply, name_in
-from cb_core.operator.statuses import Audit
-from cb_core.operator.switches import tuning_conflict
+from cb_core.features.history import control_room as history_room
+from cb_core.features.rehearsals import control_room as rehearsals
+from cb_core.features.shedding import control_room as shedding
+from cb_core.features.shedding.operations import known_rules
+from cb_core.fleet.settings import Mode
+from cb_core.operator import journal, switches, wording
+from cb_core.operator.journal import Audit
+from cb_core.operator.request import DashboardRequest, Redirect, Reply, name_in, render
 from cb_core.util.text import clean_name
 from cb_core.worker.status import Status
 
-# One box for each field of the policy. An empty box leaves the field to code and settings.
+RECENT_ENTRIES = 10
+HISTORY_ENTRIES = 500
+RANGES = {"1h": ("Hour", 3600), "1d": ("Day", 86400), "30d": ("30 days", 30 * 86400)}
+SWITCHES = {**wording.SWITCHES, wording.ENFORCE.action: wording.ENFORCE}
+
+
+class UnknownBreakerError(Exception):
+    """The URL names no breaker, so the operator is sent to the overview."""
 
 
 class Box(NamedTuple):
+    """One field of the policy. An empty box leaves the field to code and settings."""
+
     name: str
     help: str
     declared: str
@@ -41,7 +55,7 @@ class PolicyForm:
     @property
     def boxes(self) -> list[Box]:
         status, boxes = self._status, []
-        defaults = self._request.control.worker.context.defaults.policy
+        defaults = self._request.operator.worker.context.defaults.policy
         for name, field in policy.FIELDS.items():
             if status:
                 declared, source = wording.untuned_value(status, name)
@@ -56,7 +70,7 @@ class PolicyForm:
             # was wrong with it.
             seen = self._request.posted(f"initial-{name}")
             is_overtaken = name in self._edited and tuned not in (seen, typed)
-            conflict = tuning_conflict(name, tuned) if is_overtaken else ""
+            conflict = switches.tuning_conflict(name, tuned) if is_overtaken else ""
             boxes.append(Box(name, field.help, declared, source, tuned, typed, error, conflict))
         return boxes
 
@@ -73,63 +87,106 @@ class PolicyForm:
         return fields
 
     def save(self, breaker: str) -> None:
-        request = self._request
-        if "undo" in request.form:
-            self._undo(breaker, request.posted("undo"))
-            return
-        if not self._edited:
+        request, edited = self._request, self._edited
+        if "undo" in request.form:  # Of one field, whatever is typed in the others.
+            field = request.posted("undo")
+            _retune(request, breaker, {}, [field], request.posted("reason"))
+            if rest := [f"{name}={typed}" for name, typed in edited.items() if name != field]:
+                request.flash("warning", f"Only {field} was changed. Not saved: {', '.join(rest)}.")
+        elif edited:
+            untune = [name for name, typed in edited.items() if not typed]
+            _retune(request, breaker, self.edits(), untune, request.posted("reason"))
+        else:
             request.flash("warning", "No field was edited.")
-            return
-        untune = [name for name, typed in self._edited.items() if not typed]
-        action = "untune" if len(untune) == len(self._edited) else "tune"
-        seen = {name: request.posted(f"initial-{name}") for name in self._edited}
-        fields, audit = self.edits(), Audit.read(action, **request.signed)
-        request.confirm(action, request.control.retune(breaker, audit, fields, untune, seen))
-
-    def _undo(self, breaker: str, field: str) -> None:
-        """Untune the one field whose button was pressed, whatever is typed in the others."""
-        request = self._request
-        audit, seen = Audit.read("untune", **request.signed), request.posted(f"initial-{field}")
-        request.confirm(
-            "untune", request.control.retune(breaker, audit, {}, [field], {field: seen})
-        )
-        if rest := [f"{name}={typed}" for name, typed in self._edited.items() if name != field]:
-            request.flash("warning", f"Only {field} was changed. Not saved: {', '.join(rest)}.")
 
 
-def apply_suggested(request: DashboardRequest, breaker: str) -> None:
+def _apply_suggested(request: DashboardRequest, breaker: str) -> None:
     """Tune the suggested values that were ticked. Each box sends `field=value`."""
     fields = dict(each.partition("=")[::2] for each in request.form.getlist("suggested"))
     if not fields:
         raise ConfigError("Tick the values to apply.")
-    seen = {name: request.posted(f"initial-{name}") for name in fields}
-    audit = Audit.read("tune", request.actor, "as suggested")
-    request.confirm("tune", request.control.retune(breaker, audit, fields, [], seen))
+    _retune(request, breaker, fields, [], "as suggested")
 
 
-# The pages about one breaker.
+def _retune(
+    request: DashboardRequest, breaker: str, tune: dict[str, str], untune: list[str], reason: str
+) -> None:
+    audit = Audit.read("tune" if tune else "untune", request.actor, reason)
+    seen = {name: request.posted(f"initial-{name}") for name in (*tune, *untune)}
+    names = switches.retune(request.operator, breaker, audit, tune, untune, seen)
+    request.confirm(audit.action, names)
 
-RECENT_ENTRIES = 10
-HISTORY_ENTRIES = 500
-RANGES = {"1h": ("Hour", 3600), "1d": ("Day", 86400), "30d": ("30 days", 30 * 86400)}
+
+def switch(request: DashboardRequest, action: str, names: Sequence[str]) -> None:
+    chosen, duration = SWITCHES.get(action), request.posted("duration")
+    if chosen is None:
+        raise ConfigError("Choose a switch.")
+    if not names:
+        raise ConfigError("Tick the breakers to switch.")
+    names = list(map(clean_name, names))  # It refuses a pattern: the operator saw only these.
+    if chosen is wording.ENFORCE:
+        done = _enforce(request, names)
+    else:
+        options = {"duration": duration} if duration and chosen.timed else {}
+        done = getattr(switches, action)(request.operator, names, **request.signed, **options)
+    after = request.operator.statuses(done) if action in ("enforce", "release") else []
+    if overridden := wording.still_overridden(after):
+        done = [status.name for status in after if status.mode is Mode.AUTO]
+        request.flash("warning", overridden)
+    if done:
+        request.confirm(action, done)
+    if duration and not chosen.timed:
+        request.flash("warning", f"{chosen.label} takes no duration, so that was left out.")
 
 
-class UnknownBreakerError(Exception):
-    """The URL names no breaker, so the operator is sent to the overview."""
+def _enforce(request: DashboardRequest, names: Sequence[str]) -> list[str]:
+    """Shadow mode comes from an operator's switch, from the policy, or from both."""
+    statuses = request.operator.statuses(names)
+    if switched := [s.name for s in statuses if s.mode is Mode.SHADOW and s.mode_actor]:
+        switches.release(request.operator, switched, **request.signed)
+    return switches.tune(request.operator, names, **request.signed, shadow=False)
+
+
+def _is_shadow_by_policy(status: Status) -> bool:
+    return status.mode is Mode.SHADOW and not status.mode_actor
+
+
+def main_switch(status: Status) -> wording.Switch:
+    """Return the switch for a row of the overview. The breaker's page has them all."""
+    if status.mode_actor:
+        return SWITCHES["release"]
+    if _is_shadow_by_policy(status):
+        return wording.ENFORCE
+    if status.state is not State.CLOSED or wording.dissent(status):
+        return SWITCHES["reset"]
+    return SWITCHES["force_open"]
+
+
+def _all_switches(status: Status) -> list[wording.Switch]:
+    """Return the switches for a breaker's page."""
+    if not status.policy.shadow:
+        return list(wording.SWITCHES.values())
+    if not _is_shadow_by_policy(status):
+        return list(SWITCHES.values())
+    return [wording.ENFORCE, *(s for s in wording.SWITCHES.values() if s.action != "release")]
 
 
 def detail(request: DashboardRequest, object_id: str) -> Reply:
     status = _find(request, object_id)
-    name, sent = status.name, _form_sent(request)
+    operator, name, sent = request.operator, status.name, _form_sent(request)
     form = PolicyForm(request, status, is_sent=sent == "policy")
 
     def submit() -> None:
-        if sent == "switch":
-            _switch(request, name)
+        if "unshed" in request.form:
+            shedding.end_rule(request)
+        elif request.posted("action") == "uninject":
+            rehearsals.end(request, name)
+        elif sent == "switch":
+            switch(request, request.posted("action"), [name])
         elif sent == "inject":
-            _inject(request, name)
+            rehearsals.begin(request, name)
         elif sent == "apply":
-            apply_suggested(request, name)
+            _apply_suggested(request, name)
         else:
             form.save(name)
 
@@ -137,30 +194,23 @@ def detail(request: DashboardRequest, object_id: str) -> Reply:
         return Redirect(request.url("change", name, range=request.param("range")))
 
     chosen = request.param("range") if request.param("range") in RANGES else "1h"
-    past: dict[str, Any] = dict.fromkeys(("entries", "charts", "suggestion"))
-    past |= {"failures": [], "trouble": ""}
+    past: dict[str, Any] = dict.fromkeys(("entries", "charts", "suggestion", "failures", "trouble"))
     try:
         if not status.stale:
-            control, seconds = request.control, RANGES[chosen][1]
-            past["entries"] = control.history(name, limit=RECENT_ENTRIES)
-            past["failures"] = control.failures(name)
-            past["report"] = next(iter(control.report(name, period=seconds)), None)
-            past["charts"] = charts.charts(*control.series(name, seconds))
-            if not request.is_live:  # It reads weeks of history, and a refresh does not show it.
-                past["suggestion"] = control.suggest(name)
+            past["entries"] = journal.history(operator, name, limit=RECENT_ENTRIES)
+            past |= history_room.of_breaker(request, name, RANGES[chosen][1])
     except StoreError as error:
         past["trouble"] = str(error)
-    return request.render(
+    return render(
         "detail",
         name,
         status=status,
-        rules=[rule for rule in request.control.cached_rules() if rule.covers(name)],
+        rules=[rule for rule in known_rules(operator.worker) if rule.covers(name)],
         stale=wording.staleness([status]),
         ranges=RANGES,
         chosen=chosen,
         typed=lambda in_form, field: request.posted(field) if in_form == sent else "",
-        may_inject=request.may["change"] and _may_inject(request),
-        switches=switching.all_switches(status),
+        switches=_all_switches(status),
         form=form,
         **past,
     )
@@ -175,33 +225,13 @@ def _form_sent(request: DashboardRequest) -> str | None:
     return next((button for button in ("inject", "apply") if button in request.form), "policy")
 
 
-def _switch(request: DashboardRequest, name: str) -> None:
-    if "unshed" in request.form:
-        switching.end_rule(request)
-    elif request.posted("action") == "uninject":
-        request.confirm("uninject", request.control.uninject(name, **request.signed))
-    else:
-        switching.switch(request, request.posted("action"), [name])
-
-
-def _may_inject(request: DashboardRequest) -> bool:
-    # In this order, a project that has no rehearsals is never asked about their permission.
-    return request.control.is_injection_allowed() and request.may_inject()
-
-
-def _inject(request: DashboardRequest, name: str) -> None:
-    if not _may_inject(request):
-        raise Forbidden
-    given: dict[str, Any] = {key: request.posted(key) for key in ("error", "latency", "duration")}
-    share = request.posted("share") or 1
-    request.confirm("inject", request.control.inject(name, **given, share=share, **request.signed))
-
-
 def history(request: DashboardRequest, object_id: str) -> Reply:
     name = _name(object_id)
     operators_only = request.param("only") == "operators"
-    entries = request.control.history(name, limit=HISTORY_ENTRIES, operators_only=operators_only)
-    return request.render(
+    entries = journal.history(
+        request.operator, name, limit=HISTORY_ENTRIES, operators_only=operators_only
+    )
+    return render(
         "history",
         f"History of {name}",
         (name, request.url("change", name)),
@@ -216,27 +246,29 @@ def add(request: DashboardRequest) -> Reply:
 
     def submit() -> None:
         name, fields = clean_name(request.posted("name")), form.edits()
-        if request.control.status(name) is not None:
+        if request.operator.status(name) is not None:
             raise ConfigError(f"The breaker {name!r} is already listed.")
-        request.confirm("add", request.control.add(name, **request.signed, **fields))
+        request.confirm("add", switches.add(request.operator, name, **request.signed, **fields))
 
     if any(map(request.posted, policy.FIELDS)) and request.is_post:
         request.require("change")  # Tuning applies to any code that comes to use the name.
     if request.is_post and request.attempt(submit):
         url = request.url("change", clean_name(request.posted("name")))
         return Redirect(url if request.may["view"] else request.url("add"))
-    return request.render("add", "Add circuit breaker", form=form)
+    return render("add", "Add circuit breaker", form=form)
 
 
 def remove(request: DashboardRequest, object_id: str) -> Reply:
     request.require("change")  # Removing ends a forced mode.
     status = _find(request, object_id)
     name = status.name
-    if request.is_post and request.attempt(request.control.remove, name, **request.signed):
+    if request.is_post and request.attempt(
+        switches.remove, request.operator, name, **request.signed
+    ):
         request.confirm("remove", [name])
         return Redirect(request.url("changelist"))
     parent = (name, request.url("change", name))
-    return request.render("remove", f"Remove {name}?", parent, status=status)
+    return render("remove", f"Remove {name}?", parent, status=status)
 
 
 def _name(object_id: str) -> str:
@@ -248,7 +280,8 @@ def _name(object_id: str) -> str:
 
 def _find(request: DashboardRequest, object_id: str) -> Status:
     name = _name(object_id)
-    if (status := request.control.status(name)) is None:
-        request.control.rules()  # It raises if the store is down, and so could not tell.
+    if (status := request.operator.status(name)) is None:
+        # This raises if the store is down, and so could not tell.
+        request.operator.worker.sync.run(lambda: None, briefly=True)
         raise UnknownBreakerError(f"There is no breaker named {name!r}. It may have been removed.")
     return status

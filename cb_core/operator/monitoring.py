@@ -1,11 +1,13 @@
-"""The two views for machines: the status as JSON, and Prometheus's metrics."""
+"""The two views for machines: the status as JSON, and Prometheus's metrics.
+
+Every site reads its token from here, so each view imports what it needs when it is first asked.
+"""
 
 from collections.abc import Callable
 from hmac import compare_digest
 
 from cb_core.errors import ConfigError, StoreError
-from cb_core.operator.exports import File, as_json
-from cb_core.operator.overview import OperatorControl, withheld
+from cb_core.operator.exports import File, failed, json_file
 from cb_core.registry.base import BaseRegistry
 
 SHORTEST_TOKEN = 16
@@ -38,14 +40,16 @@ def serve(
 
 
 def status(breakers: BaseRegistry) -> File:
-    control = OperatorControl(breakers.control)
+    from cb_core.features.shedding.operations import known_rules
+    from cb_core.operator.context import Operator
+
+    operator = Operator.of(breakers, may_see_texts=lambda: False)
     try:
-        statuses = [withheld(each) for each in control.statuses()]
+        statuses = operator.statuses()
     except StoreError as error:
         return failed(error, 503)
-    is_stale = any(each.stale for each in statuses)
-    content = {"stale": is_stale, "breakers": statuses, "rules": control.cached_rules()}
-    return File(as_json(content), "application/json")
+    is_stale, rules = any(each.stale for each in statuses), known_rules(operator.worker)
+    return json_file({"stale": is_stale, "breakers": statuses, "rules": rules})
 
 
 def metrics(breakers: BaseRegistry) -> File:
@@ -57,10 +61,6 @@ def metrics(breakers: BaseRegistry) -> File:
         return File("Install breakerboard with its prometheus extra.\n", "text/plain", 501)
     content = generate_latest(FleetCollector(breakers))
     return File(content, "text/plain; version=0.0.4; charset=utf-8")
-
-
-def failed(error: Exception, code: int) -> File:
-    return File(as_json({"error": str(error)}), "application/json", code)
 
 
 VIEWS = {"status": ("status.json", status), "metrics": ("metrics", metrics)}

@@ -6,9 +6,21 @@ from typing import NamedTuple
 
 from cb_core.circuit.counts import Counts, added, quantile
 from cb_core.features.history.availability import Period
-from cb_core.features.history.layout import SPARK_MINUTES, Spark, Totals
+from cb_core.features.history.layout import (
+    SPARK_MINUTES,
+    SPARKS,
+    Spark,
+    Totals,
+    read_page,
+    read_spark,
+)
+from cb_core.operator.context import Operator
 
 SPARK_HEIGHT = 20
+
+
+def sparks(operator: Operator, names: Sequence[str]) -> dict[str, Spark]:
+    return {page.name: read_page(page, read_spark) for page in operator.pages([SPARKS], names)}
 
 
 def sparkline(spark: Spark, minute: int) -> tuple[str, str, str]:
