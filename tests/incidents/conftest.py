@@ -84,20 +84,7 @@ def make_world(monkeypatch):
             if isinstance(event, IncidentStarted | IncidentEnded):
                 world.incidents.append(event)
 
-        class Timer:
-            def __init__(self, seconds, ring):
-                self.seconds, self.ring = seconds, ring
-
-            def start(self):
-                owner = world.current_thread().owner
-                world.at(world.now + self.seconds, lambda: world.spawn(owner, lambda: self.ring()))
-
-            def cancel(self):
-                self.ring = bool
-
         time = SimpleNamespace(monotonic=lambda: world.now)
-        monkeypatch.setattr("cb_core.features.incidents.threading", SimpleNamespace(Timer=Timer))
-        monkeypatch.setattr("cb_core.features.incidents.time", time)
         monkeypatch.setattr("cb_core.features.incidents.notifier.time", time)
         world.start = start_with_receivers
         return world

@@ -57,8 +57,11 @@ def test_a_call_a_minute_to_a_dead_dependency_is_one_incident(world, workers):
 def test_it_ends_when_calls_stop_while_it_is_open_and_says_so(world, workers):
     world.trip(workers)
     world.run(200)
-    assert not world.threads  # Every worker is idle.
-    world.run(130)
+    trips = world.trips
+    world.run(60)
+    assert world.trips == trips  # Every worker is idle,
+    assert len(world.threads) == len(workers)  # and has only its alarm.
+    world.run(70)
     assert [event.outcome for event in world.incidents[1:]] == ["no_calls"]
     assert world.inbox.titles == TOLD
     assert "may still be down" in world.inbox.messages[1].body

@@ -3,7 +3,7 @@
 import pytest
 
 from cb_core.features.incidents import Monitor
-from cb_core.features.incidents.context import INCIDENT, OUTBOX
+from cb_core.features.incidents.record import INCIDENT, OUTBOX
 from cb_core.stores.base import Revision
 from cb_core.worker.state import BreakerState
 from tests.calls.test_rehearsals_and_outages import allow_injection, call_in_turn
@@ -168,7 +168,7 @@ def test_it_ends_even_if_the_history_cannot_be_written(world, workers, monkeypat
 def test_a_healthy_fleet_writes_nothing_for_incidents(world, workers):
     world.in_turn(workers, 20)
     assert {record.kind for record in world.store.changes(Revision()).records} == {"breaker"}
-    assert all(Monitor.of(each.worker)._process.get().tracker is None for each in workers)
+    assert all(Monitor.of(each.worker)._tracker.peek() is None for each in workers)
 
 
 def test_a_worker_without_calls_does_not_prolong_it_when_circuits_are_not_shared(make_world):

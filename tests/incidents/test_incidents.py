@@ -6,6 +6,7 @@ import pytest
 
 from cb_core import ConfigError, IncidentEnded, IncidentStarted
 from cb_core.stores.base import Page
+from cb_core.worker.state import BreakerState
 from tests.guards.test_adaptive import traffic
 from tests.incidents.conftest import kinds
 
@@ -99,3 +100,20 @@ def test_a_damaged_page_is_skipped(breakers, clock, caplog, data):
     breakers._worker().store.write_pages([Page(partition, "x", data, clock.time() + 60)])
     assert breakers.control.incidents() == []
     assert "is damaged" in caplog.text
+
+
+def test_a_callers_round_looks_at_few_of_many_incidents_and_all_end(breakers, clock, monkeypatch):
+    def trip(name):
+        breakers.get(name, failure_threshold=1).acquire().failure()
+
+    for number in range(150):
+        trip(f"b{number}")
+    looked_at, report = [], BreakerState.report
+    with monkeypatch.context() as patch:
+        patch.setattr(BreakerState, "report", lambda s: looked_at.append(s.name) or report(s))
+        trip("last")
+    assert "last" in looked_at and len(looked_at) < 40
+    breakers.control.force_close("*")
+    clock.advance(31)
+    incidents = breakers.control.incidents(limit=200)
+    assert [each.outcome for each in incidents] == ["overridden"] * 151

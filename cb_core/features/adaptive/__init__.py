@@ -11,9 +11,8 @@ from cb_core.util.process import PerProcess
 from cb_core.worker.wiring import Feature, Worker
 
 if TYPE_CHECKING:  # They are loaded with the first adaptive breaker.
-    from cb_core.features.adaptive.keeper import LimitKeeper
     from cb_core.features.adaptive.limit import Limit
-    from cb_core.features.adaptive.limiter import Limiter
+    from cb_core.features.adaptive.limiter import Limiter, LimitKeeper
 
 LIMITED, UNLIMITED = "limited", "unlimited"  # The history's entries for a limit's start and end.
 
@@ -23,9 +22,8 @@ class Adaptive(Feature):
         super().__init__(worker)
         worker.context.new_limiter = self._new_limiter
         self._keeper = PerProcess(self._new_keeper)
-        # Of the breakers that decide alone: those limited as the history last heard, and its news.
+        # Of the breakers that decide alone: those limited as the history last heard.
         self._limited: PerProcess[set[str]] = PerProcess(set)
-        self._news: PerProcess[dict[str, Limit]] = PerProcess(dict)
 
     def _new_limiter(self) -> "Limiter":
         from cb_core.features.adaptive.limiter import Limiter
@@ -33,29 +31,25 @@ class Adaptive(Feature):
         return Limiter(self.worker.view.clock, self.worker.sync)
 
     def _new_keeper(self) -> "LimitKeeper":
-        from cb_core.features.adaptive.keeper import LimitKeeper
+        from cb_core.features.adaptive.limiter import LimitKeeper
 
         return LimitKeeper(self.worker.writer)
 
     def on_report(self, report: WorkerReport) -> None:
-        state = self.worker.states.get(report.name)
+        state, limited = self.worker.states.get(report.name), self._limited.get()
         limiter = cast("Limiter | None", state and state.limiter)
-        if limiter and report.tally is None:
-            self._news.get()[report.name] = limiter.limit
-            return
-        self._limited.get().discard(report.name)
-        if limiter:
-            self._keeper.get().note(report.name, limiter)
+        if not limiter or report.tally is not None:
+            limited.discard(report.name)
+            if limiter:
+                self._keeper.get().note(report.name, limiter)
+        elif bool((limit := limiter.limit).cause) != (report.name in limited):
+            self._add_to_history(report.name, limit)
+            limited ^= {report.name}
 
     def run(self, stage: Stage) -> None:
-        keeper, limited, news = self._keeper.peek(), self._limited.get(), self._news.get()
-        for name, limit in keeper.run() if keeper and stage < Stage.LEAVING else ():
-            self._add_to_history(name, limit, fleet=True)
-        for name, limit in list(news.items()):
-            if bool(limit.cause) != (name in limited):
-                self._add_to_history(name, limit)
-                limited ^= {name}
-            del news[name]
+        if stage < Stage.LEAVING and (keeper := self._keeper.peek()):
+            for name, limit in keeper.run():
+                self._add_to_history(name, limit, fleet=True)
 
     def _add_to_history(self, name: str, limit: "Limit", **details: bool) -> None:
         worker = self.worker

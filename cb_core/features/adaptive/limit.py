@@ -83,10 +83,8 @@ class Load:
         self.failed += len(late) + quick_failures
         if durations := [*good, *late]:
             sample = durations[:: len(durations) // _SAMPLE | 1]
-            logs, weight = (
-                [log(max(each, _SHORTEST)) for each in sample],
-                len(durations) / len(sample),
-            )
+            logs = [log(max(each, _SHORTEST)) for each in sample]
+            weight = len(durations) / len(sample)
             self.logs += weight * sum(logs)
             self.squares += weight * sum(each * each for each in logs)
             self.held += sum(durations)
@@ -100,10 +98,9 @@ class Load:
         return log(self.latency / latency) > log(times) + doubt
 
     def fails_more(self, share: float, sureness: float) -> bool:
-        calls = self.good + self.failed
-        return bool(calls) and self.error_share > share + sureness * sqrt(
-            share * (1 - share) / calls
-        )
+        if not (calls := self.good + self.failed):
+            return False
+        return self.error_share > share + sureness * sqrt(share * (1 - share) / calls)
 
 
 FIELDS = [field.name for field in fields(Load)]
@@ -349,9 +346,8 @@ def _drain(limit: Limit, load: Load, seconds: float) -> Limit:
         excess = (latency - base) / (2 * max(seconds, latency)) if is_new else 0
         rate = capacity * min(0.8, 1 - excess)
     # With less coming in than it can serve, a queue is gone after a few times its wait.
-    stalls = (
-        0 if is_new or load.late else limit.stalls + min(1.5, seconds / min(latency, _LONGEST_WAIT))
-    )
+    wait = min(latency, _LONGEST_WAIT)
+    stalls = 0 if is_new or load.late else limit.stalls + min(1.5, seconds / wait)
     least = min(1 / max(latency, 0.5), limit.offered / 4)
     limit = limit._replace(
         rate=max(rate, least), capacity=max(capacity, least), step=0, latency=latency, worst=latency
@@ -372,9 +368,8 @@ def _grow(limit: Limit, load: Load, seconds: float, is_large_fleet: bool) -> Lim
     if limit.steady_for > max(FORGOTTEN, 30 * latency) and not limit.base:
         # It may only be a little slower than it was. A real overload soon shows itself again.
         return Limit(usual)
-    base = limit.base and limit.base * (latency / limit.base) ** (
-        0.2 if latency > limit.base else 0.4
-    )
+    pull = 0.2 if latency > limit.base else 0.4  # It follows a fall sooner than a rise.
+    base = limit.base and limit.base * (latency / limit.base) ** pull
     limit = limit._replace(latency=latency, stalls=0, base=base)
     if not limit.step:
         return limit._replace(rate=_BELOW_CAPACITY * limit.capacity, step=_FIRST_STEP)
@@ -388,9 +383,7 @@ def _grow(limit: Limit, load: Load, seconds: float, is_large_fleet: bool) -> Lim
     else:
         # The fewer the calls, the less harm a step does, and the longer the next one takes.
         step = max(limit.step, min(0.3, 1.5 / load.timed, seconds / 10))
-        capacity = max(
-            limit.capacity, limit.capacity + min(1, 2 * weight) * (good - limit.capacity)
-        )
+        capacity = limit.capacity + min(1, 2 * weight) * max(0, good - limit.capacity)
         rate = (1 + step) * min(limit.rate, 1.3 * max(capacity, good))
         # Crowded out though replies are as quick as ever, or the rate has room for all: the calls
         # come in bursts, or mostly from one worker.
@@ -403,9 +396,8 @@ def _grow(limit: Limit, load: Load, seconds: float, is_large_fleet: bool) -> Lim
     # It ends once everything has gone through for a while, and no queue has formed.
     is_free = limit.rate > 1.3 * limit.offered and not (load.crowded or limit.base or is_filling)
     free_for = limit.free_for + seconds if is_free else 0.0
-    return (
-        Limit(usual) if free_for > max(1.5, 6 * usual.mean) else limit._replace(free_for=free_for)
-    )
+    has_ended = free_for > max(1.5, 6 * usual.mean)
+    return Limit(usual) if has_ended else limit._replace(free_for=free_for)
 
 
 def _accept(limit: Limit, load: Load, seconds: float) -> Limit:

@@ -1,9 +1,10 @@
-"""Adaptive control in one worker: refuse the calls past the limit, and gather the evidence.
+"""Adaptive control in a worker: refuse the calls past the limit, and gather the evidence.
 
 In a fleet the limit is the fleet's, and a worker decides only to begin one without waiting. Alone,
-or while the store is down, it decides everything from its own calls. Used under the lock.
+or while the store is down, it decides everything from its own calls.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
 from math import exp, inf
 from typing import Annotated, NamedTuple
@@ -22,18 +23,34 @@ from cb_core.features.adaptive.limit import (
     with_demand,
 )
 from cb_core.fleet import codec
+from cb_core.fleet.circuit_writer import CircuitWriter, Move
 from cb_core.fleet.circuits import FleetCircuit
 from cb_core.fleet.codec import Fields, Moment
 from cb_core.fleet.records import StoreClock
-from cb_core.fleet.reports import WorkerReport
+from cb_core.fleet.reports import HEARTBEAT_SECONDS, Reports, WorkerReport
 from cb_core.fleet.sync import Sync
 from cb_core.guards import Guarded, Sampler
+from cb_core.stores.base import new_mark
 from cb_core.util import event_loops
 from cb_core.util.logs import log_bug
+from cb_core.util.process import chance
 from cb_core.worker.ambient import Priority
 from cb_core.worker.meter import Batch
 
 _WIDEST_SPREAD = 20.0  # More than that of durations from a millisecond to a year.
+
+# For one worker's decisions.
+_SHORTEST = 0.1  # Seconds between two decisions,
+_CALM = 0.5  # and while nothing is wrong.
+_ROOM_FOR: dict[str, float] = {Priority.LOW: 0.7, Priority.NORMAL: 1.0, Priority.CRITICAL: 1.5}
+_OVERDUE = 3.0  # Times the gap between calls that the rate allows.
+_TRUSTED = 5.0  # A fleet's limit that nobody has looked at for this long is not kept up.
+
+# For the fleet's.
+_CALM_SECONDS = 20.0  # Between decisions while nothing is wrong. They only learn what is usual.
+_CALM_BATCH = 1  # Such decisions that a worker makes in a round, however many keys it calls.
+_IDLE_SECONDS = 30.0  # A worker without calls for this long leaves the deciding to others.
+_ROUNDS = 1.9  # After so many, each worker has heard of a decision and has reported on it.
 
 
 class LimitRecord(NamedTuple):
@@ -46,6 +63,10 @@ class LimitRecord(NamedTuple):
     keeper: str = ""  # The worker that decides next, unless it has gone.
     decided_at: Moment = -inf
     looked_at: Moment = -inf
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.is_watching or bool(self.limit.cause)
 
     @classmethod
     def read(cls, fields: Fields, offset: float) -> "LimitRecord":
@@ -80,14 +101,9 @@ class LoadReport(NamedTuple):
         return None
 
 
-_SHORTEST = 0.1  # Seconds between two decisions,
-_CALM = 0.5  # and while nothing is wrong.
-_ROOM_FOR: dict[str, float] = {Priority.LOW: 0.7, Priority.NORMAL: 1.0, Priority.CRITICAL: 1.5}
-_OVERDUE = 3.0  # Times the gap between calls that the rate allows.
-_TRUSTED = 5.0  # A fleet's limit that nobody has looked at for this long is not kept up.
-
-
 class Limiter:
+    """One breaker's, in one worker. Used under the lock."""
+
     def __init__(self, clock: StoreClock, sync: Sync) -> None:
         self.limit = Limit()
         self._clock, self._sync, now = clock, sync, clock.now
@@ -108,7 +124,7 @@ class Limiter:
     @property
     def is_alert(self) -> bool:
         """Tell whether the fleet should hear of each call soon."""
-        return self.is_limiting or self._is_suspicious or self._fleet.is_watching
+        return self.suspects_trouble or self._fleet.is_watching
 
     @property
     def slow(self) -> float:
@@ -189,7 +205,7 @@ class Limiter:
         if fleet.limit.usual.calls and not (is_own or is_pending):
             self.limit = fleet.limit if is_current else Limit(fleet.limit.usual)
             self._last_call, self.is_inherited = now, True
-            if known.is_watching or known.limit.cause:
+            if known.is_urgent:
                 self._start(self.limit, now)
 
     def add_to(self, report: WorkerReport) -> None:
@@ -207,10 +223,8 @@ class Limiter:
 
     def _is_alone(self, now: float) -> bool:
         fleet = self._fleet
-        is_kept_up = now - fleet.looked_at < _TRUSTED or not (
-            fleet.is_watching or fleet.limit.cause
-        )
-        return fleet.workers <= 1 or not is_kept_up or self._sync.is_cut_off
+        is_abandoned = fleet.is_urgent and now - fleet.looked_at >= _TRUSTED
+        return fleet.workers <= 1 or is_abandoned or self._sync.is_cut_off
 
     def _decide(self, now: float) -> None:
         try:
@@ -248,3 +262,106 @@ def _scaled(limit: Limit, factor: float) -> Limit:
         offered=limit.offered * factor,
         capacity=limit.capacity * factor,
     )
+
+
+class _Own(NamedTuple):
+    """This worker's limiter, when its report was last published."""
+
+    at: float
+    pooled: LoadReport
+    suspects_trouble: bool
+    limit: Limit
+    is_inherited: bool
+
+
+class LimitKeeper:
+    """Sets the fleet's limit from the workers' reports, on the sync thread.
+
+    Whoever wrote the last decision makes the next. Another takes over if that is overdue.
+    """
+
+    def __init__(self, writer: CircuitWriter) -> None:
+        self._writer, self._interval = writer, writer.view.clock.interval
+        self._own: dict[str, _Own] = {}
+        self._patience = self._interval * (2 + 4 * chance.random())
+
+    def note(self, name: str, own: Limiter) -> None:
+        now = self._writer.now()
+        self._own[name] = _Own(now, own.pooled, own.suspects_trouble, own.limit, own.is_inherited)
+
+    def run(self) -> Iterator[tuple[str, Limit]]:
+        """Make the decisions that are due, and give each limit that has begun or ended."""
+        writer, now = self._writer, self._writer.now()
+        self._own = {name: own for name, own in self._own.items() if now - own.at < _IDLE_SECONDS}
+        view, due, calm = writer.view, {}, {}
+        for name, own in self._own.items():
+            record = LimitRecord.read(view.circuit(name).limit, view.offset)
+            if self._is_due(record, own, now):
+                due[name] = record
+                if not (record.is_urgent or own.suspects_trouble):
+                    calm[name] = own.pooled.load.timed
+        for name in sorted(calm, key=calm.__getitem__)[:-_CALM_BATCH]:
+            del due[name]
+        reports = writer.reports(list(due), of_any_closing=True) if due else {}
+        for name, record in due.items():
+            try:
+                after = self._next(name, record, reports[name], now)
+            except Exception as error:
+                after = LimitRecord(new_mark(), Limit(record.limit.usual), record.workers)
+                after = after._replace(decided_at=now)
+                log_bug(f"Its limit is dropped: adaptive control of breaker {name!r}", error)
+            after = after._replace(keeper=writer.identity.worker, looked_at=now)
+            move = Move(view.circuit(name)._replace(limit=codec.write(after, view.offset)))
+            if writer.write({name: move}) and bool(after.limit.cause) != bool(record.limit.cause):
+                yield name, after.limit
+
+    def _is_due(self, record: LimitRecord, own: _Own, now: float) -> bool:
+        has_news = own.suspects_trouble and own.pooled.id == record.id
+        if not record.id or (has_news and not record.is_urgent):
+            return True
+        pace = _CALM_SECONDS if record.limit.usual.is_known else HEARTBEAT_SECONDS + self._interval
+        due = record.looked_at + pace
+        if record.is_urgent:
+            due = max(record.decided_at + _ROUNDS * self._interval, record.looked_at)
+        late = now - due - (0 if record.keeper == self._writer.identity.worker else self._patience)
+        return late >= 0 or record.looked_at > now + _CALM_SECONDS  # A clock may have stepped back.
+
+    def _next(self, name: str, record: LimitRecord, reports: Reports, now: float) -> LimitRecord:
+        own, fleet = self._own[name], self._writer.view.circuit(name)
+        calling = [each for each in reports if each.load and not each.gone]
+        workers = max(1, sum(now - each.at < 2 * _IDLE_SECONDS for each in calling))
+        fresh = record._replace(id=new_mark(), workers=workers, is_watching=False, decided_at=now)
+        if record.limit.cause and abs(now - record.looked_at) > FORGOTTEN:
+            return fresh._replace(limit=Limit(record.limit.usual))  # Nobody has called meanwhile.
+        # One worker decides more often than it could through the store. But a process that ends
+        # after one job would only hand on the limit that it was given.
+        decides_alone = workers == 1 and not (own.is_inherited and record.limit.cause)
+        if not record.limit.usual.calls or decides_alone:
+            fresh = fresh._replace(limit=own.limit)
+            if decides_alone or not record.id:
+                return fresh
+        if not fleet.is_closed:
+            return fresh._replace(limit=during_outage(record.limit))
+        if own.suspects_trouble and not record.is_urgent:
+            return fresh._replace(is_watching=True)  # The reports so far are mostly of calm times.
+        load, seconds = self._pooled(record, reports, now)
+        decided = decide(record.limit, load, seconds, workers)
+        is_too_soon = record.is_watching and load.timed < 3 and seconds < 5
+        if decided is None or (is_too_soon and not decided.cause):
+            return record if record.is_urgent else fresh._replace(is_watching=True)
+        return fresh._replace(limit=decided)
+
+    def _pooled(self, record: LimitRecord, reports: Reports, now: float) -> tuple[Load, float]:
+        """Add up the calls since the decision, and return the seconds that they cover."""
+        offset, load, spans = self._writer.view.offset, Load(), []
+        pause = self._interval if record.is_urgent else HEARTBEAT_SECONDS
+        for report in reports:
+            part = report.load and LoadReport.read(report.load, offset)
+            if part and part.id == record.id:
+                load.add(part.load)
+                # One that has been silent for longer than its pause had had no calls by its last
+                # round, which was half a pause ago on average.
+                until = report.at if report.at > now - pause else now - pause / 2
+                spans.append(until - max(part.since, record.decided_at))
+        whole = now - record.decided_at
+        return load, max(sum(spans) / len(spans) if spans else whole, whole - 2 * pause, 0.05)

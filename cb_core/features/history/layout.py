@@ -76,6 +76,15 @@ def read_page(page: Page | None, read: Callable[[Fields], T]) -> T:
     return read({})
 
 
+def listed(read: Callable[[Fields], Any]) -> Form:
+    """Return the form of a field that holds a tuple of records."""
+    return Form(
+        list[dict[str, Any]],
+        lambda rows, _: tuple(map(read, rows)),
+        lambda records, _: [codec.write(each) for each in records],
+    )
+
+
 # Calls.
 
 

@@ -1,18 +1,21 @@
 """Keep ended incidents, each with its calls, for longer than the history keeps single minutes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from operator import sub
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from cb_core.circuit.counts import added
+from cb_core.features.history import layout
 from cb_core.features.history.availability import Period
 from cb_core.features.history.layout import DAYS, MINUTES, TIERS, Tier, Totals, read_page
 from cb_core.features.incidents.record import IncidentRecord
 from cb_core.fleet import codec
+from cb_core.fleet.codec import Fields, Form
 from cb_core.stores.base import Page, Store
 
 _LEAD_SECONDS = 10.0  # The failures that open a circuit come just before the incident starts.
 _MARGIN_STEPS = 5  # A chart shows this many before an incident and after it.
+_TIERS = {tier.step: tier for tier in TIERS}
 
 
 class Calls(NamedTuple):
@@ -55,34 +58,45 @@ def share_a_step(earlier: IncidentRecord, started: float, tier: Tier = MINUTES) 
     return is_later and tier.number(earlier.ended) >= tier.number(started - _LEAD_SECONDS)
 
 
-class Archived(NamedTuple):
-    incident: IncidentRecord
-    series: Series
+_INCIDENT = Form(dict[str, Any], lambda given, _: IncidentRecord.read(given), codec.write)
 
-    def page(self) -> Page:
-        period, day = self.series.period, DAYS.number(self.incident.started)
-        fields = {
-            "incident": self.incident._asdict(),
-            "step": period.tier.step,
-            "first": period.numbers.start,
-            "totals": [codec.write(totals) for totals in self.series.totals],
-        }
-        return Page(_partition(day), self.incident.id, codec.dump(fields), DAYS.expires(day))
+
+class Archived(NamedTuple):
+    incident: Annotated[IncidentRecord, _INCIDENT]
+    step: int  # Of its tier,
+    first: int  # and the number of the step with which its totals begin.
+    totals: Annotated[Sequence[Totals], layout.listed(Totals.read)]
+
+    @property
+    def series(self) -> Series:
+        numbers = range(self.first, self.first + len(self.totals))
+        return Series(Period(_TIERS[self.step], numbers), self.totals)
 
     @classmethod
-    def read(cls, fields: Mapping[str, Any]) -> "Archived | None":
+    def read(cls, fields: Fields) -> "Archived | None":
         if not fields:
             return None
-        tier = next((each for each in TIERS if each.step == fields.get("step")), None)
-        rows = codec.get(fields, "totals", list, [])
-        first = int(codec.number(fields, "first", 0))
-        if not (tier and rows and all(isinstance(row, dict) for row in rows)):
+        found = codec.read(cls, fields)
+        if not (found.step in _TIERS and found.totals):
             raise ValueError("its totals are of the wrong type")
-        incident = IncidentRecord.read(codec.get(fields, "incident", dict, {}))
-        if first > tier.number(incident.started):
+        if found.first * found.step > found.incident.started:
             raise ValueError("its totals begin after it")
-        period = Period(tier, range(first, first + len(rows)))
-        return cls(incident, Series(period, list(map(Totals.read, rows))))
+        return found
+
+
+def keep(store: Store, ended: Sequence[IncidentRecord], now: float) -> dict[str, IncidentRecord]:
+    """Count their calls, and archive them. Return them with those counts, by id."""
+    counted, pages, histories = {}, [], from_history(store, ended, now)
+    for incident in ended:
+        series, day = histories[incident.id], DAYS.number(incident.started)
+        calls, (tier, numbers) = series.during(incident, now)._asdict(), series.period
+        counted[incident.id] = incident._replace(**calls, last_minute=series.last_minute(incident))
+        fields = codec.write(
+            Archived(counted[incident.id], tier.step, numbers.start, series.totals)
+        )
+        pages.append(Page(_partition(day), incident.id, codec.dump(fields), DAYS.expires(day)))
+    store.write_pages(pages)
+    return counted
 
 
 def archived(store: Store, now: float) -> list[Archived]:
@@ -108,9 +122,8 @@ def from_history(
 ) -> dict[str, Series]:
     """Return the calls around each incident, by its id."""
     periods = {incident.id: period_around(incident, now) for incident in incidents}
-    partitions = sorted({key for period in periods.values() for key in period.partitions})
-    names = sorted({incident.name for incident in incidents})
-    pages = {page[:2]: page for page in store.pages(partitions, names)} if names else {}
+    partitions = {key for period in periods.values() for key in period.partitions}
+    pages = layout.fetch(store, partitions, {incident.name for incident in incidents})
 
     def series(name: str, period: Period) -> Series:
         found = (pages.get((key, name)) for key in period.partitions)

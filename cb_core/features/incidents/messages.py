@@ -1,10 +1,11 @@
-"""The words of notifications."""
+"""Notices, the outbox in which they wait, and the words of the messages that they become."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from cb_core.circuit.outcomes import without_text
+from cb_core.features.history.layout import listed
 from cb_core.features.incidents.record import (
     NO_CALLS,
     OVERRIDDEN,
@@ -13,14 +14,11 @@ from cb_core.features.incidents.record import (
     IncidentRecord,
 )
 from cb_core.fleet import codec
-from cb_core.fleet.codec import utc
+from cb_core.fleet.codec import Fields, Number, utc
 from cb_core.fleet.records import HistoryEntry
 from cb_core.util import values
 
-# One receiver's messages as the store keeps them. Times are on the store's clock.
-
 STARTED, ENDED, SWITCHED, UNREPLAYED = "started", "ended", "switched", "unreplayed"
-_NOTICE_TEXTS = ("id", "kind", "name", "text", "incident", "outcome")
 
 
 class Notice(NamedTuple):
@@ -38,29 +36,27 @@ class Notice(NamedTuple):
     reached: tuple[str, ...] = ()  # Those of the receiver's targets that have it already.
 
     @classmethod
-    def read(cls, fields: object) -> "Notice":
-        if not isinstance(fields, dict):
-            raise ValueError("a notice is of the wrong type")
-        texts: dict[str, Any] = {key: codec.text(fields, key) for key in _NOTICE_TEXTS}
-        if texts["kind"] == STARTED:  # One that waited through an upgrade has the error's text.
-            news, label, error = texts["text"].partition(" Last error: ")
-            texts["text"] = news + label + without_text(error)
-        return cls(
-            **texts,
-            injected=codec.get(fields, "injected", bool, False),
-            queued=codec.number(fields, "queued", 0),
-            is_minor=codec.get(fields, "is_minor", bool, False),
-            reached=tuple(codec.texts(fields, "reached")),
-        )
+    def read(cls, fields: Fields) -> "Notice":
+        notice = codec.read(cls, fields)
+        if notice.kind != STARTED:
+            return notice
+        # One that waited through an upgrade has the error's text.
+        news, label, error = notice.text.partition(" Last error: ")
+        return notice._replace(text=news + label + without_text(error))
+
+
+_Notices = Annotated[tuple[Notice, ...], listed(Notice.read)]
 
 
 class Outbox(NamedTuple):
-    waiting: tuple[Notice, ...] = ()
-    known: Mapping[str, float] = {}  # The notices that were ever queued, and when.
+    """One receiver's notices, as the store keeps them. Times are on the store's clock."""
+
+    waiting: _Notices = ()
+    known: Mapping[str, Number] = {}  # The notices that were ever queued, and when.
     lease: str = ""  # Random for each attempt at sending.
     free_at: float = 0.0  # When the lease runs out, or the pause after a failure.
     failures: int = 0  # In a row.
-    unresolved: tuple[Notice, ...] = ()  # Ends that a pager gets only once a call succeeds.
+    unresolved: _Notices = ()  # Ends that a pager gets only once a call succeeds.
     problem: str = ""  # For `doctor`: what went wrong in the last attempt.
 
     def messages(self, *, one_each: bool) -> Iterator[list[Notice]]:
@@ -81,27 +77,6 @@ class Outbox(NamedTuple):
             yield chosen
             left = later
 
-    def write(self) -> dict[str, Any]:
-        return {
-            **self._asdict(),
-            "waiting": [notice._asdict() for notice in self.waiting],
-            "unresolved": [notice._asdict() for notice in self.unresolved],
-        }
-
-    @classmethod
-    def read(cls, fields: Mapping[str, Any]) -> "Outbox":
-        return cls(
-            tuple(map(Notice.read, codec.get(fields, "waiting", list, []))),
-            codec.amounts(fields, "known"),
-            codec.text(fields, "lease"),
-            codec.number(fields, "free_at", 0),
-            int(codec.number(fields, "failures", 0)),
-            tuple(map(Notice.read, codec.get(fields, "unresolved", list, []))),
-            codec.text(fields, "problem"),
-        )
-
-
-# The words of notifications.
 
 OUTCOMES = {
     RECOVERED: "Calls succeed again.",

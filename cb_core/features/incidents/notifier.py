@@ -5,34 +5,51 @@ what waits, and deletes each notice once it is sent. If it dies, another takes o
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 
 from cb_core.errors import StoreError
 from cb_core.features.history.layout import DAY
 from cb_core.features.incidents import messages
-from cb_core.features.incidents.context import OUTBOX, IncidentContext
-from cb_core.features.incidents.messages import STARTED, SWITCHED, UNREPLAYED, Notice, Outbox
+from cb_core.features.incidents.messages import ENDED, STARTED, SWITCHED, UNREPLAYED, Notice, Outbox
 from cb_core.features.incidents.receivers import Receiver, Receivers
-from cb_core.features.incidents.record import NO_CALLS, RECOVERED, IncidentRecord, latest_incidents
-from cb_core.fleet.records import NO_DOCUMENT, HistoryEntry
+from cb_core.features.incidents.record import NO_CALLS, OUTBOX, RECOVERED, IncidentRecords
+from cb_core.features.incidents.tracker import last_success
+from cb_core.fleet import codec
+from cb_core.fleet.records import NO_DOCUMENT, Document, Documents, HistoryEntry
 from cb_core.stores.base import new_mark
 from cb_core.util import grouped
+from cb_core.util.clock import backoff
 from cb_core.util.logs import log
 from cb_core.util.process import Thread, uwsgi_will_fork
+from cb_core.worker.wiring import Worker
 
-# One try at sending all that waits for one receiver.
+GATHER_SECONDS = 3.0  # A message waits until no notice has joined it for this long,
+_LONGEST_GATHER = 15.0  # or for this long in all.
+LEASE_SECONDS = 10.0  # It is renewed while the message is being sent,
+_HUNG_SECONDS = 120.0  # for this long at most.
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 300.0  # Between tries.
+_GIVE_UP_SECONDS = 6 * 3600.0
+_NEWS_SECONDS = 600.0  # What happened longer ago than this is not queued.
+_FINISH_SECONDS = 5.0  # How long `close` waits for receivers.
+# A process that is younger than this may be a job, which would end in the middle of sending.
+_YOUNG_SECONDS = 1.0
+_MOST_WAITING = 2000  # A start and an end for each of a full group's breakers.
+_JOURNAL_ENTRIES = 1000
+_KEEP = 30 * DAY
 
 
 class Attempt:
-    """Its thread sends, while the sync's rounds copy its progress to the outbox."""
+    """One try at sending all that waits for one receiver.
+
+    Its thread sends, while the sync's rounds copy its progress to the outbox.
+    """
 
     def __init__(self, receiver: Receiver, outbox: Outbox, dashboard_url: str, now: float) -> None:
-        self.receiver, self.began = receiver, now
-        self.lease = new_mark()
+        self.receiver, self.lease, self.began = receiver, outbox.lease, now
         self.thread: Thread | None = None
-        self.is_started = self.is_done = self.is_cancelled = False
+        self.is_done = self.is_cancelled = False
         self.problem = ""  # Why something is left to send again.
         self.refusals: list[str] = []  # Why each dropped message was dropped.
         self._outbox, self._dashboard_url = outbox, dashboard_url
@@ -71,84 +88,87 @@ class Attempt:
         return tuple(left)
 
 
-# Queue notices in the store, and send them on threads of their own.
-
-GATHER_SECONDS = 3.0  # A message waits until no notice has joined it for this long,
-_LONGEST_GATHER = 15.0  # or for this long in all.
-LEASE_SECONDS = 10.0  # It is renewed while the message is being sent,
-_HUNG_SECONDS = 120.0  # for this long at most.
-_LONGEST_PAUSE = 300.0  # Between tries. The first is 2 s, and each is twice the last.
-_GIVE_UP_SECONDS = 6 * 3600.0
-_NEWS_SECONDS = 600.0  # What happened longer ago than this is not queued.
-_FINISH_SECONDS = 5.0  # How long `close` waits for receivers.
-# A process that is younger than this may be a job, which would end in the middle of sending.
-_YOUNG_SECONDS = 1.0
-_MOST_WAITING = 2000  # A start and an end for each of a full group's breakers.
-_JOURNAL_ENTRIES = 1000
-_KEEP = 30 * DAY
-
-
 class Notifier:
     """Runs in the rounds of one process's sync, and never waits for a receiver there."""
 
-    def __init__(self, context: IncidentContext, receivers: Receivers) -> None:
-        self._context, self._view, self._receivers = context, context.view, receivers
+    def __init__(
+        self, worker: Worker, receivers: Receivers, incidents: IncidentRecords, outboxes: Documents
+    ) -> None:
+        self._worker, self._view, self._receivers = worker, worker.view, receivers
+        self._incidents, self._outboxes = incidents, outboxes
         self._attempts: dict[Receiver, Attempt] = {}
+        self._read: dict[Receiver, tuple[Document, Outbox]] = {}  # A long one is slow to read.
         self._switches: list[Notice] = []
-        self._switches_as_of = 0
+        self._switches_as_of = self._changes_seen = 0
         self._unreplayed: dict[str, Notice] = {}
-        self._began = context.now()
+        self._began = worker.now()
         self._is_closing = False
-        self.awaits_recovery = False  # A pager's alert is open, though its incident has ended.
+        self._is_busy = False  # A notice is not delivered, or a pager's alert is not resolved.
 
-    def run(self, incidents: Mapping[str, IncidentRecord], *, sends: bool) -> float:
+    @property
+    def has_work(self) -> bool:
+        return self._is_busy or self._changes() != self._changes_seen
+
+    def _changes(self) -> int:
+        return self._incidents.changes + self._outboxes.changes + self._view.changes
+
+    def problems(self) -> dict[str, str]:
+        problems = {each.label: self._outbox(each).problem for each in self._receivers.all}
+        return {label: problem for label, problem in problems.items() if problem}
+
+    def run(self, *, sends: bool) -> float:
         """Return when to run again, on the store's clock."""
+        self._is_busy, self._changes_seen = True, self._changes()
         self._read_switches()
-        sends = sends and not uwsgi_will_fork()
-        self.awaits_recovery = False
-        return min(self._serve(receiver, incidents, sends) for receiver in self._receivers.all)
+        sends, receivers = sends and not uwsgi_will_fork(), self._receivers.all
+        due = min(self._serve(receiver, sends) for receiver in receivers)
+        self._is_busy = due < inf or any(self._outbox(each).unresolved for each in receivers)
+        return due
 
     def finish(self) -> None:
         """Send what is waiting now, since a command that made a switch is about to end."""
-        sync, deadline = self._context.sync, time.monotonic() + _FINISH_SECONDS
+        sync, deadline = self._worker.sync, time.monotonic() + _FINISH_SECONDS
 
-        def step(sends: bool) -> list[Attempt]:
-            self.run(latest_incidents(self._view), sends=sends)
+        def has_time() -> bool:
+            return time.monotonic() < deadline
+
+        def step() -> list[Attempt]:
+            self.run(sends=has_time())
             return list(self._attempts.values())
 
         self._is_closing = True
         with suppress(StoreError):
             while not sync.is_cut_off:
-                has_time = time.monotonic() < deadline
-                attempts = sync.run(lambda: step(time.monotonic() < deadline), briefly=True)
-                if not (attempts and has_time):
+                had_time = has_time()
+                attempts = sync.run(step, briefly=True)
+                if not (attempts and had_time):
                     break
                 for attempt in attempts:
                     if attempt.thread:
                         attempt.thread.join(max(0, deadline - time.monotonic()))
-                    elif attempt.is_started and not attempt.is_done:
-                        # Python 3.12 starts no thread once it is exiting.
-                        attempt.run(lambda: time.monotonic() < deadline)
+                    elif not attempt.is_done:  # Python 3.12 starts no thread once it is exiting.
+                        attempt.run(has_time)
         self._is_closing = False
 
     # What there is to tell.
 
     def note_unreplayed(self, name: str, text: str) -> None:
         """Workers that notice it in the same hour give it the same id, so it is sent once."""
-        now = self._context.store_time()
+        now = self._worker.store_time()
         id = f"{UNREPLAYED}:{name}:{now // 3600:.0f}"
         self._unreplayed[name] = Notice(id, UNREPLAYED, name, text, queued=now)
+        self._is_busy = True
 
     def _read_switches(self) -> None:
         """Go by the journal, since the process that made a switch may have no receivers."""
-        view, since = self._view, self._context.store_time() - _NEWS_SECONDS
+        view, since = self._view, self._worker.store_time() - _NEWS_SECONDS
         with view.locked():
             changes = view.changes
             if changes == self._switches_as_of:
                 return
         entries = []
         if view.newest_switch() > since:
-            for stored in self._context.store.journal(None, _JOURNAL_ENTRIES, True):
+            for stored in self._worker.store.journal(None, _JOURNAL_ENTRIES, True):
                 with suppress(ValueError):
                     entry = HistoryEntry.read(stored)
                     if entry.action in messages.SWITCHES and stored.at > since:
@@ -160,21 +180,19 @@ class Notifier:
         ]
         self._switches_as_of = changes
 
-    def _with_news(
-        self, outbox: Outbox, incidents: Mapping[str, IncidentRecord], now: float
-    ) -> Outbox:
+    def _with_news(self, outbox: Outbox, now: float) -> Outbox:
         since = now - _NEWS_SECONDS
         news, current = [], set()
-        for incident in incidents.values():
-            if incident.is_silent:
+        for incident in self._incidents.latest.values():
+            start, end = f"{incident.id}:{STARTED}", f"{incident.id}:{ENDED}"
+            is_old = incident.ended and incident.confirmed < since and start not in outbox.known
+            if incident.is_silent or is_old:
                 continue
-            start = f"{incident.id}:{STARTED}"
-            is_unknown = start not in outbox.known
-            if incident.ended and incident.confirmed < since and is_unknown:
-                continue
-            end = [messages.ended(incident)] if incident.ended else []
-            current |= {start, *(notice.id for notice in end)}
-            news += [messages.started(incident), *end] if is_unknown else end
+            current |= {start, end}
+            if start not in outbox.known:
+                news.append(messages.started(incident))
+            if incident.ended and end not in outbox.known:
+                news.append(messages.ended(incident))
         others = [*self._switches, *self._unreplayed.values()]
         news += [notice for notice in others if notice.queued > since]
         news = [notice._replace(queued=now) for notice in news if notice.id not in outbox.known]
@@ -199,74 +217,71 @@ class Notifier:
                 continue
             if notice.outcome != NO_CALLS:
                 waiting.append(notice)
-            elif self._context.last_success(notice.name) > notice.queued:
+            elif last_success(self._worker, notice.name) > notice.queued:
                 text = f"{notice.name}: {messages.OUTCOMES[RECOVERED]}"
                 waiting.append(notice._replace(outcome=RECOVERED, text=text, queued=now))
             elif now - notice.queued < _KEEP:
                 unresolved.append(notice)
-        self.awaits_recovery |= bool(unresolved)
         return outbox._replace(
             waiting=tuple(waiting), unresolved=tuple(unresolved[-_MOST_WAITING:])
         )
 
     # One receiver's outbox.
 
-    def _serve(
-        self, receiver: Receiver, incidents: Mapping[str, IncidentRecord], sends: bool
-    ) -> float:
-        key, now = self._key(receiver), self._context.store_time()
-        document, before = self._context.outboxes.get(key[1], NO_DOCUMENT), self.outbox(receiver)
-        outbox, attempt = self._with_news(before, incidents, now), self._attempts.get(receiver)
+    def _serve(self, receiver: Receiver, sends: bool) -> float:
+        """Bring its outbox up to date, and begin an attempt if one is due."""
+        key, now, before = self._key(receiver), self._worker.store_time(), self._outbox(receiver)
+        outbox, attempt, lost = self._with_news(before, now), self._attempts.get(receiver), ""
         if receiver.is_pager:
             outbox = self._for_a_pager(outbox, now)
-        if attempt and not attempt.is_started and outbox.lease != attempt.lease:
-            attempt = None  # Its lease was never written.
-        is_over = attempt is not None and (attempt.is_done or now - attempt.began > _HUNG_SECONDS)
+        is_over = attempt and (attempt.is_done or now - attempt.began > _HUNG_SECONDS)
         if attempt:
             attempt.is_cancelled = is_over or outbox.lease != attempt.lease
             outbox = outbox._replace(waiting=attempt.left_of(outbox.waiting))
         outbox, overflow = _within_limit(outbox)
-        lost = ""
-        if attempt and is_over:
+        if begins := not attempt and sends and now >= self._send_at(outbox, now):
+            outbox = outbox._replace(lease=new_mark(), free_at=now + LEASE_SECONDS)
+        elif attempt and is_over:
             outbox, lost = _after(attempt, outbox, now)
-        elif attempt:
-            if outbox.lease == attempt.lease and outbox.free_at - now < 0.7 * LEASE_SECONDS:
-                outbox = outbox._replace(free_at=now + LEASE_SECONDS)
-        elif sends and now >= self._send_at(outbox, now):
-            attempt = Attempt(receiver, outbox, self._receivers.dashboard_url, now)
-            self._attempts[receiver] = attempt
-            outbox = outbox._replace(lease=attempt.lease, free_at=now + LEASE_SECONDS)
+        elif attempt and not attempt.is_cancelled and outbox.free_at - now < 0.7 * LEASE_SECONDS:
+            outbox = outbox._replace(free_at=now + LEASE_SECONDS)
 
-        written = document.followed_by(outbox.write(), now, _KEEP)
-        if outbox != before and not self._view.write({key: written}):
-            return now
+        if outbox != before:
+            document = self._outboxes.get(key, NO_DOCUMENT)
+            written = document.followed_by(codec.write(outbox), now, _KEEP)
+            if not self._view.write({(OUTBOX, key): written}):
+                return now
         for loss in filter(None, (overflow, lost)):
             log.error("Notifications to %s: %s.", receiver.label, loss)
-        if attempt and not is_over:
-            self._start(attempt)
-            return now + 0.3 * LEASE_SECONDS
-        self._attempts.pop(receiver, None)
-        if attempt:
+        if begins:  # If the reply to that write was lost, the lease runs out unused.
+            self._start(Attempt(receiver, outbox, self._receivers.dashboard_url, now))
+        elif is_over:
+            del self._attempts[receiver]
             if outbox.failures and not before.failures:
                 log.warning("Notifications to %s: %s.", receiver.label, outbox.problem)
             elif before.failures and not outbox.problem:
                 log.info("Can send notifications to %s again.", receiver.label)
             if self._is_closing:
-                return self._serve(receiver, incidents, sends)
-        return self._send_at(outbox, now)
+                return self._serve(receiver, sends)
+        is_sending = receiver in self._attempts
+        return now + 0.3 * LEASE_SECONDS if is_sending else self._send_at(outbox, now)
 
-    def outbox(self, receiver: Receiver) -> Outbox:
-        try:
-            return Outbox.read(
-                self._context.outboxes.get(self._key(receiver)[1], NO_DOCUMENT).content
-            )
-        except ValueError:
-            return Outbox()  # It is damaged, and the next notice replaces it.
+    def _outbox(self, receiver: Receiver) -> Outbox:
+        document = self._outboxes.get(self._key(receiver), NO_DOCUMENT)
+        known, outbox = self._read.get(receiver, (NO_DOCUMENT, Outbox()))
+        if document is not known:
+            try:
+                outbox = codec.read(Outbox, document.content)
+            except ValueError:
+                outbox = Outbox()  # It is damaged, and the next notice replaces it.
+            self._read[receiver] = document, outbox
+        return outbox
 
-    def _key(self, receiver: Receiver) -> tuple[str, str]:
+    def _key(self, receiver: Receiver) -> str:
         # Making a key takes a moment, and the rounds of a memory store are on callers' threads.
-        position = str(self._receivers.all.index(receiver))
-        return OUTBOX, receiver.key if self._context.store.shared else position
+        return (
+            receiver.key if self._worker.store.shared else str(self._receivers.all.index(receiver))
+        )
 
     def _send_at(self, outbox: Outbox, now: float) -> float:
         if not outbox.waiting:
@@ -280,9 +295,7 @@ class Notifier:
         return max(free_at, gathered, self._began + _YOUNG_SECONDS + self._view.offset)
 
     def _start(self, attempt: Attempt) -> None:
-        if attempt.is_started:
-            return
-        attempt.is_started = True
+        self._attempts[attempt.receiver] = attempt
         if (thread := Thread("notifier", lambda: self._send(attempt))).start():
             attempt.thread = thread
         elif not self._is_closing:
@@ -291,7 +304,7 @@ class Notifier:
     def _send(self, attempt: Attempt) -> None:
         attempt.run()
         if not self._is_closing:
-            self._context.sync.hurry()  # Until the store knows, a crash would have it sent again.
+            self._worker.sync.hurry()  # Until the store knows, a crash would have it sent again.
 
 
 def _within_limit(outbox: Outbox) -> tuple[Outbox, str]:
@@ -314,7 +327,7 @@ def _after(attempt: Attempt, outbox: Outbox, now: float) -> tuple[Outbox, str]:
     if problem:
         waiting = tuple(each for each in waiting if now - each.queued < _GIVE_UP_SECONDS)
         failures = outbox.failures + 1
-        free_at = now + min(2.0 ** min(failures, 20), _LONGEST_PAUSE)
+        free_at = now + backoff(_FIRST_PAUSE, outbox.failures, _LONGEST_PAUSE)
         if expired := len(outbox.waiting) - len(waiting):
             lost = f"{expired} dropped after 6 hours, since {problem}"
     delayed = problem and f"they are delayed and will be retried, since {problem}"

@@ -121,7 +121,7 @@ def _close_by_alias(service: Any, scheme: str, message: Message) -> bool:
     return bool(is_accepted)
 
 
-# Send messages through Apprise. A URL is a secret, so no error, log or record shows one.
+# Receivers, one for each URL.
 
 _SEPARATORS = whitespace + ",;|"
 _BETWEEN_URLS = re.compile(rf"[{_SEPARATORS}\s]+(?=[a-z][a-z0-9+.-]*://)", re.IGNORECASE)

@@ -1,14 +1,20 @@
-"""An incident as the store keeps it. Times are on the store's clock, and 0 means never."""
+"""An incident as the store keeps it, and the rules by which it starts and ends.
 
-from collections.abc import Mapping
+Times are on the store's clock, and 0 means never.
+"""
+
 from contextlib import suppress
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
-from cb_core.features.incidents.context import INCIDENT
 from cb_core.fleet import codec
+from cb_core.fleet.codec import Count, Fields
+from cb_core.fleet.records import NO_DOCUMENT, Documents, StoreClock
 from cb_core.fleet.view import View
 from cb_core.util.text import clean_name
+
+INCIDENT = "incident"  # The kind of record that holds a breaker's latest incident.
+OUTBOX = "outbox"  # The kind that holds the messages for one receiver of notifications.
 
 # How an incident ended.
 RECOVERED = "recovered"  # Calls are no longer refused, and one has succeeded.
@@ -29,12 +35,12 @@ class IncidentRecord(NamedTuple):
     last_refusing: float = 0.0  # The latest time at which callers are known to have been refused.
     probe_due: float = 0.0  # While a circuit is open: when its cool-down ends.
     is_fleet: bool = False  # That circuit is the fleet's, and not one worker's.
-    outcome: str = RECOVERED  # If it ends with nothing more happening.
+    outcome: str = ""  # If it ends with nothing more happening.
     is_forced: bool = False  # An operator's forced opening is in force.
     is_silent: bool = False  # The policy's `alert` was off when it started.
     is_minor: bool = False  # The breaker's name was made at run time, from a host or a key.
     # Failed, refused and fallbacks: those of its first minute that were the previous incident's.
-    counted_before: tuple[int, ...] = ()
+    counted_before: tuple[Count, ...] = ()
 
     # Once it has ended.
     ended: float = 0.0
@@ -43,40 +49,51 @@ class IncidentRecord(NamedTuple):
     failed: int = 0
     refused: int = 0
     fallbacks: int = 0
-    last_minute: tuple[int, ...] = ()  # The same three, in the minute in which it ended.
+    last_minute: tuple[Count, ...] = ()  # The same three, in the minute in which it ended.
 
     @classmethod
-    def read(cls, fields: Mapping[str, Any]) -> "IncidentRecord":
-        found: dict[str, Any] = {}
-        for key, kind in cls.__annotations__.items():
-            if kind is str:
-                found[key] = codec.text(fields, key)
-            elif kind is bool:
-                found[key] = codec.get(fields, key, bool, False)
-            elif kind == tuple[int, ...]:
-                found[key] = tuple(codec.get(fields, key, list, []))
-                if [type(each) for each in found[key]] not in ([], [int] * 3):
-                    raise ValueError(f"its {key} is of the wrong type")
-            else:
-                found[key] = kind(codec.number(fields, key, 0))
-        if not (found["id"].isascii() and found["id"].isalnum() and found["started"]):
+    def read(cls, fields: Fields) -> "IncidentRecord":
+        found = codec.read(cls, fields)
+        if not (found.id.isascii() and found.id.isalnum() and found.started):
             raise ValueError("it has no id or no start")
-        return cls(**found)._replace(name=clean_name(found["name"]))
+        if not {len(found.counted_before), len(found.last_minute)} <= {0, 3}:
+            raise ValueError("its counts are of the wrong type")
+        return found._replace(name=clean_name(found.name))
+
+
+def key_of(name: str) -> str:
+    """Name a breaker's record, since not every database can hold every name."""
+    import hashlib  # It is slow to import, and a worker without incidents does not need it.
+
+    return name if name.isascii() else hashlib.sha256(name.encode()).hexdigest()
+
+
+class IncidentRecords(Documents):
+    """Reads each as it changes. A damaged one is skipped, and the next incident replaces it."""
+
+    def __init__(self, clock: StoreClock) -> None:
+        super().__init__(clock, INCIDENT)
+        self.latest: dict[str, IncidentRecord] = {}  # By `key_of` its breaker's name.
+
+    def take(self, name: str, data: str | None) -> bool:
+        is_taken = super().take(name, data)
+        self.latest.pop(name, None)
+        with suppress(ValueError):
+            incident = IncidentRecord.read(self.get(name, NO_DOCUMENT).content)
+            if key_of(incident.name) == name:
+                self.latest[name] = incident
+        return is_taken
+
+    def ongoing(self) -> set[str]:
+        return {each.name for each in list(self.latest.values()) if not each.ended}
 
 
 def latest_incidents(view: View) -> dict[str, IncidentRecord]:
-    """Return each breaker's latest. A damaged one is skipped, and the next one replaces it."""
     with view.locked():
-        documents = list(view.kinds[INCIDENT].values())
-    found = {}
-    for document in documents:
-        with suppress(ValueError):
-            incident = IncidentRecord.read(document.content)
-            found[incident.name] = incident
-    return found
+        return dict(cast(IncidentRecords, view.kinds[INCIDENT]).latest)
 
 
-# When an incident starts and ends. There is no I/O or clock here, and times are the store's.
+# The rules. There is no I/O or clock here.
 
 QUIET_SECONDS = 30.0  # Without a refusal for this long, an incident ends.
 # An open circuit closes only when a call probes it. Without one for this long, the incident ends
@@ -103,8 +120,7 @@ class Evidence(NamedTuple):
     opening: Opening | None = None
     fleet_closed: float | None = None  # When the fleet's circuit closed. None: it is not closed.
     own_closed: float = -inf  # When this worker's did, if it takes no part in the fleet's.
-    limited: float = -inf  # When adaptive control last refused calls here.
-    limit_reason: str = ""
+    limit_reason: str = ""  # Why adaptive control has refused calls here since the last look.
     injected: bool = False  # A rehearsal is why this worker refuses calls.
     last_error: str = ""
     switched: float = -inf  # When an operator last changed its settings.
@@ -119,15 +135,13 @@ def beginning(
     """Return the start and the cause of a new incident, if callers are being refused."""
     if now < evidence.forced_until:
         return None
-    earliest = max(now - _JUST_NOW_SECONDS, previous.ended if previous else -inf)
     if opening := evidence.opening:
+        earliest = max(now - _JUST_NOW_SECONDS, previous.ended if previous else -inf)
         if opening.since > earliest and opening.since >= evidence.switched:
             return min(opening.since, now), opening.reason
         if opening.probe_due > now:  # It opened in shadow mode, or before a pause in the calls.
             return now, opening.reason
-    if evidence.limited > max(earliest + _STEP_SECONDS, now - QUIET_SECONDS):
-        return evidence.limited, evidence.limit_reason or "adaptive control is refusing calls"
-    return None
+    return (now, evidence.limit_reason) if evidence.limit_reason else None
 
 
 def advanced(incident: IncidentRecord, evidence: Evidence, now: float) -> IncidentRecord:
@@ -148,8 +162,8 @@ def advanced(incident: IncidentRecord, evidence: Evidence, now: float) -> Incide
                 last_refusing=max(incident.last_refusing, opening.seen),
                 outcome=NO_CALLS,
             )
-    if evidence.limited > incident.last_refusing + _STEP_SECONDS:
-        incident = incident._replace(last_refusing=evidence.limited, outcome=NO_CALLS)
+    if evidence.limit_reason and now > incident.last_refusing + _STEP_SECONDS:
+        incident = incident._replace(last_refusing=now, outcome=NO_CALLS)
     incident = _after_forcing(incident, evidence, now)
     return incident if incident.probe_due else _with_outcome(incident, evidence)
 
