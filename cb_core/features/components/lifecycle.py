@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import Annotated, Any, NamedTuple
 
@@ -66,13 +66,18 @@ _SUMMARIES = Form(
 )
 
 
-class WorkerPage(NamedTuple):
+@dataclass
+class WorkerPage:
     """One worker's components, as it publishes them."""
 
     at: Moment = -inf
     service: str = ""
-    components: Annotated[Mapping[str, Summary], _SUMMARIES] = {}
+    components: Annotated[Mapping[str, Summary], _SUMMARIES] = field(default_factory=dict)
     live_until: float = -inf  # On the store's clock. After that, the worker has ended or is idle.
+
+    def __post_init__(self) -> None:
+        if self.live_until == -inf:  # The first release did not say.
+            self.live_until = self.at + 75
 
 
 @dataclass(eq=False, repr=False)

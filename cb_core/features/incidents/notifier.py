@@ -278,10 +278,10 @@ class Notifier:
         return outbox
 
     def _key(self, receiver: Receiver) -> str:
+        if self._worker.store.shared:
+            return receiver.key
         # Making a key takes a moment, and the rounds of a memory store are on callers' threads.
-        return (
-            receiver.key if self._worker.store.shared else str(self._receivers.all.index(receiver))
-        )
+        return str(self._receivers.all.index(receiver))
 
     def _send_at(self, outbox: Outbox, now: float) -> float:
         if not outbox.waiting:
