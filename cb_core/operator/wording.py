@@ -82,17 +82,21 @@ ACTIONS: dict[str, str] = {
 DETAILS: list[Callable[[Fields], list[str]]] = []
 
 
-def span(seconds: float | None) -> str:
-    """Round a length of time to about two digits, as in 0.4 ms, 1.5 s, 90 s, 15 min or 3 days."""
+def span(seconds: float | None, *, whole: bool = False) -> str:
+    """Round a length of time for reading, as in 0.4 ms, 1.5 s, 90 s, 21.6 min or 3 days.
+
+    A countdown or an age is `whole`: it has no decimals, so it changes less often.
+    """
     if seconds is None:
         return NOTHING
-    if 0 < seconds < 0.0001:
-        return "<0.1 ms"
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{round(seconds / size, None if whole else 1):g} {unit}"
+    if whole:
+        return f"{ceil(seconds)} s"
     if 0 < seconds < 0.995:
-        return f"{float(f'{seconds * 1000:.2g}'):g} ms"
-    larger = (("days", 86400), ("h", 3600), ("min", 60))
-    unit, size = next((each for each in larger if seconds >= 2 * each[1]), ("s", 1))
-    return f"{round(seconds / size, 1 if seconds < 10 * size else None):g} {unit}"
+        return "<0.1 ms" if seconds < 0.0001 else f"{float(f'{seconds * 1000:.2g}'):g} ms"
+    return f"{round(seconds, 1 if seconds < 10 else None):g} s"
 
 
 def timestamp(at: datetime) -> str:
@@ -122,7 +126,7 @@ def counted(counts: Mapping[str, int]) -> list[str]:
 
 
 def signed(actor: str | None, ends_in: float | None, if_endless: str, reason: str | None) -> str:
-    until = if_endless if ends_in is None else f"for another {span(ceil(ends_in))}"
+    until = if_endless if ends_in is None else f"for another {span(ends_in, whole=True)}"
     return f"by {actor}, {until}" + (f": {reason}" if reason else "")
 
 
@@ -183,7 +187,7 @@ def staleness(statuses: Sequence[Status]) -> str:
         return ""
     return (
         "This view is stale: the store is not answering. It shows the settings and fleet circuits "
-        f"of {span(ceil(statuses[0].view_age or 0))} ago, and the calls of this process only. "
+        f"of {span(statuses[0].view_age or 0, whole=True)} ago, and the calls of this process only. "
         "Calls are still protected."
     )
 
@@ -227,7 +231,7 @@ def untuned_value(status: Status, name: str) -> tuple[str, str]:
 def next_probe(status: Status) -> str:
     if status.mode is Mode.FORCED_OPEN or status.retry_after is None:
         return ""
-    return f"in {span(ceil(status.retry_after))}" if status.retry_after else "next call"
+    return f"in {span(status.retry_after, whole=True)}" if status.retry_after else "next call"
 
 
 def traffic(status: Status) -> str:

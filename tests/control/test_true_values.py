@@ -8,6 +8,7 @@ from cb_core import RESTART, park, priority
 from cb_core.features.components import Supervisor
 from cb_core.features.shedding.operations import DEFAULT_TERMS, preview
 from cb_core.features.shedding.rules import read_terms
+from cb_core.operator import wording
 from cb_core.operator.context import Operator
 from tests.support.calls import fail, succeed
 from tests.support.mail import Mail, Resource
@@ -103,3 +104,21 @@ def test_a_worker_that_has_ended_no_longer_speaks_for_a_component(make_registry,
     Resource(new, on={OSError: RESTART}).get()
     (status,) = new.control.components()
     assert (status.state, [each.worker[:3] for each in status.workers]) == ("running", ["new"])
+
+
+@pytest.mark.parametrize(
+    ("seconds", "close", "whole"),
+    [
+        (0, "0 s", "0 s"),
+        (0.00005, "<0.1 ms", "1 s"),
+        (0.1234, "120 ms", "1 s"),
+        (0.999, "1 s", "1 s"),
+        (4.32, "4.3 s", "5 s"),
+        (90.2, "90 s", "91 s"),
+        (1296, "21.6 min", "22 min"),
+        (9000, "2.5 h", "2 h"),
+        (3 * 86400, "3 days", "3 days"),
+    ],
+)
+def test_a_length_of_time_is_rounded_for_reading(seconds, close, whole):
+    assert (wording.span(seconds), wording.span(seconds, whole=True)) == (close, whole)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from math import ceil
 
 from cb_core.errors import ConfigError, StoreError
 from cb_core.features.components import operations
@@ -33,8 +32,8 @@ def in_worker(worker: ComponentWorker) -> str:
     if worker.is_behind:
         return f"{worker.state}; obeys the last order at its next use"
     if worker.retry_after is not None:
-        wait = ceil(worker.retry_after)
-        when = f"in {wording.span(wait)}" if wait else "at its next use"
+        wait = worker.retry_after
+        when = f"in {wording.span(wait, whole=True)}" if wait else "at its next use"
         return f"{worker.state} {when}"
     return f"{worker.state}: {worker.reason}" if worker.reason else worker.state
 

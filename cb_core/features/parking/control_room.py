@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import fields
 from functools import partial
-from math import ceil, inf
+from math import inf
 from typing import Any
 
 from cb_core.errors import ConfigError, StoreError
@@ -44,7 +44,11 @@ ACTIONS = {
 
 def summary(each: Backlog) -> str:
     counts = wording.counted({"waiting": each.waiting, "flagged": each.flagged, "dead": each.dead})
-    age = "" if each.age is None else f"; the oldest was parked {wording.span(ceil(each.age))} ago"
+    age = (
+        ""
+        if each.age is None
+        else f"; the oldest was parked {wording.span(each.age, whole=True)} ago"
+    )
     return ", ".join(counts) + age
 
 
@@ -175,7 +179,7 @@ class SessionWithProgress(ReplaySession):
         now, tried = self._now(), self._tried
         if tried and now - self._shown >= EVERY_SECONDS:
             self._shown, total = now, max(self._total, tried + 1)  # A call may be tried again.
-            left = wording.span(ceil((now - self._began) / tried * (total - tried)))
+            left = wording.span((now - self._began) / tried * (total - tried), whole=True)
             self._write(f"Tried {tried:,} of {parked_calls(total)}; about {left} to go.")
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from math import ceil
 
 from cb_core.errors import ConfigError
 from cb_core.fleet.codec import REHEARSAL, Fields
@@ -80,7 +79,7 @@ def uninject(operator: Operator, name: Names, *, actor: str = "", reason: str = 
 def in_words(status: Status) -> str:
     """Say what is being injected, if anything is."""
     left = status.injection_ends_in
-    ends = f", for another {wording.span(ceil(left))}" if left else ""
+    ends = f", for another {wording.span(left, whole=True)}" if left else ""
     return f"A rehearsal injects {status.injection}{ends}." if status.injection else ""
 
 

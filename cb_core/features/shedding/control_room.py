@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from math import ceil
 from typing import Any
 
 from cb_core.errors import ConfigError, StoreError
@@ -32,7 +31,7 @@ def author(rule: Rule) -> str:
 def _changed(action: str, rule: Rule) -> str:
     done = {"shed": "Shedding", "reshed": "Now shedding", "unshed": "No longer shedding"}[action]
     left = rule.ends_in
-    lasts = "until it is ended" if left is None else f"for {wording.span(ceil(left))}"
+    lasts = "until it is ended" if left is None else f"for {wording.span(left, whole=True)}"
     ending = "" if action == "unshed" else f", {lasts}"
     return f"{done} {in_words(rule)} (rule {rule.id}){ending}."
 
@@ -133,8 +132,9 @@ def _forgotten(operator: Operator) -> Iterator[Finding]:
     for rule in known_rules(operator.worker):
         age = operator.worker.store_time() - rule.since.timestamp()
         if rule.ends_in is None and age >= FORGOTTEN_SECONDS:
-            why = f"This rule has shed {in_words(rule)} for {wording.span(age)}, with no end."
-            yield Finding("switch", rule.id, f"{why} Unshed it, or give it a duration.")
+            advice = "Unshed it, or give it a duration."
+            why = f"This rule has shed {in_words(rule)} for {wording.span(age, whole=True)}"
+            yield Finding("switch", rule.id, f"{why}, with no end. {advice}")
 
 
 def _page(request: DashboardRequest) -> Reply:

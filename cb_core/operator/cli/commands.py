@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from math import ceil
 from typing import Any
 
 from cb_core.circuit import policy
@@ -136,7 +135,12 @@ def _page(cli: Invocation, status: Status) -> str:
         fields.append((name, policy.show_field(name, getattr(status.policy, name)), source))
     workers = [
         (
-            *(worker.worker, worker.service, worker.state, f"{wording.span(ceil(worker.age))} ago"),
+            *(
+                worker.worker,
+                worker.service,
+                worker.state,
+                f"{wording.span(worker.age, whole=True)} ago",
+            ),
             "disagrees with the fleet" if worker.disagrees else "ended or idle" * worker.gone,
         )
         for worker in status.workers
@@ -258,7 +262,7 @@ def _mode(status: Status) -> str:
         return f"{mode} {wording.mode_author(status)}"
     if status.mode_ends_in is None:
         return f"{mode} until released"
-    return f"{mode} for {wording.span(ceil(status.mode_ends_in))}"
+    return f"{mode} for {wording.span(status.mode_ends_in, whole=True)}"
 
 
 def _tuning(old: Status | None, new: Status) -> Iterator[str]:

@@ -94,11 +94,12 @@ def _switches(operator: Operator) -> Iterator[Finding]:
         age = min(worker.now() - settings.since, worker.store_time())
         if settings.mode is Mode.AUTO or settings.stored.get("until") or age < FORGOTTEN_SECONDS:
             continue
+        lasted = wording.span(age, whole=True)
         yield Finding(
             "switch",
             name,
-            f"{wording.MODES[settings.mode]} by {settings.actor} for {wording.span(age)}, with no "
-            "end. Release it, or switch it again with a duration.",
+            f"{wording.MODES[settings.mode]} by {settings.actor} for {lasted}, with no end. "
+            "Release it, or switch it again with a duration.",
         )
 
 
