@@ -33,7 +33,7 @@ from cb_core.events import (
 )
 from cb_core.features.components import Component
 from cb_core.features.components.plan import ESCALATE, RESTART, RESUME, STOP
-from cb_core.features.parking.fallback import Parked, idempotency_key, park
+from cb_core.features.parking import Parked, idempotency_key, park
 from cb_core.features.shedding.rules import Rule
 from cb_core.fleet.records import HistoryEntry
 from cb_core.fleet.settings import Mode

@@ -37,8 +37,8 @@ class ProjectBreakers(DeferredRegistry):
             # Outside the lock, since reading the settings may import the project's modules.
             new = Registry(**conf.registry_arguments(testing=self._testing))
             worker, testing = new._worker(), self._testing
-            Parking.of(worker).queue.around_replay = parking.closing_broken_connections
-            parks_in = Parking.of(worker).queue.origin
+            Parking.of(worker).around_replay = parking.closing_broken_connections
+            parks_in = worker.config.park_store
             if testing and isinstance(parks_in, OrmStore) and parks_in is not worker.store:
                 parks_in.shared = False  # So a test that parks nothing needs no database.
             worker.table.is_current = lambda: internals.under_test() == testing

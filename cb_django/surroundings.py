@@ -16,8 +16,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
 from django.utils import timezone, translation
 
-from cb_core.features.parking import surroundings
-from cb_core.features.parking.surroundings import Recorded, RunAsync, SurroundingsError
+from cb_core.features.parking.arguments import Recorded, RunAsync, SurroundingsError, surroundings
 from cb_django.internals import watch_queries
 from cb_django.store.connection import ALIAS
 
@@ -33,7 +32,7 @@ _routing: ContextVar["_Routing | None"] = ContextVar("breakerboard_routing", def
 
 
 def install() -> None:
-    surroundings.kinds["Django"] = DjangoSurroundings()
+    surroundings["Django"] = DjangoSurroundings()
     watch_queries(_before_query, lambda alias: alias != ALIAS)
 
 

@@ -97,7 +97,7 @@ class _Setup:
         if self._routes.all:
             hooks.protect_routes(app, self._routes)
         registry._listeners.add(_signal_sender(app))
-        Parking.of(registry._worker()).queue.around_replay = _context_maker(app)
+        Parking.of(registry._worker()).around_replay = _context_maker(app)
         hooks.answer_rejections(app)
         app.cli.add_command(_command)
         self._lock, self._is_finished = threading.Lock(), False

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cb_core.calls.admission import CallSite
 from cb_core.errors import ConfigError
 from cb_core.features.components import Component
-from cb_core.features.parking.fallback import park
+from cb_core.features.parking import park
 
 if TYPE_CHECKING:
     from cb_core.features.parking.function import Parkable

@@ -159,7 +159,7 @@ class Registry(BaseRegistry):
                 f"deploy. Say where to keep them, as in {line}. To accept this store, or to "
                 f"replay calls that it already holds, set it to {store.url_for_messages}."
             )
-        Parking.of(self._own).locations.expect_calls()
+        Parking.of(self._own).expects_calls = True
 
     def _declare(self, name: str, declaration: Declaration) -> None:
         self._own.table.declare(name, declaration)

@@ -231,8 +231,8 @@ class World(Scheduler):
 
     def new_thread(self, target, name, **_):
         work = target.__self__._target
-        if name == "breakerboard-backlog":
-            return Thread(self, work.__self__.ask.__self__.origin.process, target)
+        if name == "breakerboard-parking":
+            return Thread(self, work.__self__._queue.origin.process, target)
         if name != "breakerboard-sync":
             return Thread(self, self.current_thread().owner, target)
         thread = Thread(self, work.__self__.store.process, target)

@@ -68,7 +68,7 @@ def keep_replaying(breakers, clock, seconds):
 @pytest.mark.parametrize(
     ("status", "how"), [(429, raised), (429, returned), (429, wrapped), (503, raised)]
 )
-def test_a_quota_kills_nothing_and_the_replayer_waits_and_slows_down(breakers, clock, status, how):
+def test_a_quota_kills_nothing_and_the_replayer_waits_each_time(breakers, clock, status, how):
     windows = {}
 
     def ten_in_two_seconds(number):
@@ -81,7 +81,7 @@ def test_a_quota_kills_nothing_and_the_replayer_waits_and_slows_down(breakers, c
     assert (result.delivered, result.dead, result.left) == (1000, 0, 0)
     assert api.sent == list(range(1000))
     assert all(b - a > 1.999 for a, b in pairwise(api.attempts) if a in api.refusals)
-    assert len(api.refusals) < 30, "at full speed there would be 100"
+    assert max(windows.values()) == 11, "one refusal in each window"
     assert clock.monotonic() < 400, "the quota allows it in 200 s"
 
 
@@ -92,19 +92,39 @@ def test_a_429_without_retry_after_is_waited_out_ever_longer(breakers, clock):
     assert len(api.refusals) < 25
 
 
-def test_a_long_retry_after_binds_the_next_replayer_too(make_registry, clock, tmp_path):
+def test_a_calls_long_retry_after_binds_the_next_replayer_too(make_registry, clock, tmp_path):
     def answer(number):
         return refusal(429, 600) if clock.monotonic() < 600 else None
 
     first, second = (make_registry(park_store=f"sqlite:///{tmp_path}/p.db") for _ in range(2))
     Api(first, clock, 3, answer)
     assert "asked for a pause" in first.control.replay().refused["api"]
-    assert clock.monotonic() <= 0.1, "one other call was tried, and nothing was waited out"
     api = Api(second, clock, 0, answer)
-    assert (second.control.replay().left, api.attempts) == (3, [])
+    result = second.control.replay()
+    assert (result.left, api.attempts) == (3, [])
+    assert "asked for a pause" in result.refused["api"]
     clock.advance(600)
     second.control.replay()
     assert api.sent == [0, 1, 2]
+
+
+def test_a_spent_quota_is_tried_once_in_each_cool_down(breakers, clock):
+    api = Api(breakers, clock, 200, lambda _: refusal(429, 3600))
+    assert "asked for a pause" in breakers.control.replay().refused["api"]
+    assert [round(b - a) for a, b in pairwise(api.attempts)] == [5, 10, 20, 40]
+    for _ in range(60):
+        clock.advance(10)
+        breakers.get("api").call(str)  # A customer's success does not end this pause.
+        breakers.control.replay()
+    assert len(api.attempts) <= 5 + 10
+
+
+def test_calls_that_are_always_asked_to_wait_hold_up_a_new_one_for_a_minute(breakers, clock):
+    api = Api(breakers, clock, 10, lambda number: refusal() if number < 10 else None)
+    keep_replaying(breakers, clock, 1200)
+    api.park(10)
+    keep_replaying(breakers, clock, 65)
+    assert api.sent == [10]
 
 
 def test_a_wait_holds_up_no_other_breaker_and_does_not_outlast_the_duration(mail, breakers, clock):
@@ -123,7 +143,7 @@ def test_a_call_that_always_gets_a_429_blocks_no_other(breakers, clock):
 
 @pytest.mark.parametrize("status", [429, 503])
 @pytest.mark.parametrize("is_alone_at_first", [False, True])
-def test_one_calls_long_wait_holds_up_no_other(
+def test_one_calls_long_wait_holds_up_the_others_only_for_a_cool_down(
     make_registry, clock, tmp_path, status, is_alone_at_first
 ):
     def run(count):
@@ -136,28 +156,28 @@ def test_one_calls_long_wait_holds_up_no_other(
     healthy = [] if is_alone_at_first else range(20)
     assert run(["bad", *healthy]) == (len(healthy), 1)
     assert run(range(20)) == run(range(20)) == (20, 0)
-    assert clock.monotonic() < 5
+    assert clock.monotonic() < 6, "one cool-down"
     clock.advance(3600)
     assert run(range(20)) == (20, 1)
 
 
 @pytest.mark.parametrize("seconds", [1, 3600])
-@pytest.mark.parametrize(("status", "end"), [(503, "dead"), (429, "waiting")])
-def test_a_call_whose_wait_is_its_own_dies_unless_that_is_a_quota(
-    breakers, clock, seconds, status, end
-):
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_call_that_is_always_asked_to_wait_dies_only_of_age(breakers, clock, seconds, status):
     api = Api(breakers, clock, 1, lambda n: None if n else refusal(status, seconds), max_attempts=2)
     for number in range(1, 7):
         api.park(number)
         breakers.control.replay()
         assert api.sent[-1:] == [number]
         clock.advance(seconds)
-    assert [call.state for call in breakers.control.parked()] == [end]
+    assert [call.state for call in breakers.control.parked()] == ["waiting"]
+    clock.advance("7d")
+    assert breakers.control.replay().dead == 1
 
 
 @pytest.mark.parametrize("status", [429, 503])
 @pytest.mark.parametrize("seconds", [30, 3600])
-def test_a_quota_with_long_waits_kills_nothing_and_keeps_the_order(
+def test_a_quota_with_long_waits_kills_nothing_and_is_not_hammered(
     breakers, clock, status, seconds
 ):
     windows = {}
@@ -168,11 +188,12 @@ def test_a_quota_with_long_waits_kills_nothing_and_keeps_the_order(
         return refusal(status, seconds) if windows[window] > 10 else None
 
     api = Api(breakers, clock, 50, ten_in_a_window)
-    for _ in range(20):
+    for _ in range(24):
         breakers.control.replay()
         clock.advance(seconds / 4)
-    assert api.sent == list(range(50))
-    assert max(windows.values()) == 12, "one refusal, and one other call to confirm it"
+    assert sorted(api.sent) == list(range(50))
+    assert all(b - a >= 5 for a, b in pairwise(api.attempts) if a in api.refusals)
+    assert len(api.refusals) < 40
 
 
 def test_a_long_outage_with_retry_after_kills_nothing(breakers, clock):
@@ -213,6 +234,21 @@ def test_poison_opens_no_breaker_that_its_function_uses(breakers, clock):
     assert state(smtp) == "closed"
     fail(smtp, 2)
     assert state(smtp) == "open"
+
+
+def test_calls_that_another_breaker_refuses_pause_the_replay_and_do_not_die(breakers, clock):
+    @breakers.protect("mail", fallback=park(max_attempts=1))
+    def send(number):
+        breakers.get("smtp").call(str)
+
+    with override(breakers, "mail", "open"):
+        for number in range(8):
+            send(number)
+    clock.advance(1)
+    send("customer")
+    with override(breakers, "smtp", "open"):
+        result = breakers.control.replay()
+    assert (result.failed, result.dead, list(result.refused)) == (5, 0, ["mail"])
 
 
 def test_an_outage_is_not_hammered_and_the_backlog_drains_after_it(breakers, clock):

@@ -1,184 +1,233 @@
-"""Parking: store the calls that could not be made, to be replayed later."""
+"""Parking: store the calls that could not be made, to be replayed later.
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+Every program loads this module, which has the `park` fallback and a worker's housekeeping. The rest
+of the folder is imported only by a program that parks, replays or looks at parked calls.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property, partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
-from cb_core.errors import StoreError
-from cb_core.features.parking.queue import ParkQueue
+from cb_core.calls.options import Parks
+from cb_core.errors import ConfigError, StoreError
 from cb_core.fleet import codec
-from cb_core.fleet.sync import Stage, Sync
-from cb_core.stores.base import PARKING, REPLAYERS, Page, Store, StoreBusyError
+from cb_core.fleet.sync import Stage
+from cb_core.stores.base import PARKING, REPLAYERS, Page, StoreBusyError
+from cb_core.util import values
 from cb_core.util.logs import log
-from cb_core.util.process import Locked, Thread, uwsgi_will_fork
+from cb_core.util.text import clean_note
 from cb_core.worker.wiring import Feature, Worker
 
-# Stores the calls that could not be made, to be replayed later.
+if TYPE_CHECKING:
+    from cb_core.features.parking.queue import ParkQueue
 
-# The `park` fallback and its options, the receipt that it returns, and `idempotency_key`.
+current_id: ContextVar[str] = ContextVar("breakerboard_call_id")
+current_key: ContextVar[str] = ContextVar("breakerboard_order_key", default="")  # In a replay.
+_LARGEST = 8 * 1024 * 1024  # Half of the packet that MariaDB takes by default.
 
 
-# Tell the other workers where calls are parked, and whether a replayer attends to them.
+class Default(Enum):
+    FIRST_ARGUMENT = "the first argument"
 
-# Record where each service parks its calls, so that a page can say what it cannot see.
-# Services that share a store for their breakers may each keep parked calls somewhere else.
 
-KEEP_SECONDS = 30 * 86400.0  # After a service last parked a call there.
-_RENEW_SECONDS = 3600.0
+def _order_by(given: object) -> object:
+    if values.is_off(given):
+        return None
+    if not callable(given) or inspect.iscoroutinefunction(given):
+        raise ValueError(
+            "expected a plain function of the call's arguments, such as "
+            "lambda text, customer: customer, or None for no order"
+        )
+    return given
+
+
+_READERS: dict[str, Callable[[object], Any]] = {
+    "max_attempts": values.count,
+    "max_backlog": values.count,
+    "max_bytes": partial(values.count, most=_LARGEST),
+    "lease": values.duration,
+    "max_age": values.duration_or_off,
+    "order_by": _order_by,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Park(Parks):
+    """The fallback that stores a call for later. Call it to change its options."""
+
+    name: str = ""  # The function's, in the store. By default, its module and qualified name.
+    max_attempts: int = 10
+    max_backlog: int = 100_000
+    max_bytes: int = 256 * 1024
+    lease: float = 60.0
+    max_age: float | None = 7 * 86400.0
+    order_by: Callable[..., object] | Default | None = Default.FIRST_ARGUMENT
+
+    def __call__(self, *misplaced: object, **options: Any) -> "Park":
+        if misplaced:
+            raise ConfigError(
+                "park takes options by name, as in fallback=park(max_attempts=3). "
+                "It cannot be called from another fallback, or be a decorator."
+            )
+        named = values.known_keys(options, ["name", *_READERS], "option")
+        name = clean_note("name", named.pop("name", self.name))
+        read: dict[str, Any] = {k: values.read(k, v, _READERS[k]) for k, v in named.items()}
+        return replace(self, name=name, **read)
+
+
+park = Park()
+
+
+@dataclass(frozen=True, slots=True)
+class Parked:
+    """The receipt for a stored call."""
+
+    id: str
+    name: str  # The breaker's.
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "The call was parked, so it has neither succeeded nor failed yet. "
+            "Test for that first, with isinstance(result, Parked)."
+        )
+
+
+def idempotency_key() -> str:
+    """Return the running call's id, which is the same in its first attempt and in every replay."""
+    try:
+        return current_id.get()
+    except LookupError:
+        raise ConfigError(
+            "idempotency_key() works only inside a function that is protected with park."
+        ) from None
+
+
+_MINUTE, _HOUR = 60.0, 3600.0
+_LOCATION_KEPT = 30 * 86400.0  # After a service last parked a call there.
+_REPLAYER_KEPT = 600.0  # A replayer counts as running for this long, so one from cron does too.
+
+
+def digest(text: str) -> str:
+    from hashlib import sha256  # Most processes park nothing.
+
+    return sha256(text.encode()).hexdigest()[:32]
 
 
 class Location(NamedTuple):
-    service: str
-    store: str  # For people to read.
-    key: str  # Equal for services that see each other's parked calls.
+    """Where a service parks its calls. Services that share their breakers may each have one."""
+
+    service: str = ""
+    store: str = ""  # For people to read.
+    key: str = ""  # Equal for services that see each other's parked calls.
 
     @classmethod
-    def read(cls, fields: Mapping[str, Any]) -> "Location":
-        return cls._make(codec.text(fields, key) for key in cls._fields)
+    def read(cls, fields: codec.Fields) -> "Location":
+        return codec.read(cls, fields)
 
 
-@dataclass(eq=False, repr=False)
 class Locations:
-    store: Store
-    park_store: Store
-    service: str
-    now: Callable[[], float]  # By the store's clock.
-    last_parked: Callable[[], float]  # When this process last parked a call, by that clock.
+    """Tells the fleet this service's location, so that a page can say what it cannot see."""
 
-    def __post_init__(self) -> None:
-        self._published_at = -inf
-        self._needs_check = self._has_checked = False
+    def __init__(self, worker: Worker) -> None:
+        self._config, self._now = worker.config, worker.store_time
+        self.last_parked = self._published_at = -inf
 
     @property
     def own(self) -> Location:
-        identity = self.park_store.identity
-        if not self.park_store.shared:
-            identity += self.service
-        elif identity == self.store.identity:
+        park_store, service = self._config.park_store, self._config.service
+        identity = park_store.identity
+        if not park_store.shared:
+            identity += service
+        elif identity == self._config.store.identity:
             identity = ""  # Each service may reach the shared store by another address.
-        return Location(self.service, str(self.park_store), digest(identity))
-
-    def expect_calls(self) -> None:
-        """Have the park store checked once, unless it is sure to keep calls or has no server."""
-        self._needs_check = self.park_store.blocking and not self.park_store.durable
-
-    def start_check(self) -> None:
-        """Tell of a park store that refuses calls before an outage does. Nothing waits for it."""
-        if self._needs_check and not (self._has_checked or uwsgi_will_fork()):
-            self._has_checked = True
-            Thread("park", self._check).start()
-
-    def _check(self) -> None:
-        with suppress(Exception):  # It is down, and is asked again with each call that is parked.
-            if refusal := self.park_store.parking_refusal():
-                log.error("No call can be parked in %s: %s.", self.park_store, refusal)
+        return Location(service, str(park_store), digest(ascii(identity)))
 
     def publish(self) -> None:
-        """Run on the sync thread. A process that parks nothing writes nothing."""
-        if self.last_parked() <= self._published_at + _RENEW_SECONDS:
-            return
-        own, now = self.own, self.now()
-        try:
-            data = codec.dump(own._asdict())
-            self.store.write_pages([Page(PARKING, digest(own), data, now + KEEP_SECONDS)])
-        except StoreBusyError:
-            raise
-        except Exception:  # No call depends on it. A call parked in a minute tries again.
-            now += 60 - _RENEW_SECONDS
-        self._published_at = now
+        """A process that parks nothing writes nothing."""
+        if self.last_parked > self._published_at + _HOUR:
+            own, now = self.own, self._now()
+            data = codec.dump(codec.write(own))
+            page = Page(PARKING, digest(ascii(own)), data, now + _LOCATION_KEPT)
+            self._config.store.write_pages([page])
+            self._published_at = now
 
 
-def digest(value: object) -> str:
-    from hashlib import sha256  # Most processes park nothing.
-
-    return sha256(ascii(value).encode()).hexdigest()[:32]
-
-
-# Replayers record that they run, so that a process that parks a call can warn when none does.
-
-# Seconds.
-SEEN_FOR = 600.0  # A replayer counts as running for this long, so one from cron does too.
-WARN_EVERY = 3600.0
-_RENEW_EVERY = 60.0
-_CHECK_EVERY = 60.0
-
-
-@dataclass(eq=False, repr=False)
 class Replayers:
-    """The breakers' store has a page for each backlog with a replayer, which soon expires."""
+    """Warns of parked calls that nobody replays.
 
-    locations: Locations
-    sync: Sync
-    locked: Locked
-    alert: Callable[[str, str], None]  # It takes a breaker's name and the warning.
+    The breakers' store has a page for each backlog with a replayer, which soon expires.
+    """
 
-    def __post_init__(self) -> None:
-        self._store, self._now = self.locations.store, self.locations.now
+    def __init__(self, worker: Worker, locations: Locations) -> None:
+        self._worker, self._locations = worker, locations
+        self._store, self._now, self._locked = worker.store, worker.store_time, worker.locked
         self._running: list[Collection[str]] = []  # The breakers of each replay in progress.
         self._to_renew: set[str] = set()
-        self._to_check: set[str] = set()
-        self._renewed_at: dict[str, float] = {}
+        self.to_check: set[str] = set()
+        self._next_renewal: dict[str, float] = {}
         self._next_check: dict[str, float] = {}
-        self._retry_at = -inf
 
     @property
     def warning(self) -> str:
         text = (
-            f"no replayer has been seen in the last {SEEN_FOR / 60:g} minutes. Nothing delivers "
-            'them until you run the command "replay --watch".'
+            f"no replayer has been seen in the last {_REPLAYER_KEPT / _MINUTE:g} minutes. Nothing "
+            'delivers them until you run the command "replay --watch".'
         )
         if self._store.shared:
             return text
         return f"{text} With {self._store}, this process cannot see a replayer in another process."
 
-    # On callers' threads.
-
     @contextmanager
     def running(self, names: Collection[str]) -> Iterator[None]:
         """Count as the replayer of these breakers."""
-        with self.locked():
+        with self._locked():
             self._running.append(names)
-            self._to_renew.update(due := self._due_for_renewal(names))
+            self._to_renew |= (due := self._due(names, self._next_renewal))
         if due:
-            self.sync.hurry()
+            self._worker.sync.hurry()
         try:
             yield
         finally:
-            with self.locked():
+            with self._locked():
                 self._running.remove(names)
 
     def note_parked(self, name: str) -> None:
-        with self.locked():
-            if name in self._to_check or self._now() < self._next_check.get(name, -inf):
-                return
-            self._to_check.add(name)
-        self.sync.hurry()
-
-    def finish(self) -> None:
-        """Make the checks that are due, while there is still time to send their alerts."""
-        if self._to_check:
-            with suppress(StoreError):
-                self.sync.run(self.publish_and_check, briefly=True)
+        with self._locked():
+            self.to_check |= (due := self._due([name], self._next_check) - self.to_check)
+        if due:
+            self._worker.sync.hurry()
 
     # In the sync's rounds.
 
-    def publish_and_check(self) -> None:
-        with self.locked():
-            renewing = self._to_renew.union(*map(self._due_for_renewal, self._running))
-            checking = self._to_check.copy()
-        if self._now() < self._retry_at:
-            return
-        try:
-            if renewing:
-                self._renew(renewing)
-            if checking:
-                self._check(checking)
-        except StoreBusyError:
-            raise
-        except Exception:  # No call depends on it, so the rest of the round goes on.
-            self._retry_at = self._now() + _CHECK_EVERY
+    def renew(self) -> None:
+        with self._locked():
+            names = self._to_renew.union(*(self._due(r, self._next_renewal) for r in self._running))
+        if names:
+            now = self._now()
+            pages = [Page(REPLAYERS, self._page_name(n), "{}", now + _REPLAYER_KEPT) for n in names]
+            self._store.write_pages(pages)
+            with self._locked():
+                self._next_renewal |= dict.fromkeys(names, now + _MINUTE)
+                self._to_renew -= names
+
+    def check(self) -> None:
+        with self._locked():
+            names = self.to_check.copy()
+        missing = self.missing(names) if names else []
+        for name in names:
+            with self._locked():
+                self._next_check[name] = self._now() + (_HOUR if name in missing else _MINUTE)
+                self.to_check.discard(name)
+        for name in missing:
+            text = f"Breaker {name!r} has parked calls, and {self.warning}"
+            log.warning("%s", text)
+            self._worker.alert(name, text)
 
     def missing(self, names: Collection[str]) -> list[str]:
         """Return those of the breakers that have no replayer."""
@@ -186,64 +235,61 @@ class Replayers:
         seen = {page.name for page in pages if page.expires > self._now()}
         return [name for name in names if self._page_name(name) not in seen]
 
-    def _renew(self, names: set[str]) -> None:
-        now = self._now()
-        self._store.write_pages(
-            [Page(REPLAYERS, self._page_name(name), "{}", now + SEEN_FOR) for name in names]
-        )
-        with self.locked():
-            self._renewed_at.update(dict.fromkeys(names, now))
-            self._to_renew -= names
-
-    def _check(self, names: set[str]) -> None:
-        missing = self.missing(names)
-        for name in missing:
-            text = f"Breaker {name!r} has parked calls, and {self.warning}"
-            log.warning("%s", text)
-            self.alert(name, text)
-        with self.locked():
-            for name in names:
-                pause = WARN_EVERY if name in missing else _CHECK_EVERY
-                self._next_check[name] = self._now() + pause
-            self._to_check -= names
-
-    def _due_for_renewal(self, names: Collection[str]) -> list[str]:
-        since = self._now() - _RENEW_EVERY
-        return [name for name in names if self._renewed_at.get(name, -inf) <= since]
+    def _due(self, names: Collection[str], next_times: dict[str, float]) -> set[str]:
+        return {name for name in names if next_times.get(name, -inf) <= self._now()}
 
     def _page_name(self, name: str) -> str:
         """A replayer of another park store cannot deliver these calls."""
-        return digest((self.locations.own.key, name))
+        return digest(ascii((self._locations.own.key, name)))
 
 
 class Parking(Feature):
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
-        config, now = worker.config, worker.store_time
-        self.queue = ParkQueue(
-            config.park_store, now, worker.locked, config.sync_interval, config.max_store_wait or 0
-        )
-        self.locations = Locations(
-            config.store, config.park_store, config.service, now, lambda: self.queue.last_parked
-        )
-        self.replayers = Replayers(self.locations, worker.sync, worker.locked, worker.alert)
-        self.queue.on_parked = self.replayers.note_parked
+        self.locations = Locations(worker)
+        self.replayers = Replayers(worker, self.locations)
+        # Entered around each replayed call. Flask puts its app context here, for example.
+        self.around_replay: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.expects_calls = False  # A function with `park` has been declared.
+        self._has_checked_store = False
+        self._retry_at = -inf
+
+    @cached_property
+    def queue(self) -> "ParkQueue":
+        from cb_core.features.parking.queue import ParkQueue  # Most workers never need it.
+
+        # Of two threads that race here, setdefault gives both the same queue.
+        return cast(ParkQueue, vars(self).setdefault("queue", ParkQueue(self.worker)))
+
+    def note_parked(self, name: str) -> None:
+        self.locations.last_parked = self.worker.store_time()
+        self.replayers.note_parked(name)
 
     def run(self, stage: Stage) -> None:
-        self.locations.publish()
-        self.replayers.publish_and_check()
-        if stage is Stage.ROUTINE:
-            self.locations.start_check()
+        if stage is Stage.ROUTINE and self.expects_calls and not self._has_checked_store:
+            self._has_checked_store = self.queue.start_checking_store()
+        if self.worker.store_time() < self._retry_at:
+            return
+        try:
+            self.replayers.renew()
+            self.replayers.check()
+            self.locations.publish()
+        except StoreBusyError:
+            raise
+        except Exception:  # No call depends on these, so the rest of the round goes on.
+            self._retry_at = self.worker.store_time() + _MINUTE
 
     def inherit(self, old: "Parking") -> None:
-        self.queue.around_replay = old.queue.around_replay
+        self.around_replay = old.around_replay
 
     def close(self, *, flushes: bool) -> None:
-        if flushes:
-            self.replayers.finish()
-        self.queue.close()
-        if flushes and self.queue.origin is not self.worker.store:
-            self.queue.origin.close()
+        if flushes and self.replayers.to_check:  # While there is still time to send the alerts.
+            with suppress(StoreError):
+                self.worker.sync.run(self.replayers.check, briefly=True)
+        if "queue" in vars(self):
+            self.queue.close()
+        if flushes and self.worker.config.park_store is not self.worker.store:
+            self.worker.config.park_store.close()
 
 
 FEATURE = Parking

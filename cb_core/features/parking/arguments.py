@@ -1,13 +1,17 @@
-"""A call's arguments as JSON values. Reading them builds only the types that are listed here."""
+"""What a parked call is made with: its arguments, and its surroundings, such as its language.
+
+Both are stored as JSON values. Reading them builds only the types that are listed here.
+"""
 
 import math
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Protocol
 from uuid import UUID
 
 DEEPEST = 50
@@ -107,3 +111,46 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: kind for kind in (dict, *_COLLECTIONS)},
     **{kind.__name__: read for kind, (_, read) in _SCALARS.items()},
 }
+
+Recorded = Mapping[str, Any]  # Of the types that an argument may have.
+RunAsync = Callable[[Callable[[], Coroutine[Any, Any, Any]]], Any]
+
+
+class SurroundingsError(Exception):
+    """This replayer cannot run the call as its caller would have. The text holds no secret."""
+
+
+class Surroundings(Protocol):
+    def record(self) -> Recorded:
+        """Return the caller's, or raise `ValueError`."""
+
+    def check(self, recorded: Recorded) -> None:
+        """Raise `SurroundingsError` unless this replayer's are already fit for the call."""
+
+    def restore(self, recorded: Recorded) -> AbstractContextManager[RunAsync | None]:
+        """Be entered around a replay. It gives the way to run a coroutine, if that matters."""
+
+
+surroundings: dict[str, Surroundings] = {}  # Each framework registers its own kind here.
+
+
+def record_surroundings() -> Recorded:
+    return {name: own for name, kind in surroundings.items() if (own := kind.record())}
+
+
+def check_surroundings(recorded: Recorded) -> None:
+    for name, own in recorded.items():
+        _kind(name).check(own)
+
+
+@contextmanager
+def restore_surroundings(recorded: Recorded) -> Iterator[RunAsync | None]:
+    with ExitStack() as stack:
+        runners = [stack.enter_context(_kind(name).restore(own)) for name, own in recorded.items()]
+        yield next(filter(None, runners), None)
+
+
+def _kind(name: str) -> Surroundings:
+    if name not in surroundings:
+        raise SurroundingsError(f"it was parked under {name}, which the replayer has not loaded")
+    return surroundings[name]

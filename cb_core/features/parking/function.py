@@ -12,7 +12,7 @@ from typing import Any, cast
 from uuid import uuid4
 
 from cb_core.calls.admission import CallSite
-from cb_core.calls.call import Call, awaited
+from cb_core.calls.call import Call
 from cb_core.calls.options import Answer, Kind, kind_of
 from cb_core.calls.permit import CallPermit
 from cb_core.circuit.libraries import find_rejection, is_abort
@@ -25,13 +25,21 @@ from cb_core.errors import (
     RejectedError,
     StoreError,
 )
-from cb_core.features.parking import Parking, arguments, surroundings
-from cb_core.features.parking.fallback import Default, Park, Parked, current_id, current_key
-from cb_core.features.parking.holds import MaxAgeOf, call_ahead, hold_until, order_key
+from cb_core.features.parking import (
+    Default,
+    Park,
+    Parked,
+    Parking,
+    arguments,
+    current_id,
+    current_key,
+)
+from cb_core.features.parking.holds import MaxAgeOf, call_ahead, hold_while_running, order_key
 from cb_core.features.parking.queue import ParkQueue
 from cb_core.features.parking.records import Payload
 from cb_core.stores.parking import UnknownResultError
 from cb_core.util import event_loops
+from cb_core.util.event_loops import AWAITING, BLOCKING, Waits, finish
 from cb_core.util.text import scrub
 
 Function = Callable[..., Any]
@@ -146,34 +154,27 @@ class _ParkableCall(Call):
     # Order. It is checked once the breaker has admitted the call, since a refused one is parked.
 
     def run_attempt(self, permit: CallPermit) -> Any:
-        if check := self._order_check(permit):
-            check()
+        finish(self._check_order(BLOCKING, permit))
         return super().run_attempt(permit)
 
     async def run_attempt_async(self, permit: CallPermit) -> Any:
-        if check := self._order_check(permit):
-            queue = Parking.of(self.site.ref.find_worker()).queue
-            await awaited(queue.store.run_in_thread(check) if queue.origin.blocking else check())
+        await self._check_order(AWAITING, permit)
         return await super().run_attempt_async(permit)
 
-    def _order_check(self, permit: CallPermit) -> Callable[[], None] | None:
-        """Return the blocking work that raises `MustWaitError`, unless none is needed."""
+    async def _check_order(self, waits: Waits, permit: CallPermit) -> None:
+        """Raise `MustWaitError` if an earlier call with the same key is parked."""
         if not self._key or self.retries:
-            return None
+            return
         worker, name = self.site.ref.find_worker(), self._function.breaker_name
-        queue, circumstances = (
-            Parking.of(worker).queue,
-            (worker.view.changes, permit.state.fast_path.admission),
-        )
-        if queue.is_known_empty(name, circumstances):
-            return None
-
-        def check() -> None:
-            if queue.may_have_backlog(name, circumstances):
-                self._check_line(queue, permit)
-            permit.started = worker.now()  # The check is no part of the call's duration.
-
-        return check
+        queue = Parking.of(worker).queue
+        known = queue.has_backlog(name, (worker.view.changes, permit.state.fast_path.admission))
+        if known is False:
+            return
+        if known or await queue.watch.get().refresh(waits, name):
+            check = partial(self._check_line, queue, permit)
+            is_on_a_thread = waits.can_await and queue.origin.blocking
+            await (queue.store.run_in_thread(check) if is_on_a_thread else BLOCKING.work(check))
+        permit.started = worker.now()  # The check is no part of the call's duration.
 
     def _check_line(self, queue: ParkQueue, permit: CallPermit) -> None:
         function, key = self._function, self._order_key()
@@ -181,7 +182,7 @@ class _ParkableCall(Call):
         if key == current_key.get():  # It is a part of the call that is being replayed.
             return
         try:
-            with queue.unless_down():
+            with queue.watch.get().unless_down():
                 ahead = call_ahead(queue, key, function.max_age_of)
         except StoreError as error:
             why = f"Calls of {function.name} may overtake parked ones. {error}"
@@ -213,12 +214,10 @@ class _ParkableCall(Call):
             answer = self._function.park  # An outer call's deadline kept it from starting.
         if not isinstance(answer, Park):
             return answer
-        queue = Parking.of(self.site.ref.find_worker()).queue
-        on_trio = self._function.is_async and event_loops.running() == "trio"
-        store = partial(self._store, queue, self._why_parked(error), on_trio)
-        return lambda *_, **__: (
-            queue.store.run_in_thread(store) if self._function.is_async else store()
-        )
+        parking, is_async = Parking.of(self.site.ref.find_worker()), self._function.is_async
+        on_trio = is_async and event_loops.running() == "trio"
+        store = partial(self._store, parking, self._why_parked(error), on_trio)
+        return lambda *_, **__: parking.queue.store.run_in_thread(store) if is_async else store()
 
     def _why_parked(self, error: BaseException) -> str:
         if isinstance(error, MustWaitError):
@@ -238,8 +237,8 @@ class _ParkableCall(Call):
             return answer if isinstance(answer, Park) else None
         return None
 
-    def _store(self, queue: ParkQueue, error: str, on_trio: bool) -> Parked:
-        function, key = self._function, self._order_key()
+    def _store(self, parking: Parking, error: str, on_trio: bool) -> Parked:
+        queue, function, key = parking.queue, self._function, self._order_key()
         try:
             call = self._payload(key, on_trio)
             queue.add(self._id, function.breaker_name, call, key, error, function.park.max_backlog)
@@ -252,8 +251,9 @@ class _ParkableCall(Call):
             raise unknown from None
         except (ValueError, StoreError) as cause:
             raise ParkError(f"Cannot park a call of {function.name}. {cause}") from None
+        parking.note_parked(function.breaker_name)
         if job := self.abandoned_job():
-            hold_until(job.done.acquire, queue, self._id, function.park.lease)
+            hold_while_running(job, queue, self._id, function.park.lease)
         return Parked(self._id, function.breaker_name)
 
     def _payload(self, key: str, on_trio: bool) -> str:
@@ -272,7 +272,7 @@ class _ParkableCall(Call):
             raise ValueError(
                 f"It takes {size:,} bytes, and max_bytes is {function.park.max_bytes:,}."
             )
-        around = arguments.encode(surroundings.record())
+        around = arguments.encode(arguments.record_surroundings())
         return call._replace(order_key=key, surroundings=around, ages=True).write()
 
 
@@ -317,6 +317,5 @@ def _identity(fn: Any) -> tuple[list[object], list[int]]:
         with suppress(ValueError):  # The cell is empty.
             bound.append(cell.cell_contents)
     plain = (str, bytes, int, float)
-    return [v for v in bound if isinstance(v, plain)], [
-        id(v) for v in bound if not isinstance(v, plain)
-    ]
+    objects = [id(value) for value in bound if not isinstance(value, plain)]
+    return [value for value in bound if isinstance(value, plain)], objects

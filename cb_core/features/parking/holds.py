@@ -4,38 +4,42 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from hashlib import sha256
+from functools import partial
 from itertools import count
 from math import inf
 from operator import methodcaller
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from cb_core.errors import StoreError
-from cb_core.features.parking import arguments
+from cb_core.features.parking import arguments, digest
 from cb_core.features.parking.queue import ParkQueue
 from cb_core.features.parking.records import DEAD, FLAGGED, WAITING, Notes, Payload, revised
+from cb_core.guards.pool import Job
 from cb_core.stores.parking import Row
 from cb_core.util.logs import log
 from cb_core.util.process import Thread
 from cb_core.util.values import show_duration
 
-# Hold a parked call for as long as it runs, so that no other replayer takes it.
-
 _RENEWALS = 3  # In the length of one lease, so that one of them may fail.
+_CLAIM_SECONDS = 600.0  # If an action is killed halfway, replayers get its calls back after this.
+_CLAIM_TRIES = 3  # For a call that a replayer changes just then.
 
 
 class Lease:
-    """`take` claims the call, and a thread renews the claim inside a `with` block."""
+    """Holds a call while it runs, so that no other replayer takes it.
+
+    `take` claims the call. Inside a `with` block a thread renews the claim. Each lease has its own,
+    since a renewal that waited behind other work could let the call run twice at once.
+    """
 
     def __init__(
         self, queue: ParkQueue, row: Row, seconds: float, store_time: Callable[[], float]
     ) -> None:
-        self.row = row  # Its latest version.
+        self.row = self._sent = row  # Its latest version, and the last that was sent.
         self.notes = Notes.read(row.notes)._replace(problem="")  # Without the claim.
         self._queue, self._seconds, self._store_time = queue, seconds, store_time
-        self._sent = row
         self._ended = threading.Event()
-        self._thread = Thread("lease", self._renew)
+        self._thread = Thread("lease", lambda: self.renew_until(self._ended.wait))
 
     def take(self) -> bool:
         """Tell whether the call is ours. It is not if someone has changed it since it was read."""
@@ -48,10 +52,9 @@ class Lease:
     def give_back(self) -> None:
         self._queue.write(revised(self.row, self.notes, WAITING))
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> None:
         if not self._thread.start():
             raise StoreError("Cannot start a thread to renew the lease of a parked call.")
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.end()
@@ -61,9 +64,10 @@ class Lease:
         self._ended.set()
         self._thread.join()
 
-    def _renew(self) -> None:
-        has_connected = False
-        while not self._ended.wait(self._seconds / _RENEWALS):
+    def renew_until(self, has_ended: Callable[[float], bool], *, gives_back: bool = False) -> None:
+        """Run on a thread of its own. `has_ended` waits at most the seconds that it is given."""
+        has_connected = gives_back
+        while not has_ended(self._seconds / _RENEWALS):
             has_connected = True
             try:
                 self._catch_up()
@@ -72,6 +76,9 @@ class Lease:
                     break
             except StoreError as error:
                 log.warning("Cannot renew the lease of the parked call %s. %s", self.row.id, error)
+        if gives_back:
+            with suppress(StoreError):  # Then the lease ends by itself.
+                self.give_back()
         if has_connected:
             with suppress(StoreError):
                 self._queue.ask(lambda store: store.end_thread())
@@ -84,34 +91,23 @@ class Lease:
                 self.row = self._sent
 
 
-def hold_until(wait: Callable[[], object], queue: ParkQueue, id: str, seconds: float) -> None:
+def hold_while_running(job: Job, queue: ParkQueue, id: str, seconds: float) -> None:
     """Keep replayers off a call, and so off those behind it, while an abandoned attempt runs on.
 
-    It could otherwise overwrite what they had written. `wait` returns when it has ended.
+    It could otherwise overwrite what they had written.
     """
-
-    def hold(lease: Lease) -> None:
-        with lease:
-            wait()
-        with suppress(StoreError):  # Then the lease ends by itself.
-            lease.give_back()
-            queue.ask(lambda store: store.end_thread())
-
+    has_ended = partial(job.done.acquire, True)
     with suppress(StoreError):
         row = queue.ask(lambda store: store.get(id))
         if row and row.state == WAITING:
-            lease = Lease(queue, row, seconds, lambda: queue.ask(lambda store: store.now()))
+            lease = Lease(queue, row, seconds, queue.read_clock())
             if lease.take():
-                Thread("lease", lambda: hold(lease)).start()
-
-
-# Take parked calls away from the replayers, before an operator's action changes them.
-
-_SECONDS = 600.0  # If an action is killed halfway, replayers get its calls back after this.
-_TRIES = 3  # For a call that a replayer changes just then.
+                Thread("lease", lambda: lease.renew_until(has_ended, gives_back=True)).start()
 
 
 class Claim(NamedTuple):
+    """A call that is kept from the replayers, before an operator's action changes it."""
+
     row: Row  # As it is stored now, but without its call, which may be large.
     notes: Notes  # As they were.
     order_key: str  # The one that it was parked with.
@@ -123,11 +119,11 @@ class Claim(NamedTuple):
 def claim(queue: ParkQueue, rows: Sequence[Row], states: Sequence[str], now: float) -> list[Claim]:
     """Claim the calls that are still in one of these states, and that nobody else holds."""
     won: list[Claim] = []
-    for _ in range(_TRIES):
+    for _ in range(_CLAIM_TRIES):
         free = [
             row for row in rows if row.state in states and not Notes.read(row.notes).is_held(now)
         ]
-        claims = [_claim(row, now + _SECONDS) for row in free]
+        claims = [_claim(row, now + _CLAIM_SECONDS) for row in free]
         if queue.write(*(each.row for each in claims)) == len(claims):
             return won + claims
         rows = []
@@ -162,9 +158,7 @@ _OVERTAKEN = "A later call with its key has gone ahead. Requeueing this one may 
 
 def order_key(breaker: str, encoded: Any) -> str:
     """Return the stored form of a key, which `arguments.encode` has been applied to."""
-    return sha256(json.dumps([breaker, _plain(arguments.decode(encoded))]).encode()).hexdigest()[
-        :32
-    ]
+    return digest(json.dumps([breaker, _plain(arguments.decode(encoded))]))
 
 
 def _plain(value: Any) -> Any:
@@ -187,6 +181,11 @@ def expired(row: Row, max_age: float | None, now: float) -> Row | None:
     return revised(row, Notes(notes.errors, notes.attempts, problem=problem), DEAD)
 
 
+def log_problem(row: Row) -> None:
+    problem = Notes.read(row.notes).problem
+    log.error("Breaker %r: the parked call %s is %s. %s", row.name, row.id, row.state, problem)
+
+
 def call_ahead(queue: ParkQueue, key: str, max_age_of: MaxAgeOf, turn: float = inf) -> Row | None:
     """Return the call that one with this turn must wait for. A live call's turn is the last."""
     for cleared in count():
@@ -197,10 +196,7 @@ def call_ahead(queue: ParkQueue, key: str, max_age_of: MaxAgeOf, turn: float = i
         if leaving is None or not queue.write(leaving._replace(order_key="")):
             return first
         if leaving.state != first.state or leaving.state == FLAGGED:
-            message = "Breaker %r: the parked call %s is %s. %s"
-            log.error(
-                message, first.name, first.id, leaving.state, Notes.read(leaving.notes).problem
-            )
+            log_problem(leaving)
     return None
 
 

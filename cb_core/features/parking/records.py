@@ -5,35 +5,35 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from cb_core.features.parking import arguments
 from cb_core.fleet import codec
 from cb_core.stores.parking import DEAD, FLAGGED, REPLAYABLE, STATES, WAITING, QueueStats, Row
-from cb_core.util.text import scrub
-
-# The state of a parked call, and what its replays have met.
+from cb_core.util.text import one_line, scrub
 
 __all__ = ["DEAD", "FLAGGED", "REPLAYABLE", "STATES", "WAITING", "Notes", "revised"]
 
+FORMAT = 1  # Of a call's JSON.
 KEPT_ERRORS = 10  # The first, which is why it was parked, and the newest.
-_COUNTS = ("attempts", "strikes", "own_waits")
-_FLAGS = ("is_outrun", "is_claimed", "is_throttled", "holds_others", "is_overtaken", "is_misplaced")
+_SHOWN = 1000  # Characters of each argument.
+
+_ERRORS = codec.Form(
+    list[tuple[codec.Number, str]], lambda errors, _: [(at, one_line(text)) for at, text in errors]
+)
 
 
 class Notes(NamedTuple):
     """A call's replay history. `due` is by the park store's clock, errors by the main store's."""
 
-    errors: Sequence[tuple[float, str]] = ()
+    errors: Annotated[Sequence[tuple[float, str]], _ERRORS] = ()
     attempts: int = 0  # Replays that failed,
-    strikes: int = 0  # and those of them that count toward the limit.
-    is_outrun: bool = False  # Another call has succeeded since its last error.
+    own_failures: int = 0  # and those of them that count toward `max_attempts`.
+    others_succeeded: bool = False  # Since its last error.
     is_claimed: bool = False
     due: float = 0.0  # When its lease ends, or else when it may be tried again.
     problem: str = ""  # Why it is flagged, or is dead without having failed.
-    is_throttled: bool = False  # The dependency asked it to wait until `due`,
-    holds_others: bool = False  # and the breaker's other calls wait with it.
-    own_waits: int = 0  # Its earlier waits in a row during which another call succeeded.
+    is_throttled: bool = False  # The dependency asked it to wait until `due`.
     requeued_at: float = 0.0  # Its age counts from then.
     is_overtaken: bool = False  # A later call passed it while it was flagged.
     is_misplaced: bool = False  # A replay was stopped because its surroundings were wrong.
@@ -47,22 +47,13 @@ class Notes(NamedTuple):
         return self._replace(errors=errors)
 
     def write(self) -> str:
-        return codec.dump({key: value for key, value in self._asdict().items() if value})
+        return codec.dump(codec.write(self))
 
     @classmethod
     def read(cls, data: str) -> "Notes":
         """Damaged notes count as none: they must not keep a call from being delivered."""
-        with suppress(ValueError, TypeError):
-            fields = codec.load(data)
-            number, text, get = codec.number, codec.text, codec.get
-            errors = [
-                (number({"at": at}, "at", 0), text({"text": error}, "text"))
-                for at, error in get(fields, "errors", list, [])
-            ]
-            rest: dict[str, Any] = {key: int(number(fields, key, 0)) for key in _COUNTS}
-            rest |= {key: get(fields, key, bool, False) for key in _FLAGS}
-            rest |= {key: number(fields, key, 0) for key in ("due", "requeued_at")}
-            return cls(errors, problem=text(fields, "problem"), **rest)
+        with suppress(ValueError):
+            return codec.read(cls, codec.load(data))
         return cls()
 
 
@@ -74,55 +65,39 @@ def revised(row: Row, notes: Notes, state: str, place: str | None = None) -> Row
     return row._replace(state=state, place=place, notes=notes.write(), version=row.version + 1)
 
 
-# A parked call as it is stored, and as operators see it.
+def _encoded(kind: type) -> codec.Form:
+    """Return the form of a list or a dict that `arguments.encode` has been applied to."""
 
-FORMAT = 1  # Of a call's JSON.
-_SHOWN = 1000  # Characters of each argument.
+    def read(stored: object, _: float) -> object:
+        with suppress(Exception):
+            if isinstance(value := arguments.decode(stored), kind):
+                return value
+        raise ValueError("its arguments are damaged")
+
+    return codec.Form(kind, read)
 
 
 class Payload(NamedTuple):
     function: str
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    positional: Sequence[str] | None  # The parameters that took `args`, if that is known.
+    args: Annotated[Sequence[Any], _encoded(list)]
+    kwargs: Annotated[Mapping[str, Any], _encoded(dict)]
+    positional: list[str] | None = None  # The parameters that took `args`, if that is known.
     names_breaker: bool = False  # Its breaker had no name but the function's.
     on_trio: bool = False  # It was parked from a coroutine that Trio ran.
     order_key: str = ""  # The row loses its own when it leaves the line. Requeueing restores it.
-    surroundings: Mapping[str, Any] = {}
+    surroundings: Annotated[Mapping[str, Any], _encoded(dict)] = {}
     ages: bool = False  # `max_age` applies. Releases before 0.2 promised delivery at any age.
 
     def write(self) -> str:
         """Its arguments and surroundings must be encoded already."""
-        defaults = self._field_defaults
-        fields = {k: v for k, v in self._asdict().items() if k not in defaults or v != defaults[k]}
-        return codec.dump({"format": FORMAT, **fields})
+        return codec.dump({"format": FORMAT, **codec.write(self)})
 
     @classmethod
     def read(cls, data: str) -> "Payload":
         fields = codec.load(data)
-        if codec.number(fields, "format", 0) != FORMAT:
+        if fields.get("format") != FORMAT:
             raise ValueError("its format is not one that this release reads")
-        try:
-            args, kwargs = (arguments.decode(fields[key]) for key in ("args", "kwargs"))
-            surroundings = arguments.decode(fields.get("surroundings", {}))
-        except Exception:
-            args = kwargs = surroundings = None
-        if not (
-            isinstance(args, list) and isinstance(kwargs, dict) and isinstance(surroundings, dict)
-        ):
-            raise ValueError("its arguments are damaged")
-        positional = None if fields.get("positional") is None else codec.texts(fields, "positional")
-        return cls(
-            function=codec.text(fields, "function"),
-            args=args,
-            kwargs=kwargs,
-            positional=positional,
-            names_breaker=fields.get("names_breaker") is True,
-            on_trio=fields.get("on_trio") is True,
-            order_key=codec.text(fields, "order_key"),
-            surroundings=surroundings,
-            ages=fields.get("ages") is True,
-        )
+        return codec.read(cls, fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,7 +123,7 @@ class ParkedCall:
         try:
             payload, problem = Payload.read(row.call), notes.problem
         except ValueError as error:
-            payload, problem = Payload("", (), {}, None), f"It cannot be read: {error}."
+            payload, problem = Payload("", (), {}), f"It cannot be read: {error}."
         return cls(
             id=row.id,
             name=row.name,
@@ -187,9 +162,6 @@ class Backlog:
         waiting, flagged, dead = (sum(p.size for p in stats if p.state == s) for s in STATES)
         ages = [max(0.0, now - stat.oldest) for stat in stats if stat.state != DEAD]
         return cls(stats[0].name, waiting, flagged, dead, max(ages, default=None))
-
-
-# The result of a replay.
 
 
 @dataclass(slots=True)
