@@ -163,6 +163,12 @@ def read_delta(fields):
     return told.minutes, told.failures, told.intervals
 
 
+def read_components(fields):
+    """Where `live_until` is not given, it is a sum."""
+    found = codec.read(WorkerPage, fields)
+    return found.at, found.service, found.components, fields.get("live_until") and found.live_until
+
+
 def read_notes(text):
     """It refuses by giving no notes."""
     notes = Notes.read(text)
@@ -185,7 +191,7 @@ READERS = {
     "order": page(partial(codec.read, Order)),
     "payload": Payload.read,
     "notes": read_notes,
-    "components": page(partial(codec.read, WorkerPage)),
+    "components": page(read_components),
 }
 
 

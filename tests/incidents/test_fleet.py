@@ -121,7 +121,7 @@ def test_a_switch_in_a_process_without_receivers_is_told_once_by_the_others(worl
     world.start().call()
     world.run(5)
     assert [message.body for message in world.inbox.messages] == [
-        "ops forced open a, b for 15 min at 2027-01-15 08:00:02 UTC. Reason: maintenance"
+        "ops forced open a, b for 15m at 2027-01-15 08:00:02 UTC. Reason: maintenance"
     ]
     assert world.incidents == []
 

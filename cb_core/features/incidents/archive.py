@@ -91,10 +91,9 @@ def keep(store: Store, ended: Sequence[IncidentRecord], now: float) -> dict[str,
         series, day = histories[incident.id], DAYS.number(incident.started)
         calls, (tier, numbers) = series.during(incident, now)._asdict(), series.period
         counted[incident.id] = incident._replace(**calls, last_minute=series.last_minute(incident))
-        fields = codec.write(
-            Archived(counted[incident.id], tier.step, numbers.start, series.totals)
-        )
-        pages.append(Page(_partition(day), incident.id, codec.dump(fields), DAYS.expires(day)))
+        kept = Archived(counted[incident.id], tier.step, numbers.start, series.totals)
+        data = codec.dump(codec.write(kept))
+        pages.append(Page(_partition(day), incident.id, data, DAYS.expires(day)))
     store.write_pages(pages)
     return counted
 

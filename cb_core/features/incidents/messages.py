@@ -134,9 +134,11 @@ def started(incident: IncidentRecord) -> Notice:
 
 
 def ended(incident: IncidentRecord) -> Notice:
+    seconds = incident.ended - incident.started
+    lasted = round(seconds) if seconds < 120 else 60 * round(seconds / 60)
     text = (
         f"{incident.name}: it ended at {utc(incident.ended):%Y-%m-%d %H:%M:%S} UTC, after "
-        f"{duration(incident.ended - incident.started)}. {OUTCOMES.get(incident.outcome, '')}"
+        f"{values.show_duration(lasted)}. {OUTCOMES.get(incident.outcome, '')}"
     )
     if incident.failed or incident.refused:
         text += (
@@ -163,7 +165,7 @@ def switched(entries: Sequence[HistoryEntry]) -> Notice:
     text = f"{first.actor} {SWITCHES[first.action]} {_some(names, _NAMES_IN_BODY)}"
     seconds = first.details.get("duration")
     if isinstance(seconds, int | float) and 0 < seconds <= values.YEAR:
-        text += f" for {duration(seconds)}"
+        text += f" for {values.show_duration(seconds)}"
     text += f" at {first.at:%Y-%m-%d %H:%M:%S} UTC."
     text += f" Reason: {first.reason}" if first.reason else ""
     id = f"{first.at.timestamp():.6f}:{first.action}"
@@ -205,12 +207,6 @@ def for_a_pager(notices: Sequence[Notice], dashboard_url: str) -> Message:
 def for_a_test(dashboard_url: str) -> Message:
     body = f"This is a test, and nothing is wrong. Incidents arrive here.\n{dashboard_url}"
     return Message("Test from Breakerboard", body.strip(), "info", "breakerboard-test")
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    parts = zip((*divmod(minutes, 60), rest), ("h", "min", "s"), strict=True)
-    return " ".join(f"{count} {unit}" for count, unit in parts if count) or "under 1 s"
 
 
 def _names(notices: Sequence[Notice]) -> list[str]:

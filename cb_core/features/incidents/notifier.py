@@ -251,6 +251,7 @@ class Notifier:
             written = document.followed_by(codec.write(outbox), now, _KEEP)
             if not self._view.write({(OUTBOX, key): written}):
                 return now
+            self._read[receiver] = self._outboxes.get(key, NO_DOCUMENT), outbox
         for loss in filter(None, (overflow, lost)):
             log.error("Notifications to %s: %s.", receiver.label, loss)
         if begins:  # If the reply to that write was lost, the lease runs out unused.
