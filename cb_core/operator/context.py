@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import partial
 from math import inf
 from typing import Any, Protocol, Self, TypeVar
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 Names = str | Iterable[str]  # A name, a pattern with `*`, or several of either.
 Duration = float | str | timedelta | None
+ReportsByName = defaultdict[str, list[WorkerReport]]
 
 
 class ConflictError(ConfigError):
@@ -67,26 +69,52 @@ class Operator:
         """Return one breaker's status across all workers, or None if it is not known."""
         return next(iter(self.statuses(clean_name(name))), None)
 
-    def survey(self, name: Names) -> tuple[list[Status], dict[str, list[WorkerReport]]]:
+    def survey(self, name: Names) -> tuple[list[Status], ReportsByName]:
         """Return the statuses, and the workers' reports that they were made from."""
         patterns = read_patterns(name)
         stored, stale = self.fetch_reports(_exact(patterns))
-        reports = by_name(self.worker, stored)
-        found = matching(patterns, known_names(self.worker, reports))
+        reports = self.parse_reports(stored)
+        found = matching(patterns, self.known_names(reports))
         statuses = (self.status_from(key, reports[key], stale=stale) for key in found)
         return sorted(statuses, key=worst_first), reports
 
     def fetch_reports(self, names: Sequence[str] | None) -> tuple[Sequence[Report], bool]:
         """Return the reports, and whether the store has stopped answering."""
-        worker = self.worker
         try:
-            return worker.sync.run(lambda: stored_reports(worker, names), briefly=True), False
+            return self.worker.sync.run(lambda: self._stored_reports(names), briefly=True), False
         except StoreError:
-            if worker.view.pulled_at == -inf:
+            if self.worker.view.pulled_at == -inf:
                 raise
             return [], True
         finally:
             self.note_reading()
+
+    def read_reports(self, names: Sequence[str] | None = None) -> ReportsByName:
+        """For a change, which is made on the sync's thread and must not go by a stale view."""
+        return self.parse_reports(self._stored_reports(names))
+
+    def _stored_reports(self, names: Sequence[str] | None) -> Sequence[Report]:
+        return self.worker.store.reports(self.worker.store_time(), names)
+
+    def parse_reports(
+        self, stored: Sequence[Report], names: Collection[str] | None = None
+    ) -> ReportsByName:
+        """Read the other workers' reports, and take this worker's from memory, which is newer."""
+        worker = self.worker
+        others = [report for report in stored if report.worker != worker.identity.worker]
+        reports = readable(others, partial(WorkerReport.read, offset=worker.view.offset), "report")
+        with worker.locked():
+            wanted = worker.states.keys() & (worker.states if names is None else names)
+            states = [worker.states[name] for name in wanted]
+        reports += [state.report() for state in states if state.activity()]
+        return grouped(reports, lambda report: report.name)
+
+    def known_names(self, reported: Iterable[str]) -> set[str]:
+        view = self.worker.view
+        with view.locked():
+            switched = (name for name, settings in view.settings.items() if not settings.removed)
+            stored = (*view.policies, *switched, *view.tripped_names(), *view.damaged_names())
+            return {*self.worker.states, *stored, *reported} - view.settings.patterns
 
     def status_from(self, name: str, reports: Reports, *, stale: bool) -> Status:
         status = self.worker.statuses.of(name, reports, stale=stale)
@@ -135,32 +163,6 @@ def matching(patterns: Sequence[str], names: Iterable[str]) -> list[str]:
 def _exact(patterns: Sequence[str]) -> Sequence[str] | None:
     """Return the names to ask the store for, or None for all."""
     return None if any("*" in pattern for pattern in patterns) else patterns
-
-
-def stored_reports(worker: Worker, names: Sequence[str] | None = None) -> Sequence[Report]:
-    return worker.store.reports(worker.store_time(), names)
-
-
-def by_name(
-    worker: Worker, stored: Sequence[Report], names: Collection[str] | None = None
-) -> defaultdict[str, list[WorkerReport]]:
-    """Read the other workers' reports, and take this worker's from memory, which is newer."""
-    own, offset = worker.identity.worker, worker.view.offset
-    others = [report for report in stored if report.worker != own]
-    reports = readable(others, lambda report: WorkerReport.read(report, offset), "report")
-    with worker.locked():
-        wanted = worker.states.keys() & (worker.states if names is None else names)
-        states = [worker.states[name] for name in wanted]
-    reports += [state.report() for state in states if state.activity()]
-    return grouped(reports, lambda report: report.name)
-
-
-def known_names(worker: Worker, reported: Iterable[str]) -> set[str]:
-    view = worker.view
-    with worker.locked():
-        switched = (name for name, settings in view.settings.items() if not settings.removed)
-        stored = (*view.policies, *switched, *view.tripped_names(), *view.damaged_names())
-        return {*worker.states, *stored, *reported} - view.settings.patterns
 
 
 def readable(rows: Sequence[Stored], read: Callable[[Stored], T], kind: str) -> list[T]:

@@ -119,8 +119,7 @@ def _expiries(entries: Iterable[HistoryEntry], now: datetime) -> list[HistoryEnt
 
 
 def _expiry(entry: HistoryEntry, at: datetime) -> HistoryEntry:
-    reason = (
-        f"{(_MODES | _REHEARSING).get(entry.action, 'the rule')}, set by {entry.actor}, has ended"
-    )
+    what = (_MODES | _REHEARSING).get(entry.action, "the rule")
+    reason = f"{what}, set by {entry.actor}, has ended"
     details = {key: value for key, value in entry.details.items() if key != "duration"}
     return replace(entry, at=at, action=EXPIRE, actor="", reason=reason, details=details, worker="")

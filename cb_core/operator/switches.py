@@ -32,11 +32,8 @@ from cb_core.operator.context import (
     Duration,
     Names,
     Operator,
-    by_name,
-    known_names,
     matching,
     read_patterns,
-    stored_reports,
 )
 from cb_core.operator.journal import Audit
 from cb_core.stores.base import StoreBusyError
@@ -191,7 +188,7 @@ def retune(
 def apply(operator: Operator, name: Names, change: Change) -> list[str]:
     """Edit the stored settings of each breaker that is named."""
     worker, patterns = operator.worker, read_patterns(name)
-    names = worker.sync.run(lambda: _write(worker, patterns, change, operator.seen_at))
+    names = worker.sync.run(lambda: _write(operator, patterns, change))
     for key in names:
         log.info("Breaker %r: %s", key, str(change.audit))
         change.audit.emit(worker, key, {**change.details})
@@ -200,13 +197,13 @@ def apply(operator: Operator, name: Names, change: Change) -> list[str]:
     return [key for key in names if "*" not in key]
 
 
-def _affected(worker: Worker, given: Sequence[str], action: str) -> list[str]:
+def _affected(operator: Operator, given: Sequence[str], action: str) -> list[str]:
     """Return the names and patterns whose settings a change writes."""
-    view, named = worker.view, {each for each in given if "*" not in each}
+    view, named = operator.worker.view, {each for each in given if "*" not in each}
     patterns = [each for each in given if "*" in each]
     is_wide = patterns or any(may_be_a_host(each) or "://" in each for each in named)
-    reports = by_name(worker, stored_reports(worker)) if is_wide or action == "reset" else {}
-    known = known_names(worker, reports) if is_wide else set()
+    reports = operator.read_reports() if is_wide or action == "reset" else {}
+    known = operator.known_names(reports) if is_wide else set()
     for each in given:
         if not any(covers(each, name) for name in known):
             refuse_url(each)
@@ -227,16 +224,17 @@ def _affected(worker: Worker, given: Sequence[str], action: str) -> list[str]:
     return sorted(named)
 
 
-def _write(worker: Worker, patterns: Sequence[str], change: Change, seen_at: float) -> list[str]:
+def _write(operator: Operator, patterns: Sequence[str], change: Change) -> list[str]:
     """Make a change, on the sync thread, from a view that has just been refreshed."""
-    view, (audit, edit, details, fields) = worker.view, change
-    names = _affected(worker, patterns, audit.action)
+    worker, view = operator.worker, operator.worker.view
+    audit, edit, details, fields = change
+    names = _affected(operator, patterns, audit.action)
     breakers = [name for name in names if "*" not in name]
-    conflicts = (_conflict(worker, name, seen_at, audit.action) for name in names)
+    conflicts = (_conflict(worker, name, operator.seen_at, audit.action) for name in names)
     if unseen := "; ".join(filter(None, conflicts)):
         raise ConflictError(f"Since you looked, {unseen}.")
     if guards := [guard for guard in REQUIRES_OPT_IN if details.get(guard)]:
-        _require_opt_in(worker, breakers, guards)
+        _require_opt_in(operator, breakers, guards)
 
     now = worker.store_time()
     data: dict[tuple[str, str], str | None] = {}
@@ -259,10 +257,9 @@ def _write(worker: Worker, patterns: Sequence[str], change: Change, seen_at: flo
             data[BREAKER, name] = None
         elif name not in view.policies or (BREAKER, name) in view.damaged:
             data[BREAKER, name] = "{}"
-    entries = [audit.entry(worker, name, now, details=details) for name in names]
     before = {name: view.circuit(name) for name in breakers}
     modes = {n: mode_interval(view.settings_of(n), worker.now()) for n in breakers}
-    if not view.write(data, entries):
+    if not view.write(data, [audit.entry(worker, name, now, details=details) for name in names]):
         raise StoreBusyError("others kept changing the same breakers")
     for name, fleet in before.items():
         if interval := modes[name]:
@@ -300,9 +297,8 @@ def _conflict(worker: Worker, name: str, seen_at: float, action: str) -> str:
 
 
 def tuning_conflict(key: str, tuned: str) -> str:
-    return (
-        f"Someone has {f'tuned {key} to {tuned}' if tuned else f'untuned {key}'} since you looked."
-    )
+    done = f"tuned {key} to {tuned}" if tuned else f"untuned {key}"
+    return f"Someone has {done} since you looked."
 
 
 def _shown(key: str, tuning: Fields) -> str:
@@ -325,12 +321,12 @@ def _past(old: Settings, new: Fields, now: float, offset: float) -> dict[str, An
     return {kind: ended[-5:] for kind, ended in past.items() if ended}
 
 
-def _require_opt_in(worker: Worker, names: Sequence[str], guards: Sequence[str]) -> None:
+def _require_opt_in(operator: Operator, names: Sequence[str], guards: Sequence[str]) -> None:
     """Refuse to tune a guard that would do nothing."""
-    reports = by_name(worker, stored_reports(worker, names))
+    reports = operator.read_reports(names)
     for name in names:
         for guard in guards:
-            if not may_tune(worker, name, reports[name], guard):
+            if not may_tune(operator.worker, name, reports[name], guard):
                 raise ConfigError(
                     f"Cannot tune {guard} on breaker {name!r}: none of its call sites allows it. "
                     f"{REQUIRES_OPT_IN[guard]}, so the code must name {guard}= first. "

@@ -185,10 +185,10 @@ def staleness(statuses: Sequence[Status]) -> str:
     """Warn that the store is not answering."""
     if not statuses or not statuses[0].stale:
         return ""
+    age = span(statuses[0].view_age or 0, whole=True)
     return (
         "This view is stale: the store is not answering. It shows the settings and fleet circuits "
-        f"of {span(statuses[0].view_age or 0, whole=True)} ago, and the calls of this process only. "
-        "Calls are still protected."
+        f"of {age} ago, and the calls of this process only. Calls are still protected."
     )
 
 

@@ -26,15 +26,7 @@ from cb_core.features.parking.records import (
     revised,
 )
 from cb_core.operator import wording
-from cb_core.operator.context import (
-    Duration,
-    Names,
-    Operator,
-    by_name,
-    matching,
-    read_patterns,
-    stored_reports,
-)
+from cb_core.operator.context import Duration, Names, Operator, matching, read_patterns
 from cb_core.operator.journal import Audit
 from cb_core.stores.base import Report
 from cb_core.stores.parking import ParkStore, QueueStats, Row
@@ -336,8 +328,8 @@ def _last_success(operator: Operator, name: str) -> float:
     stored: Sequence[Report] = ()
     with suppress(StoreError):
         if not worker.sync.is_cut_off:
-            stored = worker.sync.run(lambda: stored_reports(worker, [name]), briefly=True)
-    reports = by_name(worker, stored, [name])[name]
+            stored = operator.fetch_reports([name])[0]
+    reports = operator.parse_reports(stored, [name])[name]
     return max((report.last_success for report in reports), default=-inf) + worker.view.offset
 
 

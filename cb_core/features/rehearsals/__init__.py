@@ -10,15 +10,7 @@ from cb_core.fleet.codec import REHEARSAL, Fields
 from cb_core.fleet.reports import Reports
 from cb_core.fleet.settings import ALLOWED, LONGEST, Fault
 from cb_core.operator import wording
-from cb_core.operator.context import (
-    Duration,
-    Names,
-    Operator,
-    by_name,
-    known_names,
-    read_patterns,
-    stored_reports,
-)
+from cb_core.operator.context import Duration, Names, Operator, read_patterns
 from cb_core.operator.journal import Audit
 from cb_core.operator.switches import Change, apply
 from cb_core.util import grouped, values
@@ -55,7 +47,7 @@ def inject(
     seconds = values.read("duration", duration, partial(values.duration, most=LONGEST))
     audit = Audit.read("inject", actor, reason)
     patterns = read_patterns(name)
-    names = worker.sync.run(lambda: _rehearsable(worker, patterns))
+    names = worker.sync.run(lambda: _rehearsable(operator, patterns))
 
     def edit(old: Fields, now: float) -> Fields:
         times = {"since": now, "until": now + seconds}
@@ -99,10 +91,10 @@ def _rehearsed(worker: Worker, patterns: Sequence[str]) -> list[str]:
     ]
 
 
-def _rehearsable(worker: Worker, patterns: Sequence[str]) -> list[str]:
+def _rehearsable(operator: Operator, patterns: Sequence[str]) -> list[str]:
     """Return the breakers that some caller would inject into. Each pattern must have one."""
-    reports = by_name(worker, stored_reports(worker))
-    known, names = known_names(worker, reports), []
+    worker, reports = operator.worker, operator.read_reports()
+    known, names = operator.known_names(reports), []
     keyed = (report for report in chain(*reports.values()) if report.is_keyed)
     of_keys = grouped(keyed, lambda report: report.group)
 

@@ -165,7 +165,6 @@ def _page(request: DashboardRequest) -> Reply:
         drawn={key: _text(value) for key, value in drawn.items()},
         preview=preview,
         problem=problem,
-        most_hits=MOST_HITS,
         entries=journal.history(request.operator, journal.SHEDDING, limit=RECENT_ENTRIES),
     )
 

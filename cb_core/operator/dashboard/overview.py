@@ -16,7 +16,7 @@ from cb_core.fleet.policies import combined
 from cb_core.fleet.reports import is_calm
 from cb_core.fleet.settings import Mode
 from cb_core.operator import switches, wording
-from cb_core.operator.context import Operator, by_name, known_names, matching
+from cb_core.operator.context import Operator, matching
 from cb_core.operator.dashboard.breaker import SWITCHES, main_switch, switch
 from cb_core.operator.request import DashboardRequest, Redirect, Reply, render
 from cb_core.util import grouped
@@ -74,11 +74,11 @@ def triage(operator: Operator, *, with_errors: bool) -> Triage:
     worker, rows = operator.worker, grouped(stored, lambda row: row.name)
 
     def read(names: Collection[str]) -> list[Status]:
-        reports = by_name(worker, [row for name in names for row in rows[name]], names)
-        known = known_names(worker, reports)
+        reports = operator.parse_reports([row for name in names for row in rows[name]], names)
+        known = operator.known_names(reports)
         return [operator.status_from(n, reports[n], stale=stale) for n in names if n in known]
 
-    view, now, known = worker.view, worker.now(), known_names(worker, rows)
+    view, now, known = worker.view, worker.now(), operator.known_names(rows)
     with worker.locked():
         switched = {n for n, each in view.settings.items() if each.applies(now)}
         notable = {*switched, *matching([*switched & view.settings.patterns], known)}
