@@ -164,7 +164,7 @@ class Site(ThreadingHTTPServer):
 
     def open_connections(self):
         """Tell, for each connection so far, whether the client still has it open."""
-        return [not _has_event(each.socket, select.POLLRDHUP) for each in self._all_connections()]
+        return [not _is_closed_by_the_client(each.socket) for each in self._all_connections()]
 
     def reset(self):
         """Drop every connection, and return what was received on each."""
@@ -185,6 +185,14 @@ class Site(ThreadingHTTPServer):
 
         eventually(none_is_waiting)
         return list(self.connections.values())
+
+
+def _is_closed_by_the_client(connection):
+    # A reply can wake the client while the server's thread is still in `send`, holding the kernel's
+    # lock on the socket. The client's close is then queued, where `poll` does not look. Setting an
+    # option waits for that lock, whose release handles the queue.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
+    return _has_event(connection, select.POLLRDHUP)
 
 
 def _has_event(connection, event, milliseconds=0):
