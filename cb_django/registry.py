@@ -94,7 +94,7 @@ def _project_breakers() -> BaseRegistry:
 def declare_outgoing(registry: Registry) -> None:
     """Declared there and not on the project's breakers, its options end when the settings do."""
     if (given := conf.read().get("outgoing")) is not None:
-        from cb_core.outgoing.patterns import Outgoing
+        from cb_core.outgoing.hooks import Outgoing
 
         Outgoing(registry, given).declare(registry)
 
@@ -106,8 +106,7 @@ def apply_outgoing() -> None:
         if not apps.ready:
             conf.check_names()
         if (given := conf.read().get("outgoing")) is not None:
-            from cb_core.outgoing.hooks import Instrumented
-            from cb_core.outgoing.patterns import Outgoing
+            from cb_core.outgoing.hooks import Instrumented, Outgoing
 
             _outgoing_in_force.enter_context(Instrumented(Outgoing(breakers, given)))
     except ConfigError as error:

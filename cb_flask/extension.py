@@ -165,8 +165,7 @@ def _registry_arguments(app: Flask, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _instrument(app: Flask, registry: Registry, given: object) -> None:
     """For as long as the app lives, protect the requests that no other app's context makes."""
-    from cb_core.outgoing.hooks import Instrumented
-    from cb_core.outgoing.patterns import Outgoing
+    from cb_core.outgoing.hooks import Instrumented, Outgoing
 
     outgoing = Outgoing(registry, given)
     outgoing.declare(registry)

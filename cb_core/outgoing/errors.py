@@ -1,6 +1,8 @@
 """The exceptions that a client is given, and how its own are judged."""
 
 import re
+from collections.abc import Iterator
+from traceback import walk_tb
 from typing import Any
 
 from cb_core.calls.options import Errors
@@ -21,6 +23,9 @@ _MISTAKES = {
 # Each is a ValueError, and is about the server.
 _FROM_THE_SERVER = {"ssl.SSLError", "urllib3.exceptions.InvalidHeader"}
 _CLOSED_BY_US = "anyio.ClosedResourceError"  # Inside httpx's error, if its client is closed.
+# The methods of a connection that read an upload's source, in urllib3 and in `http.client`. To
+# reach the socket, they call another of its methods.
+_READERS = ("request", "_send_output", "_read_readable")
 
 
 def error_types(module: dict[str, Any], prefix: str, refused: type, timed_out: type) -> Errors:
@@ -56,3 +61,26 @@ def last_status(error: BaseException) -> int | None:
     is_about_a_status = "urllib3.exceptions.ResponseError" in lineage(root)
     found = is_about_a_status and re.search(r"\b\d{3}\b", str(root))
     return int(found[0]) if found else None
+
+
+def routes(error: BaseException) -> Iterator[list[tuple[object, str]]]:
+    """Give the methods that the error, and each that it wraps, passed through: `self` and a name.
+
+    This tells an error of an upload's source, such as a file or another download, from its host's.
+    Both may be of any type, and the source itself is never wrapped.
+    """
+    for each in wrapped_errors(error):
+        # Our caller is no method, and must be left out: its locals would tie the error in a cycle.
+        frames = [frame for frame, _ in walk_tb(each.__traceback__)]
+        methods = [frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",)]
+        yield [(frame.f_locals.get("self"), frame.f_code.co_name) for frame in methods]
+
+
+def broke_in_source(error: BaseException) -> bool:
+    """Judge the error of a client that sends through `http.client`."""
+    for route in routes(error):
+        steps = [step for step in route if "http.client.HTTPConnection" in lineage(step[0])]
+        names = [name for connection, name in steps if connection is steps[0][0]]
+        if names and names[-1] in _READERS:
+            return True
+    return False

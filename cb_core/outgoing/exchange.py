@@ -1,26 +1,33 @@
 """One request as a call: its attempts, what may be sent again, and what `last_good` keeps."""
 
 from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from cb_core.calls.admission import CallSite, apply_fault
 from cb_core.calls.call import Call, awaited
 from cb_core.calls.last_good import Entry
+from cb_core.calls.last_good.answers import READS
 from cb_core.calls.options import Answer
 from cb_core.calls.permit import CallPermit, Stream
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit.declaration import RETRIES, TIMEOUT
-from cb_core.circuit.libraries import response_status
+from cb_core.circuit.libraries import INJECTED_HEADER, response_status
 from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
 from cb_core.fleet.settings import Fault
-from cb_core.outgoing import writes
-from cb_core.outgoing.body import Body
+from cb_core.outgoing.body import Body, TimeLimit
 from cb_core.outgoing.errors import last_status
 from cb_core.outgoing.keeping import Keeping
-from cb_core.outgoing.request import IDEMPOTENT, READS, REDIRECTS, Reply, Request, sending
-from cb_core.outgoing.time_limit import TimeLimit
-from cb_core.util.event_loops import AWAITING, BLOCKING, finish
+from cb_core.outgoing.request import (
+    IDEMPOTENT,
+    REDIRECTS,
+    Reply,
+    Request,
+    Write,
+    expect_redirect,
+    sending,
+)
+from cb_core.util.event_loops import AWAITING, BLOCKING, Waits, finish
 from cb_core.util.logs import log_bug
 
 # Where a client does not say whether its caller streams, these are taken to have no end,
@@ -33,10 +40,13 @@ _INTERIM = (101, *REDIRECTS, 401, 407)
 def transmit(request: Request, limit: TimeLimit | None, permit: CallPermit | None) -> Any:
     token = sending.set(request)
     try:
-        return request.send(limit)
+        if limit is None or request.needs_thread:
+            return request.send(limit)
+        with limit.applied():
+            return request.send(limit)
     except Exception as error:
         if permit and not (limit and limit.explains(error)):
-            excuse(request, error, permit)
+            _judge_error(request, error, permit)
         raise
     finally:
         sending.reset(token)
@@ -50,10 +60,8 @@ async def transmit_async(
     try:
         return await request.send(limit)
     except BaseException as error:
-        if permit and request.has_timed_out():
-            permit.raised(TimeoutError())
-        elif permit:
-            excuse(request, error, permit)
+        if permit:
+            _judge_error(request, error, permit)
         raise
     finally:
         sending.set(outer)  # Not a token's reset: the collector may close it in another context.
@@ -66,144 +74,147 @@ def judge_head(request: Request, response: Any, permit: CallPermit) -> None:
             return
         is_write = request.method not in READS or request.follows_a_write
         if is_write and status in REDIRECTS and "location" in response.headers:
-            writes.expect_redirect(request.url, response.headers["location"])
+            expect_redirect(request.url, response.headers["location"])
         permit.responded(response, recovers=True)
     except Exception as error:
         permit.ignore()
         log_bug("The request is not counted: judging its response", error)
 
 
-def excuse(request: Request, error: BaseException, permit: CallPermit) -> None:
-    """Settle the attempt if the error that ended its sending is no failure of the host."""
+def _judge_error(request: Request, error: BaseException, permit: CallPermit) -> None:
+    """Settle the attempt if the error that ended its sending is not what it seems."""
     try:
         # urllib3 raises when its retries run out, also for a status such as 429.
         status = last_status(error)
         if status and not (status in permit.policy.failure_statuses or permit.options.failures):
             permit.success()
-        elif request.is_own_doing(error) or request.will_be_repeated(error):
+        elif request.has_timed_out(error):
+            permit.raised(TimeoutError())
+        elif request.is_excused(error):
             permit.ignore()
     except Exception as bug:
         permit.ignore()
         log_bug("The request is not counted: judging its error", bug)
 
 
-def watch(request: Request, response: Any, body: Body) -> Any:
+def watch(request: Request, response: Any, permit: CallPermit, limit: TimeLimit | None) -> None:
+    body = Body(permit, limit)
     try:
-        return request.watch(response, body)
+        request.watch(response, body)
     except Exception as error:
-        body.permit.ignore()
+        permit.ignore()
         log_bug("The request is not counted: watching its response", error)
-        return response
+
+
+def _transmit_on_a_thread(request: Request, limit: TimeLimit, permit: CallPermit) -> Any:
+    arrived: list[Any] = []  # Popping is atomic, so one thread gets the response.
+    is_wanted = True
+
+    def close_if_late() -> None:
+        with suppress(IndexError):
+            if not is_wanted:
+                request.close(arrived.pop())
+
+    def work() -> None:
+        arrived.append(transmit(request, limit, None))
+        close_if_late()
+
+    try:
+        on_a_thread(permit, make_job(work, limit.seconds), limit.seconds)
+        return arrived.pop()
+    finally:
+        is_wanted = False
+        close_if_late()
 
 
 class Exchange(Call):
-    def __init__(self, site: CallSite, request: Request) -> None:
+    """Its waits for the client are written twice, so that a blocking one runs in no coroutine."""
+
+    def __init__(self, site: CallSite, request: Request, write: Write | None) -> None:
         super().__init__(site, request.send, (request.native,), {})
         self._request = request
+        self._write = write
         self._can_resend = request.can_resend()  # Before a file's position moves.
         self._response: Any = None  # The last attempt's,
         self._whole: Any = None  # and the same with its body, if that was fetched.
 
     def send(self) -> Any:
-        try:
+        with self._minding_writes():
             response = self.run()
-        except RejectedError as error:
-            if not self._is_refused_redirect(error):
-                raise
-        else:
             if response is self._response:
                 return response
             self._drop_response()
             return self._from_fallback(response)
-        raise self._refused_redirect()
+        raise self._refused_after_a_write()
 
     async def send_async(self) -> Any:
-        try:
-            response = await self.run_async()
-        except RejectedError as error:
-            if not self._is_refused_redirect(error):
-                raise
-        except BaseException:  # Such as a cancellation in the pause before a retry.
-            await awaited(self._drop_response())
-            raise
-        else:
-            if response is self._response:
-                return response
-            await awaited(self._drop_response())
-            return self._from_fallback(response)
-        raise self._refused_redirect()
+        with self._minding_writes():
+            response = None
+            try:
+                response = await self.run_async()
+            finally:  # Also after a cancellation in the pause before a retry.
+                if response is not self._response:
+                    await awaited(self._drop_response())
+            return self._from_fallback(response) if self._response is None else response
+        raise self._refused_after_a_write()
 
     # One attempt.
 
     def run_attempt(self, permit: CallPermit) -> Any:
         if permit.fault:
-            self._drop_response()
-            finish(apply_fault(BLOCKING, permit, self._patience(permit), self._injected_error))
-        limit, stream = self._limit(permit), Stream(permit)
-        # Unless its caller streams, the call lasts until the client has read the whole body.
-        stream.has_begun = self._request.is_streamed is False
-        with stream, _as_timeout(permit, limit):
+            finish(self._rehearse(BLOCKING, permit))
+        with self._attempt(permit) as limit:
             self._drop_response()
             self._response = self._transmit(permit, limit)
             judge_head(self._request, self._response, permit)
             if self._wants_body(permit):
                 self._whole = self._request.read(self._response, limit)
-            self._judge_whole(permit)
-        return self._watch(stream.permit, limit)
+        return self._response
 
     async def run_attempt_async(self, permit: CallPermit) -> Any:
         if permit.fault:
-            await awaited(self._drop_response())
-            await apply_fault(AWAITING, permit, self._patience(permit), self._injected_error)
-        limit, stream = self._limit(permit), Stream(permit)
-        timeout: AbstractAsyncContextManager[None] = (
-            AsyncTimeout(permit) if limit else nullcontext()
-        )
-        with stream, _as_timeout(permit, limit):
-            async with timeout:
+            await self._rehearse(AWAITING, permit)
+        with self._attempt(permit) as limit:
+            async with AsyncTimeout(permit) if limit else nullcontext():
                 await awaited(self._drop_response())
-                self._response = await self._transmit_async(permit, limit)
+                self._response = await awaited(self._transmit(permit, limit))
                 judge_head(self._request, self._response, permit)
                 if self._wants_body(permit):
                     self._whole = await self._request.read(self._response, limit)
-            self._judge_whole(permit)
-        return self._watch(stream.permit, limit)
+        return self._response
 
-    async def _transmit_async(self, permit: CallPermit, limit: TimeLimit | None) -> Any:
-        if permit.fault and isinstance(permit.fault.error, int):
-            return self._injected_response(permit.fault.error)
-        return await transmit_async(self._request, limit, permit)
-
-    def _limit(self, permit: CallPermit) -> TimeLimit | None:
+    @contextmanager
+    def _attempt(self, permit: CallPermit) -> Iterator[TimeLimit | None]:
+        """The block that gets a response. It settles the permit, or leaves that to the body."""
         seconds = self.can_time_out() and permit.time_limit()
-        return TimeLimit(seconds) if seconds else None
+        limit, stream = TimeLimit(seconds) if seconds else None, Stream(permit)
+        # Unless its caller streams, the call lasts until the client has read the whole body.
+        stream.has_begun = self._request.is_streamed is False
+        with stream:
+            try:
+                yield limit
+            except Exception as error:
+                if limit and limit.explains(error):
+                    raise limit.timed_out(permit) from error
+                raise
+            if not permit.failed and self.options.is_failure:
+                permit.returned(self._response if self._whole is None else self._whole, self.fn)
+        if self._whole is None and (stream.permit.unsettled or limit):
+            watch(self._request, self._response, stream.permit, limit)
+        else:
+            stream.permit.success()
 
     def _transmit(self, permit: CallPermit, limit: TimeLimit | None) -> Any:
+        """Return the response, or for an async client perhaps an awaitable."""
         request = self._request
-        if permit.fault and isinstance(permit.fault.error, int):
-            return self._injected_response(permit.fault.error)
+        if permit.fault and isinstance(status := permit.fault.error, int):
+            headers = {"Content-Length": "0", INJECTED_HEADER: "true"}
+            return request.adopt(request.restore(Reply(status, "Injected", headers, None, b"")))
         if self.retries:
             request.rewind()
-        if not (limit and permit.needs_thread):
-            return transmit(request, limit, permit)
-        arrived: list[Any] = []  # Popping is atomic, so one thread gets the response.
-        is_wanted = True
-
-        def close_if_late() -> None:
-            with suppress(IndexError):
-                if not is_wanted:
-                    request.close(arrived.pop())
-
-        def work() -> None:
-            arrived.append(transmit(request, limit, None))
-            close_if_late()
-
-        try:
-            on_a_thread(permit, make_job(work, limit.seconds), limit.seconds)
-            return arrived.pop()
-        finally:
-            is_wanted = False
-            close_if_late()
+        if limit and permit.needs_thread:
+            return _transmit_on_a_thread(request, limit, permit)
+        return (transmit_async if request.is_async else transmit)(request, limit, permit)
 
     def _wants_body(self, permit: CallPermit) -> bool:
         """Tell whether a guard needs the body now. If none does, the client reads it later."""
@@ -222,17 +233,6 @@ class Exchange(Call):
         may_recover = bool(may_retry or isinstance(self.options.fallback, dict))
         return may_recover and (is_small or is_streamed is False)
 
-    def _judge_whole(self, permit: CallPermit) -> None:
-        if not permit.failed and self.options.is_failure:
-            permit.returned(self._response if self._whole is None else self._whole, self.fn)
-
-    def _watch(self, permit: CallPermit, limit: TimeLimit | None) -> Any:
-        if self._whole is None and (permit.unsettled or limit):
-            self._response = watch(self._request, self._response, Body(permit, limit))
-        else:
-            permit.success()
-        return self._response
-
     def _drop_response(self) -> Any:
         response, self._response, self._whole = self._response, None, None
         return None if response is None else self._request.close(response)
@@ -245,20 +245,16 @@ class Exchange(Call):
 
     # Rehearsals. A fault comes as the client's own error or response would.
 
-    def _patience(self, permit: CallPermit) -> float | None:
+    async def _rehearse(self, waits: Waits, permit: CallPermit) -> None:
+        await awaited(self._drop_response())
         limits = (self.can_time_out() and permit.time_limit(), self._request.read_timeout())
-        return min(filter(None, limits), default=None)
+        patience = min(filter(None, limits), default=None)
+        await apply_fault(waits, permit, patience, self._injected_error)
 
     def _injected_error(self, fault: Fault) -> Exception | None:
         if fault.error_type is TimeoutError:
             return self.options.errors.timeout(self.site.ref.name, fault.latency or 0)
         return self._request.broken(f"injected {fault.error}") if fault.error_type else None
-
-    def _injected_response(self, status: int) -> Any:
-        headers = {"Content-Length": "0", "Breakerboard-Injected": "true"}
-        return self._request.adopt(
-            self._request.restore(Reply(status, "Injected", headers, None, b""))
-        )
 
     # Retries.
 
@@ -274,13 +270,27 @@ class Exchange(Call):
         is_throttled = outcome is self._response and response_status(outcome) == 429
         return permit.needs_recovery or (is_throttled and "retry-after" in self._response.headers)
 
-    # Fallbacks.
+    # Writes and fallbacks.
 
-    def _is_refused_redirect(self, error: BaseException) -> bool:
+    @contextmanager
+    def _minding_writes(self) -> Iterator[None]:
+        """Note a write that the block sends, and swallow a rejection that would deny one."""
+        try:
+            yield
+        except RejectedError as rejection:
+            if self._write:
+                rejection._may_be_a_retry = self._write.may_be_a_retry
+            if not self._denies_a_write(rejection):
+                raise
+        finally:
+            if self._write and self.permit:
+                self._write.note_sent(self.permit.state.context.now())
+
+    def _denies_a_write(self, error: BaseException) -> bool:
         is_ours = self.permit is None and isinstance(error, RejectedError)
         return is_ours and self._request.follows_a_write
 
-    def _refused_redirect(self) -> Exception:
+    def _refused_after_a_write(self) -> Exception:
         """Not a rejection, and not chained to one: that would say that nothing ran."""
         name = self.site.state().name
         return self._request.broken(
@@ -288,7 +298,7 @@ class Exchange(Call):
         )
 
     def choose_fallback(self, error: BaseException) -> Answer | None:
-        return None if self._is_refused_redirect(error) else super().choose_fallback(error)
+        return None if self._denies_a_write(error) else super().choose_fallback(error)
 
     def _from_fallback(self, response: Any) -> Any:
         kind = self._request.response_type
@@ -316,13 +326,3 @@ class Exchange(Call):
 
     def from_cache(self, cached: Any) -> Any:
         return self._keeping.restore(cached)
-
-
-@contextmanager
-def _as_timeout(permit: CallPermit, limit: TimeLimit | None) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if limit and limit.explains(error):
-            raise permit.timed_out(limit.seconds, own_wait=limit.own_wait) from error
-        raise

@@ -1,10 +1,15 @@
-"""Put breakers into HTTP clients: into all of them for `OUTGOING`, or into one for `wrap`."""
+"""`OUTGOING`: its patterns, which give a request a breaker by its host, and its hooks on clients.
 
+A client is hooked when the program imports it, so none is loaded on our account.
+"""
+
+import inspect
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple, Self
 
 import wrapt
@@ -12,15 +17,148 @@ import wrapt
 from cb_core.circuit.libraries import is_abort
 from cb_core.errors import ConfigError
 from cb_core.outgoing import Function
-from cb_core.outgoing.patterns import NO_MATCH, Outgoing
-from cb_core.outgoing.protection import OPTIONS, Breakers, Name, Protection
-from cb_core.outgoing.request import Request, sending
+from cb_core.outgoing.protection import OPTIONS, Breakers, Protection, remember
+from cb_core.outgoing.request import Request, clean_host, sending
 from cb_core.util import values
 from cb_core.util.logs import Warnings
-from cb_core.util.text import type_and_text
+from cb_core.util.text import clean_name, matches, quoted, type_and_text
+
+_PATTERN = re.compile(r"(\[[\da-f:.*]+]|[\w.*-]+)(?:\s*:\s*([\d*]{1,5}))?")
+NO_MATCH: Any = object()
+# Taken as a name, each of these would put all of a pattern's hosts behind one enforcing breaker.
+_OFF = ("off", "none", "null", "false", "no", "disabled")
+_ON = ("on", "true", "yes", "enabled", "auto", "enforce")
+
+# A wildcard leaves telemetry and credential lookups alone. Refusing them would hide an outage or
+# widen it, and some lookups fail by design. These modules send them, to any host.
+_SUPPORT_MODULES = (
+    "opentelemetry.exporter.",
+    "sentry_sdk.transport",
+    "botocore.credentials",
+    "aiobotocore.credentials",
+    "google.auth.compute_engine.",
+    "google.oauth2.",
+    "azure.identity.",
+)
+_SUPPORT_DEPTH = 25  # The most frames that lie between one of those and our hook.
+_METADATA_HOSTS = {
+    *("169.254.169.254", "169.254.170.2", "169.254.170.23", "[fd00:ec2::254]", "[fd00:ec2::23]"),
+    "metadata.google.internal",
+}
+
+
+class Outgoing:
+    def __init__(self, breakers: Breakers, given: object) -> None:
+        if not isinstance(given, Mapping):
+            raise ConfigError(
+                f"OUTGOING must be a dict of hosts and breakers, not {type(given).__name__}."
+            )
+        # Tells whether it is meant for this caller. A process may have several Flask apps.
+        self.applies: Callable[[], bool] | None = None
+        self._fits: dict[object, tuple[Any, Any]] = {}  # By origin: with wildcards, and without.
+        self._patterns: dict[str, Protection | None] = {}
+        for pattern, target in given.items():
+            try:
+                address = _pattern(pattern)
+                self._add(address, _protection(breakers, target, _is_one_host(address)))
+            except ConfigError as error:
+                raise ConfigError(f"{error} (in OUTGOING, for {_shown(pattern)})") from None
+
+    def declare(self, breakers: Breakers) -> None:
+        for protection in filter(None, self._patterns.values()):
+            protection.declare(breakers)
+
+    def _add(self, pattern: str, protection: Protection | None) -> None:
+        for earlier in self._patterns:
+            if matches(earlier, pattern):
+                shown = earlier.removesuffix(":*")
+                raise ConfigError(
+                    f"It can never match, since {shown!r} comes before it. Put it first."
+                )
+        self._patterns[pattern] = protection
+
+    def find(self, request: Request) -> Any:
+        """Return the first fit's protection, None if it is to have none, or `NO_MATCH`."""
+        if (fits := self._fits.get(request.origin)) is None:
+            host, port = request.address
+            named = self._first_fit(host, port, takes_wildcards=False)
+            usual = self._first_fit(host, port, takes_wildcards=host not in _METADATA_HOSTS)
+            remember(self._fits, request, request.origin, fits := (usual, named))
+        usual, named = fits
+        return named if usual is named or _is_sent_by_support_module() else usual
+
+    def _first_fit(self, host: str, port: int, *, takes_wildcards: bool) -> Any:
+        for pattern, protection in self._patterns.items():
+            may_apply = takes_wildcards or protection is None or _is_one_host(pattern)
+            if may_apply and matches(pattern, f"{host}:{port}"):
+                return protection if host else None
+        return NO_MATCH
+
+
+def _is_sent_by_support_module() -> bool:
+    frame: FrameType | None = sys._getframe()
+    for _ in range(_SUPPORT_DEPTH):
+        if frame is None:
+            break
+        if str(frame.f_globals.get("__name__")).startswith(_SUPPORT_MODULES):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_one_host(pattern: str) -> bool:
+    return "*" not in pattern.rpartition(":")[0]
+
+
+def _pattern(given: object) -> str:
+    """Return it as `host:port`."""
+    text = given.strip().casefold() if isinstance(given, str) else ""
+    if any(char in text for char in "/@?#"):
+        raise ConfigError("A pattern has no scheme, user or path. Give only the host.")
+    found = _PATTERN.fullmatch(text) if len(text) < 300 else None
+    if not (found and found[1].strip(".")):
+        raise ConfigError(
+            "A pattern is one host, such as api.example.com, *.example.com:8443 or [::1]."
+        )
+    host, port = found[1], found[2] or "*"
+    if host.startswith("."):
+        raise ConfigError(f"For its subdomains, write *{host}.")
+    if port.isdecimal() and not 0 < int(port) < 2**16:
+        raise ConfigError("A port is from 1 to 65535.")
+    return f"{clean_host(host)}:{int(port) if port.isdecimal() else port}"
+
+
+def _shown(pattern: object) -> str:
+    """Leave out what may be a password, a path or a query."""
+    if not isinstance(pattern, str):
+        return quoted(pattern)
+    return quoted(re.split("[/?#]", pattern.rpartition("@")[2].split("://")[-1])[0])
+
+
+def _protection(breakers: Breakers, target: object, is_one_host: bool) -> Protection | None:
+    word = str(target).strip().casefold() if isinstance(target, str | bool | None) else None
+    if word in _OFF:
+        return None
+    if word in _ON:
+        raise ConfigError(
+            f"{quoted(target)} is not a breaker's name. For a breaker for each host, give {{}}."
+        )
+    if word == "shadow":
+        target = {"shadow": True}
+    if not isinstance(target, Mapping):
+        target = {"breaker": clean_name(target)}
+    options = values.known_keys(target, [*OPTIONS, "breaker", "group", "default_timeout"], "option")
+    name, group = options.pop("breaker", None), options.pop("group", None)
+    if callable(name):
+        raise ConfigError("Invalid breaker: expected a name. Leave it out for one for each host.")
+    protection = Protection(
+        breakers, name, group, options, is_pattern=True, is_one_host=is_one_host
+    )
+    protection.options.check_fallbacks_are_sync()
+    return protection
+
 
 # What a hooked method of a client does: find the request's breaker, or step aside.
-
 
 in_force: list[Outgoing] = []  # The newest first.
 warnings = Warnings()
@@ -39,19 +177,16 @@ def protecting(translate: Callable[..., Request], *, is_lowest: bool = False) ->
     """
 
     def wrapper(send: Function, sender: object, args: Any, kwargs: Any) -> Any:
-        protection = worker = None
+        protection = None
         try:
             if in_force and not (is_lowest and sending.get()):
                 request = translate(send, sender, *args, **kwargs)
                 protection = _protection_for(request)
-                if protection and not protection.breakers._origins:
-                    worker = protection.breakers._worker()  # It raises if the settings are wrong.
         except Exception as error:
-            protection = None
             note_fault(error)
         if protection is None:
             return send(*args, **kwargs)
-        return (protection.send_async if request.is_async else protection.send)(request, worker)
+        return protection.send_async(request) if request.is_async else protection.send(request)
 
     return wrapper
 
@@ -61,8 +196,10 @@ def _protection_for(request: Request) -> Protection | None:
         return None
     for outgoing in in_force[:]:
         if outgoing.applies is None or outgoing.applies():
-            found = outgoing.known.get(request.origin) or outgoing.find(request)
+            found: Protection | None = outgoing.find(request)
             if found is not NO_MATCH:
+                if found and not found.breakers._origins:
+                    found.breakers._worker()  # Wrong settings raise here, and fail no request.
                 return found
     return None
 
@@ -76,7 +213,6 @@ def note_fault(error: Exception) -> None:
 
 
 # Put the hooks on the HTTP clients for as long as some `OUTGOING` is in force.
-# A client is hooked when the program imports it, so none is loaded on our account.
 
 # Each library, and our module that has a function `hooks` for it.
 _CLIENTS = {
@@ -99,7 +235,7 @@ class Instrumented:
         in_force.insert(0, outgoing)
         _watch_imports()
         for name in _CLIENTS.keys() & sys.modules.keys():
-            _install(import_module(name))
+            hook_library(import_module(name))
 
     def __enter__(self) -> Self:
         return self
@@ -116,15 +252,20 @@ class Instrumented:
 @cache  # Once.
 def _watch_imports() -> None:
     for name in _CLIENTS.keys() - sys.modules.keys():
-        wrapt.register_post_import_hook(_install, name)
+        wrapt.register_post_import_hook(hook_library, name)
 
 
-def _install(library: ModuleType) -> None:
+def hook_library(library: ModuleType) -> None:
+    """Put on the hooks that our module for the library asks for.
+
+    If that module's own import is what loads the library, it has no `hooks` yet. So a module that
+    imports its library calls this again, as its last line.
+    """
     if not in_force:
         return
     try:
         translator = import_module(f"{__package__}.{_CLIENTS[library.__name__]}")
-        wanted: list[Hook] = translator.hooks(library)
+        wanted: list[Hook] = translator.hooks(library) if hasattr(translator, "hooks") else []
         for hook in wanted:
             _ = vars(hook.owner)[hook.method]  # If one is missing, none is installed.
     except Exception as error:
@@ -143,57 +284,6 @@ def install(hook: Hook) -> None:
     """Put a hook on, unless it is on already."""
     owner, method, wrapper = hook
     current, ours = vars(owner)[method], _installed.get((owner, method))
-    if current is not ours and not any(each is ours for each in _layers(current)):
+    if current is not ours and inspect.unwrap(current, stop=lambda each: each is ours) is not ours:
         _installed[owner, method] = wrapt.FunctionWrapper(current, wrapper)
         setattr(owner, method, _installed[owner, method])
-
-
-def _layers(function: object) -> Iterator[object]:
-    while function is not None:
-        yield function
-        function = getattr(function, "__wrapped__", None)
-
-
-# Give one client a breaker, at the point where the client has chosen how to send a request.
-# Nothing that the client was configured with is replaced, so its certificates, proxies, mounts and
-# pools all hold, and none of them leads around the breaker.
-
-# Each library and class, and our module that has `WrappedMethod` for it.
-_WRAPPED = {
-    ("httpx", "Client"): "httpx",
-    ("httpx", "AsyncClient"): "httpx",
-    ("httpx2", "Client"): "httpx",
-    ("httpx2", "AsyncClient"): "httpx",
-    ("requests", "Session"): "requests",
-    ("aiohttp", "ClientSession"): "aiohttp",
-}
-_CLIENTS_OWN = {
-    *("verify", "cert", "trust_env", "http1", "http2", "limits", "proxy", "mounts", "transport"),
-    *("uds", "local_address", "socket_options", "inner"),
-}
-
-
-def wrap(
-    breakers: Breakers, client: Any, name: Name, group: str | None, options: Mapping[str, Any]
-) -> None:
-    kind = import_module(f"{__package__}.{_module_for(client)}").WrappedMethod
-    if isinstance(vars(client).get(kind.name), kind):
-        raise ConfigError("This client is already wrapped. Give all the options in one call.")
-    if misplaced := sorted(_CLIENTS_OWN & options.keys()):
-        raise ConfigError(f"Give {', '.join(misplaced)} to the client or its transport, not wrap.")
-    given = values.known_keys(options, [*OPTIONS, *kind.defaults], "option")
-    protection = Protection(breakers, name, group, {**kind.defaults, **given})
-    method = kind(client, protection)
-    protection.declare(breakers)
-    vars(client)[kind.name] = method
-
-
-def _module_for(client: object) -> str:
-    for (library, name), module in _WRAPPED.items():
-        if isinstance(client, getattr(sys.modules.get(library), name, ())):
-            return module
-    given = f"the class {client.__name__}" if isinstance(client, type) else type(client).__name__
-    raise ConfigError(
-        "wrap takes a client of httpx or httpx2, or a session of requests or aiohttp, not "
-        f"{given}. For an SDK, wrap the HTTP client that you give it, or name its host in OUTGOING."
-    )

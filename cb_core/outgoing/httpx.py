@@ -1,4 +1,4 @@
-"""Translates `httpx` and `httpx2`. They have separate classes, and either may be missing."""
+"""`OUTGOING` and `wrap` for httpx and httpx2. They share no class, and either may be missing."""
 
 from collections.abc import AsyncGenerator, Callable, Iterator
 from copy import copy
@@ -11,19 +11,18 @@ from weakref import ref
 from cb_core.calls.options import Errors
 from cb_core.errors import ConfigError
 from cb_core.fleet.sync import flushed
-from cb_core.outgoing.body import Body
-from cb_core.outgoing.errors import error_types
+from cb_core.outgoing.body import Body, TimeLimit
+from cb_core.outgoing.errors import error_types, routes
 from cb_core.outgoing.hooks import Hook, protecting
 from cb_core.outgoing.protection import Protection, as_pair
-from cb_core.outgoing.request import Contents, Reply, Request, passed_through, routes
-from cb_core.outgoing.time_limit import TimeLimit
+from cb_core.outgoing.request import Contents, Reply, Request
 from cb_core.util import event_loops
 from cb_core.util.event_loops import AWAITING
 
-# Watch a body as `httpx` or `httpx2` reads it, at the stream that a transport hands its client.
-
 
 class _BaseStream:
+    """Watches a body as it is read, at the stream that a transport hands its client."""
+
     def __init__(self, response: Any, body: Body) -> None:
         self._stream, self._body = response.stream, body
         self._response = ref(response)  # A cycle would keep an abandoned response's socket open.
@@ -132,10 +131,9 @@ class _Chunks(AsyncGenerator[bytes, None]):
             raise
 
 
-# The classes that we need of our own for each of `httpx` and `httpx2`.
-
-
 class Package(NamedTuple):
+    """httpx or httpx2, with the classes of our own that it needs."""
+
     module: Any
     errors: Errors
     stream: type  # Each client insists on streams of its own package.
@@ -173,8 +171,6 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(name)
 
 
-# A request of `httpx` or `httpx2`, on its way to a transport.
-
 # Of a time limit, for the wait for a connection. It ends first, so that it is known as our own.
 _POOL_SHARE = 0.9
 _ENCODING = ("content-encoding", "content-length", "transfer-encoding")
@@ -187,15 +183,9 @@ class HttpxRequest(Request):
     def __init__(self, send: Callable[[Any], Any], transport: object, request: Any) -> None:
         self._package = package = package_of(request.__class__)
         self._send, self._transport, self.errors = send, transport, package.errors
+        self.response_type, self.broken = package.module.Response, package.module.NetworkError
         self.native, self.method, url = request, request.method, request.url
-        self.origin, self.response_type = (
-            (url.scheme, url.raw_host, url.port),
-            package.module.Response,
-        )
-
-    @property
-    def url(self) -> str:
-        return str(self.native.url)
+        self.origin = (url.scheme, url.raw_host, url.port)
 
     def send(self, limit: TimeLimit | None) -> Any:
         request = self.native
@@ -216,16 +206,14 @@ class HttpxRequest(Request):
         vars(twin).update(vars(request), extensions={**request.extensions, "timeout": timeouts})
         return self._send(twin)
 
-    def watch(self, response: Any, body: Body) -> Any:
+    def watch(self, response: Any, body: Body) -> None:
         if response.is_closed or response.status_code == 101:
             body.end()
         elif self.is_async:
             response.stream = self._package.async_stream(response, body)
         else:
-            if body.limit:
-                self._shorten_reads(body.limit)
+            self._shorten_reads(body.limit)
             response.stream = self._package.stream(response, body)
-        return response
 
     def _shorten_reads(self, limit: TimeLimit | None) -> None:
         if limit:  # httpcore looks this up once more, as the body begins.
@@ -256,13 +244,9 @@ class HttpxRequest(Request):
         own: float | None = self.native.extensions.get("timeout", {}).get("read")
         return own or as_pair(self.default_timeout)[1]
 
-    def is_own_doing(self, error: BaseException) -> bool:
+    def is_excused(self, error: BaseException) -> bool:
         source = self.native.stream
-        return any(passed_through(route, source) for route in routes(error))
-
-    def broken(self, message: str) -> Exception:
-        error: Exception = self._package.module.NetworkError(message)
-        return error
+        return any(owner is source for route in routes(error) for owner, _ in route)
 
     def can_resend(self) -> bool:
         return isinstance(self.native.stream, self._package.module.ByteStream)
@@ -273,9 +257,7 @@ class HttpxRequest(Request):
         kinds = (module.ConnectError, module.ConnectTimeout, module.PoolTimeout)
         return is_plain and isinstance(error, kinds)
 
-    def contents(self) -> Contents | None:
-        if not self.can_resend():
-            return None
+    def contents(self) -> Contents:
         headers, body = self.native.headers.multi_items(), b"".join(self.native.stream)
         is_plain = type(self._transport).__module__.partition(".")[0] in ("httpx", "httpx2")
         sender = None if is_plain else self._transport
@@ -308,17 +290,11 @@ class AsyncHttpxRequest(HttpxRequest):
         return response.aclose()
 
 
-# `OUTGOING` for `httpx` and `httpx2`.
-
-
 def hooks(library: Any) -> list[Hook]:
     return [
         Hook(library.HTTPTransport, "handle_request", protecting(HttpxRequest)),
         Hook(library.AsyncHTTPTransport, "handle_async_request", protecting(AsyncHttpxRequest)),
     ]
-
-
-# `wrap` for `httpx` and `httpx2`: whichever transport a client chooses sends through a breaker.
 
 
 class _Transport(NamedTuple):

@@ -6,9 +6,16 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 
 from cb_core.calls.last_good import Entry, answers
-from cb_core.calls.last_good.answers import Headers, lowered, values_of, without_tracing, words_in
-from cb_core.calls.last_good.visitor import Visitor
-from cb_core.outgoing.request import READS, REDIRECTS, Reply, Request, address_of
+from cb_core.calls.last_good.answers import (
+    READS,
+    Headers,
+    lowered,
+    values_of,
+    without_tracing,
+    words_in,
+)
+from cb_core.calls.last_good.visitor import Visitor, visitor_for
+from cb_core.outgoing.request import REDIRECTS, Contents, Reply, Request, address_of
 from cb_core.util.clock import Clock
 
 # The headers and query parameters that a key function cannot leave out: those whose names suggest
@@ -34,8 +41,6 @@ class _Caller(Visitor):
         self._headers = headers
 
     def identity(self) -> object:
-        from cb_core.calls.last_good.frameworks import visitor_for  # It is slow to import.
-
         url = urlsplit(self._url)
         credentials = frozenset(
             (name, value)
@@ -54,7 +59,7 @@ class Keeping:
         self._request = request
         self._clock = clock
         entry.may_answer = not request.is_streamed
-        self._contents = request.contents() if request.method in READS else None
+        self._contents = _contents_of(request)
         if self._contents is None:
             return
         self._headers = lowered(self._contents.headers)
@@ -68,7 +73,7 @@ class Keeping:
 
     def _summary(self) -> tuple[object, ...]:
         """Return the request as it stands now, to see whether something below changes it."""
-        sent = self._request.contents()
+        sent = _contents_of(self._request)
         if sent is None:
             return ()
         headers = [pair for pair in lowered(sent.headers) if pair[0] not in _ADDED_IN_SENDING]
@@ -127,6 +132,10 @@ class Keeping:
         reply, age = Reply(*fields), str(max(0, round(self._clock.time() - at)))
         headers = {**reply.headers, "Breakerboard-Age": age}
         return self._request.restore(reply._replace(headers=headers))
+
+
+def _contents_of(request: Request) -> Contents | None:
+    return request.contents() if request.method in READS and request.can_resend() else None
 
 
 def _path_of(url: str) -> object:

@@ -1,27 +1,31 @@
 """The options of one protected client or `OUTGOING` pattern, and each request's breaker."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+import hashlib
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import lru_cache
+from importlib import import_module
 from typing import Any, Protocol
 
 from cb_core.calls.admission import CallSite, admit_plainly
+from cb_core.calls.last_good.answers import READS
 from cb_core.calls.options import CallOptions, Errors, read_options
 from cb_core.calls.permit import CallPermit
 from cb_core.circuit import policy
 from cb_core.circuit.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, TIMEOUT, Declaration
 from cb_core.circuit.libraries import is_abort, lineage
-from cb_core.errors import ConfigError, RejectedError
-from cb_core.outgoing import errors, writes
-from cb_core.outgoing.body import Body
+from cb_core.errors import ConfigError
+from cb_core.outgoing import errors
+from cb_core.outgoing.body import TimeLimit
 from cb_core.outgoing.exchange import Exchange, judge_head, transmit, transmit_async, watch
-from cb_core.outgoing.request import READS, Request, host_name, valid_name
-from cb_core.outgoing.time_limit import TimeLimit
+from cb_core.outgoing.request import Request, Write, expected_redirect, redirect_arrives
 from cb_core.util import event_loops, values
-from cb_core.util.event_loops import AWAITING
+from cb_core.util.event_loops import AWAITING, BLOCKING, Waits, finish
 from cb_core.util.logs import log_bug
 from cb_core.util.process import new_id
-from cb_core.util.text import MAX_GROUP, clean_name
+from cb_core.util.text import MAX_GROUP, MAX_NAME, clean_name
 from cb_core.worker.state import BreakerPath
 from cb_core.worker.wiring import Worker
 
@@ -92,23 +96,11 @@ class Protection:
         if isinstance(self.name, str):
             breakers._site(self.name, self.options, self.declaration)
 
-    def name_for(self, request: Request) -> str:
-        if isinstance(self.name, str):
-            return self.name
-        if self.name and (chosen := self.name(request.native)) is not None:
-            return valid_name(self._prefix, chosen)
-        return host_name(self._prefix, *request.address)
-
-    def send(self, request: Request, worker: Worker | None = None) -> Any:
-        permit = self._admit_fast(request)
-        if permit is None:
-            worker, name = worker or self.breakers._worker(), self.name_for(request)
-            if name not in worker.states:
-                # A name that an operator has switched gets a breaker even past `max_breakers`.
-                worker.sync.wait(worker.wants_lease(name, self.options.probe))
-            with self._exchange(request, worker, name) as exchange:
-                if exchange:
-                    return exchange.send()
+    def send(self, request: Request) -> Any:
+        if (permit := self._admit_fast(request)) is None:
+            worker, name = self.breakers._worker(), self._name_for(request)
+            if exchange := finish(self._exchange(BLOCKING, request, worker, name)):
+                return exchange.send()
             return transmit(request, self._limit_without_breaker(worker), None)
         try:
             response = transmit(request, None, permit)
@@ -120,15 +112,11 @@ class Protection:
                 self._note_write(request, permit)
         return _follow(request, response, permit)
 
-    async def send_async(self, request: Request, worker: Worker | None = None) -> Any:
-        permit = self._admit_fast(request)
-        if permit is None:
-            worker, name = worker or self.breakers._worker(), self.name_for(request)
-            if name not in worker.states:
-                await worker.sync.refresh(AWAITING, worker.wants_lease(name, self.options.probe))
-            with self._exchange(request, worker, name) as exchange:
-                if exchange:
-                    return await exchange.send_async()
+    async def send_async(self, request: Request) -> Any:
+        if (permit := self._admit_fast(request)) is None:
+            worker, name = self.breakers._worker(), self._name_for(request)
+            if exchange := await self._exchange(AWAITING, request, worker, name):
+                return await exchange.send_async()
             limit = self._limit_without_breaker(worker)
             async with event_loops.timeout(limit.seconds) if limit else nullcontext():
                 return await transmit_async(request, limit, None)
@@ -146,42 +134,52 @@ class Protection:
         """Prepare the request, and admit it if it has no guard to pass."""
         request.default_timeout = self.default_timeout
         try:
-            if writes.expected_redirect():
-                request.follows_a_write = writes.redirect_arrives(request.url)
+            if expected_redirect():
+                request.follows_a_write = redirect_arrives(request.url)
             if path := self.breakers._origins.get((self._key, request.origin)):
                 return admit_plainly(path, self._options_for(request))
         except Exception as error:
             _survive("The request takes the general path: admitting it", error)
         return None
 
-    @contextmanager
-    def _exchange(self, request: Request, worker: Worker, name: str) -> Iterator[Exchange | None]:
-        """Give a request's exchange, or None if it is to be sent without a breaker."""
-        exchange = write = None
+    def _name_for(self, request: Request) -> str:
+        """No credential, path or query becomes part of a name."""
+        if isinstance(self.name, str):
+            return self.name
+        if self.name and (chosen := self.name(request.native)) is not None:
+            return _valid_name(self._prefix, str(chosen))
+        host, port = request.address
+        return _valid_name(self._prefix, f"{host}:{port}")
+
+    async def _exchange(
+        self, waits: Waits, request: Request, worker: Worker, name: str
+    ) -> Exchange | None:
+        """Return a request's exchange, or None if it is to be sent without a breaker."""
+        if name not in worker.states:
+            # A name that an operator has switched gets a breaker even past `max_breakers`.
+            await worker.sync.refresh(waits, worker.wants_lease(name, self.options.probe))
         try:
-            if site := self._site(request, worker, name):
-                if request.method not in READS:
-                    write = writes.begin_write(request, self._key, worker.context.now())
-                    request.follows_a_write = request.follows_a_write or write.is_retry
-                exchange = Exchange(site, request)
+            if (isinstance(self.name, str) or self._is_one_host) and name not in worker.states:
+                worker.table.declare(name)
+            options, group = self._options_for(request), self._prefix[:-1]
+            site = CallSite.at_run_time(worker, name, group, options, self.declaration)
+            if site is None:  # There is no room for its breaker.
+                return None
+            if self._is_plain:
+                self._note_fast_path(request, worker, site.ref.fast_path)
+            write = None
+            if request.method not in READS:
+                write = Write(request, self._key, worker.context.now())
+                request.follows_a_write = request.follows_a_write or write.is_retry
+            return Exchange(site, request, write)
         except Exception as error:
             _survive("The request goes unprotected: finding its breaker", error)
-        try:
-            yield exchange
-        except RejectedError as rejection:
-            if write:  # A refusal must not hide that an earlier try was sent.
-                rejection._may_be_a_retry = write.may_be_a_retry
-            raise
-        finally:
-            if write and exchange and exchange.permit:
-                write.note_sent(worker.context.now())
-        if exchange and self._is_plain:
-            self._note_fast_path(request, worker, exchange.site)
+            return None
 
     def _note_write(self, request: Request, permit: CallPermit) -> None:
         now = permit.state.context.now()
         try:
-            writes.begin_write(request, self._key, now).note_sent(now)
+            Write(request, self._key, now).note_sent(now)
         except Exception as error:
             _survive("A retry of the request will look like a new call: noting it", error)
 
@@ -190,21 +188,12 @@ class Protection:
             options = self._by_client[request.errors] = replace(self.options, errors=request.errors)
         return options
 
-    def _site(self, request: Request, worker: Worker, name: str) -> CallSite | None:
-        """Return the request's call site, unless there is no room for its breaker."""
-        if (isinstance(self.name, str) or self._is_one_host) and name not in worker.states:
-            worker.table.declare(name)
-        options, group = self._options_for(request), self._prefix[:-1]
-        return CallSite.at_run_time(worker, name, group, options, self.declaration)
-
-    def _note_fast_path(self, request: Request, worker: Worker, site: CallSite) -> None:
+    def _note_fast_path(self, request: Request, worker: Worker, path: BreakerPath) -> None:
         key, origins = (self._key, request.origin), self.breakers._origins
-        try:
-            remember(origins, request, key, site.state().fast_path)
-        except Exception as error:
-            _survive("The next request takes the general path: noting its breaker", error)
-        if not self.breakers._is_fixed(worker):
-            origins.pop(key, None)
+        if self.breakers._is_fixed(worker):
+            remember(origins, request, key, path)
+            if not self.breakers._is_fixed(worker):  # That changed between those two lines.
+                origins.pop(key, None)
 
     def _limit_without_breaker(self, worker: Worker) -> TimeLimit | None:
         """Past `max_breakers`, only the time limits apply."""
@@ -232,7 +221,8 @@ def _follow(request: Request, response: Any, permit: CallPermit) -> Any:
     if request.is_streamed is not False:  # A stream's duration is the time to its headers.
         permit.first_item_took = permit.duration()
     judge_head(request, response, permit)
-    return watch(request, response, Body(permit, None))
+    watch(request, response, permit, None)
+    return response
 
 
 def _timeout(value: object) -> Any:
@@ -254,3 +244,60 @@ def as_pair(timeout: Any) -> tuple[float | None, float | None]:
     if hasattr(timeout, "connect_timeout"):
         return timeout.connect_timeout, timeout.read_timeout
     return timeout if isinstance(timeout, tuple) else (timeout, timeout)
+
+
+@lru_cache(256)
+def _valid_name(prefix: str, chosen: str) -> str:
+    """Make a valid name of anything, so that no customer's URL fails because of its name."""
+    with suppress(ConfigError):
+        return clean_name(prefix + clean_name(chosen))
+    name = prefix + chosen.strip().casefold()
+    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
+    readable = "".join(c if c.isascii() and c.isprintable() and c != "*" else "_" for c in name)
+    return f"{readable[: MAX_NAME - len(digest) - 1]}~{digest}"
+
+
+# Each library and class, and our module that has `WrappedMethod` for it.
+_WRAPPED = {
+    ("httpx", "Client"): "httpx",
+    ("httpx", "AsyncClient"): "httpx",
+    ("httpx2", "Client"): "httpx",
+    ("httpx2", "AsyncClient"): "httpx",
+    ("requests", "Session"): "requests",
+    ("aiohttp", "ClientSession"): "aiohttp",
+}
+_CLIENTS_OWN = {
+    *("verify", "cert", "trust_env", "http1", "http2", "limits", "proxy", "mounts", "transport"),
+    *("uds", "local_address", "socket_options", "inner"),
+}
+
+
+def wrap(
+    breakers: Breakers, client: Any, name: Name, group: str | None, options: Mapping[str, Any]
+) -> None:
+    """Give one client a breaker, at the point where it has chosen how to send a request.
+
+    Nothing that it was configured with is replaced, so its certificates, proxies, mounts and pools
+    all hold, and none of them leads around the breaker.
+    """
+    kind = import_module(f"{__package__}.{_module_for(client)}").WrappedMethod
+    if isinstance(vars(client).get(kind.name), kind):
+        raise ConfigError("This client is already wrapped. Give all the options in one call.")
+    if misplaced := sorted(_CLIENTS_OWN & options.keys()):
+        raise ConfigError(f"Give {', '.join(misplaced)} to the client or its transport, not wrap.")
+    given = values.known_keys(options, [*OPTIONS, *kind.defaults], "option")
+    protection = Protection(breakers, name, group, {**kind.defaults, **given})
+    method = kind(client, protection)
+    protection.declare(breakers)
+    vars(client)[kind.name] = method
+
+
+def _module_for(client: object) -> str:
+    for (library, name), module in _WRAPPED.items():
+        if isinstance(client, getattr(sys.modules.get(library), name, ())):
+            return module
+    given = f"the class {client.__name__}" if isinstance(client, type) else type(client).__name__
+    raise ConfigError(
+        "wrap takes a client of httpx or httpx2, or a session of requests or aiohttp, not "
+        f"{given}. For an SDK, wrap the HTTP client that you give it, or name its host in OUTGOING."
+    )

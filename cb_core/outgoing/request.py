@@ -1,64 +1,27 @@
-"""One request of any HTTP client, as the core sees it. Each client has a subclass."""
+"""One request of any HTTP client, as the core sees it, and the writes that it may follow."""
 
-import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import lru_cache
-from http.client import HTTPConnection
-from traceback import walk_tb
+from math import inf
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 from weakref import WeakKeyDictionary
 
+from cb_core.calls.last_good.answers import READS
 from cb_core.calls.options import Errors
-from cb_core.circuit.libraries import wrapped_errors
-from cb_core.errors import ConfigError
-from cb_core.outgoing.body import Body
-from cb_core.outgoing.time_limit import TimeLimit
+from cb_core.outgoing.body import Body, TimeLimit
+from cb_core.outgoing.errors import broke_in_source
 from cb_core.util.process import new_id
-from cb_core.util.text import MAX_NAME, clean_name
 
-# Tell an error of an upload's source, such as a file or another download, from its host's.
-# Both may be of any type, so the traceback decides. The source itself is never wrapped.
+REDIRECTS = (301, 302, 303, 307, 308)
+IDEMPOTENT = (*READS, "PUT", "DELETE", "TRACE")
+# The request that this thread or task is sending, once a breaker has admitted it. A hook on a
+# client that lies below the first one then leaves it alone. True stands for every request.
+sending: ContextVar["Request | bool"] = ContextVar("breakerboard_sending", default=False)
 
-# The methods of a connection that read the source, in urllib3 and in `http.client`. To reach the
-# socket, they call another of its methods.
-_READERS = ("request", "_send_output", "_read_readable")
-
-
-class Step(NamedTuple):
-    """A method that an error passed through."""
-
-    name: str
-    owner: object  # Its `self`.
-
-
-def routes(error: BaseException) -> Iterator[list[Step]]:
-    """Give the steps of the error and of each that it wraps, outermost first."""
-    for each in wrapped_errors(error):
-        # Our caller is no method, and must be left out: its locals would tie the error in a cycle.
-        frames = [frame for frame, _ in walk_tb(each.__traceback__)]
-        methods = [frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",)]
-        yield [Step(frame.f_code.co_name, frame.f_locals.get("self")) for frame in methods]
-
-
-def passed_through(route: list[Step], owner: object) -> bool:
-    return any(step.owner is owner for step in route)
-
-
-def broke_in_source(error: BaseException) -> bool:
-    """Judge the error of a client that sends through `http.client`."""
-    for route in routes(error):
-        steps = [step for step in route if isinstance(step.owner, HTTPConnection)]
-        names = [step.name for step in steps if step.owner is steps[0].owner]
-        if names and names[-1] in _READERS:
-            return True
-    return False
-
-
-# Name a request's breaker. No credential, path or query becomes part of a name.
+_tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def clean_host(host: str) -> str:
@@ -84,33 +47,6 @@ def address_of(url: str) -> tuple[str, int]:
     return clean_host(parts.hostname or ""), parts.port or default_port(parts.scheme)
 
 
-@lru_cache(256)
-def host_name(prefix: str, host: str, port: int) -> str:
-    return valid_name(prefix, f"{host}:{port}")
-
-
-def valid_name(prefix: str, chosen: object) -> str:
-    """Make a valid name of anything, so that no customer's URL fails because of its name."""
-    with suppress(ConfigError):
-        return clean_name(prefix + clean_name(str(chosen)))
-    name = prefix + str(chosen).strip().casefold()
-    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]
-    readable = "".join(c if c.isascii() and c.isprintable() and c != "*" else "_" for c in name)
-    return f"{readable[: MAX_NAME - len(digest) - 1]}~{digest}"
-
-
-# One request of any HTTP client, as the core sees it. Each client has a subclass.
-
-READS = ("GET", "HEAD", "OPTIONS")
-REDIRECTS = (301, 302, 303, 307, 308)
-IDEMPOTENT = (*READS, "PUT", "DELETE", "TRACE")
-# The request that this thread or task is sending, once a breaker has admitted it. A hook on a
-# client that lies below the first one then leaves it alone. True stands for every request.
-sending: ContextVar["Request | bool"] = ContextVar("breakerboard_sending", default=False)
-
-_tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-
-
 class Reply(NamedTuple):
     """A whole response without its request, which holds credentials."""
 
@@ -132,23 +68,24 @@ class Contents(NamedTuple):
 
 
 class Request(ABC):
-    """A `response` here is always the client's own."""
+    """Each client has a subclass. A `response` here is always the client's own."""
 
     errors: Errors
     response_type: type  # That a fallback must return.
+    broken: Callable[[str], Exception]  # Its error for a request that was sent and got no answer.
     native: Any  # What the user's functions are given.
     method: str
     origin: Hashable  # Quick to get, and equal only for requests with the same `address`.
     status_field = "status"  # Of a response.
     is_async = False
     is_streamed: bool | None = None  # None: the client does not say what its caller will do.
-    needs_thread = False  # Nothing else can hold it to a timeout.
+    needs_thread = False  # It blocks, but not in `http.client`, so only that holds it to a timeout.
     default_timeout: Any = None  # For a request that has none.
     follows_a_write = False  # It is the redirect of one, or an SDK's retry.
 
     @property
-    @abstractmethod
-    def url(self) -> str: ...
+    def url(self) -> str:
+        return str(self.native.url)
 
     @property
     def headers(self) -> Mapping[str, Any]:
@@ -168,8 +105,8 @@ class Request(ABC):
         return getattr(response, self.status_field) or 0  # A mock may have none.
 
     @abstractmethod
-    def watch(self, response: Any, body: Body) -> Any:
-        """Return the response, whose reading now tells `body` how it ends."""
+    def watch(self, response: Any, body: Body) -> None:
+        """Have the reading of the response tell `body` how it ends."""
 
     @abstractmethod
     def read(self, response: Any, limit: TimeLimit | None) -> Any:
@@ -183,21 +120,13 @@ class Request(ABC):
         """Return how long the client would wait for the response, if that is known."""
         return None
 
-    def has_timed_out(self) -> bool:
+    def has_timed_out(self, error: BaseException) -> bool:
         """Tell whether the client's own timeout is what has cancelled it."""
         return False
 
-    def is_own_doing(self, error: BaseException) -> bool:
-        """Tell whether this program broke it off, as when its upload's source raises."""
+    def is_excused(self, error: BaseException) -> bool:
+        """Tell whether the host is not to blame, as when an upload's source raises. Ask once."""
         return broke_in_source(error)
-
-    def will_be_repeated(self, error: BaseException) -> bool:
-        """Tell whether the client will hide this error and send the request again. Ask once."""
-        return False
-
-    @abstractmethod
-    def broken(self, message: str) -> Exception:
-        """Return the client's error for a request that was sent and got no answer."""
 
     # For retries.
 
@@ -216,7 +145,7 @@ class Request(ABC):
 
     @abstractmethod
     def contents(self) -> Contents | None:
-        """Return None if the body is not in memory."""
+        """It is asked only if it `can_resend`. None means that the body cannot be compared."""
 
     @abstractmethod
     def keep(self, whole: Any) -> Reply: ...
@@ -231,3 +160,62 @@ class Request(ABC):
     def certificate_of(self, sender: object) -> str | None:
         """Stand in for the client certificate that a pool may hold and does not show."""
         return _tokens.setdefault(sender, new_id()) if self.url.startswith("https") else None
+
+
+# A rejection says that nothing was sent, so a request that follows a write must not get one.
+#
+# Most clients do not link a redirect to its write. But it is the next request that their thread or
+# task sends, and it goes where the response said.
+
+_target: ContextVar[object] = ContextVar("breakerboard_redirect", default=None)
+expected_redirect = _target.get
+
+
+def expect_redirect(url: str, location: str) -> None:
+    with suppress(ValueError):  # The client will not follow it either.
+        _target.set(_place(urljoin(url, location)))
+
+
+def redirect_arrives(url: str) -> bool:
+    """Tell whether this is the expected request. None is expected after it."""
+    target = _target.get()
+    _target.set(None)
+    return _place(url) == target
+
+
+def _place(url: str) -> object:
+    parts = urlsplit(url)
+    return parts.hostname, unquote(parts.path) or "/"
+
+
+# An SDK retries above the HTTP client, and raises only its last try's error. So each thread or task
+# remembers the writes that it has lately sent. The headers below tell a retry from a new call.
+# Without them, any write to the same host may be a retry.
+
+# The tries of one call have the same value. Stripe sends the first, and boto3 the second.
+_CALL_IDS = ("idempotency-key", "amz-sdk-invocation-id")
+_TRIES_BEFORE = "x-stainless-retry-count"  # Of openai and anthropic.
+_REMEMBERED_SECONDS = 900.0  # Longer than those SDKs wait for a reply and then pause.
+_MOST_REMEMBERED = 32
+
+# When each call last sent. Tasks inherit the dict, so it is replaced and never changed.
+_sent: ContextVar[dict[int, float]] = ContextVar("breakerboard_writes")
+
+
+class Write:
+    """A write, compared with the earlier ones that went through the same `sender`."""
+
+    def __init__(self, request: Request, sender: str, now: float) -> None:
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        call_id = next((headers[name] for name in _CALL_IDS if name in headers), None)
+        self._call = hash((sender, request.origin, call_id))  # An origin may hold a password.
+        if call_id is None and headers.get(_TRIES_BEFORE) == "0":
+            _sent.set(dict(self._others()))
+        self.may_be_a_retry = now - _sent.get({}).get(self._call, -inf) < _REMEMBERED_SECONDS
+        self.is_retry = self.may_be_a_retry and (call_id is not None or _TRIES_BEFORE in headers)
+
+    def note_sent(self, now: float) -> None:
+        _sent.set(dict([*self._others(), (self._call, now)][-_MOST_REMEMBERED:]))
+
+    def _others(self) -> list[tuple[int, float]]:
+        return [(call, at) for call, at in _sent.get({}).items() if call != self._call]

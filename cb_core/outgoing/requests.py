@@ -1,4 +1,4 @@
-"""Translates `requests`."""
+"""`requests`: the transport adapter, `OUTGOING` and `wrap`."""
 
 import io
 from collections.abc import Callable
@@ -25,16 +25,13 @@ from cb_core.errors import (
     LoadShedError,
 )
 from cb_core.outgoing import Function
-from cb_core.outgoing.body import Body
-from cb_core.outgoing.hooks import Hook, in_force, install, note_fault, protecting
+from cb_core.outgoing.body import Body, TimeLimit, watch_reads
+from cb_core.outgoing.hooks import Hook, hook_library, in_force, install, note_fault, protecting
 from cb_core.outgoing.protection import OPTIONS, Breakers, Name, Protection, as_pair
 from cb_core.outgoing.request import Contents, Reply, Request, origin_of, sending
-from cb_core.outgoing.time_limit import TimeLimit
-from cb_core.outgoing.urllib3 import clip, failed_to_connect, obey_limits, watch
+from cb_core.outgoing.urllib3 import failed_to_connect, obey_limits
 from cb_core.util import values
 from cb_core.util.text import quoted
-
-# The exceptions that code written for `requests` is given.
 
 
 class RequestRejectedError(CircuitOpenError, requests.ConnectionError):
@@ -53,13 +50,6 @@ class RequestTimeoutError(CallTimeoutError, requests.ReadTimeout):
     """The request passed its deadline. It may have been sent."""
 
 
-ERRORS = Errors(
-    RequestRejectedError, RequestBulkheadFullError, RequestTimeoutError, RequestShedError
-)
-
-
-# A request of `requests`, on its way to a transport adapter.
-
 DEFAULT_TIMEOUT = (3.0, 15.0)  # The adapter's: to connect, and between reads.
 _POSITIONAL = ("stream", "timeout", "verify", "cert", "proxies")  # Of `send`, after the request.
 # What requests makes of urllib3's errors in a body.
@@ -72,7 +62,12 @@ _TRANSLATIONS = {
 
 
 class RequestsRequest(Request):
-    errors = ERRORS
+    """A request on its way to a transport adapter."""
+
+    errors = Errors(
+        RequestRejectedError, RequestBulkheadFullError, RequestTimeoutError, RequestShedError
+    )
+    broken = requests.ConnectionError
     response_type = Response
     status_field = "status_code"
 
@@ -87,15 +82,9 @@ class RequestsRequest(Request):
         """`send` is the sender's own, and the rest are its arguments."""
         self._named = dict(zip(_POSITIONAL, more, strict=False), **named) if more else named
         self.native, self.method = request, request.method or ""
-        self.origin, self.is_streamed = (
-            origin_of(request.url or ""),
-            bool(self._named.get("stream")),
-        )
+        self.origin = origin_of(request.url or "")
+        self.is_streamed = bool(self._named.get("stream"))
         self._send, self.sender, self._timeout = send, sender, self._named.get("timeout")
-
-    @property
-    def url(self) -> str:
-        return str(self.native.url)
 
     def send(self, limit: TimeLimit | None) -> Response:
         timeout = self.default_timeout if self._timeout is None else self._timeout
@@ -105,14 +94,12 @@ class RequestsRequest(Request):
         if self._timeout is None and timeout == DEFAULT_TIMEOUT:
             timeout = (DEFAULT_TIMEOUT[0], None)  # Or it would cut a longer limit short.
         obey_limits()
-        with limit.applied():
-            # An adapter that does not use `http.client` has only its timeout to stop it.
-            return self._send(self.native, **{**self._named, "timeout": clip(timeout, limit)})
+        # An adapter that does not use `http.client` has only its timeout to stop it.
+        return self._send(self.native, **{**self._named, "timeout": _clip(timeout, limit)})
 
-    def watch(self, response: Response, body: Body) -> Response:
+    def watch(self, response: Response, body: Body) -> None:
         body.translate = _translated
-        watch(response.raw, body)
-        return response
+        watch_reads(response.raw, urllib3.HTTPResponse, body)
 
     def read(self, response: Response, limit: TimeLimit | None) -> Response:
         """Leave the response unread, as its hooks expect, and return a copy that is read."""
@@ -147,9 +134,6 @@ class RequestsRequest(Request):
         seconds = as_pair(self.default_timeout if self._timeout is None else self._timeout)[-1]
         return seconds if isinstance(seconds, int | float) else None
 
-    def broken(self, message: str) -> Exception:
-        return requests.ConnectionError(message)
-
     def can_resend(self) -> bool:
         body = self.native.body
         if hasattr(body, "seek") and hasattr(body, "__iter__"):
@@ -170,7 +154,7 @@ class RequestsRequest(Request):
         is_connection_error = isinstance(error, requests.ConnectionError) and bool(error.args)
         return is_connection_error and failed_to_connect(error.args[0])
 
-    def contents(self) -> Contents | None:
+    def contents(self) -> Contents:
         route = self._named
         # An adapter of the user's own class may add credentials.
         is_plain = type(self.sender).__module__.startswith(("requests.", "cb_core."))
@@ -195,14 +179,31 @@ class RequestsRequest(Request):
         return response
 
 
+def _clip(timeout: Any, limit: TimeLimit) -> Any:
+    """Shorten a request's own `timeout`. One that is malformed stays so, to be refused."""
+    if isinstance(timeout, urllib3.Timeout):
+        clipped = timeout.clone()
+        clipped.total = _clip(timeout.total, limit)
+        return clipped
+    if isinstance(timeout, tuple):
+        return tuple(_clip(part, limit) for part in timeout)
+    if timeout is None or (isinstance(timeout, int | float) and timeout > limit.seconds):
+        return limit.seconds
+    return timeout
+
+
 def _translated(error: BaseException) -> BaseException:
     found = (new(error) for old, new in _TRANSLATIONS.items() if isinstance(error, old))
     return next(found, error)
 
 
-# The transport adapter.
-
 _POOLING = ("pool_connections", "pool_maxsize", "max_retries", "pool_block")
+
+
+def _check_options(protection: Protection, *, has_own_retries: bool) -> None:
+    protection.options.check_fallbacks_are_sync()
+    if has_own_retries and RETRIES in protection.options.wanted:
+        raise ConfigError("Give retries or max_retries, not both: their attempts would multiply.")
 
 
 class BreakerAdapter(HTTPAdapter):
@@ -228,11 +229,7 @@ class BreakerAdapter(HTTPAdapter):
             )
         options.setdefault("default_timeout", DEFAULT_TIMEOUT)
         self._protection = protection = Protection(breakers, name, group, options)
-        if RETRIES in protection.options.wanted and pooling.get("max_retries"):
-            raise ConfigError(
-                "Give retries or max_retries, not both: their attempts would multiply."
-            )
-        protection.options.check_fallbacks_are_sync()
+        _check_options(protection, has_own_retries=bool(pooling.get("max_retries")))
         protection.declare(breakers)
         self._inner = inner
         super().__init__(**pooling)
@@ -279,29 +276,29 @@ class Wrapped(NamedTuple):
 wrapped: ContextVar[Wrapped | None] = ContextVar("breakerboard_session", default=None)
 
 
-def hook_adapter(adapter: object) -> None:
+def _hook_adapter(adapter: object) -> None:
     if isinstance(adapter, BreakerAdapter):
         return
     for kind in type(adapter).__mro__:
         if send := vars(kind).get("send"):
-            if not is_mock(send):
-                install(Hook(kind, "send", send_protected))
+            if not _is_mock(send):
+                install(Hook(kind, "send", _send_protected))
             return
 
 
-def send_protected(send: Function, adapter: Any, args: Any, kwargs: Any) -> Any:
+def _send_protected(send: Function, adapter: Any, args: Any, kwargs: Any) -> Any:
     request, outer = args[0] if args else kwargs.get("request"), sending.get()
     # One adapter's `send` may call another, its base class's for instance.
     if isinstance(outer, RequestsRequest) and (outer.sender is adapter or outer.native is request):
         return send(*args, **kwargs)
-    if isinstance(adapter, HTTPAdapter) and is_mock(vars(HTTPAdapter)["send"]):
+    if isinstance(adapter, HTTPAdapter) and _is_mock(vars(HTTPAdapter)["send"]):
         return send(*args, **kwargs)
     if (own := wrapped.get()) and (own.request is request or own.adapter is adapter):
         return own.protection.send(RequestsRequest(send, adapter, *args, **kwargs))
     return _by_pattern(send, adapter, args, kwargs)
 
 
-def is_mock(send: object) -> bool:
+def _is_mock(send: object) -> bool:
     """A mocked request reaches no dependency, so it passes no breaker."""
     return str(getattr(send, "__module__", "")).partition(".")[0] in _MOCKS
 
@@ -310,7 +307,7 @@ def _get_adapter(get: Function, session: object, args: Any, kwargs: Any) -> Any:
     adapter = get(*args, **kwargs)
     try:
         if in_force:
-            hook_adapter(adapter)
+            _hook_adapter(adapter)
     except Exception as error:
         note_fault(error)
     return adapter
@@ -320,25 +317,16 @@ def hooks(library: ModuleType) -> list[Hook]:
     return [Hook(requests.Session, "get_adapter", _get_adapter)]
 
 
-# `wrap` for `requests`: whichever adapter a session chooses sends through a breaker.
-
-
 class WrappedMethod:
     name = "send"
     defaults: ClassVar[dict[str, Any]] = {"default_timeout": DEFAULT_TIMEOUT}
 
     def __init__(self, session: Session, protection: Protection) -> None:
-        protection.options.check_fallbacks_are_sync()
-        for adapter in session.adapters.values():
-            if isinstance(adapter, BreakerAdapter):
-                raise ConfigError(
-                    "This session has a breaker's adapter. Use that or wrap, not both."
-                )
-            has_retries = getattr(getattr(adapter, "max_retries", None), "total", 0) != 0
-            if has_retries and RETRIES in protection.options.wanted:
-                raise ConfigError(
-                    "Give retries or max_retries, not both: their attempts would multiply."
-                )
+        adapters = session.adapters.values()
+        if any(isinstance(adapter, BreakerAdapter) for adapter in adapters):
+            raise ConfigError("This session has a breaker's adapter. Use that or wrap, not both.")
+        totals = {getattr(getattr(each, "max_retries", None), "total", 0) for each in adapters}
+        _check_options(protection, has_own_retries=bool(totals - {0}))
         self.__self__ = session  # As a bound method has, or requests-mock would bind it again.
         self._protection = protection
         self._own_send = vars(session).get(self.name)  # If the program has replaced the method.
@@ -354,7 +342,7 @@ class WrappedMethod:
         with suppress(Exception):  # What is wrong with the request is for the session to raise.
             adapter = session.get_adapter(request.url or "")
         if adapter is not None:
-            hook_adapter(adapter)
+            _hook_adapter(adapter)
             _hook_replaced_send(adapter)
         send = self._own_send or partial(type(session).send, session)
         token = wrapped.set(Wrapped(self._protection, request, adapter))
@@ -374,9 +362,12 @@ def _wrapped_copy(kind: Any, state: object, protection: Protection) -> Any:
 def _hook_replaced_send(adapter: object) -> None:
     """One that the program has put on the adapter itself would lead around its class's hook."""
     send = vars(adapter).get("send")
-    if send and not is_mock(send) and getattr(send, "func", None) is not _send_replaced:
+    if send and not _is_mock(send) and getattr(send, "func", None) is not _send_replaced:
         vars(adapter)["send"] = partial(_send_replaced, send, adapter)
 
 
 def _send_replaced(send: Function, adapter: object, /, *args: Any, **kwargs: Any) -> Any:
-    return send_protected(send, adapter, args, kwargs)
+    return _send_protected(send, adapter, args, kwargs)
+
+
+hook_library(requests)

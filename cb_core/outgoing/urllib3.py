@@ -1,6 +1,5 @@
-"""Translates `urllib3`."""
+"""`OUTGOING` for urllib3, and so for boto3. A request and urllib3's retries of it are one call."""
 
-import inspect
 import io
 from functools import cache
 from types import ModuleType
@@ -11,28 +10,12 @@ from urllib3 import HTTPConnectionPool, HTTPResponse, exceptions
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from cb_core.circuit.libraries import as_rejection
-from cb_core.outgoing import Function, patch
-from cb_core.outgoing.body import Body, attach, closing, iterating, reading
+from cb_core.outgoing import Function
+from cb_core.outgoing.body import Body, TimeLimit, connecting, current_limit, patch, watch_reads
 from cb_core.outgoing.errors import error_types
-from cb_core.outgoing.hooks import Hook, protecting
+from cb_core.outgoing.hooks import Hook, hook_library, protecting
 from cb_core.outgoing.protection import as_pair
 from cb_core.outgoing.request import Contents, Reply, Request, clean_host, default_port, origin_of
-from cb_core.outgoing.time_limit import TimeLimit, connecting, current
-
-# Hold urllib3's pools and connections to a time limit.
-
-
-def clip(timeout: Any, limit: TimeLimit) -> Any:
-    """Shorten a request's own `timeout`. One that is malformed stays so, to be refused."""
-    if isinstance(timeout, urllib3.Timeout):
-        clipped = timeout.clone()
-        clipped.total = clip(timeout.total, limit)
-        return clipped
-    if isinstance(timeout, tuple):
-        return tuple(clip(part, limit) for part in timeout)
-    if timeout is None or (isinstance(timeout, int | float) and timeout > limit.seconds):
-        return limit.seconds
-    return timeout
 
 
 @cache  # Once.
@@ -45,7 +28,7 @@ def obey_limits() -> None:
 
 def _waiting(method: Function) -> Function:
     def get_connection(self: Any, timeout: float | None = None) -> Any:
-        if (limit := current.get()) is None:
+        if (limit := current_limit.get()) is None:
             return method(self, timeout)
         # It must not raise yet: urllib3 would put back a connection that it never took.
         left = max(limit.remaining, 0)
@@ -58,24 +41,6 @@ def _waiting(method: Function) -> Function:
     return get_connection
 
 
-# Watch a urllib3 response that is read later, as is the `raw` of one in `requests`.
-
-
-def watch(raw: object, body: Body) -> None:
-    if isinstance(raw, HTTPResponse) and not raw.isclosed() and raw.length_remaining != 0:
-        _patch_responses()
-        attach(raw, body)
-    else:
-        body.end()
-
-
-@cache  # Once.
-def _patch_responses() -> None:
-    patch(HTTPResponse, "read read1", reading)
-    patch(HTTPResponse, "read_chunked", iterating)
-    patch(HTTPResponse, "close release_conn", closing)
-
-
 def failed_to_connect(error: object) -> bool:
     """Take urllib3's error for one try."""
     if isinstance(error, exceptions.MaxRetryError):
@@ -85,8 +50,6 @@ def failed_to_connect(error: object) -> bool:
     # A refused connection and a failed DNS lookup are subclasses of it.
     return isinstance(error, exceptions.ConnectTimeoutError)
 
-
-# `OUTGOING` for urllib3, and so for boto3. A request and urllib3's retries of it are one call.
 
 # Those of `urlopen` after the method and the URL.
 _POSITIONAL = (
@@ -119,11 +82,13 @@ class Urllib3Call(NamedTuple):
 class Urllib3Request(Request):
     errors = error_types(globals(), "Urllib3", _Refused, _TimedOut)
     response_type = urllib3.BaseHTTPResponse
+    broken = exceptions.ProtocolError
 
     def __init__(
         self, send: Function, pool: Any, method: str, url: str, *more: Any, **named: Any
     ) -> None:
-        self._send, self._pool, self._given = send, pool, (method, url)
+        self._send, self._pool = send, pool
+        self._args, self._kwargs = (method, url, *more), named
         self._named = dict(zip(_POSITIONAL, more, strict=False), **named) if more else named
         self.method, self.is_streamed = method.upper(), not self._named.get("preload_content", True)
         # With a whole URL, the pool may be a proxy's.
@@ -136,7 +101,7 @@ class Urllib3Request(Request):
 
     @property
     def url(self) -> str:
-        url, pool = str(self._given[1]), self._pool
+        url, pool = str(self._args[1]), self._pool
         if isinstance(self.origin, str):
             return url
         port = pool.port or default_port(pool.scheme)
@@ -148,19 +113,16 @@ class Urllib3Request(Request):
         return self._pool.headers if headers is None else headers
 
     def send(self, limit: TimeLimit | None) -> Any:
-        named = self._named
-        if self.default_timeout and "timeout" not in named and not _is_set(self._pool.timeout):
+        wants_default = self.default_timeout and "timeout" not in self._named
+        if wants_default and not isinstance(self._pool.timeout.connect_timeout, int | float):
             connect, read = as_pair(self.default_timeout)
-            named = {**named, "timeout": urllib3.Timeout(connect=connect, read=read)}
-        if limit is None:
-            return self._send(*self._given, **named)
-        obey_limits()
-        with limit.applied():
-            return self._send(*self._given, **named)
+            self._kwargs = {**self._kwargs, "timeout": urllib3.Timeout(connect=connect, read=read)}
+        if limit:
+            obey_limits()
+        return self._send(*self._args, **self._kwargs)
 
-    def watch(self, response: Any, body: Body) -> Any:
-        watch(response, body)
-        return response
+    def watch(self, response: Any, body: Body) -> None:
+        watch_reads(response, HTTPResponse, body)
 
     def read(self, response: Any, limit: TimeLimit | None) -> Any:
         return response  # It is asked only after `preload_content` has done it.
@@ -168,9 +130,6 @@ class Urllib3Request(Request):
     def close(self, response: Any) -> None:
         response.close()
         response.release_conn()
-
-    def broken(self, message: str) -> Exception:
-        return exceptions.ProtocolError(message)
 
     def can_resend(self) -> bool:
         return isinstance(self._named.get("body"), bytes | str | None)
@@ -184,10 +143,9 @@ class Urllib3Request(Request):
         is_only_try = limits[0] == 0 or (limits[1:] == [0, 0, 0] and not redirects)
         return is_only_try and failed_to_connect(error)
 
-    def contents(self) -> Contents | None:
+    def contents(self) -> Contents:
         credentials = (self.certificate_of(self._pool), self._named.get("decode_content", True))
-        sent = Contents(self.headers.items(), self._named.get("body"), credentials)
-        return sent if self.can_resend() else None
+        return Contents(self.headers.items(), self._named.get("body"), credentials)
 
     def keep(self, whole: Any) -> Reply:
         return Reply(whole.status, whole.reason, whole.headers, None, whole.data)
@@ -203,10 +161,6 @@ class Urllib3Request(Request):
         )
 
 
-def _is_set(timeout: urllib3.Timeout) -> bool:
-    return isinstance(timeout.connect_timeout, int | float)
-
-
 def _needs_retry(decide: Function, endpoint: object, args: Any, kwargs: Any) -> Any:
     """botocore would sleep and try again after a refusal, as after any failure to connect."""
     errors = (each for each in (*args, *kwargs.values()) if isinstance(each, Exception))
@@ -216,6 +170,7 @@ def _needs_retry(decide: Function, endpoint: object, args: Any, kwargs: Any) -> 
 def hooks(library: ModuleType) -> list[Hook]:
     if library.__name__ == "botocore.endpoint":
         return [Hook(library.Endpoint, "_needs_retry", _needs_retry)]
-    if tuple(inspect.signature(HTTPConnectionPool.urlopen).parameters)[3:15] != _POSITIONAL:
-        raise TypeError("urlopen has other parameters")
     return [Hook(HTTPConnectionPool, "urlopen", protecting(Urllib3Request, is_lowest=True))]
+
+
+hook_library(urllib3)

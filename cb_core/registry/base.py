@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from weakref import WeakValueDictionary
 
@@ -109,7 +108,7 @@ class BaseRegistry(ABC):
 
         All of its own settings still hold. By default each host has a breaker.
         """
-        from cb_core.outgoing.hooks import wrap
+        from cb_core.outgoing.protection import wrap
 
         wrap(self, client, name, group, options)
         return client
@@ -150,8 +149,7 @@ class BaseRegistry(ABC):
 
         It takes effect at once. If the result is used in a `with` block, the block's end undoes it.
         """
-        from cb_core.outgoing.hooks import Instrumented
-        from cb_core.outgoing.patterns import Outgoing
+        from cb_core.outgoing.hooks import Instrumented, Outgoing
 
         patterns = Outgoing(self, outgoing)
         patterns.declare(self)
@@ -255,7 +253,6 @@ class BaseRegistry(ABC):
 @contextmanager
 def _needs_extra(extra: str) -> Iterator[None]:
     try:
-        import_module(extra)  # First, since OUTGOING may then import our module for it.
         yield
     except ModuleNotFoundError as error:
         raise ConfigError(

@@ -155,8 +155,8 @@ def test_a_fault_in_counting_fails_no_request(
     [
         "cb_core.outgoing.protection.CallSite.at_run_time",
         "cb_core.outgoing.protection.Exchange",
-        "cb_core.outgoing.writes.begin_write",
-        "cb_core.outgoing.writes.expected_redirect",
+        "cb_core.outgoing.protection.Write",
+        "cb_core.outgoing.protection.expected_redirect",
         "cb_core.outgoing.protection.remember",
     ],
 )

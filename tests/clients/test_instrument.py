@@ -20,7 +20,7 @@ import urllib3
 
 from cb_core import ConfigError, RejectedError
 from cb_core.outgoing import hooks
-from cb_core.outgoing.patterns import Outgoing
+from cb_core.outgoing.hooks import Outgoing
 from cb_core.util.logs import Warnings
 from cb_flask import CircuitBreakers
 from tests.clients import drivers
@@ -136,6 +136,29 @@ def test_a_client_is_hooked_when_it_is_imported_and_not_before(server):
     """
     done = script(source, f"{server.url}/200")
     assert (done.stdout, done.stderr) == ("3\n", "")
+
+
+@pytest.mark.parametrize(
+    ("ours", "methods"),
+    [
+        ("requests", "requests.Session.get_adapter, urllib3.HTTPConnectionPool.urlopen"),
+        ("urllib3", "urllib3.HTTPConnectionPool.urlopen, botocore.endpoint.Endpoint._needs_retry"),
+        ("urllib", "urllib.request.AbstractHTTPHandler.do_open"),
+        ("httpx", "httpx.HTTPTransport.handle_request"),
+        ("aiohttp", "aiohttp.ClientSession._request"),
+    ],
+    ids=lambda value: value.partition(".")[0],
+)
+def test_a_client_is_hooked_though_our_module_for_it_is_imported_first(ours, methods):
+    """Unpickling one of its errors does that."""
+    source = """
+        import pkgutil, sys, cb_core
+        cb_core.Registry().instrument({"*": "a"})
+        __import__(f"cb_core.outgoing.{sys.argv[1]}")
+        print({type(pkgutil.resolve_name(name)).__name__ for name in sys.argv[2].split(", ")})
+    """
+    done = script(source, ours, methods)
+    assert (done.stdout, done.stderr) == ("{'BoundFunctionWrapper'}\n", "")
 
 
 @pytest.mark.parametrize("kind", drivers.MOUNTED, ids=lambda kind: kind.__name__)

@@ -180,7 +180,7 @@ def test_a_reset_counts_and_logs_nothing_though_aiohttp_has_yet_to_read_it(break
 def test_a_timeout_that_the_reader_used_up(hooked, breakers, server, monkeypatch, kind):
     paused = [0]
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + paused[0])
-    monkeypatch.setattr("cb_core.outgoing.time_limit.time", clock)
+    monkeypatch.setattr("cb_core.outgoing.body.time", clock)
     client = hooked(kind, timeout="1h")
     with client.stream(f"{server.url}/drip-body") as read:
         read()

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from cb_core import RejectedError
-from cb_core.outgoing.patterns import NO_MATCH, Outgoing
+from cb_core.outgoing.hooks import NO_MATCH, Outgoing
 from tests.support.http import names, serve
 
 

@@ -3,13 +3,15 @@
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cb_core.calls.last_good import answers
-from cb_core.calls.last_good.visitor import watch_django
+from cb_core.calls.last_good.visitor import Visitor, visitor_for, watch_django
 from cb_core.circuit.libraries import is_abort
 from cb_core.circuit.outcomes import is_unread
 from cb_core.errors import ConfigError
@@ -20,9 +22,6 @@ from cb_core.util.logs import Warnings
 from cb_core.util.process import per_process_lock
 from cb_core.util.text import quoted
 
-if TYPE_CHECKING:
-    from cb_core.calls.last_good.visitor import Visitor
-
 Found = tuple[Any] | None  # A result may itself be None.
 Moment = tuple[float, int]  # The time, and a count that orders the moments of one process.
 
@@ -30,6 +29,7 @@ _OBJECTS_PER_ENTRY = 4  # Arguments that are not plain values, on average.
 _PREFIX = "breakerboard:2:"  # Items without the 2 may be anyone's, and are never read.
 _KEY_HINT = "Give last_good a key= that returns plain values."
 _SHARED_HINT = "If the result depends only on the arguments, give last_good shared=True."
+_CACHE_FAILED = "its cache failed"
 _count = itertools.count()
 
 
@@ -74,23 +74,18 @@ class Item(NamedTuple):
     data: bytes  # A pickle, so that what one caller does to its result reaches no other.
 
 
+@dataclass(eq=False, repr=False)
 class LastGood:
-    def __init__(
-        self,
-        max_age: float,
-        most: int,
-        cache: Cache | None,
-        key: Callable[..., object] | None,
-        shared: bool = False,
-    ) -> None:
+    max_age: float
+    most: int
+    cache: Any
+    key: Callable[..., object] | None
+    shared: bool = False
+
+    def __post_init__(self) -> None:
         from cb_core.calls.last_good.keys import Keys  # It is slow to import.
 
-        self.max_age = max_age
-        self.most = most
-        self.cache: Any = cache
-        self.key = key
-        self.shared = shared
-        self.keys = Keys(_OBJECTS_PER_ENTRY * most)
+        self.keys = Keys(_OBJECTS_PER_ENTRY * self.most)
         self.warnings = Warnings()
         self.locked = per_process_lock()
         # Both have the oldest first. The second stops a slow call from undoing a withdrawal.
@@ -103,14 +98,6 @@ class LastGood:
 
     def __deepcopy__(self, memo: object) -> "LastGood":
         return self
-
-    def skip(self, name: str, why: str, error: Exception | None = None, hint: str = "") -> None:
-        if error is not None and is_abort(error):
-            raise error
-        # Only the error's type: its text may quote an argument, a result or a password.
-        kind = "" if error is None else f" ({type(error).__name__})"
-        message = f"Breaker {name!r} skipped last_good: {why}{kind}. {hint}"
-        self.warnings.once(why, message.strip())
 
 
 class Entry:
@@ -135,39 +122,47 @@ class Entry:
         source: object,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
-        visitor: "Visitor | None" = None,
+        visitor: Visitor | None = None,
     ) -> None:
         """Say what is called, before the work can change its arguments."""
-        from cb_core.calls.last_good.frameworks import visitor_for  # It is slow to import.
-
         owner, arguments = self.owner, (*args, *kwargs.values())
         try:
             why, hint = "its visitor cannot be told from others", _SHARED_HINT
             self._visitor = visitor = visitor or visitor_for(arguments)
-            if owner.shared:
-                visitor.share()
-            elif visitor.has_body:
+            may_go_by_url = owner.shared and not owner.key
+            by_url = may_go_by_url and visitor.is_given_the_request(source, arguments)
+            if visitor.has_body and (by_url or not owner.shared):
+                hint = _KEY_HINT if by_url else _SHARED_HINT
                 self.skip("the request has a body, which the result may depend on", hint)
                 return
-            identity = None if owner.shared else owner.keys.of(visitor.identity())
-            why, hint = "its key function failed", ""
-            if owner.key:
-                given = owner.key(*args, **kwargs)
-            elif owner.shared and visitor.is_given_the_request(source, arguments):
-                if visitor.has_body:
-                    self.skip("the request has a body, which the result may depend on", _KEY_HINT)
-                    return
-                given = visitor.share_by_url(), _plain(visitor, args, kwargs)
+            if owner.shared:
+                visitor.share(by_url=by_url)
+                audience = visitor.url() if by_url else None
             else:
-                given = _plain(visitor, args, kwargs)
+                audience = owner.keys.of(visitor.identity())
+            why, hint = "its key function failed", ""
+            given = owner.key(*args, **kwargs) if owner.key else visitor.stand_ins(args, kwargs)
             why, hint = "its arguments cannot be a cache key", _KEY_HINT
             source = visitor.view_method(source) or source
-            self._key = self._hash(self._name, self._scope, source, identity, given)
+            self._key = self._hash(self._name, self._scope, source, audience, given)
         except Exception as error:
-            owner.skip(self._name, why, error, hint)
+            self.skip(why, hint, error)
 
-    def skip(self, why: str, hint: str = "") -> None:
-        self.owner.skip(self._name, why, hint=hint)
+    def skip(self, why: str, hint: str = "", error: Exception | None = None) -> None:
+        if error is not None and is_abort(error):
+            raise error
+        # Only the error's type: its text may quote an argument, a result or a password.
+        kind = "" if error is None else f" ({type(error).__name__})"
+        message = f"Breaker {self._name!r} skipped last_good: {why}{kind}. {hint}"
+        self.owner.warnings.once(why, message.strip())
+
+    @contextmanager
+    def _skipping(self, why: str) -> Iterator[None]:
+        """A block whose error is logged, and fails no call."""
+        try:
+            yield
+        except Exception as error:
+            self.skip(why, error=error)
 
     # Changes.
 
@@ -187,7 +182,7 @@ class Entry:
             self.skip("the result is a stream or a QuerySet that has not been read")
             self.withdraw()
             return
-        with _Skipping(owner, self._name, "the result cannot be pickled"):
+        with self._skipping("the result cannot be pickled"):
             data, has_credentials = answers.pickled(result)
             hashed = {name: self._fact(name) for name in (*facts, *self._visitor.consulted())}
             about = None if subject is None else self._hash(subject)
@@ -225,7 +220,7 @@ class Entry:
         cache = self.owner.cache
         while self._commands:
             method, *args = self._commands.pop()
-            with self._using_the_cache():
+            with self._skipping(_CACHE_FAILED):
                 # The async methods of Django's caches work only on asyncio.
                 has_own = waits.can_await and hasattr(cache, f"a{method}")
                 if has_own and event_loops.running() == "asyncio":
@@ -246,11 +241,9 @@ class Entry:
         item = self._in_memory()
         # It may wait for the cache, or load the visitor's session from a database.
         may_wait = self._key and (self.owner.cache is not None or (item and item.facts))
-        return (
-            await self._visitor.in_thread(self._find)
-            if may_wait and waits.can_await
-            else self._find()
-        )
+        if may_wait and waits.can_await:
+            return await self._visitor.in_thread(self._find)
+        return self._find()
 
     def _find(self) -> Found:
         if not (self._key and self.may_answer):
@@ -258,7 +251,7 @@ class Entry:
         item = self._in_the_cache() or self._in_memory()
         if item is None or self._is_withdrawn(item) or self._was_written_elsewhere(item):
             return None
-        with _Skipping(self.owner, self._name, "the result or its visitor could not be loaded"):
+        with self._skipping("the result or its visitor could not be loaded"):
             if all(self._fact(name) == hashed for name, hashed in item.facts.items()):
                 return (answers.unpickled(item.data),)
         return None
@@ -269,7 +262,7 @@ class Entry:
         return item if is_fresh else None
 
     def _in_the_cache(self) -> Item | None:
-        with self._using_the_cache():
+        with self._skipping(_CACHE_FAILED):
             if self.owner.cache is not None and (fields := self.owner.cache.get(self._key)):
                 item = Item(*fields)
                 # The cache's expiry is the limit between hosts. This one is finer, and is ours.
@@ -284,7 +277,7 @@ class Entry:
     def _was_written_elsewhere(self, item: Item) -> bool:
         if self.owner.cache is None or item.subject is None:
             return False
-        with self._using_the_cache():
+        with self._skipping(_CACHE_FAILED):
             moment = self.owner.cache.get(item.subject)
             return bool(moment and moment > item.began)
         return True
@@ -297,30 +290,6 @@ class Entry:
 
     def _now(self) -> Moment:
         return self._clock.time(), next(_count)
-
-    def _using_the_cache(self) -> "_Skipping":
-        return _Skipping(self.owner, self._name, "its cache failed")
-
-
-class _Skipping(NamedTuple):
-    """A block whose error is logged, and fails no call."""
-
-    owner: LastGood
-    name: str
-    why: str
-
-    def __enter__(self) -> None:
-        return None
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if isinstance(error, Exception):
-            self.owner.skip(self.name, self.why, error)
-        return isinstance(error, Exception)
-
-
-def _plain(visitor: "Visitor", args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
-    named = frozenset((name, visitor.stand_in(value)) for name, value in kwargs.items())
-    return tuple(map(visitor.stand_in, args)), named
 
 
 def _put(table: OrderedDict[str, Any], key: str, value: object, most: int) -> None:

@@ -1,4 +1,4 @@
-"""What an answer means for `last_good`: whether it may be kept, and whether it ends the last."""
+"""Read headers, results and errors: whether an answer may be kept, and whether it ends the last."""
 
 import io
 import pickle
@@ -10,15 +10,13 @@ from cb_core.circuit import libraries, outcomes
 from cb_core.circuit.libraries import lineage
 from cb_core.circuit.outcomes import is_response
 
-# Read HTTP headers, for the key of a kept result and for whether it may be kept.
-
+READS = ("GET", "HEAD", "OPTIONS")
 _TRACING = {
     *("traceparent", "tracestate", "b3", "sentry-trace", "uber-trace-id", "newrelic"),
     *("elastic-apm-traceparent", "x-amzn-trace-id", "x-cloud-trace-context", "x-ot-span-context"),
     *("request-id", "x-request-id", "x-correlation-id"),
 }
 _TRACING_PREFIXES = ("x-b3-", "x-datadog-", "x-instana-", "ot-tracer-")
-
 
 Headers = list[tuple[str, str]]  # The names are in lower case, and may repeat.
 
@@ -53,8 +51,6 @@ def without_tracing(headers: Headers) -> frozenset[tuple[str, object]]:
         kept["baggage"] = ",".join(item for item in items if not item.startswith("sentry-"))
     return frozenset((name, value) for name, value in kept.items() if value or name != "baggage")
 
-
-# What an answer means for `last_good`: whether it may be kept, and whether it ends the last.
 
 _NO_NEWS = (304, 408, 425, 429)  # Like a 5xx, these say nothing against the last result.
 _DENIALS = (401, 403, 404, 410)

@@ -7,9 +7,7 @@ would give one user another's data.
 
 import hashlib
 import inspect
-import pickle
 import sys
-from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
@@ -58,17 +56,6 @@ class Keys:
             parts = [getattr(value, field.name) for field in fields(kind)]
             return f"record{self._text((kind, *parts))}"
         return self._token(value)
-
-
-def frozen(value: object) -> object:
-    """Return what a session or other changeable data holds now, as part of a key."""
-    if isinstance(value, Mapping):
-        return frozenset((name, frozen(item)) for name, item in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(map(frozen, value))
-    if isinstance(value, set):
-        return frozenset(value)
-    return value if isinstance(value, Hashable) else pickle.dumps(value)
 
 
 def _token(value: Any) -> str:
