@@ -2,12 +2,11 @@ from django.apps import AppConfig
 from django.conf import settings
 from django.core.checks import Tags, register
 from django.core.signals import setting_changed
-from django.db import connections
-from django.db.backends.signals import connection_created
 
 from cb_core.features.shedding.rules import shed_only_by_name
 from cb_core.incoming.middleware import operator_paths
 from cb_django import cache, checks, conf, db, internals, mail, middleware, registry
+from cb_django.store import retry_sqlite_clashes
 
 
 class BreakerboardConfig(AppConfig):
@@ -16,13 +15,9 @@ class BreakerboardConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from cb_django.store import sqlite_retry
-
         db.check_setup()
         operator_paths.append(middleware.is_operator_path)
-        connection_created.connect(sqlite_retry.install)
-        for connection in connections.all(initialized_only=True):
-            sqlite_retry.install(connection)
+        retry_sqlite_clashes(registry.breakers._worker)
         register(checks.check_settings, "breakers")
         register(checks.check_charsets, "breakers", Tags.database)
         register(checks.check_deployment, "breakers", deploy=True)

@@ -21,8 +21,7 @@ from cb_django import conf, db, mail
 from cb_django.cache import ProtectedCache
 from cb_django.registry import breakers, declare_outgoing
 from cb_django.store import OrmStore
-from cb_django.store.connection import CLOCKS, narrow_charset
-from cb_django.store.sqlite_wal import is_in_wal_mode
+from cb_django.store.connection import CLOCKS, defers_transactions, is_in_wal_mode, narrow_charset
 
 Found = Iterator[CheckMessage]
 
@@ -113,14 +112,13 @@ def _check_database(store: Store) -> list[CheckMessage]:
         hint = "Use SQLite, PostgreSQL, MySQL or MariaDB, or set CIRCUIT_BREAKERS['STORE']."
         return [_warning("W001", text, hint)]
     options = connection.settings_dict["OPTIONS"]
-    deferred = str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE")
-    if connection.vendor != "sqlite" or not deferred:
+    if connection.vendor != "sqlite" or not defers_transactions(options):
         return []
     asks_for_wal = re.search(r"(?i)journal_mode\W+wal", options.get("init_command", ""))
     if asks_for_wal or is_in_wal_mode(connection.settings_dict["NAME"]):
         text = (
             f"The database {store.alias!r} is SQLite in WAL mode with deferred transactions. "
-            "An operator's switch or a replay can make one of yours fail with 'database is locked'."
+            "A write could make one of yours fail, so breakers write nothing and no switch works."
         )
         return [_warning("W002", text, "Add 'transaction_mode': 'IMMEDIATE' to its OPTIONS.")]
     return []

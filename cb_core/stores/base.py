@@ -20,6 +20,7 @@ FORMAT = 1  # Of the tables and of the JSON in them.
 MARK_LENGTH = 8  # Characters in each of a revision's marks,
 MARKS_LENGTH = 4 * MARK_LENGTH  # and in all of them.
 
+T = TypeVar("T")
 Keys = Sequence[str]  # Names of breakers, kinds or partitions.
 
 
@@ -204,11 +205,6 @@ def check_format(found: int) -> None:
             f"its data has format {found} and this release reads format {FORMAT}; "
             "upgrade breakerboard"
         )
-
-
-# Retry while a store is locked by another writer, and describe what a store raised.
-
-T = TypeVar("T")
 
 
 def retry_while_busy(action: Callable[[], T], seconds: float) -> T:

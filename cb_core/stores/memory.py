@@ -11,8 +11,6 @@ from cb_core.stores.parking import ParkStore, QueueStats, Row
 from cb_core.util.clock import Clock, SystemClock
 from cb_core.util.process import Locked, per_process_lock
 
-# Parked calls that die with their process.
-
 _PLACE = attrgetter("place")
 _TURN = attrgetter("turn", "id")
 
@@ -93,9 +91,6 @@ class MemoryParking(ParkStore):
 
     def now(self) -> float:
         return self._clock.time()
-
-
-# A store that lives and dies with its process.
 
 
 class MemoryStore(Store):

@@ -1,43 +1,40 @@
 """Parked calls in the project's database, on the caller's own connection."""
 
 import threading
-from base64 import b64encode
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from asgiref.sync import sync_to_async
 from django.apps import apps
-from django.db import DatabaseError, Error, IntegrityError, connections, transaction
+from django.db import Error, IntegrityError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.utils import CursorWrapper
-from django.db.models import Count, Max, Min, QuerySet
 
 from cb_core.errors import StoreError
 from cb_core.stores.base import describe_store_error
-from cb_core.stores.parking import NO_ID, REPLAYABLE, ParkStore, QueueStats, Row, UnknownResultError
-from cb_core.stores.sqlite import using_sqlite
+from cb_core.stores.parking import NO_ID, REPLAYABLE, Row, UnknownResultError
+from cb_core.stores.sql import Access, SqlParking, Tables, delete_parked, insert_parked
 from cb_core.util import event_loops, queries
-from cb_django.store.connection import CLOCKS, Connection, Database, hashed, lacks_table, unmigrated
-from cb_django.store.time_limit import TimeLimit
+from cb_core.util.process import Latch
+from cb_django.store.connection import (
+    Connection,
+    Database,
+    clock_of,
+    cut_if_down,
+    lacks_table,
+    unmigrated,
+)
 
 T = TypeVar("T")
-
-CALLER_SECONDS = 3.0  # A caller's wait, for a call of the usual size, before the server is checked.
-_BYTES_A_SECOND = 1_000_000  # A larger call gets more time.
-_LARGE = 400_000  # Even if escaping doubles it, a smaller call fits a MySQL packet of 1 MB.
-# In the order of a row's fields. MySQL keeps the word "call" for itself.
-_COLUMNS = tuple({"id": "key", "call": "payload"}.get(field, field) for field in Row._fields)
-
-_REPLACED = ("state", "place", "notes", "version", "order_key")
 
 
 class _ConnectionLostError(StoreError):
     """It broke outside a transaction, so what was sent on it may have taken effect."""
 
 
-class OrmParking(ParkStore):
+class OrmParking(SqlParking):
     joins_transactions = True
 
     def __init__(self, database: Database, check_access: Callable[[str], None]) -> None:
@@ -53,91 +50,50 @@ class OrmParking(ParkStore):
     def check_caller(self) -> None:
         self._database.check_caller()
 
-    def _table(self) -> "QuerySet[Any]":
-        return QuerySet(apps.get_model("cb_django", "ParkedCall"), using=self._database.alias)
-
-    def _run(
-        self,
-        work: Callable[[BaseDatabaseWrapper], T],
-        *,
-        seconds: float | None = None,
-        several_writes: bool = False,
-    ) -> T:
-        """Do work that may be repeated. Only using a connection shows that its server restarted."""
+    def _callers_connection(self) -> BaseDatabaseWrapper:
         self._check_access(self._database.alias)
-        connection = connections[self._database.alias]
-        limit = TimeLimit(connection, self._database.alias, seconds) if seconds else None
-        # Each connection in a pool may be as old as this one.
+        return connections[self._database.alias]
+
+    def _run(self, work: Callable[[Tables], T], *, writes: int = 0, for_caller: bool = False) -> T:
+        connection = self._callers_connection()
+        once = partial(_once, work, connection, writes=writes, for_caller=for_caller)
+        # Only using a connection shows that its server restarted. Each in a pool may be as old.
+        # This also makes the pool, before `cut_if_down` could give it our options.
         spare = 1 + getattr(getattr(connection, "pool", None), "max_size", 0)
-        try:
-            with queries.allowed(), limit.running() if limit else nullcontext():
-                while True:
-                    try:
-                        return _once(work, connection, several_writes=several_writes)
-                    except _ConnectionLostError:
-                        if not spare or (limit and limit.has_expired):
-                            raise
-                        spare -= 1
-        except (Error, StoreError) as error:
-            if limit and limit.has_expired:
-                raise limit.error() from error
-            raise
+        # A transaction is never cut short: it could not commit without the server anyway.
+        may_cut = for_caller and not _is_in_transaction(connection)
+        limit = cut_if_down(connection, connection.alias) if may_cut else nullcontext(Latch())
+        with queries.allowed(), limit as was_cut:
+            for _ in range(spare):
+                with suppress(_ConnectionLostError):
+                    return once()
+                if was_cut.done():
+                    raise StoreError("it gave no answer, nor did it to a new connection")
+            return once()
 
     def add(self, row: Row) -> None:
-        may_be_stored = False
+        connection, may_be_stored = self._callers_connection(), False
+        commits = not _is_in_transaction(connection)
+        if connection.in_atomic_block:
+            self._uncommitted.setdefault(connection, set()).add(row.name)
 
-        def insert(connection: BaseDatabaseWrapper) -> None:
+        def insert(tables: Tables) -> None:
             nonlocal may_be_stored
-            # Not through the ORM, which takes longer to build a statement than a server to run it.
-            with connection.cursor() as cursor:
-                if connection.in_atomic_block:
-                    self._uncommitted.setdefault(connection, set()).add(row.name)
-                statement, values = _insert_statement(connection, cursor, row)
-                before, may_be_stored = may_be_stored, not _is_in_transaction(connection)
-                try:
-                    cursor.execute(statement, values)
-                except IntegrityError:
-                    if not before:  # Or else the attempt whose answer was lost has stored it.
-                        may_be_stored = False
-                        raise
-                except Error as error:
-                    if may_be_stored and not before:
-                        may_be_stored = _has_broken(connection, error)
+            try:
+                insert_parked(tables, row)
+            except IntegrityError:
+                if not may_be_stored:  # Or else the attempt whose answer was lost has stored it.
                     raise
+            except Error as error:
+                may_be_stored = may_be_stored or (commits and _has_broken(connection, error))
+                raise
 
         try:
-            self._run(insert, seconds=CALLER_SECONDS + len(row.call) // _BYTES_A_SECOND)
+            self._run(insert, writes=1, for_caller=True)
         except (Error, StoreError) as error:
             if may_be_stored:
                 raise UnknownResultError(describe_store_error(error)) from None
             raise
-
-    def count(self, name: str) -> int:
-        def count(connection: BaseDatabaseWrapper) -> int:
-            _lock_before_reading(connection)
-            return self._table().filter(name_key=hashed(name)).count()
-
-        return self._run(count, seconds=CALLER_SECONDS)
-
-    def stats(self) -> Sequence[QueueStats]:
-        figures = (Min("name"), Count("*"), Min("parked_at"), Max("place"))
-        groups = self._table().values_list("name_key", "state")
-        found = groups.annotate(**{f"figure{n}": each for n, each in enumerate(figures)})
-        rows = self._run(lambda _: list(found.all()))
-        return [QueueStats(name, state, *rest) for _, state, name, *rest in rows]
-
-    def rows(self, name: str, state: str, after: str, limit: int) -> Sequence[Row]:
-        queue = self._table().filter(name_key=hashed(name), state=state, place__gt=after)
-        page = queue.order_by("place").values_list(*_COLUMNS)[:limit]
-        return self._run(lambda _: list(map(Row._make, page.all())))
-
-    def line(self, order_key: str, limit: int) -> Sequence[Row]:
-        def line(connection: BaseDatabaseWrapper) -> list[Row]:
-            _lock_before_reading(connection)
-            found = self._table().filter(order_key=order_key).order_by("turn")
-            return list(map(Row._make, found.values_list(*_COLUMNS)[:limit]))
-
-        return self._run(line, seconds=CALLER_SECONDS)
 
     def has_backlog(self, name: str) -> bool:
         for reference in self._uncommitted.keyrefs():
@@ -148,51 +104,25 @@ class OrmParking(ParkStore):
                 self._uncommitted.pop(caller, None)
         if not apps.models_ready:
             raise StoreError("Django has not finished starting")
-        alias = self._database.alias
-        self._check_access(alias)
+        alias = self._callers_connection().alias
         if "connection" not in vars(self._own):
-            self._own.connection = Connection(alias)  # Not from the project's pool.
-        return _has_backlog(self._own.connection, alias, name)
+            self._own.connection = Connection(alias)
+        own: Connection = self._own.connection
+        query = "SELECT 1 FROM $parked WHERE $name_key = ? AND state IN (?, ?) LIMIT 1"
+        with cut_if_down(own.database, alias), own.tables(Access.READ) as tables:
+            return bool(tables.read(query, tables.name_key(name), *REPLAYABLE))
+
+    def ping(self) -> None:
+        caller = self._callers_connection()
+        # A lock on SQLite may be the next caller's own, and is no reason to turn it away.
+        if caller.vendor != "sqlite":
+            with closing(Connection(caller.alias)) as own, own.tables(Access.WRITE) as tables:
+                delete_parked(tables, [NO_ID])
 
     def end_thread(self) -> None:
         connections.close_all()
         if own := vars(self._own).pop("connection", None):
             own.close()
-
-    def get(self, id: str) -> Row | None:
-        found = self._table().filter(key=id).values_list(*_COLUMNS)
-        return self._run(lambda _: next(map(Row._make, found.all()), None))
-
-    def replace(self, rows: Sequence[Row]) -> int:
-        def replace(_: BaseDatabaseWrapper) -> int:
-            return sum(
-                self._table()
-                .filter(key=row.id, version=row.version - 1)
-                .update(**{field: getattr(row, field) for field in _REPLACED})
-                for row in rows
-            )
-
-        return self._run(replace, several_writes=len(rows) > 1)
-
-    def delete(self, ids: Sequence[str]) -> int:
-        return self._run(lambda connection: _delete(connection, ids))
-
-    def now(self) -> float:
-        def now(connection: BaseDatabaseWrapper) -> float:
-            with connection.cursor() as cursor:
-                cursor.execute(f"SELECT {CLOCKS[connection.vendor]}")
-                return float(cursor.fetchone()[0])
-
-        return self._run(now)
-
-    def ping(self) -> None:
-        alias = self._database.alias
-        self._check_access(alias)
-        # A lock on SQLite may be the next caller's own, and is no reason to turn it away.
-        if connections[alias].vendor != "sqlite":
-            own = Connection(alias)  # Not from the project's pool.
-            with closing(own), TimeLimit(own.database, alias, CALLER_SECONDS).running():
-                _delete(own.open(), [NO_ID])
 
     def is_in_transaction(self) -> bool:
         connection = connections[self._database.alias]
@@ -218,18 +148,21 @@ class OrmParking(ParkStore):
 
 
 def _once(
-    work: Callable[[BaseDatabaseWrapper], T],
-    connection: BaseDatabaseWrapper,
-    *,
-    several_writes: bool,
+    work: Callable[[Tables], T], connection: BaseDatabaseWrapper, *, writes: int, for_caller: bool
 ) -> T:
     in_transaction, needed_rollback = _is_in_transaction(connection), connection.needs_rollback
     try:
         connection.validate_no_broken_transaction()
         # In the caller's transaction, a savepoint keeps a failure here from breaking it.
-        is_atomic = several_writes or in_transaction
-        with transaction.atomic(connection.alias) if is_atomic else nullcontext():
-            return work(connection)
+        with (
+            transaction.atomic(connection.alias) if in_transaction or writes > 1 else nullcontext(),
+            connection.cursor() as cursor,
+        ):
+            tables = Tables(cursor, connection.vendor, clock_of(connection.vendor))
+            if connection.vendor == "sqlite" and connection.in_atomic_block and for_caller:
+                # A write may follow, and SQLite waits for a lock only if nothing has been read yet.
+                tables.execute("DELETE FROM $parked WHERE 0")
+            return work(tables)
     except Error as error:
         if not in_transaction and _has_broken(connection, error):
             with suppress(Error):
@@ -240,7 +173,7 @@ def _once(
             raise StoreError(
                 f"{describe_store_error(error)}; the open transaction is lost"
             ) from None
-        if isinstance(error, DatabaseError) and lacks_table(connection, "ParkedCall"):
+        if lacks_table(error):
             raise unmigrated(connection.alias) from None
         raise
 
@@ -271,68 +204,6 @@ def _is_in_transaction(connection: BaseDatabaseWrapper) -> bool:
     if connection.connection is None:
         return connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"]
     return not connection.get_autocommit() or connection.in_atomic_block
-
-
-def _lock_before_reading(connection: BaseDatabaseWrapper) -> None:
-    """A write may follow, and SQLite waits for a lock only if nothing has been read yet."""
-    if connection.vendor == "sqlite" and connection.in_atomic_block:
-        with connection.cursor() as cursor:
-            cursor.execute("DELETE FROM cb_django_parkedcall WHERE 0")
-
-
-def _has_backlog(own: Connection, alias: str, name: str) -> bool:
-    query = "SELECT 1 FROM cb_django_parkedcall WHERE name_key = %s AND state IN (%s, %s) LIMIT 1"
-    is_sqlite, is_kept = own.database.vendor == "sqlite", False
-    with using_sqlite() if is_sqlite else TimeLimit(own.database, alias, CALLER_SECONDS).running():
-        try:
-            with own.open().cursor() as cursor:
-                cursor.execute(query, [hashed(name), *REPLAYABLE])
-                is_kept = not is_sqlite  # A forked child must not inherit an open file.
-                return cursor.fetchone() is not None
-        finally:
-            own.database.queries_log.clear()
-            if not is_kept:
-                own.close()
-
-
-def _turn(connection: BaseDatabaseWrapper, row: Row) -> tuple[str, list[Any]]:
-    """Return the SQL for a turn after any other in the row's line, and its parameters."""
-    if not row.order_key:
-        return "0", []
-    if connection.vendor == "mysql":  # It may lock the rows that an insert reads.
-        return "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))", []
-    later = "SELECT MAX(turn) + 1 FROM cb_django_parkedcall WHERE order_key = %s AND turn >= %s"
-    return f"COALESCE(({later}), %s)", [row.order_key, row.turn, row.turn]
-
-
-def _insert_statement(
-    connection: BaseDatabaseWrapper, cursor: CursorWrapper, row: Row
-) -> tuple[str, list[Any]]:
-    mark, call = "%s", row.call
-    if connection.vendor == "mysql" and len(call) > _LARGE:
-        # Escaping can double a text, and the server hangs up on a statement that is too large.
-        mark, call = "FROM_BASE64(%s)", b64encode(call.encode()).decode()
-        cursor.execute("SELECT @@max_allowed_packet")
-        (most,), size = cursor.fetchone(), len(call) + 2 * len(row.notes) + 4096
-        if size > most:
-            raise StoreError(
-                f"the call needs a packet of {size:,} bytes, and the server's "
-                f"max_allowed_packet is {most:,}"
-            )
-    columns = ", ".join(map(connection.ops.quote_name, ("name_key", *_COLUMNS)))
-    turn, turn_values = _turn(connection, row)
-    marks = ", ".join({"payload": mark, "turn": turn}.get(c, "%s") for c in ("name_key", *_COLUMNS))
-    values = [hashed(row.name), *row._replace(call=call)[:-1], *turn_values]
-    return f"INSERT INTO cb_django_parkedcall ({columns}) VALUES ({marks})", values
-
-
-def _delete(connection: BaseDatabaseWrapper, ids: Sequence[str]) -> int:
-    # Not through the ORM: with a listener for any model's deletion it reads first, and SQLite
-    # refuses a transaction that writes after reading while another writes.
-    with connection.cursor() as cursor:
-        key, marks = connection.ops.quote_name("key"), ", ".join(["%s"] * len(ids))
-        cursor.execute(f"DELETE FROM cb_django_parkedcall WHERE {key} IN ({marks})", ids)
-        return int(cursor.rowcount)
 
 
 @contextmanager

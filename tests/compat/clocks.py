@@ -25,7 +25,7 @@ end}, {__index = real})
 def set_clocks(patch, moment):
     """Have the servers' clocks run on from `moment`, and return such a clock for a `Registry`."""
     # Not at the top: the maker must first choose the version.
-    from cb_core.stores.redis.scripts import SCRIPTS
+    from cb_core.stores.redis import SCRIPTS
     from cb_django.store.connection import CLOCKS
 
     lag = int(time.time() - moment)

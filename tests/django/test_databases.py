@@ -74,138 +74,52 @@ def test_the_check_makes_no_file_and_accepts_a_plain_one(run, tmp_path):
     assert run(SQLITE, source) == "[]\n[]\n[]\n"
 
 
-PUBLISH = """
-        import threading, time
-        from concurrent.futures import ThreadPoolExecutor
-        from cb_core.stores.base import Report, StoreBusyError
-        from cb_django.store import sqlite_wal
-
-        def publish():
-            try:
-                breakers._worker().store.publish([Report("a", "worker", "{}", 9e9)], [])
-            except StoreBusyError:
-                return "put off"
-            return "written"
-
-        migrate()
-"""
+IMMEDIATE = SQLITE | {"OPTIONS": {"transaction_mode": "IMMEDIATE"}}
 
 
-@pytest.mark.parametrize("ending", ["query('INSERT INTO orders VALUES (1)')", "1 / 0"])
-def test_in_wal_mode_a_report_waits_for_the_projects_transaction(run, wal, ending):
-    source = f"""
+def test_in_wal_mode_deferred_transactions_get_no_write_of_ours_and_the_cure(run, wal):
+    run(IMMEDIATE, "migrate(), breakers.control.force_open('forced')")
+    source = """
+        import logging, sys
         from contextlib import suppress
 
-        with ThreadPoolExecutor() as pool:
-            with suppress(ZeroDivisionError), transaction.atomic():
-                with suppress(KeyError), transaction.atomic():
-                    query("SELECT * FROM orders")
-                    raise KeyError
-                print(pool.submit(publish).result())
-                {ending}
-            print(pool.submit(publish).result(), len(query("SELECT * FROM orders")))
-    """
-    assert run(SQLITE, PUBLISH + source) == f"put off\nwritten {int('INSERT' in ending)}\n"
-
-
-def test_in_wal_mode_a_long_transaction_cannot_keep_the_operator_out(run, wal):
-    source = """
-        migrate()
-        breakers.control.statuses()
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
         with transaction.atomic():
             query("SELECT * FROM orders")
-            breakers.control.force_open("a")
-        print(len(query("SELECT * FROM cb_django_record WHERE data LIKE '%forced_open%'")))
+            for _ in range(5):
+                with suppress(ConnectionError):
+                    breakers.get("down").call(exec, "raise ConnectionError")
+            try:
+                breakers.control.force_open("healthy")
+            except StoreError as error:
+                print("Switch:", error)
+            query("INSERT INTO orders VALUES (1)")
+        for name in ("healthy", "down", "forced"):
+            print(breakers.protect(name, fallback=lambda error: "refused")(lambda: "ran")())
     """
-    assert run(SQLITE, source) == "1\n"
+    lines = run(SQLITE, source).splitlines()
+    cures = [line for line in lines if "add 'transaction_mode': 'IMMEDIATE'" in line]
+    assert sorted(line.startswith("Switch:") for line in cures) == [False, True]
+    assert [line for line in lines if " " not in line] == ["ran", "refused", "refused"]
 
 
-def test_in_wal_mode_a_circuit_recovers_though_every_call_is_in_a_transaction(run, wal):
+def test_in_wal_mode_with_deferred_transactions_a_call_is_still_parked(run, wal):
     source = """
-        import time
-        from contextlib import suppress
-        from cb_core import RejectedError
+        from cb_core import park
 
-        breaker = breakers.get("a", reset_timeout=0.05, backoff=1)
-
-        def fail():
-            with suppress(ValueError, RejectedError):
-                breaker.call(int, "not a number")
-
-        def request():
-            with transaction.atomic():
-                query("SELECT * FROM orders")
-                with suppress(RejectedError):
-                    breaker.call(int)
-                query("INSERT INTO orders VALUES (1)")
-            time.sleep(0.01)
+        @breakers.protect("mail", fallback={Exception: park(name="send")})
+        def send(to):
+            if is_down:
+                raise ConnectionError
 
         migrate()
-        while not any(entry.details["fleet"] for entry in breakers.control.history()):
-            fail()
-        while breaker.status().state != "closed":
-            request()
-        print("closed")
+        is_down = True
+        with transaction.atomic():
+            send("ann")
+        is_down = False
+        print(breakers.control.replay().delivered)
     """
-    assert run(SQLITE, source, MAX_STORE_WAIT=0.25) == "closed\n"
-
-
-def test_in_wal_mode_overlapping_transactions_do_not_starve_a_report(run, wal):
-    source = """
-        sqlite_wal.WRITE_WAIT_SECONDS = 30  # However slow the machine is.
-        overlapping, done, begun = threading.Event(), threading.Event(), []
-
-        def requests():
-            while not done.is_set():
-                with transaction.atomic():
-                    query("SELECT * FROM orders")
-                    begun.append(mine := object())
-                    if len(begun) > 4:
-                        overlapping.set()
-                    # Stay open until another has begun, unless none is let in.
-                    deadline = time.monotonic() + 0.5
-                    while begun[-1] is mine and time.monotonic() < deadline:
-                        time.sleep(0.01)
-
-        with ThreadPoolExecutor() as pool:
-            threads = [pool.submit(requests) for _ in range(4)]
-            overlapping.wait()
-            print(publish())
-            done.set()
-            print([thread.result() for thread in threads])
-    """
-    assert run(SQLITE, PUBLISH + source) == f"written\n{[None] * 4}\n"
-
-
-def test_in_wal_mode_a_long_transaction_is_not_waited_for_again_at_once(run, wal):
-    source = """
-        sqlite_wal.REST_SECONDS = 9e9
-
-        def request():
-            with transaction.atomic():
-                return query("SELECT * FROM orders")
-
-        with ThreadPoolExecutor() as pool, transaction.atomic():
-            query("SELECT * FROM orders")
-            print(pool.submit(publish).result())
-            sqlite_wal.WRITE_WAIT_SECONDS = 9e9  # Any further wait would be for ever.
-            print(pool.submit(publish).result(20), pool.submit(request).result(20))
-            query("INSERT INTO orders VALUES (1)")
-        print(publish())
-    """
-    assert run(SQLITE, PUBLISH + source) == "put off\nput off []\nwritten\n"
-
-
-def test_in_wal_mode_a_kept_exception_does_not_keep_reports_out(run, wal):
-    source = """
-        try:
-            with transaction.atomic():
-                query("SELECT * FROM missing")
-        except django.db.OperationalError as error:
-            kept = error
-        print(publish())
-    """
-    assert run(SQLITE, PUBLISH + source) == "written\n"
+    assert run(SQLITE, source) == "1\n"
 
 
 @pytest.fixture(scope="module")

@@ -199,6 +199,7 @@ FAILING = """
 TRANSACTIONS = """
     from django.contrib.auth.models import Group
     from django.db import transaction
+    from cb_django.models import JournalEntry
 
     for number in range(1000):
         with transaction.atomic():
@@ -206,13 +207,18 @@ TRANSACTIONS = """
             time.sleep(0.002)
             Group.objects.create(name=str(count))
         call()
-    print(Group.objects.count(), len(breakers.control.history("failing")))
+    print(Group.objects.count(), JournalEntry.objects.count())
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["delete", "wal"])
-def test_on_sqlite_no_transaction_of_the_projects_meets_our_lock(project, mode):
+@pytest.mark.parametrize(
+    ("mode", "options", "writes"),
+    [("delete", {}, True), ("wal", {"transaction_mode": "IMMEDIATE"}, True), ("wal", {}, False)],
+)
+def test_on_sqlite_no_transaction_of_the_projects_meets_our_lock(project, mode, options, writes):
+    with (project / "shop/settings.py").open("a") as settings:
+        settings.write(f"DATABASES['default']['OPTIONS'] = {options}\n")
     with closing(sqlite3.connect(project / "db.sqlite3")) as db:
         db.execute(f"PRAGMA journal_mode = {mode}")
     forever = PRELUDE + textwrap.dedent(FAILING) + "while True: call()"
@@ -221,7 +227,7 @@ def test_on_sqlite_no_transaction_of_the_projects_meets_our_lock(project, mode):
         groups, transitions = shell(project, FAILING + TRANSACTIONS).stdout.split()
         assert neighbour.poll() is None
     assert int(groups) == 1000
-    assert int(transitions) > 10, "the breakers were writing meanwhile"
+    assert (int(transitions) > 10) == writes, "whether the breakers were writing meanwhile"
 
 
 CLASH = """
@@ -229,7 +235,7 @@ CLASH = """
     from django.conf import settings
     from django.contrib.auth.models import Group
     from django.db import OperationalError, connection, transaction
-    from cb_django.store import sqlite_retry
+    from cb_django import store
 
     {set_up}
     other = sqlite3.connect("db.sqlite3", isolation_level=None)
@@ -256,7 +262,7 @@ CLASH = """
 @pytest.mark.parametrize(
     ("set_up", "lets_go", "printed"),
     [
-        ("sqlite_retry.RETRY_SECONDS = 60", True, "1 False\n"),
+        ("store.RETRY_SECONDS = 60", True, "1 False\n"),
         ("", False, "database is locked\n0 False\n"),
         ("settings.CIRCUIT_BREAKERS['STORE'] = 'memory://'", True, "database is locked\n0 False\n"),
     ],

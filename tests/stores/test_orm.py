@@ -9,6 +9,7 @@ from django.test.utils import CaptureQueriesContext
 
 from cb_core import StoreError
 from cb_core.fleet.sync import FIRST_CALLS
+from cb_core.stores.sql import Access
 from cb_django.models import CircuitBreaker, Head, Record
 from cb_django.store import OrmStore
 from cb_django.store.connection import ALIAS, Connection
@@ -137,8 +138,7 @@ def test_many_threads_share_one_connection_and_closing_ends_it(start, alias):
 def test_a_worker_frozen_while_it_holds_the_lock_cannot_keep_the_operator_out(start, alias):
     control, frozen = start().control, Connection(alias)
     control.shadow("a")
-    frozen.open()
-    with pytest.raises(Error), frozen.exclusive():
+    with pytest.raises(Error), frozen.tables(Access.LOCK):
         Head.objects.using(ALIAS).select_for_update().get()
         control.force_open("a")
         Head.objects.using(ALIAS).get()

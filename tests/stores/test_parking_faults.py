@@ -14,7 +14,7 @@ from django.db import Error, OperationalError, connections, transaction
 
 from cb_core import Parked, ParkError, Replayed, park
 from cb_core.features.parking import Parking
-from cb_django.store import OrmStore, parking
+from cb_django.store import OrmStore, connection
 from tests.stores.conftest import alias_for, empty_database
 from tests.support import servers
 from tests.support.calls import eventually
@@ -125,8 +125,8 @@ def test_a_frozen_postgresql_holds_up_one_call(
 def test_a_frozen_mariadb_holds_up_one_call(own_mariadb, database, make_registry, is_connected):
     with database(own_mariadb) as alias:
         connections[alias].close()
-        if is_connected:  # PyMySQL hides its socket, so only its own limit ends a statement.
-            connections[alias].settings_dict["OPTIONS"]["read_timeout"] = 3
+        # PyMySQL hides its socket, and its connect_timeout does not cover the server's greeting.
+        connections[alias].settings_dict["OPTIONS"]["read_timeout"] = 3
         mail = refused_mail(make_registry, OrmStore(alias))
         if not is_connected:
             connections[alias].close()
@@ -134,16 +134,31 @@ def test_a_frozen_mariadb_holds_up_one_call(own_mariadb, database, make_registry
 
 
 @pytest.mark.slow
-def test_a_freeze_in_a_transaction_stores_nothing(own_postgresql, database, make_registry):
+def test_a_transaction_outlasts_a_freeze(own_postgresql, database, make_registry, monkeypatch):
+    monkeypatch.setattr(connection, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(connection, "_is_silent", lambda alias: True)
+    with database(own_postgresql) as alias:
+        mail = Mail(make_registry(park_store=OrmStore(alias)))
+        with transaction.atomic(alias):
+            mail.park("before")
+            own_postgresql.freeze()
+            threading.Timer(1, own_postgresql.thaw).start()
+            mail.park("frozen")
+        assert mail.queue() == ["before", "frozen"]
+
+
+@pytest.mark.slow
+def test_a_session_that_waits_for_a_lock_is_not_cut(
+    own_postgresql, database, make_registry, monkeypatch
+):
     with database(own_postgresql) as alias:
         mail = refused_mail(make_registry, OrmStore(alias))
-        with pytest.raises(ParkError, match="no answer") as caught, transaction.atomic(alias):
-            mail.send("lost with its transaction")
-            with frozen(own_postgresql):
-                mail.send("frozen")
-        assert caught.value.id is None
-        eventually(lambda: parks(mail, "after"))
-        assert mail.queue() == ["before", "after"]
+        monkeypatch.setattr(connection, "CHECK_SECONDS", 0.2)
+        execute(alias, "CREATE TEMPORARY TABLE orders AS SELECT 1")
+        with held_by_another_thread(alias, "LOCK TABLE cb_django_parkedcall"):
+            assert isinstance(mail.send("ann"), Parked)
+        execute(alias, "SELECT * FROM orders")
+        assert "connect_timeout" not in connections[alias].settings_dict["OPTIONS"]
 
 
 @contextmanager
@@ -156,7 +171,7 @@ def held_by_another_thread(alias, statement):
             with transaction.atomic(alias):
                 execute(alias, statement)
                 is_held.set()
-                time.sleep(5 * parking.CALLER_SECONDS)
+                time.sleep(5 * connection.CHECK_SECONDS)
         finally:
             connections[alias].close()
 
@@ -173,7 +188,7 @@ def test_a_locked_table_costs_the_caller_neither_its_transaction_nor_its_call(
 ):
     with database(own_postgresql) as alias:
         mail = refused_mail(make_registry, OrmStore(alias))
-        monkeypatch.setattr(parking, "CALLER_SECONDS", 0.2)
+        monkeypatch.setattr(connection, "CHECK_SECONDS", 0.2)
         with transaction.atomic(alias):
             execute(alias, "CREATE TEMPORARY TABLE orders AS SELECT 1")
             with held_by_another_thread(alias, "LOCK TABLE cb_django_parkedcall"):
@@ -186,7 +201,7 @@ def test_a_locked_table_costs_the_caller_neither_its_transaction_nor_its_call(
 def test_a_busy_pool_is_waited_for(own_postgresql, database, make_registry, monkeypatch):
     with database(own_postgresql, OPTIONS={"pool": {"min_size": 1, "max_size": 1}}) as alias:
         mail = refused_mail(make_registry, OrmStore(alias))
-        monkeypatch.setattr(parking, "CALLER_SECONDS", 0.2)
+        monkeypatch.setattr(connection, "CHECK_SECONDS", 0.2)
         connections[alias].close()
         with held_by_another_thread(alias, "SELECT 1"):
             assert isinstance(mail.send("ann"), Parked)

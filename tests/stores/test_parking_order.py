@@ -82,9 +82,11 @@ def test_without_a_backlog_no_call_reads_the_store(make_registry, tmp_path, cloc
     crm = Crm(make_registry(park_store=f"sqlite:///{tmp_path}/p.db"))
     crm.park(1, "old")
     crm.control.replay()
-    readers, read = set(), SQLiteParking._read
+    readers, read = set(), SQLiteParking._run
     monkeypatch.setattr(
-        SQLiteParking, "_read", lambda *args: readers.add(threading.get_ident()) or read(*args)
+        SQLiteParking,
+        "_run",
+        lambda *args, **how: readers.add(threading.get_ident()) or read(*args, **how),
     )
     for _ in range(20):
         clock.advance(1)

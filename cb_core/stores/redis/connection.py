@@ -17,6 +17,17 @@ from cb_core.errors import ConfigError, StoreError
 from cb_core.util.process import per_process_lock
 from cb_core.util.text import nearest, type_and_text
 
+# Each scheme, and the one that both client libraries know it by.
+SCHEMES = {
+    "redis": "redis",
+    "rediss": "rediss",
+    "valkey": "redis",
+    "valkeys": "rediss",
+    "unix": "unix",
+}
+TIMEOUT = 2.0  # To connect, and for each reply. No protected call waits for it.
+_OPTIONS = ("prefix", "db", "socket_timeout", "socket_connect_timeout", "ssl_ca_certs")
+
 # Seconds. An old primary that was never demoted gives no sign of it, so no connection is kept long.
 MAX_AGE = 30.0
 # Seconds. A connection can die unannounced, and a write that is sent on it cannot be repeated.
@@ -140,22 +151,9 @@ def _close_idle_connections(client: Any) -> None:
             pool.disconnect(inuse_connections=False)
 
 
-# Reads the URL of a Redis or Valkey server, and makes clients for it.
-# No message repeats any part of the URL: in a malformed one, any part may be the password.
-
-# Each scheme, and the one that both client libraries know it by.
-SCHEMES = {
-    "redis": "redis",
-    "rediss": "rediss",
-    "valkey": "redis",
-    "valkeys": "rediss",
-    "unix": "unix",
-}
-TIMEOUT = 2.0  # To connect, and for each reply. No protected call waits for it.
-_OPTIONS = ("prefix", "db", "socket_timeout", "socket_connect_timeout", "ssl_ca_certs")
-
-
 class RedisUrl:
+    """It makes clients. No error repeats a part of it: if malformed, any may be the password."""
+
     def __init__(self, url: str) -> None:
         parts, query = _split(url)
         self.library = _library(parts.scheme)
