@@ -125,7 +125,7 @@ class Tables:
 
     def with_keys(self, table: Table, keys: Sequence[Keys]) -> Iterator[Condition]:
         """Yield conditions that together match the rows with these keys."""
-        return _among("$key", [_hashed(*key) for key in keys])
+        return among("$key", [_hashed(*key) for key in keys])
 
     def as_stored(self, table: Table, row: Sequence[Any]) -> dict[str, Any]:
         stored = dict(zip(table.columns, row, strict=True))
@@ -191,7 +191,7 @@ class SqlStore(Store):
                 return tables.select(REPORTS, "expires > ?", now)
             return [
                 report
-                for where, values in _among("$name_key", list(map(tables.name_key, set(names))))
+                for where, values in among("$name_key", list(map(tables.name_key, set(names))))
                 for report in tables.select(REPORTS, f"expires > ? AND {where}", now, *values)
             ]
 
@@ -239,7 +239,7 @@ class SqlStore(Store):
         with self._open(Access.WRITE) as tables:
             # By key, so that MySQL locks no row which stays.
             expired = tables.read("SELECT $page_key FROM $pages WHERE expires <= ?", now)
-            for where, values in _among("$page_key", [key for (key,) in expired]):
+            for where, values in among("$page_key", [key for (key,) in expired]):
                 tables.execute(f"DELETE FROM $pages WHERE expires <= ? AND {where}", now, *values)
 
 
@@ -365,7 +365,7 @@ def _encoded_for_one_packet(tables: Tables, row: Row) -> str:
 def delete_parked(tables: Tables, ids: Sequence[str]) -> int:
     return sum(
         tables.execute(f"DELETE FROM $parked WHERE {where}", *values)
-        for where, values in _among("$key", ids)
+        for where, values in among("$key", ids)
     )
 
 
@@ -382,5 +382,5 @@ def _batches(items: Sequence[T], width: int = 1) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def _among(column: str, values: Sequence[object]) -> Iterator[Condition]:
+def among(column: str, values: Sequence[object]) -> Iterator[Condition]:
     return ((f"{column} IN {_marks(batch)}", batch) for batch in _batches(values))

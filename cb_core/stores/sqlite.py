@@ -5,12 +5,23 @@ import sqlite3
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 from cb_core.stores.base import Keys, StoreBusyError
 from cb_core.stores.parking import ParkStore
-from cb_core.stores.sql import Access, Condition, SqlParking, SqlStore, Table, Tables, read_head
+from cb_core.stores.sql import (
+    Access,
+    Condition,
+    SqlParking,
+    SqlStore,
+    Table,
+    Tables,
+    among,
+    read_head,
+)
 from cb_core.util.clock import Clock, SystemClock
 from cb_core.util.process import per_process_lock
 
@@ -140,8 +151,10 @@ class _FileTables(Tables):
         return name
 
     def with_keys(self, table: Table, keys: Sequence[Keys]) -> Iterator[Condition]:
-        where = " AND ".join(f"{column} = ?" for column in table.key)
-        return ((where, key) for key in keys)
+        # Every key is a pair that ends with a name. SQLite may scan for a list of pairs.
+        for first, group in groupby(sorted(keys), itemgetter(0)):
+            for where, names in among("name", [name for _, name in group]):
+                yield f"{table.key[0]} = ? AND {where}", [first, *names]
 
     def as_stored(self, table: Table, row: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(table.columns, row, strict=True))
