@@ -160,13 +160,12 @@ def command_line(shown):
 
 def command_output(scratch):
     from cb_core import Registry
+    from cb_core.features.incidents import control_room
     from cb_core.operator import cli
     from tests.support.calls import eventually
 
     def run(*words):
-        sent = mock.patch.object(
-            type(control), "send_test_notification", lambda _: {"URL 1": None}, create=True
-        )
+        sent = mock.patch.object(control_room, "send_test_notification", lambda _: {"URL 1": None})
         with sent, redirect_stdout(io.StringIO()) as out:
             assert cli.main(words, breakers) == (words[0] == "doctor"), words
         return out.getvalue()
