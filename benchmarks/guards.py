@@ -108,9 +108,8 @@ def costs(breakers: Registry, pool: ThreadPoolExecutor) -> bool:
             statistics.median(each[name][k] / each[peer][k] for each in rounds) for k in (0, 1)
         ]
         is_met = max(shares) <= LIGHT_SHARE
-        print(
-            f"{name}: {shares[0]:.2f} and {shares[1]:.2f} of {peer}: {'met' if is_met else 'MISSED'}"
-        )
+        verdict = "met" if is_met else "MISSED"
+        print(f"{name}: {shares[0]:.2f} and {shares[1]:.2f} of {peer}: {verdict}")
         held = held and is_met
     return held
 

@@ -126,8 +126,9 @@ def redis_url(redis_server):
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(items):
-    for item in filter(slow.is_slow, items):
-        item.add_marker("slow")
+    for item in items:
+        if "redis_server" in getattr(item, "fixturenames", ()):  # A fixture cannot carry a mark.
+            item.add_marker("slow")
 
 
 @pytest.hookimpl(wrapper=True)

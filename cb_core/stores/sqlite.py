@@ -152,7 +152,7 @@ class _FileTables(Tables):
 
     def with_keys(self, table: Table, keys: Sequence[Keys]) -> Iterator[Condition]:
         # Every key is a pair that ends with a name. SQLite may scan for a list of pairs.
-        for first, group in groupby(sorted(keys), itemgetter(0)):
+        for first, group in groupby(sorted(keys, key=itemgetter(0)), itemgetter(0)):
             for where, names in among("name", [name for _, name in group]):
                 yield f"{table.key[0]} = ? AND {where}", [first, *names]
 

@@ -16,6 +16,7 @@ from cb_django.store import OrmStore
 from tests.compat.make_sample import SAMPLES
 from tests.stores.conftest import alias_for
 from tests.support import servers
+from tests.support.slow import slow_params
 
 
 @pytest.fixture(params=sorted(path.parent.name for path in SAMPLES.glob("*/parts.json")))
@@ -29,7 +30,9 @@ def database_servers():
         yield cache(lambda name: stack.enter_context(getattr(servers, name)()).database)
 
 
-@pytest.fixture(params=["sqlite", "orm-sqlite", "orm-postgresql", "orm-mariadb", "redis"])
+@pytest.fixture(
+    params=["sqlite", "orm-sqlite", *slow_params("orm-postgresql", "orm-mariadb", "redis")]
+)
 def connect(request, sample, tmp_path, database_servers, django_db_blocker):
     """Give a function that returns the store with the sample in it, for a new `Registry`."""
     kind, _, vendor = request.param.partition("-")

@@ -128,6 +128,7 @@ def test_a_function_may_activate_the_tenant_from_its_arguments(acme, breakers):
 
 
 @pytest.mark.parametrize("server", ["postgresql"])
+@pytest.mark.slow
 def test_it_has_the_callers_search_path(request, breakers, server):
     with empty_database(request, server) as alias, connections[alias].cursor() as cursor:
         seen = []

@@ -11,6 +11,7 @@ import pytest
 from tests.support import servers
 from tests.support.calls import eventually
 from tests.support.projects import script
+from tests.support.slow import slow_params
 
 PRELUDE = """
 from tests.django.replicated import *
@@ -87,7 +88,7 @@ def standby(pair):
     return standby
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", *slow_params("postgresql")])
 def lagging(request):
     """Give the settings of a primary, and of a replica that gets none of its writes."""
     if request.param == "sqlite":

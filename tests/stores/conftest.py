@@ -11,6 +11,7 @@ from cb_core.stores.redis import RedisStore
 from cb_core.stores.sqlite import SQLiteStore
 from cb_django.store import OrmStore
 from tests.support import servers
+from tests.support.slow import slow_params
 
 
 @pytest.fixture(scope="session")
@@ -54,13 +55,20 @@ def empty_database(request, name):
         yield alias
 
 
-@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
+@pytest.fixture(params=["sqlite", *slow_params("postgresql", "mariadb")])
 def alias(request):
     with empty_database(request, request.param) as alias:
         yield alias
 
 
-@pytest.fixture(params=["memory", "sqlite", "orm-sqlite", "orm-postgresql", "orm-mariadb", "redis"])
+@pytest.fixture(
+    params=[
+        "memory",
+        "sqlite",
+        "orm-sqlite",
+        *slow_params("orm-postgresql", "orm-mariadb", "redis"),
+    ]
+)
 def connect(request, tmp_path, clock):
     """Give a function that connects to one empty store, as a new process would."""
     if request.param == "memory":

@@ -60,6 +60,7 @@ def test_a_child_leaves_its_parents_redis_replies_alone(redis_server, redis_url)
 
 
 @pytest.mark.parametrize("alias", ["postgresql", "mariadb"], indirect=True)
+@pytest.mark.slow
 def test_a_child_leaves_its_parents_transaction_alone(alias):
     settings = connections.settings[alias]
     with proxy(int(settings["PORT"])) as distant:

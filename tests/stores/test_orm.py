@@ -14,6 +14,7 @@ from cb_django.models import CircuitBreaker, Head, Record
 from cb_django.store import OrmStore
 from cb_django.store.connection import ALIAS, Connection
 from tests.support.calls import Down, eventually, fail, rejection, succeed
+from tests.support.slow import slow_params
 
 
 @pytest.fixture
@@ -111,7 +112,7 @@ SESSIONS = {
     "postgresql": "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'",
     "mysql": "SELECT count(*) FROM information_schema.processlist",
 }
-on_servers = pytest.mark.parametrize("alias", ["postgresql", "mariadb"], indirect=True)
+on_servers = pytest.mark.parametrize("alias", slow_params("postgresql", "mariadb"), indirect=True)
 
 
 @on_servers
@@ -147,6 +148,7 @@ def test_a_worker_frozen_while_it_holds_the_lock_cannot_keep_the_operator_out(st
 
 
 @pytest.mark.parametrize("alias", ["postgresql"], indirect=True)
+@pytest.mark.slow
 def test_a_query_that_hangs_is_interrupted(start, alias, monkeypatch, caplog):
     breakers = start()
     breaker = breakers.get("a")

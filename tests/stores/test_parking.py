@@ -14,6 +14,7 @@ from cb_django.store import OrmStore
 from tests.support import servers
 from tests.support.mail import Mail, Resource
 from tests.support.pages import HOSTILE
+from tests.support.slow import slow_params
 
 
 def row(number, name="pay", state="waiting", **fields):
@@ -101,7 +102,7 @@ def test_parking_joins_the_callers_transaction(alias, make_registry):
     assert mail.sent == ["kept"]
 
 
-@pytest.mark.parametrize("alias", ["sqlite", "postgresql"], indirect=True)
+@pytest.mark.parametrize("alias", ["sqlite", *slow_params("postgresql")], indirect=True)
 def test_a_missing_table_says_to_migrate_and_leaves_the_transaction_usable(alias, make_registry):
     mail = Mail(make_registry(park_store=OrmStore(alias)))
     with transaction.atomic(alias), connections[alias].cursor() as cursor:

@@ -19,6 +19,7 @@ from tests.stores.conftest import alias_for, empty_database
 from tests.support import servers
 from tests.support.calls import eventually
 from tests.support.mail import Mail
+from tests.support.slow import slow_params
 
 
 @pytest.fixture(scope="module")
@@ -288,6 +289,7 @@ def test_redis_ignores_a_row_that_its_client_sends_again(redis_url, make_registr
 
 
 @pytest.mark.parametrize("alias", ["postgresql", "mariadb"], indirect=True)
+@pytest.mark.slow
 def test_a_call_whose_answer_was_lost_is_parked_once(alias, make_registry):
     mail, lost = refused_mail(make_registry, OrmStore(alias)), []
 
@@ -424,7 +426,9 @@ def test_calls_from_a_dump_are_not_replayed_until_they_are_requeued(
 
 
 # One ORM database only: Trio reuses its threads, and each keeps the first settings of an alias.
-@pytest.mark.parametrize("connect", ["memory", "sqlite", "orm-sqlite", "redis"], indirect=True)
+@pytest.mark.parametrize(
+    "connect", ["memory", "sqlite", "orm-sqlite", *slow_params("redis")], indirect=True
+)
 def test_a_coroutine_parks_under_trio(connect, make_registry):
     breakers = make_registry(park_store=connect())
 

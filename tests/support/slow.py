@@ -1,14 +1,9 @@
-"""Decides which tests are `slow`, and stops any other test that starts a server or a browser."""
+"""Helps to mark tests as `slow`, and stops any other test that starts a server or a browser."""
 
 import subprocess
 from contextlib import contextmanager
 
 import pytest
-
-# A test is slow if it uses one of these fixtures,
-FIXTURES = {"redis_server"}
-# or whose parameter, such as "orm-postgresql", names one of these stores.
-STORES = {"postgresql", "mariadb", "redis", "valkey"}
 
 # Words that give away a server or a browser on a command line. "run-driver" starts Playwright.
 PROGRAMS = {
@@ -18,11 +13,9 @@ PROGRAMS = {
 }
 
 
-def is_slow(item):
-    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return not FIXTURES.isdisjoint(getattr(item, "fixturenames", ())) or any(
-        isinstance(p, str) and p.removeprefix("orm-") in STORES for p in parameters
-    )
+def slow_params(*values):
+    """Mark those of a test's or a fixture's parameters that need a server."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 _forbidden = set()

@@ -9,6 +9,7 @@ from cb_core.testing import FakeClock, isolated, override
 from cb_flask import CircuitBreakers
 from tests.support.calls import fail, rejection, state, succeed
 from tests.support.mail import Mail, Resource
+from tests.support.slow import slow_params
 
 
 def mode(breakers, name="a"):
@@ -108,7 +109,7 @@ def test_an_override_ends_while_calls_add_names(breakers):
     assert mode(breakers) == "auto"
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis"])
+@pytest.fixture(params=["memory", "sqlite", *slow_params("redis")])
 def lasting(request, make_registry, tmp_path):
     urls = {"memory": "memory://", "sqlite": f"sqlite:///{tmp_path}/b.db"}
     return make_registry(urls.get(request.param) or request.getfixturevalue("redis_url"))
