@@ -9,8 +9,8 @@ from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation, g
 
 from cb_core.errors import CallTimeoutError
 from cb_core.events import CallFailed, CallRejected, CallRetried, Event, FallbackUsed
+from cb_core.metrics import HISTOGRAM_SUFFIXES, METRICS, Sample, own_samples
 from cb_core.operator.context import Operator
-from cb_core.operator.metrics import HISTOGRAM_SUFFIXES, METRICS, Sample, own_samples
 from cb_core.registry.base import BaseRegistry
 from cb_core.util import grouped
 from cb_core.util.process import per_process_lock

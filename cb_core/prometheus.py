@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from cb_core import metrics
 from cb_core.errors import ConfigError
-from cb_core.operator import metrics
 from cb_core.operator.context import Breakers, Operator
 from cb_core.util import grouped
 

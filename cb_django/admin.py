@@ -16,8 +16,9 @@ from django.urls import URLPattern, path, reverse
 from django.utils import timezone
 from django.utils.safestring import mark_safe
 
-from cb_core.operator import dashboard, wording
-from cb_core.operator.dashboard import PATHS
+from cb_core.control_room import dashboard
+from cb_core.control_room.dashboard import PATHS
+from cb_core.operator import wording
 from cb_core.operator.request import LIVE_HEADER, LOGGED_OUT, DashboardRequest
 from cb_core.util.logs import log
 from cb_core.util.text import MAX_NOTE, one_line, type_and_text

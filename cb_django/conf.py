@@ -11,7 +11,7 @@ from django.db.backends.base.creation import TEST_DATABASE_PREFIX
 from django.utils.module_loading import import_string
 
 from cb_core import ConfigError, StoreError
-from cb_core.operator.monitoring import read_token
+from cb_core.control_room.monitoring import read_token
 from cb_core.registry import UncheckedUrls
 from cb_core.registry.deferred import LIKE_OURS, SETTINGS, read_settings, refuse_misnamed
 from cb_core.stores import Store, open_store

@@ -249,6 +249,6 @@ def _protected(name: str, parks: bool, by_host: bool = False) -> Callable[..., A
     site = breakers._site(name, replace(options, errors=_ERRORS), declaration)
     keyed = KeyedSites(site, lambda host: host, declaration) if by_host else None
     protected: Callable[..., Any] = decorator.wrap(
-        site, _send, keyed, breakers._catalog.add_function
+        site, _send, keyed, breakers._catalog.functions.add
     )
     return protected

@@ -9,7 +9,7 @@ from django.urls import path
 from django.utils.log import log_response
 from django.views.decorators.http import require_safe
 
-from cb_core.operator import monitoring
+from cb_core.control_room import monitoring
 from cb_core.operator.exports import File
 from cb_core.registry.base import BaseRegistry
 from cb_django import conf

@@ -14,9 +14,9 @@ from werkzeug import Response as BaseResponse
 from werkzeug.exceptions import HTTPException
 
 from cb_core import ConfigError
+from cb_core.control_room import dashboard, monitoring
+from cb_core.control_room.dashboard import PATHS, templates
 from cb_core.incoming.middleware import operator_paths
-from cb_core.operator import dashboard, monitoring
-from cb_core.operator.dashboard import PATHS, templates
 from cb_core.operator.exports import File
 from cb_core.operator.request import LIVE_HEADER, LOGGED_OUT, DashboardRequest
 from cb_core.registry.base import BaseRegistry

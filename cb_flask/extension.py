@@ -13,11 +13,11 @@ from flask.cli import with_appcontext
 
 from cb_core import ConfigError, Event, Registry
 from cb_core.calls import decorator
+from cb_core.control_room import cli
+from cb_core.control_room.monitoring import read_token
 from cb_core.events import SIGNAL_NAMES, Listener, tell_receiver
 from cb_core.features.parking import Parking
 from cb_core.incoming.routes import Routes
-from cb_core.operator import cli
-from cb_core.operator.monitoring import read_token
 from cb_core.registry.deferred import DeferredRegistry, read_settings, refuse_misnamed
 from cb_core.stores.sqlite import SQLiteStore
 from cb_core.util.logs import log

@@ -9,7 +9,7 @@ import pytest
 
 from cb_core import Policy
 from cb_core.circuit import policy
-from cb_core.operator import cli
+from cb_core.control_room import cli
 from tests.support.mail import Mail
 from tests.support.projects import ROOT, python, script
 

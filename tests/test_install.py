@@ -242,8 +242,8 @@ def test_the_prometheus_extra_works_alone(install):
 def test_the_notify_extra_works_alone(install):
     there = install("notify", brings={"requests"})
     source = (
-        "import sys, cb_core.operator.cli; breakers = cb_core.Registry(notify=[sys.argv[1]]);"
-        "sys.exit(cb_core.operator.cli.main(['test-notification'], breakers))"
+        "import sys, cb_core.control_room.cli; breakers = cb_core.Registry(notify=[sys.argv[1]]);"
+        "sys.exit(cb_core.control_room.cli.main(['test-notification'], breakers))"
     )
     with http.serve() as server:
         assert "sent." in there("python", "-c", source, server.url.replace("http", "json", 1))

@@ -67,7 +67,7 @@ def test_strict_mypy_sees_a_wrong_argument_through_the_installed_wheel(wheel, tm
 )
 def test_a_package_imports_only_its_own_framework(package, loaded):
     source = f"""
-        import sys, {package}, cb_core.operator.cli
+        import sys, {package}, cb_core.control_room.cli
         print(sorted(sys.modules.keys() & {{"django", "flask", "redis", "requests"}}))
     """
     assert script(source).stdout == f"{loaded}\n"
@@ -82,5 +82,5 @@ def test_a_program_that_only_protects_calls_does_not_load_what_operators_and_par
     """
     loaded = set(script(source).stdout.split())
     assert "cb_core.calls.call" in loaded
-    ours = {f"cb_core.{name}" for name in ("control", "worker.status", "features.parking.function")}
+    ours = {f"cb_core.{name}" for name in ("control", "worker.status", "features.parking.parkable")}
     assert not loaded & {*ours, "sqlite3", "hashlib", "uuid", "decimal", "asyncio"}

@@ -216,7 +216,7 @@ def name_in(object_id: str) -> str:
 
 @cache
 def asset(page: str) -> File:
-    content = (files("cb_core.operator") / "dashboard" / ASSETS[page]).read_bytes()
+    content = (files("cb_core.control_room") / "dashboard" / ASSETS[page]).read_bytes()
     kind = "text/css" if page == "styles" else "text/javascript"
     tag = hashlib.sha256(content).hexdigest()[:12]
     headers = {"ETag": f'"{tag}"', "Cache-Control": "private, max-age=86400"}

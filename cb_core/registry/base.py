@@ -88,7 +88,7 @@ class BaseRegistry(ABC):
                 check_key(own, key, parks=call_options.park is not None)
             site = self._site(own, call_options, said)
             keyed = None if key is None else KeyedSites(site, key, said)
-            return decorator.wrap(site, fn, keyed, self._catalog.add_function)
+            return decorator.wrap(site, fn, keyed, self._catalog.functions.add)
 
         return decorate(name) if bare else decorate
 

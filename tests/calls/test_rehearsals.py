@@ -14,7 +14,7 @@ from cb_core import (
     RejectedError,
     StateChanged,
 )
-from cb_core.operator import cli
+from cb_core.control_room import cli
 from cb_core.testing import inject
 from tests.clients import drivers
 from tests.fleet.world import simulate

@@ -7,7 +7,7 @@ import requests
 
 from cb_core import CallFailed, CallRejected, CallTimeoutError, ConfigError, RejectedError
 from cb_core.circuit.outcomes import without_text
-from cb_core.operator import cli
+from cb_core.control_room import cli
 from tests.fleet.world import simulate
 from tests.support.calls import fail, succeed
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cb_core.operator import cli
+from cb_core.control_room import cli
 from tests.support.calls import fail
 from tests.support.statuses import show_as_limited
 
@@ -169,7 +169,7 @@ def test_list_watch_shows_changes_until_ctrl_c(run, url, make_registry, monkeypa
 
     steps = [lambda: make_registry(url, clock=None).control.force_open("search"), interrupt]
     monkeypatch.setattr(
-        "cb_core.operator.cli.commands.time", SimpleNamespace(sleep=lambda _: steps.pop(0)())
+        "cb_core.control_room.cli.commands.time", SimpleNamespace(sleep=lambda _: steps.pop(0)())
     )
     monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
     monkeypatch.setenv("COLUMNS", "200")

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cb_core.operator import cli
+from cb_core.control_room import cli
 from tests.support.calls import succeed
 from tests.support.mail import Mail
 from tests.support.stores import FaultyStore

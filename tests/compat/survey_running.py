@@ -122,7 +122,7 @@ def give_history(breakers, name):
 
 
 def parsers():
-    from cb_core.operator import cli
+    from cb_core.control_room import cli
 
     parse = mock.patch.object(
         argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit
@@ -160,8 +160,8 @@ def command_line(shown):
 
 def command_output(scratch):
     from cb_core import Registry
+    from cb_core.control_room import cli
     from cb_core.features.incidents import control_room
-    from cb_core.operator import cli
     from tests.support.calls import eventually
 
     def run(*words):

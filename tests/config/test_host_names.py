@@ -3,7 +3,7 @@
 import pytest
 
 from cb_core import ConfigError, Registry, RejectedError
-from cb_core.operator import cli
+from cb_core.control_room import cli
 from cb_core.stores import MemoryStore
 from cb_core.testing import override
 from tests.support.calls import fail, rejection, succeed

@@ -12,8 +12,8 @@ import pytest
 
 from cb_core import Registry, RejectedError
 from cb_core.circuit.counts import Counts, histogram_of, merged_histograms
+from cb_core.control_room import cli
 from cb_core.features.history import Recorder
-from cb_core.operator import cli
 from cb_core.testing import FakeClock
 from cb_core.worker.meter import Counted, Subject
 from tests.support.calls import Down, succeed

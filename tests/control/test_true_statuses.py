@@ -6,12 +6,13 @@ from contextlib import suppress
 import pytest
 
 from cb_core import STOP, RejectedError, park, priority
+from cb_core.control_room import cli, monitoring
+from cb_core.control_room.dashboard.overview import Health, triage
 from cb_core.features.components.control_room import summary
 from cb_core.features.shedding.operations import DEFAULT_TERMS, preview
 from cb_core.features.shedding.rules import read_terms
-from cb_core.operator import cli, monitoring, wording
+from cb_core.operator import wording
 from cb_core.operator.context import Operator
-from cb_core.operator.dashboard.overview import Health, triage
 from tests.fleet.world import simulate
 from tests.guards.test_adaptive import slow_fleet, traffic
 from tests.support.calls import succeed

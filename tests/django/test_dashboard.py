@@ -6,8 +6,8 @@ import json
 
 import pytest
 
+from cb_core.control_room.dashboard import PATHS
 from cb_core.features.history import control_room
-from cb_core.operator.dashboard import PATHS
 from tests.django.conftest import TOKEN
 from tests.support import pages
 from tests.support.calls import Down, fail, succeed

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import pytest
 
+from cb_core.control_room.dashboard import PATHS, TABS
 from cb_core.features.history import control_room
 from cb_core.features.history.suggest import Suggestion
-from cb_core.operator.dashboard import PATHS, TABS
 from tests.support.calls import fail, succeed
 from tests.support.pages import HOSTILE, words
 

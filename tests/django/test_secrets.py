@@ -19,8 +19,8 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import tests.django.urls
 from cb_core import RESTART, ConfigError, Registry, RejectedError, asgi, last_good, otel, park, wsgi
-from cb_core.operator import cli
-from cb_core.operator.dashboard import PATHS
+from cb_core.control_room import cli
+from cb_core.control_room.dashboard import PATHS
 from cb_django.mail import ProtectedEmailBackend
 from cb_flask import CircuitBreakers
 from tests.clients import drivers

@@ -8,8 +8,8 @@ from html import unescape
 import flask
 import pytest
 
+from cb_core.control_room import dashboard
 from cb_core.features.shedding import operations
-from cb_core.operator import dashboard
 from cb_flask import CircuitBreakers
 from tests.support.calls import eventually
 from tests.support.pages import hidden, words

@@ -7,7 +7,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from benchmarks.connect import connect
 from cb_core import Parked, Registry, idempotency_key, park
-from cb_core.operator import cli
+from cb_core.control_room import cli
 
 address, upstream, role, *rest = sys.argv[1:]
 quick = {"reset_timeout": 0.1, "max_reset_timeout": 0.2, "probe_timeout": 1, "failure_threshold": 3}

@@ -1,6 +1,6 @@
 """What an operator is told of a fleet."""
 
-from cb_core.operator import cli
+from cb_core.control_room import cli
 
 
 def printed(process, capsys, *words):

@@ -1,6 +1,6 @@
 import json
 
-from cb_core.operator import cli
+from cb_core.control_room import cli
 from tests.incidents.conftest import SECRET
 from tests.incidents.test_incidents import outage
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 import requests
 
-from cb_core.operator import cli
+from cb_core.control_room import cli
 from cb_core.requests import BreakerAdapter
 from tests.incidents.services import Splunk, stand_ins
 from tests.incidents.test_notify import trip

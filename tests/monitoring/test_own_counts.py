@@ -6,7 +6,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from prometheus_client import generate_latest
 
 from cb_core import ConfigError, otel
-from cb_core.operator import monitoring
+from cb_core.control_room import monitoring
 from cb_core.prometheus import BreakerCollector
 from tests.monitoring.test_prometheus import samples
 from tests.support.calls import succeed

@@ -4,9 +4,8 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cb_core import RejectedError
+from cb_core import RejectedError, metrics
 from cb_core.circuit.counts import Counts
-from cb_core.operator import metrics
 from cb_core.prometheus import BreakerCollector, FleetCollector
 from tests.support.calls import fail, rejection, succeed
 from tests.support.http import Canned

@@ -11,7 +11,7 @@ import redis
 from flask import Flask
 
 from cb_core import ConfigError, Parked, ParkError, Registry, park
-from cb_core.operator import cli
+from cb_core.control_room import cli
 from cb_flask import CircuitBreakers
 from tests.support import servers
 from tests.support.calls import eventually, succeed

@@ -307,7 +307,7 @@ if __name__ == "__main__":
     python("mailer.py", cwd=tmp_path)
     command = [
         "-c",
-        "import sys, cb_core.operator.cli; sys.exit(cb_core.operator.cli.main())",
+        "import sys, cb_core.control_room.cli; sys.exit(cb_core.control_room.cli.main())",
         "replay",
     ]
     refused = python(*command, "--store=sqlite:///breakers.db", cwd=tmp_path, status=2)

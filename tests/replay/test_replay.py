@@ -6,9 +6,9 @@ from contextlib import suppress
 import pytest
 
 from cb_core import ConfigError, ParkError, Replayed, StoreError, park
+from cb_core.control_room import cli
 from cb_core.features.parking import Parking
 from cb_core.features.parking.records import Notes, revised
-from cb_core.operator import cli
 from cb_core.stores import MemoryStore
 from cb_core.testing import override
 from tests.support.calls import Down, fail, state

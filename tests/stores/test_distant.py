@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cb_core import Registry
-from cb_core.operator.cli import main
+from cb_core.control_room.cli import main
 from tests.support.calls import rejection
 from tests.support.proxy import proxy
 

@@ -8,7 +8,7 @@ import redis
 from django.db import connections, transaction
 
 from cb_core import RESTART, ComponentUnavailableError, ConfigError, ParkError, Replayed
-from cb_core.operator import cli
+from cb_core.control_room import cli
 from cb_core.stores.parking import QueueStats, Row
 from cb_django.store import OrmStore
 from tests.support import servers

@@ -276,7 +276,7 @@ def replay_pass(
     stats = _stats(operator, name, REPLAYABLE)
     replayer = Replayer(
         worker=worker,
-        catalog=operator.catalog,
+        functions=operator.catalog.functions,
         session=session,
         last_success=partial(_last_success, operator),
         has_callers=partial(_has_callers, operator),

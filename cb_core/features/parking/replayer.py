@@ -28,9 +28,9 @@ from cb_core.circuit.counts import Counts
 from cb_core.circuit.machine import State
 from cb_core.circuit.outcomes import describe
 from cb_core.errors import ComponentUnavailableError, ConfigError, RejectedError, StoreError
-from cb_core.features.catalog import Catalog
 from cb_core.features.parking import Parking, arguments, current_id, current_key, holds
-from cb_core.features.parking.function import Parkable
+from cb_core.features.parking.functions import Functions
+from cb_core.features.parking.parkable import Parkable
 from cb_core.features.parking.queue import ParkQueue
 from cb_core.features.parking.records import (
     DEAD,
@@ -132,7 +132,7 @@ class Replayer:
     """One pass over some rows. It runs one call at a time."""
 
     worker: Worker
-    catalog: Catalog
+    functions: Functions
     session: ReplaySession
     last_success: Callable[[str], float]  # Of any worker's calls, by the breakers' store's clock.
     has_callers: Callable[[str], bool]  # Has the breaker lately refused a call in any worker?
@@ -223,7 +223,7 @@ class Replayer:
         notes = Notes.read(row.notes)
         try:
             payload = Payload.read(row.call)
-            function = self.catalog.function_for(row.name, payload)
+            function = self.functions.function_for(row.name, payload)
             if notes.is_misplaced:  # Do not run its first half again in each pass.
                 arguments.check_surroundings(payload.surroundings)
         except (ValueError, arguments.SurroundingsError) as error:
@@ -291,7 +291,7 @@ class Replayer:
             return True
         first = lane.first_in_line.get(key)  # So that a long line costs one read.
         if first is None or first.turn >= row.turn:
-            first = holds.call_ahead(self._queue, key, self.catalog.max_age_of, row.turn)
+            first = holds.call_ahead(self._queue, key, self.functions.max_age_of, row.turn)
         if first:
             lane.first_in_line[key], lane.held_back[row.id] = first._replace(call=""), first.id
         return not first
@@ -300,7 +300,7 @@ class Replayer:
         """The call may have left its line, so go on with the one that waited for it."""
         key = row.order_key
         if lane.first_in_line.pop(key, None) and (
-            first := holds.call_ahead(self._queue, key, self.catalog.max_age_of)
+            first := holds.call_ahead(self._queue, key, self.functions.max_age_of)
         ):
             lane.first_in_line[key] = first._replace(call="")
             if lane.held_back.pop(first.id, None):

@@ -5,7 +5,7 @@ from django.core.checks import Tags
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from cb_core import ConfigError, StoreError
-from cb_core.operator import cli
+from cb_core.control_room import cli
 from cb_django import breakers
 
 

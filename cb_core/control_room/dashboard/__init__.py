@@ -7,12 +7,12 @@ from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cb_core.circuit import policy
+from cb_core.control_room.dashboard import breaker, overview
 from cb_core.errors import StoreError
 from cb_core.features import control_room_parts
 from cb_core.features.history.layout import DAY, SUBMISSIONS, read_page
 from cb_core.fleet import codec
 from cb_core.operator import wording
-from cb_core.operator.dashboard import breaker, overview
 from cb_core.operator.exports import File
 from cb_core.operator.request import (
     ASSETS,

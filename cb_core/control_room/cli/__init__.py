@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NoReturn
 
+from cb_core.control_room.cli import commands
+from cb_core.control_room.cli.doctor import doctor
 from cb_core.errors import ConfigError, StoreError
 from cb_core.features import control_room_parts
-from cb_core.operator.cli import commands
-from cb_core.operator.cli.doctor import doctor
 from cb_core.operator.context import Operator
 from cb_core.operator.invocation import Invocation, Write
 from cb_core.registry import Registry

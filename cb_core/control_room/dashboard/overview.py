@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cb_core.circuit.machine import State
+from cb_core.control_room.dashboard.breaker import SWITCHES, main_switch, switch
 from cb_core.errors import StoreError
 from cb_core.features.history import charts
 from cb_core.features.shedding import control_room as shedding
@@ -17,7 +18,6 @@ from cb_core.fleet.reports import is_calm
 from cb_core.fleet.settings import Mode
 from cb_core.operator import switches, wording
 from cb_core.operator.context import Operator, matching
-from cb_core.operator.dashboard.breaker import SWITCHES, main_switch, switch
 from cb_core.operator.request import DashboardRequest, Redirect, Reply, render
 from cb_core.util import grouped
 from cb_core.worker.status import Status, WorkerStatus, worst_first

@@ -1,0 +1,1 @@
+"""The command line, the dashboard and the views for machines. They join the features' parts."""
