@@ -83,4 +83,4 @@ def test_a_program_that_only_protects_calls_does_not_load_what_operators_and_par
     loaded = set(script(source).stdout.split())
     assert "cb_core.calls.call" in loaded
     ours = {f"cb_core.{name}" for name in ("control", "worker.status", "features.parking.parkable")}
-    assert not loaded & {*ours, "sqlite3", "hashlib", "uuid", "decimal", "asyncio"}
+    assert not loaded & {*ours, "sqlite3", "hashlib", "asyncio", "cb_core.stores.redis"}

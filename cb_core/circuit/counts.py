@@ -8,8 +8,6 @@ from math import inf
 from operator import add, sub
 from typing import NamedTuple
 
-# Counts of calls over a rolling span of time. Immutable, like the circuit that holds them.
-
 
 class Counts(NamedTuple):
     calls: int = 0  # Successes and failures; ignored outcomes are in no count.
@@ -60,7 +58,7 @@ def added(counts: Iterable[Counts]) -> Counts:
 
 
 class Window(NamedTuple):
-    """Buckets of counts, oldest first, each with the time at which it began.
+    """Buckets of counts, oldest first, each with the time at which it began. It is immutable.
 
     A bucket leaves whole when its first call does. So no call outstays the span, and some leave
     up to one bucket early.

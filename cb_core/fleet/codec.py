@@ -87,7 +87,6 @@ Signed = Annotated[float, Meta(gt=-(2**53), lt=2**53)]
 
 NOT_STORED = Form(None)  # As in `Annotated[str, NOT_STORED]`. The caller of `read` gives it.
 Moment = Annotated[float, Form(Number, lambda at, offset: at - offset, lambda at, by: at + by)]
-Verbatim = Annotated[str, Form(str)]  # Any other text is read as one printable line.
 Latency = Annotated[Mapping[int, int], Form(dict[Annotated[int, Meta(ge=0, le=len(EDGES))], Count])]
 POLICY = Form(dict[str, Any], _read_policy, lambda given, _: policy.fields_as_json(given))
 _BY_TYPE = {

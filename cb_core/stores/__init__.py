@@ -4,9 +4,8 @@ import re
 from typing import Any
 
 from cb_core.errors import ConfigError
-from cb_core.stores.base import Store
+from cb_core.stores.base import REDIS_SCHEMES, Store
 from cb_core.stores.memory import MemoryStore
-from cb_core.stores.redis.connection import SCHEMES
 from cb_core.util.clock import Clock
 
 __all__ = ["MemoryStore", "Store", "open_store"]
@@ -18,7 +17,7 @@ def open_store(store: Any, clock: Clock | None = None, option: str = "store") ->
         return store
     scheme, separator, rest = str(store).strip().partition("://")
     scheme = scheme.lower()
-    if hasattr(store, "register_script") or (separator and scheme in SCHEMES):
+    if hasattr(store, "register_script") or (separator and scheme in REDIS_SCHEMES):
         from cb_core.stores.redis import RedisStore
 
         return RedisStore(store)

@@ -19,6 +19,14 @@ from cb_core.util.text import type_and_text
 FORMAT = 1  # Of the tables and of the JSON in them.
 MARK_LENGTH = 8  # Characters in each of a revision's marks,
 MARKS_LENGTH = 4 * MARK_LENGTH  # and in all of them.
+# The scheme of each URL of Redis or Valkey, and how redis-py spells it.
+REDIS_SCHEMES = {
+    "redis": "redis",
+    "rediss": "rediss",
+    "valkey": "redis",
+    "valkeys": "rediss",
+    "unix": "unix",
+}
 
 T = TypeVar("T")
 Keys = Sequence[str]  # Names of breakers, kinds or partitions.

@@ -200,6 +200,7 @@ def _has_broken(connection: BaseDatabaseWrapper, error: Error) -> bool:
     return error.args[:1] in ((2006,), (2013,)) or not connection.is_usable()
 
 
+@queries.allowed()  # Django takes the question for a use of the database.
 def _is_in_transaction(connection: BaseDatabaseWrapper) -> bool:
     if connection.connection is None:
         return connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"]

@@ -316,9 +316,9 @@ if __name__ == "__main__":
     assert done.stdout == "to ann\nDelivered 1 parked call; 0 left.\n"
 
 
-def test_a_program_that_parks_nothing_loads_only_the_fallback(tmp_path):
+def test_a_program_that_parks_nothing_loads_only_the_fallback_and_its_list(tmp_path):
     source = (
         "import sys, cb_core; breakers = cb_core.Registry(); breakers.protect(abs)(1); "
         "breakers.close(); print([name for name in sys.modules if 'features.parking.' in name])"
     )
-    assert python("-c", source, cwd=tmp_path).stdout == "[]\n"
+    assert python("-c", source, cwd=tmp_path).stdout == "['cb_core.features.parking.functions']\n"

@@ -14,17 +14,11 @@ from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlencode, urlsplit
 
 from cb_core.errors import ConfigError, StoreError
+from cb_core.stores.base import REDIS_SCHEMES
 from cb_core.util.process import per_process_lock
 from cb_core.util.text import nearest, type_and_text
 
 # Each scheme, and the one that both client libraries know it by.
-SCHEMES = {
-    "redis": "redis",
-    "rediss": "rediss",
-    "valkey": "redis",
-    "valkeys": "rediss",
-    "unix": "unix",
-}
 TIMEOUT = 2.0  # To connect, and for each reply. No protected call waits for it.
 _OPTIONS = ("prefix", "db", "socket_timeout", "socket_connect_timeout", "ssl_ca_certs")
 
@@ -165,7 +159,7 @@ class RedisUrl:
             if query["ssl_cert_reqs"] == "none":
                 # redis-py 6.0 would still check the host's name, which Python refuses to do.
                 query.setdefault("ssl_check_hostname", "false")
-        self._url = f"{SCHEMES[parts.scheme]}://{parts.netloc}{parts.path}?{urlencode(query)}"
+        self._url = f"{REDIS_SCHEMES[parts.scheme]}://{parts.netloc}{parts.path}?{urlencode(query)}"
         try:
             # The library would meet a wrong option only when it connects.
             self.connect().connection_pool.make_connection()
@@ -212,7 +206,7 @@ def _socket_path(parts: SplitResult) -> str:
 
 
 def _host_and_port(parts: SplitResult) -> str:
-    if parts.scheme not in SCHEMES or not parts.hostname:
+    if parts.scheme not in REDIS_SCHEMES or not parts.hostname:
         raise ConfigError("Invalid store: expected a Redis URL such as redis://host:6379/0.")
     if not re.fullmatch(r"/?\d*/?", parts.path):
         raise ConfigError("Invalid store: the Redis URL's path must be a database's number.")
