@@ -263,12 +263,9 @@ def ask_guards(permit: CallPermit) -> Wait | None:
 
 def _refuse(permit: CallPermit, refusal: Refusal) -> None:
     """Raise the rejection, or in shadow mode only count it."""
-    state, errors, (reason, retry_after, kind, is_firm) = (
-        permit.state,
-        permit.options.errors,
-        refusal,
-    )
-    shadow = state.is_shadowed(permit.options.only_watches) and not is_firm
+    state, errors = permit.state, permit.options.errors
+    reason, retry_after, kind, in_shadow_mode_too = refusal
+    shadow = state.is_shadowed(permit.options.only_watches) and not in_shadow_mode_too
     if not shadow:
         permit.ignore()
     error_type = {"open": errors.open, "full": errors.full}.get(kind, errors.shed)

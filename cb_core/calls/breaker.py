@@ -109,9 +109,7 @@ class Breaker:
     def __init__(self, site: CallSite) -> None:
         self._site = site
         self._is_plain = site.options.is_plain and not site.options.priority
-        self._by_hand: list[
-            _Block
-        ] = []  # Its blocks that were entered by hand, and have not ended.
+        self._by_hand: list[_Block] = []  # Those entered by hand, until they end.
 
     @property
     def name(self) -> str:

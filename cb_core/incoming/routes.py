@@ -41,6 +41,7 @@ class Routes:
                 # Without a query, which may hold a secret.
                 shown = pattern.partition("?")[0] if isinstance(pattern, str) else pattern
                 raise ConfigError(f"{error} (in the route {quoted(shown)})") from None
+        breakers._routed |= {site.ref.name: pattern for pattern, _, site in self.all if site}
 
     def _add(self, pattern: str, site: CallSite | None) -> None:
         is_path = "/" in pattern or pattern == "*"

@@ -48,9 +48,8 @@ class BaseRegistry(ABC):
         self._catalog = Catalog()
         self._listeners = Listeners()
         self._refs: dict[str, BreakerRef] = {}
-        self._origins: dict[
-            object, BreakerPath
-        ] = {}  # The fast paths that HTTP clients have found.
+        self._origins: dict[object, BreakerPath] = {}  # Those that HTTP clients have found.
+        self._routed: dict[str, str] = {}  # The breakers of routes, each with a pattern of its.
         self._declarations: dict[str, Declaration] = {}
         self._handles: dict[str, Breaker] = {}  # Those without options.
         self._overrides: list[Override] = []

@@ -62,11 +62,7 @@ class FastPath(Generic[S]):
     failures: list[float] = field(default_factory=list)  # The durations of isolated ones.
     room_for_failures: int = 0  # So many cannot open the circuit,
     failures_until: float = -inf  # if they come by then.
-    last_failure: tuple[int, float, float] = (
-        0,
-        0,
-        0,
-    )  # The successes before it, its start and end.
+    last_failure: tuple[int, float, float] = (0, 0, 0)  # Successes before it, its start and end.
     refused: list[float] = field(default_factory=list)  # Their times.
     slow: float = inf  # A success that took longer is counted at once,
     limit: int = 0  # and so is one that makes the buffer longer than this.
@@ -119,11 +115,8 @@ class FastPath(Generic[S]):
 
     def batches(self) -> Iterator[Batch]:
         """Take the buffered successes and failures."""
-        durations, failures, (successes, *times) = (
-            drain(self.durations),
-            self.failures,
-            self.last_failure,
-        )
+        durations, failures = drain(self.durations), self.failures
+        successes, *times = self.last_failure
         began, self.began = min(self.began, self.ended), inf
         self.failures, self.last_failure, self.failures_until = [], (0, 0, 0), -inf
         # A failure that no success has followed may begin a run, so it is counted alone.

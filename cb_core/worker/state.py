@@ -187,10 +187,8 @@ class BreakerState:
                 fleet = NO_FLEET
             if self.limiter:
                 self.limiter.follow(fleet)
-            is_polled, before = (
-                fleet.is_closed and fleet.poll_id != local.fleet.poll_id,
-                local.circuit,
-            )
+            is_polled = fleet.is_closed and fleet.poll_id != local.fleet.poll_id
+            before = local.circuit
             local.follow(fleet, self.policy)
             if self.meter.activity and (is_polled or local.circuit.generation != before.generation):
                 self.news += 1

@@ -134,10 +134,8 @@ class StatusReader:
         view = self.view
         with self.context.locked():
             problems = (view.damaged.get((kind, name)) for kind in (SETTINGS, BREAKER, CIRCUIT))
-            damage, declared = (
-                next(filter(None, problems), None),
-                self._declared(name, reports, own),
-            )
+            damage = next(filter(None, problems), None)
+            declared = self._declared(name, reports, own)
             settings = self.table.settings(name, next((r.group for r in reports if r.is_keyed), ""))
             fleet = (NO_FLEET if own else view.circuit(name)) if view.store.shared else None
         status = _combined(name, declared, settings, fleet, reports, view.clock, damage, stale)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from cb_core.control_room import cli
+from cb_core.incoming.routes import Routes
 from tests.support.calls import succeed
 from tests.support.mail import Mail
 from tests.support.stores import FaultyStore
@@ -82,6 +83,15 @@ def test_names_in_settings_that_nothing_calls(make_registry, store, examine):
     names = [each.partition(":")[0] for each in found]
     assert names == ["unused paymnets", "unused hooks/*", "unused stripe"]
     assert "Did you mean 'payments'?" in found[0]
+
+
+def test_a_route_that_no_request_has_matched(make_registry, store, examine):
+    breakers = make_registry(store)
+    Routes(breakers, {"/pay/*": "payments", "/serach": "search", "/health": None})
+    assert examine(breakers) == []  # No request has had the chance.
+    succeed(breakers.get("payments"))
+    (found,) = examine(breakers)
+    assert found.startswith("unused search: It is in ROUTES") and "'/serach'" in found
 
 
 def test_calls_that_cannot_be_followed_also_after_the_window(

@@ -125,3 +125,6 @@ def _uncalled(operator: Operator) -> Iterator[Finding]:
     }
     for name in sorted(named - called) if called else ():
         yield Finding("unused", name, f"It is in OUTGOING, but {unused}. Check its host.")
+    for name in sorted(registry._routed.keys() - called) if called else ():
+        why = f"It is in ROUTES, but {unused}. Check the pattern {registry._routed[name]!r}."
+        yield Finding("unused", name, why)
