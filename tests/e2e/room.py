@@ -22,6 +22,7 @@ from flask_wtf import CSRFProtect
 
 import cb_django
 from cb_core import RESTART, RejectedError, park, priority
+from cb_core.features.parking import Parking
 from cb_core.operator.exports import as_json
 from cb_flask import CircuitBreakers
 from tests.django import settings as base
@@ -92,7 +93,7 @@ class Scene:
 
     def lose_function(self, id):
         """Make a parked call one whose function a deploy has removed."""
-        store = self.breakers.control._find().park_queue.store
+        store = Parking.of(self.breakers._worker()).queue.store
         row = store.get(id)
         store.delete([id])
         store.add(row._replace(call=row.call.replace('"send"', '"removed"')))

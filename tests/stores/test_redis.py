@@ -70,7 +70,6 @@ def test_a_wrong_url_is_explained_without_its_password(url, message):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
-    monkeypatch.delitem(sys.modules, "cb_core.stores.redis")
     with pytest.raises(ConfigError, match="its redis extra"):
         Registry("redis://:hunter2@host/0")
 
