@@ -234,7 +234,8 @@ class World(Scheduler):
         if name == "breakerboard-parking":
             return Thread(self, work.__self__._queue.origin.process, target)
         if name != "breakerboard-sync":
-            return Thread(self, self.current_thread().owner, target)
+            starter = self.current_thread()  # None for the test itself.
+            return Thread(self, starter.owner if starter else Owner(), target)
         thread = Thread(self, work.__self__.store.process, target)
         thread.held_until = lambda: thread.owner.held_until
         return thread

@@ -153,7 +153,7 @@ def test_a_bug_in_the_controller_does_not_stop_the_sync(caplog):
         workers = slow_fleet(world)
         with mock.patch.object(limit, "_is_enough", side_effect=ZeroDivisionError):
             world.in_turn(workers, 200, gap=0.05, seconds=0.05)
-            assert not workers[0].worker.view.circuit("a").limit["limit"]["cause"]
+            assert not workers[0].worker.view.circuit("a").limit["limit"].get("cause")
     assert "ZeroDivisionError" in caplog.text
     caplog.clear()
 
@@ -180,4 +180,4 @@ def test_a_dependency_that_comes_back_a_little_slower_gets_everything_again(proc
         assert len(world.in_turn(workers, 200, gap=0.025, seconds=2)) < 200
         world.in_turn(workers, 5200, gap=0.025, seconds=0.5)
         assert len(world.in_turn(workers, 400, gap=0.025, seconds=0.5)) == 400
-        assert not workers[0].worker.states["a"].meter.limiter.is_limiting
+        assert not workers[0].worker.states["a"].limiter.is_limiting

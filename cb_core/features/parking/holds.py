@@ -1,7 +1,6 @@
 """Who may touch a parked call, and when: a replayer's lease, an operator's claim, and its turn."""
 
 import json
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,7 +16,7 @@ from cb_core.features.parking.records import DEAD, FLAGGED, WAITING, Notes, Payl
 from cb_core.guards.pool import Job
 from cb_core.stores.parking import Row
 from cb_core.util.logs import log
-from cb_core.util.process import Thread
+from cb_core.util.process import Latch, Thread
 from cb_core.util.values import show_duration
 
 _RENEWALS = 3  # In the length of one lease, so that one of them may fail.
@@ -38,7 +37,7 @@ class Lease:
         self.row = self._sent = row  # Its latest version, and the last that was sent.
         self.notes = Notes.read(row.notes)._replace(problem="")  # Without the claim.
         self._queue, self._seconds, self._store_time = queue, seconds, store_time
-        self._ended = threading.Event()
+        self._ended = Latch()
         self._thread = Thread("lease", lambda: self.renew_until(self._ended.wait))
 
     def take(self) -> bool:
