@@ -12,6 +12,8 @@ import pytest
 from tests.support.projects import python, script
 from tests.support.web import running
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = "import django; django.setup()\nfrom cb_django import breakers\n"
 
 VIEWS = """
