@@ -9,10 +9,12 @@ from cb_core.calls.admission import CallSite, InjectedStatusError
 from cb_core.calls.last_good.visitor import serving
 from cb_core.circuit.libraries import unmasked
 from cb_core.fleet.sync import flushing
+from cb_core.incoming import queue_time
 from cb_core.incoming.middleware import BaseMiddleware, BaseRequest, rejections
 from cb_core.incoming.routes import RouteCall, Upload
 from cb_core.incoming.unavailable import Answerable, plain_answer
-from cb_core.util.event_loops import has_asyncio_loop
+from cb_core.util.event_loops import AWAITING, has_asyncio_loop
+from cb_core.worker.wiring import Worker
 
 __all__ = ["BreakerMiddleware"]
 
@@ -33,7 +35,8 @@ class BreakerMiddleware(BaseMiddleware[Application]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with serving(None if scope["type"] == "lifespan" else scope):
             if scope["type"] == "http":
-                await _Request(scope, receive, send).run(self._app, self._site_for(_path(scope)))
+                request, path = _Request(scope, receive, send), _path(scope)
+                await request.run(self._app, self._site_for(path), self._queue_for(path))
             else:
                 await self._app(scope, receive, send)
 
@@ -63,10 +66,15 @@ class _Request(BaseRequest):
         self._has_begun = self._is_replaced = False
         self._held: tuple[Message, asyncio.Task[None]] | None = None  # The head, and its timer.
 
-    async def run(self, app: Application, site: CallSite | None) -> None:
+    async def run(self, app: Application, site: CallSite | None, timer: Worker | None) -> None:
+        """`timer` is the worker whose `max_queue_time` applies."""
         rejections.set(self.rejections)
         try:
             async with flushing:
+                if timer:
+                    header = dict(self._scope.get("headers", ())).get(b"x-request-start", b"")
+                    waited = queue_time.waited(header.decode("latin-1"))
+                    await queue_time.check_with(AWAITING, timer, waited, site)
                 if site is None:
                     await app(self._scope, self._server_receive, self._send)
                 else:

@@ -24,6 +24,8 @@ class RejectedError(Exception):
     _refuser = "Breaker"
     # The refused request may be a retry, by some SDK, of a write that was sent.
     _may_be_a_retry = False
+    # `OUTGOING` refused it because the host is failing. Without that, the call would have failed.
+    _stands_for_a_failure = False
 
     def __init__(
         self, name: str, retry_after: float = 1.0, last_error: str | None = None, reason: str = ""
@@ -55,11 +57,11 @@ class CircuitOpenError(RejectedError):
 
 
 class BulkheadFullError(RejectedError):
-    """Every slot is taken, or too many timed-out calls are still running."""
+    """Every slot is taken, or too many overdue or timed-out calls are still running."""
 
 
 class LoadShedError(RejectedError):
-    """An operator's rule, or adaptive control, refuses a share of these calls."""
+    """An operator's rule, adaptive control or `max_queue_time` refuses a share of these calls."""
 
 
 class ComponentUnavailableError(RejectedError):

@@ -42,6 +42,8 @@ METRICS = {
     "mode": Metric("gauge", "{breaker}", "Breakers in each mode."),
     "outages": Metric("gauge", "{breaker}", "Enforcing breakers that real failures have opened."),
     "slots_in_use": Metric("gauge", "{slot}", "Bulkhead slots in use."),
+    "calls_in_flight": Metric("gauge", "{call}", "Calls that are running."),
+    "overdue_calls": Metric("gauge", "{call}", "Those that have run far longer than usual."),
     "objective_ratio": Metric("gauge", "1", "The availability aimed for."),
     "admitted_ratio": Metric("gauge", "1", "The share of calls that rules and limits let through."),
     "calls": Metric("counter", "{call}", "Attempts, by how they ended."),
@@ -137,6 +139,8 @@ def _gauges(labels: dict[str, str], statuses: Sequence[Status]) -> Iterator[Samp
             yield Sample(metric, {**labels, metric: str(kind)}, seen[kind])
     yield Sample("outages", labels, sum(map(is_an_outage, statuses)))
     yield Sample("slots_in_use", labels, sum(status.slots_in_use for status in statuses))
+    yield Sample("calls_in_flight", labels, sum(status.in_flight for status in statuses))
+    yield Sample("overdue_calls", labels, sum(status.overdue for status in statuses))
     yield Sample("objective_ratio", labels, max(status.policy.objective for status in statuses))
     yield Sample("admitted_ratio", labels, min(status.admitted for status in statuses))
 

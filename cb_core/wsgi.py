@@ -1,4 +1,4 @@
-"""Protected routes, and a 503 for every rejection, around any WSGI app."""
+"""Protected workers and routes, and a 503 for every rejection, around any WSGI app."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
@@ -8,9 +8,11 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from cb_core.calls.admission import CallSite, InjectedStatusError
 from cb_core.calls.last_good.visitor import serving
+from cb_core.incoming import queue_time, workers
 from cb_core.incoming.middleware import BaseMiddleware, BaseRequest, rejections
 from cb_core.incoming.routes import RouteCall, watch_input
 from cb_core.incoming.unavailable import Answerable, plain_answer
+from cb_core.worker.wiring import Worker
 
 __all__ = ["BreakerMiddleware"]
 
@@ -23,7 +25,9 @@ class BreakerMiddleware(BaseMiddleware[WSGIApplication]):
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         # PEP 3333 gives the path's bytes as Latin-1.
         path = environ.get("PATH_INFO", "").encode("latin-1").decode(errors="replace") or "/"
-        return _Request(environ, start_response).run(self._app, self._site_for(path))
+        workers.begin_request(environ)
+        request = _Request(environ, start_response)
+        return request.run(self._app, self._site_for(path), self._queue_for(path))
 
 
 class _Request(BaseRequest):
@@ -38,9 +42,14 @@ class _Request(BaseRequest):
         self._body: Iterable[bytes] = ()
         self._chunks: Iterator[bytes] | None = None
 
-    def run(self, app: WSGIApplication, site: CallSite | None) -> Iterable[bytes]:
+    def run(
+        self, app: WSGIApplication, site: CallSite | None, timer: Worker | None
+    ) -> Iterable[bytes]:
+        """`timer` is the worker whose `max_queue_time` applies."""
         try:
             try:
+                if timer:
+                    queue_time.check(timer, queue_time.waited_in_wsgi(self._environ), site)
                 self.call = RouteCall.begin(site, watch_input(self._environ)) if site else None
             except InjectedStatusError as injected:
                 return [self._answer(injected)]
@@ -62,6 +71,10 @@ class _Request(BaseRequest):
                 return [self._answer(rejection)]
             raise
         return self
+
+    def end(self) -> None:
+        super().end()
+        workers.end_request()
 
     def _run_app(self, app: WSGIApplication) -> None:
         token = rejections.set(self.rejections)

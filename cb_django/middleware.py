@@ -1,4 +1,4 @@
-"""Protect the routes in the settings, turn a rejection into a 503, and let reads use replicas."""
+"""Protect the workers and the routes, turn a rejection into a 503, and let reads use replicas."""
 
 from asyncio import CancelledError
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import Any
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.conf import settings
-from django.core.signals import request_started, setting_changed
+from django.core.signals import request_finished, request_started, setting_changed
 from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponse
 from django.template import TemplateDoesNotExist, loader
@@ -18,9 +18,10 @@ from django.utils.log import log_response
 
 from cb_core import RejectedError
 from cb_core.calls.admission import CallSite, InjectedStatusError
-from cb_core.incoming import unavailable
+from cb_core.incoming import queue_time, unavailable, workers
 from cb_core.incoming.middleware import note_uncaught
 from cb_core.incoming.routes import AsyncBody, Body, RouteCall, watch_input
+from cb_core.util.event_loops import AWAITING
 from cb_django import db
 from cb_django.registry import breakers
 
@@ -30,7 +31,7 @@ _OPERATOR_APPS = frozenset({"admin", "breakerboard"})
 
 
 class CircuitBreakerMiddleware(MiddlewareMixin):
-    """Works under WSGI and ASGI. Without routes or replicas it only answers rejections."""
+    """Works under WSGI and ASGI."""
 
     def __init__(self, get_response: Any) -> None:
         # A server runs no system checks. Wrong settings should stop it now, not fail its calls.
@@ -38,7 +39,10 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
             db.read_replicas()
             get_response = db.in_visits(get_response)
         super().__init__(get_response)
-        if breakers._bound_routes().all:
+        request_started.connect(_begin_request)
+        request_finished.connect(_end_request)
+        self._times_the_queue = bool(breakers._worker().config.max_queue_time)
+        if breakers._bound_routes().all or self._times_the_queue:
             self._inner = get_response
             is_async = iscoroutinefunction(get_response)
             self.get_response = self._respond_async if is_async else self._respond
@@ -55,7 +59,10 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
 
     def _admit(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
-            if site := _site_for(request):
+            site = _site_for(request)
+            if self._times_the_queue and not _is_for_an_operator(request):
+                queue_time.check(breakers._worker(), queue_time.waited_in_wsgi(request.META), site)
+            if site:
                 setattr(request, _CALL, RouteCall.begin(site, request.META.get(_UPLOAD)))
         except (RejectedError, InjectedStatusError) as error:
             return _answer(request, error)
@@ -63,7 +70,11 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
 
     async def _admit_async(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         try:
-            if site := _site_for(request):
+            site = _site_for(request)
+            if self._times_the_queue and not _is_for_an_operator(request):
+                waited = queue_time.waited_in_wsgi(request.META)
+                await queue_time.check_with(AWAITING, breakers._worker(), waited, site)
+            if site:
                 setattr(request, _CALL, await RouteCall.begin_async(site))
         except (RejectedError, InjectedStatusError) as error:
             return await sync_to_async(_answer)(request, error)  # A template may use the ORM.
@@ -91,6 +102,15 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
             raise
 
 
+def _begin_request(environ: dict[str, Any] | None = None, **kwargs: Any) -> None:
+    if environ:  # Under ASGI there is none, and no worker is scarce.
+        workers.begin_request(environ)
+
+
+def _end_request(**kwargs: Any) -> None:
+    workers.end_request()
+
+
 def _watch_upload(environ: dict[str, Any] | None = None, **kwargs: Any) -> None:
     """Django is about to take `wsgi.input`. Under ASGI it waits for the whole body itself."""
     if environ and (upload := watch_input(environ)):
@@ -98,9 +118,13 @@ def _watch_upload(environ: dict[str, Any] | None = None, **kwargs: Any) -> None:
 
 
 def _site_for(request: HttpRequest) -> CallSite | None:
-    path, match = request.path_info, request.resolver_match
-    site = breakers._bound_routes().find(path, match.view_name if match else None)
-    return None if site is None or _is_operator_page(path, request.path, match) else site
+    match = request.resolver_match
+    site = breakers._bound_routes().find(request.path_info, match.view_name if match else None)
+    return None if site is None or _is_for_an_operator(request) else site
+
+
+def _is_for_an_operator(request: HttpRequest) -> bool:
+    return _is_operator_page(request.path_info, request.path, request.resolver_match)
 
 
 def _counted(request: HttpRequest, response: Any) -> Any:

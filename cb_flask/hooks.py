@@ -1,4 +1,4 @@
-"""Protect an app's routes, and turn a rejection into a 503, whoever else handles its errors.
+"""Protect an app's workers and routes, and turn a rejection into a 503, whoever handles errors.
 
 No method of the app is replaced, because Flask changes their signatures between releases.
 """
@@ -26,9 +26,9 @@ from jinja2 import TemplateNotFound
 from werkzeug.exceptions import HTTPException, InternalServerError
 from werkzeug.routing import RequestRedirect
 
-from cb_core import RejectedError
+from cb_core import Registry, RejectedError
 from cb_core.calls.admission import InjectedStatusError
-from cb_core.incoming import unavailable
+from cb_core.incoming import queue_time, unavailable, workers
 from cb_core.incoming.routes import Body, RouteCall, Routes, watch_input
 
 Handler = Callable[[Any], Any]
@@ -47,13 +47,32 @@ _HANDLER_RAN = "breakerboard.handler_ran"
 _ANSWERED = "breakerboard.answered"  # It has a response, and after_request functions have begun.
 
 
-def protect_routes(app: Flask, routes: Routes) -> None:
+def protect_workers(app: Flask) -> None:
+    request_started.connect(_begin_request, app)
+    request_finished.connect(_end_request, app)
+
+
+def _begin_request(app: Flask, **extra: Any) -> None:
+    workers.begin_request(_request().environ)
+
+
+def _end_request(app: Flask, **extra: Any) -> None:
+    workers.end_request()
+
+
+def protect_routes(app: Flask, registry: Registry, routes: Routes) -> None:
+    times_the_queue = bool(registry._worker().config.max_queue_time)
+
     @app.before_request
     def admit() -> Response | None:
         current = _request()
         endpoint = current.endpoint
         site = routes.find(current.path, endpoint)
-        if site and endpoint and not _is_operator_page(app, endpoint):
+        if not (endpoint and (site or times_the_queue)) or _is_operator_page(app, endpoint):
+            return None
+        if times_the_queue:
+            queue_time.check(registry._worker(), queue_time.waited_in_wsgi(current.environ), site)
+        if site:
             current.environ[_OWNER] = id(_globals())
             try:
                 current.environ[_CALL] = RouteCall.begin(site, watch_input(current.environ))

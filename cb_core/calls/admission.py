@@ -1,7 +1,7 @@
 """A call site, and the one way in which its attempts are admitted.
 
-An attempt meets the gates, the circuit, the limiter and then the other guards. In a rehearsal it
-may then be given a fault.
+An attempt meets the gates, the circuit, the limiter, its share of the workers and then the other
+guards. In a rehearsal it may then be given a fault.
 """
 
 import inspect
@@ -20,9 +20,10 @@ from cb_core.circuit.libraries import is_abort, lineage
 from cb_core.circuit.machine import NO_EVIDENCE, Refusal
 from cb_core.circuit.outcomes import without_text
 from cb_core.errors import CircuitOpenError, ConfigError
-from cb_core.fleet.settings import Fault
+from cb_core.fleet.settings import Fault, Mode
 from cb_core.fleet.sync import flushed
 from cb_core.guards import Wait
+from cb_core.guards.worker_share import Claim, serving
 from cb_core.util.event_loops import BLOCKING, Waits, finish
 from cb_core.util.text import MAX_GROUP, MAX_NAME, clean_name, quoted
 from cb_core.worker import ambient, deadlines
@@ -117,7 +118,8 @@ class CallSite:
         if permit:
             return permit
         worker = self.ref.find_worker()
-        await worker.sync.refresh(waits, worker.wants_lease(self.ref.name, self.options.probe))
+        may_probe = self.options.probe and not _is_spared(self.state(), self.options)
+        await worker.sync.refresh(waits, worker.wants_lease(self.ref.name, may_probe))
         try:
             return self._ask_circuit(worker)
         except Exception:
@@ -146,8 +148,11 @@ class CallSite:
 def admit_plainly(path: BreakerPath, options: CallOptions) -> CallPermit | None:
     """Return a permit if the call may simply run. Nothing needs its block to be entered."""
     now = path.now()
-    if now < path.until or (now < path.plain_until and not deadlines.around()):
+    if now < path.until:
         return CallPermit(path.state, path.admission, options, now, path)
+    if now < path.plain_until and not deadlines.around():
+        permit = CallPermit(path.state, path.admission, options, now, path)
+        return _on_a_calm_worker(permit) if serving.seat else permit
     return None
 
 
@@ -172,7 +177,44 @@ def pass_circuit_at_once(path: BreakerPath, options: CallOptions) -> CallPermit 
         return None
     if options.is_evidence and not (policy.max_concurrent or policy.timeout):
         permit.fast_path = path
-    return permit
+    return _on_a_calm_worker(permit) if serving.seat else permit
+
+
+def _claim_worker(permit: CallPermit) -> Claim | None:
+    seat = serving.seat
+    if seat and permit.policy.worker_share and (claim := Claim.make(seat, permit.state.name)):
+        permit.claim, permit.guards = claim, (*permit.guards, claim)
+    return permit.claim
+
+
+def _on_a_calm_worker(permit: CallPermit) -> CallPermit | None:
+    """Take the permit back if its breaker is past its share of workers. That needs a closer look."""
+    claim = _claim_worker(permit)
+    if claim is None or claim.start_if_calm(permit.policy.worker_share or 1):
+        return permit
+    permit.ignore()
+    return None
+
+
+async def _pass_worker_share(waits: Waits, permit: CallPermit) -> None:
+    state, share = permit.state, permit.policy.worker_share or 1
+    if (claim := _claim_worker(permit)) is None or claim.start_if_calm(share):
+        return
+    is_shadow = state.is_shadowed(permit.options.only_watches)
+    may_be_cut = permit.may_be_cut and not is_shadow
+    while state.mode is not Mode.FORCED_CLOSED:
+        answer = claim.decide(share, may_be_cut=may_be_cut)
+        if isinstance(answer, Refusal):
+            if claim.is_lasting:
+                state.note_pressure(answer.reason)
+            refuse(permit, answer)
+        if not isinstance(answer, Wait) or is_shadow or not waits.are_possible:
+            break
+        if permit.deadline and permit.deadline.left() < answer.seconds + _LEAST_LEFT:
+            refuse(permit, Refusal("its calls hold their share of the workers", kind="full"))
+        await waits.until(*answer)
+        permit.started = state.context.now()  # A wait is no part of the call's duration.
+    claim.start()
 
 
 def _pass_circuit_fast(path: BreakerPath, options: CallOptions) -> CallPermit | None:
@@ -206,22 +248,29 @@ def _pass_circuit(state: BreakerState, options: CallOptions) -> CallPermit:
         state.meter.note_priority(permit.priority)
     # A nested call has been through the gates and the limiter once.
     if state.context.gates and not outers and (refusal := state.ask_gates(permit)):
-        _refuse(permit, refusal)
+        refuse(permit, refusal)
+        return permit
+    if _is_spared(state, options):
+        state.spared_at = permit.started
         return permit
     admission = state.admit(may_probe=options.probe)
     if isinstance(admission, Refusal):
-        _refuse(permit, admission)
+        refuse(permit, admission)
         admission = NO_EVIDENCE
     permit.admission = admission if options.is_evidence else NO_EVIDENCE
     permit.started = state.context.now()
     is_limited = state.limiter and not (outers or admission.probe or admission is NO_EVIDENCE)
     if is_limited and (refusal := state.ask_limiter(permit)):
-        _refuse(permit, refusal)
+        refuse(permit, refusal)
     if state.rehearsal.is_on and not (outers or permit.replay):
         with state.context.locked():
             is_probe = bool(admission.probe)
             permit.fault = state.rehearsal.draw(permit.priority, state.policy, is_probe=is_probe)
     return permit
+
+
+def _is_spared(state: BreakerState, options: CallOptions) -> bool:
+    return options.has_healthy_endpoint and state.spares_endpoints()
 
 
 async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:
@@ -230,6 +279,8 @@ async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:
     try:  # Not `with`, whose `__exit__` a signal handler could keep from running.
         if deadlines.are_in_use and not permit.deadline:
             permit.deadline = deadlines.start(state.policy.deadline, now, permit.started)
+        if serving.seat:
+            await _pass_worker_share(waits, permit)
         if state.policy.max_wait:
             permit.may_wait = not state.is_shadowed(permit.options.only_watches)
         while wait := ask_guards(permit):
@@ -248,7 +299,7 @@ def ask_guards(permit: CallPermit) -> Wait | None:
     """Raise the rejection, or say what to wait for if the attempt may wait and is not admitted."""
     state = permit.state
     if permit.needs_thread and (refusal := state.guards.get().pool.refusal(state.policy)):
-        _refuse(permit, refusal)
+        refuse(permit, refusal)
     if not (state.policy.max_concurrent or permit.waiter):
         return None
     bulkhead = state.guards.get().bulkhead
@@ -256,12 +307,12 @@ def ask_guards(permit: CallPermit) -> Wait | None:
         permit.guards = (*permit.guards, bulkhead)
     answer = bulkhead.admit(permit)
     if answer and isinstance(answer, Refusal):
-        _refuse(permit, answer)
+        refuse(permit, answer)
         return None
     return answer
 
 
-def _refuse(permit: CallPermit, refusal: Refusal) -> None:
+def refuse(permit: CallPermit, refusal: Refusal) -> None:
     """Raise the rejection, or in shadow mode only count it."""
     state, errors = permit.state, permit.options.errors
     reason, retry_after, kind, in_shadow_mode_too = refusal
@@ -274,9 +325,13 @@ def _refuse(permit: CallPermit, refusal: Refusal) -> None:
     counts = Counts(
         refused=1, full=int(kind == "full"), shed=int(is_shed), limited=int(kind == "limited")
     )
-    state.refuse(
-        error_type(state.name, retry_after, last_error or None, reason), counts, shadow=shadow
-    )
+    error = error_type(state.name, retry_after, last_error or None, reason)
+    if permit.options.is_pattern and kind == "open" and state.mode is Mode.AUTO:
+        error._stands_for_a_failure = not state.local.is_closed
+    try:
+        state.refuse(error, counts, shadow=shadow)
+    finally:
+        del error  # Or this frame and the error's traceback would keep each other alive.
 
 
 def can_wait(waits: Waits, permit: CallPermit, option: str) -> bool:

@@ -53,7 +53,7 @@ class _Block:
         self.permit = None  # A program may keep this method, and call it for other blocks.
         if permit is None:
             return
-        if (path := permit.fast_path) is None or error is not None:
+        if (path := permit.fast_path) is None or error is not None or permit.guards:
             permit.__exit__(kind, error, traceback)
             flushing.__exit__(kind, error, traceback)
         elif permit.unsettled:  # Unless it was settled by hand.

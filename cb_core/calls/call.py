@@ -191,6 +191,7 @@ class Call:
         can_time_out = waits.can_await and self.can_time_out()
         permit = self._newest = await self.site.pass_circuit(waits, can_time_out=can_time_out)
         permit.deadline = self.permit.deadline if self.permit else None
+        permit.may_be_cut = self.only_reads()
         self._choose_thread(waits, permit)
         return self._admitted(await pass_guards(waits, permit))
 
@@ -347,6 +348,10 @@ class Call:
     def can_time_out(self) -> bool:
         """It is asked of an async call."""
         return True
+
+    def only_reads(self) -> bool:
+        """Tell whether the work can be stopped at any moment, and changes nothing."""
+        return False
 
     def times_out_on_a_thread(self) -> bool:
         return TIMEOUT in self.options.named

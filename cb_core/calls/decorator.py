@@ -23,6 +23,7 @@ from cb_core.calls.permit import CallPermit
 from cb_core.circuit.declaration import TIMEOUT
 from cb_core.circuit.outcomes import PLAIN_TYPES, is_plain
 from cb_core.errors import ConfigError
+from cb_core.guards.worker_share import serving
 from cb_core.util.text import quoted
 from cb_core.worker import deadlines
 from cb_core.worker.state import BreakerPath
@@ -130,10 +131,15 @@ def _fast_function(site: CallSite, fn: Function) -> Function:
         if started >= path.until:
             if started < path.refuses_until and refuses_plainly:
                 raise path.rejection(started)
-            if started >= path.plain_until or deadlines.around():
+            if started >= path.plain_until or deadlines.around() or serving.seat:
                 return Call(site, fn, args, kwargs).run()
+        running = path.running
         try:
-            result = fn(*args, **kwargs) if kwargs else fn(*args)  # `**` copies a dict.
+            try:
+                running.append(started)
+                result = fn(*args, **kwargs) if kwargs else fn(*args)  # `**` copies a dict.
+            finally:
+                running.remove(started)
         except BaseException as error:
             fallback = _after_fast_error(site, error, path, started)
             if fallback is None:
@@ -169,8 +175,13 @@ def _fast_coroutine(site: CallSite, fn: Function) -> Function:
                 raise path.rejection(started)
             if started >= path.plain_until or deadlines.around():
                 return await Call(site, fn, args, kwargs).run_async()
+        running = path.running
         try:
-            result = await fn(*args, **kwargs)
+            try:
+                running.append(started)
+                result = await fn(*args, **kwargs)
+            finally:
+                running.remove(started)
         except BaseException as error:
             fallback = _after_fast_error(site, error, path, started)
             if fallback is None:

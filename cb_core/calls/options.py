@@ -71,6 +71,9 @@ class CallOptions:
     only_watches: bool = False  # It is in shadow mode, even where its breaker is not.
     own_connection: bool = False  # It may query on a timeout's thread.
     is_evidence: bool = True  # Its outcomes may move the circuit.
+    is_pattern: bool = False  # `OUTGOING` made it, so the code around it knows of no breaker.
+    is_route: bool = False
+    has_healthy_endpoint: bool = False  # Its request goes to one that has lately succeeded.
     named: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that its code names,
     wanted: frozenset[str] = frozenset()  # and those that it also turns on.
     is_plain: bool = True  # It asks for nothing that the fast path leaves out.

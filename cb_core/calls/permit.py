@@ -19,6 +19,7 @@ from cb_core.fleet.settings import Fault
 from cb_core.fleet.sync import flushed
 from cb_core.guards import Guard
 from cb_core.guards.bulkhead import Slot, Waiter
+from cb_core.guards.worker_share import Claim
 from cb_core.util.event_loops import AWAITING
 from cb_core.util.logs import log_bug
 from cb_core.util.text import place_of
@@ -88,6 +89,9 @@ class CallPermit(Permit):
     may_wait = False
     slot: Slot | None = None
     waiter: Waiter | None = None
+    claim: Claim | None = None  # On its worker.
+    may_be_cut = False  # It only reads, so it may be given a time limit that nobody asked for.
+    is_paused = False  # It waits for its own visitor, and not for the dependency.
     # In a rehearsal.
     fault: Fault | None = None
     delay = 0.0  # The seconds of its timeout that the fault has used.
@@ -119,12 +123,25 @@ class CallPermit(Permit):
         self.started = started
         self.fast_path = fast_path  # That admitted it, if no call inside it need know of it.
         self.unsettled = [True]  # Popping is atomic, so one of two racing threads wins.
+        running = state.in_flight.permits
+        running.add(ref(self, running.discard))
         if replay := current_replay.get():
             self.replay, replay.setback = replay, None
 
     @property
     def policy(self) -> Policy:
         return self.state.policy
+
+    @property
+    def awaits_a_reply(self) -> bool:
+        """Tell whether the dependency itself has yet to begin its answer."""
+        is_held_here = self.is_paused or self.fault or (self.waiter and not self.slot)
+        return self.first_item_took is None and not (is_held_here or self.replay)
+
+    @property
+    def cut_after(self) -> float | None:
+        """Its time limit, if it is a probe past its breaker's share of the workers."""
+        return self.claim.cut_after if self.claim else None
 
     def duration(self) -> float:
         if self.first_item_took is None:
@@ -253,6 +270,8 @@ class CallPermit(Permit):
         waited = state.context.now() - (self.started if since is None else since)
         try:
             clues = libraries.examine(error)
+            if clues.is_passing_through and self._is_its_own_outage(error):
+                clues = clues._replace(is_passing_through=False)
             blame = outcomes.blame(clues, waited, state.policy, *self._matchers())
         except Exception as bug:
             self._predicate_raised(bug)
@@ -274,9 +293,19 @@ class CallPermit(Permit):
                 marked = int(libraries.is_injected(error))
                 state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
 
+    def _is_its_own_outage(self, error: BaseException) -> bool:
+        """Tell whether a host's breaker has refused in place of a failure that this would count.
+
+        A route is left out. It serves other pages too, which may not need that host.
+        """
+        rejection = as_rejection(error)
+        if rejection is None or rejection.name == self.state.name or self.options.is_route:
+            return False
+        return rejection._stands_for_a_failure
+
     def time_limit(self, *, inherits: bool = True) -> float | None:
         """Return how long it may run from now, where it can be interrupted."""
-        seconds = max((self.policy.timeout or inf) - self.delay, 1e-6)
+        seconds = max(min(self.policy.timeout or inf, self.cut_after or inf) - self.delay, 1e-6)
         if deadline := self.deadline:
             seconds = min(seconds, max(deadline.left() if inherits else deadline.own_left(), 1e-6))
         return seconds if seconds < inf else None
@@ -286,7 +315,7 @@ class CallPermit(Permit):
 
         `own_wait` is the part of it that was spent on this side, as in a connection pool.
         """
-        timeout = self.policy.timeout or inf
+        timeout = min(self.policy.timeout or inf, self.cut_after or inf)
         seconds = min(seconds + self.delay, timeout)
         limit = self.deadline.nearest().seconds if self.deadline and seconds < timeout else seconds
         limit = limit if limit < inf else seconds  # An outer call may have ended meanwhile.

@@ -14,6 +14,7 @@ from cb_core.circuit.trip_rules import NO_TALLY, Outcome, Tally
 from cb_core.util.clock import backoff
 
 CALLS_PER_PROBE = 60  # That a busy breaker refuses, unless its cool-down is set.
+PAUSE_PER_PROBE = 4  # Times a failed probe's duration, unless the cool-down is set.
 RAMP_FLOOR = 0.1  # The share of calls admitted as a ramp-up begins.
 
 
@@ -153,7 +154,7 @@ def _admit_on_ramp(
 
 def settle(circuit: Circuit, admission: Admission, outcome: Outcome, policy: Policy) -> Step:
     """Take in how an admitted call ended."""
-    if outcome.counts.calls:
+    if outcome.counts.calls and not outcome.is_running:
         circuit = observe(circuit, outcome.counts, policy, outcome.ended)
     if admission.generation != circuit.generation:
         return circuit, None
@@ -219,6 +220,11 @@ def trip(
     now, was_closed = outcome.ended, circuit.state is State.CLOSED
     failed_probes = 0 if was_closed else circuit.failed_probes + 1
     longest = min(policy.longest_cool_down, _busy_cool_down(circuit, outcome, policy))
+    if is_paced(
+        policy
+    ):  # A probe that fails at once costs next to nothing, so it need not be rare.
+        took = outcome.ended - outcome.started
+        longest = min(longest, max(policy.reset_timeout, PAUSE_PER_PROBE * took))
     cool_down = backoff(policy.reset_timeout, failed_probes, longest, policy.backoff)
     cool_down *= 1 + outcome.jitter_draw * policy.jitter
     asked = min(max(outcome.retry_after, circuit.tally.quiet_until - now), policy.longest_cool_down)

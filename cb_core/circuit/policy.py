@@ -42,6 +42,7 @@ class Policy:
     shadow: bool = False
     adaptive: bool = False
     alert: bool = True
+    worker_share: float | None = 0.5
 
     @property
     def has_guards(self) -> bool:
@@ -159,7 +160,8 @@ FIELDS = {
     "hung_after": Field(
         values.duration_or_off,
         values.show_duration,
-        "A call that is cancelled or aborted after waiting this long counts as a failure.",
+        "A call that is cancelled or aborted after this long counts as a failure. So does one that "
+        "is still running, if it is also far slower than usual.",
     ),
     "reset_timeout": Field(
         values.duration, values.show_duration, "The cool-down before the first probe."
@@ -240,6 +242,11 @@ FIELDS = {
         "On: find how much the dependency can take, and refuse the rest.",
     ),
     "alert": Field(values.flag, _on_or_off, "Off: its incidents are recorded, and sent to nobody."),
+    "worker_share": Field(
+        _or_off(values.share),
+        values.show_share,
+        "The most of a host's workers that overdue calls may hold. Further calls are refused.",
+    ),
 }
 
 

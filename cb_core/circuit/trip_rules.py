@@ -107,6 +107,7 @@ class Outcome(NamedTuple):
     retry_after: float = 0.0  # How long the dependency asked to be left alone.
     jitter_draw: float = 0.0  # A random number in [0, 1), for the cool-down's jitter.
     demand: float = 0.0  # The fleet's calls a second, refused ones included, where that is known.
+    is_running: bool = False  # It is stuck. That is evidence, but it is traffic only when it ends.
 
     @property
     def is_failure(self) -> bool:

@@ -248,10 +248,11 @@ class Publisher:
         again.update(process.present if gone or resets != process.resets else ())
         due, entries = {}, self.unsent(hold)
         for name, breaker in breakers.items():
+            breaker.watch_calls()
             news, activity = process.sent.get(name, (0, 0))
             # The fleet must know at once who is calling, or a failing worker would seem alone.
             is_due = (heartbeat or name not in process.present) and (
-                breaker.activity() != activity or breaker.slots_in_use() > 0
+                breaker.activity() != activity or breaker.is_busy()
             )
             if is_due or breaker.news != news or name in again:
                 due[name] = (breaker.news, breaker.activity())

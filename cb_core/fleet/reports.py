@@ -122,6 +122,10 @@ class WorkerReport:
     run: int = 0  # Failures since its last success,
     run_began: Moment = -inf  # and when the first of them ended.
     slots: int = 0  # Bulkhead slots in use.
+    in_flight: int = 0  # Calls that are running,
+    overdue: int = 0  # those of them that have run far longer than usual,
+    longest_in_flight: float = 0.0  # and the oldest one's seconds.
+    is_sparing: bool = False  # Its circuit is not closed, but lets healthy endpoints through.
     blind_spot: str = ""  # Describes a call site whose work the breaker cannot follow.
 
     # Its policy. A name that is made at run time has no record, so it has `declared` and `sources`.
@@ -135,6 +139,7 @@ class WorkerReport:
     # Its limiter: the share of calls that it lets through now, why, and its evidence.
     admitted: float = 1.0
     limit_reason: str = ""
+    is_short_of_workers: bool = False  # That is the reason, and not adaptive control.
     load: Fields = field(default_factory=dict)
 
     def rate(self, now: float, calls: float) -> float:
@@ -168,7 +173,8 @@ class LiveBreaker(Protocol):
     @property
     def made_at_run_time(self) -> bool: ...
     def activity(self) -> int: ...
-    def slots_in_use(self) -> int: ...
+    def is_busy(self) -> bool: ...
+    def watch_calls(self) -> None: ...
     def would_probe(self) -> bool: ...
     def report(self) -> WorkerReport: ...
 
@@ -188,7 +194,9 @@ def is_calm(row: Report, or_ever: bool) -> bool:
             or_ever and fields.get("last_error")
         )
         is_shadow = any(fields.get(key, {}).get("shadow") for key in ("options", "policy"))
-        is_unusual = has_failed or is_shadow or fields.keys() & {"blind_spot", "admitted"}
+        is_unusual = (
+            has_failed or is_shadow or fields.keys() & {"blind_spot", "admitted", "overdue"}
+        )
         return fields.get("state") == State.CLOSED and not is_unusual
     return False
 
@@ -239,6 +247,9 @@ def _sum(reports: Sequence[WorkerReport]) -> WorkerReport:
         newest,
         gone=True,
         slots=0,
+        in_flight=0,
+        overdue=0,
+        longest_in_flight=0.0,
         counts=added(report.counts for report in reports),
         began=min(report.began for report in reports),
         latency=merged_histograms(report.latency for report in reports),

@@ -10,6 +10,7 @@ from cb_core.errors import ConfigError, RejectedError
 from cb_core.incoming.routes import RouteCall, Routes
 from cb_core.incoming.unavailable import rejection_behind
 from cb_core.registry.base import BaseRegistry
+from cb_core.worker.wiring import Worker
 
 App = TypeVar("App")
 
@@ -40,12 +41,19 @@ class BaseMiddleware(Generic[App]):
         if not hasattr(breakers, "protect") and (breakers is not None or routes):
             raise ConfigError("Routes need breakers: BreakerMiddleware(app, breakers, routes).")
         self._app: App = app
+        self._breakers = breakers
         self._routes = Routes(breakers, routes) if breakers and routes else None
         for pattern in self._routes.unknown(()) if self._routes else ():
             raise ConfigError(
                 f"Invalid route {pattern!r}: this middleware knows no view's name. "
                 "A path starts with /."
             )
+
+    def _queue_for(self, path: str) -> Worker | None:
+        """Return the worker whose `max_queue_time` applies to a path, if any does."""
+        worker = self._breakers._worker() if self._breakers else None
+        is_timed = worker and worker.config.max_queue_time
+        return worker if is_timed and not any(test(path) for test in operator_paths) else None
 
     def _site_for(self, path: str) -> CallSite | None:
         site = self._routes.find(path) if self._routes else None

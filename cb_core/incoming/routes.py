@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -36,7 +37,7 @@ class Routes:
         self.all: list[Route] = []
         for pattern, target in (given or {}).items():
             try:
-                self._add(_pattern(pattern), _site_for(breakers, target))
+                self._add(_pattern(pattern), _as_a_routes(_site_for(breakers, target)))
             except ConfigError as error:
                 # Without a query, which may hold a secret.
                 shown = pattern.partition("?")[0] if isinstance(pattern, str) else pattern
@@ -77,6 +78,10 @@ def _pattern(given: object) -> str:
     if any(char in pattern for char in "<>^?"):
         raise ConfigError("Only * is special in a pattern, and the query is no part of the path.")
     return pattern
+
+
+def _as_a_routes(site: CallSite | None) -> CallSite | None:
+    return site and CallSite(site.ref, replace(site.options, is_route=True))
 
 
 def _site_for(breakers: BaseRegistry, target: object) -> CallSite | None:
@@ -121,6 +126,10 @@ class Upload:
         """Leave a wait for the visitor out of the call's duration."""
         permit = self._permit
         began = permit.state.context.now() if permit else 0.0
+        if permit:
+            permit.is_paused = True
+            if permit.claim:  # Or slow visitors could have the route refuse the others.
+                permit.claim.end()
         try:
             yield
         except Exception:
@@ -129,6 +138,7 @@ class Upload:
         finally:
             if permit:
                 permit.started += permit.state.context.now() - began
+                permit.is_paused = False
 
 
 class _WsgiInput:

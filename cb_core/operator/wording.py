@@ -131,7 +131,7 @@ def signed(actor: str | None, ends_in: float | None, if_endless: str, reason: st
 
 
 def is_limited(status: Status) -> bool:
-    """Tell whether its circuit is closed, and a rule or adaptive control refuses some calls."""
+    """Tell whether its circuit is closed, and a rule or a limit refuses some calls."""
     return status.state is State.CLOSED and status.admitted < 1
 
 
@@ -142,8 +142,25 @@ def limit(status: Status) -> str:
     return f"{verb} {percent(status.admitted, 0)} through{why}."
 
 
+def stuck(status: Status) -> str:
+    """Say how many of its calls have run far longer than usual, if any have."""
+    if not status.overdue:
+        return ""
+    calls = "1 call is" if status.overdue == 1 else f"{status.overdue} calls are"
+    return f"{calls} stuck, the oldest for {span(status.longest_in_flight, whole=True)}."
+
+
+def in_flight(status: Status) -> str:
+    oldest = span(status.longest_in_flight)
+    return f"{status.in_flight}, the oldest for {oldest}" if status.in_flight else "none"
+
+
 def summary(status: Status) -> str:
     """Say what happens to calls now, and why."""
+    return f"{stuck(status)} {_admission(status)}".lstrip()
+
+
+def _admission(status: Status) -> str:
     if status.mode is Mode.FORCED_OPEN:
         return "Every call is refused."
     if is_limited(status):

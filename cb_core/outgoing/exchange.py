@@ -15,6 +15,7 @@ from cb_core.circuit.declaration import RETRIES, TIMEOUT
 from cb_core.circuit.libraries import INJECTED_HEADER, response_status
 from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
 from cb_core.fleet.settings import Fault
+from cb_core.outgoing import endpoints
 from cb_core.outgoing.body import Body, TimeLimit
 from cb_core.outgoing.errors import last_status
 from cb_core.outgoing.keeping import Keeping
@@ -70,7 +71,10 @@ async def transmit_async(
 def judge_head(request: Request, response: Any, permit: CallPermit) -> None:
     try:
         status = request.status(response)
-        if status < 300 and status not in permit.policy.failure_statuses:
+        has_failed = status in permit.policy.failure_statuses
+        if not permit.fault:
+            endpoints.note(request, permit, has_failed=has_failed)
+        if status < 300 and not has_failed:
             return
         is_write = request.method not in READS or request.follows_a_write
         if is_write and status in REDIRECTS and "location" in response.headers:
@@ -186,7 +190,7 @@ class Exchange(Call):
     @contextmanager
     def _attempt(self, permit: CallPermit) -> Iterator[TimeLimit | None]:
         """The block that gets a response. It settles the permit, or leaves that to the body."""
-        seconds = self.can_time_out() and permit.time_limit()
+        seconds = permit.time_limit() if self.can_time_out() else permit.cut_after
         limit, stream = TimeLimit(seconds) if seconds else None, Stream(permit)
         # Unless its caller streams, the call lasts until the client has read the whole body.
         stream.has_begun = self._request.is_streamed is False
@@ -212,7 +216,7 @@ class Exchange(Call):
             return request.adopt(request.restore(Reply(status, "Injected", headers, None, b"")))
         if self.retries:
             request.rewind()
-        if limit and permit.needs_thread:
+        if limit and (permit.needs_thread or (permit.cut_after and request.needs_thread)):
             return _transmit_on_a_thread(request, limit, permit)
         return (transmit_async if request.is_async else transmit)(request, limit, permit)
 
@@ -239,6 +243,9 @@ class Exchange(Call):
 
     def can_time_out(self) -> bool:
         return TIMEOUT in self.options.named
+
+    def only_reads(self) -> bool:
+        return self._request.method in READS and not self._request.follows_a_write
 
     def times_out_on_a_thread(self) -> bool:
         return self._request.needs_thread and self._can_resend and self.can_time_out()

@@ -17,7 +17,7 @@ from cb_core.circuit import policy
 from cb_core.circuit.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, TIMEOUT, Declaration
 from cb_core.circuit.libraries import is_abort, lineage
 from cb_core.errors import ConfigError
-from cb_core.outgoing import errors
+from cb_core.outgoing import endpoints, errors
 from cb_core.outgoing.body import TimeLimit
 from cb_core.outgoing.exchange import Exchange, judge_head, transmit, transmit_async, watch
 from cb_core.outgoing.request import Request, Write, expected_redirect, redirect_arrives
@@ -80,6 +80,7 @@ class Protection:
             read,
             named=frozenset(allowed),
             only_watches=only_watches,
+            is_pattern=is_pattern,
             default_failures=errors.is_not_the_callers_mistake,
         )
         self._is_plain = read.is_plain and read.fallback is None and not callable(name)
@@ -167,6 +168,8 @@ class Protection:
                 return None
             if self._is_plain:
                 self._note_fast_path(request, worker, site.ref.fast_path)
+            if endpoints.has_succeeded_lately(request, site.state()):
+                site.options = replace(options, has_healthy_endpoint=True)
             write = None
             if request.method not in READS:
                 write = Write(request, self._key, worker.context.now())

@@ -88,6 +88,12 @@ class Request(ABC):
         return str(self.native.url)
 
     @property
+    def path(self) -> str:
+        """As it is sent, without the query."""
+        url = self.url
+        return "/" + url[len(origin_of(url)) :].partition("?")[0].partition("#")[0]
+
+    @property
     def headers(self) -> Mapping[str, Any]:
         headers: Mapping[str, Any] = self.native.headers
         return headers

@@ -64,6 +64,7 @@ class Registry(BaseRegistry):
         dashboard_url: str | None = None,
         allow_injection: bool | str = False,
         error_text: bool | str = False,
+        max_queue_time: float | str | None = None,
     ) -> None:
         super().__init__()
         self._arguments: dict[str, Any] = {
@@ -79,6 +80,7 @@ class Registry(BaseRegistry):
             "max_breakers": max_breakers,
             "allow_injection": allow_injection,
             "error_text": error_text,
+            "max_queue_time": max_queue_time,
         }
         # Not among the arguments, which a pickle carries: the URLs are secrets.
         self._receivers = _read_receivers(notify, dashboard_url)
@@ -115,6 +117,9 @@ class Registry(BaseRegistry):
             sync_interval=values.read("sync_interval", given["sync_interval"], values.duration),
             max_store_wait=values.read("max_store_wait", given["max_store_wait"], _wait),
             max_breakers=values.read("max_breakers", given["max_breakers"], values.count),
+            max_queue_time=values.read(
+                "max_queue_time", given["max_queue_time"], values.duration_or_off
+            ),
             receivers=self._receivers,
             allows_injection=values.read("allow_injection", given["allow_injection"], values.flag),
             error_text=values.read("error_text", given["error_text"], values.flag),

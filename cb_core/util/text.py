@@ -14,6 +14,8 @@ MAX_NAME = 200
 MAX_GROUP = 100  # So that there is room for a host or a key after it.
 MAX_NOTE = 500
 MAX_DESCRIPTION = 300
+# The breaker of `max_queue_time`. It stands before a whole site, so no pattern covers it.
+REQUEST_QUEUE = "(request queue)"
 
 _URL = re.compile(r"\b[a-z][a-z0-9+.-]{0,20}://\S*", re.IGNORECASE)
 _LONG_TOKEN = r"(?<![\w-])(?=[\w-]*\d)[\w-]{32,}"
@@ -141,6 +143,15 @@ def place_of(fn: object) -> str:
     return one_line(f"{getattr(named, '__module__', '?')}.{named.__qualname__}{line}")[:MAX_NAME]
 
 
+@lru_cache(4096)
+def key_of(text: str) -> int:
+    """Return a number that stands for the text in every process, and is never 0."""
+    from hashlib import blake2b  # It is slow to import.
+
+    digest = blake2b(text.encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True) | 1
+
+
 def quoted(value: object) -> str:
     """Show a value in an error message."""
     return scrub(repr(value))
@@ -178,6 +189,8 @@ def without_port(name: str) -> str:
 
 def covers(pattern: str, name: str) -> bool:
     """Tell whether a name or pattern stands for this breaker."""
+    if name == REQUEST_QUEUE:
+        return pattern == name
     return matches(pattern, name) or bool((host := without_port(name)) and matches(pattern, host))
 
 

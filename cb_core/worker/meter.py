@@ -50,9 +50,10 @@ class FastPath(Generic[S]):
     state: S
     now: Callable[[], float]
     admission: Admission
+    running: list[float] = field(default_factory=list)  # The starts of the decorator's calls.
     admits_until: float = -inf  # The circuit admits a call that starts earlier.
     plain_until: float = -inf  # The same, and the call has no guard to pass either.
-    until: float = -inf  # The same, and it need not look for an outer call's deadline.
+    until: float = -inf  # The same, and it need not look for an outer deadline or a scoreboard.
     refuses_until: float = -inf
     # The breaker's name, the end of the refusals, the longest wait, the last error, the reason.
     refusal: tuple[str, float, float, str | None, str] = field(init=False)

@@ -24,7 +24,7 @@ from cb_core.fleet.policies import CIRCUIT_FIELDS, NOTHING, ServicePolicy
 from cb_core.fleet.records import OPEN
 from cb_core.fleet.reports import HEARTBEAT_SECONDS, WorkerReport
 from cb_core.fleet.settings import ALLOWED, NO_SETTINGS, Mode, Settings
-from cb_core.guards import Guarded, Sampler
+from cb_core.guards import Guarded, Sampler, worker_share
 from cb_core.guards.bulkhead import Bulkhead, HostSlots
 from cb_core.guards.pool import Pool
 from cb_core.guards.retry import RetryBudget
@@ -33,6 +33,7 @@ from cb_core.util.values import YEAR
 from cb_core.worker import deadlines
 from cb_core.worker.ambient import note_rejection
 from cb_core.worker.context import Limiter, WorkerContext
+from cb_core.worker.in_flight import InFlight
 from cb_core.worker.local_circuit import LocalCircuit
 from cb_core.worker.meter import (
     BUFFER,
@@ -51,6 +52,7 @@ BreakerPath = FastPath["BreakerState"]
 QUIET_CALLS = 10  # Fewer successes than this may wait for the next report to be counted.
 _CIRCUIT_MODES = (Mode.AUTO, Mode.SHADOW)  # The modes in which the circuit runs.
 _LEAST_ROOM = 32  # For failures in the fast path's buffer. A busy breaker has more.
+PRESSURE_SECONDS = 5.0  # For which a refusal for want of workers, or a spared call, is reported.
 _IGNORED = Batch([], 0, 0.0, 0.0)
 
 
@@ -74,7 +76,12 @@ class BreakerState:
         self.limiter: Limiter | None = None  # While the policy is adaptive.
         self.guards = PerProcess(self._new_guards)
         self.retry_budget = RetryBudget(context.locked)
-        self.fast_path: BreakerPath = FastPath(self, context.now, Admission(0))
+        self.in_flight = InFlight()
+        self.fast_path: BreakerPath = FastPath(
+            self, context.now, Admission(0), self.in_flight.starts
+        )
+        self.spared_at = -inf  # When it last let a healthy endpoint past its open circuit.
+        self._pressure, self._pressed_at = "", -inf  # Why it refuses calls for want of workers.
         self.news = 0  # Grows with everything that the fleet should hear of at once.
         self.last_error, self.failed_at = "", -inf
         self.dropped_probes: list[Admission] = []  # By the garbage collector.
@@ -284,6 +291,18 @@ class BreakerState:
         mode = self.mode
         return self.local.is_closed if mode is Mode.AUTO else mode is not Mode.FORCED_OPEN
 
+    def spares_endpoints(self) -> bool:
+        """Tell whether HTTP statuses are why its circuit is not closed.
+
+        If no other call has come to probe it for a whole window, a healthy endpoint has to.
+        """
+        circuit = self.local.circuit
+        if self.local.is_closed or self.mode not in _CIRCUIT_MODES or self.rehearsal.is_on:
+            return False
+        own = self.last_error if self.failed_at > circuit.since else self.error_to_show
+        are_statuses = self.error_to_show.startswith("HTTP ") and own.startswith("HTTP ")
+        return are_statuses and self.context.now() < circuit.retry_at + self.policy.window
+
     def would_probe(self) -> bool:
         """Tell whether a call would be the fleet's probe, if this worker had the lease."""
         *_, answer = machine.admit(self.local.circuit, self.policy, self.context.now())
@@ -330,6 +349,8 @@ class BreakerState:
         context, (kind, place) = self.context, outcomes.failure_group(error, description)
         place, now = "a rehearsal" if is_injected else place, context.now()
         is_first = now - self.failed_at > HEARTBEAT_SECONDS
+        if started <= self.in_flight.counted_until and not admission.probe:
+            admission = NO_EVIDENCE  # It was evidence already, while it was stuck.
         with context.locked():
             self.last_error, self.failed_at = description, now
             self.rehearsal.injected_last_error = is_injected
@@ -370,6 +391,34 @@ class BreakerState:
             self._blind_spot = message
             self.news += 1
         self.meter.activity += 1
+
+    def note_pressure(self, reason: str) -> None:
+        """It is refusing calls for want of workers, which the fleet is to hear of."""
+        now = self.context.now()
+        self.news += now - self._pressed_at > PRESSURE_SECONDS
+        self._pressure, self._pressed_at = reason, now
+
+    def watch_calls(self) -> None:
+        """Count the stuck calls as failures, and have long ones reported. Called in each round."""
+        if not self.in_flight.needs_a_look:
+            return
+        with self.context.locked():
+            self._count_buffered(self.fast_path)
+            now, latency = self.context.now(), self.meter.recent.all()
+            self.news += self.in_flight.is_news(now, latency)
+            for started in self.in_flight.newly_stuck(now, latency, self.policy):
+                if self.local.is_closed and started > self.local.circuit.since:
+                    self._count_as_stuck(started, now)
+
+    def _count_as_stuck(self, started: float, now: float) -> None:
+        self.last_error, self.failed_at = f"Stuck (no answer in {now - started:.0f} s)", now
+        outcome = Outcome(Counts(1, 1), started, now, 0, chance.random(), is_running=True)
+        before, admission = self.local.circuit, self.fast_path.admission
+        self.news += 1
+        self._moved(
+            before,
+            self.local.settle(admission, outcome, self.policy, self.last_error, is_fair=True),
+        )
 
     def has_failed_lately(self) -> bool:
         return self.context.now() - self.failed_at <= self.policy.window
@@ -507,10 +556,14 @@ class BreakerState:
             # Calls on the plain path do not look at their priority.
             is_plain = not (self.policy.has_guards or self.meter.has_priorities)
             path.plain_until = until if is_plain else -inf
-            path.until = -inf if deadlines.are_in_use else path.plain_until
+            must_look = deadlines.are_in_use or worker_share.any_seat
+            path.until = -inf if must_look else path.plain_until
 
     def _replace_fast_path(self, admission: Admission, now: float) -> None:
-        old, self.fast_path = self.fast_path, FastPath(self, self.context.now, admission)
+        old, self.fast_path = (
+            self.fast_path,
+            FastPath(self, self.context.now, admission, self.in_flight.starts),
+        )
         old.shut()
         old.limit = 0  # So calls that are still running on it are counted as they end.
         if old.refused:
@@ -580,11 +633,23 @@ class BreakerState:
         guards = self.guards.peek()
         return len(guards.bulkhead.taken) if guards else 0
 
+    def is_busy(self) -> bool:
+        """Tell whether calls are running, even ones whose callers have given up."""
+        return bool(self.in_flight or self.slots_in_use())
+
+    def forget_calls(self) -> None:
+        """In a forked child: the parent's calls do not run here."""
+        self.in_flight = InFlight()
+        self.fast_path.running = self.in_flight.starts
+        self.fast_path.forget()
+
     def report(self) -> WorkerReport:
         with self.context.locked():
             self._count_buffered(self.fast_path)
             now, local, circuit = self.context.now(), self.local, self.local.circuit
             traffic = circuit.traffic.at(now, self.policy.window)
+            latency = self.meter.recent.all()
+            running = self.in_flight.snapshot(now, latency)
             report = WorkerReport(
                 name=self.name,
                 at=now,
@@ -598,13 +663,17 @@ class BreakerState:
                 last_closing=local.last_closing,
                 counts=traffic.total,
                 began=traffic.buckets[0][0] if traffic.buckets else now,
-                latency=self.meter.recent.all(),
+                latency=latency,
                 last_success=circuit.last_success,
                 last_error=self.error_to_show,
                 last_error_at=self.failed_at,
                 run=local.run,
                 run_began=local.run_began if local.run else -inf,
                 slots=self.slots_in_use(),
+                in_flight=running.calls,
+                overdue=running.overdue,
+                longest_in_flight=round(running.longest, 3),
+                is_sparing=now - self.spared_at < PRESSURE_SECONDS,
                 blind_spot=self._blind_spot,
                 options=self.declared.options,
                 allows=self.declared.allows,
@@ -615,5 +684,10 @@ class BreakerState:
                 report.declared, report.sources = self.declared.fields, self.declared.sources
             if self.limiter:
                 self.limiter.add_to(report)
+            if now - self._pressed_at < PRESSURE_SECONDS:
+                lately = circuit.traffic.at(now, PRESSURE_SECONDS).total
+                refused = (lately.refused + lately.shadowed) / (lately.calls + lately.refused or 1)
+                report.admitted = min(max(1 - refused, 0.0), 0.99)
+                report.limit_reason, report.is_short_of_workers = self._pressure, True
             self.context.sign(report)
             return report

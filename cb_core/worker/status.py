@@ -22,7 +22,8 @@ from cb_core.worker.table import StateTable
 
 _CATCHING_UP = 2.0  # Seconds that a worker is given to hear of the fleet's state.
 _LIMIT_TRUSTED = 60.0  # An adaptive limit ends after this long without calls.
-_SLOTS_TRUSTED = 12.0  # A live worker that holds a slot reports twice in this many seconds.
+_BUSY_TRUSTED = 12.0  # A live worker with a running call reports twice in this many seconds.
+_PRESSURE_TRUSTED = 8.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,13 +85,18 @@ class Status:
     sources: Mapping[str, str] = field(default_factory=dict)  # Of the fields in `declared`.
     group: str = ""  # Its adapter's, or the name that `protect` was given with `key`.
     consecutive_failures: int = 0  # Since the last success. Across workers, at least this many.
-    # While it is closed: the share of calls that rules and adaptive control let through, and why.
+    # While it is closed: the share of calls that rules and limits let through, and why.
     admitted: float = 1.0
     limit_reason: str = ""
     only_rules_limit: bool = False  # It refuses calls only because an operator asked for that.
     injection: str = ""  # The fault that is being rehearsed, in words,
     injection_ends_in: float | None = None  # and the seconds until it ends.
     injected: bool = False  # A rehearsal is why it is not closed.
+    # As the workers last reported: the calls that are running, the oldest one's seconds, and
+    # how many have run far longer than usual.
+    in_flight: int = 0
+    longest_in_flight: float | None = None
+    overdue: int = 0
 
     @property
     def error_share(self) -> float | None:
@@ -106,7 +112,7 @@ def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
     """A sort key."""
     rank = [State.OPEN, State.HALF_OPEN, State.CLOSED].index(status.state)
     failing = status.failures / (status.calls or 1)
-    is_well = not status.problem and not any(worker.disagrees for worker in status.workers)
+    is_well = not (status.problem or status.overdue or any(w.disagrees for w in status.workers))
     return rank, is_well, not status.mode_actor, -failing, status.name
 
 
@@ -203,9 +209,12 @@ def _combined(
     if fleet and not fleet.is_closed and fleet.last_error:
         errors.append((inf, fleet.last_error))
     is_closed = state is State.CLOSED
-    is_limited = policy.adaptive and is_closed and mode is not Mode.FORCED_CLOSED
-    fresh = [report for report in current if is_limited and now - report.at <= _LIMIT_TRUSTED]
-    newest = max(fresh, key=lambda report: report.at, default=None)
+    newest = (
+        _limiting(current, policy, now) if is_closed and mode is not Mode.FORCED_CLOSED else None
+    )
+    busy = [r for r in reports if r.in_flight and not r.gone and now - r.at <= _BUSY_TRUSTED]
+    if not is_closed and any(r.is_sparing and now - r.at <= _BUSY_TRUSTED for r in current):
+        reason += "; endpoints that still succeed are spared" * (mode is not Mode.FORCED_OPEN)
     rehearsal = settings.rehearsal_at(now)
     compared = None if mode in (Mode.FORCED_OPEN, Mode.FORCED_CLOSED) or not fleet else state
     workers = [
@@ -251,12 +260,22 @@ def _combined(
         consecutive_failures=_run(current),
         admitted=newest.admitted if newest else 1.0,
         limit_reason=newest.limit_reason if newest else "",
+        in_flight=sum(report.in_flight for report in busy),
+        longest_in_flight=max((report.longest_in_flight for report in busy), default=None),
+        overdue=sum(report.overdue for report in busy),
         injected=is_injected,
         injection=str(rehearsal.fault) if rehearsal else "",
         injection_ends_in=rehearsal.until - now
         if rehearsal and isfinite(rehearsal.until)
         else None,
     )
+
+
+def _limiting(reports: Reports, policy: Policy, now: float) -> WorkerReport | None:
+    """Return the report that says how many calls get through a closed circuit, if any does."""
+    short = [r for r in reports if r.is_short_of_workers and now - r.at <= _PRESSURE_TRUSTED]
+    adaptive = [r for r in reports if not r.is_short_of_workers and now - r.at <= _LIMIT_TRUSTED]
+    return max(short or (adaptive if policy.adaptive else []), key=lambda r: r.at, default=None)
 
 
 def disagreement(reports: Reports, tuned: Collection[str]) -> str | None:
@@ -369,7 +388,7 @@ def _worker(report: WorkerReport, fleet: State | None, now: float, policy: Polic
         last_error=report.last_error or None,
         age=max(0.0, now - report.at),
         disagrees=fleet is not None and (report.state is State.CLOSED) != (fleet is State.CLOSED),
-        slots_in_use=report.slots if now - report.at <= _SLOTS_TRUSTED else 0,
+        slots_in_use=report.slots if now - report.at <= _BUSY_TRUSTED else 0,
         calls_per_second=report.rate(now, counts.calls + counts.refused),
         error_share=counts.failures / counts.calls if counts.calls else None,
         gone=_has_gone(report, policy, now),

@@ -149,7 +149,7 @@ class StateTable:
                 state.drain()
 
     def renew_fast_paths(self) -> bool:
-        """Spare a quiet breaker's next call the general path. Tell whether any calls were made."""
+        """Spare a quiet breaker's next call the general path. Tell whether it has had calls."""
         context, states, before = self._context, list(self._states.values()), self._activity
         for state in states:
             if state.fast_path.durations or state.fast_path.refused:
@@ -162,7 +162,7 @@ class StateTable:
                 until = min(context.sync.trusted_until(now), now + FAST_PATH_SECONDS)
                 for state in states:
                     state.renew_fast_path(until)
-        return self._activity != before
+        return self._activity != before or any(state.in_flight for state in states)
 
     def _inherit_options(self, state: BreakerState) -> None:
         services = self._view.policies.get(state.name, {})
@@ -253,7 +253,7 @@ class RuntimeNames:
         return len(members) < self._limit
 
     def _may_drop(self, state: BreakerState, last_called: float) -> bool:
-        if state.users or state.slots_in_use():
+        if state.users or state.is_busy():
             return False
         uncalled_since = max(last_called, self._now() - state.policy.window)
         called = max(state.last_used, state.fast_path.ended, state.failed_at)

@@ -22,6 +22,7 @@ from cb_core.fleet.view import View
 from cb_core.stores import MemoryStore, Store
 from cb_core.util.clock import Clock
 from cb_core.util.process import PerProcess, after_fork, per_process_lock
+from cb_core.util.text import REQUEST_QUEUE
 from cb_core.worker import deadlines
 from cb_core.worker.context import WorkerContext
 from cb_core.worker.meter import Entry, Interval, Ledger, Subject
@@ -48,6 +49,7 @@ class Config(NamedTuple):
     sync_interval: float
     max_store_wait: float | None
     max_breakers: int
+    max_queue_time: float | None
     receivers: Any  # Of notifications.
     allows_injection: bool
     error_text: bool
@@ -151,6 +153,9 @@ class Worker:
         for name in config.entries:
             if "*" not in name:
                 self.table.declare(name)
+        if config.max_queue_time:  # A visitor can forge a wait, so by default it pages nobody.
+            fields = {"alert": False}
+            self.table.declare(REQUEST_QUEUE, Declaration(fields, {"alert": "max_queue_time"}))
         _workers.add(self)
 
     def _new_link(self) -> Link:
@@ -269,12 +274,12 @@ def _all_states() -> list[BreakerState]:
 @after_fork
 def _forget_the_parents_calls() -> None:
     for state in _all_states():
-        state.fast_path.forget()  # So that the child's first call starts its own sync, too.
+        state.forget_calls()  # So that the child's first call starts its own sync, too.
 
 
-def _shut_fast_paths() -> None:
+def shut_fast_paths() -> None:
     for state in _all_states():
         state.fast_path.shut()
 
 
-deadlines.on_first_use.append(_shut_fast_paths)
+deadlines.on_first_use.append(shut_fast_paths)

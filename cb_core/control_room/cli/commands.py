@@ -87,7 +87,8 @@ def _statuses(cli: Invocation, warn: Write) -> str:
         return "\n\n".join(_page(cli, status) for status in statuses)
     head = "NAME,STATE,MODE,NEXT PROBE,CALLS/S,P50/P99,RECENT CALLS,LAST ERROR"
     table = cli.table(head, map(_row, statuses), empty=f"No breakers in {worker.store}.")
-    notes = [f"{s.name}: {wording.limit(s)}" for s in statuses if s.admitted < 1]
+    notes = [f"{s.name}: {wording.stuck(s)}" for s in statuses if s.overdue]
+    notes += [f"{s.name}: {wording.limit(s)}" for s in statuses if s.admitted < 1]
     notes += [f"{s.name}: {rehearsals.in_words(s)}" for s in statuses if s.injection]
     listed = "\n\n".join(filter(None, [table, "\n".join(notes)]))
     for pattern, (mode, author) in switches.switched_patterns(worker).items():
@@ -100,7 +101,9 @@ def _row(status: Status) -> Row:
     from rich.text import Text
 
     states = [f"{status.state} {wording.workers(status)}".strip(), wording.dissent(status)]
-    style = _STYLES[State.HALF_OPEN if wording.is_limited(status) else status.state]
+    states += [f"{status.overdue} stuck"] if status.overdue else []
+    is_troubled = status.state is State.CLOSED and (status.overdue or status.admitted < 1)
+    style = _STYLES[State.HALF_OPEN if is_troubled else status.state]
     return (
         status.name,
         Text("; ".join(filter(None, states)), style),
@@ -124,6 +127,7 @@ def _page(cli: Invocation, status: Status) -> str:
         "last error": status.last_error or "",
         f"calls in {values.show_duration(status.policy.window)}": wording.traffic(status),
         "p50/p99": _latency(status),
+        "running now": wording.in_flight(status),
         "slots": wording.slots(status),
         "problem": status.problem or "",
     }

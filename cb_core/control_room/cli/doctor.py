@@ -16,7 +16,7 @@ from cb_core.operator.invocation import FORGOTTEN_SECONDS, Finding, Invocation
 from cb_core.registry import all_registries
 from cb_core.util.text import hint
 from cb_core.util.values import show_duration
-from cb_core.worker.status import disagreement
+from cb_core.worker.status import Status, disagreement
 
 _UNCALLED_DAYS = 30
 
@@ -84,6 +84,16 @@ def _breakers(operator: Operator) -> Iterator[Finding]:
         others = {disagreement(declared, status.tuned), status.problem} - {None, *blind_spots}
         for problem in [*blind_spots, *sorted(map(str, others))]:
             yield Finding("breaker", status.name, str(problem))
+        if status.overdue:
+            yield Finding("stuck", status.name, f"{wording.stuck(status)} {_cure_for(status)}")
+
+
+def _cure_for(status: Status) -> str:
+    if status.mode is Mode.SHADOW:
+        return (
+            "In shadow mode they can take every worker. Enforce it, and give its calls a timeout."
+        )
+    return "Give its calls a timeout. Until then, only a restart frees a worker that is stuck."
 
 
 def _switches(operator: Operator) -> Iterator[Finding]:

@@ -50,6 +50,8 @@ class Health(NamedTuple):
 
     @classmethod
     def of(cls, status: Status) -> "Health":
+        if status.overdue and status.state is State.CLOSED:
+            return cls("Stuck calls", State.HALF_OPEN)
         if wording.is_limited(status):
             verb = "Would limit" if status.mode is Mode.SHADOW else "Limited"
             label = f"{verb} to {wording.percent(status.admitted, 0)}"
@@ -84,7 +86,9 @@ def triage(operator: Operator, *, with_errors: bool) -> Triage:
         notable = {*switched, *matching([*switched & view.settings.patterns], known)}
         declared = view.policies.items()
         notable.update(n for n, each in declared if combined(each).fields.get("shadow"))
-        notable.update(name for name, state in worker.states.items() if state.news)
+        notable.update(
+            name for name, state in worker.states.items() if state.news or state.in_flight
+        )
         notable.update(view.tripped_names(), view.damaged_names())
     for rule in known_rules(worker):  # A rule for a name also covers its keys, as in name/key.
         keys = [f"{pattern}/*" for pattern in rule.breakers]
@@ -268,7 +272,9 @@ def _link(status: Status, service: str, workers: Sequence[WorkerStatus]) -> Link
     health, dissenters = Health.of(status), sum(worker.disagrees for worker in workers)
     if status.state is State.CLOSED and dissenters == len(workers):
         health = Health.of_state(State.OPEN)
-    elif status.state is State.CLOSED and not (dissenters or wording.is_limited(status)):
+    elif status.state is State.CLOSED and not (
+        dissenters or status.overdue or wording.is_limited(status)
+    ):
         health = Health.of_state(State.CLOSED)
     return Link(service, sum(worker.calls_per_second for worker in workers), health)
 

@@ -90,7 +90,7 @@ class Shedder(Feature):
         ]
         share, why = status.admitted, status.limit_reason
         if share < 1 and passed:
-            rest = f"adaptive control refuses {1 - share:.0%} of the rest ({why})"
+            rest = f"a limit refuses {1 - share:.0%} of the rest ({why})"
             causes.append(rest if rules else why)
         return replace(
             status,
