@@ -96,9 +96,7 @@ class _Setup:
             _instrument(app, registry, given["outgoing"])
         if self._routes.all or registry._worker().config.max_queue_time:
             hooks.protect_routes(app, registry, self._routes)
-        hooks.protect_workers(
-            app
-        )  # Last, so that a route's call is counted before it is forgotten.
+        hooks.protect_workers(app)  # Last, so that a route's call ends before its request.
         registry._listeners.add(_signal_sender(app))
         Parking.of(registry._worker()).around_replay = _context_maker(app)
         hooks.answer_rejections(app)

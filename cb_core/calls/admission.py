@@ -188,7 +188,7 @@ def _claim_worker(permit: CallPermit) -> Claim | None:
 
 
 def _on_a_calm_worker(permit: CallPermit) -> CallPermit | None:
-    """Take the permit back if its breaker is past its share of workers. That needs a closer look."""
+    """Take the permit back if its breaker has its share of workers. That needs a closer look."""
     claim = _claim_worker(permit)
     if claim is None or claim.start_if_calm(permit.policy.worker_share or 1):
         return permit

@@ -220,9 +220,7 @@ def trip(
     now, was_closed = outcome.ended, circuit.state is State.CLOSED
     failed_probes = 0 if was_closed else circuit.failed_probes + 1
     longest = min(policy.longest_cool_down, _busy_cool_down(circuit, outcome, policy))
-    if is_paced(
-        policy
-    ):  # A probe that fails at once costs next to nothing, so it need not be rare.
+    if is_paced(policy):  # A probe that fails at once costs little, so it need not be rare.
         took = outcome.ended - outcome.started
         longest = min(longest, max(policy.reset_timeout, PAUSE_PER_PROBE * took))
     cool_down = backoff(policy.reset_timeout, failed_probes, longest, policy.backoff)

@@ -12,6 +12,7 @@ class Guarded(Protocol):
     """What a guard may use of an attempt's permit."""
 
     started: float
+    succeeded: bool
     may_wait: bool
     slot: Any  # Its `Slot` in a bulkhead,
     waiter: Any  # and its `Waiter` in the queue for one.
@@ -36,10 +37,10 @@ class Wait(NamedTuple):
 
 
 class Guard(Protocol):
-    """One breaker's guard in one process. It never blocks, so it serves sync and async calls."""
+    """It answers an attempt with a `Refusal`, a `Wait` or None, and then hears how that ended.
 
-    def admit(self, permit: Guarded) -> Refusal | Wait | None:
-        """Return None to let the attempt start."""
+    It never blocks, so it serves sync and async calls.
+    """
 
     def outcome(self, permit: Guarded) -> None:
         """Free what the attempt held.

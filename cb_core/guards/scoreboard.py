@@ -57,7 +57,7 @@ class Endpoint(Structure):
 
 
 class Scoreboard:
-    """Without a path it is this process's own. It raises `OSError` if the file cannot be used."""
+    """Without a path it is this process's own. A file that cannot be used raises `OSError`."""
 
     def __init__(self, site: Site, path: Path | None) -> None:
         self.site, self.pid = site, os.getpid()

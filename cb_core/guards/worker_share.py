@@ -13,10 +13,10 @@ Stuck calls may never return. After a successful probe, the site counts as that 
 
 import threading
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cb_core.circuit.machine import Refusal
-from cb_core.guards import Wait
+from cb_core.guards import Guarded, Wait
 from cb_core.util.process import Latch, after_fork
 
 if TYPE_CHECKING:  # Only a process that serves requests loads it.
@@ -169,7 +169,7 @@ class Claim:
         workers = self._seat.board.workers
         return Refusal(f"its overdue calls hold {held} of {workers} workers", kind="full")
 
-    def outcome(self, permit: Any) -> None:
+    def outcome(self, permit: Guarded) -> None:
         self.end(succeeded=permit.succeeded)
 
     def end(self, *, succeeded: bool = False) -> None:

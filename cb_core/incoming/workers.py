@@ -5,6 +5,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cb_core.guards import worker_share
@@ -93,12 +94,12 @@ def _site(environ: Mapping[str, Any]) -> "Site":
     if "gunicorn.socket" in environ:
         # It gives its settings to the hooks in its own config file, but not to an app.
         for frame, _ in traceback.walk_stack(None):
-            if frame.f_globals.get("__name__", "").startswith("gunicorn.workers."):
-                if settings := getattr(frame.f_locals.get("self"), "cfg", None):
-                    return Site(settings.workers, settings.threads)
+            is_workers = frame.f_globals.get("__name__", "").startswith("gunicorn.workers.")
+            if is_workers and (settings := getattr(frame.f_locals.get("self"), "cfg", None)):
+                return Site(settings.workers, settings.threads)
     return Site(0, 1)
 
 
-def _path(site: "Site") -> Any:
+def _path(site: "Site") -> Path:
     """A site's processes were started by one command, in one folder."""
-    return private_path(f"scoreboard 1\n{site}\n{os.path.abspath('.')}\n{sys.argv}")  # noqa: PTH100
+    return private_path(f"scoreboard 1\n{site}\n{Path.cwd()}\n{sys.argv}")

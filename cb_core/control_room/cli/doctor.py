@@ -90,9 +90,7 @@ def _breakers(operator: Operator) -> Iterator[Finding]:
 
 def _cure_for(status: Status) -> str:
     if status.mode is Mode.SHADOW:
-        return (
-            "In shadow mode they can take every worker. Enforce it, and give its calls a timeout."
-        )
+        return "In shadow mode they can take every worker. Enforce it, and give them a timeout."
     return "Give its calls a timeout. Until then, only a restart frees a worker that is stuck."
 
 
