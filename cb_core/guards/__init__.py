@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from cb_core.circuit.machine import Refusal
 from cb_core.circuit.policy import Policy
 from cb_core.util.process import Latch, chance
 

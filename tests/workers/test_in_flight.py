@@ -1,0 +1,73 @@
+"""Calls are seen before they end."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cb_core.control_room import cli
+from tests.support.calls import eventually, state, succeed
+
+
+def test_calls_of_every_kind_are_counted_while_they_run(breakers, clock, blocked):
+    breaker, call = breakers.get("a"), breakers.protect("a")(blocked)
+    succeed(breaker, 20)
+
+    @breakers.protect("a")
+    async def look():
+        return breaker.status()
+
+    with ThreadPoolExecutor() as pool, breaker:
+        pool.submit(call)
+        eventually(lambda: blocked.entered)
+        clock.advance(4)
+        status = asyncio.run(look())
+        blocked.gate.set()
+    assert (status.in_flight, status.longest_in_flight, status.overdue) == (3, 4, 2)
+    assert (breaker.status().in_flight, breaker.status().longest_in_flight) == (0, None)
+
+
+def test_a_permit_that_is_dropped_is_not_in_flight(breakers):
+    breakers.get("a").acquire()
+    assert breakers.get("a").status().in_flight == 0
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+def test_another_process_sees_stuck_calls(make_registry, tmp_path, clock, capsys, shadow):
+    worker, operator = (make_registry(f"sqlite:///{tmp_path}/store.db") for _ in range(2))
+    breaker = worker.get("a", shadow=shadow)
+    succeed(breaker, 20)
+    with breaker:
+        clock.advance(3)
+        eventually(lambda: (status := operator.control.status("a")) and status.overdue)
+        assert cli.main(["list"], operator) == 0
+        assert cli.main(["doctor"], operator) == 1
+        assert capsys.readouterr().out.count("a: 1 call is stuck, the oldest for 3 s.") == 2
+    eventually(lambda: not operator.control.status("a").in_flight)
+
+
+def test_stuck_calls_open_the_circuit_and_are_counted_once(breakers, clock):
+    breaker = breakers.get("a")
+    succeed(breaker, 10)
+    permits = [breaker.acquire() for _ in range(4)]
+    clock.advance(21)
+    assert breakers.control.status("a").last_error == "Stuck (no answer in 21 s)"
+    for permit in permits:
+        permit.failure()
+    assert (state(breaker), breaker.status().failures) == ("closed", 4)
+    permits.append(breaker.acquire())
+    clock.advance(21)
+    assert breakers.control.status("a").state == "open"
+    assert [each.name for each in breakers.control.incidents()] == ["a"]
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 10])
+def test_long_calls_are_no_evidence_unless_quick_ones_are_usual(breakers, clock, earlier_calls):
+    breaker = breakers.get("a")
+    for _ in range(earlier_calls):
+        with breaker:
+            clock.advance(30)
+    permits = [breaker.acquire() for _ in range(10)]
+    clock.advance(40)
+    status = breakers.control.status("a")
+    assert (status.state, status.in_flight) == ("closed", len(permits))

@@ -1,0 +1,171 @@
+"""The rules of `worker_share`, on a scoreboard without threads."""
+
+import pytest
+
+from cb_core.circuit.machine import Refusal
+from cb_core.guards import Wait
+from cb_core.guards.worker_share import Claim
+
+GOES, WAITS, REFUSED = "goes", "waits", "refused"
+
+
+class Site:
+    def __init__(self, seats, clock):
+        self.seats, self.clock, self.claims = seats, clock, {}
+
+    def ask(self, worker, *, reads=False):
+        """Begin a call on a worker, or ask again for the one that waits there."""
+        claim = self.claims.get(worker) or Claim.make(self.seats[worker], "a")
+        self.claims[worker] = claim
+        answer = None if claim.start_if_calm(0.5) else claim.decide(0.5, may_be_cut=reads)
+        if isinstance(answer, Refusal):
+            self.claims.pop(worker).end()
+            return REFUSED
+        if isinstance(answer, Wait):
+            return WAITS
+        claim.start()
+        return GOES
+
+    def end(self, worker, *, succeeded=True):
+        self.claims.pop(worker).end(succeeded=succeeded)
+
+    def learn(self, took=0.05, calls=20):
+        for _ in range(calls):
+            assert self.ask(0) == GOES
+            self.clock.advance(took)
+            self.end(0)
+        self.clock.advance(took)
+
+    def hang(self, workers):
+        for worker in range(workers):
+            assert self.ask(worker) == GOES
+            self.clock.advance(0.01)
+        self.clock.advance(1.1)
+
+
+@pytest.fixture
+def site(seats, clock):
+    return Site(seats(4), clock)
+
+
+@pytest.mark.parametrize(("is_known", "seconds"), [(True, 1.01), (False, 2.51)])
+def test_a_call_past_the_share_waits_until_the_others_are_overdue(site, clock, is_known, seconds):
+    site.learn(calls=20 * is_known)
+    assert [site.ask(n) for n in range(3)] == [GOES, GOES, WAITS]
+    clock.advance(seconds - 0.02)
+    assert site.ask(2) == WAITS
+    clock.advance(0.02)
+    assert [site.ask(2), site.ask(3)] == [REFUSED, REFUSED]
+
+
+def test_a_hiccup_refuses_nobody(site, clock):
+    site.learn()
+    assert [site.ask(n) for n in range(3)] == [GOES, GOES, WAITS]
+    clock.advance(0.8)
+    assert site.ask(2) == WAITS
+    site.end(0)
+    assert site.ask(2) == GOES
+
+
+def test_a_dependency_that_keeps_answering_gets_every_worker(site, clock):
+    site.learn()
+    answers = [site.ask(n) for n in range(4)]
+    for turn in range(200):
+        clock.advance(0.0125)
+        if answers[turn % 4] == GOES:
+            site.end(turn % 4)
+            answers[turn % 4] = site.ask(turn % 4)
+        answers = [site.ask(n) if answer == WAITS else answer for n, answer in enumerate(answers)]
+        assert REFUSED not in answers
+    assert answers == [GOES] * 4
+
+
+def test_a_burst_does_not_get_the_last_worker(site, clock):
+    site.learn()
+    for worker in range(4):
+        site.ask(worker)
+        clock.advance(0.01)
+    site.end(0)
+    assert [site.ask(2), site.ask(3), site.ask(0)] == [GOES, GOES, WAITS]
+
+
+def test_a_slowdown_keeps_to_the_share_and_never_becomes_usual(site, clock):
+    site.learn()
+    for _ in range(500):
+        assert [site.ask(0), site.ask(1)] == [GOES, GOES]
+        clock.advance(2)
+        assert site.ask(2) == REFUSED
+        site.end(0)
+        site.end(1)
+
+
+def test_a_harmless_slowdown_does_become_usual(site, clock):
+    site.learn()
+    site.learn(took=2, calls=40)
+    assert [site.ask(0), site.ask(1)] == [GOES, GOES]
+    clock.advance(2)
+    assert site.ask(2) != REFUSED
+
+
+def test_timeouts_at_the_start_do_not_become_usual(site, clock):
+    for _ in range(20):
+        site.ask(0)
+        clock.advance(60)
+        site.end(0, succeeded=False)
+    site.hang(2)
+    clock.advance(1.5)
+    assert site.ask(2) == REFUSED
+
+
+def test_long_calls_are_not_made_to_wait_for_each_other(site, clock):
+    site.learn(took=20)
+    assert [site.ask(n) for n in range(4)] == [GOES] * 4
+
+
+def test_a_read_probes_with_a_time_limit_until_one_succeeds(site, clock):
+    site.learn()
+    site.hang(2)
+    for _ in range(20):
+        assert site.ask(2, reads=True) == REFUSED
+        clock.advance(3.1)
+        assert [site.ask(2, reads=True), site.ask(3, reads=True)] == [GOES, REFUSED]
+        assert site.claims[2].cut_after == 1
+        clock.advance(1)
+        site.end(2, succeeded=False)
+    clock.advance(3.1)
+    for is_probe in (True, False, False):  # The stuck calls never return.
+        assert site.ask(2, reads=True) == GOES
+        assert bool(site.claims[2].cut_after) is is_probe
+        clock.advance(0.05)
+        site.end(2)
+
+
+def test_a_probe_that_cannot_be_cut_never_takes_the_last_worker(site, clock):
+    site.learn()
+    site.hang(2)
+    clock.advance(15)
+    assert site.ask(2) == REFUSED
+    clock.advance(5)
+    assert site.ask(2) == GOES
+    assert site.claims[2].cut_after is None
+    clock.advance(10_000)
+    assert site.ask(3) == REFUSED
+
+
+def test_after_healing_a_second_hang_leaves_a_worker(site, clock):
+    site.learn()
+    site.hang(2)
+    clock.advance(20)
+    site.ask(2)
+    site.end(2)
+    assert [site.ask(2), site.ask(3)] == [GOES, WAITS]
+    clock.advance(1.1)
+    assert site.ask(3) == REFUSED
+
+
+def test_a_nested_call_and_an_ended_request_hold_nothing_more(site, clock):
+    site.learn()
+    site.hang(2)
+    assert Claim.make(site.seats[0], "a") is None
+    site.seats[0].clear()
+    assert site.ask(2) == GOES
