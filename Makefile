@@ -51,7 +51,7 @@ goodput: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.goodput $(ARGS)
 
 overload: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.overload
+	$(BIN)/python -m benchmarks.overload $(ARGS)
 
 guards: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.guards

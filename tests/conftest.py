@@ -8,6 +8,7 @@ import pytest
 import requests
 
 from cb_core import Registry
+from cb_core.guards import worker_share
 from cb_core.guards.pool import Pool
 from cb_core.testing import FakeClock
 from tests.support import servers, slow
@@ -19,6 +20,13 @@ pymysql.install_as_MySQLdb()
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def leave_the_scoreboard():
+    """A test client's request makes the test's thread a worker."""
+    yield
+    worker_share.serving.seat, worker_share.any_seat = None, False
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""Real gunicorn with 16 sync workers, against a real server that is overloaded or slow."""
+"""Incidents on real gunicorn, with the README's set-up, with no breaker, and with a peer."""

@@ -1,143 +1,90 @@
-"""Print the share of the possible that is served, and exit with 1 if adaptive control's is low."""
+"""Print each scene's figures beside the others', and exit with 1 if one of ours is a miss."""
 
+import argparse
 import asyncio
-import random
-import socket
-import subprocess
 import sys
-import tempfile
 import time
-from contextlib import suppress
-from os import environ
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import product
+from math import inf, isnan, nan
 
-MUST = 80
-WORKERS, RATE, LATENCY = 16, 20.0, 0.1
-BEFORE, DURING, AFTER = 25.0, 60.0, 60.0
-PATIENCE = 5.0  # Of a visitor.
+from benchmarks.overload.rig import Run, Shape
+from benchmarks.overload.scenes import SCENES, Row, Scene
 
-
-class Incident(NamedTuple):
-    title: str
-    slots: int  # Of the dependency, during it. It usually has four.
-    latency: float
-    timeout: float
-    other_pages: int  # For each that calls it.
-
-    @property
-    def possible(self) -> float:
-        """Calls a second."""
-        return min(RATE, min(self.slots, WORKERS - 1) / self.latency)
+OURS, NONE, PEERS = "breakerboard", "none", ("circuitbreaker", "interlock-cb")
+# Sites run side by side, while they have no more requests a second than this in all.
+MOST_REQUESTS = 240
+_IDLE_SITE = 8  # Counts as so many.
 
 
-INCIDENTS = [
-    Incident("It loses most of its capacity", 1, 1.25 * LATENCY, 1.0, 0),
-    Incident("It gets 40 times slower", 1000, 40 * LATENCY, 30.0, 2),
-]
+class Machine:
+    """Keeps the sites from taking each other's processor time."""
+
+    def __init__(self) -> None:
+        self._load, self._changed, self._starting = 0.0, asyncio.Condition(), asyncio.Lock()
+
+    async def play(self, scene: Scene, shape: Shape, rate: float, who: str) -> Sequence[float]:
+        run, load = Run(shape, rate), rate + _IDLE_SITE
+        site = run.site(who, scene.settings, uses_sdks=scene.uses_sdks)
+        async with self._starting:
+            async with self._changed:
+                await self._changed.wait_for(lambda: self._load + load <= MOST_REQUESTS)
+            self._load += load
+            await site.__aenter__()
+        try:
+            await asyncio.sleep(2)  # gunicorn pauses between its forks.
+            run.began = time.monotonic()
+            return await scene.play(run)
+        finally:
+            await site.__aexit__(None, None, None)
+            async with self._changed:
+                self._load -= load
+                self._changed.notify_all()
 
 
-class Dependency:
-    """It serves its queue in order, also for callers who have left."""
-
-    def __init__(self, incident: Incident) -> None:
-        self._incident, self._busy, self._freed = incident, 0, asyncio.Condition()
-        self._turn, self._draw = asyncio.Lock(), random.Random(1)
-        self.began = time.monotonic()
-
-    @property
-    def _is_on(self) -> bool:
-        return 0 <= time.monotonic() - self.began - BEFORE < DURING
-
-    async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        await reader.readuntil(b"\r\n\r\n")
-        async with self._turn, self._freed:
-            await self._freed.wait_for(
-                lambda: self._busy < (self._incident.slots if self._is_on else 4)
-            )
-            self._busy += 1
-        latency = self._incident.latency if self._is_on else LATENCY
-        await asyncio.sleep(latency * self._draw.uniform(0.7, 1.3))
-        async with self._freed:
-            self._busy -= 1
-            self._freed.notify()
-        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
-        writer.close()
+def show(figure: float) -> str:
+    return "-" if isnan(figure) else f"{figure:.0f}" if figure >= 10 else f"{figure:.2g}"
 
 
-async def visit(port: int, path: str, patience: float = PATIENCE) -> bool:
-    with suppress(OSError):
-        async with asyncio.timeout(patience):
-            reader, writer = await asyncio.open_connection("127.0.0.1", port)
-            try:
-                writer.write(f"GET {path} HTTP/1.1\r\nHost: site\r\n\r\n".encode())
-                return b" 200 " in await reader.readline()
-            finally:
-                writer.close()
-    return False
+def judge(row: Row, figures: dict[str, float]) -> tuple[str, bool]:
+    """Return the row's line, and whether ours is within its limit."""
+    is_met = row.least <= figures[OURS] <= row.most
+    limit = f"at least {row.least}" if row.most == inf else f"at most {row.most}"
+    of_peers = [figures[peer] for peer in PEERS if not isnan(figures.get(peer, nan))]
+    best = (max if row.most == inf else min)(of_peers, default=nan)
+    others = (
+        f"; no breaker {show(figures[NONE])}, best peer {show(best)}" if NONE in figures else ""
+    )
+    return (
+        f"{row.title}: {show(figures[OURS])} ({limit}: {'met' if is_met else 'MISSED'}){others}",
+        is_met,
+    )
 
 
-async def traffic(port: int, incident: Incident, began: float) -> float:
-    draw, at, pages = random.Random(0), 0.0, 1 + incident.other_pages
-    counted, possible = [], incident.possible * DURING
-    async with asyncio.TaskGroup() as visits:
-        while (at := at + draw.expovariate(RATE * pages)) < BEFORE + DURING + AFTER:
-            await asyncio.sleep(began + at - time.monotonic())
-            calls = draw.random() < 1 / pages
-            patience = PATIENCE + incident.latency * calls
-            task = visits.create_task(visit(port, "/calls" if calls else "/other", patience))
-            if at >= BEFORE:
-                counted.append(task)
-                possible += not calls or at >= BEFORE + DURING
-    return 100 * sum(task.result() for task in counted) / possible
-
-
-async def score(incident: Incident, adaptive: bool) -> float:
-    dependency = Dependency(incident)
-    server = await asyncio.start_server(dependency.answer, "127.0.0.1", 0, backlog=1000)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        socket.create_server(("127.0.0.1", 0)) as listener,
-    ):
-        given = {
-            "STORE": f"sqlite:///{folder}/breakers.db",
-            "PORT": str(server.sockets[0].getsockname()[1]),
-            "TIMEOUT": str(incident.timeout),
-            "ADAPTIVE": str(adaptive),
-        }
-        options = f"-w{WORKERS} --preload --no-control-socket --graceful-timeout=1 -t120"
-        command = [
-            sys.executable,
-            "-m",
-            "gunicorn",
-            *options.split(),
-            f"-bfd://{listener.fileno()}",
-        ]
-        with subprocess.Popen(
-            [*command, f"{__package__}.site"],
-            pass_fds=[listener.fileno()],
-            env={**environ, **given},
-            stderr=subprocess.DEVNULL,
-        ) as site:
-            try:
-                port = listener.getsockname()[1]
-                if not await visit(port, "/other", 60):
-                    raise AssertionError("the site did not start")
-                dependency.began = time.monotonic()
-                return await traffic(port, incident, dependency.began)
-            finally:
-                site.terminate()
-                server.close()
+async def cell(machine: Machine, name: str, shape: Shape, rate: float, who: list[str]) -> bool:
+    scene = SCENES[name]
+    results = await asyncio.gather(*(machine.play(scene, shape, rate, each) for each in who))
+    verdicts = [
+        judge(row, dict(zip(who, figures, strict=True)))
+        for row, *figures in zip(scene.rows, *results, strict=True)
+    ]
+    for line, _ in verdicts:
+        print(f"{name}, {shape.title}, {rate:g}/s: {line}", flush=True)
+    return all(is_met for _, is_met in verdicts)
 
 
 async def main() -> int:
-    misses = 0
-    for incident in INCIDENTS:
-        plain, adaptive = await asyncio.gather(score(incident, False), score(incident, True))
-        misses += adaptive < MUST
-        print(
-            f"{incident.title}: plain {plain:.0f}%, adaptive {adaptive:.0f}% (must reach {MUST}%)"
-        )
-    return bool(misses)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenes", nargs="*", help=f"any of {', '.join(SCENES)}; all by default")
+    parser.add_argument("--alone", action="store_true", help="leave out the other contenders")
+    arguments, machine = parser.parse_args(), Machine()
+    who = [OURS] if arguments.alone else [OURS, NONE, *PEERS]
+    cells = [
+        cell(machine, name, shape, rate, who)
+        for name in arguments.scenes or SCENES
+        for shape, rate in product(SCENES[name].shapes, SCENES[name].rates)
+    ]
+    return not all(await asyncio.gather(*cells))
 
 
 if __name__ == "__main__":
