@@ -63,7 +63,8 @@ class CircuitBreakerMiddleware(MiddlewareMixin):
             if self._times_the_queue and not _is_for_an_operator(request):
                 queue_time.check(breakers._worker(), queue_time.waited_in_wsgi(request.META), site)
             if site:
-                setattr(request, _CALL, RouteCall.begin(site, request.META.get(_UPLOAD)))
+                name = request.resolver_match.view_name if request.resolver_match else ""
+                setattr(request, _CALL, RouteCall.begin(site, request.META.get(_UPLOAD), name))
         except (RejectedError, InjectedStatusError) as error:
             return _answer(request, error)
         return None

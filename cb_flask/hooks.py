@@ -75,7 +75,8 @@ def protect_routes(app: Flask, registry: Registry, routes: Routes) -> None:
         if site:
             current.environ[_OWNER] = id(_globals())
             try:
-                current.environ[_CALL] = RouteCall.begin(site, watch_input(current.environ))
+                upload = watch_input(current.environ)
+                current.environ[_CALL] = RouteCall.begin(site, upload, endpoint)
             except InjectedStatusError as error:
                 return app.response_class(*unavailable.answer(error, ""))
         return None

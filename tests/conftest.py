@@ -26,7 +26,8 @@ hypothesis.settings.load_profile("seeded")
 def leave_the_scoreboard():
     """A test client's request makes the test's thread a worker."""
     yield
-    worker_share.serving.seat, worker_share.any_seat = None, False
+    worker_share.serving.begin(None)
+    worker_share.any_seat = False
 
 
 @pytest.fixture

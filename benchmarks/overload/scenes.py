@@ -1,4 +1,4 @@
-"""The incidents. Each sends its traffic through a run, and returns a figure for each of its rows."""
+"""The incidents. Each sends its traffic through a run, and returns a figure for each row."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -55,8 +55,9 @@ def incident(run: Run, reply: Reply, seconds: float) -> float:
 async def hang(run: Run, timeout: float) -> Sequence[float]:
     # gunicorn replaces a sync worker that is stuck for 30 s, and the hang outlasts that.
     end = incident(run, Reply(inf), 40)
-    await run.traffic(end + 20, (lambda: f"/get/a?timeout={timeout}", run.rate), OTHER_PAGES)
-    return served(run.between(BEFORE, end, "/other")), served(run.between(end + 10, inf, "/get"))
+    await run.traffic(end + 40, (lambda: f"/get/a?timeout={timeout}", run.rate), OTHER_PAGES)
+    unserved = [visit.at for visit in run.between(end, inf, "/get") if not visit.is_served]
+    return served(run.between(BEFORE, end, "/other")), max([end, *unserved]) - end
 
 
 async def slowdown(run: Run, times: float) -> Sequence[float]:
@@ -142,7 +143,7 @@ async def too_many_visitors(run: Run) -> Sequence[float]:
 
 
 _OTHERS = "other pages served within 3 s, %"
-_HANG = [Row(_OTHERS, least=95), Row("calls served from 10 s after it heals, %", least=80)]
+_HANG = [Row(_OTHERS, least=95), Row("seconds from healing until every call is served", most=35)]
 _PRIORITIES = {f"/busy/{level}": (level, level) for level in ("low", "critical")}
 SCENES = {
     "hang": Scene(partial(hang, timeout=0), _HANG),

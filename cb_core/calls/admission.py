@@ -181,9 +181,11 @@ def pass_circuit_at_once(path: BreakerPath, options: CallOptions) -> CallPermit 
 
 
 def _claim_worker(permit: CallPermit) -> Claim | None:
-    seat = serving.seat
-    if seat and permit.policy.worker_share and (claim := Claim.make(seat, permit.state.name)):
-        permit.claim, permit.guards = claim, (*permit.guards, claim)
+    seat, state, options = serving.seat, permit.state, permit.options
+    if seat and state.policy.worker_share:
+        enforces = not state.is_shadowed(options.only_watches)
+        if claim := Claim.make(seat, state.name, is_route=options.is_route, enforces=enforces):
+            permit.claim, permit.guards = claim, (*permit.guards, claim)
     return permit.claim
 
 

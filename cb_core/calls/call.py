@@ -52,7 +52,7 @@ def fallback_for(
     if permit is None:
         if isinstance(error, RejectedError | CallTimeoutError):
             return options.fallback_for(error, rejected=isinstance(error, RejectedError))
-    elif permit.needs_recovery or _is_asked_for(options, error):
+    elif permit.needs_recovery or libraries.as_rejection(error) or _is_asked_for(options, error):
         return options.fallback_for(error, rejected=False)
     return None
 

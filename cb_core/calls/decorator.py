@@ -173,7 +173,7 @@ def _fast_coroutine(site: CallSite, fn: Function) -> Function:
         if started >= path.until:
             if started < path.refuses_until and refuses_plainly:
                 raise path.rejection(started)
-            if started >= path.plain_until or deadlines.around():
+            if started >= path.plain_until or deadlines.around() or serving.seat:
                 return await Call(site, fn, args, kwargs).run_async()
         running = path.running
         try:

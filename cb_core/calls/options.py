@@ -86,9 +86,14 @@ class CallOptions:
         return self.fallback is None and self.errors is _PLAIN_ERRORS
 
     def fallback_for(self, error: BaseException, *, rejected: bool) -> Answer | None:
+        """It was not `rejected` if another breaker refused inside it, since it had begun."""
         if not isinstance(self.fallback, Mapping):
             return self.fallback if rejected else self.last_good
-        by_type = self.fallback
+        by_type = {
+            kind: answer
+            for kind, answer in self.fallback.items()
+            if rejected or not issubclass(kind, RejectedError)
+        }
 
         def most_specific(each: BaseException) -> Answer | None:
             return next((by_type[kind] for kind in type(each).__mro__ if kind in by_type), None)

@@ -13,7 +13,7 @@ import os
 import threading
 import time
 from contextlib import suppress
-from ctypes import Structure, c_double, c_int64, memset, pointer, sizeof
+from ctypes import Structure, c_bool, c_double, c_int64, memset, pointer, sizeof
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,9 +61,8 @@ class Scoreboard:
 
     def __init__(self, site: Site, path: Path | None) -> None:
         self.site, self.pid = site, os.getpid()
-        self._rows = (
-            2 * site.processes * site.threads + 8 if site.processes else 256
-        )  # For reloads.
+        # In a reload, old and new workers overlap.
+        self._rows = 2 * site.processes * site.threads + 8 if site.processes else 256
         layout = _layout(self._rows)
         self._size, self._fd = sizeof(layout), -1
         if path:
@@ -156,6 +155,11 @@ class Scoreboard:
             at = self._map.find(wanted, at + 8, end)
         return found
 
+    def has_inner_guard(self, cell: int) -> bool:
+        """Tell whether a call waits for another, whose breaker keeps to a share of its own."""
+        inner = range(cell + 1, (cell // DEPTH + 1) * DEPTH)
+        return any(self.cells.keys[each] and self.cells.enforces[each] for each in inner)
+
     # What is remembered.
 
     def history_of(self, name: str) -> History:
@@ -185,6 +189,7 @@ def _layout(rows: int) -> type[Structure]:
         _fields_ = (
             ("keys", c_int64 * (rows * DEPTH)),  # Each cell's breaker, or 0.
             ("times", c_double * (rows * DEPTH)),  # When its call began, negated while it waits.
+            ("enforces", c_bool * (rows * DEPTH)),  # Its breaker is not in shadow mode.
             ("pids", c_int64 * rows),
             ("histories", History * _HISTORIES),
             ("endpoints", Endpoint * _ENDPOINTS),
@@ -200,6 +205,7 @@ class Seat:
         self.board, self.row = board, row
         self.keys, self.times = board.cells.keys, board.cells.times
         self.first, self.end = row * DEPTH, (row + 1) * DEPTH  # Of its cells.
+        self.view = ""  # That its request is for, if that has a route.
 
     def clear(self) -> None:
         """Forget the calls that a request has left unsettled. They hold the worker no longer."""

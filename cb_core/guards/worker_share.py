@@ -9,10 +9,13 @@ a share of the workers, and a new call meets the first of these rules that fits:
 4. Otherwise it waits, until a call returns or those before it are overdue.
 
 Stuck calls may never return. After a successful probe, the site counts as that much smaller.
+
+A route covers many pages, so each view has a share, and a wait for a dependency counts as the
+dependency's alone.
 """
 
-import threading
 import time
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
 from cb_core.circuit.machine import Refusal
@@ -41,8 +44,23 @@ _BRIEF = 2.0  # One that is cut short within this many seconds may take the last
 _COSTLY_PROBE_PAUSE = 20.0
 
 
-class _Serving(threading.local):
-    seat: "Seat | None" = None  # This thread's, if it is a worker.
+class _Serving:
+    """The seat of the worker that the current code keeps waiting.
+
+    It goes with the context, since an async view runs on another thread than its worker. A copy of
+    the context that outlives its request loses the seat when the next request begins.
+    """
+
+    _held: ContextVar["list[Seat] | None"] = ContextVar("breakerboard_seat", default=None)
+
+    @property
+    def seat(self) -> "Seat | None":
+        return next(iter(self._held.get() or ()), None)
+
+    def begin(self, seat: "Seat | None") -> None:
+        if earlier := self._held.get():
+            earlier.clear()
+        self._held.set([seat] if seat else None)
 
 
 serving = _Serving()
@@ -51,7 +69,7 @@ any_seat = False  # Until a thread of this process has one, no call looks for it
 
 @after_fork
 def _leave_the_parents_seat() -> None:
-    serving.seat = None
+    serving.begin(None)
 
 
 class _Others(NamedTuple):
@@ -65,22 +83,26 @@ class _Others(NamedTuple):
 class Claim:
     """One call's cell on the scoreboard. The call waits until `start`."""
 
-    __slots__ = ("_cell", "_history", "_seat", "_since", "cut_after", "is_lasting", "is_probe")
+    is_probe = is_lasting = False
+    cut_after: float | None = None  # A probe's time limit.
 
-    def __init__(self, seat: "Seat", cell: int, history: "History") -> None:
-        self._seat, self._cell, self._history = seat, cell, history
-        self.is_probe = self.is_lasting = False
-        self.cut_after: float | None = None  # A probe's time limit.
+    def __init__(self, seat: "Seat", cell: int, history: "History", is_route: bool) -> None:
+        self._seat, self._cell, self._history, self._is_route = seat, cell, history, is_route
         self._since = seat.times[cell] = -time.monotonic()
         seat.keys[cell] = history.key  # Before it looks at others, so that of two one sees both.
 
     @classmethod
-    def make(cls, seat: "Seat", name: str) -> "Claim | None":
+    def make(
+        cls, seat: "Seat", name: str, *, is_route: bool = False, enforces: bool = True
+    ) -> "Claim | None":
         """Return None if this worker already waits for the breaker, or for too many."""
-        history, own = seat.board.history_of(name), seat.keys[seat.first : seat.end]
+        history = seat.board.history_of(f"{name}\n{seat.view}" if is_route else name)
+        own = seat.keys[seat.first : seat.end]
         if history.key in own or 0 not in own:
             return None
-        return cls(seat, seat.first + own.index(0), history)
+        cell = seat.first + own.index(0)
+        seat.board.cells.enforces[cell] = enforces
+        return cls(seat, cell, history, is_route)
 
     def start_if_calm(self, share: float) -> bool:
         """The quick way through rule 2."""
@@ -137,6 +159,8 @@ class Claim:
             began = seat.times[cell]
             is_overdue = abs(began) < overdue_since
             if cell == self._cell or (is_overdue and not seat.board.is_running(cell)):
+                continue
+            if self._is_route and seat.board.has_inner_guard(cell):
                 continue
             if began < 0:
                 waiting += began > self._since
@@ -197,11 +221,15 @@ def _allowed(workers: int, share: float) -> int:
 
 
 def _learn(history: "History", took: float, now: float) -> None:
-    """Follow the 99th percentile: it is steady when one call in a hundred takes longer."""
+    """Follow the 99th percentile: it is steady when one call in a hundred takes longer.
+
+    It begins at the slowest of the first calls, which are often slow only because they are first.
+    So it falls faster until there have been many.
+    """
     history.successes += 1
     if history.successes <= KNOWN_AFTER:
         history.usual = max(history.usual, took)
     elif took <= history.usual:
-        history.usual *= 0.998
+        history.usual = max(took, history.usual * (1 - max(0.002, 2 / history.successes)))
     elif not history.refused_at or now - history.refused_at > _RESUME_LEARNING:
         history.usual = max(history.usual, LEAST_OVERDUE / 100) * 1.2

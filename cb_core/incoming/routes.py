@@ -11,6 +11,7 @@ from cb_core.calls.permit import CallPermit, Stream
 from cb_core.circuit.outcomes import Blame, blame_for_status
 from cb_core.circuit.policy import FIELDS
 from cb_core.errors import ConfigError
+from cb_core.guards.worker_share import serving
 from cb_core.registry.base import BaseRegistry
 from cb_core.util import values
 from cb_core.util.event_loops import AWAITING
@@ -204,8 +205,10 @@ class RouteCall:
                 self._priority.__enter__()
 
     @classmethod
-    def begin(cls, site: CallSite, upload: Upload | None = None) -> Self:
+    def begin(cls, site: CallSite, upload: Upload | None = None, view: str = "") -> Self:
         """Admit the request and enter it, or raise the rejection or an injected error."""
+        if seat := serving.seat:
+            seat.view = view
         return cls(site.acquire(), upload)
 
     @classmethod

@@ -37,8 +37,8 @@ _process = PerProcess(_Process)
 def begin_request(environ: Mapping[str, Any]) -> None:
     process, seat = _process.get(), serving.seat
     if seat and seat.board is process.board and seat.board.is_intact():
-        return
-    if process.has_workers and not str(environ.get("SERVER_SOFTWARE")).startswith(_UNLIMITED):
+        serving.begin(seat)
+    elif process.has_workers and not str(environ.get("SERVER_SOFTWARE")).startswith(_UNLIMITED):
         with process.lock:
             _take_seat(process, environ)
 
@@ -68,7 +68,7 @@ def _take_seat(process: _Process, environ: Mapping[str, Any]) -> None:
             )
             process.board = Scoreboard(site, None)
     row = process.board.take_row()
-    serving.seat = None if row is None else Seat(process.board, row)
+    serving.begin(None if row is None else Seat(process.board, row))
     if not worker_share.any_seat:
         worker_share.any_seat = True
         shut_fast_paths()

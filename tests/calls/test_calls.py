@@ -101,12 +101,19 @@ def test_an_ignored_error_gets_no_fallback(protect):
             call()
 
 
-def test_another_breakers_rejection_gets_no_fallback(protect, breakers):
+@pytest.mark.parametrize("fallback", [lambda _: "no", {RejectedError: lambda _: "no"}])
+def test_another_breakers_rejection_gets_no_fallback_for_rejections(protect, breakers, fallback):
     breakers.control.force_open("inner")
-    call = protect(breakers.get("inner").acquire, fallback=lambda _: "no", failure_threshold=1)
+    call = protect(breakers.get("inner").acquire, fallback=fallback, failure_threshold=1)
     for _ in range(2):
         with pytest.raises(RejectedError, match="'inner'"):
             call()
+
+
+def test_another_breakers_rejection_gets_the_fallback_for_failures(protect, breakers):
+    breakers.control.force_open("inner")
+    fallback = {RejectedError: lambda _: "nothing ran", Exception: lambda error: error.name}
+    assert protect(breakers.get("inner").acquire, fallback=fallback)() == "inner"
 
 
 def test_a_fallbacks_own_error_surfaces(protect):

@@ -25,16 +25,31 @@ def test_reading_the_status_after_the_cool_down_spends_no_probe(half_open):
 
 
 def test_the_cool_down_grows_to_its_cap_and_starts_again_after_closing(breakers, clock):
-    breaker = breakers.get("a", failure_threshold=1)
+    breaker = breakers.get("a", failure_threshold=1, backoff=2, max_reset_timeout=61)
     waits = []
     for _ in range(6):
         fail(breaker)
         waits.append(rejection(breaker).retry_after)
         clock.advance(waits[-1])
-    assert waits == [5, 10, 20, 40, 60, 60]
+    assert waits == [5, 10, 20, 40, 61, 61]
     succeed(breaker)
     fail(breaker)
     assert rejection(breaker).retry_after == 5
+
+
+@pytest.mark.parametrize(
+    ("took", "expected"), [(0, [5] * 5), (3, [10, 12, 12, 12, 12]), (25, [10, 20, 40, 60, 60])]
+)
+def test_by_default_probes_are_as_frequent_as_they_are_cheap(breakers, clock, took, expected):
+    breaker, waits = breakers.get("a", failure_threshold=1), []
+    fail(breaker)
+    for _ in range(5):
+        clock.advance(rejection(breaker).retry_after)
+        probe = breaker.acquire()
+        clock.advance(took)
+        probe.failure()
+        waits.append(rejection(breaker).retry_after)
+    assert waits == expected
 
 
 def test_a_very_long_outage_does_not_overflow(breakers, clock):
@@ -186,7 +201,7 @@ def test_a_call_site_can_decline_to_be_the_probe(breakers, half_open):
 def test_a_call_inside_a_probe_is_part_of_it(half_open):
     with pytest.raises(Down), half_open, half_open:
         raise Down
-    assert rejection(half_open).retry_after == 10
+    assert rejection(half_open).reason == "it is open (the probe failed)"
 
 
 def test_a_nested_success_does_not_end_the_probe(half_open):

@@ -53,7 +53,7 @@ def test_a_rule_and_adaptive_control_multiply(breakers, clock, run):
     through = traffic(breaker, clock, 10, 1.2)
     (status,) = json.loads(monitoring.status(breakers).content)["breakers"]
     assert through < 0.5 and status["admitted"] == pytest.approx(through, rel=0.15)
-    causes = f"rule {rule.id} sheds 40% of low and normal calls; adaptive control refuses"
+    causes = f"rule {rule.id} sheds 40% of low and normal calls; a limit refuses"
     assert status["limit_reason"].startswith(causes)
     assert causes in run("list") and causes in run("show", "a")
 

@@ -1,4 +1,5 @@
 import asyncio
+import time
 from wsgiref.validate import validator
 
 import pytest
@@ -175,3 +176,11 @@ def test_system_checks_read_the_routes(routes, given, found):
 def test_routes_without_the_middleware_are_reported(settings):
     settings.MIDDLEWARE = []
     assert [message.id for message in checks.run_checks(tags=["breakers"])] == ["cb_django.W007"]
+
+
+@pytest.mark.parametrize(("waited", "status"), [(1, 200), (30, 503)])
+def test_a_request_that_waited_too_long_is_refused_but_no_operators(settings, get, waited, status):
+    settings.CIRCUIT_BREAKERS = {"MAX_QUEUE_TIME": "20s"}
+    headers = {"X-Request-Start": f"t={time.time() - waited}"}
+    assert get("/shop/status/200/", headers=headers).status_code == status
+    assert get("/en/back-office/login/", headers=headers).status_code == 200

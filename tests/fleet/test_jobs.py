@@ -37,8 +37,8 @@ def test_jobs_recover_on_a_store_too_slow_to_grant_their_lease_in_time(world, tr
 def test_a_failed_probe_reopens_it_and_frees_the_lease(world, tripped):
     world.run(COOL_DOWN)
     assert world.job(fails=True)
-    assert world.status().retry_after == pytest.approx(2 * COOL_DOWN, abs=0.1)
-    world.run(2 * COOL_DOWN + 3)  # Other hosts have the first claim.
+    assert world.status().retry_after == pytest.approx(COOL_DOWN, abs=0.1)
+    world.run(COOL_DOWN + 3)  # Other hosts have the first claim.
     assert world.job()
 
 

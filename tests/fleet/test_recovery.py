@@ -104,12 +104,12 @@ def test_a_site_that_is_never_the_canary_takes_no_lease(world, tripped):
     assert len(probes(tripped, seconds=1)) == 1
 
 
-def test_after_a_failed_probe_the_cool_down_grows_and_another_host_goes_first(world, tripped):
+def test_after_a_failed_probe_it_cools_down_again_and_another_host_goes_first(world, tripped):
     world.run(COOL_DOWN)
     (first,) = probes(tripped, fails=True)
     world.run(1)
-    assert rejection(tripped[-1].breaker).retry_after == pytest.approx(2 * COOL_DOWN - 1, abs=0.01)
-    world.run(2 * COOL_DOWN - 0.9)
+    assert rejection(tripped[-1].breaker).retry_after == pytest.approx(COOL_DOWN - 1, abs=0.01)
+    world.run(COOL_DOWN - 0.9)
     (second,) = probes([first, *tripped], seconds=1)
     assert second.host != first.host
 

@@ -121,7 +121,7 @@ def test_an_ignored_error_withdraws_the_result_but_an_inner_rejection_does_not(b
     pytest.raises(LookupError, call, "x")
     breakers.control.force_open("b")
     source.error = pytest.raises(CircuitOpenError, breakers.get("b").call, list).value
-    pytest.raises(CircuitOpenError, call, "y")
+    assert call("y") == [2]
     breakers.control.force_open("a")
     pytest.raises(CircuitOpenError, call, "x")
     assert call("y") == [2]

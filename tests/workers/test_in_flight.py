@@ -46,19 +46,30 @@ def test_another_process_sees_stuck_calls(make_registry, tmp_path, clock, capsys
     eventually(lambda: not operator.control.status("a").in_flight)
 
 
-def test_stuck_calls_open_the_circuit_and_are_counted_once(breakers, clock):
+def test_stuck_calls_open_the_circuit(breakers, clock):
+    breaker = breakers.get("a")
+    succeed(breaker, 10)
+    permits = [breaker.acquire() for _ in range(5)]
+    clock.advance(19)
+    assert breakers.control.status("a").state == "closed"
+    clock.advance(2)
+    status = breakers.control.status("a")
+    assert (status.state, status.in_flight) == ("open", len(permits))
+    assert status.last_error == "Stuck (no answer in 21 s)"
+    assert [each.name for each in breakers.control.incidents()] == ["a"]
+
+
+def test_a_stuck_call_is_evidence_only_once(breakers, clock):
     breaker = breakers.get("a")
     succeed(breaker, 10)
     permits = [breaker.acquire() for _ in range(4)]
     clock.advance(21)
-    assert breakers.control.status("a").last_error == "Stuck (no answer in 21 s)"
+    breakers.control.status("a")
     for permit in permits:
         permit.failure()
     assert (state(breaker), breaker.status().failures) == ("closed", 4)
-    permits.append(breaker.acquire())
-    clock.advance(21)
-    assert breakers.control.status("a").state == "open"
-    assert [each.name for each in breakers.control.incidents()] == ["a"]
+    breaker.acquire().failure()
+    assert state(breaker) == "open"
 
 
 @pytest.mark.parametrize("earlier_calls", [0, 10])

@@ -107,6 +107,13 @@ def test_a_harmless_slowdown_does_become_usual(site, clock):
     assert site.ask(2) != REFUSED
 
 
+def test_a_slow_start_is_soon_forgotten(site):
+    site.learn(took=4, calls=5)
+    site.learn(calls=60)
+    site.hang(2)
+    assert site.ask(2) == REFUSED
+
+
 def test_timeouts_at_the_start_do_not_become_usual(site, clock):
     for _ in range(20):
         site.ask(0)
@@ -169,3 +176,28 @@ def test_a_nested_call_and_an_ended_request_hold_nothing_more(site, clock):
     assert Claim.make(site.seats[0], "a") is None
     site.seats[0].clear()
     assert site.ask(2) == GOES
+
+
+def enter_route(seat, view):
+    seat.view = view
+    claim = Claim.make(seat, "site", is_route=True)
+    answer = claim.decide(0.5, may_be_cut=False)
+    claim.start()
+    return claim, answer
+
+
+def test_a_stuck_view_does_not_hold_back_the_routes_other_views(site, clock):
+    _stuck = [enter_route(seat, "export") for seat in site.seats[:2]]
+    clock.advance(3)
+    assert enter_route(site.seats[2], "home")[1] is None
+    assert isinstance(enter_route(site.seats[3], "export")[1], Refusal)
+
+
+@pytest.mark.parametrize("enforces", [True, False])
+def test_a_view_that_is_stuck_in_a_dependency_is_left_to_its_breaker(site, clock, enforces):
+    _stuck = [
+        (enter_route(seat, "home"), Claim.make(seat, "a", enforces=enforces))
+        for seat in site.seats[:2]
+    ]
+    clock.advance(3)
+    assert isinstance(enter_route(site.seats[2], "home")[1], Refusal) is not enforces

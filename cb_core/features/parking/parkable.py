@@ -209,7 +209,7 @@ class _ParkableCall(Call):
         if isinstance(error, MustWaitError):
             answer: Answer | None = self._function.park
         else:
-            answer = super().choose_fallback(error) or self._for_inner_rejection(error)
+            answer = self._for_inner_rejection(error) or super().choose_fallback(error)
         if answer is None and self.permit is None and isinstance(error, CallTimeoutError):
             answer = self._function.park  # An outer call's deadline kept it from starting.
         if not isinstance(answer, Park):
