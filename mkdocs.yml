@@ -40,6 +40,7 @@ nav:
   - "Reference: protecting":
       - api.md
       - policy.md
+      - workers.md
       - guards.md
       - adaptive.md
       - http.md

@@ -13,6 +13,7 @@ _OVERLOADED_SECONDS = 0.25  # For each recommendation, one at a time. The demo a
 
 _ANSWERS: dict[str, object] = {
     "/recommendations": ["Sencha from Shizuoka", "First-flush Darjeeling", "Cast-iron teapot"],
+    "/reviews": ["A fine Sencha.", "The teapot pours well."],
     "/exchange": {"USD": 1.08},
     "/charge": {"paid": True},
     "/rates": {"carrier": "Express", "price": "4.90"},

@@ -106,7 +106,7 @@ class Operator:
         with worker.locked():
             wanted = worker.states.keys() & (worker.states if names is None else names)
             states = [worker.states[name] for name in wanted]
-        reports += [state.report() for state in states if state.activity()]
+        reports += [state.report() for state in states if state.activity() or state.in_flight]
         return grouped(reports, lambda report: report.name)
 
     def known_names(self, reported: Iterable[str]) -> set[str]:

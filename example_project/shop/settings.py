@@ -30,7 +30,7 @@ MIDDLEWARE = [
 CIRCUIT_BREAKERS = {
     "SERVICE": "shop",
     "DEFAULTS": {"max_reset_timeout": "10s"},
-    "OUTGOING": {"localhost": {"shadow": True}},
+    "OUTGOING": {"127.0.0.1/reviews": "reviews", "localhost": {"shadow": True}},
     "ALLOW_INJECTION": True,
     "ROUTES": {"checkout": {"breaker": "checkout page", "priority": "critical"}},
 }

@@ -8,6 +8,7 @@ urlpatterns = [
     path("", views.front, name="front"),
     path("checkout/", views.checkout, name="checkout"),
     path("order/", views.order, name="order"),
+    path("reviews/", views.reviews, name="reviews"),
     path("upstream/", views.set_upstream, name="upstream"),
     path("admin/", admin.site.urls),
     path("breakers/", include("cb_django.urls")),

@@ -55,6 +55,12 @@ def order(request: HttpRequest) -> HttpResponse:
     return render(request, "shop/order.html", {"number": number, "is_parked": is_parked})
 
 
+def reviews(request: HttpRequest) -> HttpResponse:
+    # No timeout, and no breaker in the code. `OUTGOING` keeps a hang to half of the workers.
+    response = suppliers.session.get(f"{environment.UPSTREAM_URL}/reviews")
+    return render(request, "shop/reviews.html", {"reviews": response.ok and response.json()})
+
+
 @require_POST
 def set_upstream(request: HttpRequest) -> HttpResponse:
     mode = request.POST.get("mode")

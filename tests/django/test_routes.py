@@ -182,5 +182,5 @@ def test_routes_without_the_middleware_are_reported(settings):
 def test_a_request_that_waited_too_long_is_refused_but_no_operators(settings, get, waited, status):
     settings.CIRCUIT_BREAKERS = {"MAX_QUEUE_TIME": "20s"}
     headers = {"X-Request-Start": f"t={time.time() - waited}"}
-    assert get("/shop/status/200/", headers=headers).status_code == status
+    assert get("/shop/200", headers=headers).status_code == status
     assert get("/en/back-office/login/", headers=headers).status_code == 200

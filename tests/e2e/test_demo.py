@@ -5,6 +5,7 @@ import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
@@ -54,7 +55,7 @@ def test_a_switch_in_the_admin_reaches_every_worker(start_demo, page, theme):
     page.get_by_label("Tick all").check()
     page.get_by_label("Ticked breakers").select_option(label="Release")
     page.get_by_role("button", name="Apply").click()
-    expect(page.get_by_text("Released: checkout page, delivery, mail, payments")).to_be_visible()
+    expect(page.get_by_text("Released: checkout page, delivery, mail, payments, reviews")).to_be_visible()
     time.sleep(PROMISE)
     assert statuses(checkout) == [{200}] * 4
 
@@ -92,6 +93,22 @@ def test_an_outage_from_the_first_failure_to_the_recovery(start_demo, page):
     press("Heal it")
     eventually(lambda: admin_says("Closed"), 90)
     eventually(lambda: "Recommended for you" in get(demo.shop).text)
+
+
+def test_the_hang_of_the_tutorial_leaves_the_other_pages_alive(start_demo, page):
+    demo = start_demo("--no-traffic")
+    log_in(page, demo)
+    assert "A fine Sencha" in get(demo.shop + "reviews/").text
+    get(f"{demo.upstream}/mode/hanging", "POST")
+    with ThreadPoolExecutor(6) as visitors:
+        visits = [visitors.submit(get, demo.shop + "reviews/") for _ in range(6)]
+        eventually(lambda: sum(visit.done() for visit in visits) == 4)
+        assert {visit.result().status_code for visit in visits if visit.done()} == {503}
+        assert "The tea shop" in get(demo.shop).text
+        page.goto(demo.admin)
+        expect(row(page, "reviews")).to_contain_text("2 calls are stuck", timeout=30_000)
+        get(f"{demo.upstream}/mode/healthy", "POST")
+    assert "A fine Sencha" in get(demo.shop + "reviews/").text
 
 
 def test_visitors_keep_coming_while_the_earlier_ones_wait():

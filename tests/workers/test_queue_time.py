@@ -40,7 +40,7 @@ def through_wsgi(app):
 
 
 @pytest.fixture(params=["wsgi", "asgi", "flask"])
-def site(request, make_registry, clock, tmp_path):
+def site(request, make_registry, tmp_path):
     """Give `status(path, seconds)` for a request that has waited that long, and the breakers."""
     breakers = make_registry(max_queue_time="2s")
     if request.param == "wsgi":
@@ -51,7 +51,7 @@ def site(request, make_registry, clock, tmp_path):
         send = lambda path, headers: asyncio.run(client.get(path, headers=headers))  # noqa: E731
     else:
         app = Flask(__name__, instance_path=str(tmp_path))
-        given = {"STORE": "memory://", "MAX_QUEUE_TIME": " 2S", "ROUTES": ROUTES, "CLOCK": clock}
+        given = {"STORE": "memory://", "MAX_QUEUE_TIME": " 2S", "ROUTES": ROUTES}
         app.config.update({f"CIRCUIT_BREAKERS_{key}": value for key, value in given.items()})
         app.get("/<page>")(lambda page: "ok")
         CircuitBreakers(app)
