@@ -12,6 +12,7 @@ import mmap
 import os
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from ctypes import Structure, c_bool, c_double, c_int64, memset, pointer, sizeof
 from pathlib import Path
@@ -155,6 +156,12 @@ class Scoreboard:
             at = self._map.find(wanted, at + 8, end)
         return found
 
+    def busy_rows(self, apart_from: Iterable[int] = ()) -> list[int]:
+        """Return the first cell of each worker that is in a call, but for those cells' workers."""
+        rows = list(self._own) if self.site.threads > 1 else range(self._rows)
+        keys, left_out = self.cells.keys[::DEPTH], {cell // DEPTH for cell in apart_from}
+        return [row * DEPTH for row in rows if keys[row] and row not in left_out]
+
     def has_inner_guard(self, cell: int) -> bool:
         """Tell whether a call waits for another, whose breaker keeps to a share of its own."""
         inner = range(cell + 1, (cell // DEPTH + 1) * DEPTH)
@@ -189,6 +196,7 @@ def _layout(rows: int) -> type[Structure]:
         _fields_ = (
             ("keys", c_int64 * (rows * DEPTH)),  # Each cell's breaker, or 0.
             ("times", c_double * (rows * DEPTH)),  # When its call began, negated while it waits.
+            ("limits", c_double * (rows * DEPTH)),  # After how many seconds it is overdue.
             ("enforces", c_bool * (rows * DEPTH)),  # Its breaker is not in shadow mode.
             ("pids", c_int64 * rows),
             ("histories", History * _HISTORIES),

@@ -8,7 +8,9 @@ a share of the workers, and a new call meets the first of these rules that fits:
 3. Another call has just returned in time, so the dependency is only busy. It goes ahead.
 4. Otherwise it waits, until a call returns or those before it are overdue.
 
-Stuck calls may never return. After a successful probe, the site counts as that much smaller.
+The share is of the workers that are left. Those in other breakers' overdue calls are not, and nor
+are those that are still stuck after a successful probe. Since dependencies may hang together, the
+last free worker is never just room in a share.
 
 A route covers many pages, so each view has a share, and a wait for a dependency counts as the
 dependency's alone.
@@ -78,6 +80,8 @@ class _Others(NamedTuple):
     running: list[float]  # When each began, the oldest first.
     waiting: int  # Since before this one.
     stuck: int  # From before a successful probe. They are not among the running.
+    busy_elsewhere: int  # Workers in other breakers' calls,
+    overdue_elsewhere: int  # and in overdue ones.
 
 
 class Claim:
@@ -89,6 +93,7 @@ class Claim:
     def __init__(self, seat: "Seat", cell: int, history: "History", is_route: bool) -> None:
         self._seat, self._cell, self._history, self._is_route = seat, cell, history, is_route
         self._since = seat.times[cell] = -time.monotonic()
+        self._limit = seat.board.cells.limits[cell] = _overdue_after(history)
         seat.keys[cell] = history.key  # Before it looks at others, so that of two one sees both.
 
     @classmethod
@@ -107,7 +112,8 @@ class Claim:
     def start_if_calm(self, share: float) -> bool:
         """The quick way through rule 2."""
         board = self._seat.board
-        if len(board.cells_with(self._history.key)) > _allowed(board.workers, share):
+        is_alone = len(board.cells_with(self._history.key)) == 1
+        if not is_alone and len(board.busy_rows()) > _allowed(board.workers, share):
             return False
         self._history.calm_at = self.start()
         return True
@@ -118,29 +124,35 @@ class Claim:
 
     def decide(self, share: float, *, may_be_cut: bool) -> Refusal | Wait | None:
         """Apply the rules. None means that the call may start."""
-        history, now, limit = self._history, time.monotonic(), self._overdue_after()
-        running, waiting, stuck = others = self._others(now - limit)
-        workers = self._seat.board.workers - stuck
-        allowed, ahead = _allowed(workers, share), len(running) + waiting
+        history, now, limit = self._history, time.monotonic(), self._limit
+        running, waiting, stuck, busy_elsewhere, overdue_elsewhere = others = self._others(now)
+        workers, ahead = self._seat.board.workers - stuck, len(running) + waiting
+        allowed = _allowed(workers - overdue_elsewhere, share)
         overdue = sum(now - began > limit for began in running)
+        is_last = ahead + busy_elsewhere >= workers - 1
+        is_answering = history.on_time_at > -self._since - history.usual / 4
         wait = Wait(Latch(), min(max(history.usual / 20, 0.001), 0.05))
 
         if overdue >= allowed or (stuck and workers <= 1):
             is_a_hiccup = not stuck and history.late_at <= history.on_time_at
             if is_a_hiccup and now - running[0] < _HICCUP:
                 return wait
-            self._consider_probing(others, workers, now, may_be_cut)
+            self._consider_probing(others, workers - overdue_elsewhere, now, may_be_cut)
             return None if self.is_probe else self._refusal(others, now)
         if ahead < allowed:
+            if (
+                running
+                and is_last
+                and not is_answering
+                and max(limit, now - running[0]) < _PATIENCE
+            ):
+                return wait
             history.calm_at = now
             return None
         if len(running) < allowed:
             return wait  # For those who came first.
         if max(history.on_time_at, now - limit - _HICCUP) < history.refused_at:
             return self._refusal(others, now)  # Nothing has improved since the last refusal.
-
-        is_last = ahead >= workers - 1
-        is_answering = history.on_time_at > -self._since - history.usual / 4
         if is_last and (stuck or overdue):
             return wait
         if is_answering and (not is_last or now - history.calm_at > _FULL_SECONDS):
@@ -148,19 +160,15 @@ class Claim:
         known_in = running[allowed - 1] + limit - now
         return None if known_in > (_LAST_WORKERS_PATIENCE if is_last else _PATIENCE) else wait
 
-    def _overdue_after(self) -> float:
-        is_known = self._history.successes >= KNOWN_AFTER
-        least = LEAST_OVERDUE if is_known else UNKNOWN_OVERDUE
-        return max(least, OVERDUE_FACTOR * float(self._history.usual))
-
-    def _others(self, overdue_since: float) -> _Others:
-        seat, running, waiting, stuck = self._seat, [], 0, 0
-        for cell in seat.board.cells_with(self._history.key):
-            began = seat.times[cell]
-            is_overdue = abs(began) < overdue_since
-            if cell == self._cell or (is_overdue and not seat.board.is_running(cell)):
+    def _others(self, now: float) -> _Others:
+        board, times, running, waiting, stuck = self._seat.board, self._seat.times, [], 0, 0
+        cells = board.cells_with(self._history.key)
+        for cell in cells:
+            began = times[cell]
+            is_overdue = now - abs(began) > self._limit
+            if cell == self._cell or (is_overdue and not board.is_running(cell)):
                 continue
-            if self._is_route and seat.board.has_inner_guard(cell):
+            if self._is_route and board.has_inner_guard(cell):
                 continue
             if began < 0:
                 waiting += began > self._since
@@ -168,14 +176,19 @@ class Claim:
                 stuck += 1
             else:
                 running.append(began)
-        return _Others(sorted(running), waiting, stuck)
+        elsewhere = board.busy_rows(apart_from=cells)
+        late = [cell for cell in elsewhere if 0 < times[cell] < now - board.cells.limits[cell]]
+        overdue = sum(map(board.is_running, late))
+        return _Others(
+            sorted(running), waiting, stuck, len(elsewhere) - len(late) + overdue, overdue
+        )
 
     def _consider_probing(
         self, others: _Others, workers: int, now: float, may_be_cut: bool
     ) -> None:
         running, spare = others.running, workers - len(others.running) - 1
         if may_be_cut:
-            limit = 2 * self._overdue_after()
+            limit = 2 * self._limit
             quiet_for = now - max([self._history.late_at, *running])
             is_due = (spare > 0 or limit <= _BRIEF) and quiet_for > max(_PROBE_PAUSE, limit)
             self.cut_after = limit if is_due and not others.waiting else None
@@ -204,7 +217,7 @@ class Claim:
         if since < 0:
             return
         now = time.monotonic()
-        if now - since > self._overdue_after():
+        if now - since > self._limit:
             history.late_at = now
         else:
             history.on_time_at = now
@@ -214,6 +227,11 @@ class Claim:
             _learn(history, now - since, now)
 
     __del__ = end
+
+
+def _overdue_after(history: "History") -> float:
+    least = LEAST_OVERDUE if history.successes >= KNOWN_AFTER else UNKNOWN_OVERDUE
+    return max(least, OVERDUE_FACTOR * float(history.usual))
 
 
 def _allowed(workers: int, share: float) -> int:

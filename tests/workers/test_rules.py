@@ -13,9 +13,9 @@ class Site:
     def __init__(self, seats, clock):
         self.seats, self.clock, self.claims = seats, clock, {}
 
-    def ask(self, worker, *, reads=False):
+    def ask(self, worker, name="a", *, reads=False):
         """Begin a call on a worker, or ask again for the one that waits there."""
-        claim = self.claims.get(worker) or Claim.make(self.seats[worker], "a")
+        claim = self.claims.get(worker) or Claim.make(self.seats[worker], name)
         self.claims[worker] = claim
         answer = None if claim.start_if_calm(0.5) else claim.decide(0.5, may_be_cut=reads)
         if isinstance(answer, Refusal):
@@ -29,9 +29,9 @@ class Site:
     def end(self, worker, *, succeeded=True):
         self.claims.pop(worker).end(succeeded=succeeded)
 
-    def learn(self, took=0.05, calls=20):
+    def learn(self, took=0.05, calls=20, name="a"):
         for _ in range(calls):
-            assert self.ask(0) == GOES
+            assert self.ask(0, name) == GOES
             self.clock.advance(took)
             self.end(0)
         self.clock.advance(took)
@@ -176,6 +176,26 @@ def test_a_nested_call_and_an_ended_request_hold_nothing_more(site, clock):
     assert Claim.make(site.seats[0], "a") is None
     site.seats[0].clear()
     assert site.ask(2) == GOES
+
+
+@pytest.mark.parametrize("gap", [0, 5])
+def test_two_dependencies_that_hang_leave_a_worker(site, clock, gap):
+    site.learn()
+    site.learn(name="b")
+    site.hang(2) if gap else [site.ask(0), site.ask(1)]
+    assert [site.ask(2, "b"), site.ask(3, "b")] == [GOES, WAITS]
+    clock.advance(1.1)
+    assert [site.ask(3, "b"), site.ask(3, "a"), site.ask(3, "c")] == [REFUSED, REFUSED, GOES]
+
+
+def test_beside_healthy_long_calls_one_slow_call_refuses_nobody(site, clock):
+    site.learn(took=20)
+    site.learn(name="b")
+    assert [site.ask(0), site.ask(1), site.ask(2, "b")] == [GOES] * 3
+    clock.advance(2)
+    assert site.ask(3, "b") == WAITS
+    clock.advance(1.1)
+    assert site.ask(3, "b") == GOES
 
 
 def enter_route(seat, view):
