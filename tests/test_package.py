@@ -3,6 +3,7 @@
 import subprocess
 import zipfile
 
+import msgspec
 import pytest
 
 from tests.support.projects import ROOT, python, script
@@ -57,6 +58,8 @@ def test_strict_mypy_sees_a_wrong_argument_through_the_installed_wheel(wheel, tm
     ]
 
     # That environment has no framework, and the core and its command need none.
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "msgspec").symlink_to(msgspec.__path__[0])
     (tmp_path / "b.db").touch()
     command = [tmp_path / "env/bin/breakerboard", "--store=sqlite:///b.db", "force-open", "a"]
     assert "Forced open: a." in subprocess.check_output(command, cwd=tmp_path, text=True)

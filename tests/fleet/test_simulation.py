@@ -68,7 +68,7 @@ class Fleet:
     @staticmethod
     def _is_the_fleets_probe(process, permit):
         # A worker that has just failed to reach the store is, by design, on its own.
-        follows = permit.ticket in permit.state._member.probes
+        follows = permit.admission in permit.state.local._leases
         return follows and not process.worker.sync.is_cut_off
 
     def is_open(self):

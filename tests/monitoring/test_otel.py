@@ -150,12 +150,11 @@ def test_a_collection_reads_the_figures_once_and_survives_the_store(
 def test_nothing_is_loaded_or_listens_until_instrument_which_may_precede_the_sdk():
     source = """
         import sys, cb_core
-        from cb_core.events import listeners
         breakers = cb_core.Registry()
         breakers.get("a").call(str)
         assert "opentelemetry" not in sys.modules
         from cb_core.otel import instrument
-        assert not listeners.anyone_listens
+        assert not cb_core.events.anyone_listens
         instrument(breakers)
 
         from opentelemetry.metrics import set_meter_provider

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
+from importlib.resources import files
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cb_core.circuit import policy
@@ -108,8 +109,9 @@ def templates() -> "Environment":
 
     parts = control_room_parts()
     packages = [__name__, *(part.__name__.rpartition(".")[0] for part in parts.values())]
+    with_templates = [each for each in packages if files(each).joinpath("templates").is_dir()]
     environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader(list(map(jinja2.PackageLoader, packages))),
+        loader=jinja2.ChoiceLoader(list(map(jinja2.PackageLoader, with_templates))),
         autoescape=True,
         auto_reload=False,
         undefined=jinja2.StrictUndefined,
