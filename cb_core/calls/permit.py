@@ -270,9 +270,9 @@ class CallPermit(Permit):
         waited = state.context.now() - (self.started if since is None else since)
         try:
             clues = libraries.examine(error)
-            if clues.is_passing_through and self._is_its_own_outage(error):
-                clues = clues._replace(is_passing_through=False)
             blame = outcomes.blame(clues, waited, state.policy, *self._matchers())
+            if blame is Blame.UNKNOWN and clues.is_passing_through:
+                blame = max(self._blame_for_refusal(e, waited) for e in outcomes.members(error))
         except Exception as bug:
             self._predicate_raised(bug)
             return
@@ -293,15 +293,23 @@ class CallPermit(Permit):
                 marked = int(libraries.is_injected(error))
                 state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
 
-    def _is_its_own_outage(self, error: BaseException) -> bool:
-        """Tell whether a host's breaker has refused in place of a failure that this would count.
+    def _blame_for_refusal(self, error: BaseException, waited: float) -> Blame:
+        """Judge the refusal, by `OUTGOING`, of a request inside this call.
 
-        A route is left out. It serves other pages too, which may not need that host.
+        To this call it is a connection error, which a fallback may answer. It counts as a failure
+        only if the host is failing, and not if it is switched off, full or shed.
+
+        A route is left out, since it serves other pages too, which may not need that host. So is a
+        replay, which waits for a refusal to end.
         """
         rejection = as_rejection(error)
-        if rejection is None or rejection.name == self.state.name or self.options.is_route:
-            return False
-        return rejection._stands_for_a_failure
+        if not (rejection and rejection._is_from_a_pattern) or self.options.is_route or self.replay:
+            return Blame.UNKNOWN
+        clues = libraries.examine(error, as_if_sent=True)
+        if outcomes.blame(clues, waited, self.policy, *self._matchers()) is not Blame.DEPENDENCY:
+            return Blame.UNKNOWN
+        is_failure = rejection._stands_for_a_failure and rejection.name != self.state.name
+        return Blame.DEPENDENCY if is_failure else Blame.OURSELVES
 
     def time_limit(self, *, inherits: bool = True) -> float | None:
         """Return how long it may run from now, where it can be interrupted."""

@@ -129,8 +129,10 @@ class Clues(NamedTuple):
     is_own_fault: bool  # This process kept the request from leaving.
 
 
-def examine(error: BaseException) -> Clues:
-    chain, is_passing, is_own_fault = wrapped_errors(error), as_rejection(error) is not None, False
+def examine(error: BaseException, *, as_if_sent: bool = False) -> Clues:
+    """With `as_if_sent`, a client's rejection is taken for the connection error that it also is."""
+    is_passing = not as_if_sent and as_rejection(error) is not None
+    chain, is_own_fault = wrapped_errors(error), False
     for depth, each in enumerate(chain):
         if lineage(each).isdisjoint(_NOT_THE_DEPENDENCYS) and type(each) is not OSError:
             continue
@@ -314,6 +316,20 @@ def as_rejection(error: BaseException) -> RejectedError | None:
     It says why the call ended. Only `find_rejection` says that it is safe to make the call again.
     """
     return _explanation(error, False, ())
+
+
+_REFUSED = "breakerboard_refused"  # On an error that must not be a rejection, since a write ran.
+
+
+def mark_as_refused(error: Exception) -> Exception:
+    setattr(error, _REFUSED, True)
+    return error
+
+
+def was_refused(error: BaseException) -> bool:
+    """Tell whether a breaker refused the last request behind `error`, whatever ran before it."""
+    is_marked = any(peek(each, _REFUSED) is True for each in (error, *_held_by(error)))
+    return is_marked or as_rejection(error) is not None
 
 
 def _explanation(

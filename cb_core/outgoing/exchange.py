@@ -12,10 +12,10 @@ from cb_core.calls.options import Answer
 from cb_core.calls.permit import CallPermit, Stream
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit.declaration import RETRIES, TIMEOUT
-from cb_core.circuit.libraries import INJECTED_HEADER, response_status
+from cb_core.circuit.libraries import INJECTED_HEADER, mark_as_refused, response_status
 from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
 from cb_core.fleet.settings import Fault
-from cb_core.outgoing import endpoints
+from cb_core.outgoing import endpoints, sdks
 from cb_core.outgoing.body import Body, TimeLimit
 from cb_core.outgoing.errors import last_status
 from cb_core.outgoing.keeping import Keeping
@@ -285,6 +285,7 @@ class Exchange(Call):
         try:
             yield
         except RejectedError as rejection:
+            sdks.stop_retries()
             if self._write:
                 rejection._may_be_a_retry = self._write.may_be_a_retry
             if not self._denies_a_write(rejection):
@@ -300,9 +301,8 @@ class Exchange(Call):
     def _refused_after_a_write(self) -> Exception:
         """Not a rejection, and not chained to one: that would say that nothing ran."""
         name = self.site.state().name
-        return self._request.broken(
-            f"The request was sent, but breaker {name!r} refused its redirect or retry."
-        )
+        message = f"The request was sent, but breaker {name!r} refused its redirect or retry."
+        return mark_as_refused(self._request.broken(message))
 
     def choose_fallback(self, error: BaseException) -> Answer | None:
         return None if self._denies_a_write(error) else super().choose_fallback(error)

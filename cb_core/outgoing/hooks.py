@@ -218,7 +218,6 @@ def note_fault(error: Exception) -> None:
 _CLIENTS = {
     "requests": "requests",
     "urllib3": "urllib3",
-    "botocore.endpoint": "urllib3",
     "urllib.request": "urllib",
     "httpx": "httpx",
     "httpx2": "httpx",

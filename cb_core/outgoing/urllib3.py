@@ -9,7 +9,6 @@ import urllib3
 from urllib3 import HTTPConnectionPool, HTTPResponse, exceptions
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from cb_core.circuit.libraries import as_rejection
 from cb_core.outgoing import Function
 from cb_core.outgoing.body import Body, TimeLimit, connecting, current_limit, patch, watch_reads
 from cb_core.outgoing.errors import error_types
@@ -161,15 +160,7 @@ class Urllib3Request(Request):
         )
 
 
-def _needs_retry(decide: Function, endpoint: object, args: Any, kwargs: Any) -> Any:
-    """botocore would sleep and try again after a refusal, as after any failure to connect."""
-    errors = (each for each in (*args, *kwargs.values()) if isinstance(each, Exception))
-    return False if any(map(as_rejection, errors)) else decide(*args, **kwargs)
-
-
 def hooks(library: ModuleType) -> list[Hook]:
-    if library.__name__ == "botocore.endpoint":
-        return [Hook(library.Endpoint, "_needs_retry", _needs_retry)]
     return [Hook(HTTPConnectionPool, "urlopen", protecting(Urllib3Request, is_lowest=True))]
 
 

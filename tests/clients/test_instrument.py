@@ -142,7 +142,7 @@ def test_a_client_is_hooked_when_it_is_imported_and_not_before(server):
     ("ours", "methods"),
     [
         ("requests", "requests.Session.get_adapter, urllib3.HTTPConnectionPool.urlopen"),
-        ("urllib3", "urllib3.HTTPConnectionPool.urlopen, botocore.endpoint.Endpoint._needs_retry"),
+        ("urllib3", "urllib3.HTTPConnectionPool.urlopen"),
         ("urllib", "urllib.request.AbstractHTTPHandler.do_open"),
         ("httpx", "httpx.HTTPTransport.handle_request"),
         ("aiohttp", "aiohttp.ClientSession._request"),

@@ -29,14 +29,13 @@ def fail(client, server):
 def test_a_client_with_its_own_breaker_is_refused_and_the_others_are_not(
     breakers, server, caught, kind, is_first, options
 ):
-    url = f"{server.url}/200"
     with breakers.instrument(SHADOW), closing(kind(breakers, **options)) as own:
         for client in (own, caught) if is_first else (caught, own):
-            client.send(url)
+            client.send(f"{server.url}/healthy")
         fail(own, server)
         for _ in range(2):
-            pytest.raises(RejectedError, own.send, url)
-            assert caught.send(url).status == 200
+            pytest.raises(RejectedError, own.send, f"{server.url}/500")
+            assert caught.send(f"{server.url}/500").status == 500
     status = breakers.control.status(server.name)
     assert (status.mode, status.rejections, status.shadow_rejections) == ("auto", 2, 2)
 
@@ -71,15 +70,15 @@ def test_a_full_bulkhead_refuses_only_the_enforcing_client(breakers, server, cau
 
 
 def test_an_operator_still_decides_for_both(breakers, server, caught):
-    url = f"{server.url}/200"
+    url = f"{server.url}/500"
     with breakers.instrument(SHADOW), closing(drivers.Requests(breakers)) as own:
         fail(own, server)
         breakers.control.shadow(server.name)
-        assert [client.send(url).status for client in (own, caught)] == [200, 200]
+        assert [client.send(url).status for client in (own, caught)] == [500, 500]
         breakers.control.force_open(server.name)
         pytest.raises(RejectedError, caught.send, url)
         breakers.control.release(server.name)
-        assert caught.send(url).status == 200
+        assert caught.send(url).status == 500
         breakers.control.tune(server.name, shadow="off")
         pytest.raises(RejectedError, caught.send, url)
 

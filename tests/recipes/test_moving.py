@@ -245,8 +245,10 @@ def test_only_they_add_up_failures_far_apart(opens):
     assert opens([Down, Down], gap=61) == [True, True, False]
 
 
-@pytest.mark.parametrize(("options", "second"), [({}, 10), ({"backoff": 1}, 5)])
-def test_our_cool_down_grows_unless_it_is_fixed(breakers, clock, options, second):
+@pytest.mark.parametrize(
+    ("options", "second"), [({}, 5), ({"reset_timeout": 5}, 10), ({"backoff": 1}, 5)]
+)
+def test_a_cool_down_that_is_set_grows_unless_it_is_fixed(breakers, clock, options, second):
     ours = breakers.get("rates", failure_threshold=1, jitter=0, **options)
     fail(ours)
     clock.advance(5)

@@ -106,7 +106,7 @@ def test_the_sdks_retries_each_count_and_hide_no_sent_attempt(shop, upstream, br
     with pytest.raises(stripe.APIConnectionError, match="was sent"):
         shop.pay(other_client(upstream, shop.session, retries=3))
     assert (upstream.hits, failures(breakers)) == (2, 2)
-    assert sum(isinstance(event, CallRejected) for event in events) == 2
+    assert sum(isinstance(event, CallRejected) for event in events) == 1
 
 
 def test_under_protect_the_sdks_retries_are_one_call(shop, upstream, breakers):
