@@ -118,7 +118,7 @@ class CallSite:
         if permit:
             return permit
         worker = self.ref.find_worker()
-        may_probe = self.options.probe and not _is_spared(self.state(), self.options)
+        may_probe = _may_probe(self.state(), self.options)
         await worker.sync.refresh(waits, worker.wants_lease(self.ref.name, may_probe))
         try:
             return self._ask_circuit(worker)
@@ -250,12 +250,12 @@ def _pass_circuit(state: BreakerState, options: CallOptions) -> CallPermit:
     if state.context.gates and not outers and (refusal := state.ask_gates(permit)):
         refuse(permit, refusal)
         return permit
-    if _is_spared(state, options):
-        state.spared_at = permit.started
-        return permit
-    admission = state.admit(may_probe=options.probe)
+    admission = state.admit(may_probe=_may_probe(state, options))
     if isinstance(admission, Refusal):
-        refuse(permit, admission)
+        if _is_spared(state, options):
+            state.spared_at = permit.started
+        else:
+            refuse(permit, admission)
         admission = NO_EVIDENCE
     permit.admission = admission if options.is_evidence else NO_EVIDENCE
     permit.started = state.context.now()
@@ -271,6 +271,11 @@ def _pass_circuit(state: BreakerState, options: CallOptions) -> CallPermit:
 
 def _is_spared(state: BreakerState, options: CallOptions) -> bool:
     return options.has_healthy_endpoint and state.spares_endpoints()
+
+
+def _may_probe(state: BreakerState, options: CallOptions) -> bool:
+    """A healthy endpoint shows nothing of the failing one, so it probes only if no other does."""
+    return options.probe and (not _is_spared(state, options) or state.lacks_probes())
 
 
 async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:

@@ -25,7 +25,6 @@ from cb_core.outgoing.request import (
     Reply,
     Request,
     Write,
-    expect_redirect,
     sending,
 )
 from cb_core.util.event_loops import AWAITING, BLOCKING, Waits, finish
@@ -76,9 +75,7 @@ def judge_head(request: Request, response: Any, permit: CallPermit) -> None:
             endpoints.note(request, permit, has_failed=has_failed)
         if status < 300 and not has_failed:
             return
-        is_write = request.method not in READS or request.follows_a_write
-        if is_write and status in REDIRECTS and "location" in response.headers:
-            expect_redirect(request.url, response.headers["location"])
+        request.note_redirect(response)
         permit.responded(response, recovers=True)
     except Exception as error:
         permit.ignore()
@@ -242,7 +239,8 @@ class Exchange(Call):
         return None if response is None else self._request.close(response)
 
     def can_time_out(self) -> bool:
-        return TIMEOUT in self.options.named
+        # A pattern's requests never asked for a timeout, so they take only one meant for them.
+        return TIMEOUT in self.options.named or self.site.state().has_own_timeout
 
     def only_reads(self) -> bool:
         return self._request.method in READS and not self._request.follows_a_write

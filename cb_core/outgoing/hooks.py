@@ -1,29 +1,31 @@
-"""`OUTGOING`: its patterns, which give a request a breaker by its host, and its hooks on clients.
+"""`OUTGOING`: its patterns, which give a request a breaker by its URL, and its hooks on clients.
 
 A client is hooked when the program imports it, so none is loaded on our account.
 """
 
 import inspect
-import re
 import sys
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from importlib import import_module
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
 
 import wrapt
 
+from cb_core.calls.last_good.answers import READS
 from cb_core.circuit.libraries import is_abort
 from cb_core.errors import ConfigError
 from cb_core.outgoing import Function
+from cb_core.outgoing.patterns import Pattern, read_pattern, shown_safely
 from cb_core.outgoing.protection import OPTIONS, Breakers, Protection, remember
-from cb_core.outgoing.request import Request, clean_host, sending
+from cb_core.outgoing.request import Request, expected_redirect, is_expected_redirect, sending
 from cb_core.util import values
 from cb_core.util.logs import Warnings
 from cb_core.util.text import clean_name, matches, quoted, type_and_text
 
-_PATTERN = re.compile(r"(\[[\da-f:.*]+]|[\w.*-]+)(?:\s*:\s*([\d*]{1,5}))?")
 NO_MATCH: Any = object()
 # Taken as a name, each of these would put all of a pattern's hosts behind one enforcing breaker.
 _OFF = ("off", "none", "null", "false", "no", "disabled")
@@ -40,11 +42,16 @@ _SUPPORT_MODULES = (
     "google.oauth2.",
     "azure.identity.",
 )
-_SUPPORT_DEPTH = 25  # The most frames that lie between one of those and our hook.
+_SUPPORT_DEPTH = 27  # The most frames that lie between one of those and our hook.
 _METADATA_HOSTS = {
     *("169.254.169.254", "169.254.170.2", "169.254.170.23", "[fd00:ec2::254]", "[fd00:ec2::23]"),
     "metadata.google.internal",
 }
+
+
+class Rule(NamedTuple):
+    pattern: Pattern
+    protection: Protection | None
 
 
 class Outgoing:
@@ -55,44 +62,58 @@ class Outgoing:
             )
         # Tells whether it is meant for this caller. A process may have several Flask apps.
         self.applies: Callable[[], bool] | None = None
-        self._fits: dict[object, tuple[Any, Any]] = {}  # By origin: with wildcards, and without.
-        self._patterns: dict[str, Protection | None] = {}
-        for pattern, target in given.items():
+        self._patterns: dict[Pattern, Protection | None] = {}
+        # By origin, the rules that fit its host and port: with wildcards, and without.
+        self._fits: dict[object, tuple[list[Rule], list[Rule]]] = {}
+        for text, target in given.items():
+            pattern = None
             try:
-                address = _pattern(pattern)
-                self._add(address, _protection(breakers, target, _is_one_host(address)))
+                pattern = read_pattern(text)
+                self._add(pattern, _protection(breakers, target, pattern))
             except ConfigError as error:
-                raise ConfigError(f"{error} (in OUTGOING, for {_shown(pattern)})") from None
+                shown = quoted(str(pattern)) if pattern else shown_safely(text)
+                raise ConfigError(f"{error} (in OUTGOING, for {shown})") from None
 
     def declare(self, breakers: Breakers) -> None:
         for protection in filter(None, self._patterns.values()):
             protection.declare(breakers)
 
-    def _add(self, pattern: str, protection: Protection | None) -> None:
-        for earlier in self._patterns:
-            if matches(earlier, pattern):
-                shown = earlier.removesuffix(":*")
+    def _add(self, pattern: Pattern, protection: Protection | None) -> None:
+        for earlier, its_protection in self._patterns.items():
+            shown = quoted(str(earlier))
+            if earlier.covers(pattern):
                 raise ConfigError(
-                    f"It can never match, since {shown!r} comes before it. Put it first."
+                    f"It can never match, since {shown} comes before it. Put it first."
+                )
+            are_unnamed = all(each and not each.name for each in (protection, its_protection))
+            if are_unnamed and earlier.is_namesake_of(pattern):
+                raise ConfigError(
+                    f"Its breaker would have the same name as that of {shown}. Give it a name."
                 )
         self._patterns[pattern] = protection
 
     def find(self, request: Request) -> Any:
         """Return the first fit's protection, None if it is to have none, or `NO_MATCH`."""
         if (fits := self._fits.get(request.origin)) is None:
-            host, port = request.address
-            named = self._first_fit(host, port, takes_wildcards=False)
-            usual = self._first_fit(host, port, takes_wildcards=host not in _METADATA_HOSTS)
-            remember(self._fits, request, request.origin, fits := (usual, named))
-        usual, named = fits
+            remember(self._fits, request, request.origin, fits := self._fitting(*request.address))
+        usual, named = _first_fit(fits[0], request), _first_fit(fits[1], request)
         return named if usual is named or _is_sent_by_support_module() else usual
 
-    def _first_fit(self, host: str, port: int, *, takes_wildcards: bool) -> Any:
-        for pattern, protection in self._patterns.items():
-            may_apply = takes_wildcards or protection is None or _is_one_host(pattern)
-            if may_apply and matches(pattern, f"{host}:{port}"):
-                return protection if host else None
-        return NO_MATCH
+    def _fitting(self, host: str, port: int) -> tuple[list[Rule], list[Rule]]:
+        fitting = [
+            Rule(pattern, protection if host else None)
+            for pattern, protection in self._patterns.items()
+            if matches(pattern.address, f"{host}:{port}")
+        ]
+        named = [rule for rule in fitting if rule.protection is None or rule.pattern.is_one_host]
+        return named if host in _METADATA_HOSTS else fitting, named
+
+
+def _first_fit(rules: Sequence[Rule], request: Request) -> Any:
+    for pattern, protection in rules:
+        if not pattern.path or matches(pattern.path, unquote(request.path)):
+            return protection
+    return NO_MATCH
 
 
 def _is_sent_by_support_module() -> bool:
@@ -106,36 +127,7 @@ def _is_sent_by_support_module() -> bool:
     return False
 
 
-def _is_one_host(pattern: str) -> bool:
-    return "*" not in pattern.rpartition(":")[0]
-
-
-def _pattern(given: object) -> str:
-    """Return it as `host:port`."""
-    text = given.strip().casefold() if isinstance(given, str) else ""
-    if any(char in text for char in "/@?#"):
-        raise ConfigError("A pattern has no scheme, user or path. Give only the host.")
-    found = _PATTERN.fullmatch(text) if len(text) < 300 else None
-    if not (found and found[1].strip(".")):
-        raise ConfigError(
-            "A pattern is one host, such as api.example.com, *.example.com:8443 or [::1]."
-        )
-    host, port = found[1], found[2] or "*"
-    if host.startswith("."):
-        raise ConfigError(f"For its subdomains, write *{host}.")
-    if port.isdecimal() and not 0 < int(port) < 2**16:
-        raise ConfigError("A port is from 1 to 65535.")
-    return f"{clean_host(host)}:{int(port) if port.isdecimal() else port}"
-
-
-def _shown(pattern: object) -> str:
-    """Leave out what may be a password, a path or a query."""
-    if not isinstance(pattern, str):
-        return quoted(pattern)
-    return quoted(re.split("[/?#]", pattern.rpartition("@")[2].split("://")[-1])[0])
-
-
-def _protection(breakers: Breakers, target: object, is_one_host: bool) -> Protection | None:
+def _protection(breakers: Breakers, target: object, pattern: Pattern) -> Protection | None:
     word = str(target).strip().casefold() if isinstance(target, str | bool | None) else None
     if word in _OFF:
         return None
@@ -152,7 +144,13 @@ def _protection(breakers: Breakers, target: object, is_one_host: bool) -> Protec
     if callable(name):
         raise ConfigError("Invalid breaker: expected a name. Leave it out for one for each host.")
     protection = Protection(
-        breakers, name, group, options, is_pattern=True, is_one_host=is_one_host
+        breakers,
+        name,
+        group,
+        options,
+        is_pattern=True,
+        is_one_host=pattern.is_one_host,
+        suffix=pattern.suffix,
     )
     protection.options.check_fallbacks_are_sync()
     return protection
@@ -177,23 +175,51 @@ def protecting(translate: Callable[..., Request], *, is_lowest: bool = False) ->
     """
 
     def wrapper(send: Function, sender: object, args: Any, kwargs: Any) -> Any:
-        protection = None
+        request = protection = None
         try:
             if in_force and not (is_lowest and sending.get()):
-                request = translate(send, sender, *args, **kwargs)
-                protection = _protection_for(request)
+                request = _unless_nested(translate(send, sender, *args, **kwargs))
+                protection = _protection_for(request) if request else None
         except Exception as error:
+            request = None
             note_fault(error)
-        if protection is None:
+        if request is None:
             return send(*args, **kwargs)
+        if protection is None:
+            return _send_unprotected(request, partial(send, *args, **kwargs))
         return protection.send_async(request) if request.is_async else protection.send(request)
 
     return wrapper
 
 
+def _unless_nested(request: Request) -> Request | None:
+    """Return None if a breaker has admitted it in a client that lies above this one."""
+    outer = sending.get()
+    is_nested = outer and (outer is True or outer.address[0] == request.address[0])
+    return None if is_nested else request
+
+
+def _send_unprotected(request: Request, send: Callable[[], Any]) -> Any:
+    """A write may be redirected to where a pattern applies, whose refusal must not deny it."""
+    with suppress(ValueError):  # A malformed URL is for the client to refuse.
+        request.follows_a_write = bool(expected_redirect()) and is_expected_redirect(request.url)
+    if request.method in READS and not request.follows_a_write:
+        return send()
+
+    def noted(response: Any) -> Any:
+        try:
+            request.note_redirect(response)
+        except Exception as error:
+            note_fault(error)
+        return response
+
+    async def noted_later(response: Awaitable[Any]) -> Any:
+        return noted(await response)
+
+    return noted_later(send()) if request.is_async else noted(send())
+
+
 def _protection_for(request: Request) -> Protection | None:
-    if (outer := sending.get()) and (outer is True or outer.address[0] == request.address[0]):
-        return None
     for outgoing in in_force[:]:
         if outgoing.applies is None or outgoing.applies():
             found: Protection | None = outgoing.find(request)

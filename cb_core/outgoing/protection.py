@@ -56,17 +56,20 @@ class Protection:
         *,
         is_pattern: bool = False,
         is_one_host: bool = False,
+        suffix: str = "",
     ) -> None:
         """A pattern catches code that never asked for a breaker.
 
-        So a timeout or a retry applies to it only if `options` name it, and its `shadow` does not
-        extend to the code that did ask. The breaker of a pattern for one host is never capped.
+        So it has retries only if `options` name them, and a timeout only from there, an operator or
+        the breaker's own settings. Its `shadow` does not extend to the code that did ask. The
+        breaker of a pattern for one host is never capped. `suffix` follows a host in a name.
         """
         given = dict(options)
         if group is not None and (name is None or callable(name)):
             given.setdefault("alert", False)  # One customer's dead host should wake nobody.
         self.breakers = breakers
         self._is_one_host = is_one_host
+        self._suffix = suffix
         self.default_timeout = values.read(
             "default_timeout", given.pop("default_timeout", None), _timeout
         )
@@ -75,7 +78,7 @@ class Protection:
         allowed.update([TIMEOUT] if "deadline" in declaration.fields else [])
         only_watches = is_pattern and declaration.policy.get("shadow") is True
         declaration = declaration.watching() if only_watches else declaration.enforcing()
-        self.declaration = declaration.allowing(*allowed)
+        self.declaration = declaration.allowing(*allowed, TIMEOUT)
         self.options = replace(
             read,
             named=frozenset(allowed),
@@ -144,13 +147,13 @@ class Protection:
         return None
 
     def _name_for(self, request: Request) -> str:
-        """No credential, path or query becomes part of a name."""
+        """No request's credential, path or query becomes part of a name."""
         if isinstance(self.name, str):
             return self.name
         if self.name and (chosen := self.name(request.native)) is not None:
             return _valid_name(self._prefix, str(chosen))
         host, port = request.address
-        return _valid_name(self._prefix, f"{host}:{port}")
+        return _valid_name(self._prefix, f"{host}:{port}{self._suffix}")
 
     async def _exchange(
         self, waits: Waits, request: Request, worker: Worker, name: str

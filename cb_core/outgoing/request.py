@@ -1,5 +1,6 @@
 """One request of any HTTP client, as the core sees it, and the writes that it may follow."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
@@ -21,6 +22,7 @@ IDEMPOTENT = (*READS, "PUT", "DELETE", "TRACE")
 # client that lies below the first one then leaves it alone. True stands for every request.
 sending: ContextVar["Request | bool"] = ContextVar("breakerboard_sending", default=False)
 
+_PATH = re.compile(r"//[^/?#]*([^?#]*)")
 _tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
@@ -90,8 +92,8 @@ class Request(ABC):
     @property
     def path(self) -> str:
         """As it is sent, without the query."""
-        url = self.url
-        return "/" + url[len(origin_of(url)) :].partition("?")[0].partition("#")[0]
+        found = _PATH.search(self.url)
+        return (found and found[1]) or "/"
 
     @property
     def headers(self) -> Mapping[str, Any]:
@@ -109,6 +111,13 @@ class Request(ABC):
 
     def status(self, response: Any) -> int:
         return getattr(response, self.status_field) or 0  # A mock may have none.
+
+    def note_redirect(self, response: Any) -> None:
+        """If it is or follows a write, and is redirected, expect the request that comes next."""
+        is_write = self.method not in READS or self.follows_a_write
+        if is_write and self.status(response) in REDIRECTS and "location" in response.headers:
+            with suppress(ValueError):  # The client will not follow it either.
+                _target.set(_place(urljoin(self.url, response.headers["location"])))
 
     @abstractmethod
     def watch(self, response: Any, body: Body) -> None:
@@ -177,16 +186,17 @@ _target: ContextVar[object] = ContextVar("breakerboard_redirect", default=None)
 expected_redirect = _target.get
 
 
-def expect_redirect(url: str, location: str) -> None:
-    with suppress(ValueError):  # The client will not follow it either.
-        _target.set(_place(urljoin(url, location)))
+def is_expected_redirect(url: str) -> bool:
+    target = _target.get()
+    return target is not None and _place(url) == target
 
 
 def redirect_arrives(url: str) -> bool:
     """Tell whether this is the expected request. None is expected after it."""
-    target = _target.get()
-    _target.set(None)
-    return _place(url) == target
+    try:
+        return is_expected_redirect(url)
+    finally:
+        _target.set(None)
 
 
 def _place(url: str) -> object:

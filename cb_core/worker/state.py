@@ -130,6 +130,11 @@ class BreakerState:
         others = self._declared_by_others if is_shared else NOTHING
         return self.declared.under(others, CIRCUIT_FIELDS)
 
+    @property
+    def has_own_timeout(self) -> bool:
+        """Tell whether an operator or its own settings give it one, and not code or defaults."""
+        return bool(self._settings.tuning.get("timeout", self.entry.fields.get("timeout")))
+
     def declare(self, declaration: Declaration) -> None:
         with self.context.locked():
             merged = self.declaration.merged(declaration, self.name)
@@ -294,14 +299,17 @@ class BreakerState:
     def spares_endpoints(self) -> bool:
         """Tell whether HTTP statuses are why its circuit is not closed.
 
-        If no other call has come to probe it for a whole window, a healthy endpoint has to.
+        Another kind of failure here stops that for a cool-down, by when a probe should know more.
         """
-        circuit = self.local.circuit
         if self.local.is_closed or self.mode not in _CIRCUIT_MODES or self.rehearsal.is_on:
             return False
-        own = self.last_error if self.failed_at > circuit.since else self.error_to_show
-        are_statuses = self.error_to_show.startswith("HTTP ") and own.startswith("HTTP ")
-        return are_statuses and self.context.now() < circuit.retry_at + self.policy.window
+        is_recent = self.context.now() - self.failed_at < self.policy.reset_timeout
+        own = self.last_error if is_recent else self.error_to_show
+        return self.error_to_show.startswith("HTTP ") and own.startswith("HTTP ")
+
+    def lacks_probes(self) -> bool:
+        """Tell whether its open circuit has been waiting for a probe for a whole window."""
+        return self.context.now() >= self.local.circuit.retry_at + self.policy.window
 
     def would_probe(self) -> bool:
         """Tell whether a call would be the fleet's probe, if this worker had the lease."""
