@@ -1,7 +1,7 @@
 """One attempt at a call, from its admission until its outcome is counted."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from math import inf
 from typing import Any, Self, TypeVar
@@ -292,6 +292,18 @@ class CallPermit(Permit):
                 # No evidence, but a caller was refused.
                 marked = int(libraries.is_injected(error))
                 state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
+        if self.needs_recovery and self._parks_refusal(error):
+            self.needs_recovery = False  # Or a fallback for failures would come before the parking.
+
+    def _parks_refusal(self, error: BaseException) -> bool:
+        options = self.options
+        if not (options.park and isinstance(options.fallback, Mapping)):
+            return False
+        rejection = libraries.find_rejection(error)
+        if rejection is None or not rejection._is_from_a_pattern:
+            return False
+        answer: object = options.fallback_for(rejection, rejected=True)
+        return answer is options.park
 
     def _blame_for_refusal(self, error: BaseException, waited: float) -> Blame:
         """Judge the refusal, by `OUTGOING`, of a request inside this call.

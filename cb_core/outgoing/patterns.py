@@ -46,7 +46,7 @@ def read_pattern(given: object) -> Pattern:
     address, slash, rest = text.partition("/")
     path = slash + rest
     if address.endswith(":") and path.startswith("//"):
-        raise ConfigError("A pattern has no scheme. Begin it with the host.")
+        raise ConfigError("A pattern has no scheme. Give only the host, its port and a path.")
     if "@" in address:
         raise ConfigError("A pattern has no user or password. Begin it with the host.")
     if "?" in text or "#" in text:

@@ -18,7 +18,15 @@ import requests
 import stripe
 from botocore.exceptions import BotoCoreError, ClientError, EndpointConnectionError
 
-from cb_core import BulkheadFullError, CircuitOpenError, LoadShedError, find_rejection
+from cb_core import (
+    BulkheadFullError,
+    CircuitOpenError,
+    LoadShedError,
+    Parked,
+    RejectedError,
+    find_rejection,
+    park,
+)
 from cb_core.incoming.unavailable import rejection_behind
 from tests.recipes.conftest import serving
 
@@ -219,6 +227,26 @@ def test_it_also_answers_when_an_operator_stops_the_host(breakers, chat, upstrea
     assert [call() for _ in range(7)] == ["backup"] * 7
     status = breakers.control.status("llm")
     assert (status.state, status.failures, upstream.hits) == ("closed", 0, 0)
+
+
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_parking_for_rejections_comes_before_a_fallback_for_failures(
+    make_registry, upstream, stack, tmp_path, is_forced
+):
+    breakers = make_registry(f"sqlite:///{tmp_path}/breakers.db")
+    stack.enter_context(breakers.instrument({"*": {"failure_threshold": 1}}))
+    upstream.answer(500, {})
+    send = by_stripe(upstream.url, stack, lambda client: client)
+
+    @breakers.protect("orders", fallback={RejectedError: park(), Exception: lambda *_: "failed"})
+    def charge(order):
+        send()
+
+    assert charge(1) == "failed"
+    if is_forced:
+        breakers.control.force_open(host_of(upstream))
+    assert type(charge(2)) is Parked
+    assert breakers.control.status("orders").failures == (1 if is_forced else 2)
 
 
 def test_the_operator_can_switch_the_outer_breaker(breakers, chat, upstream):
