@@ -1,7 +1,7 @@
 """One attempt at a call, from its admission until its outcome is counted."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from math import inf
 from typing import Any, Self, TypeVar
@@ -270,9 +270,9 @@ class CallPermit(Permit):
         waited = state.context.now() - (self.started if since is None else since)
         try:
             clues = libraries.examine(error)
-            if clues.is_passing_through and self._is_its_own_outage(error):
-                clues = clues._replace(is_passing_through=False)
             blame = outcomes.blame(clues, waited, state.policy, *self._matchers())
+            if blame is Blame.UNKNOWN and clues.is_passing_through:
+                blame = max(self._blame_for_refusal(e, waited) for e in outcomes.members(error))
         except Exception as bug:
             self._predicate_raised(bug)
             return
@@ -292,16 +292,36 @@ class CallPermit(Permit):
                 # No evidence, but a caller was refused.
                 marked = int(libraries.is_injected(error))
                 state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
+        if self.needs_recovery and self._parks_refusal(error):
+            self.needs_recovery = False  # Or a fallback for failures would come before the parking.
 
-    def _is_its_own_outage(self, error: BaseException) -> bool:
-        """Tell whether a host's breaker has refused in place of a failure that this would count.
+    def _parks_refusal(self, error: BaseException) -> bool:
+        options = self.options
+        if not (options.park and isinstance(options.fallback, Mapping)):
+            return False
+        rejection = libraries.find_rejection(error)
+        if rejection is None or not rejection._is_from_a_pattern:
+            return False
+        answer: object = options.fallback_for(rejection, rejected=True)
+        return answer is options.park
 
-        A route is left out. It serves other pages too, which may not need that host.
+    def _blame_for_refusal(self, error: BaseException, waited: float) -> Blame:
+        """Judge the refusal, by `OUTGOING`, of a request inside this call.
+
+        To this call it is a connection error, which a fallback may answer. It counts as a failure
+        only if the host is failing, and not if it is switched off, full or shed.
+
+        A route is left out, since it serves other pages too, which may not need that host. So is a
+        replay, which waits for a refusal to end.
         """
         rejection = as_rejection(error)
-        if rejection is None or rejection.name == self.state.name or self.options.is_route:
-            return False
-        return rejection._stands_for_a_failure
+        if not (rejection and rejection._is_from_a_pattern) or self.options.is_route or self.replay:
+            return Blame.UNKNOWN
+        clues = libraries.examine(error, as_if_sent=True)
+        if outcomes.blame(clues, waited, self.policy, *self._matchers()) is not Blame.DEPENDENCY:
+            return Blame.UNKNOWN
+        is_failure = rejection._stands_for_a_failure and rejection.name != self.state.name
+        return Blame.DEPENDENCY if is_failure else Blame.OURSELVES
 
     def time_limit(self, *, inherits: bool = True) -> float | None:
         """Return how long it may run from now, where it can be interrupted."""

@@ -12,10 +12,10 @@ from cb_core.calls.options import Answer
 from cb_core.calls.permit import CallPermit, Stream
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit.declaration import RETRIES, TIMEOUT
-from cb_core.circuit.libraries import INJECTED_HEADER, response_status
+from cb_core.circuit.libraries import INJECTED_HEADER, mark_as_refused, response_status
 from cb_core.errors import CallTimeoutError, ConfigError, RejectedError
 from cb_core.fleet.settings import Fault
-from cb_core.outgoing import endpoints
+from cb_core.outgoing import endpoints, sdks
 from cb_core.outgoing.body import Body, TimeLimit
 from cb_core.outgoing.errors import last_status
 from cb_core.outgoing.keeping import Keeping
@@ -25,7 +25,6 @@ from cb_core.outgoing.request import (
     Reply,
     Request,
     Write,
-    expect_redirect,
     sending,
 )
 from cb_core.util.event_loops import AWAITING, BLOCKING, Waits, finish
@@ -76,9 +75,7 @@ def judge_head(request: Request, response: Any, permit: CallPermit) -> None:
             endpoints.note(request, permit, has_failed=has_failed)
         if status < 300 and not has_failed:
             return
-        is_write = request.method not in READS or request.follows_a_write
-        if is_write and status in REDIRECTS and "location" in response.headers:
-            expect_redirect(request.url, response.headers["location"])
+        request.note_redirect(response)
         permit.responded(response, recovers=True)
     except Exception as error:
         permit.ignore()
@@ -242,7 +239,8 @@ class Exchange(Call):
         return None if response is None else self._request.close(response)
 
     def can_time_out(self) -> bool:
-        return TIMEOUT in self.options.named
+        # A pattern's requests never asked for a timeout, so they take only one meant for them.
+        return TIMEOUT in self.options.named or self.site.state().has_own_timeout
 
     def only_reads(self) -> bool:
         return self._request.method in READS and not self._request.follows_a_write
@@ -285,6 +283,7 @@ class Exchange(Call):
         try:
             yield
         except RejectedError as rejection:
+            sdks.stop_retries()
             if self._write:
                 rejection._may_be_a_retry = self._write.may_be_a_retry
             if not self._denies_a_write(rejection):
@@ -300,9 +299,8 @@ class Exchange(Call):
     def _refused_after_a_write(self) -> Exception:
         """Not a rejection, and not chained to one: that would say that nothing ran."""
         name = self.site.state().name
-        return self._request.broken(
-            f"The request was sent, but breaker {name!r} refused its redirect or retry."
-        )
+        message = f"The request was sent, but breaker {name!r} refused its redirect or retry."
+        return mark_as_refused(self._request.broken(message))
 
     def choose_fallback(self, error: BaseException) -> Answer | None:
         return None if self._denies_a_write(error) else super().choose_fallback(error)
