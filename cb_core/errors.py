@@ -24,9 +24,7 @@ class RejectedError(Exception):
     _refuser = "Breaker"
     # The refused request may be a retry, by some SDK, of a write that was sent.
     _may_be_a_retry = False
-    # `OUTGOING` refused it, so the code around the request knows of no breaker there,
-    _is_from_a_pattern = False
-    # and did so because the host is failing. If it had been sent, it would have failed.
+    # `OUTGOING` refused it because the host is failing. If it had been sent, it would have failed.
     _stands_for_a_failure = False
 
     def __init__(

@@ -333,9 +333,8 @@ def refuse(permit: CallPermit, refusal: Refusal) -> None:
         refused=1, full=int(kind == "full"), shed=int(is_shed), limited=int(kind == "limited")
     )
     error = error_type(state.name, retry_after, last_error or None, reason)
-    if permit.options.is_pattern:
-        is_failing = state.mode is Mode.AUTO and not state.local.is_closed
-        error._is_from_a_pattern, error._stands_for_a_failure = True, is_failing and kind == "open"
+    if permit.options.is_pattern and kind == "open" and state.mode is Mode.AUTO:
+        error._stands_for_a_failure = not state.local.is_closed
     try:
         state.refuse(error, counts, shadow=shadow)
     finally:

@@ -265,7 +265,8 @@ class Call:
     def _wants_retry(self, last: CallPermit, outcome: object) -> bool:
         retry_on = self.options.retry_on
         if retry_on is None:
-            return self.deserves_retry(last, outcome)
+            is_refusal = isinstance(outcome, Exception) and libraries.as_rejection(outcome)
+            return not is_refusal and self.deserves_retry(last, outcome)
         if not isinstance(outcome, Exception) or outcomes.is_passing_through(outcome):
             return False
         errors = outcomes.members(outcome)

@@ -1,7 +1,7 @@
 """One attempt at a call, from its admission until its outcome is counted."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from math import inf
 from typing import Any, Self, TypeVar
@@ -292,36 +292,21 @@ class CallPermit(Permit):
                 # No evidence, but a caller was refused.
                 marked = int(libraries.is_injected(error))
                 state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
-        if self.needs_recovery and self._parks_refusal(error):
-            self.needs_recovery = False  # Or a fallback for failures would come before the parking.
-
-    def _parks_refusal(self, error: BaseException) -> bool:
-        options = self.options
-        if not (options.park and isinstance(options.fallback, Mapping)):
-            return False
-        rejection = libraries.find_rejection(error)
-        if rejection is None or not rejection._is_from_a_pattern:
-            return False
-        answer: object = options.fallback_for(rejection, rejected=True)
-        return answer is options.park
 
     def _blame_for_refusal(self, error: BaseException, waited: float) -> Blame:
-        """Judge the refusal, by `OUTGOING`, of a request inside this call.
-
-        To this call it is a connection error, which a fallback may answer. It counts as a failure
-        only if the host is failing, and not if it is switched off, full or shed.
+        """Count it if `OUTGOING` refused a request inside this call, which would have failed.
 
         A route is left out, since it serves other pages too, which may not need that host. So is a
         replay, which waits for a refusal to end.
         """
         rejection = as_rejection(error)
-        if not (rejection and rejection._is_from_a_pattern) or self.options.is_route or self.replay:
+        if not (rejection and rejection._stands_for_a_failure) or self.options.is_route:
+            return Blame.UNKNOWN
+        if self.replay or rejection.name == self.state.name:
             return Blame.UNKNOWN
         clues = libraries.examine(error, as_if_sent=True)
-        if outcomes.blame(clues, waited, self.policy, *self._matchers()) is not Blame.DEPENDENCY:
-            return Blame.UNKNOWN
-        is_failure = rejection._stands_for_a_failure and rejection.name != self.state.name
-        return Blame.DEPENDENCY if is_failure else Blame.OURSELVES
+        blame = outcomes.blame(clues, waited, self.policy, *self._matchers())
+        return blame if blame is Blame.DEPENDENCY else Blame.UNKNOWN
 
     def time_limit(self, *, inherits: bool = True) -> float | None:
         """Return how long it may run from now, where it can be interrupted."""
