@@ -64,7 +64,7 @@ def caller(host):
 @pytest.fixture
 def board():
     board = Scoreboard(Site(4, 1), None)
-    worker_share.serving.seat = Seat(board, board.take_row())
+    worker_share.serving.begin(Seat(board, board.take_row()))
 
 
 @pytest.fixture(params=["alone", "on a scoreboard"])
