@@ -48,21 +48,21 @@ def show(figure: float) -> str:
 
 def judge(row: Row, figures: dict[str, float]) -> tuple[str, bool]:
     """Return the row's line, and whether ours is within its limit."""
+    if row.is_relative:
+        figures = {who: 100 * figure / figures[NONE] for who, figure in figures.items()}
     is_met = row.least <= figures[OURS] <= row.most
     limit = f"at least {row.least}" if row.most == inf else f"at most {row.most}"
     of_peers = [figures[peer] for peer in PEERS if not isnan(figures.get(peer, nan))]
     best = (max if row.most == inf else min)(of_peers, default=nan)
-    others = (
-        f"; no breaker {show(figures[NONE])}, best peer {show(best)}" if NONE in figures else ""
-    )
-    return (
-        f"{row.title}: {show(figures[OURS])} ({limit}: {'met' if is_met else 'MISSED'}){others}",
-        is_met,
-    )
+    ours = f"{show(figures[OURS])} ({limit}: {'met' if is_met else 'MISSED'})"
+    others = f"no breaker {show(figures.get(NONE, nan))}, best peer {show(best)}"
+    return f"{row.title}: {ours}; {others}", is_met
 
 
-async def cell(machine: Machine, name: str, shape: Shape, rate: float, who: list[str]) -> bool:
-    scene = SCENES[name]
+async def cell(machine: Machine, name: str, shape: Shape, rate: float, *, alone: bool) -> bool:
+    scene, who = SCENES[name], [OURS, NONE, *PEERS]
+    if alone:
+        who = [OURS, NONE] if any(row.is_relative for row in scene.rows) else [OURS]
     results = await asyncio.gather(*(machine.play(scene, shape, rate, each) for each in who))
     verdicts = [
         judge(row, dict(zip(who, figures, strict=True)))
@@ -76,11 +76,10 @@ async def cell(machine: Machine, name: str, shape: Shape, rate: float, who: list
 async def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenes", nargs="*", help=f"any of {', '.join(SCENES)}; all by default")
-    parser.add_argument("--alone", action="store_true", help="leave out the other contenders")
+    parser.add_argument("--alone", action="store_true", help="run only what the limits need")
     arguments, machine = parser.parse_args(), Machine()
-    who = [OURS] if arguments.alone else [OURS, NONE, *PEERS]
     cells = [
-        cell(machine, name, shape, rate, who)
+        cell(machine, name, shape, rate, alone=arguments.alone)
         for name in arguments.scenes or SCENES
         for shape, rate in product(SCENES[name].shapes, SCENES[name].rates)
     ]

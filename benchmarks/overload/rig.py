@@ -142,7 +142,7 @@ class Run:
             )
             try:
                 self.port = listener.getsockname()[1]
-                if not (await self.visit("/other", 120)).is_served:
+                if not (await self.visit("/other", 120)).status:
                     raise AssertionError("the site did not start. SHOW_LOGS=1 says why")
                 self.visits.clear()
                 yield

@@ -26,6 +26,7 @@ class Row(NamedTuple):
     title: str
     least: float = -inf
     most: float = inf
+    is_relative: bool = False  # Shown as a percentage of the figure without a breaker.
 
 
 class Scene(NamedTuple):
@@ -68,7 +69,7 @@ async def slowdown(run: Run, times: float) -> Sequence[float]:
 
 async def full(run: Run) -> Sequence[float]:
     """Twice as many visitors as workers, each of whom comes back at once."""
-    seconds, warm_up, latency = 25, 5, run.shape.workers / run.rate
+    seconds, warm_up, latency = 45, 5, run.shape.workers / run.rate
     run.reply = lambda _: Reply(latency)
 
     async def visitor() -> None:
@@ -78,7 +79,7 @@ async def full(run: Run) -> Sequence[float]:
     await asyncio.gather(*(visitor() for _ in range(2 * run.shape.workers)))
     ended = [v for v in run.visits.values() if v.is_served and warm_up <= v.at + v.took < seconds]
     refused = sum(visit.is_refused for visit in run.visits.values())
-    return refused, 100 * len(ended) / (run.rate * (seconds - warm_up))
+    return refused, len(ended)
 
 
 async def sdk_refusals(run: Run) -> Sequence[float]:
@@ -152,7 +153,7 @@ SCENES = {
     "100-times-slower": Scene(partial(slowdown, times=100), [Row(_OTHERS, least=90)]),
     "full": Scene(
         full,
-        [Row("calls refused", most=0), Row("throughput, % of the workers' capacity", least=90)],
+        [Row("calls refused", most=0), Row("throughput, %", least=95, is_relative=True)],
         rates=[30],
     ),
     "sdks": Scene(

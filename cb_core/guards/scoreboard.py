@@ -40,7 +40,7 @@ class History(Structure):
         ("key", c_int64),
         ("successes", c_double),
         ("usual", c_double),  # Seconds within which nearly all calls return.
-        ("calm_at", c_double),  # When a call last found the breaker within its share of workers.
+        ("calm_at", c_double),  # When a call last found under half of the breaker's share in use.
         ("on_time_at", c_double),  # When a call last returned in time,
         ("late_at", c_double),  # and when an overdue one did.
         ("refused_at", c_double),

@@ -33,7 +33,7 @@ UNKNOWN_OVERDUE = 2.5  # and so many until there have been
 KNOWN_AFTER = 10  # this many successes.
 _HICCUP = 1.0  # A first stall that is over within this many seconds refuses nobody.
 _LASTING = 3.0  # After this long, it is trouble that people should hear of.
-_FULL_SECONDS = 1.0  # A dependency that has been past its share this long may have the last worker.
+_FULL_SECONDS = 1.0  # A dependency that has not been calm for this long may have the last worker.
 _RESUME_LEARNING = 60.0  # Seconds after a refusal. Or a slowdown would soon count as usual.
 
 # Waiting holds a worker too. It is worth it only if it would show a hang within so many seconds.
@@ -112,10 +112,15 @@ class Claim:
     def start_if_calm(self, share: float) -> bool:
         """The quick way through rule 2."""
         board = self._seat.board
-        is_alone = len(board.cells_with(self._history.key)) == 1
-        if not is_alone and len(board.busy_rows()) > _allowed(board.workers, share):
+        allowed, ahead = (
+            _allowed(board.workers, share),
+            len(board.cells_with(self._history.key)) - 1,
+        )
+        if ahead and len(board.busy_rows()) > allowed:
             return False
-        self._history.calm_at = self.start()
+        now = self.start()
+        if ahead < allowed / 2:
+            self._history.calm_at = now
         return True
 
     def start(self) -> float:
@@ -147,7 +152,6 @@ class Claim:
                 and max(limit, now - running[0]) < _PATIENCE
             ):
                 return wait
-            history.calm_at = now
             return None
         if len(running) < allowed:
             return wait  # For those who came first.
