@@ -85,7 +85,7 @@ class Scoreboard:
         """
         if self.site.threads > 1:
             return self.site.threads
-        return self.site.processes or max(4, self._rows - list(self.cells.pids).count(0))
+        return self.site.processes or max(4, self._rows - self.cells.pids[:].count(0))
 
     def is_intact(self) -> bool:
         """Tell whether others can still find its file. One that was cut short is made whole."""
@@ -148,12 +148,12 @@ class Scoreboard:
 
     def cells_with(self, key: int) -> list[int]:
         """Return the cells of the calls to one breaker."""
-        wanted, end, found = bytes(c_int64(key)), 8 * DEPTH * self._rows, []
-        at = self._map.find(wanted, 0, end)
+        wanted, keys, found = bytes(c_int64(key)), self._map[: 8 * DEPTH * self._rows], []
+        at = keys.find(wanted)
         while at >= 0:
             if self.site.threads <= 1 or at // (8 * DEPTH) in self._own:
                 found.append(at // 8)
-            at = self._map.find(wanted, at + 8, end)
+            at = keys.find(wanted, at + 8)
         return found
 
     def busy_rows(self, apart_from: Iterable[int] = ()) -> list[int]:

@@ -57,7 +57,8 @@ class _Serving:
 
     @property
     def seat(self) -> "Seat | None":
-        return next(iter(self._held.get() or ()), None)
+        held = self._held.get()
+        return held[0] if held else None
 
     def begin(self, seat: "Seat | None") -> None:
         if earlier := self._held.get():
@@ -111,16 +112,14 @@ class Claim:
 
     def start_if_calm(self, share: float) -> bool:
         """The quick way through rule 2."""
-        board = self._seat.board
-        allowed, ahead = (
-            _allowed(board.workers, share),
-            len(board.cells_with(self._history.key)) - 1,
-        )
+        board, history = self._seat.board, self._history
+        ahead = len(board.cells_with(history.key)) - 1
+        allowed = _allowed(board.workers, share) if ahead else 1
         if ahead and len(board.busy_rows()) > allowed:
             return False
         now = self.start()
         if ahead < allowed / 2:
-            self._history.calm_at = now
+            history.calm_at = now
         return True
 
     def start(self) -> float:

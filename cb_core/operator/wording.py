@@ -151,7 +151,7 @@ def stuck(status: Status) -> str:
 
 
 def in_flight(status: Status) -> str:
-    oldest = span(status.longest_in_flight)
+    oldest = span(status.longest_in_flight, whole=bool(status.overdue))
     return f"{status.in_flight}, the oldest for {oldest}" if status.in_flight else "none"
 
 
