@@ -21,6 +21,7 @@ import stamina
 import tenacity
 
 from cb_core import Registry, last_good
+from cb_core.incoming import workers
 
 ROUNDS = 21
 CALLS = 3000
@@ -136,9 +137,18 @@ def storm(breakers: Registry) -> bool:
     return 1 < ratio <= 1.25
 
 
+def in_a_request(breakers: Registry) -> None:
+    """Time `worker_share`, on a scoreboard with room for a server of any size."""
+    call = breakers.protect("in a request")(work)
+    workers.begin_request({"wsgi.multiprocess": True, "SERVER_SOFTWARE": "any"})
+    took = statistics.median(microseconds(call) for _ in range(ROUNDS))
+    print(f"worker_share, in a WSGI request: {took:.1f}")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as executor:
         registry = Registry(f"sqlite:///{folder}/breakers.db")
         held = [costs(registry, executor), storm(registry)]
+        in_a_request(registry)
         registry.close()
     sys.exit(not all(held))
