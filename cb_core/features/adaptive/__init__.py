@@ -11,8 +11,9 @@ from cb_core.util.process import PerProcess
 from cb_core.worker.wiring import Feature, Worker
 
 if TYPE_CHECKING:  # They are loaded with the first adaptive breaker.
+    from cb_core.features.adaptive.fleet import Keeper
     from cb_core.features.adaptive.limit import Limit
-    from cb_core.features.adaptive.limiter import Limiter, LimitKeeper
+    from cb_core.features.adaptive.limiter import Limiter
 
 LIMITED, UNLIMITED = "limited", "unlimited"  # The history's entries for a limit's start and end.
 
@@ -28,12 +29,12 @@ class Adaptive(Feature):
     def _new_limiter(self) -> "Limiter":
         from cb_core.features.adaptive.limiter import Limiter
 
-        return Limiter(self.worker.view.clock, self.worker.sync)
+        return Limiter(self.worker.view.clock, lambda: self.worker.sync.is_cut_off)
 
-    def _new_keeper(self) -> "LimitKeeper":
-        from cb_core.features.adaptive.limiter import LimitKeeper
+    def _new_keeper(self) -> "Keeper":
+        from cb_core.features.adaptive.fleet import Keeper
 
-        return LimitKeeper(self.worker.writer)
+        return Keeper(self.worker.writer)
 
     def on_report(self, report: WorkerReport) -> None:
         state, limited = self.worker.states.get(report.name), self._limited.get()
@@ -41,8 +42,8 @@ class Adaptive(Feature):
         if not limiter or report.tally is not None:
             limited.discard(report.name)
             if limiter:
-                self._keeper.get().note(report.name, limiter)
-        elif bool((limit := limiter.limit).cause) != (report.name in limited):
+                self._keeper.get().note(report.name, limiter.is_suspicious, limiter.limit.usual)
+        elif (limit := limiter.limit).is_refusing != (report.name in limited):
             self._add_to_history(report.name, limit)
             limited ^= {report.name}
 
@@ -56,7 +57,7 @@ class Adaptive(Feature):
         entry = journal_entry(
             name,
             worker.store_time(),
-            action=LIMITED if limit.cause else UNLIMITED,
+            action=LIMITED if limit.is_refusing else UNLIMITED,
             reason=limit.reason,
             worker=worker.identity.worker,
             details={**details, "shadow": worker.writer.is_shadow(name)},
