@@ -1,6 +1,7 @@
 """The incidents, and the traffic and fleets that meet them."""
 
 import random
+from collections.abc import Callable
 from math import ceil, exp
 from typing import NamedTuple
 
@@ -8,9 +9,13 @@ AFTERWARDS = 60.0
 UNLIMITED = 10**9
 
 
+def _unchanged(*_: object) -> float:
+    return 1.0
+
+
 class Incident(NamedTuple):
     title: str
-    must: float
+    must: float = 0  # The least score of adaptive control, as the mean for each size of fleet.
     is_dead: bool = False
     slower: float = 1.0
     errors: float = 0.0
@@ -18,6 +23,10 @@ class Incident(NamedTuple):
     traffic: float = 1.0
     quota: float | None = None
     has_other_pages: bool = False
+    # These two take the seconds since the incident began, which are negative before it. They give
+    # a factor on the calls a second, and a factor on one call's duration.
+    volume: Callable[[float], float] = _unchanged
+    mix: Callable[[float, random.Random], float] = _unchanged
 
 
 USUAL_CAPACITY = 1.4
@@ -31,8 +40,9 @@ INCIDENTS = {
         capacity=USUAL_CAPACITY,
         traffic=2 * USUAL_CAPACITY,
     ),
-    "quota": Incident("Past a quota it answers with errors", 90, quota=0.35),
-    "slow": Incident("It gets 40 times slower, on that site", 90, slower=40, has_other_pages=True),
+    # Sending less cures neither of these two, so adaptive control must only do no harm.
+    "quota": Incident("Not load: errors past a quota", quota=0.35),
+    "slow": Incident("Not load: 40 times slower, on that site", slower=40, has_other_pages=True),
     "calm": Incident("Harmless: calm", 98),
     "slower": Incident("Harmless: three times slower", 98, slower=3),
     "errors": Incident("Harmless: 30% errors at any load", 98, errors=0.3),
@@ -45,6 +55,7 @@ class Scene(NamedTuple):
     latency: float  # The mean.
     shape: str  # Of the durations: "even", "heavy" (tailed) or "two" (modes).
     seconds: float  # That the incident lasts.
+    threads: int = 1  # In each of several processes.
 
     def __str__(self) -> str:
         traffic = f"{self.rate:g} calls a second of {self.latency:g} s ({self.shape})"
@@ -64,7 +75,7 @@ class Scene(NamedTuple):
 
     def workers(self, incident: Incident) -> int:
         if self.processes > 1:
-            return self.processes
+            return self.processes * self.threads
         return (
             max(16, ceil(8 * self.rate * self.latency)) if incident.has_other_pages else UNLIMITED
         )

@@ -3,9 +3,10 @@
 import random
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from math import inf
+from statistics import mean
 from typing import Any, NamedTuple
 
 from benchmarks.goodput.contenders import CONTENDERS, REFUSALS, Guard
@@ -26,7 +27,8 @@ class Request(NamedTuple):
 
 class Result(NamedTuple):
     score: float  # The percentage of the possible.
-    reached: float  # The percentage of the incident's calls that were sent.
+    reached: float  # The percentage of the incident's calls that were sent,
+    refused: float  # and of those that the breaker refused.
 
 
 class Dependency:
@@ -107,6 +109,7 @@ class Site:
         self._idle: list[Callable[[], None]] = []
         self._backlog: deque[Request] = deque()
         self.served: list[Request] = []
+        self.refused: list[Request] = []
 
     def arrive(self, request: Request) -> None:
         self._backlog.append(request)
@@ -125,29 +128,39 @@ class Site:
                 world.sleep(inf, self._idle.append)
             request = self._backlog.popleft()
             if world.now - request.at <= _PATIENCE:
-                with suppress(OSError, *REFUSALS):
-                    if request.calls:
-                        guard(partial(self._dependency.call, request))
-                    else:
-                        world.sleep(request.duration)
-                    self.served.append(request)
+                self._answer(request, guard)
+
+    def _answer(self, request: Request, guard: Guard) -> None:
+        try:
+            if request.calls:
+                guard(partial(self._dependency.call, request))
+            else:
+                self._world.sleep(request.duration)
+        except REFUSALS:
+            self.refused.append(request)
+        except OSError:
+            pass
+        else:
+            self.served.append(request)
 
 
 def _requests(scene: Scene, incident: Incident, seed: int) -> list[Request]:
     draw, now, requests = random.Random(f"{seed} {scene}"), 0.0, []
     pages = 1 + _OTHER_PAGES * incident.has_other_pages
     while now < scene.before + scene.seconds + AFTERWARDS:
-        is_on = 0 <= now - scene.before < scene.seconds
-        calls = draw.random() < 1 / pages
-        duration = scene.duration(draw) if calls else scene.latency / 2
+        since = now - scene.before
+        is_on, calls = 0 <= since < scene.seconds, draw.random() < 1 / pages
+        duration = scene.duration(draw) * incident.mix(since, draw) if calls else scene.latency / 2
         requests.append(Request(now, duration, calls, is_on and draw.random() < incident.errors))
-        now += draw.expovariate(scene.rate * pages * (incident.traffic if is_on else 1))
+        volume = incident.volume(since) * (incident.traffic if is_on else 1)
+        now += draw.expovariate(scene.rate * pages * volume)
     return requests
 
 
 def _possible(requests: list[Request], scene: Scene, incident: Incident, slots: int) -> float:
     """Count what a breaker that knew everything could have served."""
     end, timeout = scene.before + scene.seconds, scene.timeout(incident)
+    draw = random.Random(0)
     after = sum(r.at >= end and r.duration < timeout for r in requests)
     during = [r for r in requests if scene.before <= r.at < end]
     others = sum(not r.calls for r in during)
@@ -155,7 +168,8 @@ def _possible(requests: list[Request], scene: Scene, incident: Incident, slots: 
         r.calls and not r.is_unlucky and r.duration * incident.slower < timeout for r in during
     )
     spare = scene.workers(incident) - others / scene.seconds * scene.latency / 2
-    rate = min(slots, spare) / (scene.latency * incident.slower)
+    latency = scene.latency * mean(incident.mix(r.at - scene.before, draw) for r in during)
+    rate = min(slots, spare) / (latency * incident.slower)
     rate = min(rate, 0 if incident.is_dead else (incident.quota or inf) * scene.rate)
     return after + others + min(calls, rate * scene.seconds)
 
@@ -177,4 +191,9 @@ def run(
     served = sum(request.at >= scene.before for request in site.served)
     offered = sum(r.calls and 0 <= r.at - scene.before < scene.seconds for r in requests)
     possible = _possible(requests, scene, incident, dependency.slots(is_on=True))
-    return Result(min(100.0, 100 * served / possible), 100 * dependency.calls_in_incident / offered)
+    refused = sum(0 <= r.at - scene.before < scene.seconds for r in site.refused)
+    return Result(
+        score=min(100.0, 100 * served / possible),
+        reached=100 * dependency.calls_in_incident / offered,
+        refused=100 * refused / offered,
+    )

@@ -9,19 +9,23 @@
 """
 
 from collections.abc import Sequence
-from math import exp, inf, sqrt
+from math import exp, sqrt
 from typing import NamedTuple
 
-SLOW = 2.0  # Times the usual latency. More is a suspicion, and a failure this slow is a timeout.
-QUEUED = 4.0  # Times the usual latency. A queue that long keeps the dependency busy, so is the aim.
-MANY_TIMEOUTS = 0.25  # As a share of the calls.
-CROWD = 10  # Calls at once. Fewer are limited only if they time out.
+SLOW = 2.0  # Times the usual latency. More is a suspicion.
+QUEUED = 5.0  # Times the usual latency. A queue that long keeps the dependency busy, so is the aim.
+CHANGE = 1.1  # The least factor that counts as a rise in latency, or by which a limit grows.
 RISES = 3  # A change of mix shows as two: in the step that it falls in, and in the next.
+CROWD = 10  # Calls at once. Fewer are limited only if they time out.
+MANY_TIMEOUTS = 0.25  # As a share of the calls.
 CUT = 0.75  # Of the calls that were running, a test allows this share.
-CHANGE = 1.1  # Two latencies that differ by a smaller factor count as the same.
-PATIENCE = 4  # Steps in a row that do not help, or that refuse nothing, end a limit.
-ENOUGH = 20  # Calls for a step. A quarter of them will do when they take long to come.
-MEMORY = 120.0  # Seconds over which a change becomes usual, or a limit without calls is forgotten.
+PATIENCE = 4  # So many useless steps in a row end a limit, and half as many a test.
+ENOUGH = 20  # Calls for a step. Under a limit they are scarce, and fewer must do.
+MEMORY = 120.0  # Seconds over which a change becomes usual.
+FORGOTTEN = 60.0  # A limit ends after this long without enough calls to judge.
+# The share of a pause that is kept, by the steps in a row that have seen no queue. One such step
+# may be chance, but several mean that the dependency has recovered.
+PAUSE_KEPT = (1.0, 0.9, 0.6, 0.0)
 
 
 class Load(NamedTuple):
@@ -31,25 +35,25 @@ class Load(NamedTuple):
     """
 
     good: int = 0
-    timeouts: int = 0
+    failed: int = 0
     seconds: float = 0.0  # The durations of both kinds,
     squares: float = 0.0  # their squares,
-    lost_seconds: float = 0.0  # and those of the timeouts alone.
+    failed_seconds: float = 0.0  # and the durations of the failures alone.
     admitted: int = 0  # These two are counted only under a limit.
     refused: int = 0
 
     @classmethod
-    def of(cls, good: Sequence[float], timeouts: Sequence[float] = ()) -> "Load":
-        durations = [*good, *timeouts]
+    def of(cls, good: Sequence[float], failed: Sequence[float] = ()) -> "Load":
+        durations = [*good, *failed]
         squares = sum(each * each for each in durations)
-        return cls(len(good), len(timeouts), sum(durations), squares, sum(timeouts))
+        return cls(len(good), len(failed), sum(durations), squares, sum(failed))
 
     def plus(self, other: "Load") -> "Load":
         return Load._make(own + more for own, more in zip(self, other, strict=True))
 
     @property
     def calls(self) -> int:
-        return self.good + self.timeouts
+        return self.good + self.failed
 
     @property
     def latency(self) -> float:
@@ -62,21 +66,31 @@ class Load(NamedTuple):
         return 2 * sqrt(max(self.squares / self.calls - self.latency**2, 0) / self.calls)
 
     @property
-    def times_out(self) -> bool:
-        return self.timeouts > MANY_TIMEOUTS * self.calls
+    def timeout(self) -> float:
+        """How long callers wait, if many of them gave up. Otherwise 0.
+
+        Errors that have nothing to do with waiting take no longer than the successes do.
+        """
+        if self.failed <= MANY_TIMEOUTS * self.calls:
+            return 0.0
+        waited = self.failed_seconds / self.failed
+        by_chance = self.doubt * sqrt(self.good / self.failed)
+        return waited if self.failed > self.good or waited > self.latency + by_chance else 0.0
 
 
 class Limit(NamedTuple):
     """All that is known of a dependency."""
 
     usual: float = 0.0  # Its latency. 0: not known yet.
-    latency: float = 0.0  # In the last step.
-    mark: float = 0.0  # The latency to beat: the highest so far, or under a limit the lowest.
-    streak: int = 0  # Rises past the mark, or under a limit the steps that were of no use.
+    latency: float = 0.0  # In the last step. 0: there was no suspicion, and no limit.
+    mark: float = 0.0  # The latency that a rise must pass, or that a cut must get under.
+    streak: int = 0  # Rises past the mark, or under a limit the useless steps in a row.
+
     at_once: float = 0.0  # Calls that each worker may run. 0: there is no limit.
     pause: float = 0.0  # Seconds between a worker's calls, if even one at once is too many.
     aim: float = 0.0  # The latency that the limit holds.
     has_helped: bool = False  # Until it has, the limit is only a test.
+    quick_steps: int = 0  # In a row, that have seen no queue.
     admitted: float = 1.0  # The share of the last step's calls that got through.
 
     @property
@@ -103,67 +117,91 @@ def _seconds(value: float) -> str:
 def decide(limit: Limit, load: Load, seconds: float, workers: int = 1) -> Limit | None:
     """Judge the calls of the last `seconds`, or return None if the step must go on."""
     if not _is_enough(limit, load, seconds):
-        is_forgotten = limit.at_once and seconds > MEMORY / 2 + QUEUED * limit.latency
+        is_forgotten = limit.latency and seconds > FORGOTTEN + QUEUED * limit.latency
         return limit.lifted() if is_forgotten else None
     if not limit.usual:
         return Limit(load.latency)
-    if limit.at_once:
-        return _adjust(limit, load)
-    return _watch(limit, load, seconds, workers)
+    if not limit.at_once:
+        return _watch(limit, load, seconds, workers)
+
+    admitted = load.admitted / (load.admitted + load.refused) if load.refused else 1.0
+    limit = limit._replace(latency=load.latency, aim=_aim(limit.aim, load), admitted=admitted)
+    return _tighten(limit, load) if limit.latency > limit.aim else _loosen(limit)
 
 
 def _is_enough(limit: Limit, load: Load, seconds: float) -> bool:
-    """A change takes one latency to show."""
-    is_urgent = limit.at_once or load.times_out
-    needed = ENOUGH / 4 if is_urgent and seconds > 2 * load.latency else ENOUGH
-    return load.calls >= needed and (load.times_out or seconds >= load.latency + limit.pause)
+    if load.timeout and load.failed >= ENOUGH / 4:
+        return True
+    if not limit.at_once:
+        return load.calls >= ENOUGH and seconds >= load.latency / 2
+    # The quick replies come back first, so a test that was judged early would seem to help.
+    wait = max(load.latency, limit.usual) if limit.has_helped else 2 * limit.latency
+    if load.latency > limit.aim:
+        wait += limit.pause  # The last cut shows only once the workers have taken their pauses.
+    return seconds >= wait and load.calls >= (ENOUGH / 2 if seconds < 4 * wait else ENOUGH / 4)
 
 
 def _watch(limit: Limit, load: Load, seconds: float, workers: int) -> Limit:
     """There is no limit. Learn what is usual, and begin a test if a queue seems to be growing."""
-    latency, running = load.latency, load.seconds / seconds
-    usual = limit.usual
-    if not load.times_out:
+    usual, latency, running = limit.usual, load.latency, load.seconds / seconds
+    if not load.timeout:
         usual *= (latency / usual) ** (1 - exp(-seconds / MEMORY))
     if not limit.is_slow(latency):
         return Limit(usual)
 
     mark, rises = limit.mark, limit.streak
-    if latency - load.doubt > CHANGE * mark:
+    has_risen = latency - load.doubt > CHANGE * mark
+    if has_risen:
         mark, rises = latency + load.doubt, rises + 1
-    is_growing = rises >= RISES and rises > limit.streak and latency > QUEUED * usual
-    if (is_growing and running >= CROWD) or (load.times_out and running > 1):
+    is_growing = has_risen and rises >= RISES and latency > QUEUED * usual
+    if (is_growing and running >= CROWD) or (load.timeout and running > 1):
         at_once, aim = max(running / workers, 1), _aim(QUEUED * usual, load)
-        test = Limit(usual, latency, latency, at_once=at_once, aim=aim)
-        return _scaled(test, _cut(test, load))
+        return _cut(Limit(usual, latency, mark=latency, at_once=at_once, aim=aim), load)
     return Limit(usual, latency, mark, rises)
 
 
-def _adjust(limit: Limit, load: Load) -> Limit:
-    """There is a limit. Move it toward the aim, or end it if it is of no use."""
-    admitted = load.admitted / (load.admitted + load.refused) if load.refused else 1.0
-    had_a_queue = limit.is_slow(limit.latency)
-    limit = limit._replace(latency=load.latency, aim=_aim(limit.aim, load), admitted=admitted)
-    if limit.latency > limit.aim:
-        return _tighten(limit, load)
-    limit = limit._replace(mark=100 * limit.aim, has_helped=True)
-    if not limit.is_refusing:
-        streak = limit.streak + 1
-        return limit._replace(streak=streak) if streak < PATIENCE else limit.lifted()
-    if not (had_a_queue or limit.is_slow(limit.latency)):
-        limit = limit._replace(pause=limit.pause / 2)
-    return _scaled(limit._replace(streak=0), max(sqrt(limit.aim / limit.latency), CHANGE))
+def _aim(aim: float, load: Load) -> float:
+    """Stay well under the callers' timeout, once it has shown itself."""
+    return min(aim, load.timeout / 2) if load.timeout else aim
 
 
 def _tighten(limit: Limit, load: Load) -> Limit:
-    # While most calls time out, the latency cannot show a gain, and refusing loses little.
-    if limit.latency * CHANGE < limit.mark or load.timeouts > load.good:
-        limit = limit._replace(mark=limit.latency, streak=0, has_helped=True)
-    elif limit.streak + 1 < (PATIENCE if limit.has_helped else PATIENCE / 2):
-        limit = limit._replace(streak=limit.streak + 1)
+    """Replies are slower than the aim. Cut again, unless cutting does not help."""
+    limit = limit._replace(quick_steps=0)
+    # With no mark, this is the first cut since the aim was met. And while nearly all calls time
+    # out, the latency cannot show a gain, but refusing loses little.
+    if not limit.mark or load.good < MANY_TIMEOUTS * load.calls:
+        limit = limit._replace(mark=limit.latency, streak=0)
+    elif limit.latency + load.doubt < limit.mark:
+        limit = limit._replace(has_helped=True, streak=0)
     else:
-        return Limit(limit.latency)
-    return _scaled(limit, _cut(limit, load))
+        limit = limit._replace(streak=limit.streak + 1)
+    if limit.streak >= (PATIENCE if limit.has_helped else PATIENCE / 2):
+        return Limit(usual=limit.latency)
+    return _cut(limit, load)
+
+
+def _cut(limit: Limit, load: Load) -> Limit:
+    """Send a little less, or far less where that is known to help or to lose little."""
+    factor = min(CUT, max(load.good / load.calls, MANY_TIMEOUTS)) if load.timeout else CUT
+    if limit.has_helped:
+        factor = min(factor, max(limit.aim / limit.latency, 1 / 2))
+    # The wait in a queue would fall by the whole factor. Half of that fall will do as evidence.
+    return _scaled(limit._replace(mark=limit.mark * sqrt(factor)), factor)
+
+
+def _loosen(limit: Limit) -> Limit:
+    """Replies are as quick as the aim. Send more, or end a limit that refuses nothing."""
+    limit = limit._replace(
+        mark=0.0,
+        has_helped=True,
+        streak=0 if limit.is_refusing else limit.streak + 1,
+        quick_steps=0 if limit.is_slow(limit.latency) else limit.quick_steps + 1,
+    )
+    if not limit.is_refusing:
+        return limit if limit.streak < PATIENCE else limit.lifted()
+    pause = limit.pause * PAUSE_KEPT[min(limit.quick_steps, len(PAUSE_KEPT) - 1)]
+    return _scaled(limit._replace(pause=pause), max(sqrt(limit.aim / limit.latency), CHANGE))
 
 
 def _scaled(limit: Limit, factor: float) -> Limit:
@@ -175,16 +213,4 @@ def _scaled(limit: Limit, factor: float) -> Limit:
     at_once = limit.at_once * factor
     if at_once >= 1 and not limit.pause:
         return limit._replace(at_once=at_once)
-    return limit._replace(at_once=1, pause=max(limit.pause + (1 - at_once) * limit.latency, 0))
-
-
-def _cut(limit: Limit, load: Load) -> float:
-    """A test cuts a little. The more calls time out, the less a deep cut can lose."""
-    if load.times_out:
-        return min(max(load.good / load.calls, 1 / 4), 1 / 2)
-    return min(max(limit.aim / limit.latency, 1 / 2), CUT) if limit.has_helped else CUT
-
-
-def _aim(aim: float, load: Load) -> float:
-    """Stay well under the callers' timeout, once it has shown itself."""
-    return min(aim, load.lost_seconds / load.timeouts / 2) if load.times_out else aim
+    return limit._replace(at_once=1.0, pause=max(limit.pause + (1 - at_once) * limit.latency, 0))

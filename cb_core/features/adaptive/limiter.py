@@ -90,11 +90,11 @@ class Limiter:
         durations, failures, _, now = batch
         split, longest = len(durations) - failures, now - self._counts_from
         good = [each for each in durations[:split] if each <= longest]
-        timeouts = [
+        failed = [
             each for each in durations[split:] if each <= longest and self.limit.is_slow(each)
         ]
         self._last_ended = now
-        load = Load.of(good, timeouts)
+        load = Load.of(good, failed)
         self._load = self._load.plus(load)
         self._recent += min(load.calls / _RECENT_CALLS, 1) * (load.latency - self._recent)
         self._decide_if_alone(now)
