@@ -138,10 +138,10 @@ class Keeper:
             return FleetLimit(new_mark(), Limit(limit.usual or own.usual), True, decided_at=now)
 
         load = _pooled(list(_read_loads(reports, record.step)), limit)
-        workers = sum(not each.gone and now - each.at < _CALM_SECONDS for each in reports)
-        # A worker hears of a step half a round late, and its report is half a round old.
-        seconds = max(now - record.decided_at - self._interval, self._interval)
-        decided = decide(limit, load, seconds, max(workers, 1))
+        workers = max(sum(not each.gone and now - each.at < _CALM_SECONDS for each in reports), 1)
+        # The other workers hear of a step half a round late, and report half a round early.
+        unseen = self._interval * (workers - 1) / workers
+        decided = decide(limit, load, max(now - record.decided_at - unseen, self._interval), workers)
         if decided is None and limit == record.limit:
             return record
         decided = decided or limit

@@ -20,7 +20,8 @@ CROWD = 10  # Calls at once. Fewer are limited only if they time out.
 MANY_TIMEOUTS = 0.25  # As a share of the calls.
 CUT = 0.75  # Of the calls that were running, a test allows this share.
 PATIENCE = 4  # So many useless steps in a row end a limit, and half as many a test.
-ENOUGH = 20  # Calls for a step. Under a limit they are scarce, and fewer must do.
+ENOUGH = 20  # Calls for a step. Under a limit they are scarce, and half as many must do.
+FEW = 5  # Calls for a step, if they have timed out or have taken long to come.
 MEMORY = 120.0  # Seconds over which a change becomes usual.
 FORGOTTEN = 60.0  # A limit ends after this long without enough calls to judge.
 # The share of a pause that is kept, by the steps in a row that have seen no queue. One such step
@@ -61,6 +62,11 @@ class Load(NamedTuple):
         return max(self.seconds / max(self.calls, 1), 0.001)
 
     @property
+    def cost(self) -> float:
+        """The seconds spent for each good reply. Unlike the latency, no timeout caps it."""
+        return self.seconds / max(self.good, 1)
+
+    @property
     def doubt(self) -> float:
         """How far chance may have moved the mean: two standard errors."""
         return 2 * sqrt(max(self.squares / self.calls - self.latency**2, 0) / self.calls)
@@ -71,11 +77,16 @@ class Load(NamedTuple):
 
         Errors that have nothing to do with waiting take no longer than the successes do.
         """
-        if self.failed <= MANY_TIMEOUTS * self.calls:
+        if self.failed < max(FEW, MANY_TIMEOUTS * self.calls):
             return 0.0
         waited = self.failed_seconds / self.failed
-        by_chance = self.doubt * sqrt(self.good / self.failed)
-        return waited if self.failed > self.good or waited > self.latency + by_chance else 0.0
+        by_chance = 1.5 * self.doubt * sqrt(self.good / self.failed)
+        return waited if self.is_lost or waited > self.latency + by_chance else 0.0
+
+    @property
+    def is_lost(self) -> bool:
+        """Tell whether nearly all the calls failed."""
+        return self.failed > FEW * self.good
 
 
 class Limit(NamedTuple):
@@ -130,7 +141,7 @@ def decide(limit: Limit, load: Load, seconds: float, workers: int = 1) -> Limit 
 
 
 def _is_enough(limit: Limit, load: Load, seconds: float) -> bool:
-    if load.timeout and load.failed >= ENOUGH / 4:
+    if load.timeout:
         return True
     if not limit.at_once:
         return load.calls >= ENOUGH and seconds >= load.latency / 2
@@ -138,7 +149,7 @@ def _is_enough(limit: Limit, load: Load, seconds: float) -> bool:
     wait = max(load.latency, limit.usual) if limit.has_helped else 2 * limit.latency
     if load.latency > limit.aim:
         wait += limit.pause  # The last cut shows only once the workers have taken their pauses.
-    return seconds >= wait and load.calls >= (ENOUGH / 2 if seconds < 4 * wait else ENOUGH / 4)
+    return seconds >= wait and load.calls >= (ENOUGH / 2 if seconds < 4 * wait else FEW)
 
 
 def _watch(limit: Limit, load: Load, seconds: float, workers: int) -> Limit:
@@ -156,7 +167,7 @@ def _watch(limit: Limit, load: Load, seconds: float, workers: int) -> Limit:
     is_growing = has_risen and rises >= RISES and latency > QUEUED * usual
     if (is_growing and running >= CROWD) or (load.timeout and running > 1):
         at_once, aim = max(running / workers, 1), _aim(QUEUED * usual, load)
-        return _cut(Limit(usual, latency, mark=latency, at_once=at_once, aim=aim), load)
+        return _cut(Limit(usual, latency, mark=load.cost, at_once=at_once, aim=aim), load)
     return Limit(usual, latency, mark, rises)
 
 
@@ -170,21 +181,23 @@ def _tighten(limit: Limit, load: Load) -> Limit:
     limit = limit._replace(quick_steps=0)
     # With no mark, this is the first cut since the aim was met. And while nearly all calls time
     # out, the latency cannot show a gain, but refusing loses little.
-    if not limit.mark or load.good < MANY_TIMEOUTS * load.calls:
-        limit = limit._replace(mark=limit.latency, streak=0)
-    elif limit.latency + load.doubt < limit.mark:
+    if not limit.mark or load.is_lost:
+        limit = limit._replace(mark=load.cost, streak=0)
+    elif limit.is_refusing and load.cost + load.doubt < limit.mark:
         limit = limit._replace(has_helped=True, streak=0)
     else:
         limit = limit._replace(streak=limit.streak + 1)
     if limit.streak >= (PATIENCE if limit.has_helped else PATIENCE / 2):
-        return Limit(usual=limit.latency)
+        # Slower replies than these stay suspect, in case the test was wrong. But timeouts that
+        # come at any load must not start one test after another.
+        return Limit(usual=limit.latency if load.timeout else limit.latency / SLOW)
     return _cut(limit, load)
 
 
 def _cut(limit: Limit, load: Load) -> Limit:
     """Send a little less, or far less where that is known to help or to lose little."""
     factor = min(CUT, max(load.good / load.calls, MANY_TIMEOUTS)) if load.timeout else CUT
-    if limit.has_helped:
+    if limit.has_helped and not limit.streak:
         factor = min(factor, max(limit.aim / limit.latency, 1 / 2))
     # The wait in a queue would fall by the whole factor. Half of that fall will do as evidence.
     return _scaled(limit._replace(mark=limit.mark * sqrt(factor)), factor)

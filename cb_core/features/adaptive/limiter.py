@@ -100,7 +100,10 @@ class Limiter:
         self._decide_if_alone(now)
 
     def circuit_moved(self, now: float, *, is_open: bool) -> None:
-        self._counts_from = inf if is_open else now
+        """The queue drains while the circuit is open, and the first calls after that meet none."""
+        self._counts_from = inf if is_open else now + self.limit.aim
+        if self.is_limiting and not is_open:
+            self._load = Load()
 
     def follow(self, circuit: FleetCircuit) -> None:
         known, now = self._fleet, self._clock.now()
