@@ -26,7 +26,7 @@ MEMORY = 120.0  # Seconds over which a change becomes usual.
 FORGOTTEN = 60.0  # A limit ends after this long without enough calls to judge.
 # The share of a pause that is kept, by the steps in a row that have seen no queue. One such step
 # may be chance, but several mean that the dependency has recovered.
-PAUSE_KEPT = (1.0, 0.9, 0.6, 0.0)
+PAUSE_KEPT = (1.0, 0.9, 0.6, 0.3)
 
 
 class Load(NamedTuple):
@@ -132,12 +132,9 @@ def decide(limit: Limit, load: Load, seconds: float, workers: int = 1) -> Limit 
         return limit.lifted() if is_forgotten else None
     if not limit.usual:
         return Limit(load.latency)
-    if not limit.at_once:
-        return _watch(limit, load, seconds, workers)
-
-    admitted = load.admitted / (load.admitted + load.refused) if load.refused else 1.0
-    limit = limit._replace(latency=load.latency, aim=_aim(limit.aim, load), admitted=admitted)
-    return _tighten(limit, load) if limit.latency > limit.aim else _loosen(limit)
+    limit = _adjust(limit, load) if limit.at_once else _watch(limit, load, seconds, workers)
+    # With longer pauses, there would be times when no worker has a call running.
+    return limit._replace(pause=min(limit.pause, (workers - 1) * limit.latency))
 
 
 def _is_enough(limit: Limit, load: Load, seconds: float) -> bool:
@@ -167,8 +164,14 @@ def _watch(limit: Limit, load: Load, seconds: float, workers: int) -> Limit:
     is_growing = has_risen and rises >= RISES and latency > QUEUED * usual
     if (is_growing and running >= CROWD) or (load.timeout and running > 1):
         at_once, aim = max(running / workers, 1), _aim(QUEUED * usual, load)
-        return _cut(Limit(usual, latency, mark=load.cost, at_once=at_once, aim=aim), load)
+        return _cut(Limit(usual, latency, mark=load.cost - load.doubt, at_once=at_once, aim=aim), load)
     return Limit(usual, latency, mark, rises)
+
+
+def _adjust(limit: Limit, load: Load) -> Limit:
+    admitted = load.admitted / (load.admitted + load.refused) if load.refused else 1.0
+    limit = limit._replace(latency=load.latency, aim=_aim(limit.aim, load), admitted=admitted)
+    return _tighten(limit, load) if limit.latency > limit.aim else _loosen(limit)
 
 
 def _aim(aim: float, load: Load) -> float:
@@ -213,8 +216,9 @@ def _loosen(limit: Limit) -> Limit:
     )
     if not limit.is_refusing:
         return limit if limit.streak < PATIENCE else limit.lifted()
-    pause = limit.pause * PAUSE_KEPT[min(limit.quick_steps, len(PAUSE_KEPT) - 1)]
-    return _scaled(limit._replace(pause=pause), max(sqrt(limit.aim / limit.latency), CHANGE))
+    kept = PAUSE_KEPT[min(limit.quick_steps, len(PAUSE_KEPT) - 1)]
+    limit = limit._replace(pause=limit.pause * kept)
+    return _scaled(limit, max(sqrt(limit.aim / limit.latency), CHANGE))
 
 
 def _scaled(limit: Limit, factor: float) -> Limit:

@@ -33,7 +33,9 @@ class Limiter:
         self.limit = Limit()
         self._fleet = FleetLimit()
         self._load, self._step_began = Load(), clock.now()
-        self._counts_from = -inf  # Calls that started earlier say nothing of the present.
+        # A call is evidence only if it started under the present limit, and was no probe.
+        self._changed_at, self._opened_at = -inf, inf
+        self._good_from = -inf  # The same for successes, which may have to start later still.
         self._recent = 0.0  # The latency of the last few calls.
         self._running: set[ref[Guarded]] = set()  # Of the calls that it has admitted.
         self._last_ended = -inf
@@ -88,22 +90,22 @@ class Limiter:
 
     def count(self, batch: Batch) -> None:
         durations, failures, _, now = batch
-        split, longest = len(durations) - failures, now - self._counts_from
-        good = [each for each in durations[:split] if each <= longest]
+        split = len(durations) - failures
+        good = [took for took in durations[:split] if now - took >= self._good_from]
         failed = [
-            each for each in durations[split:] if each <= longest and self.limit.is_slow(each)
+            took
+            for took in durations[split:]
+            if self._changed_at <= now - took <= self._opened_at and self.limit.is_slow(took)
         ]
-        self._last_ended = now
         load = Load.of(good, failed)
-        self._load = self._load.plus(load)
+        self._load, self._last_ended = self._load.plus(load), now
         self._recent += min(load.calls / _RECENT_CALLS, 1) * (load.latency - self._recent)
         self._decide_if_alone(now)
 
     def circuit_moved(self, now: float, *, is_open: bool) -> None:
-        """The queue drains while the circuit is open, and the first calls after that meet none."""
-        self._counts_from = inf if is_open else now + self.limit.aim
-        if self.is_limiting and not is_open:
-            self._load = Load()
+        """The queue drains while the circuit is open, so the next successes prove nothing."""
+        self._opened_at = min(self._opened_at, now) if is_open else inf
+        self._good_from = inf if is_open else now + self.limit.aim
 
     def follow(self, circuit: FleetCircuit) -> None:
         known, now = self._fleet, self._clock.now()
@@ -129,6 +131,6 @@ class Limiter:
             self._begin_step(decided, now)
 
     def _begin_step(self, limit: Limit, now: float) -> None:
-        if limit.at_once:
-            self._counts_from = max(self._counts_from, now)
+        if limit.at_once and (limit.has_helped or not self.is_limiting):
+            self._changed_at, self._good_from = now, max(self._good_from, now)
         self.limit, self._load, self._step_began = limit, Load(), now
