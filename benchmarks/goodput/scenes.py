@@ -111,7 +111,7 @@ REPORTED = [
     Scene(64, 80, 0.06, "even", 90),
     Scene(64, 25, 0.25, "heavy", 150),
 ]
-# The ends of the range, for adaptive control alone.
+# The ends of the range, which are shown on request and have no target.
 EXTREMES = [
     Scene(1, 2000, 0.005, "even", 60),
     Scene(1, 1, 1.0, "even", 180),

@@ -44,7 +44,6 @@ _STORED_NAMES: dict[str, dict[str, str]] = {
         "excluded": "yielder",
         "excluded_until": "yield_until",
     },
-    "Limit": {"is_tentative": "is_hasty"},
     "Notes": {"own_failures": "strikes", "others_succeeded": "is_outrun"},
     "Order": {"timestamp": TIMESTAMP},
     "ServicePolicy": {"fields": "policy"},

@@ -48,6 +48,10 @@ class InFlight:
     def _awaiting(self) -> list[float]:
         return self.starts + [each.started for each in self._unsettled() if each.awaits_a_reply]
 
+    def awaiting_since(self, moment: float) -> int:
+        """Count the calls that started after that moment, and still wait for a reply."""
+        return sum(started > moment for started in self._awaiting())
+
     def snapshot(self, now: float, latency: Histogram) -> Snapshot:
         if not (starts := self.starts + [permit.started for permit in self._unsettled()]):
             return Snapshot()

@@ -247,8 +247,7 @@ class BreakerState:
             if not (limiter and limiter.is_limiting) or self.mode is Mode.FORCED_CLOSED:
                 return None
             self.news += 1
-            permit.guards = (limiter,)
-            return limiter.admit(permit)
+            return limiter.admit(permit, self.in_flight)
 
     def _forced_refusal(self, now: float) -> Refusal:
         settings = self._settings

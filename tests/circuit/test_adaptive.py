@@ -1,4 +1,4 @@
-"""Adaptive control as a pure function."""
+"""The rule of adaptive control, as a pure function."""
 
 import math
 
@@ -6,132 +6,139 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cb_core.features.adaptive.limit import Cause, Limit, Load, Usual, decide, during_outage
-from cb_core.features.adaptive.limiter import LimitRecord
+from cb_core.features.adaptive.fleet import FleetLimit
+from cb_core.features.adaptive.limit import Limit, Load, decide
 from cb_core.fleet import codec
-from cb_core.worker.ambient import Priority
 
-CALM = Limit(Usual(calls=6000, latency=0.1, spread=0.2, mean=0.1, longest=0.2, rate=100))
-
-
-def load(good=0, latency=0.1, *, late=0, failed=0, offered=100, **more):
-    made = Load(offered=offered, **more)
-    made.count([latency] * round(good), [latency] * round(late), round(failed))
-    return made
+CALM = Limit(usual=0.1)
 
 
-def play(limit, seconds, answer):
-    """`answer` gives a second's load from the calls that are let through, of 100."""
-    waited, elapsed = Load(), 0
-    for _ in range(seconds):
-        waited.add(answer(100 * limit.share))
-        elapsed += 1
-        if decided := decide(limit, waited, elapsed):
-            limit, waited, elapsed = decided, Load(), 0
+def load(good, latency=0.1, *, failed=0, after=0.0, refused=0):
+    made = Load.of([latency] * good, [after] * failed)
+    return made._replace(admitted=good + failed, refused=refused)
+
+
+def play(limit, *latencies, refused=0, workers=1):
+    """Judge a step of 10 s for each latency, at 100 replies a second."""
+    for latency in latencies:
+        limit = decide(limit, load(1000, latency, refused=refused), 10, workers)
     return limit
 
 
-def test_nothing_is_limited_before_the_usual_is_known():
-    limit = play(Limit(), 1, lambda _: load(10))
-    assert play(limit, 1, lambda _: load(9, 9.0)).cause is Cause.NONE
+@pytest.fixture
+def testing():
+    return play(CALM, 0.5, 1, 2)
 
 
-@pytest.mark.parametrize("harmless", [load(100, 0.3), load(70, failed=30), load(900, offered=900)])
-def test_a_harmless_change_is_never_limited_and_becomes_usual(harmless):
-    limit = CALM
+def test_the_first_twenty_calls_say_what_is_usual():
+    assert decide(Limit(), load(19, 3.0), 60) is None
+    assert decide(Limit(), load(20, 3.0), 60) == Limit(usual=3.0)
+
+
+def test_a_step_up_in_latency_is_never_limited_and_becomes_usual():
+    limit = play(CALM, 1.5)  # The step that the change falls in has both kinds of calls.
     for _ in range(100):
-        limit = decide(limit, harmless, 30)
-        assert limit.cause is Cause.NONE
-    assert limit.usual.latency == pytest.approx(harmless.latency, rel=0.05)
-    assert limit.usual.errors == pytest.approx(harmless.error_share, abs=0.02)
+        limit = play(limit, 4.0)
+        assert not limit.at_once
+    assert limit == Limit(usual=pytest.approx(4.0, rel=0.01))
 
 
-def test_a_queue_is_held_near_its_capacity_and_is_not_learned():
-    queue, shares = [0.0], []
+def test_latency_that_keeps_rising_is_tested_with_a_quarter_fewer_calls(testing):
+    assert (testing.at_once, testing.has_helped) == (0.75 * 200, False)
 
-    def answer(calls):
-        served = min(40, queue[0] + calls)
-        queue[0] += calls - served
-        shares.append(served / 40)
-        return load(served, 0.1 + queue[0] / 40)
 
-    limit = play(CALM, 120, answer)
-    assert sum(shares) / len(shares) > 0.9 and queue[0] < 40
-    assert limit.usual == CALM.usual
-    assert play(limit, 10, load).cause is Cause.NONE
+def test_a_few_calls_at_once_are_not_tested_for_being_slow():
+    limit = CALM
+    for latency in (0.5, 1, 2, 4, 8):
+        limit = decide(limit, load(20, latency), 20)
+        assert not limit.at_once
+
+
+def test_a_test_that_does_not_help_ends_after_two_steps(testing):
+    assert play(testing, 2, refused=300).is_refusing
+    ended = play(testing, 2, 2, refused=300)
+    assert (ended.at_once, ended.admitted) == (0, 1)
+    assert not play(ended, *[2] * 20).at_once
+
+
+def test_quicker_replies_are_no_help_if_nothing_was_refused(testing):
+    assert not play(testing, 1.2, 1.2).at_once
+
+
+def test_while_it_helps_it_cuts_down_to_the_aim_and_does_not_learn_the_queue(testing):
+    limit = testing
+    for _ in range(50):
+        limit = play(limit, limit.at_once / 100, refused=1500)
+    assert 0.7 * limit.aim < limit.latency < 1.2 * limit.aim
+    assert (limit.usual, limit.admitted) == (testing.usual, 0.4)
 
 
 def test_it_says_why_in_plain_words():
-    limit = decide(CALM, load(80, 1.9), 1)
+    limit = Limit(usual=0.1, latency=1.9, admitted=0.4)
     assert limit.reason == "replies take 1.9 s, usually 0.1 s"
-    assert 0.3 < limit.share < 0.6
+    assert limit._replace(quick_steps=1).reason.startswith("replies are quick again")
+    assert CALM.reason == ""
 
 
-@pytest.mark.parametrize(
-    ("times", "on_a_loop", "refuses"), [(40, 0, True), (40, 100, False), (6, 0, False)]
-)
-def test_slowness_at_any_load_is_refused_only_if_it_ties_up_workers(times, on_a_loop, refuses):
-    limit = play(CALM, 200, lambda calls: load(calls, 0.1 * times, on_a_loop=on_a_loop))
-    assert limit.share < 0.1 if refuses else limit.share == 1
-    assert play(limit, 12, load).cause is Cause.NONE
+def test_it_ends_after_four_steps_with_nothing_to_refuse(testing):
+    assert play(testing, 0.1, 0.1, 0.1).at_once
+    assert play(testing, 0.1, 0.1, 0.1, 0.1) == Limit(testing.usual)
 
 
-def test_slowness_without_errors_becomes_usual_in_the_end():
-    limit = play(CALM, 800, lambda calls: load(calls, 4.0))
-    assert limit.usual.latency == 0.1
-    assert play(limit, 3000, lambda calls: load(calls, 4.0)).cause is Cause.NONE
+def test_it_ends_after_a_minute_without_calls(testing):
+    assert decide(testing, Load(), 50) is None
+    assert decide(testing, Load(), 80) == Limit(testing.usual)
 
 
-def test_a_quota_is_used_up_and_most_calls_succeed():
-    limit = play(CALM, 30, lambda calls: load(min(calls, 20), failed=max(0, calls - 20)))
-    assert 0.2 < limit.share < 0.4
-    assert limit.reason == "80% of calls failed with more, usually 0%"
-    assert play(limit, 3, load).cause is Cause.NONE
+def test_timeouts_begin_a_test_at_once_and_keep_the_aim_under_them():
+    limit = decide(CALM, load(10, 0.3, failed=10, after=0.6), 1)
+    assert (limit.at_once, limit.aim) == pytest.approx((4.5, 0.3))
 
 
-def test_errors_that_do_not_depend_on_load_are_let_through():
-    shares = []
-    play(CALM, 120, lambda calls: shares.append(calls) or load(0.25 * calls, failed=0.75 * calls))
-    assert sum(shares) / len(shares) > 95
+def test_errors_that_take_as_long_as_successes_are_no_timeouts():
+    assert not decide(CALM, load(50, 0.6, failed=50, after=0.6), 1).at_once
 
 
-def test_one_hung_call_begins_a_limit_that_the_next_good_ones_end():
-    limit = decide(CALM, load(0, 10.0, late=1, offered=1), 10)
-    assert limit.share < 0.5
-    assert decide(limit, load(3), 1).cause is Cause.NONE
-    quiet = CALM._replace(usual=CALM.usual._replace(rate=0.01))
-    assert not (decide(quiet, load(0, 10.0, late=1, offered=1), 100) or quiet).cause
+def test_timeouts_at_any_load_are_tested_only_once():
+    shown, limit, limited = load(60, 0.1, failed=40, after=1.0, refused=20), CALM, []
+    for _ in range(20):
+        limit = decide(limit, shown, 1)
+        limited.append(limit.at_once > 0)
+    assert limited == [True] * 2 + [False] * 18
 
 
-@pytest.mark.parametrize(
-    ("rate", "expected"), [(90, [0.5, 1, 1]), (50, [0, 0.5, 1]), (5, [0, 0, 0.25])]
-)
-def test_low_calls_are_refused_first_and_critical_ones_last(rate, expected):
-    limit = CALM._replace(cause=Cause.LATENCY, rate=rate, offered=100, low=0.2, critical=0.2)
-    assert [limit.share_for(level) for level in Priority] == pytest.approx(expected)
+def test_workers_that_run_one_call_each_pause_between_them():
+    limit = play(CALM, 0.5, 1, 2, workers=200)
+    assert (limit.at_once, limit.pause) == (1, 0.5)
+    assert play(limit, 0.1, 0.1, 0.1, refused=100, workers=200).pause == 0
 
 
 durations = st.lists(st.sampled_from([0, 1e-6, 0.05, 0.1, 0.9, 30, 1e5]), max_size=3)
-stretches = st.tuples(
-    durations, durations, *[st.sampled_from([0, 1, 7, 40])] * 3, st.sampled_from([0.05, 1, 20, 1e6])
-)
+counts = st.sampled_from([0, 1, 7, 40])
+steps = st.tuples(durations, durations, counts, counts, st.sampled_from([0.5, 1, 20, 1e6]))
 
 
-@given(st.sampled_from([Limit(), CALM]), st.lists(stretches, max_size=12))
-def test_whatever_it_is_shown_it_gives_a_share_that_survives_the_store(limit, steps):
-    for good, late, times, failed, offered, seconds in steps:
-        shown = Load(offered=offered)
-        shown.count(good * times, late * times, failed)
-        limit = decide(limit, shown, seconds) or during_outage(limit)
-        assert 0 <= limit.admitted <= limit.share <= 1 and limit.running >= 1
-        assert all(map(math.isfinite, (*limit.usual, *limit[2:])))
-        assert bool(limit.reason) == (limit.admitted < 1)
-        stored = codec.dump(codec.write(LimitRecord("a", limit, 1, False, "w", 1, 1)))
-        assert LimitRecord.read(codec.load(stored), 0).limit == limit
+@given(st.sampled_from([Limit(), CALM]), st.sampled_from([1, 64]), st.lists(steps, max_size=12))
+def test_whatever_it_is_shown_a_call_can_run_and_the_limit_survives_the_store(
+    limit, workers, shown
+):
+    for good, failed, times, refused, seconds in shown:
+        calls = Load.of(good * times, failed * times)._replace(admitted=times, refused=refused)
+        limit = decide(limit, calls, seconds, workers) or limit
+        assert all(map(math.isfinite, limit)) and 0 <= limit.admitted <= 1
+        assert limit.at_once >= 1 or (limit.at_once, limit.pause, limit.admitted) == (0, 0, 1)
+        stored = codec.dump(codec.write(FleetLimit("step", limit)))
+        assert FleetLimit.read(codec.load(stored), 0).limit == limit
 
 
 @pytest.mark.parametrize(
-    "damaged", [{"limit": 1}, {"limit": {"rate": "x"}}, {"limit": {"cause": "latency"}}]
+    "stored",
+    [
+        {"step": "a", "limit": 1},
+        {"step": "a", "limit": {"usual": "x"}},
+        {"step": "a", "limit": {"usual": 0.1, "admitted": 7}},
+        {"id": "a", "limit": {"usual": {"latency": 0.1}, "cause": "latency", "rate": 3}},
+    ],
 )
-def test_a_damaged_record_limits_nothing(damaged):
-    assert LimitRecord.read(damaged, 0).limit == Limit()
+def test_a_record_that_cannot_be_read_limits_nothing(stored):
+    assert FleetLimit.read(stored, 0) == FleetLimit()

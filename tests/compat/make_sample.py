@@ -352,9 +352,10 @@ def adaptive(breakers, fleet):
     from cb_core import RejectedError
 
     thumbs, running = breakers.get("thumbs", adaptive=True), []
-    for latency in [0.05] * 400 + [1.5] * 250:
+    for gap in [0] * 400 + [0.05] * 600:  # Between replies. The second is too long, so calls queue.
         with suppress(RejectedError):
-            running.append((time.monotonic() + latency, thumbs.acquire()))
+            its_turn = running[-1][0] + gap if running else 0
+            running.append((max(time.monotonic() + 0.05, its_turn), thumbs.acquire()))
         time.sleep(0.02)
         while running and running[0][0] <= time.monotonic():
             running.pop(0)[1].success()

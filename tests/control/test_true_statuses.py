@@ -14,7 +14,7 @@ from cb_core.features.shedding.rules import read_terms
 from cb_core.operator import wording
 from cb_core.operator.context import Operator
 from tests.fleet.world import simulate
-from tests.guards.test_adaptive import slow_fleet, traffic
+from tests.guards.test_adaptive import overloaded_fleet, traffic
 from tests.support.calls import succeed
 from tests.support.mail import Resource
 from tests.support.stores import FaultyStore
@@ -49,8 +49,8 @@ def test_a_rule_and_adaptive_control_multiply(breakers, clock, run):
     breaker = breakers.get("a", adaptive=True)
     traffic(breaker, clock, 5, 0.05)
     rule = breakers.control.shed("40%")
-    traffic(breaker, clock, 40, 1.2)
-    through = traffic(breaker, clock, 10, 1.2)
+    traffic(breaker, clock, 40, 0.05, capacity=15)
+    through = traffic(breaker, clock, 10, 0.05, capacity=15)
     (status,) = json.loads(monitoring.status(breakers).content)["breakers"]
     assert through < 0.5 and status["admitted"] == pytest.approx(through, rel=0.15)
     causes = f"rule {rule.id} sheds 40% of low and normal calls; adaptive control refuses"
@@ -193,17 +193,18 @@ def test_a_replay_says_why_it_passed_over_a_flagged_call(make_registry, clock, r
 
 def test_the_history_has_the_start_and_end_of_a_workers_own_limit(breakers, clock, run):
     breaker = breakers.get("a", adaptive=True)
-    for seconds, latency in [(5, 0.05), (20, 2.0), (10, 0.05)]:
-        traffic(breaker, clock, seconds, latency)
+    traffic(breaker, clock, 5, 0.05)
+    traffic(breaker, clock, 25, 0.05, capacity=20)
+    traffic(breaker, clock, 10, 0.05)
     ended, began = breakers.control.history("a")
     assert (began.action, ended.action) == ("limited", "unlimited")
     assert (ended.at - began.at).total_seconds() > 15
-    assert "replies take 2 s" in run("history")
+    assert "replies take " in run("history")
 
 
 def test_and_those_of_the_fleets_limit_once():
     with simulate(adaptive=True) as world:
-        workers = slow_fleet(world)
+        workers = overloaded_fleet(world)
         world.in_turn(workers, 600, gap=0.05, seconds=0.05)
         entries = [(entry.action, entry.fleet) for entry in workers[0].control.history("a")]
         assert entries == [("unlimited", True), ("limited", True)]

@@ -6,6 +6,7 @@ The test's own process supplies the workers, on the Redis that both sites use.
 import re
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -101,7 +102,8 @@ def test_adaptive_control_and_a_rule_are_both_told_and_in_the_history(visit, sta
         return worker.control.history("tips")[0].action
 
     traffic(breaker, REAL_TIME, 3, 0.01)
-    eventually(lambda: traffic(breaker, REAL_TIME, 3, 1.0) < 0.4 and last_action() == "limited", 90)
+    overload = partial(traffic, breaker, REAL_TIME, 12, 0.01, capacity=10)
+    eventually(lambda: overload() < 0.5 and last_action() == "limited", 90)
     page = visit("tips/change/")
     summary = page.locator(".bb-summary").first.inner_text()
     through, refused = re.search(r"Letting (\d+)%.* sheds 40%.* refuses (\d+)%", summary).groups()

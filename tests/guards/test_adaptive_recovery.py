@@ -1,6 +1,5 @@
 """An adaptive limit ends once the dependency is well, whatever the traffic looks like by then."""
 
-import json
 import random
 from contextlib import suppress
 from unittest import mock
@@ -10,15 +9,15 @@ import pytest
 from cb_core import RejectedError
 from cb_core.features.adaptive import limit
 from tests.fleet.world import simulate
-from tests.guards.test_adaptive import slow_fleet, traffic
+from tests.guards.test_adaptive import burst, fleet_traffic, overloaded_fleet, traffic
 
 
 @pytest.fixture
 def limited(breakers, clock):
     breaker = breakers.get("a", adaptive=True)
     traffic(breaker, clock, 5, 0.05)
-    traffic(breaker, clock, 4, 2.0)
-    assert breaker.status().admitted < 0.5
+    traffic(breaker, clock, 20, 0.05, capacity=20)
+    assert breaker.status().admitted < 0.6
     return breaker
 
 
@@ -59,12 +58,20 @@ def test_calls_that_usually_take_no_time_can_be_limited(breakers, clock):
     for _ in range(250):
         breaker.call(int)
         clock.advance(0.02)
-    assert traffic(breaker, clock, 15, 0.5) < 1
+    assert traffic(breaker, clock, 15, 0, capacity=20) < 0.7
+
+
+@pytest.mark.parametrize("latency", [0.15, 0.3, 2.0])
+def test_a_dependency_that_comes_back_slower_gets_everything_again(limited, clock, latency):
+    traffic(limited, clock, 40, latency)
+    assert traffic(limited, clock, 10, latency) == 1
+    assert burst(limited) == 50
 
 
 def test_a_bug_in_the_controller_reaches_no_call_and_ends_the_limit(limited, clock, caplog):
     with mock.patch.object(limit, "_is_enough", side_effect=ZeroDivisionError):
-        assert traffic(limited, clock, 1, 0.05) > 0.8
+        traffic(limited, clock, 1, 0.05)
+    assert burst(limited) == 50
     assert "ZeroDivisionError" in caplog.text
     caplog.clear()
 
@@ -72,88 +79,82 @@ def test_a_bug_in_the_controller_reaches_no_call_and_ends_the_limit(limited, clo
 @pytest.mark.slow
 def test_the_busiest_worker_gets_all_its_calls_through_again():
     with simulate(adaptive=True) as world:
-        busy, *quiet = workers = world.start_many(9, hosts=2)
+        busy, *quiet = overloaded_fleet(world)
         turns = [each for other in quiet for each in (*[busy] * 24, other)]
-        world.in_turn(turns, 1000, gap=0.02, seconds=0.5)
-        assert len(world.in_turn(turns, 400, gap=0.02, seconds=3)) < 400
-        world.in_turn(turns, 3000, gap=0.02, seconds=0.5)
-        assert len(world.in_turn(turns, 200, gap=0.02, seconds=0.5)) == 200
-        assert workers[0].breaker.status().admitted == 1
+        fleet_traffic(world, turns, 15)
+        assert (burst(busy.breaker), world.status().admitted) == (50, 1)
 
 
 @pytest.mark.slow
 def test_a_fleet_does_not_take_up_an_old_limit_after_a_pause():
     with simulate(adaptive=True) as world:
-        workers = world.start_many(4, hosts=2)
-        world.in_turn(workers, 600, gap=0.05, seconds=0.05)
-        assert len(world.in_turn(workers, 100, gap=0.05, seconds=2.0)) < 100
+        workers = overloaded_fleet(world)
         world.run(200)
-        assert len(world.in_turn(workers, 200, gap=0.05, seconds=0.05)) == 200
+        assert fleet_traffic(world, workers, 5) == 1
+        assert world.status().admitted == 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("end", ["exit", "kill"])
-def test_a_process_per_job_does_not_keep_a_limit_alive(end):
+def test_a_process_per_job_is_not_refused_for_the_fleet_that_came_before(end):
     with simulate(adaptive=True) as world:
-        for worker in slow_fleet(world):
+        for worker in overloaded_fleet(world):
             worker.exit()
-        ran = []
         for _ in range(120):
             job = world.start("jobs")
-            ran.append(bool(job.call(seconds=0.05)))
+            assert job.call(seconds=0.05)
             world.run(0.7)
             getattr(job, end)()
-        assert all(ran[-15:])
+        assert world.status().admitted == 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["back", "forward", "read_only", "flush", "reset"])
 def test_it_ends_whatever_happens_to_the_store(trouble):
     with simulate(adaptive=True) as world:
-        workers = slow_fleet(world)
+        workers = overloaded_fleet(world)
         world.store_clock.skew = {"back": -3600, "forward": 3600}.get(trouble, 0)
         world.read_only = trouble == "read_only"
         if trouble == "flush":
             world.flush_store()
         if trouble == "reset":
             workers[0].control.reset("a")
-        world.in_turn(workers, 400, gap=0.05, seconds=0.05)
-        assert len(world.in_turn(workers, 50, gap=0.05, seconds=0.05)) == 50
+        fleet_traffic(world, workers, 20)
+        assert [burst(each.breaker) for each in workers] == [50] * 4
 
 
 @pytest.mark.slow
-def test_a_workers_own_limit_ends_though_the_store_takes_no_writes():
+def test_workers_limit_themselves_while_the_store_takes_no_writes():
     with simulate(adaptive=True) as world:
         workers = world.start_many(4, hosts=2)
-        world.in_turn(workers, 600, gap=0.05, seconds=0.05)
+        fleet_traffic(world, workers, 15)
         world.read_only = True
-        assert len(world.in_turn(workers, 200, gap=0.05, seconds=2.0)) < 200
-        world.in_turn(workers, 500, gap=0.05, seconds=0.05)
-        assert len(world.in_turn(workers, 50, gap=0.05, seconds=0.05)) == 50
+        assert fleet_traffic(world, workers, 30, capacity=20) < 0.8
+        fleet_traffic(world, workers, 60)
+        assert [burst(each.breaker) for each in workers] == [50] * 4
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", [{"spread": 1e6}, {"errors": 7}, {"latency": 1e-320}])
-def test_a_damaged_record_reaches_no_call(damage):
+@pytest.mark.parametrize("damage", [{"pause": 1e9}, {"at_once": 1e-320}, {"usual": 1e-320}])
+def test_a_damaged_record_is_soon_over(damage):
     with simulate(adaptive=True) as world:
-        workers = slow_fleet(world)
+        workers = overloaded_fleet(world)
         for worker in workers:
             state = worker.worker.states["a"]
-            stored = json.loads(json.dumps(state._fleet.limit)) | {"id": "damaged"}
-            stored["limit"]["usual"] |= damage
-            state.follow(state._fleet._replace(limit=stored))
-            worker.call(fails=True)
-        world.in_turn(workers, 300, gap=0.05, seconds=0.05)
-        assert len(world.in_turn(workers, 50, gap=0.05, seconds=0.05)) == 50
+            stored = state._fleet.limit
+            damaged = {**stored, "step": "damaged", "limit": stored["limit"] | damage}
+            state.follow(state._fleet._replace(limit=damaged))
+        fleet_traffic(world, workers, 80)
+        assert [burst(each.breaker) for each in workers] == [50] * 4
 
 
 @pytest.mark.slow
 def test_a_bug_in_the_controller_does_not_stop_the_sync(caplog):
     with simulate(adaptive=True) as world:
-        workers = slow_fleet(world)
+        workers = overloaded_fleet(world)
         with mock.patch.object(limit, "_is_enough", side_effect=ZeroDivisionError):
-            world.in_turn(workers, 200, gap=0.05, seconds=0.05)
-            assert not workers[0].worker.view.circuit("a").limit["limit"].get("cause")
+            fleet_traffic(world, workers, 5)
+            assert "at_once" not in workers[0].worker.view.circuit("a").limit["limit"]
     assert "ZeroDivisionError" in caplog.text
     caplog.clear()
 
@@ -169,15 +170,3 @@ def test_the_stores_load_does_not_grow_with_the_number_of_calm_keys():
             draw.choice(work)(draw.randrange(200))
             world.run(0.05)
         assert world.trips / 30 < 12 * len(workers)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("processes", [1, 4])
-def test_a_dependency_that_comes_back_a_little_slower_gets_everything_again(processes):
-    with simulate(adaptive=True) as world:
-        workers = world.start_many(processes, hosts=1)
-        world.in_turn(workers, 600, gap=0.025, seconds=0.2)
-        assert len(world.in_turn(workers, 200, gap=0.025, seconds=2)) < 200
-        world.in_turn(workers, 5200, gap=0.025, seconds=0.5)
-        assert len(world.in_turn(workers, 400, gap=0.025, seconds=0.5)) == 400
-        assert not workers[0].worker.states["a"].limiter.is_limiting

@@ -46,7 +46,7 @@ def test_a_reset_is_a_recovery_only_if_a_call_succeeds(world, workers, calls, ou
 def test_workers_that_are_all_stuck_are_no_recovery(breakers, clock):
     breaker = breakers.get("a", adaptive=True)
     traffic(breaker, clock, 5, 0.05)
-    traffic(breaker, clock, 20, 2.0)
+    traffic(breaker, clock, 20, 0.05, capacity=20)
     breakers.control.statuses()
     clock.advance(60)  # No call returns, so none is made or refused.
     assert breakers.control.incidents()[0].ended is None

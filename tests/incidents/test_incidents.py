@@ -49,17 +49,17 @@ def test_an_incident_has_its_calls_and_what_operators_did(make_registry, clock, 
     assert (events[1].failed, events[1].refused, events[1].fallbacks) == (5, 7, 3)
 
 
-def test_a_dependency_that_slows_down_is_an_incident_under_adaptive_control(breakers, clock):
+def test_a_dependency_that_is_overloaded_is_an_incident_under_adaptive_control(breakers, clock):
     breaker = breakers.get("a", adaptive=True)
     traffic(breaker, clock, 5, 0.05)
     assert breakers.control.incidents() == []
-    traffic(breaker, clock, 20, 2.0)
+    traffic(breaker, clock, 20, 0.05, capacity=20)
     traffic(breaker, clock, 40, 0.05)
     (incident,) = breakers.control.incidents()
     assert (incident.outcome, incident.openings, incident.failed) == ("recovered", 0, 0)
-    assert incident.cause.startswith("replies take 2 s")
+    assert incident.cause.startswith("replies take ")
     assert 10 < incident.duration < 25
-    assert incident.refused > 500
+    assert incident.refused > 400
 
 
 def test_its_text_and_counts_outlive_the_historys_minutes(breakers, clock):

@@ -9,7 +9,7 @@ from functools import reduce
 from math import inf
 from typing import Annotated, NamedTuple
 
-from cb_core.features.adaptive.limit import Limit, Load, decide
+from cb_core.features.adaptive.limit import FEW, Limit, Load, decide
 from cb_core.fleet import codec
 from cb_core.fleet.circuit_writer import CircuitWriter, Move
 from cb_core.fleet.codec import Fields, Moment
@@ -58,11 +58,14 @@ def _read_loads(reports: Reports, step: str) -> Iterator[Load]:
 
 
 def _pooled(loads: list[Load], limit: Limit) -> Load:
-    """Add up the workers' calls. If most workers get quick replies, the others are at fault."""
-    quick = [load for load in loads if load.calls and not limit.is_slow(load.latency)]
-    is_healthy = not limit.at_once and 2 * len(quick) > sum(load.calls > 0 for load in loads)
-    if is_healthy:
-        loads = [load for load in loads if load in quick or load.calls < 5]
+    """Add up the workers' calls, without those of a worker that is slow by its own fault.
+
+    That is so if it has had more than a few calls, and half of the workers get quick replies.
+    """
+    called = [load for load in loads if load.calls]
+    slow = [load for load in called if limit.is_slow(load.latency)]
+    if not limit.at_once and len(slow) <= len(called) / 2:
+        loads = [load for load in called if load.calls < FEW or load not in slow]
     return reduce(Load.plus, loads, Load())
 
 
@@ -107,7 +110,9 @@ class Keeper:
 
     def _due(self, now: float) -> dict[str, FleetLimit]:
         """Return every urgent one, and one calm one, however many keys this worker calls."""
-        view, urgent, calm = self._writer.view, {}, {}
+        view = self._writer.view
+        urgent: dict[str, FleetLimit] = {}
+        calm: dict[str, FleetLimit] = {}
         for name, caller in list(self._called.items()):
             record = FleetLimit.read(view.circuit(name).limit, view.offset)
             if now - caller.at > _CALM_SECONDS:
@@ -135,14 +140,16 @@ class Keeper:
         if not record.step:
             return FleetLimit(new_mark(), Limit(own.usual), decided_at=now)
         if own.is_suspicious and not record.is_urgent:  # The reports so far are of calm times.
-            return FleetLimit(new_mark(), Limit(limit.usual or own.usual), True, decided_at=now)
+            known = Limit(limit.usual or own.usual)
+            return FleetLimit(new_mark(), known, is_urgent=True, decided_at=now)
 
         load = _pooled(list(_read_loads(reports, record.step)), limit)
         workers = max(sum(not each.gone and now - each.at < _CALM_SECONDS for each in reports), 1)
         # The other workers hear of a step half a round late, and report half a round early.
         unseen = self._interval * (workers - 1) / workers
-        decided = decide(limit, load, max(now - record.decided_at - unseen, self._interval), workers)
+        seconds = max(now - record.decided_at - unseen, self._interval)
+        decided = decide(limit, load, seconds, workers)
         if decided is None and limit == record.limit:
             return record
         decided = decided or limit
-        return FleetLimit(new_mark(), decided, decided.latency > 0, decided_at=now)
+        return FleetLimit(new_mark(), decided, is_urgent=decided.latency > 0, decided_at=now)

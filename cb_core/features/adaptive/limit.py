@@ -4,7 +4,7 @@
    Nothing is refused unless they keep getting slower, or many time out.
 2. Then it tests: it lets fewer calls run at once. If load is the cause, replies get quicker.
 3. While that helps, it holds the latency at an aim: fewer calls above it, and more below it.
-4. If it does not help, the limit ends, and the new latency is the usual one. The limit also ends
+4. If it does not help, the limit ends, and the slower replies are accepted. The limit also ends
    once it has nothing to refuse.
 """
 
@@ -19,6 +19,8 @@ RISES = 3  # A change of mix shows as two: in the step that it falls in, and in 
 CROWD = 10  # Calls at once. Fewer are limited only if they time out.
 MANY_TIMEOUTS = 0.25  # As a share of the calls.
 CUT = 0.75  # Of the calls that were running, a test allows this share.
+DEEP_CUT = 0.5  # The least that a cut leaves once cutting has helped,
+DEEPEST_CUT = 0.25  # and while calls time out.
 PATIENCE = 4  # So many useless steps in a row end a limit, and half as many a test.
 ENOUGH = 20  # Calls for a step. Under a limit they are scarce, and half as many must do.
 FEW = 5  # Calls for a step, if they have timed out or have taken long to come.
@@ -80,7 +82,7 @@ class Load(NamedTuple):
         if self.failed < max(FEW, MANY_TIMEOUTS * self.calls):
             return 0.0
         waited = self.failed_seconds / self.failed
-        by_chance = 1.5 * self.doubt * sqrt(self.good / self.failed)
+        by_chance = 1.5 * self.doubt * sqrt(self.good / self.failed)  # Three standard errors.
         return waited if self.is_lost or waited > self.latency + by_chance else 0.0
 
     @property
@@ -102,7 +104,7 @@ class Limit(NamedTuple):
     aim: float = 0.0  # The latency that the limit holds.
     has_helped: bool = False  # Until it has, the limit is only a test.
     quick_steps: int = 0  # In a row, that have seen no queue.
-    admitted: float = 1.0  # The share of the last step's calls that got through.
+    admitted: float = 1.0  # The share of the latest calls that got through.
 
     @property
     def is_refusing(self) -> bool:
@@ -112,6 +114,8 @@ class Limit(NamedTuple):
     def reason(self) -> str:
         if not self.is_refusing:
             return ""
+        if self.quick_steps:
+            return "replies are quick again, and it is sending more"
         return f"replies take {_seconds(self.latency)} s, usually {_seconds(self.usual)} s"
 
     def is_slow(self, latency: float) -> bool:
@@ -138,6 +142,7 @@ def decide(limit: Limit, load: Load, seconds: float, workers: int = 1) -> Limit 
 
 
 def _is_enough(limit: Limit, load: Load, seconds: float) -> bool:
+    """Tell whether the step has had enough calls, and enough time for a change to show."""
     if load.timeout:
         return True
     if not limit.at_once:
@@ -164,14 +169,20 @@ def _watch(limit: Limit, load: Load, seconds: float, workers: int) -> Limit:
     is_growing = has_risen and rises >= RISES and latency > QUEUED * usual
     if (is_growing and running >= CROWD) or (load.timeout and running > 1):
         at_once, aim = max(running / workers, 1), _aim(QUEUED * usual, load)
-        return _cut(Limit(usual, latency, mark=load.cost - load.doubt, at_once=at_once, aim=aim), load)
+        return _cut(
+            Limit(usual, latency, mark=load.cost - load.doubt, at_once=at_once, aim=aim), load
+        )
     return Limit(usual, latency, mark, rises)
 
 
 def _adjust(limit: Limit, load: Load) -> Limit:
+    """There is a limit. Move it toward the aim."""
     admitted = load.admitted / (load.admitted + load.refused) if load.refused else 1.0
+    if limit.is_refusing:  # One step is a small sample, and may refuse nothing by chance.
+        admitted = (admitted + limit.admitted) / 2
     limit = limit._replace(latency=load.latency, aim=_aim(limit.aim, load), admitted=admitted)
-    return _tighten(limit, load) if limit.latency > limit.aim else _loosen(limit)
+    is_too_much = limit.latency > limit.aim or load.timeout
+    return _tighten(limit, load) if is_too_much else _loosen(limit, load)
 
 
 def _aim(aim: float, load: Load) -> float:
@@ -180,13 +191,13 @@ def _aim(aim: float, load: Load) -> float:
 
 
 def _tighten(limit: Limit, load: Load) -> Limit:
-    """Replies are slower than the aim. Cut again, unless cutting does not help."""
+    """Replies are slower than the aim, or time out. Cut again, unless cutting does not help."""
     limit = limit._replace(quick_steps=0)
     # With no mark, this is the first cut since the aim was met. And while nearly all calls time
     # out, the latency cannot show a gain, but refusing loses little.
     if not limit.mark or load.is_lost:
         limit = limit._replace(mark=load.cost, streak=0)
-    elif limit.is_refusing and load.cost + load.doubt < limit.mark:
+    elif load.refused and load.cost + load.doubt < limit.mark:
         limit = limit._replace(has_helped=True, streak=0)
     else:
         limit = limit._replace(streak=limit.streak + 1)
@@ -199,22 +210,22 @@ def _tighten(limit: Limit, load: Load) -> Limit:
 
 def _cut(limit: Limit, load: Load) -> Limit:
     """Send a little less, or far less where that is known to help or to lose little."""
-    factor = min(CUT, max(load.good / load.calls, MANY_TIMEOUTS)) if load.timeout else CUT
+    factor = min(CUT, max(load.good / load.calls, DEEPEST_CUT)) if load.timeout else CUT
     if limit.has_helped and not limit.streak:
-        factor = min(factor, max(limit.aim / limit.latency, 1 / 2))
+        factor = min(factor, max(limit.aim / limit.latency, DEEP_CUT))
     # The wait in a queue would fall by the whole factor. Half of that fall will do as evidence.
     return _scaled(limit._replace(mark=limit.mark * sqrt(factor)), factor)
 
 
-def _loosen(limit: Limit) -> Limit:
+def _loosen(limit: Limit, load: Load) -> Limit:
     """Replies are as quick as the aim. Send more, or end a limit that refuses nothing."""
     limit = limit._replace(
         mark=0.0,
         has_helped=True,
-        streak=0 if limit.is_refusing else limit.streak + 1,
+        streak=0 if load.refused else limit.streak + 1,
         quick_steps=0 if limit.is_slow(limit.latency) else limit.quick_steps + 1,
     )
-    if not limit.is_refusing:
+    if not load.refused:
         return limit if limit.streak < PATIENCE else limit.lifted()
     kept = PAUSE_KEPT[min(limit.quick_steps, len(PAUSE_KEPT) - 1)]
     limit = limit._replace(pause=limit.pause * kept)

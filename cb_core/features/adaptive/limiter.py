@@ -6,23 +6,23 @@ limit up, as when the store is not shared or is down.
 
 from collections.abc import Callable
 from math import inf
-from weakref import ref
 
 from cb_core.circuit.machine import Refusal
 from cb_core.features.adaptive.fleet import FleetLimit, write_load
-from cb_core.features.adaptive.limit import Limit, Load, decide
+from cb_core.features.adaptive.limit import QUEUED, Limit, Load, decide
 from cb_core.fleet.circuits import FleetCircuit
 from cb_core.fleet.records import StoreClock
 from cb_core.fleet.reports import WorkerReport
 from cb_core.guards import Guarded
 from cb_core.util.logs import log_bug
 from cb_core.worker.ambient import Priority
+from cb_core.worker.in_flight import InFlight
 from cb_core.worker.meter import Batch
 
 # How much of the limit a call may fill, so that the lowest priority is refused first.
 _ROOM_FOR: dict[str, float] = {Priority.LOW: 0.5, Priority.NORMAL: 1.0, Priority.CRITICAL: 2.0}
 _SHORTEST_STEP = 0.5  # Seconds, for a worker that decides alone.
-_RECENT_CALLS = 4  # So many slow calls make a worker ask the fleet to look.
+_RECENT_CALLS = 4  # If about so many are slow on average, a worker asks the fleet to look.
 
 
 class Limiter:
@@ -37,7 +37,6 @@ class Limiter:
         self._changed_at, self._opened_at = -inf, inf
         self._good_from = -inf  # The same for successes, which may have to start later still.
         self._recent = 0.0  # The latency of the last few calls.
-        self._running: set[ref[Guarded]] = set()  # Of the calls that it has admitted.
         self._last_ended = -inf
 
     @property
@@ -56,13 +55,12 @@ class Limiter:
     @property
     def slow(self) -> float:
         """A success that takes longer should be counted at once."""
-        return _RECENT_CALLS * self.limit.usual or inf
+        return QUEUED * self.limit.usual or inf
 
-    def admit(self, permit: Guarded) -> Refusal | None:
+    def admit(self, permit: Guarded, in_flight: InFlight) -> Refusal | None:
         self._decide_if_alone(permit.started)
-        if not self.is_limiting or self._has_room(permit):
+        if not self.is_limiting or self._has_room(permit, in_flight):
             self._load = self._load._replace(admitted=self._load.admitted + 1)
-            self._running.add(ref(permit, self._running.discard))
             return None
         self._load = self._load._replace(refused=self._load.refused + 1)
         limit, reason = self.limit, "it is trying whether fewer calls get quicker replies"
@@ -71,22 +69,14 @@ class Limiter:
             reason = f"it is letting {share:.0%} of calls through ({limit.reason})"
         return Refusal(reason, kind="limited")
 
-    def outcome(self, permit: Guarded) -> None:
-        self._running.discard(ref(permit))
-
-    def _has_room(self, permit: Guarded) -> bool:
-        room = _ROOM_FOR[permit.priority]
-        if permit.started < self._last_ended + self.limit.pause / room:
+    def _has_room(self, permit: Guarded, in_flight: InFlight) -> bool:
+        limit, now, room = self.limit, permit.started, _ROOM_FOR[permit.priority]
+        if now < self._last_ended + limit.pause / room:
             return False
-        if len(self._running) >= self.limit.at_once * room:
-            self._forget_streams()
-        return len(self._running) < self.limit.at_once * room
-
-    def _forget_streams(self) -> None:
-        """A stream that has begun no longer waits for a reply."""
-        for each in self._running.copy():
-            if (permit := each()) and permit.first_item_took is not None:
-                self._running.discard(each)
+        # A call that has waited far longer than the others is stuck, and is in no queue.
+        stuck_after = QUEUED * max(limit.latency, limit.aim)
+        others = in_flight.awaiting_since(now - stuck_after) - 1
+        return others < limit.at_once * room
 
     def count(self, batch: Batch) -> None:
         durations, failures, _, now = batch
@@ -131,6 +121,7 @@ class Limiter:
             self._begin_step(decided, now)
 
     def _begin_step(self, limit: Limit, now: float) -> None:
+        # The steps of a test share their calls, or each would see only the quick ones.
         if limit.at_once and (limit.has_helped or not self.is_limiting):
             self._changed_at, self._good_from = now, max(self._good_from, now)
         self.limit, self._load, self._step_began = limit, Load(), now
