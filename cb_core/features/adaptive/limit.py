@@ -16,7 +16,7 @@ SLOW = 2.0  # Times the usual latency. More is a suspicion.
 QUEUED = 5.0  # Times the usual latency. A queue that long keeps the dependency busy, so is the aim.
 CHANGE = 1.1  # The least factor that counts as a rise in latency, or by which a limit grows.
 RISES = 3  # A change of mix shows as two: in the step that it falls in, and in the next.
-CROWD = 10  # Calls at once. Fewer are limited only if they time out.
+CROWD = 10  # Calls at once. Fewer are limited only if they keep timing out.
 MANY_TIMEOUTS = 0.25  # As a share of the calls.
 CUT = 0.75  # Of the calls that were running, a test allows this share.
 DEEP_CUT = 0.5  # The least that a cut leaves once cutting has helped,
@@ -98,6 +98,7 @@ class Limit(NamedTuple):
     latency: float = 0.0  # In the last step. 0: there was no suspicion, and no limit.
     mark: float = 0.0  # The latency that a rise must pass, or that a cut must get under.
     streak: int = 0  # Rises past the mark, or under a limit the useless steps in a row.
+    has_timed_out: bool = False  # In the last step, though no test has begun.
 
     at_once: float = 0.0  # Calls that each worker may run. 0: there is no limit.
     pause: float = 0.0  # Seconds between a worker's calls, if even one at once is too many.
@@ -167,12 +168,14 @@ def _watch(limit: Limit, load: Load, seconds: float, workers: int) -> Limit:
     if has_risen:
         mark, rises = latency + load.doubt, rises + 1
     is_growing = has_risen and rises >= RISES and latency > QUEUED * usual
-    if (is_growing and running >= CROWD) or (load.timeout and running > 1):
-        at_once, aim = max(running / workers, 1), _aim(QUEUED * usual, load)
-        return _cut(
-            Limit(usual, latency, mark=load.cost - load.doubt, at_once=at_once, aim=aim), load
-        )
-    return Limit(usual, latency, mark, rises)
+    if running >= CROWD:
+        must_test = is_growing or load.timeout > 0
+    else:  # One long call can make a few others time out, and that passes by itself.
+        must_test = load.timeout > 0 and limit.has_timed_out and running > 1
+    if not must_test:
+        return Limit(usual, latency, mark, rises, has_timed_out=load.timeout > 0)
+    at_once, aim = max(running / workers, 1), _aim(usual, load) or QUEUED * usual
+    return _cut(Limit(usual, latency, load.cost - load.doubt, at_once=at_once, aim=aim), load)
 
 
 def _adjust(limit: Limit, load: Load) -> Limit:
@@ -180,14 +183,15 @@ def _adjust(limit: Limit, load: Load) -> Limit:
     admitted = load.admitted / (load.admitted + load.refused) if load.refused else 1.0
     if limit.is_refusing:  # One step is a small sample, and may refuse nothing by chance.
         admitted = (admitted + limit.admitted) / 2
-    limit = limit._replace(latency=load.latency, aim=_aim(limit.aim, load), admitted=admitted)
+    aim = _aim(limit.usual, load) or limit.aim
+    limit = limit._replace(latency=load.latency, aim=aim, admitted=admitted)
     is_too_much = limit.latency > limit.aim or load.timeout
     return _tighten(limit, load) if is_too_much else _loosen(limit, load)
 
 
-def _aim(aim: float, load: Load) -> float:
-    """Stay well under the callers' timeout, once it has shown itself."""
-    return min(aim, load.timeout / 2) if load.timeout else aim
+def _aim(usual: float, load: Load) -> float:
+    """Return half of the callers' timeout, within reason, or 0 if it has not shown itself."""
+    return min(load.timeout / 2, 2 * QUEUED * usual)
 
 
 def _tighten(limit: Limit, load: Load) -> Limit:
