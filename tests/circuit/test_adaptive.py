@@ -91,8 +91,15 @@ def test_it_ends_after_a_minute_without_calls(testing):
 
 
 def test_timeouts_begin_a_test_at_once_and_keep_the_aim_under_them():
-    limit = decide(CALM, load(10, 0.3, failed=10, after=0.6), 1)
-    assert (limit.at_once, limit.aim) == pytest.approx((4.5, 0.3))
+    limit = decide(CALM, load(20, 0.3, failed=20, after=0.6), 1)
+    assert (limit.at_once, limit.aim) == pytest.approx((9, 0.3))
+
+
+def test_a_few_calls_at_once_are_tested_only_if_they_keep_timing_out():
+    timeouts = load(0, failed=5, after=1.0)
+    once = decide(CALM, timeouts, 1)
+    assert not once.at_once and not decide(play(once, 0.1), timeouts, 1).at_once
+    assert decide(once, timeouts, 1).at_once
 
 
 def test_errors_that_take_as_long_as_successes_are_no_timeouts():

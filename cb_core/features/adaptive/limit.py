@@ -203,8 +203,11 @@ def _tighten(limit: Limit, load: Load) -> Limit:
         limit = limit._replace(mark=load.cost, streak=0)
     elif load.refused and load.cost + load.doubt < limit.mark:
         limit = limit._replace(has_helped=True, streak=0)
-    else:
+    elif limit.has_helped:
         limit = limit._replace(streak=limit.streak + 1)
+    else:  # The queue was still growing when the test began, so it may be longer than it seemed.
+        mark = max(limit.mark, load.cost)
+        limit = limit._replace(mark=mark, streak=limit.streak + 1)
     if limit.streak >= (PATIENCE if limit.has_helped else PATIENCE / 2):
         # Slower replies than these stay suspect, in case the test was wrong. But timeouts that
         # come at any load must not start one test after another.
