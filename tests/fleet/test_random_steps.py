@@ -40,7 +40,7 @@ class Fleet:
         self.parked, self.delivered = {}, set()
         self.poison, self.garbled = set(), set()  # Orders that raise, or get an unreadable reply.
         self.mode, self.mode_ends, self.tuned = "auto", inf, set()
-        self.may_be_open = False
+        self.may_be_open, self.stepped_back = False, 0
         self.workers = [self.start(self.draw.choice(self.hosts)) for _ in range(3)]
         self.traffic(6, "workers")
 
@@ -183,7 +183,7 @@ def an_outage(fleet, world):
 def one_worker_sees_the_outage(fleet, world):
     fleet.release()
     fleet.traffic(3, "workers")
-    world.run(61)
+    world.run(61 + fleet.stepped_back)  # A dead worker's report seems that much younger.
     failing, quiet, _ = fleet.workers
     fleet.call(quiet)
     world.run(0.05)  # Two workers' calls at one instant have no order that their clocks agree on.
@@ -268,6 +268,7 @@ def the_stores_clock_steps(fleet, world):
     fleet.traffic(3, "workers")
     step = fleet.draw.choice([-3600, -30, 30, 3600])
     world.store_clock.skew += step
+    fleet.stepped_back += 30 * (step == -30)
     fleet.mode_ends -= max(0, step)  # A timed switch ends by the store's clock.
 
 
