@@ -40,7 +40,8 @@ class Fleet:
         self.parked, self.delivered = {}, set()
         self.poison, self.garbled = set(), set()  # Orders that raise, or get an unreadable reply.
         self.mode, self.mode_ends, self.tuned = "auto", inf, set()
-        self.may_be_open, self.stepped_back = False, 0
+        self.may_be_open = False
+        self.stepped_back = 0  # By the store's clock. Dead workers' reports seem that much younger.
         self.workers = [self.start(self.draw.choice(self.hosts)) for _ in range(3)]
         self.traffic(6, "workers")
 
@@ -115,7 +116,7 @@ class Fleet:
         self.fails, self.may_be_open = lambda: True, True
         # One host's failures may wait up to a window for another host that calls seldom.
         on_two_hosts = callers != "jobs" and len({worker.host for worker in self.workers}) > 1
-        seconds = 15 if on_two_hosts else 75
+        seconds = (15 if on_two_hosts else 75) + self.stepped_back
         opened = any(self.traffic(4, callers) and self.is_open() for _ in range(seconds))
         assert opened, f"an outage seen by {callers} did not open it"
         self.fails = lambda: False
@@ -183,7 +184,7 @@ def an_outage(fleet, world):
 def one_worker_sees_the_outage(fleet, world):
     fleet.release()
     fleet.traffic(3, "workers")
-    world.run(61 + fleet.stepped_back)  # A dead worker's report seems that much younger.
+    world.run(61 + fleet.stepped_back)
     failing, quiet, _ = fleet.workers
     fleet.call(quiet)
     world.run(0.05)  # Two workers' calls at one instant have no order that their clocks agree on.
