@@ -2,7 +2,7 @@
 
 Arguments: `tuning` for the scenes that the constants were chosen on, `ours` to leave out the
 peers, `extremes` to add the ends of the range, `serial` to use one core, and the names of
-incidents to run only those.
+incidents to run only those. `unseen` runs the incidents and scenes of unseen.py instead.
 """
 
 import logging
@@ -14,10 +14,12 @@ from benchmarks.goodput import simulation
 from benchmarks.goodput.contenders import CONTENDERS, PEERS
 from benchmarks.goodput.scenes import EXTREMES, INCIDENTS, REPORTED, TUNING, Scene
 from benchmarks.goodput.simulation import Result
+from benchmarks.goodput.unseen import UNSEEN, UNSEEN_INCIDENTS
 
 # For an outage: the least score of the plain breaker, and the most calls that each may send.
 PLAIN_MUST, PLAIN_SENDS, ADAPTIVE_SENDS = 90, 3, 5
 MOST_HARM = 3  # Points by which adaptive control may score under no breaker, in any one scene.
+EVERY_INCIDENT = INCIDENTS | UNSEEN_INCIDENTS
 Run = tuple[Scene, str, str]  # With the names of an incident and a contender.
 Results = dict[Run, Result]
 
@@ -25,7 +27,7 @@ Results = dict[Run, Result]
 def _run(run: Run) -> Result:
     logging.disable(logging.CRITICAL)
     scene, name, who = run
-    return simulation.run(scene, INCIDENTS[name], who)
+    return simulation.run(scene, EVERY_INCIDENT[name], who)
 
 
 def _gain(results: Results, scene: Scene, name: str) -> float:
@@ -35,7 +37,7 @@ def _gain(results: Results, scene: Scene, name: str) -> float:
 
 def _print_row(results: Results, name: str, alike: list[Scene], contenders: list[str]) -> bool:
     """Print the means over the scenes of one fleet shape, and tell whether a target is missed."""
-    incident = INCIDENTS[name]
+    incident = EVERY_INCIDENT[name]
     score = {who: mean(results[s, name, who].score for s in alike) for who in contenders}
     sent = {who: mean(results[s, name, who].reached for s in alike) for who in contenders}
     checks = {f"adaptive scores under {incident.must}": score["adaptive"] < incident.must}
@@ -63,13 +65,14 @@ def _print_scenes(title: str, results: Results, runs: list[tuple[Scene, str]]) -
     print(f"\n{title}, and no breaker:")
     for scene, name in runs:
         ours, none = (results[scene, name, who].score for who in ("adaptive", "none"))
-        print(f"{ours:6.1f}{none:7.1f}  {INCIDENTS[name].title}: {scene}")
+        print(f"{ours:6.1f}{none:7.1f}  {EVERY_INCIDENT[name].title}: {scene}")
 
 
 def main(arguments: list[str]) -> int:
     scenes = TUNING if "tuning" in arguments else REPORTED
+    scenes, incidents = (UNSEEN, UNSEEN_INCIDENTS) if "unseen" in arguments else (scenes, INCIDENTS)
     extremes = EXTREMES if "extremes" in arguments else []
-    names = [name for name in INCIDENTS if name in arguments] or list(INCIDENTS)
+    names = [name for name in incidents if name in arguments] or list(incidents)
     contenders = [who for who in CONTENDERS if "ours" not in arguments or who not in PEERS]
     results: Results = {}
     has_missed = False
@@ -84,7 +87,7 @@ def main(arguments: list[str]) -> int:
                 has_missed |= _print_row(results, name, alike, contenders)
 
     every = [(scene, name) for name in names for scene in scenes]
-    targeted = [run for run in every if INCIDENTS[run[1]].must]
+    targeted = [run for run in every if EVERY_INCIDENT[run[1]].must]
     lowest = sorted(targeted, key=lambda run: results[run[0], run[1], "adaptive"].score)
     _print_scenes("Adaptive control's lowest scores", results, lowest[:5])
     least_gain = sorted(every, key=lambda run: _gain(results, *run))
