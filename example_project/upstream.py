@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 MODES = ("healthy", "failing", "hanging", "overloaded")
 _LONGEST_HANG = 60.0
-_OVERLOADED_SECONDS = 0.25  # For each recommendation, one at a time. The demo asks for more.
+_OVERLOADED_SECONDS = 0.33  # For each recommendation, one at a time. The demo asks for more.
 
 _ANSWERS: dict[str, object] = {
     "/recommendations": ["Sencha from Shizuoka", "First-flush Darjeeling", "Cast-iron teapot"],
