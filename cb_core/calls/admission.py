@@ -23,7 +23,7 @@ from cb_core.errors import CircuitOpenError, ConfigError
 from cb_core.fleet.settings import Fault, Mode
 from cb_core.fleet.sync import flushed
 from cb_core.guards import Wait
-from cb_core.guards.worker_share import Claim, serving
+from cb_core.guards.worker_share import Claim, has_seat, serving
 from cb_core.util.event_loops import BLOCKING, Waits, finish
 from cb_core.util.text import MAX_GROUP, MAX_NAME, clean_name, quoted
 from cb_core.worker import ambient, deadlines
@@ -152,7 +152,7 @@ def admit_plainly(path: BreakerPath, options: CallOptions) -> CallPermit | None:
         return CallPermit(path.state, path.admission, options, now, path)
     if now < path.plain_until and not deadlines.around():
         permit = CallPermit(path.state, path.admission, options, now, path)
-        return _on_a_calm_worker(permit) if serving.seat else permit
+        return _on_a_calm_worker(permit) if has_seat() else permit
     return None
 
 
@@ -177,7 +177,7 @@ def pass_circuit_at_once(path: BreakerPath, options: CallOptions) -> CallPermit 
         return None
     if options.is_evidence and not (policy.max_concurrent or policy.timeout):
         permit.fast_path = path
-    return _on_a_calm_worker(permit) if serving.seat else permit
+    return _on_a_calm_worker(permit) if has_seat() else permit
 
 
 def _claim_worker(permit: CallPermit) -> Claim | None:
@@ -286,7 +286,7 @@ async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:
     try:  # Not `with`, whose `__exit__` a signal handler could keep from running.
         if deadlines.are_in_use and not permit.deadline:
             permit.deadline = deadlines.start(state.policy.deadline, now, permit.started)
-        if serving.seat:
+        if has_seat():
             await _pass_worker_share(waits, permit)
         if state.policy.max_wait:
             permit.may_wait = not state.is_shadowed(permit.options.only_watches)

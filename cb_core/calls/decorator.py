@@ -23,7 +23,7 @@ from cb_core.calls.permit import CallPermit
 from cb_core.circuit.declaration import TIMEOUT
 from cb_core.circuit.outcomes import PLAIN_TYPES, is_plain
 from cb_core.errors import ConfigError
-from cb_core.guards.worker_share import serving
+from cb_core.guards.worker_share import has_seat
 from cb_core.util.text import quoted
 from cb_core.worker import deadlines
 from cb_core.worker.state import BreakerPath
@@ -131,7 +131,7 @@ def _fast_function(site: CallSite, fn: Function) -> Function:
         if started >= path.until:
             if started < path.refuses_until and refuses_plainly:
                 raise path.rejection(started)
-            if started >= path.plain_until or deadlines.around() or serving.seat:
+            if started >= path.plain_until or deadlines.around() or has_seat():
                 return Call(site, fn, args, kwargs).run()
         running = path.running
         try:
@@ -173,7 +173,7 @@ def _fast_coroutine(site: CallSite, fn: Function) -> Function:
         if started >= path.until:
             if started < path.refuses_until and refuses_plainly:
                 raise path.rejection(started)
-            if started >= path.plain_until or deadlines.around() or serving.seat:
+            if started >= path.plain_until or deadlines.around() or has_seat():
                 return await Call(site, fn, args, kwargs).run_async()
         running = path.running
         try:

@@ -46,6 +46,10 @@ _BRIEF = 2.0  # One that is cut short within this many seconds may take the last
 _COSTLY_PROBE_PAUSE = 20.0
 
 
+_held: ContextVar["list[Seat] | None"] = ContextVar("breakerboard_seat", default=None)
+has_seat = _held.get  # For its truth alone. Every call asks, and this runs no Python code.
+
+
 class _Serving:
     """The seat of the worker that the current code keeps waiting.
 
@@ -53,17 +57,15 @@ class _Serving:
     the context that outlives its request loses the seat when the next request begins.
     """
 
-    _held: ContextVar["list[Seat] | None"] = ContextVar("breakerboard_seat", default=None)
-
     @property
     def seat(self) -> "Seat | None":
-        held = self._held.get()
+        held = _held.get()
         return held[0] if held else None
 
     def begin(self, seat: "Seat | None") -> None:
-        if earlier := self._held.get():
+        if earlier := _held.get():
             earlier.clear()
-        self._held.set([seat] if seat else None)
+        _held.set([seat] if seat else None)
 
 
 serving = _Serving()

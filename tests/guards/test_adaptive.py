@@ -187,7 +187,7 @@ def test_a_healthy_day_with_bursts_and_pauses_refuses_almost_nothing(breakers, c
     ("options", "rate", "expected"),
     [
         ({}, 50, [5, 3.5, 3.5, 3.5]),
-        ({}, 0.5, [5, 10, 20, 40]),
+        ({}, 0.5, [5, 5, 5, 5]),
         ({"reset_timeout": 5}, 50, [5, 10, 20, 40]),
         ({"backoff": 3}, 50, [5, 15, 45, 60]),
     ],

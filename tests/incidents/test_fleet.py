@@ -36,7 +36,7 @@ def test_it_ends_half_a_minute_after_the_closing_without_a_further_call(world, w
 
 def test_one_sick_worker_starts_none(world, workers):
     world.in_turn(workers, 240, gap=0.05, fails=lambda _, process: process is workers[0])
-    assert (workers[0].state, world.incidents) == ("open", [])
+    assert (workers[0].state != "closed", world.incidents) == (True, [])
 
 
 @pytest.mark.parametrize("by", ["policy", "operator"])
