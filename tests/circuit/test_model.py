@@ -106,6 +106,7 @@ class CircuitMachine(RuleBasedStateMachine):
             reset_timeout=RESET,
             max_reset_timeout=CAP,
             probe_timeout=LEASE,
+            hung_after=None,  # The model knows a call only when it ends.
             jitter=0,
         )
 

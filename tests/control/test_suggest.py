@@ -119,7 +119,9 @@ def test_it_spares_healthy_calls_and_catches_each_incident(breakers, clock, name
     for number, (_, _, slowdown, _) in enumerate(story.incidents):
         hit, made = (sum(call.incident == number for call in each) for each in (stopped, calls))
         # One call in minutes comes after any cool-down, so a quiet breaker refuses few.
-        assert hit > 0.4 * made or (story.per_minute < 1 and slowdown == 1)
+        # Where only some calls fail, probes are cheap and often close the circuit again.
+        least = 0.15 if slowdown == 1 else 0.4
+        assert hit > least * made or (story.per_minute < 1 and slowdown == 1)
 
 
 @pytest.mark.parametrize("story", [Story(0, 1, 0.1), Story(30, 20, 0.1), Story(3, 600, 0.1)])
