@@ -13,7 +13,7 @@ from benchmarks.overload.scenes import SCENES, Row, Scene
 
 OURS, NONE, PEERS = "breakerboard", "none", ("circuitbreaker", "interlock-cb")
 # Sites run side by side, while they have no more requests a second than this in all.
-MOST_REQUESTS = 240
+MOST_REQUESTS = 320
 _IDLE_SITE = 8  # Counts as so many.
 
 

@@ -139,6 +139,11 @@ class CallPermit(Permit):
         return self.first_item_took is None and not (is_held_here or self.replay)
 
     @property
+    def overdue_after(self) -> float | None:
+        """On a worker, the limit that `worker_share` goes by."""
+        return self.claim.overdue_after if self.claim else None
+
+    @property
     def cut_after(self) -> float | None:
         """Its time limit, if it is a probe past its breaker's share of the workers."""
         return self.claim.cut_after if self.claim else None
@@ -479,6 +484,8 @@ class Stream:
             self.permit.raised(error)
         elif not self.has_begun:
             self._begin()
+        elif self.permit.claim:
+            self.permit.claim.note_data()
 
     def _begin(self) -> None:
         self.has_begun = True
@@ -496,3 +503,4 @@ class Stream:
                 rest.replay.setback = setback
             rest.first_item_took, rest.is_success_counted = 0.0, True
             rest.slot, rest.guards, rest.deadline = slot, guards, first.deadline
+            rest.claim = first.claim

@@ -6,6 +6,11 @@ from typing import Any, NamedTuple, Protocol
 from cb_core.circuit.policy import Policy
 from cb_core.util.process import Latch, chance
 
+OVERDUE_FACTOR = 2.5  # A call is overdue after this many times the 99th percentile,
+LEAST_OVERDUE = 0.5  # but at least so many seconds,
+UNKNOWN_OVERDUE = 2.5  # and so many until there have been
+KNOWN_AFTER = 10  # this many successes.
+
 
 class Guarded(Protocol):
     """What a guard may use of an attempt's permit."""

@@ -18,6 +18,8 @@ from ctypes import Structure, c_bool, c_double, c_int64, memset, pointer, sizeof
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cb_core.guards import UNKNOWN_OVERDUE
+from cb_core.guards.overdue import History
 from cb_core.util.text import key_of
 
 DEPTH = 4  # Nested calls that a row has room for.
@@ -31,26 +33,6 @@ class Site(NamedTuple):
 
     processes: int  # 0 if it does not say.
     threads: int  # In each.
-
-
-class History(Structure):
-    """How a breaker's calls have gone on this host. Of two racing writes, either may stand."""
-
-    _fields_ = (
-        ("key", c_int64),
-        ("successes", c_double),
-        ("usual", c_double),  # Seconds within which nearly all calls return.
-        ("calm_at", c_double),  # When a call last found under half of the breaker's share in use.
-        ("on_time_at", c_double),  # When a call last returned in time,
-        ("late_at", c_double),  # and when an overdue one did.
-        ("refused_at", c_double),
-        ("healed_at", c_double),  # When the last successful probe began.
-    )
-
-    def is_plausible(self, now: float) -> bool:
-        """The file may be foreign, or from before a reboot."""
-        times = (self.usual, self.calm_at, self.on_time_at, self.late_at, self.refused_at)
-        return self.successes >= 0 and all(0 <= each <= now for each in (*times, self.healed_at))
 
 
 class Endpoint(Structure):
@@ -162,6 +144,11 @@ class Scoreboard:
         keys, left_out = self.cells.keys[::DEPTH], {cell // DEPTH for cell in apart_from}
         return [row * DEPTH for row in rows if keys[row] and row not in left_out]
 
+    def is_flowing(self, cell: int, now: float) -> bool:
+        """Tell whether a call keeps getting data, as a download or a stream does."""
+        pause = max(self.cells.limits[cell], UNKNOWN_OVERDUE)
+        return bool(max(abs(self.cells.times[cell]), now - pause) < self.cells.heard[cell] <= now)
+
     def has_inner_guard(self, cell: int) -> bool:
         """Tell whether a call waits for another, whose breaker keeps to a share of its own."""
         inner = range(cell + 1, (cell // DEPTH + 1) * DEPTH)
@@ -197,6 +184,7 @@ def _layout(rows: int) -> type[Structure]:
             ("keys", c_int64 * (rows * DEPTH)),  # Each cell's breaker, or 0.
             ("times", c_double * (rows * DEPTH)),  # When its call began, negated while it waits.
             ("limits", c_double * (rows * DEPTH)),  # After how many seconds it is overdue.
+            ("heard", c_double * (rows * DEPTH)),  # When data last came, if it keeps coming.
             ("enforces", c_bool * (rows * DEPTH)),  # Its breaker is not in shadow mode.
             ("pids", c_int64 * rows),
             ("histories", History * _HISTORIES),

@@ -8,9 +8,11 @@ a share of the workers, and a new call meets the first of these rules that fits:
 3. Another call has just returned in time, so the dependency is only busy. It goes ahead.
 4. Otherwise it waits, until a call returns or those before it are overdue.
 
+While many of the latest calls have been late, 3 and 4 give way to a refusal.
+
 The share is of the workers that are left. Those in other breakers' overdue calls are not, and nor
-are those that are still stuck after a successful probe. Since dependencies may hang together, the
-last free worker is never just room in a share.
+are those in overdue calls that a later one has overtaken, such as a probe. Since dependencies may
+hang together, the last free worker is never just room in a share.
 
 A route covers many pages, so each view has a share, and a wait for a dependency counts as the
 dependency's alone.
@@ -18,6 +20,7 @@ dependency's alone.
 
 import time
 from contextvars import ContextVar
+from math import ceil, floor
 from typing import TYPE_CHECKING, NamedTuple
 
 from cb_core.circuit.machine import Refusal
@@ -25,16 +28,13 @@ from cb_core.guards import Guarded, Wait
 from cb_core.util.process import Latch, after_fork
 
 if TYPE_CHECKING:  # Only a process that serves requests loads it.
-    from cb_core.guards.scoreboard import History, Seat
+    from cb_core.guards.overdue import History
+    from cb_core.guards.scoreboard import Seat
 
-OVERDUE_FACTOR = 2.5  # Times the 99th percentile,
-LEAST_OVERDUE = 0.5  # but at least so many seconds,
-UNKNOWN_OVERDUE = 2.5  # and so many until there have been
-KNOWN_AFTER = 10  # this many successes.
 _HICCUP = 1.0  # A first stall that is over within this many seconds refuses nobody.
 _LASTING = 3.0  # After this long, it is trouble that people should hear of.
 _FULL_SECONDS = 1.0  # A dependency that has not been calm for this long may have the last worker.
-_RESUME_LEARNING = 60.0  # Seconds after a refusal. Or a slowdown would soon count as usual.
+_FLOWING = 0.25  # A call whose data has kept coming for this long is not stuck.
 
 # Waiting holds a worker too. It is worth it only if it would show a hang within so many seconds.
 _PATIENCE = 3.0
@@ -82,8 +82,8 @@ class _Others(NamedTuple):
 
     running: list[float]  # When each began, the oldest first.
     waiting: int  # Since before this one.
-    stuck: int  # From before a successful probe. They are not among the running.
-    busy_elsewhere: int  # Workers in other breakers' calls,
+    stuck: int  # Overdue, and overtaken since. They are not among the running.
+    busy_elsewhere: int  # Workers in other breakers' calls or in transfers,
     overdue_elsewhere: int  # and in overdue ones.
 
 
@@ -92,11 +92,12 @@ class Claim:
 
     is_probe = is_lasting = False
     cut_after: float | None = None  # A probe's time limit.
+    _first_data_at: float | None = None
 
     def __init__(self, seat: "Seat", cell: int, history: "History", is_route: bool) -> None:
         self._seat, self._cell, self._history, self._is_route = seat, cell, history, is_route
         self._since = seat.times[cell] = -time.monotonic()
-        self._limit = seat.board.cells.limits[cell] = _overdue_after(history)
+        self.overdue_after = seat.board.cells.limits[cell] = history.overdue_after
         seat.keys[cell] = history.key  # Before it looks at others, so that of two one sees both.
 
     @classmethod
@@ -130,30 +131,26 @@ class Claim:
 
     def decide(self, share: float, *, may_be_cut: bool) -> Refusal | Wait | None:
         """Apply the rules. None means that the call may start."""
-        history, now, limit = self._history, time.monotonic(), self._limit
+        history, now, limit = self._history, time.monotonic(), self.overdue_after
         running, waiting, stuck, busy_elsewhere, overdue_elsewhere = others = self._others(now)
         workers, ahead = self._seat.board.workers - stuck, len(running) + waiting
-        allowed = _allowed(workers - overdue_elsewhere, share)
+        allowed = _allowed(self._seat.board.workers, share, stuck + overdue_elsewhere)
         overdue = sum(now - began > limit for began in running)
         is_last = ahead + busy_elsewhere >= workers - 1
         is_answering = history.on_time_at > -self._since - history.usual / 4
         wait = Wait(Latch(), min(max(history.usual / 20, 0.001), 0.05))
 
         if overdue >= allowed or (stuck and workers <= 1):
-            is_a_hiccup = not stuck and history.late_at <= history.on_time_at
-            if is_a_hiccup and now - running[0] < _HICCUP:
+            is_a_hiccup = history.late_at <= history.on_time_at and not history.has_slowed
+            if is_a_hiccup and running and now - running[0] < _HICCUP:
                 return wait
             self._consider_probing(others, workers - overdue_elsewhere, now, may_be_cut)
             return None if self.is_probe else self._refusal(others, now)
+        if history.has_slowed and (ahead >= allowed or (running and is_last)):
+            return self._refusal(others, now)
         if ahead < allowed:
-            if (
-                running
-                and is_last
-                and not is_answering
-                and max(limit, now - running[0]) < _PATIENCE
-            ):
-                return wait
-            return None
+            is_unproven = running and is_last and not is_answering
+            return wait if is_unproven and max(limit, now - running[0]) < _PATIENCE else None
         if len(running) < allowed:
             return wait  # For those who came first.
         if max(history.on_time_at, now - limit - _HICCUP) < history.refused_at:
@@ -167,22 +164,23 @@ class Claim:
 
     def _others(self, now: float) -> _Others:
         board, times, running, waiting, stuck = self._seat.board, self._seat.times, [], 0, 0
-        cells = board.cells_with(self._history.key)
+        cells = [c for c in board.cells_with(self._history.key) if not board.is_flowing(c, now)]
         for cell in cells:
             began = times[cell]
-            is_overdue = now - abs(began) > self._limit
+            is_overdue = now - abs(began) > self.overdue_after
             if cell == self._cell or (is_overdue and not board.is_running(cell)):
                 continue
             if self._is_route and board.has_inner_guard(cell):
                 continue
             if began < 0:
                 waiting += began > self._since
-            elif is_overdue and began < self._history.healed_at:
+            elif began + self.overdue_after < self._history.answered_since:
                 stuck += 1
             else:
                 running.append(began)
         elsewhere = board.busy_rows(apart_from=cells)
         late = [cell for cell in elsewhere if 0 < times[cell] < now - board.cells.limits[cell]]
+        late = [cell for cell in late if not board.is_flowing(cell, now)]
         overdue = sum(map(board.is_running, late))
         return _Others(
             sorted(running), waiting, stuck, len(elsewhere) - len(late) + overdue, overdue
@@ -193,7 +191,7 @@ class Claim:
     ) -> None:
         running, spare = others.running, workers - len(others.running) - 1
         if may_be_cut:
-            limit = 2 * self._limit
+            limit = 2 * self.overdue_after
             quiet_for = now - max([self._history.late_at, *running])
             is_due = (spare > 0 or limit <= _BRIEF) and quiet_for > max(_PROBE_PAUSE, limit)
             self.cut_after = limit if is_due and not others.waiting else None
@@ -207,52 +205,37 @@ class Claim:
         history, held = self._history, len(others.running) + others.stuck
         history.refused_at = now
         since = min([history.on_time_at or now, *others.running])
-        self.is_lasting = bool(others.stuck) or now - since > _LASTING
+        self.is_lasting = now - since > _LASTING
         workers = self._seat.board.workers
         return Refusal(f"its overdue calls hold {held} of {workers} workers", kind="full")
+
+    def note_data(self) -> None:
+        """Note that a part of the answer has come."""
+        now = time.monotonic()
+        self._first_data_at = self._first_data_at or now
+        if now - self._first_data_at > _FLOWING and self._has_its_cell():
+            self._seat.board.cells.heard[self._cell] = now
 
     def outcome(self, permit: Guarded) -> None:
         self.end(succeeded=permit.succeeded)
 
     def end(self, *, succeeded: bool = False) -> None:
-        seat, history, since = self._seat, self._history, self._since
-        if seat.times[self._cell] != since or not seat.keys[self._cell]:
-            return  # It has ended before, or its request has.
-        seat.keys[self._cell] = 0
-        if since < 0:
+        if not self._has_its_cell():
             return
-        now = time.monotonic()
-        if now - since > self._limit:
-            history.late_at = now
-        else:
-            history.on_time_at = now
-            if self.is_probe:
-                history.healed_at = since
-        if succeeded:
-            _learn(history, now - since, now)
+        seat, since, now = self._seat, self._since, time.monotonic()
+        # A transfer takes as long as it is large, so it is judged by its start.
+        is_a_transfer = self._first_data_at and seat.board.is_flowing(self._cell, now)
+        took = ((is_a_transfer and self._first_data_at) or now) - since
+        seat.keys[self._cell] = 0
+        if since > 0:
+            self._history.note_end(since, took, now, succeeded=succeeded)
 
     __del__ = end
 
-
-def _overdue_after(history: "History") -> float:
-    least = LEAST_OVERDUE if history.successes >= KNOWN_AFTER else UNKNOWN_OVERDUE
-    return max(least, OVERDUE_FACTOR * float(history.usual))
-
-
-def _allowed(workers: int, share: float) -> int:
-    return max(1, int(workers * share + 1e-9))
+    def _has_its_cell(self) -> bool:
+        """It has not once it has ended, or its request has."""
+        return bool(self._seat.keys[self._cell] and self._seat.times[self._cell] == self._since)
 
 
-def _learn(history: "History", took: float, now: float) -> None:
-    """Follow the 99th percentile: it is steady when one call in a hundred takes longer.
-
-    It begins at the slowest of the first calls, which are often slow only because they are first.
-    So it falls faster until there have been many.
-    """
-    history.successes += 1
-    if history.successes <= KNOWN_AFTER:
-        history.usual = max(history.usual, took)
-    elif took <= history.usual:
-        history.usual = max(took, history.usual * (1 - max(0.002, 2 / history.successes)))
-    elif not history.refused_at or now - history.refused_at > _RESUME_LEARNING:
-        history.usual = max(history.usual, LEAST_OVERDUE / 100) * 1.2
+def _allowed(workers: int, share: float, lost: int = 0) -> int:
+    return max(1, min(floor(workers * share + 1e-9), ceil((workers - lost) * share - 1e-9)))

@@ -93,6 +93,8 @@ class Body:
             self.limit.resume()
 
     def end_wait(self) -> None:
+        if self.permit.claim:
+            self.permit.claim.note_data()
         if self.limit:
             self.limit.pause()
 

@@ -7,7 +7,7 @@ from weakref import ref
 
 from cb_core.circuit.counts import Histogram, quantile
 from cb_core.circuit.policy import Policy
-from cb_core.guards.worker_share import KNOWN_AFTER, OVERDUE_FACTOR, UNKNOWN_OVERDUE
+from cb_core.guards import KNOWN_AFTER, OVERDUE_FACTOR, UNKNOWN_OVERDUE
 
 NOTICED_AFTER = 1.0  # Seconds after which a call is reported without waiting for the heartbeat,
 REPORTED_EVERY = 2.0  # and between the reports while one is overdue.
@@ -17,10 +17,13 @@ class Running(Protocol):
     """A permit."""
 
     started: float
+    waiting_since: float | None  # For the next part of its answer.
     unsettled: list[bool]
 
     @property
     def awaits_a_reply(self) -> bool: ...
+    @property
+    def overdue_after(self) -> float | None: ...
 
 
 class Snapshot(NamedTuple):
@@ -45,19 +48,25 @@ class InFlight:
     def _unsettled(self) -> list[Running]:
         return [permit for each in self.permits.copy() if (permit := each()) and permit.unsettled]
 
-    def _awaiting(self) -> list[float]:
-        return self.starts + [each.started for each in self._unsettled() if each.awaits_a_reply]
+    def _awaiting(self) -> list[Running]:
+        return [each for each in self._unsettled() if each.awaits_a_reply]
+
+    def _silences(self) -> list[tuple[float, float | None]]:
+        """Return when each wait for the dependency began, and its own limit if it has one."""
+        permits = [(p.waiting_since or p.started, p.overdue_after) for p in self._awaiting()]
+        return [*((started, None) for started in self.starts[:]), *permits]
 
     def awaiting_since(self, moment: float) -> int:
         """Count the calls that started after that moment, and still wait for a reply."""
-        return sum(started > moment for started in self._awaiting())
+        return sum(each > moment for each in self.starts + [p.started for p in self._awaiting()])
 
     def snapshot(self, now: float, latency: Histogram) -> Snapshot:
         if not (starts := self.starts + [permit.started for permit in self._unsettled()]):
             return Snapshot()
         usual = _usual(latency)
-        limit = UNKNOWN_OVERDUE if usual is None else max(NOTICED_AFTER, OVERDUE_FACTOR * usual)
-        overdue = sum(now - started > limit for started in self._awaiting())
+        limit = UNKNOWN_OVERDUE if usual is None else OVERDUE_FACTOR * usual
+        silences = self._silences()
+        overdue = sum(now - since > max(NOTICED_AFTER, own or limit) for since, own in silences)
         return Snapshot(len(starts), max(0.0, now - min(starts)), overdue)
 
     def is_news(self, now: float, latency: Histogram) -> bool:
@@ -79,7 +88,7 @@ class InFlight:
         if policy.hung_after is None or (usual := _usual(latency)) is None:
             return ()
         limit = max(policy.hung_after, OVERDUE_FACTOR * usual, policy.timeout or 0)
-        stuck = sorted(each for each in self._awaiting() if self.counted_until < each < now - limit)
+        stuck = sorted(at for at, _ in self._silences() if self.counted_until < at < now - limit)
         self.counted_until = max([self.counted_until, *stuck])
         return stuck
 

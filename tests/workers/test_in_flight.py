@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cb_core.control_room import cli
-from tests.support.calls import eventually, state, succeed
+from cb_core.guards.worker_share import serving
+from tests.support.calls import Down, eventually, state, succeed
 
 
 def test_calls_of_every_kind_are_counted_while_they_run(breakers, clock, blocked):
@@ -82,3 +83,42 @@ def test_long_calls_are_no_evidence_unless_quick_ones_are_usual(breakers, clock,
     clock.advance(40)
     status = breakers.control.status("a")
     assert (status.state, status.in_flight) == ("closed", len(permits))
+
+
+def test_on_a_worker_a_call_is_shown_as_stuck_when_it_counts_against_the_share(
+    breakers, clock, seats
+):
+    serving.begin(seats()[0])
+    breaker = breakers.get("a")
+    succeed(breaker, 20)
+    with pytest.raises(TimeoutError), breaker:  # It raises the 99th percentile of all calls.
+        clock.advance(8)
+        raise TimeoutError
+    with breaker:
+        clock.advance(2)
+        assert breaker.status().overdue == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_download_is_not_stuck_while_its_data_comes(
+    breakers, clock, seats, mount, server, stream
+):
+    seat = seats()[0]
+    serving.begin(seat)
+    session = mount("a")
+    for _ in range(10):
+        session.get(server.url + "/200")
+    seen = []
+
+    def read_slowly(response, **_):
+        for _ in zip(range(30), response.iter_content(1), strict=False):
+            clock.advance(1)
+        is_flowing = seat.board.is_flowing(seat.first, clock.monotonic())
+        status = breakers.control.status("a")
+        seen.append((is_flowing, status.overdue, status.last_error))
+        response.close()
+        raise Down
+
+    with pytest.raises(Down):
+        session.get(server.url + "/drip-body", stream=stream, hooks={"response": read_slowly})
+    assert seen == [(True, 0, None)]

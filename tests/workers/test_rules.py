@@ -1,5 +1,8 @@
 """The rules of `worker_share`, on a scoreboard without threads."""
 
+import random
+from itertools import count
+
 import pytest
 
 from cb_core.circuit.machine import Refusal
@@ -196,6 +199,85 @@ def test_beside_healthy_long_calls_one_slow_call_refuses_nobody(site, clock):
     assert site.ask(3, "b") == WAITS
     clock.advance(1.1)
     assert site.ask(3, "b") == GOES
+
+
+def refusals(site, seconds, rate, duration):
+    """Send visitors at random, and return the share of their calls that is refused."""
+    draw, began, ends, queued, made, refused = random.Random(1), site.clock.monotonic(), {}, 0, 0, 0
+    for tick in count():
+        site.clock.advance(0.01)
+        now, is_arriving = site.clock.monotonic(), tick < 100 * seconds
+        queued += is_arriving and draw.random() < rate / 100
+        for worker in range(len(site.seats)):
+            if ends.get(worker, now + 1) <= now:
+                del ends[worker]
+                site.end(worker)
+            is_new = queued and worker not in site.claims
+            queued, made = queued - bool(is_new), made + bool(is_new)
+            if is_new or (worker in site.claims and worker not in ends):
+                answer = site.ask(worker)
+                refused += answer == REFUSED
+                ends |= {worker: now + duration(draw)} if answer == GOES else {}
+        if not (is_arriving or queued or site.claims):
+            assert now - began < seconds + 30
+            return refused / made
+    return None
+
+
+@pytest.mark.parametrize(("slow", "at_first"), [(0.02, 0.12), (0.1, 0.12), (0.2, 0.6)])
+def test_a_mix_of_quick_and_slow_calls_is_soon_usual(site, slow, at_first):
+    site.learn()
+    mix = lambda draw: 3 if draw.random() < slow else 0.02  # noqa: E731
+    assert refusals(site, 40, 4, mix) < at_first
+    assert refusals(site, 300, 4, mix) < 0.005
+
+
+def test_a_slowdown_with_some_quick_calls_does_not_become_usual(site, clock):
+    site.learn(calls=500)
+    refusals(site, 120, 30, lambda draw: draw.lognormvariate(0.7, 1))
+    site.hang(2)
+    clock.advance(1)
+    assert site.ask(2) == REFUSED
+
+
+def test_one_outlier_does_not_become_usual(site, clock):
+    site.learn(calls=100)
+    site.ask(1)
+    site.learn(calls=160)
+    site.end(1)
+    site.learn(calls=5)
+    site.hang(2)
+    assert site.ask(2) == REFUSED
+
+
+def test_long_calls_that_quick_ones_have_overtaken_refuse_nobody(site):
+    site.learn()
+    for worker in (1, 2):
+        assert site.ask(worker) == GOES
+        site.learn(calls=100)
+
+
+def test_transfers_refuse_nobody_until_they_stall(site, clock):
+    site.learn()
+    transfers = [site.claims[worker] for worker in (1, 2) if site.ask(worker) == GOES]
+    for _ in range(50):
+        clock.advance(0.1)
+        for transfer in transfers:
+            transfer.note_data()
+    assert site.ask(0) == GOES
+    clock.advance(3)
+    site.end(0)
+    assert site.ask(0) == REFUSED
+
+
+def test_a_body_that_stalls_at_its_start_is_a_hang(site, clock):
+    site.learn()
+    for worker in range(2):
+        site.ask(worker)
+        site.claims[worker].note_data()
+    assert site.ask(2) == WAITS
+    clock.advance(1.1)
+    assert site.ask(2) == REFUSED
 
 
 def enter_route(seat, view):
