@@ -16,8 +16,9 @@ def board_clock(clock, monkeypatch):
 
 
 @pytest.fixture
-def seats(board_clock):
+def seats(board_clock, monkeypatch):
     """Make a site's workers. They are all in this process."""
+    monkeypatch.setattr(worker_share, "any_seat", True)
 
     def make(workers=4):
         board = Scoreboard(Site(workers, 1), None)
