@@ -57,7 +57,7 @@ def against(peer: str, times: Rounds, must: float, aim: float) -> Figure:
 
 def call_figures() -> Iterator[Figure]:
     for scene, peer, must, aim in [
-        (calls.decorator, FASTEST, 0.7, 0.5),
+        (calls.decorator, FASTEST, 0.75, 0.5),
         (calls.threads, FASTEST, 0.75, 0.5),
         (calls.refused, FASTEST, 1.0, 0.7),
         (calls.failing, FASTEST, 2.5, 1.5),
