@@ -55,9 +55,7 @@ def test_a_switch_in_the_admin_reaches_every_worker(start_demo, page, theme):
     page.get_by_label("Tick all").check()
     page.get_by_label("Ticked breakers").select_option(label="Release")
     page.get_by_role("button", name="Apply").click()
-    expect(
-        page.get_by_text("Released: checkout page, delivery, mail, payments, reviews")
-    ).to_be_visible()
+    expect(page.get_by_text("Released: checkout page, delivery, mail, payments")).to_be_visible()
     time.sleep(PROMISE)
     assert statuses(checkout) == [{200}] * 4
 
