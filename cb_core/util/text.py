@@ -143,7 +143,7 @@ def place_of(fn: object) -> str:
     return one_line(f"{getattr(named, '__module__', '?')}.{named.__qualname__}{line}")[:MAX_NAME]
 
 
-@lru_cache(4096)
+@lru_cache(1024)
 def key_of(text: str) -> int:
     """Return a number that stands for the text in every process, and is never 0."""
     from hashlib import blake2b  # It is slow to import.
