@@ -118,7 +118,7 @@ class CallSite:
         if permit:
             return permit
         worker = self.ref.find_worker()
-        may_probe = _may_probe(self.state(), self.options)
+        may_probe = _may_probe(worker.states[self.ref.name], self.options)
         await worker.sync.refresh(waits, worker.wants_lease(self.ref.name, may_probe))
         try:
             return self._ask_circuit(worker)
@@ -190,7 +190,7 @@ def _claim_worker(permit: CallPermit) -> Claim | None:
 
 
 def _on_a_calm_worker(permit: CallPermit) -> CallPermit | None:
-    """Take the permit back if its breaker has its share of workers. That needs a closer look."""
+    """Claim the worker, or give the permit back if the general path must apply `worker_share`."""
     claim = _claim_worker(permit)
     if claim is None or claim.start_if_calm(permit.policy.worker_share or 1):
         return permit

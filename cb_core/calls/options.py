@@ -86,7 +86,7 @@ class CallOptions:
         return self.fallback is None and self.errors is _PLAIN_ERRORS
 
     def fallback_for(self, error: BaseException, *, rejected: bool) -> Answer | None:
-        """It was not `rejected` if another breaker refused inside it, since it had begun."""
+        """Return the answer to an error. `rejected` means that this call itself never began."""
         if not isinstance(self.fallback, Mapping):
             return self.fallback if rejected else self.last_good
         by_type = {

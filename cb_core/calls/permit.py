@@ -148,6 +148,10 @@ class CallPermit(Permit):
         """Its time limit, if it is a probe past its breaker's share of the workers."""
         return self.claim.cut_after if self.claim else None
 
+    @property
+    def _timeout(self) -> float:
+        return min(self.policy.timeout or inf, self.cut_after or inf)
+
     def duration(self) -> float:
         if self.first_item_took is None:
             return self.state.context.now() - self.started
@@ -315,7 +319,7 @@ class CallPermit(Permit):
 
     def time_limit(self, *, inherits: bool = True) -> float | None:
         """Return how long it may run from now, where it can be interrupted."""
-        seconds = max(min(self.policy.timeout or inf, self.cut_after or inf) - self.delay, 1e-6)
+        seconds = max(self._timeout - self.delay, 1e-6)
         if deadline := self.deadline:
             seconds = min(seconds, max(deadline.left() if inherits else deadline.own_left(), 1e-6))
         return seconds if seconds < inf else None
@@ -325,7 +329,7 @@ class CallPermit(Permit):
 
         `own_wait` is the part of it that was spent on this side, as in a connection pool.
         """
-        timeout = min(self.policy.timeout or inf, self.cut_after or inf)
+        timeout = self._timeout
         seconds = min(seconds + self.delay, timeout)
         limit = self.deadline.nearest().seconds if self.deadline and seconds < timeout else seconds
         limit = limit if limit < inf else seconds  # An outer call may have ended meanwhile.

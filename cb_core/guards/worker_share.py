@@ -40,7 +40,8 @@ _FLOWING = 0.25  # A call whose data has kept coming for this long is not stuck.
 _PATIENCE = 3.0
 _LAST_WORKERS_PATIENCE = 15.0
 
-_PROBE_PAUSE = 3.0  # Between probes that can be cut short.
+_CUT_FACTOR = 2  # A probe that only reads is cut short after this many times the overdue limit.
+_PROBE_PAUSE = 3.0  # Between such probes.
 _BRIEF = 2.0  # One that is cut short within this many seconds may take the last worker.
 # Any other probe may cost a worker for good. With one worker to spare, it comes after this long.
 _COSTLY_PROBE_PAUSE = 20.0
@@ -90,7 +91,7 @@ class _Others(NamedTuple):
 class Claim:
     """One call's cell on the scoreboard. The call waits until `start`."""
 
-    is_probe = is_lasting = False
+    is_lasting = False  # Its refusal comes from trouble that people should hear of.
     cut_after: float | None = None  # A probe's time limit.
     _first_data_at: float | None = None
 
@@ -144,8 +145,10 @@ class Claim:
             is_a_hiccup = history.late_at <= history.on_time_at and not history.has_slowed
             if is_a_hiccup and running and now - running[0] < _HICCUP:
                 return wait
-            self._consider_probing(others, workers - overdue_elsewhere, now, may_be_cut)
-            return None if self.is_probe else self._refusal(others, now)
+            if not self._may_probe(others, workers - overdue_elsewhere, now, may_be_cut):
+                return self._refusal(others, now)
+            self.cut_after = _CUT_FACTOR * limit if may_be_cut else None
+            return None
         if history.has_slowed and (ahead >= allowed or (running and is_last)):
             return self._refusal(others, now)
         if ahead < allowed:
@@ -186,20 +189,18 @@ class Claim:
             sorted(running), waiting, stuck, len(elsewhere) - len(late) + overdue, overdue
         )
 
-    def _consider_probing(
-        self, others: _Others, workers: int, now: float, may_be_cut: bool
-    ) -> None:
+    def _may_probe(self, others: _Others, workers: int, now: float, may_be_cut: bool) -> bool:
         running, spare = others.running, workers - len(others.running) - 1
+        if others.waiting:
+            return False
         if may_be_cut:
-            limit = 2 * self.overdue_after
+            limit = _CUT_FACTOR * self.overdue_after
             quiet_for = now - max([self._history.late_at, *running])
-            is_due = (spare > 0 or limit <= _BRIEF) and quiet_for > max(_PROBE_PAUSE, limit)
-            self.cut_after = limit if is_due and not others.waiting else None
-        else:  # Each pause is at least as long as all those before it.
-            is_due = spare > 0 and now - running[-1] > max(
-                _PROBE_PAUSE, _COSTLY_PROBE_PAUSE / spare, running[-1] - running[0]
-            )
-        self.is_probe = is_due and not others.waiting
+            return (spare > 0 or limit <= _BRIEF) and quiet_for > max(_PROBE_PAUSE, limit)
+        # Each pause is at least as long as all those before it.
+        return spare > 0 and now - running[-1] > max(
+            _PROBE_PAUSE, _COSTLY_PROBE_PAUSE / spare, running[-1] - running[0]
+        )
 
     def _refusal(self, others: _Others, now: float) -> Refusal:
         history, held = self._history, len(others.running) + others.stuck
