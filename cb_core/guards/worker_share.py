@@ -217,6 +217,16 @@ class Claim:
         if now - self._first_data_at > _FLOWING and self._has_its_cell():
             self._seat.board.cells.heard[self._cell] = now
 
+    def leave(self) -> bool:
+        """Give up its cell while it waits for something else. Tell whether it had it."""
+        if had_it := self._has_its_cell():
+            self._seat.keys[self._cell] = 0
+        return had_it
+
+    def come_back(self) -> None:
+        self.start()
+        self._seat.keys[self._cell] = self._history.key
+
     def outcome(self, permit: Guarded) -> None:
         self.end(succeeded=permit.succeeded)
 

@@ -127,10 +127,10 @@ class Upload:
         """Leave a wait for the visitor out of the call's duration."""
         permit = self._permit
         began = permit.state.context.now() if permit else 0.0
+        # Or slow visitors could have the route refuse the others.
+        has_left = bool(permit and permit.claim and permit.claim.leave())
         if permit:
             permit.is_paused = True
-            if permit.claim:  # Or slow visitors could have the route refuse the others.
-                permit.claim.end()
         try:
             yield
         except Exception:
@@ -140,6 +140,8 @@ class Upload:
             if permit:
                 permit.started += permit.state.context.now() - began
                 permit.is_paused = False
+                if has_left and permit.claim and permit.unsettled:
+                    permit.claim.come_back()
 
 
 class _WsgiInput:

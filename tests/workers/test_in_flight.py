@@ -7,6 +7,7 @@ import pytest
 
 from cb_core.control_room import cli
 from cb_core.guards.worker_share import serving
+from cb_core.incoming.routes import RouteCall, Routes, Upload
 from tests.support.calls import Down, eventually, state, succeed
 
 
@@ -122,3 +123,15 @@ def test_a_download_is_not_stuck_while_its_data_comes(
     with pytest.raises(Down):
         session.get(server.url + "/drip-body", stream=stream, hooks={"response": read_slowly})
     assert seen == [(True, 0, None)]
+
+
+def test_a_route_holds_its_worker_after_an_upload_but_not_during_it(breakers, seats):
+    seat = seats()[0]
+    serving.begin(seat)
+    upload = Upload()
+    call = RouteCall.begin(Routes(breakers, {"/*": "site"}).find("/pay"), upload)
+    with upload.waiting():
+        assert not seat.board.busy_rows()
+    assert seat.board.busy_rows() == [seat.first]
+    call.settle(200, False)
+    assert not seat.board.busy_rows()
