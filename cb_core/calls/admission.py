@@ -276,8 +276,9 @@ def _is_spared(state: BreakerState, options: CallOptions) -> bool:
 
 
 def _may_probe(state: BreakerState, options: CallOptions) -> bool:
-    """A healthy endpoint shows nothing of the failing one, so it probes only if no other does."""
-    return options.probe and (not _is_spared(state, options) or state.lacks_probes())
+    """An endpoint that never failed shows no recovery, so it probes only if no other does."""
+    is_bystander = _is_spared(state, options) and not options.has_recovered_endpoint
+    return options.probe and (not is_bystander or state.lacks_probes())
 
 
 async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:

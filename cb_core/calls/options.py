@@ -73,7 +73,8 @@ class CallOptions:
     is_evidence: bool = True  # Its outcomes may move the circuit.
     is_pattern: bool = False  # `OUTGOING` made it, so the code around it knows of no breaker.
     is_route: bool = False
-    has_healthy_endpoint: bool = False  # Its request goes to one that has lately succeeded.
+    has_healthy_endpoint: bool = False  # Its request goes to one that has lately succeeded,
+    has_recovered_endpoint: bool = False  # and that had been failing before.
     named: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that its code names,
     wanted: frozenset[str] = frozenset()  # and those that it also turns on.
     is_plain: bool = True  # It asks for nothing that the fast path leaves out.

@@ -36,7 +36,12 @@ class Site(NamedTuple):
 
 
 class Endpoint(Structure):
-    _fields_ = (("key", c_int64), ("credit", c_int64), ("succeeded_at", c_double))
+    _fields_ = (
+        ("key", c_int64),
+        ("credit", c_int64),
+        ("succeeded_at", c_double),
+        ("failed_at", c_double),
+    )
 
 
 class Scoreboard:

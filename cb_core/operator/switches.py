@@ -40,7 +40,14 @@ from cb_core.stores.base import StoreBusyError
 from cb_core.util import values
 from cb_core.util.logs import log
 from cb_core.util.process import new_id
-from cb_core.util.text import clean_name, covers, may_be_a_host, refuse_url, without_port
+from cb_core.util.text import (
+    REQUEST_QUEUE,
+    clean_name,
+    covers,
+    may_be_a_host,
+    refuse_url,
+    without_port,
+)
 from cb_core.worker.wiring import Worker
 
 _SWITCH_TO = {
@@ -65,6 +72,11 @@ def force_open(
     operator: Operator, name: Names, *, duration: Duration = None, actor: str = "", reason: str = ""
 ) -> list[str]:
     """Refuse every call, until released or for `duration`."""
+    if REQUEST_QUEUE in read_patterns(name):
+        raise ConfigError(
+            f"Forcing {REQUEST_QUEUE} open would refuse every request to the site. "
+            "To refuse some, shed load."
+        )
     return _set_mode(operator, name, Mode.FORCED_OPEN, duration, actor, reason)
 
 

@@ -35,6 +35,7 @@ class _Place:
     key: int = 0
     credit: int = 0  # It is spared until it has failed this many times.
     succeeded_at: float = 0.0
+    failed_at: float = 0.0  # Or 0, if it never has.
 
 
 _tables: WeakKeyDictionary[BreakerState, defaultdict[int, _Place]] = WeakKeyDictionary()
@@ -48,14 +49,23 @@ def note(request: Request, permit: CallPermit, *, has_failed: bool) -> None:
         # One that keeps working while the circuit is open is forgiven a single failure.
         _give_credit(state, endpoint, 1 if is_closed else 2)
         _give_credit(state, host, _HOST_CREDIT)
-    elif _has_credit(state, endpoint):
+        return
+    if _has_credit(state, endpoint):
         _place(state, endpoint).credit -= 1
         if not is_closed and _has_credit(state, host):
             _place(state, host).credit -= 1
+    _take_place(state, endpoint).failed_at = _now(state)
 
 
 def has_succeeded_lately(request: Request, state: BreakerState) -> bool:
     return _has_credit(state, key_of(state.name)) and _has_credit(state, _key(request, state))
+
+
+def has_failed_lately(request: Request, state: BreakerState) -> bool:
+    key = _key(request, state)
+    place = _place(state, key)
+    is_recent = place.failed_at and 0 <= _now(state) - place.failed_at < state.policy.window
+    return bool(place.key == key and is_recent)
 
 
 def _key(request: Request, state: BreakerState) -> int:
@@ -65,8 +75,15 @@ def _key(request: Request, state: BreakerState) -> int:
 
 
 def _give_credit(state: BreakerState, key: int, credit: int) -> None:
+    place = _take_place(state, key)
+    place.credit, place.succeeded_at = credit, _now(state)
+
+
+def _take_place(state: BreakerState, key: int) -> Any:
     place = _place(state, key)
-    place.key, place.credit, place.succeeded_at = key, credit, _now(state)
+    if place.key != key:
+        place.key, place.credit, place.succeeded_at, place.failed_at = key, 0, 0.0, 0.0
+    return place
 
 
 def _has_credit(state: BreakerState, key: int) -> bool:

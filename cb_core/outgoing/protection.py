@@ -172,7 +172,10 @@ class Protection:
             if self._is_plain:
                 self._note_fast_path(request, worker, site.ref.fast_path)
             if endpoints.has_succeeded_lately(request, site.state()):
-                site.options = replace(options, has_healthy_endpoint=True)
+                has_recovered = endpoints.has_failed_lately(request, site.state())
+                site.options = replace(
+                    options, has_healthy_endpoint=True, has_recovered_endpoint=has_recovered
+                )
             write = None
             if request.method not in READS:
                 write = Write(request, self._key, worker.context.now())

@@ -207,6 +207,20 @@ def test_it_closes_the_circuit_if_nothing_else_comes_to_probe(call, clock, break
     assert breakers.control.status(HOST).state == "closed"
 
 
+@pytest.mark.parametrize("path", ["/sick", "/well"], ids=["never succeeded", "had succeeded"])
+def test_the_endpoint_that_failed_goes_on_probing_once_it_succeeds(
+    call, host, clock, breakers, open_it, path
+):
+    breakers.get(HOST, success_threshold=3)
+    call("/well")
+    host.answer = lambda path: 500
+    open_it(call, path)
+    host.answer = lambda path: 200
+    clock.advance(10)
+    assert [call(path) for _ in range(3)] == [200] * 3
+    assert breakers.control.status(HOST).state == "closed"
+
+
 def test_it_is_still_spared_while_another_call_probes(call, clock, breakers, open_it):
     call("/well")
     open_it(call)

@@ -9,7 +9,8 @@ import httpx
 import pytest
 from flask import Flask
 
-from cb_core import asgi, wsgi
+from cb_core import ConfigError, asgi, wsgi
+from cb_core.control_room.dashboard.breaker import main_switch
 from cb_core.incoming import queue_time
 from cb_core.util.text import REQUEST_QUEUE
 from cb_flask import CircuitBreakers
@@ -85,6 +86,14 @@ def test_an_operator_can_turn_it_off(site):
     site.status("/normal", 0)
     site.control.force_close(REQUEST_QUEUE)
     assert site.status("/normal", 60) == 200
+
+
+def test_forcing_it_open_is_refused_since_that_would_stop_the_site(site):
+    site.status("/normal", 0)
+    with pytest.raises(ConfigError, match="every request"):
+        site.control.force_open(REQUEST_QUEUE)
+    assert site.status("/normal", 0) == 200
+    assert main_switch(site.control.status(REQUEST_QUEUE)).action == "force_close"
 
 
 def test_a_switch_of_every_breaker_leaves_the_site_up(site):

@@ -14,7 +14,7 @@ from cb_core.fleet.settings import Mode
 from cb_core.operator import journal, switches, wording
 from cb_core.operator.journal import Audit
 from cb_core.operator.request import DashboardRequest, Redirect, Reply, name_in, render
-from cb_core.util.text import clean_name
+from cb_core.util.text import REQUEST_QUEUE, clean_name
 from cb_core.worker.status import Status
 
 RECENT_ENTRIES = 10
@@ -157,6 +157,8 @@ def main_switch(status: Status) -> wording.Switch:
         return SWITCHES["release"]
     if _is_shadow_by_policy(status):
         return wording.ENFORCE
+    if status.name == REQUEST_QUEUE:
+        return SWITCHES["force_close"]
     if status.state is not State.CLOSED or wording.dissent(status):
         return SWITCHES["reset"]
     return SWITCHES["force_open"]
@@ -164,11 +166,14 @@ def main_switch(status: Status) -> wording.Switch:
 
 def _all_switches(status: Status) -> list[wording.Switch]:
     """Return the switches for a breaker's page."""
+    usual = list(wording.SWITCHES.values())
+    if status.name == REQUEST_QUEUE:
+        usual.remove(SWITCHES["force_open"])
     if not status.policy.shadow:
-        return list(wording.SWITCHES.values())
+        return usual
     if not _is_shadow_by_policy(status):
-        return list(SWITCHES.values())
-    return [wording.ENFORCE, *(s for s in wording.SWITCHES.values() if s.action != "release")]
+        return [*usual, wording.ENFORCE]
+    return [wording.ENFORCE, *(each for each in usual if each.action != "release")]
 
 
 def detail(request: DashboardRequest, object_id: str) -> Reply:
