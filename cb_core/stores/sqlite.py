@@ -163,11 +163,12 @@ class _FileTables(Tables):
 @contextmanager
 def _transaction(path: Path, clock: Clock, *, write: bool) -> Iterator[_FileTables]:
     # No lasting connection, which a forked child would inherit.
-    with using_sqlite(), closing(_connect(path)) as db:
+    # The cursor is closed first: a failed statement in it would keep the connection's locks.
+    with using_sqlite(), closing(_connect(path)) as db, closing(db.cursor()) as cursor:
         db.text_factory = lambda raw: raw.decode(errors="replace")
         db.create_function("now", 0, clock.time)
         db.execute("BEGIN EXCLUSIVE" if write else "BEGIN")
-        yield _FileTables(db.cursor(), "sqlite", "now()")
+        yield _FileTables(cursor, "sqlite", "now()")
         db.execute("COMMIT")
 
 

@@ -4,6 +4,8 @@ from contextlib import closing
 import pytest
 
 from cb_core import StoreError
+from cb_core.stores.base import StoreBusyError
+from cb_core.stores.sqlite import SQLiteStore
 from tests.support.calls import fail, rejection
 
 
@@ -37,6 +39,16 @@ def test_a_file_that_is_no_database_fails_no_call_and_is_left_alone(start, path,
     rejection(breaker)
     assert "file is not a database" in caplog.text
     assert path.read_text() == "not a database " * 100
+
+
+def test_a_try_that_met_a_lock_holds_none_while_its_error_lives(path):
+    with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(StoreBusyError) as kept:
+            SQLiteStore(path).reports(0)  # It reads, and then cannot make its tables.
+        other.execute("ROLLBACK")
+    assert SQLiteStore(path).reports(0) == []
+    assert kept.value.__traceback__
 
 
 def test_a_deleted_file_is_made_again_with_its_settings(start, path, clock):
