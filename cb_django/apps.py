@@ -8,6 +8,8 @@ from cb_core.incoming.middleware import operator_paths
 from cb_django import cache, checks, conf, db, internals, mail, middleware, registry
 from cb_django.store import retry_sqlite_clashes
 
+_spared: list[str] = []  # The breakers of the project's backends.
+
 
 class BreakerboardConfig(AppConfig):
     name = "cb_django"
@@ -22,6 +24,7 @@ class BreakerboardConfig(AppConfig):
         register(checks.check_charsets, "breakers", Tags.database)
         register(checks.check_deployment, "breakers", deploy=True)
         registry.apply_outgoing()
+        middleware.spare_operators_pages()
         mail.declare_for_replays()
         _spare_backends()
         setting_changed.connect(_spare_backends)
@@ -38,5 +41,6 @@ def _spare_backends(setting: str = conf.SETTING, **kwargs: object) -> None:
     if setting in (conf.SETTING, "CACHES", "DATABASES", "EMAIL_BACKEND", "MAILERS"):
         replicas = [f"db/{alias.casefold()}" for alias in settings.DATABASES if alias != "default"]
         hosts = [f"{name}/*" for name in mail.breaker_names()]
-        shed_only_by_name.clear()
-        shed_only_by_name.update(replicas, cache.breaker_names(), mail.breaker_names(), hosts)
+        shed_only_by_name.difference_update(_spared)
+        _spared[:] = [*replicas, *cache.breaker_names(), *mail.breaker_names(), *hosts]
+        shed_only_by_name.update(_spared)

@@ -16,6 +16,7 @@ from cb_core.calls.breaker import Breaker
 from cb_core.calls.options import read_options
 from cb_core.util import values
 from cb_core.util.text import clean_name, nearest
+from cb_core.util.unwatched import unwatched
 from cb_django import breakers, conf
 from cb_django.backends.cache_clients import client_for, is_outage
 from cb_django.backends.cache_generations import Generations, generations_of
@@ -180,7 +181,7 @@ class ProtectedCache(BaseCache):
         return if_dropped
 
     def _protected(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        with self._breaker:
+        with self._breaker, unwatched():
             return getattr(self._clients.watched, method)(*args, **kwargs)
 
     def _is_hidden(self, error: Exception) -> bool:

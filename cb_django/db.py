@@ -157,6 +157,12 @@ def has_router() -> bool:
     return any(isinstance(each, ReplicaRouter) for each in router.routers)
 
 
+def has_own_breaker(alias: str) -> bool:
+    with suppress(ConfigError):  # The system check reports it.
+        return has_router() and alias in read_replicas()
+    return False
+
+
 def check_setup() -> None:
     """Stop a project whose router could not do its job. A server runs no system checks."""
     if not has_router():

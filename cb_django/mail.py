@@ -28,6 +28,7 @@ from cb_core.outgoing.errors import error_types
 from cb_core.util import values
 from cb_core.util.logs import log
 from cb_core.util.text import clean_name, quoted
+from cb_core.util.unwatched import unwatched
 from cb_django import breakers, conf
 from cb_django.backends import stored_mail
 
@@ -129,6 +130,7 @@ class ProtectedEmailBackend(BaseEmailBackend):
                 return None
         return not was_open
 
+    @unwatched()
     def _connect(self) -> None:
         self._backend.open()
         raise _Connected
@@ -182,6 +184,7 @@ class ProtectedEmailBackend(BaseEmailBackend):
         finally:
             _live_work.reset(token)
 
+    @unwatched()
     def _transmit(self, message: EmailMessage) -> Any:
         """Send one message, outside the breaker."""
         try:
@@ -191,6 +194,7 @@ class ProtectedEmailBackend(BaseEmailBackend):
             self._disconnect()  # So that the next message connects afresh.
             raise
 
+    @unwatched()
     def _disconnect(self) -> None:
         with suppress(OSError):  # What was sent has been accepted.
             self._backend.close()

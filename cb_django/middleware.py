@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
+from asgiref.local import Local
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.conf import settings
 from django.core.signals import request_finished, request_started, setting_changed
@@ -21,13 +22,18 @@ from cb_core.calls.admission import CallSite, InjectedStatusError
 from cb_core.incoming import queue_time, unavailable, workers
 from cb_core.incoming.middleware import note_uncaught
 from cb_core.incoming.routes import AsyncBody, Body, RouteCall, watch_input
+from cb_core.outgoing import operators
 from cb_core.util.event_loops import AWAITING
+from cb_core.util.unwatched import unwatched
 from cb_django import db
 from cb_django.registry import breakers
 
 _CALL = "_breakerboard_call"  # The request's attribute that holds its route call.
 _UPLOAD = "breakerboard.upload"  # In a WSGI environ.
 _OPERATOR_APPS = frozenset({"admin", "breakerboard"})
+# Its `path` is the request's. It goes with the thread, as Django's connections do: under ASGI a
+# signal's receiver runs on the request's thread, but in a context of its own.
+_serving = Local(thread_critical=True)
 
 
 class CircuitBreakerMiddleware(MiddlewareMixin):
@@ -176,6 +182,28 @@ def is_operator_path(path: str) -> bool:
     with translation.override(language), suppress(Resolver404):
         match = resolve(path)
     return _is_operator_page(path, get_script_prefix() + path[1:], match)
+
+
+def spare_operators_pages() -> None:
+    """Have `OUTGOING` refuse them no database or Redis, also in the middleware before ours."""
+    request_started.connect(_note_path)
+    request_finished.connect(_note_path)
+    if _serves_an_operator not in operators.request_tests:
+        operators.request_tests.append(_serves_an_operator)
+
+
+def _note_path(environ: Any = None, scope: Any = None, **kwargs: Any) -> None:
+    if scope:
+        _serving.path = scope["path"].removeprefix(scope.get("root_path", ""))
+    else:
+        _serving.path = environ.get("PATH_INFO") if environ else None
+
+
+def _serves_an_operator() -> bool:
+    if (path := getattr(_serving, "path", None)) is None:
+        return False
+    with unwatched():  # Loading the URLconf may query.
+        return is_operator_path(path)
 
 
 @cache  # Reading a setting takes as long as all the rest.

@@ -14,6 +14,7 @@ from cb_core import ConfigError, Event, Registry, features
 from cb_core.events import SIGNAL_NAMES, tell_receiver
 from cb_core.features.parking import Parking
 from cb_core.incoming.routes import Routes
+from cb_core.outgoing import CLIENTS, DATABASES, Client
 from cb_core.registry.base import BaseRegistry, configuring
 from cb_core.registry.deferred import DeferredRegistry
 from cb_core.util.logs import log
@@ -133,6 +134,7 @@ def _on_setting_changed(setting: str, **kwargs: Any) -> None:
             registry._worker().retire()
 
 
+CLIENTS["django.db"] = Client("cb_django.backends.connections", DATABASES)
 features.MODULES.append("cb_django.backends.cache_generations")
 breakers._listeners.add(_send_signal)
 setting_changed.connect(_on_setting_changed)

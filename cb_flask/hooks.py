@@ -30,6 +30,7 @@ from cb_core import Registry, RejectedError
 from cb_core.calls.admission import InjectedStatusError
 from cb_core.incoming import queue_time, unavailable, workers
 from cb_core.incoming.routes import Body, RouteCall, Routes, watch_input
+from cb_core.outgoing import operators
 
 Handler = Callable[[Any], Any]
 
@@ -103,6 +104,14 @@ def is_operator_path(app_ref: Callable[[], Any], path: str) -> bool:
     except HTTPException:
         return False
     return _is_operator_page(app, endpoint)
+
+
+def serves_an_operator() -> bool:
+    """By path, since the session is opened before the request is matched to a view."""
+    return has_request_context() and is_operator_path(lambda: current_app, request.path)
+
+
+operators.request_tests.append(serves_an_operator)
 
 
 def _note(error: BaseException) -> None:

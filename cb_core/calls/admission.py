@@ -186,7 +186,16 @@ def _claim_worker(permit: CallPermit) -> Claim | None:
         enforces = not state.is_shadowed(options.only_watches)
         if claim := Claim.make(seat, state.name, is_route=options.is_route, enforces=enforces):
             permit.claim, permit.guards = claim, (*permit.guards, claim)
+            if permit.query:
+                claim.note_statement(permit.query.statement)
     return permit.claim
+
+
+def hold_worker(permit: CallPermit) -> CallPermit:
+    """Put a call that is past refusing on the scoreboard, where it counts against later ones."""
+    if claim := _claim_worker(permit):
+        claim.start()
+    return permit
 
 
 def _on_a_calm_worker(permit: CallPermit) -> CallPermit | None:
@@ -205,7 +214,8 @@ async def _pass_worker_share(waits: Waits, permit: CallPermit) -> None:
     is_shadow = state.is_shadowed(permit.options.only_watches)
     may_be_cut = permit.may_be_cut and not is_shadow
     while state.mode is not Mode.FORCED_CLOSED:
-        answer = claim.decide(share, may_be_cut=may_be_cut)
+        query = permit.query
+        answer = query.decide(claim, share) if query else claim.decide(share, may_be_cut=may_be_cut)
         if isinstance(answer, Refusal):
             if claim.is_lasting:
                 state.note_pressure(answer.reason)

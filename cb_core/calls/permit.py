@@ -17,8 +17,9 @@ from cb_core.circuit.policy import Policy
 from cb_core.errors import CallTimeoutError
 from cb_core.fleet.settings import Fault
 from cb_core.fleet.sync import flushed
-from cb_core.guards import Guard
+from cb_core.guards import LEAST_OVERDUE, Guard
 from cb_core.guards.bulkhead import Slot, Waiter
+from cb_core.guards.long_queries import Query
 from cb_core.guards.worker_share import Claim
 from cb_core.util.event_loops import AWAITING
 from cb_core.util.logs import log_bug
@@ -90,6 +91,7 @@ class CallPermit(Permit):
     slot: Slot | None = None
     waiter: Waiter | None = None
     claim: Claim | None = None  # On its worker.
+    query: Query | None = None  # If it is a database's call.
     may_be_cut = False  # It only reads, so it may be given a time limit that nobody asked for.
     is_paused = False  # It waits for its own visitor, and not for the dependency.
     # In a rehearsal.
@@ -136,11 +138,14 @@ class CallPermit(Permit):
     def awaits_a_reply(self) -> bool:
         """Tell whether the dependency itself has yet to begin its answer."""
         is_held_here = self.is_paused or self.fault or (self.waiter and not self.slot)
-        return self.first_item_took is None and not (is_held_here or self.replay)
+        is_awaited = self.first_item_took is None and not (is_held_here or self.replay)
+        return is_awaited and (self.query is None or self.query.is_stuck(self.duration()))
 
     @property
     def overdue_after(self) -> float | None:
         """On a worker, the limit that `worker_share` goes by."""
+        if self.query:  # It awaits a reply only once it is known to be stuck.
+            return LEAST_OVERDUE
         return self.claim.overdue_after if self.claim else None
 
     @property

@@ -190,6 +190,7 @@ def _layout(rows: int) -> type[Structure]:
             ("times", c_double * (rows * DEPTH)),  # When its call began, negated while it waits.
             ("limits", c_double * (rows * DEPTH)),  # After how many seconds it is overdue.
             ("heard", c_double * (rows * DEPTH)),  # When data last came, if it keeps coming.
+            ("statements", c_int64 * (rows * DEPTH)),  # For a query: a checksum of its text.
             ("enforces", c_bool * (rows * DEPTH)),  # Its breaker is not in shadow mode.
             ("pids", c_int64 * rows),
             ("histories", History * _HISTORIES),

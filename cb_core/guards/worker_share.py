@@ -15,7 +15,7 @@ are those in overdue calls that a later one has overtaken, such as a probe. Sinc
 hang together, the last free worker is never just room in a share.
 
 A route covers many pages, so each view has a share, and a wait for a dependency counts as the
-dependency's alone.
+dependency's alone. A database's calls have rules of their own, in `long_queries.py`.
 """
 
 import time
@@ -78,7 +78,7 @@ def _leave_the_parents_seat() -> None:
     serving.begin(None)
 
 
-class _Others(NamedTuple):
+class Others(NamedTuple):
     """The other workers' calls to one breaker."""
 
     running: list[float]  # When each began, the oldest first.
@@ -96,7 +96,7 @@ class Claim:
     _first_data_at: float | None = None
 
     def __init__(self, seat: "Seat", cell: int, history: "History", is_route: bool) -> None:
-        self._seat, self._cell, self._history, self._is_route = seat, cell, history, is_route
+        self._seat, self._cell, self.history, self._is_route = seat, cell, history, is_route
         self._since = seat.times[cell] = -time.monotonic()
         self.overdue_after = seat.board.cells.limits[cell] = history.overdue_after
         seat.keys[cell] = history.key  # Before it looks at others, so that of two one sees both.
@@ -116,9 +116,9 @@ class Claim:
 
     def start_if_calm(self, share: float) -> bool:
         """The quick way through rule 2."""
-        board, history = self._seat.board, self._history
+        board, history = self._seat.board, self.history
         ahead = len(board.cells_with(history.key)) - 1
-        allowed = _allowed(board.workers, share) if ahead else 1
+        allowed = workers_allowed(board.workers, share) if ahead else 1
         if ahead and len(board.busy_rows()) > allowed:
             return False
         now = self.start()
@@ -132,10 +132,12 @@ class Claim:
 
     def decide(self, share: float, *, may_be_cut: bool) -> Refusal | Wait | None:
         """Apply the rules. None means that the call may start."""
-        history, now, limit = self._history, time.monotonic(), self.overdue_after
-        running, waiting, stuck, busy_elsewhere, overdue_elsewhere = others = self._others(now)
+        history, now, limit = self.history, time.monotonic(), self.overdue_after
+        running, waiting, stuck, busy_elsewhere, overdue_elsewhere = others = self.others(
+            now, limit
+        )
         workers, ahead = self._seat.board.workers - stuck, len(running) + waiting
-        allowed = _allowed(self._seat.board.workers, share, stuck + overdue_elsewhere)
+        allowed = workers_allowed(self._seat.board.workers, share, stuck + overdue_elsewhere)
         overdue = sum(now - began > limit for began in running)
         is_last = ahead + busy_elsewhere >= workers - 1
         is_answering = history.on_time_at > -self._since - history.usual / 4
@@ -146,18 +148,18 @@ class Claim:
             if is_a_hiccup and running and now - running[0] < _HICCUP:
                 return wait
             if not self._may_probe(others, workers - overdue_elsewhere, now, may_be_cut):
-                return self._refusal(others, now)
+                return self.refusal(others, now)
             self.cut_after = _CUT_FACTOR * limit if may_be_cut else None
             return None
         if history.has_slowed and (ahead >= allowed or (running and is_last)):
-            return self._refusal(others, now)
+            return self.refusal(others, now)
         if ahead < allowed:
             is_unproven = running and is_last and not is_answering
             return wait if is_unproven and max(limit, now - running[0]) < _PATIENCE else None
         if len(running) < allowed:
             return wait  # For those who came first.
         if max(history.on_time_at, now - limit - _HICCUP) < history.refused_at:
-            return self._refusal(others, now)  # Nothing has improved since the last refusal.
+            return self.refusal(others, now)  # Nothing has improved since the last refusal.
         if is_last and (stuck or overdue):
             return wait
         if is_answering and (not is_last or now - history.calm_at > _FULL_SECONDS):
@@ -165,19 +167,40 @@ class Claim:
         known_in = running[allowed - 1] + limit - now
         return None if known_in > (_LAST_WORKERS_PATIENCE if is_last else _PATIENCE) else wait
 
-    def _others(self, now: float) -> _Others:
+    @property
+    def workers(self) -> int:
+        return self._seat.board.workers
+
+    @property
+    def waiting_since(self) -> float:
+        return -self._since
+
+    def note_statement(self, checksum: int) -> None:
+        self._seat.board.cells.statements[self._cell] = checksum
+
+    def starts_of(self, statement: int) -> list[float]:
+        """Return when the other workers that are running this statement began."""
+        board, times = self._seat.board, self._seat.times
+        return [
+            times[cell]
+            for cell in board.cells_with(self.history.key)
+            if times[cell] > 0 and board.cells.statements[cell] == statement
+            if board.is_running(cell)
+        ]
+
+    def others(self, now: float, overdue_after: float) -> Others:
         board, times, running, waiting, stuck = self._seat.board, self._seat.times, [], 0, 0
-        cells = [c for c in board.cells_with(self._history.key) if not board.is_flowing(c, now)]
+        cells = [c for c in board.cells_with(self.history.key) if not board.is_flowing(c, now)]
         for cell in cells:
             began = times[cell]
-            is_overdue = now - abs(began) > self.overdue_after
+            is_overdue = now - abs(began) > overdue_after
             if cell == self._cell or (is_overdue and not board.is_running(cell)):
                 continue
             if self._is_route and board.has_inner_guard(cell):
                 continue
             if began < 0:
                 waiting += began > self._since
-            elif began + self.overdue_after < self._history.answered_since:
+            elif began + overdue_after < self.history.answered_since:
                 stuck += 1
             else:
                 running.append(began)
@@ -185,25 +208,25 @@ class Claim:
         late = [cell for cell in elsewhere if 0 < times[cell] < now - board.cells.limits[cell]]
         late = [cell for cell in late if not board.is_flowing(cell, now)]
         overdue = sum(map(board.is_running, late))
-        return _Others(
+        return Others(
             sorted(running), waiting, stuck, len(elsewhere) - len(late) + overdue, overdue
         )
 
-    def _may_probe(self, others: _Others, workers: int, now: float, may_be_cut: bool) -> bool:
+    def _may_probe(self, others: Others, workers: int, now: float, may_be_cut: bool) -> bool:
         running, spare = others.running, workers - len(others.running) - 1
         if others.waiting:
             return False
         if may_be_cut:
             limit = _CUT_FACTOR * self.overdue_after
-            quiet_for = now - max([self._history.late_at, *running])
+            quiet_for = now - max([self.history.late_at, *running])
             return (spare > 0 or limit <= _BRIEF) and quiet_for > max(_PROBE_PAUSE, limit)
         # Each pause is at least as long as all those before it.
         return spare > 0 and now - running[-1] > max(
             _PROBE_PAUSE, _COSTLY_PROBE_PAUSE / spare, running[-1] - running[0]
         )
 
-    def _refusal(self, others: _Others, now: float) -> Refusal:
-        history, held = self._history, len(others.running) + others.stuck
+    def refusal(self, others: Others, now: float) -> Refusal:
+        history, held = self.history, len(others.running) + others.stuck
         history.refused_at = now
         since = min([history.on_time_at or now, *others.running])
         self.is_lasting = now - since > _LASTING
@@ -225,7 +248,7 @@ class Claim:
 
     def come_back(self) -> None:
         self.start()
-        self._seat.keys[self._cell] = self._history.key
+        self._seat.keys[self._cell] = self.history.key
 
     def outcome(self, permit: Guarded) -> None:
         self.end(succeeded=permit.succeeded)
@@ -239,7 +262,7 @@ class Claim:
         took = ((is_a_transfer and self._first_data_at) or now) - since
         seat.keys[self._cell] = 0
         if since > 0:
-            self._history.note_end(since, took, now, succeeded=succeeded)
+            self.history.note_end(since, took, now, succeeded=succeeded)
 
     __del__ = end
 
@@ -248,5 +271,5 @@ class Claim:
         return bool(self._seat.keys[self._cell] and self._seat.times[self._cell] == self._since)
 
 
-def _allowed(workers: int, share: float, lost: int = 0) -> int:
+def workers_allowed(workers: int, share: float, lost: int = 0) -> int:
     return max(1, min(floor(workers * share + 1e-9), ceil((workers - lost) * share - 1e-9)))

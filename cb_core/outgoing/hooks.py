@@ -18,8 +18,9 @@ import wrapt
 from cb_core.calls.last_good.answers import READS
 from cb_core.circuit.libraries import is_abort
 from cb_core.errors import ConfigError
-from cb_core.outgoing import Function
-from cb_core.outgoing.patterns import Pattern, read_pattern, shown_safely
+from cb_core.features.shedding.rules import shed_only_by_name
+from cb_core.outgoing import CLIENTS, Function
+from cb_core.outgoing.patterns import Pattern, Server, read_pattern, shown_safely
 from cb_core.outgoing.protection import OPTIONS, Breakers, Protection, remember
 from cb_core.outgoing.request import Request, expected_redirect, is_expected_redirect, sending
 from cb_core.util import values
@@ -27,6 +28,12 @@ from cb_core.util.logs import Warnings
 from cb_core.util.text import clean_name, matches, quoted, type_and_text
 
 NO_MATCH: Any = object()
+_MOST_SERVERS = 1000
+# Each would run a driver's command again, on another thread, or not at all.
+_ONLY_FOR_HTTP = (
+    *("deadline", "default_timeout", "fallback", "is_failure", "own_connection"),
+    *("retries", "retry_on", "timeout"),
+)
 # Taken as a name, each of these would put all of a pattern's hosts behind one enforcing breaker.
 _OFF = ("off", "none", "null", "false", "no", "disabled")
 _ON = ("on", "true", "yes", "enabled", "auto", "enforce")
@@ -65,6 +72,7 @@ class Outgoing:
         self._patterns: dict[Pattern, Protection | None] = {}
         # By origin, the rules that fit its host and port: with wildcards, and without.
         self._fits: dict[object, tuple[list[Rule], list[Rule]]] = {}
+        self._servers: dict[Server, Any] = {}  # What `find_server` has found.
         for text, target in given.items():
             pattern = None
             try:
@@ -73,6 +81,11 @@ class Outgoing:
             except ConfigError as error:
                 shown = quoted(str(pattern)) if pattern else shown_safely(text)
                 raise ConfigError(f"{error} (in OUTGOING, for {shown})") from None
+
+    @property
+    def schemes(self) -> set[str]:
+        """Those that it has patterns for. HTTP's is empty."""
+        return {pattern.scheme for pattern in self._patterns}
 
     def declare(self, breakers: Breakers) -> None:
         for protection in filter(None, self._patterns.values()):
@@ -95,15 +108,25 @@ class Outgoing:
     def find(self, request: Request) -> Any:
         """Return the first fit's protection, None if it is to have none, or `NO_MATCH`."""
         if (fits := self._fits.get(request.origin)) is None:
-            remember(self._fits, request, request.origin, fits := self._fitting(*request.address))
+            remember(
+                self._fits, request.origin, request.origin, fits := self._fitting(*request.address)
+            )
         usual, named = _first_fit(fits[0], request), _first_fit(fits[1], request)
         return named if usual is named or _is_sent_by_support_module() else usual
+
+    def find_server(self, server: Server) -> Any:
+        if server not in self._servers:
+            if len(self._servers) >= _MOST_SERVERS:
+                self._servers.clear()
+            fitting = (each for pattern, each in self._patterns.items() if pattern.fits(server))
+            self._servers[server] = next(fitting, NO_MATCH)
+        return self._servers.get(server, NO_MATCH)
 
     def _fitting(self, host: str, port: int) -> tuple[list[Rule], list[Rule]]:
         fitting = [
             Rule(pattern, protection if host else None)
             for pattern, protection in self._patterns.items()
-            if matches(pattern.address, f"{host}:{port}")
+            if not pattern.scheme and matches(pattern.address, f"{host}:{port}")
         ]
         named = [rule for rule in fitting if rule.protection is None or rule.pattern.is_one_host]
         return named if host in _METADATA_HOSTS else fitting, named
@@ -143,6 +166,11 @@ def _protection(breakers: Breakers, target: object, pattern: Pattern) -> Protect
     name, group = options.pop("breaker", None), options.pop("group", None)
     if callable(name):
         raise ConfigError("Invalid breaker: expected a name. Leave it out for one for each host.")
+    if pattern.scheme and (unfit := sorted(options.keys() & _ONLY_FOR_HTTP)):
+        raise ConfigError(
+            f"This pattern only fails fast, so it takes no {unfit[0]}. Use the driver's own "
+            "timeouts, or protect the function that calls it."
+        )
     protection = Protection(
         breakers,
         name,
@@ -151,7 +179,10 @@ def _protection(breakers: Breakers, target: object, pattern: Pattern) -> Protect
         is_pattern=True,
         is_one_host=pattern.is_one_host,
         suffix=pattern.suffix,
+        can_time_out=not pattern.scheme,
     )
+    if pattern.scheme and (name or group):
+        shed_only_by_name.add(str(protection.name or f"{clean_name(group)}/*"))
     protection.options.check_fallbacks_are_sync()
     return protection
 
@@ -220,9 +251,17 @@ def _send_unprotected(request: Request, send: Callable[[], Any]) -> Any:
 
 
 def _protection_for(request: Request) -> Protection | None:
+    return _first_in_force(Outgoing.find, request)
+
+
+def protection_of_server(server: Server) -> Protection | None:
+    return _first_in_force(Outgoing.find_server, server)
+
+
+def _first_in_force(find: Callable[[Outgoing, Any], Any], target: object) -> Protection | None:
     for outgoing in in_force[:]:
         if outgoing.applies is None or outgoing.applies():
-            found: Protection | None = outgoing.find(request)
+            found: Protection | None = find(outgoing, target)
             if found is not NO_MATCH:
                 if found and not found.breakers._origins:
                     found.breakers._worker()  # Wrong settings raise here, and fail no request.
@@ -238,17 +277,8 @@ def note_fault(error: Exception) -> None:
     warnings.once(kind, f"A request goes unprotected, since OUTGOING's hook raised {kind}.")
 
 
-# Put the hooks on the HTTP clients for as long as some `OUTGOING` is in force.
+# Put the hooks on the clients for as long as some `OUTGOING` is in force.
 
-# Each library, and our module that has a function `hooks` for it.
-_CLIENTS = {
-    "requests": "requests",
-    "urllib3": "urllib3",
-    "urllib.request": "urllib",
-    "httpx": "httpx",
-    "httpx2": "httpx",
-    "aiohttp": "aiohttp",
-}
 _installed: dict[tuple[type, str], Any] = {}
 
 
@@ -258,9 +288,11 @@ class Instrumented:
     def __init__(self, outgoing: Outgoing) -> None:
         self._outgoing = outgoing
         in_force.insert(0, outgoing)
-        _watch_imports()
-        for name in _CLIENTS.keys() & sys.modules.keys():
-            hook_library(import_module(name))
+        for name in [*CLIENTS]:
+            if name in sys.modules:
+                hook_library(import_module(name))
+            else:
+                _watch_import(name)
 
     def __enter__(self) -> Self:
         return self
@@ -274,10 +306,9 @@ class Instrumented:
                 setattr(owner, method, _installed.pop((owner, method)).__wrapped__)
 
 
-@cache  # Once.
-def _watch_imports() -> None:
-    for name in _CLIENTS.keys() - sys.modules.keys():
-        wrapt.register_post_import_hook(hook_library, name)
+@cache  # Once for each.
+def _watch_import(name: str) -> None:
+    wrapt.register_post_import_hook(hook_library, name)
 
 
 def hook_library(library: ModuleType) -> None:
@@ -286,10 +317,11 @@ def hook_library(library: ModuleType) -> None:
     If that module's own import is what loads the library, it has no `hooks` yet. So a module that
     imports its library calls this again, as its last line.
     """
-    if not in_force:
+    client = CLIENTS[library.__name__]
+    if all(outgoing.schemes.isdisjoint(client.schemes) for outgoing in in_force):
         return
     try:
-        translator = import_module(f"{__package__}.{_CLIENTS[library.__name__]}")
+        translator = import_module(client.module)
         wanted: list[Hook] = translator.hooks(library) if hasattr(translator, "hooks") else []
         for hook in wanted:
             _ = vars(hook.owner)[hook.method]  # If one is missing, none is installed.

@@ -1,24 +1,52 @@
-"""Read the patterns of `OUTGOING`: a host, perhaps with a port and a path."""
+"""Read the patterns of `OUTGOING`: a host, perhaps with a port, and a path or a scheme."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from cb_core.errors import ConfigError
 from cb_core.outgoing.request import clean_host
-from cb_core.util.text import matches, quoted
+from cb_core.util.text import MAX_NAME, matches, one_line, quoted
 
 _ADDRESS = re.compile(r"(\[[\da-f:.*]+]|[\w.*-]+)(?:\s*:\s*([\d*]{1,5}))?")
 _NETWORK = re.compile(r"(\d+(\.\d+){3}|\[.*])/\d{1,3}")  # As in 10.0.0.0/8.
 _LONGEST = 300
+# Each way to write a scheme, before any "+driver", and the one that names its breakers.
+_SCHEMES = {
+    **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), "redis"),
+    **dict.fromkeys(("postgres", "postgresql"), "postgresql"),
+    **dict.fromkeys(("mariadb", "mysql"), "mysql"),
+    **dict.fromkeys(("smtp", "smtps"), "smtp"),
+}
+
+
+class Server(NamedTuple):
+    """One that a driver talks to. Its text is its breaker's name."""
+
+    scheme: str
+    host: str  # Or the path of its socket.
+    port: str
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.host}:{self.port}".removesuffix(":")
+
+
+@lru_cache(1000)
+def server_at(scheme: str, host: object, port: object) -> Server:
+    """Take a host and a port as a driver's settings have them."""
+    text = one_line(str(host or "localhost")).casefold()[:MAX_NAME]
+    is_ipv6 = text.count(":") > 1 and not text.startswith(("[", "/"))
+    return Server(scheme, f"[{text}]" if is_ipv6 else text.rstrip("."), str(port or "").strip())
 
 
 class Pattern(NamedTuple):
     address: str  # As `host:port`.
     path: str  # Without percent-escapes. It is empty if every path fits.
+    scheme: str = ""  # Of a driver. It is empty for HTTP.
 
     def __str__(self) -> str:
-        return self.address.removesuffix(":*") + self.path
+        return (self.scheme and f"{self.scheme}://") + self.address.removesuffix(":*") + self.path
 
     @property
     def is_one_host(self) -> bool:
@@ -31,9 +59,11 @@ class Pattern(NamedTuple):
 
     def covers(self, other: "Pattern") -> bool:
         """Tell whether it fits every request that the other does."""
-        return matches(self.address, other.address) and matches(
-            self.path or "*", other.path or "/*"
-        )
+        fits_the_host = self.scheme == other.scheme and matches(self.address, other.address)
+        return fits_the_host and matches(self.path or "*", other.path or "/*")
+
+    def fits(self, server: Server) -> bool:
+        return self.scheme == server.scheme and matches(self.address, ":".join(server[1:]))
 
     def is_namesake_of(self, other: "Pattern") -> bool:
         """Tell whether the two would give different paths of one host the same breaker."""
@@ -43,14 +73,18 @@ class Pattern(NamedTuple):
 
 def read_pattern(given: object) -> Pattern:
     text = given.strip() if isinstance(given, str) else ""
+    scheme, text = _split_scheme(text)
     address, slash, rest = text.partition("/")
     path = slash + rest
-    if address.endswith(":") and path.startswith("//"):
-        raise ConfigError("A pattern has no scheme. Give only the host, its port and a path.")
-    if "@" in address:
+    if "@" in (text if scheme else address):
         raise ConfigError("A pattern has no user or password. Begin it with the host.")
     if "?" in text or "#" in text:
         raise ConfigError("A pattern has no query or fragment. End it with the host or the path.")
+    if scheme and path:
+        raise ConfigError(
+            f"A breaker covers a whole server. End the pattern with its host or port, or write "
+            f"{scheme}://* for every server, also those on Unix sockets."
+        )
     found = _ADDRESS.fullmatch(address.casefold()) if len(text) < _LONGEST else None
     if not (found and found[1].strip(".")) or re.search(r"\s", path):
         raise ConfigError(
@@ -67,7 +101,18 @@ def read_pattern(given: object) -> Pattern:
     if _NETWORK.fullmatch(text):
         raise ConfigError("For a range of addresses, use *, as in 10.*.")
     address = f"{clean_host(host)}:{int(port) if port.isdecimal() else port}"
-    return Pattern(address, "" if path == "/*" else unquote(path))
+    return Pattern(address, "" if path == "/*" else unquote(path), scheme)
+
+
+def _split_scheme(text: str) -> tuple[str, str]:
+    if not (found := re.match(r"([^/]*)://", text)):
+        return "", text
+    if scheme := _SCHEMES.get(found[1].partition("+")[0].casefold()):
+        return scheme, text[found.end() :]
+    raise ConfigError(
+        "A pattern for HTTP has no scheme. Give only the host, its port and a path. Other servers "
+        "begin with redis://, postgresql://, mysql:// or smtp://."
+    )
 
 
 def shown_safely(given: object) -> str:

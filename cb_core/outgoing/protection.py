@@ -16,10 +16,12 @@ from cb_core.calls.permit import CallPermit
 from cb_core.circuit import policy
 from cb_core.circuit.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, TIMEOUT, Declaration
 from cb_core.circuit.libraries import is_abort, lineage
+from cb_core.circuit.outcomes import Matcher
 from cb_core.errors import ConfigError
 from cb_core.outgoing import endpoints, errors
 from cb_core.outgoing.body import TimeLimit
 from cb_core.outgoing.exchange import Exchange, judge_head, transmit, transmit_async, watch
+from cb_core.outgoing.patterns import Server
 from cb_core.outgoing.request import Request, Write, expected_redirect, redirect_arrives
 from cb_core.util import event_loops, values
 from cb_core.util.event_loops import AWAITING, BLOCKING, Waits, finish
@@ -57,6 +59,7 @@ class Protection:
         is_pattern: bool = False,
         is_one_host: bool = False,
         suffix: str = "",
+        can_time_out: bool = True,
     ) -> None:
         """A pattern catches code that never asked for a breaker.
 
@@ -78,7 +81,7 @@ class Protection:
         allowed.update([TIMEOUT] if "deadline" in declaration.fields else [])
         only_watches = is_pattern and declaration.policy.get("shadow") is True
         declaration = declaration.watching() if only_watches else declaration.enforcing()
-        self.declaration = declaration.allowing(*allowed, TIMEOUT)
+        self.declaration = declaration.allowing(*allowed, *[TIMEOUT] * can_time_out)
         self.options = replace(
             read,
             named=frozenset(allowed),
@@ -140,8 +143,8 @@ class Protection:
         try:
             if expected_redirect():
                 request.follows_a_write = redirect_arrives(request.url)
-            if path := self.breakers._origins.get((self._key, request.origin)):
-                return admit_plainly(path, self._options_for(request))
+            if path := self.fast_path_to(request.origin):
+                return admit_plainly(path, self.options_for(request.errors))
         except Exception as error:
             _survive("The request takes the general path: admitting it", error)
         return None
@@ -159,18 +162,10 @@ class Protection:
         self, waits: Waits, request: Request, worker: Worker, name: str
     ) -> Exchange | None:
         """Return a request's exchange, or None if it is to be sent without a breaker."""
-        if name not in worker.states:
-            # A name that an operator has switched gets a breaker even past `max_breakers`.
-            await worker.sync.refresh(waits, worker.wants_lease(name, self.options.probe))
+        options = self.options_for(request.errors)
+        if (site := await self._site(waits, worker, name, request.origin, options)) is None:
+            return None
         try:
-            if (isinstance(self.name, str) or self._is_one_host) and name not in worker.states:
-                worker.table.declare(name)
-            options, group = self._options_for(request), self._prefix[:-1]
-            site = CallSite.at_run_time(worker, name, group, options, self.declaration)
-            if site is None:  # There is no room for its breaker.
-                return None
-            if self._is_plain:
-                self._note_fast_path(request, worker, site.ref.fast_path)
             if endpoints.has_succeeded_lately(request, site.state()):
                 has_recovered = endpoints.has_failed_lately(request, site.state())
                 site.options = replace(
@@ -182,6 +177,30 @@ class Protection:
                 request.follows_a_write = request.follows_a_write or write.is_retry
             return Exchange(site, request, write)
         except Exception as error:
+            _survive("The request goes unprotected: preparing it", error)
+            return None
+
+    async def site_of_server(
+        self, waits: Waits, server: Server, options: CallOptions
+    ) -> CallSite | None:
+        name = self.name if isinstance(self.name, str) else _valid_name(self._prefix, str(server))
+        return await self._site(waits, self.breakers._worker(), name, server, options)
+
+    async def _site(
+        self, waits: Waits, worker: Worker, name: str, origin: object, options: CallOptions
+    ) -> CallSite | None:
+        """Return None if there is no room for the breaker."""
+        if name not in worker.states:
+            # A name that an operator has switched gets a breaker even past `max_breakers`.
+            await worker.sync.refresh(waits, worker.wants_lease(name, self.options.probe))
+        try:
+            if (isinstance(self.name, str) or self._is_one_host) and name not in worker.states:
+                worker.table.declare(name)
+            site = CallSite.at_run_time(worker, name, self._prefix[:-1], options, self.declaration)
+            if site and self._is_plain:
+                self._note_fast_path(origin, worker, site.ref.fast_path)
+            return site
+        except Exception as error:
             _survive("The request goes unprotected: finding its breaker", error)
             return None
 
@@ -192,15 +211,21 @@ class Protection:
         except Exception as error:
             _survive("A retry of the request will look like a new call: noting it", error)
 
-    def _options_for(self, request: Request) -> CallOptions:
-        if (options := self._by_client.get(request.errors)) is None:
-            options = self._by_client[request.errors] = replace(self.options, errors=request.errors)
+    def options_for(self, errors: Errors, is_outage: Matcher | None = None) -> CallOptions:
+        """Return the options for one client. A driver's `is_outage` wins over the defaults."""
+        if (options := self._by_client.get(errors)) is None:
+            failures = is_outage if self.options.failures is None else self.options.failures
+            options = replace(self.options, errors=errors, failures=failures)
+            self._by_client[errors] = options
         return options
 
-    def _note_fast_path(self, request: Request, worker: Worker, path: BreakerPath) -> None:
-        key, origins = (self._key, request.origin), self.breakers._origins
+    def fast_path_to(self, origin: object) -> BreakerPath | None:
+        return self.breakers._origins.get((self._key, origin))
+
+    def _note_fast_path(self, origin: object, worker: Worker, path: BreakerPath) -> None:
+        key, origins = (self._key, origin), self.breakers._origins
         if self.breakers._is_fixed(worker):
-            remember(origins, request, key, path)
+            remember(origins, origin, key, path)
             if not self.breakers._is_fixed(worker):  # That changed between those two lines.
                 origins.pop(key, None)
 
@@ -218,11 +243,11 @@ def _survive(what: str, error: Exception) -> None:
     log_bug(what, error)
 
 
-def remember(cache: dict[object, Any], request: Request, key: object, value: object) -> None:
+def remember(cache: dict[object, Any], origin: object, key: object, value: object) -> None:
     """Keep what was found for an origin, within a limit, unless it has a password or a query."""
     if len(cache) >= _MOST_ORIGINS:
         cache.clear()
-    if not any(mark in str(request.origin) for mark in "@?"):
+    if not any(mark in str(origin) for mark in "@?"):
         cache[key] = value
 
 

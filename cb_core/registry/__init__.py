@@ -21,6 +21,7 @@ from cb_core.stores.base import Record
 from cb_core.util import values
 from cb_core.util.clock import Clock, SystemClock
 from cb_core.util.text import clean_note
+from cb_core.util.unwatched import unwatched
 from cb_core.worker.wiring import Config, Worker
 
 if TYPE_CHECKING:
@@ -210,7 +211,8 @@ def _unprotected() -> Iterator[None]:
 
     token = sending.set(True)
     try:
-        yield
+        with unwatched():
+            yield
     finally:
         sending.reset(token)
 

@@ -144,7 +144,7 @@ class BaseRegistry(ABC):
             return object.__getattribute__(self, name)  # For its usual error.
 
     def instrument(self, outgoing: Mapping[str, Any]) -> AbstractContextManager[object]:
-        """Protect the HTTP requests of every client in this process, by patterns of their hosts.
+        """Protect every HTTP client and driver in this process, by patterns of their hosts.
 
         It takes effect at once. If the result is used in a `with` block, the block's end undoes it.
         """

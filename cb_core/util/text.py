@@ -119,7 +119,7 @@ def _origin(match: re.Match[str]) -> str:
         authority = ""
     host = authority.rpartition("@")[2]
     # An "@" past the authority may end a password that has a "/" in it.
-    if "@" in rest[len(authority) :] or not re.fullmatch(r"(?:[\w.-]+|\[.+])(?::\d+)?\W*", host):
+    if "@" in rest[len(authority) :] or not re.fullmatch(r"(?:[\w.*-]+|\[.+])(?::\d+)?\W*", host):
         host = "[hidden]"
     return f"{scheme}://{host}"
 
@@ -172,13 +172,17 @@ def hint(name: str, known: Iterable[str]) -> str:
 
 # A host's breaker is named `host:port`. A name without the port stands for each of its ports.
 
+# Redis, a database or a mail server has its scheme before that.
+SERVER_SCHEMES = ("redis", "postgresql", "mysql", "smtp")
+_SERVER = re.compile(rf"({'|'.join(SERVER_SCHEMES)})://(/[^@?]*|[^/@?#]*)")
 _HOST_IN_URL = re.compile(r"[a-z][a-z0-9+.-]*://(?:[^/?#]*@)?(\[[\da-f:.]+]|[\w.*-]*)")
 
 
 def may_be_a_host(name: str) -> bool:
     """Tell whether it ends in a host without a port. A plain word, as in shard:1, is not one."""
     last = name.rpartition("/")[2]
-    return ("." in last and ":" not in last) or last == "localhost" or last.endswith("]")
+    has_a_hosts_form = "." in last or last == "localhost" or _SERVER.fullmatch(name)
+    return bool(has_a_hosts_form and ":" not in last) or last.endswith("]")
 
 
 def without_port(name: str) -> str:
@@ -196,9 +200,10 @@ def covers(pattern: str, name: str) -> bool:
 
 def refuse_url(name: str) -> None:
     """Raise `ConfigError` if it is a URL. Only its host is shown, as the rest may be a secret."""
-    if found := _HOST_IN_URL.match(name):
+    if (found := _HOST_IN_URL.match(name)) and not _SERVER.fullmatch(name):
         # A later "@" may end a password that has a "/" in it.
         host = "api.example.com" if "@" in name[found.end() :] else found[1]
+        host = f"{server[1]}://{host}" if (server := _SERVER.match(name)) else host
         raise ConfigError(
             f"A host's breaker has the host's name, not a URL. Write it as in {host!r}, with a "
             "port after it if only one port is meant."

@@ -18,6 +18,7 @@ from cb_core.stores.parking import NO_ID, REPLAYABLE, Row, UnknownResultError
 from cb_core.stores.sql import Access, SqlParking, Tables, delete_parked, insert_parked
 from cb_core.util import event_loops, queries
 from cb_core.util.process import Latch
+from cb_core.util.unwatched import unwatched
 from cb_django.store.connection import (
     Connection,
     Database,
@@ -63,7 +64,7 @@ class OrmParking(SqlParking):
         # A transaction is never cut short: it could not commit without the server anyway.
         may_cut = for_caller and not _is_in_transaction(connection)
         limit = cut_if_down(connection, connection.alias) if may_cut else nullcontext(Latch())
-        with queries.allowed(), limit as was_cut:
+        with queries.allowed(), unwatched(), limit as was_cut:
             for _ in range(spare):
                 with suppress(_ConnectionLostError):
                     return once()

@@ -14,7 +14,7 @@ from cb_core.fleet.codec import NOT_STORED, Fields, Moment
 from cb_core.fleet.records import NewestRecords
 from cb_core.fleet.settings import moved_times, timestamp_of
 from cb_core.util import values
-from cb_core.util.text import MAX_NAME, clean_name, covers, matches, quoted
+from cb_core.util.text import MAX_NAME, SERVER_SCHEMES, clean_name, covers, matches, quoted
 from cb_core.worker.ambient import Priority, read_priority
 
 MOST_PATTERNS = 50
@@ -22,7 +22,7 @@ ENOUGH_CALLS = 5  # With fewer, a worker goes by the latency that the fleet had 
 _REMEMBERED = 7 * 86400.0  # An ended rule's record stays, so that no worker puts back an older one.
 # Patterns for the breakers that a bare `*` leaves alone. An integration lists those that the
 # program itself stands on, such as its cache, where a refusal adds load or loses a report of it.
-shed_only_by_name: set[str] = set()
+shed_only_by_name = {f"{scheme}://*" for scheme in SERVER_SCHEMES}
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ from cb_core.errors import ConfigError, StoreError
 from cb_core.stores.base import REDIS_SCHEMES
 from cb_core.util.process import per_process_lock
 from cb_core.util.text import nearest, type_and_text
+from cb_core.util.unwatched import unwatched
 
 # Each scheme, and the one that both client libraries know it by.
 TIMEOUT = 2.0  # To connect, and for each reply. No protected call waits for it.
@@ -100,7 +101,8 @@ class RedisConnection:
     def _attempt(self, send: Callable[[Any], Any]) -> Any:
         client = self._current_client()
         try:
-            return send(client)
+            with unwatched():
+                return send(client)
         except self.library.RedisError as error:
             if _LACKS_PERMISSION.search(str(error)):
                 raise StoreError(

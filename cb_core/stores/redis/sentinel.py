@@ -18,6 +18,7 @@ from cb_core.stores.parking import UnknownResultError
 from cb_core.stores.redis.connection import TIMEOUT, RedisConnection, no_retries
 from cb_core.util.process import PerProcess
 from cb_core.util.text import type_and_text
+from cb_core.util.unwatched import unwatched
 
 # Seconds.
 SENTINEL_TIMEOUT = 0.5
@@ -147,7 +148,7 @@ class SentinelConnection(RedisConnection):
 
 
 def _ask(sentinel: Any, service: str) -> Answer:
-    with sentinel.pipeline(transaction=False) as commands:
+    with unwatched(), sentinel.pipeline(transaction=False) as commands:
         commands.execute_command("SENTINEL GET-MASTER-ADDR-BY-NAME", service)
         commands.execute_command("SENTINEL MASTERS")
         commands.execute_command("SENTINEL SLAVES", service)
