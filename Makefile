@@ -7,7 +7,7 @@ PROJECT := -e '.[admin-theme,flask,prometheus,redis,requests]'
 WORKERS ?= 4
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-oldest oldest lint docs bench clients goodput overload guards overview parking drill cost soak uwsgi
+.PHONY: demo test test-all test-oldest oldest lint docs bench clients goodput overload guards drivers service overview parking drill cost soak uwsgi
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.demo
@@ -55,6 +55,12 @@ overload: $(VENV)/.dev
 
 guards: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.guards
+
+drivers: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.drivers
+
+service: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.service
 
 overview: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.overview

@@ -33,6 +33,7 @@ nav:
       - guides/packages.md
       - guides/llm.md
       - guides/jobs.md
+      - guides/containers.md
       - guides/fastapi.md
       - guides/errors.md
       - guides/moving.md
@@ -44,6 +45,7 @@ nav:
       - guards.md
       - adaptive.md
       - http.md
+      - drivers.md
       - routes.md
       - parking.md
       - components.md

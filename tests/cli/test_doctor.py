@@ -39,7 +39,32 @@ def test_a_sound_set_up_passes(make_registry, tmp_path, capsys):
     succeed(breakers.get("hooks/a"))
     breakers.control.force_open("pay")
     assert cli.main(["doctor"], breakers) == 0
-    assert capsys.readouterr().out == "No problems found.\n"
+    assert capsys.readouterr().out.startswith("No problems found.\nWhat it cannot see:\n")
+
+
+def test_it_names_the_installed_clients_that_no_pattern_covers(breakers, capsys):
+    def notes(outgoing):
+        with breakers.instrument(outgoing):
+            assert cli.main(["doctor", "--json"], breakers) == 0
+        printed = capsys.readouterr()
+        assert json.loads(printed.out) == []
+        return printed.err
+
+    said = notes({"postgresql://*": {}})
+    assert 'No pattern covers redis, valkey. Add "redis://*"' in said and '"*"' in said
+    assert "psycopg" not in said and "grpc" in said and "@breakers.protect" in said
+    said = notes({"redis://*": "off", "*": {}})
+    assert "psycopg" in said and "redis" not in said and "requests" not in said
+
+
+def test_in_a_container_it_says_that_a_file_is_not_shared(
+    make_registry, breakers, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("DYNO", "web.1")
+    cli.main(["doctor"], make_registry(f"sqlite:///{tmp_path}/b.db"))
+    assert "a switch reaches only this one" in capsys.readouterr().out
+    cli.main(["doctor"], breakers)
+    assert "container" not in capsys.readouterr().out
 
 
 def test_without_the_settings_it_says_what_it_left_out(make_registry, tmp_path, capsys):

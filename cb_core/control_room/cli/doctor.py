@@ -31,9 +31,19 @@ def doctor(cli: Invocation) -> None:
             findings += check(cli.operator)
     except StoreError as error:
         findings.append(Finding("store", "", f"{error} The remaining checks need it."))
-    cli.show(findings, partial(_as_text, has_settings=not vars(cli.args).get("store")))
+    has_settings = not vars(cli.args).get("store")
+    cli.show(findings, partial(_as_text, has_settings=has_settings))
+    if has_settings:
+        _say_what_is_unseen(cli)
     if findings:
         raise ConfigError(f"Found {len(findings)} problem{'s' * (len(findings) > 1)}.")
+
+
+def _say_what_is_unseen(cli: Invocation) -> None:
+    from cb_core.control_room.cli import unseen  # No other command needs the clients' core.
+
+    if notes := [f"- {note}" for note in unseen.notes(cli.operator.worker.store)]:
+        (cli.err if cli.args.json else cli.out)("\n".join(["What it cannot see:", *notes]))
 
 
 def _as_text(findings: Sequence[Finding], *, has_settings: bool) -> str:
