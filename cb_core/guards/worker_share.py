@@ -240,6 +240,10 @@ class Claim:
         seat.keys[self._cell] = 0
         if since > 0:
             self._history.note_end(since, took, now, succeeded=succeeded)
+            # Calls that then start together each see the others, so none of them finds it calm.
+            is_stale = now - self._history.calm_at > _FULL_SECONDS / 4
+            if is_stale and not seat.board.cells_with(self._history.key):
+                self._history.calm_at = now
 
     __del__ = end
 

@@ -83,6 +83,15 @@ def test_a_dependency_that_keeps_answering_gets_every_worker(site, clock):
     assert answers == [GOES] * 4
 
 
+def test_nor_does_one_that_comes_all_at_once_just_after_a_slow_call(site):
+    site.learn(took=1.5, calls=1)
+    assert site.ask(0) == GOES
+    site.clock.advance(1.5)
+    site.end(0)
+    site.claims = {n: Claim.make(site.seats[n], "a") for n in range(4)}
+    assert [site.ask(n) for n in range(4)].count(GOES) <= 3
+
+
 def test_a_burst_does_not_get_the_last_worker(site, clock):
     site.learn()
     for worker in range(4):
