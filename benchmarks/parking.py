@@ -17,8 +17,10 @@ from django.db import connection
 
 from benchmarks.stores import Address, connect, running
 from cb_core import Registry, park
+from cb_core.stores.database import drivers
+from cb_core.stores.database.url import read_url
 
-STORES = ("sqlite", "django-sqlite", "postgresql")
+STORES = ("sqlite", "django-sqlite", "postgresql", "url-postgresql", "url-pgbouncer", "url-mariadb")
 ROUNDS, CALLS = 15, 100
 SMALL, LARGE = 10_000, 100_000
 MOST_COST, MOST_SCALING, MOST_GROWTH = 2.0, 12.0, 2.0  # The last in MB.
@@ -39,7 +41,10 @@ def mailer(address: Address) -> tuple[Registry, Callable[[int], object]]:
 def plain_insert(address: Address) -> Callable[[int], object]:
     """One row with a key and the same text, on a connection that stays open, committed at once."""
     cursor: Any
-    if isinstance(address, str):
+    if isinstance(address, str) and not address.startswith("sqlite"):
+        url = read_url(address, "store")
+        cursor, marks = drivers.connect(url, drivers.installed_drivers(url), 60).cursor(), "%s, %s"
+    elif isinstance(address, str):
         path = address.removeprefix("sqlite:///")
         cursor, marks = sqlite3.connect(path, timeout=60, isolation_level=None).cursor(), "?, ?"
     else:
@@ -99,7 +104,8 @@ def alone(work: Callable[..., Any], *arguments: object) -> Any:
 def main(kinds: list[str]) -> int:
     holds = True
     for kind in kinds or STORES:
-        with running(kind, **{"durable": True} if kind == "postgresql" else {}) as store:
+        is_postgresql = kind.endswith(("postgresql", "pgbouncer"))  # The others sync by default.
+        with running(kind, **{"durable": True} if is_postgresql else {}) as store:
             plain, ours, ratio = alone(cost, store.address)
             print(f"{kind}: insert {plain:.0f} us, parking {ours:.0f} us, ratio {ratio:.2f}")
             drained = []

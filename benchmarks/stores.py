@@ -26,7 +26,11 @@ class Running(NamedTuple):
 
 @contextmanager
 def running(kind: str, **options: object) -> Iterator[Running]:
-    """Start an empty store: sqlite, django-sqlite, postgresql, mariadb or redis."""
+    """Start an empty store: sqlite, django-sqlite, postgresql, mariadb or redis.
+
+    Those two databases are reached through Django. With url-postgresql, url-pgbouncer or
+    url-mariadb, they are reached by their URL and have no tables yet.
+    """
     with _file(kind) if kind.endswith("sqlite") else _server(kind, **options) as store:
         if isinstance(store.address, dict):
             with Crew(1) as crew:
@@ -57,8 +61,9 @@ def _locked(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _server(kind: str, **options: object) -> Iterator[Running]:
-    with getattr(servers, "redis_server" if kind == "redis" else kind)(**options) as server:
-        address = server.url if kind == "redis" else server.database
+    name = "redis_server" if kind == "redis" else kind.removeprefix("url-")
+    with getattr(servers, name)(**options) as server:
+        address = server.database if name == kind else server.url
         yield Running(address, partial(_stopped, server), server)
 
 

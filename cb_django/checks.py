@@ -17,11 +17,12 @@ from django.urls import URLResolver, get_resolver
 from cb_core import ConfigError, Registry
 from cb_core.incoming.routes import Routes
 from cb_core.stores import Store, open_store
+from cb_core.stores.sql_connection import CLOCKS
 from cb_django import conf, db, mail
 from cb_django.cache import ProtectedCache
 from cb_django.registry import breakers, declare_outgoing
 from cb_django.store import OrmStore
-from cb_django.store.connection import CLOCKS, defers_transactions, is_in_wal_mode, narrow_charset
+from cb_django.store.connection import defers_transactions, is_in_wal_mode, narrow_charset
 
 Found = Iterator[CheckMessage]
 

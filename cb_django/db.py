@@ -24,12 +24,12 @@ from django.http import HttpRequest, HttpResponseBase
 from cb_core import ConfigError
 from cb_core.calls.admission import CallSite
 from cb_core.circuit.libraries import is_abort
+from cb_core.stores.sql_connection import lost_a_race
 from cb_core.util import event_loops
 from cb_core.util.process import chance
 from cb_core.util.text import nearest, quoted
 from cb_django import breakers, conf
 from cb_django.internals import watch_queries
-from cb_django.store.connection import lost_a_race
 
 COOKIE = "breakerboard_wrote"
 PRIMARY_SECONDS = 10  # After a write, a browser reads from the primary for this long,

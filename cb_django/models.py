@@ -2,6 +2,8 @@
 
 Rows are keyed by a hash of their names: MySQL's usual collations would take "pay" and "páy" for
 one name. Times are seconds since 1970 on the database's clock.
+
+`cb_core.stores.database.schema` makes the same tables without Django, so change both together.
 """
 
 from typing import Any

@@ -1,5 +1,6 @@
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import cache
 from uuid import uuid4
 
 import hypothesis
@@ -119,6 +120,13 @@ def server():
 @pytest.fixture
 def mail(breakers):
     return Mail(breakers)
+
+
+@pytest.fixture(scope="session")
+def server_of():
+    """Start a database server on first use, and keep it for all tests. None may stop it."""
+    with ExitStack() as stack:
+        yield cache(lambda name: stack.enter_context(getattr(servers, name)()))
 
 
 @pytest.fixture(scope="session")

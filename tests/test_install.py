@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.stores.conftest import empty_url
 from tests.support import http
 from tests.support.projects import ROOT, environment, python
 from tests.support.servers import program
@@ -193,7 +194,7 @@ def test_the_sdist_holds_the_tracked_files_and_no_junk(sources, tracked):
 
 def test_every_extra_has_a_test_here():
     frameworks, clients = {"admin-theme", "django", "flask"}, {"aiohttp", "httpx", "requests"}
-    assert set(EXTRAS) == {*frameworks, *clients, "notify", "otel", "prometheus", "redis"}
+    assert set(EXTRAS) == {*frameworks, *clients, "notify", "otel", "prometheus", "redis", "sql"}
 
 
 @pytest.mark.parametrize(
@@ -211,7 +212,7 @@ def test_a_new_django_site_protects_a_call_and_its_admin_switches_it(
     for module, lines in added.items():
         with (tmp_path / f"shop/{module}.py").open("a") as file:
             file.write(lines)
-    assert "Applying cb_django.0001_initial... OK" in there("python", "manage.py", "migrate")
+    assert "Applying cb_django.0000_squashed_0006... OK" in there("python", "manage.py", "migrate")
     seen = there("python", "manage.py", "shell", "--verbosity=0", "--command", SITE_VISIT)
     assert seen.splitlines() == ["paid", f"200 {themed}", "200 text/css True", "503"]
     assert '"forced_open"' in there("python", "manage.py", "breakers", "show", "payments", "--json")
@@ -232,6 +233,14 @@ def test_the_command_switches_a_plain_program(install, request, extra):
     assert there("python", "-c", CALL, store) == "paid\n"
     there("breakerboard", "--store", store, "force-open", "payments")
     assert there("python", "-c", CALL, store) == "refused\n"
+
+
+def test_the_sql_extra_is_enough_for_either_url(install, request):
+    there = install("sql", brings=set())
+    for store in (empty_url(request, "postgresql"), empty_url(request, "mariadb")):
+        assert there("python", "-c", CALL, store) == "paid\n"
+        there("breakerboard", "--store", store, "force-open", "payments")
+        assert there("python", "-c", CALL, store) == "refused\n"
 
 
 def test_the_prometheus_extra_works_alone(install):

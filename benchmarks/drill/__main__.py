@@ -41,6 +41,9 @@ ROWS: list[tuple[str, Contender, str]] = [
     ("breakerboard, ORM on SQLite", contenders.ours, "django-sqlite"),
     ("breakerboard, ORM on PostgreSQL", contenders.ours, "postgresql"),
     ("breakerboard, ORM on MariaDB", contenders.ours, "mariadb"),
+    ("breakerboard, postgresql://", contenders.ours, "url-postgresql"),
+    ("breakerboard, through PgBouncer", contenders.ours, "url-pgbouncer"),
+    ("breakerboard, mysql:// on MariaDB", contenders.ours, "url-mariadb"),
     ("breakerboard, Redis", contenders.ours, "redis"),
 ]
 

@@ -17,7 +17,7 @@ from cb_core.errors import ConfigError
 from cb_core.features.parking import Parking
 from cb_core.registry.base import BaseRegistry, all_base_registries, configuring
 from cb_core.stores import Store, open_store
-from cb_core.stores.base import Record
+from cb_core.stores.base import DatabaseUrlObject, Record
 from cb_core.util import values
 from cb_core.util.clock import Clock, SystemClock
 from cb_core.util.text import clean_note
@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 
 # While a test has put one here, registries in memory that have no clock of their own get the last.
 stand_in_clocks: list[Clock] = []
+
+
+_MAY_HAVE_PASSWORD = r"(?is)(?!\s*sqlite:).*(@|pass|secret|key=)"
 
 
 class UncheckedUrls(NamedTuple):
@@ -49,13 +52,13 @@ class Registry(BaseRegistry):
 
     def __init__(
         self,
-        store: "str | Store | Redis | RedisCluster" = "memory://",
+        store: "str | Store | Redis | RedisCluster | DatabaseUrlObject" = "memory://",
         *,
         service: str = "default",
         host: str | None = None,
         defaults: Mapping[str, Any] | None = None,
         breakers: Mapping[str, Mapping[str, Any]] | None = None,
-        park_store: "str | Store | Redis | RedisCluster | None" = None,
+        park_store: "str | Store | Redis | RedisCluster | DatabaseUrlObject | None" = None,
         clock: Clock | None = None,
         sync_interval: float | str = 0.5,
         max_store_wait: float | str | None = None,
@@ -174,8 +177,7 @@ class Registry(BaseRegistry):
         stores = (self._arguments["store"], self._arguments["park_store"] or "")
         # A pickle must not carry a store's password.
         by_url = all(
-            isinstance(store, str) and not re.search(r"(?i)^\s*redis.*(@|pass)", store)
-            for store in stores
+            isinstance(store, str) and not re.match(_MAY_HAVE_PASSWORD, store) for store in stores
         )
         return partial(Registry, **self._arguments) if by_url else None
 

@@ -9,7 +9,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from cb_core.errors import StoreError
 from cb_core.stores.parking import ParkStore
@@ -28,8 +28,22 @@ REDIS_SCHEMES = {
     "unix": "unix",
 }
 
+# The scheme of each URL of a database server, up to any "+", and how Django names that kind.
+DATABASE_SCHEMES = {
+    "postgresql": "postgresql",
+    "postgres": "postgresql",
+    "mysql": "mysql",
+    "mariadb": "mysql",
+}
+
 T = TypeVar("T")
 Keys = Sequence[str]  # Names of breakers, kinds or partitions.
+
+
+class DatabaseUrlObject(Protocol):
+    """SQLAlchemy's `URL`, which may stand for a store as its text does."""
+
+    def render_as_string(self, hide_password: bool = ...) -> str: ...
 
 
 class StoreBusyError(StoreError):
@@ -115,6 +129,11 @@ class Store(ABC):
     def identity(self) -> str:
         """Text that is equal in the workers of one fleet, and differs from other fleets'."""
         return str(self)
+
+    @property
+    def former_identity(self) -> str:
+        """Its `identity` as earlier releases wrote it, which stored data may still have."""
+        return self.identity
 
     @property
     def address(self) -> str | None:

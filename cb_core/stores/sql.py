@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from cb_core.errors import StoreError
 from cb_core.stores import base
 from cb_core.stores.base import Changes, JournalEntry, Keys, Page, Record, Report, Revision, Store
-from cb_core.stores.parking import ParkStore, QueueStats, Row
+from cb_core.stores.parking import REPLAYABLE, ParkStore, QueueStats, Row
 
 T = TypeVar("T")
 Condition = tuple[str, Sequence[object]]  # With its values.
@@ -143,6 +143,10 @@ class Access(Enum):
 
 
 class SqlStore(Store):
+    @property
+    def _charset_advice(self) -> str:
+        return "Use a UTF8 database, or on MySQL convert the cb_django_ tables to utf8mb4"
+
     @abstractmethod
     def _open(self, access: Access) -> AbstractContextManager[Tables]: ...
 
@@ -163,6 +167,17 @@ class SqlStore(Store):
             return Changes(head, now, records)
 
     def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
+        try:
+            return self._write(records, entries)
+        except base.RecordRefusedError as error:
+            if not any(entry.audit for entry in entries):
+                raise
+            raise StoreError(  # It is an operator's change.
+                "its character set cannot hold this breaker's name, so nothing was changed. "
+                + self._charset_advice
+            ) from error
+
+    def _write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
         by_key = {record[:2]: record for record in records}
         with self._open(Access.LOCK) as tables:
             head, now = _lock_head(tables)
@@ -360,6 +375,11 @@ def _encoded_for_one_packet(tables: Tables, row: Row) -> str:
             f"max_allowed_packet is {most:,}"
         )
     return call
+
+
+def any_replayable(tables: Tables, name: str) -> bool:
+    query = "SELECT 1 FROM $parked WHERE $name_key = ? AND state IN (?, ?) LIMIT 1"
+    return bool(tables.read(query, tables.name_key(name), *REPLAYABLE))
 
 
 def delete_parked(tables: Tables, ids: Sequence[str]) -> int:

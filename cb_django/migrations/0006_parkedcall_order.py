@@ -1,7 +1,9 @@
 from django.db import migrations, models
 
+from cb_django.store.adoption import AdoptingMigration
 
-class Migration(migrations.Migration):
+
+class Migration(AdoptingMigration):
     dependencies = [("cb_django", "0005_inject_faults")]
 
     operations = [

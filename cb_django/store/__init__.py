@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -12,17 +12,13 @@ from django.core.exceptions import AppRegistryNotReady
 from django.db import OperationalError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
+from django.db.utils import load_backend
 
 from cb_core.errors import StoreError
-from cb_core.stores.base import (
-    JournalEntry,
-    Record,
-    RecordRefusedError,
-    Revision,
-    StoreBusyError,
-)
+from cb_core.stores.base import StoreBusyError
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.sql import Access, SqlStore, Tables
+from cb_core.stores.sql_connection import DEFAULT_PORTS, database_address, database_identity
 from cb_core.stores.sqlite import sqlite_caveat
 from cb_core.util.process import PerProcess
 from cb_core.worker.wiring import Worker
@@ -54,6 +50,14 @@ class OrmStore(SqlStore):
     @property
     def identity(self) -> str:
         database = connections.settings[self.alias]
+        vendor = load_backend(database["ENGINE"]).DatabaseWrapper.vendor
+        if vendor not in DEFAULT_PORTS:
+            return self.former_identity
+        return database_identity(vendor, database["HOST"], database["PORT"], database["NAME"])
+
+    @property
+    def former_identity(self) -> str:
+        database = connections.settings[self.alias]
         return repr([str(database[key]) for key in ("HOST", "PORT", "NAME")])
 
     @property
@@ -64,9 +68,7 @@ class OrmStore(SqlStore):
             return None
         if "memory" in str(database["NAME"]) and "sqlite" in database["ENGINE"]:
             return None
-        # On PostgreSQL these may choose the server, or a schema.
-        options = [database["OPTIONS"].get(key) for key in ("service", "options")]
-        return repr([self.identity, database["USER"], options])
+        return database_address(self.identity, database["USER"], database["OPTIONS"])
 
     def parking(self) -> ParkStore:
         return OrmParking(self._database, self._check_access)
@@ -82,16 +84,9 @@ class OrmStore(SqlStore):
         self._check_access(self.alias)
         return self._connection.get().tables(access)
 
-    def write(self, records: Sequence[Record], entries: Sequence[JournalEntry]) -> Revision | None:
-        try:
-            return super().write(records, entries)
-        except RecordRefusedError as error:
-            if not any(entry.audit for entry in entries):
-                raise
-            raise StoreError(  # It is an operator's change.
-                "its character set cannot hold this breaker's name, so nothing was changed. "
-                f"`manage.py check --database {self.alias}` says how to convert it (W009)"
-            ) from error
+    @property
+    def _charset_advice(self) -> str:
+        return f"`manage.py check --database {self.alias}` says how to convert it (W009)"
 
     def interrupt(self) -> None:
         if connection := self._connection.peek():

@@ -1,18 +1,15 @@
-"""The ORM store's own connection, and the limits that keep it from hanging or harming others."""
+"""The ORM store's own connection, and the choice of its database."""
 
-import os
-import socket
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from contextvars import Context
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
-from weakref import WeakSet
 
 from django.apps import apps
 from django.db import Error, connections, router, transaction
@@ -20,24 +17,23 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import load_backend
 
 from cb_core.errors import StoreError
-from cb_core.stores.base import RecordRefusedError, StoreBusyError
 from cb_core.stores.sql import Access, Tables
+from cb_core.stores.sql_connection import (
+    CLOCKS,
+    CONNECT_SECONDS,
+    MYSQL_ANSWER_SECONDS,
+    MYSQL_STRICT,
+    OwnConnection,
+    shut_down_socket,
+)
 from cb_core.stores.sqlite import using_sqlite
-from cb_core.util.process import Latch, Thread, after_fork, disown_socket, uwsgi_will_fork
+from cb_core.util.process import Latch, Thread, uwsgi_will_fork
 from cb_core.util.text import type_and_text
 
 # It goes by this alias, which is in no settings. So nothing that Django does to the project's
 # connections, such as opening a transaction or counting queries, touches it.
 ALIAS = "breakerboard.store"
 
-# Seconds since 1970. Django's Now() follows the connection's time zone on MySQL.
-CLOCKS = {
-    "sqlite": "(julianday('now') - 2440587.5) * 86400.0",
-    "postgresql": "EXTRACT(EPOCH FROM clock_timestamp())",
-    "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6",
-}
-
-CONNECT_SECONDS = 5
 CHECK_SECONDS = 3.0  # Between checks of a server that a caller is waiting for.
 
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -47,23 +43,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "postgresql": {"connect_timeout": CONNECT_SECONDS},
     "mysql": {
         "connect_timeout": CONNECT_SECONDS,
-        "read_timeout": 10,
-        "write_timeout": 10,
+        "read_timeout": MYSQL_ANSWER_SECONDS,
+        "write_timeout": MYSQL_ANSWER_SECONDS,
         "charset": "utf8mb4",
     },
 }
 _NOT_INHERITED = ("pool", "collation")
-
-# Otherwise MySQL stores "?" for a character that a column cannot hold, which makes another name.
-_STRICT = "SET SESSION sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES')"
-
-# A worker that is frozen while it holds the write lock must not block the operator, so the
-# server ends its session. PostgreSQL's settings last for the transaction, which suits PgBouncer.
-_LIMITS = {
-    "postgresql": "SELECT set_config('idle_in_transaction_session_timeout', '2s', true), "
-    "set_config('lock_timeout', '3s', true)",
-    "mysql": "SET SESSION wait_timeout = 2, innodb_lock_wait_timeout = 3",
-}
 
 _ADVICE = (
     "Set CIRCUIT_BREAKERS['DATABASE'] to one alias, and pass the tenant in the call's arguments"
@@ -132,14 +117,14 @@ class _ClosedWhenDropped(sqlite3.Connection):
             self.close()
 
 
-class Connection:
+class Connection(OwnConnection):
     """It has the settings of a database alias, and none of its connections or its pool."""
 
     def __init__(self, alias: str) -> None:
         original = connections.settings[alias]
         backend = load_backend(original["ENGINE"])
         vendor = backend.DatabaseWrapper.vendor
-        self._clock = clock_of(vendor)
+        clock_of(vendor)  # It refuses any other kind of database.
         options = {k: v for k, v in original["OPTIONS"].items() if k not in _NOT_INHERITED}
         options |= _OPTIONS[vendor]
         if vendor == "sqlite":
@@ -148,75 +133,41 @@ class Connection:
         self.database: BaseDatabaseWrapper = backend.DatabaseWrapper(own, ALIAS)
         self.database.inc_thread_sharing()  # The sync thread ends when idle, and a new one starts.
         self._alias = alias
-        self._descriptor: int | None = None
-        _all.add(self)
+        super().__init__(vendor)
 
     @contextmanager
     def tables(self, access: Access) -> Iterator[Tables]:
-        is_sqlite = self.database.vendor == "sqlite"
+        is_sqlite = self.vendor == "sqlite"
         with using_sqlite() if is_sqlite else nullcontext():
             try:
-                self._connect()
-                with self.database.cursor() as cursor:
-                    tables = Tables(cursor, self.database.vendor, self._clock)
-                    with nullcontext() if access is Access.READ else self._writing(tables, access):
-                        yield tables
-            except Exception as error:
-                self.close()
-                if lacks_table(error):
-                    raise unmigrated(self._alias) from None
-                if lost_a_race(error):
-                    raise StoreBusyError("another transaction was in the way") from error
-                if _has_code(error, "22P05", 1366):  # The character set lacks a character.
-                    raise RecordRefusedError(type_and_text(error)) from error
-                raise
+                with super().tables(access) as tables:
+                    yield tables
             finally:
                 self.database.queries_log.clear()
                 if is_sqlite:  # A forked child must not inherit an open one.
                     self.close()
 
-    def _connect(self) -> None:
+    def _cursor(self) -> AbstractContextManager[Any]:
         database = connections[ALIAS] = self.database
-        is_new = database.connection is None
-        database.ensure_connection()
-        if is_new and database.vendor == "mysql":
+        if database.connection is None and self.vendor == "mysql":
             with database.cursor() as cursor:
-                cursor.execute(_STRICT)
-        if database.vendor == "postgresql":
-            self._descriptor = database.connection.fileno()
+                cursor.execute(MYSQL_STRICT)
+        return database.cursor()
 
-    @contextmanager
-    def _writing(self, tables: Tables, access: Access) -> Iterator[None]:
-        if tables.vendor == "sqlite":
+    def _transaction(self, tables: Tables) -> AbstractContextManager[object]:
+        if self.vendor == "sqlite":
             _refuse_to_fail_transactions(tables, connections.settings[self._alias]["OPTIONS"])
-        with transaction.atomic(ALIAS):
-            if access is Access.LOCK and tables.vendor in _LIMITS:
-                tables.execute(_LIMITS[tables.vendor])
-            yield
-        if access is Access.LOCK and tables.vendor == "mysql":
-            tables.execute("SET SESSION wait_timeout = DEFAULT")
+        return transaction.atomic(ALIAS)
 
-    def interrupt(self) -> None:
-        """Shut the socket from another thread. PostgreSQL's drivers have no timeout for a reply."""
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            _shut_down_socket(descriptor)
+    def fileno(self) -> int:
+        return int(self.database.connection.fileno())
 
-    def close(self) -> None:
-        self._descriptor = None
+    def _disconnect(self) -> None:
         with suppress(Error):
             self.database.close()
 
-
-_all: WeakSet[Connection] = WeakSet()
-
-
-@after_fork
-def _disown_the_parents_sockets() -> None:
-    """A greenlet that ends in a forked child would roll back its parent's work, or hang up."""
-    for each in _all:
-        if each.database.vendor == "postgresql" and each.database.connection:
-            disown_socket(each.database.connection.fileno)
+    def _without_tables(self) -> StoreError:
+        return unmigrated(self._alias)
 
 
 @contextmanager
@@ -235,7 +186,7 @@ def cut_if_down(connection: BaseDatabaseWrapper, alias: str) -> Iterator[Latch]:
                 with lock, suppress(Exception):
                     if not ended.done():
                         was_cut.set()
-                        _shut_down_socket(connection.connection.fileno())
+                        shut_down_socket(connection.connection.fileno())
 
     settings = connection.settings_dict  # Other threads share it, but not the connection.
     if connection.vendor != "sqlite" and not uwsgi_will_fork():  # SQLite has its own limit.
@@ -264,11 +215,6 @@ def _is_silent(alias: str) -> bool:
     return time.monotonic() - began > CONNECT_SECONDS / 2
 
 
-def _shut_down_socket(descriptor: int) -> None:
-    with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
-        copy.shutdown(socket.SHUT_RDWR)
-
-
 def _refuse_to_fail_transactions(tables: Tables, options: dict[str, Any]) -> None:
     """In WAL mode, a transaction that has read cannot write once another connection has."""
     if defers_transactions(options) and tables.read("PRAGMA journal_mode") == [("wal",)]:
@@ -294,26 +240,11 @@ def is_in_wal_mode(name: object) -> bool:
     return False
 
 
-def _has_code(error: Exception, *codes: str | int) -> bool:
-    """Tell whether it has one of these of PostgreSQL's states or MySQL's numbers."""
-    cause = error.__cause__
-    state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
-    return any(found in codes for found in (state, *error.args[:1]))
-
-
-def lost_a_race(error: Exception) -> bool:
-    """Tell whether the server gave up on the transaction, and asks for it to be tried again."""
-    # Each one's deadlock, serialization failure and lock timeout.
-    return _has_code(error, "40P01", "40001", "55P03", 1213, 1020, 1205)
-
-
-def lacks_table(error: Exception) -> bool:
-    return _has_code(error, "42P01", 1146) or str(error).startswith("no such table")
-
-
 def unmigrated(alias: str) -> StoreError:
     flag = "" if alias == "default" else f" cb_django --database {alias}"
-    return StoreError(f"its tables are missing; run `python manage.py migrate{flag}`")
+    return StoreError(
+        f"its tables are missing or out of date; run `python manage.py migrate{flag}`"
+    )
 
 
 _CHARSET_QUERIES = {

@@ -14,8 +14,16 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from cb_core.errors import StoreError
 from cb_core.stores.base import describe_store_error
-from cb_core.stores.parking import NO_ID, REPLAYABLE, Row, UnknownResultError
-from cb_core.stores.sql import Access, SqlParking, Tables, delete_parked, insert_parked
+from cb_core.stores.parking import NO_ID, Row, UnknownResultError
+from cb_core.stores.sql import (
+    Access,
+    SqlParking,
+    Tables,
+    any_replayable,
+    delete_parked,
+    insert_parked,
+)
+from cb_core.stores.sql_connection import lacks_table
 from cb_core.util import event_loops, queries
 from cb_core.util.process import Latch
 from cb_django.store.connection import (
@@ -23,7 +31,6 @@ from cb_django.store.connection import (
     Database,
     clock_of,
     cut_if_down,
-    lacks_table,
     unmigrated,
 )
 
@@ -108,9 +115,8 @@ class OrmParking(SqlParking):
         if "connection" not in vars(self._own):
             self._own.connection = Connection(alias)
         own: Connection = self._own.connection
-        query = "SELECT 1 FROM $parked WHERE $name_key = ? AND state IN (?, ?) LIMIT 1"
         with cut_if_down(own.database, alias), own.tables(Access.READ) as tables:
-            return bool(tables.read(query, tables.name_key(name), *REPLAYABLE))
+            return any_replayable(tables, name)
 
     def ping(self) -> None:
         caller = self._callers_connection()

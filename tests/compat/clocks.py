@@ -26,7 +26,11 @@ def set_clocks(patch, moment):
     """Have the servers' clocks run on from `moment`, and return such a clock for a `Registry`."""
     # Not at the top: the maker must first choose the version.
     from cb_core.stores.redis import SCRIPTS
-    from cb_django.store.connection import CLOCKS
+
+    try:
+        from cb_core.stores.sql_connection import CLOCKS
+    except ImportError:  # Earlier versions have them here.
+        from cb_django.store.connection import CLOCKS
 
     lag = int(time.time() - moment)
     for vendor, sql in CLOCKS.items():

@@ -31,7 +31,12 @@ def database_servers():
 
 
 @pytest.fixture(
-    params=["sqlite", "orm-sqlite", *slow_params("orm-postgresql", "orm-mariadb", "redis")]
+    params=[
+        "sqlite",
+        "orm-sqlite",
+        *slow_params("orm-postgresql", "orm-mariadb", "redis"),
+        *slow_params("url-postgresql", "url-mariadb"),
+    ]
 )
 def connect(request, sample, tmp_path, database_servers, django_db_blocker):
     """Give a function that returns the store with the sample in it, for a new `Registry`."""
@@ -49,9 +54,12 @@ def connect(request, sample, tmp_path, database_servers, django_db_blocker):
         file = {"ENGINE": "django.db.backends.sqlite3", "NAME": path}
         given = file if vendor == "sqlite" else database_servers(vendor)
         with django_db_blocker.unblock(), empty_database(given) as alias:
-            load_orm(alias, **json.loads((sample / "orm.json").read_text()))
-            call_command("migrate", "cb_django", database=alias, verbosity=0)
-            yield lambda: OrmStore(alias)
+            stored = json.loads((sample / "orm.json").read_text())
+            load_orm(alias, **stored)
+            # A store by URL adds columns by itself, but leaves Django to add the early tables.
+            if kind == "orm" or stored["migration"] < "0003":
+                call_command("migrate", "cb_django", database=alias, verbosity=0)
+            yield lambda: OrmStore(alias) if kind == "orm" else servers.url_of(given)
 
 
 def load_redis(url, keys):

@@ -14,10 +14,10 @@ pytestmark = pytest.mark.slow
 
 # The machine may be loaded, and a late lease or a slow first read is not what these are about.
 patient = partial(contenders.ours, max_store_wait=10)
-every_store = pytest.mark.parametrize(
-    "store", ["sqlite", "django-sqlite", "postgresql", "mariadb", "redis"], indirect=True
-)
-every_server = pytest.mark.parametrize("store", ["postgresql", "mariadb", "redis"], indirect=True)
+# PgBouncer has PostgreSQL behind it, so its tests cover that URL too.
+SERVERS = ["postgresql", "mariadb", "url-pgbouncer", "url-mariadb", "redis"]
+every_store = pytest.mark.parametrize("store", ["sqlite", "django-sqlite", *SERVERS], indirect=True)
+every_server = pytest.mark.parametrize("store", SERVERS, indirect=True)
 
 
 @pytest.fixture
@@ -64,7 +64,9 @@ def start_a_call_that_hangs():
     began.wait()
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgresql", "redis"], indirect=True)
+@pytest.mark.parametrize(
+    "store", ["sqlite", "postgresql", "url-postgresql", "redis"], indirect=True
+)
 def test_when_the_probes_holder_is_killed_another_worker_probes(store):
     contender = partial(patient, defaults={"probe_timeout": 8})
     with faults.fleet(contender, store, cool_down=3) as crew:

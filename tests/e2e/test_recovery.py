@@ -48,13 +48,16 @@ def running_without_disk_waits(kind):
             if kind.endswith("sqlite") and os.access("/dev/shm", os.W_OK):
                 patch.setattr(tempfile, "tempdir", "/dev/shm")
             store = stack.enter_context(running(kind))
-        if kind == "mariadb":
+        if kind.endswith("mariadb"):
             with pymysql.connect(host="127.0.0.1", port=store.server.port, user="root") as server:
                 server.query("SET GLOBAL innodb_flush_log_at_trx_commit = 2")
         yield store
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "django-sqlite", "postgresql", "mariadb", "redis"])
+@pytest.mark.parametrize(
+    "kind",
+    ["sqlite", "django-sqlite", "postgresql", "mariadb", "url-pgbouncer", "url-mariadb", "redis"],
+)
 def test_no_receipt_is_lost_while_replayers_are_killed_and_the_upstream_flaps(kind, tmp_path):
     with ExitStack() as stack:
         store = stack.enter_context(running_without_disk_waits(kind))
@@ -114,8 +117,9 @@ def test_no_receipt_is_lost_while_replayers_are_killed_and_the_upstream_flaps(ki
     assert repeated <= Counter(killed)
 
 
-def test_a_watcher_outlives_its_store_and_ends_cleanly_on_sigterm(tmp_path):
-    with running("postgresql") as store, (tmp_path / "log").open("w") as log:
+@pytest.mark.parametrize("kind", ["postgresql", "url-postgresql"])
+def test_a_watcher_outlives_its_store_and_ends_cleanly_on_sigterm(kind, tmp_path):
+    with running(kind) as store, (tmp_path / "log").open("w") as log:
         command = [
             sys.executable,
             "-m",

@@ -1,39 +1,62 @@
 import copy
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import cache
+from urllib.parse import urlsplit
 
+import psycopg
+import pymysql
 import pytest
 from django.apps import apps
 from django.core.management import call_command
 from django.db import connections
 
-from cb_core.stores import MemoryStore
+from cb_core.stores import MemoryStore, open_store
 from cb_core.stores.redis import RedisStore
 from cb_core.stores.sqlite import SQLiteStore
 from cb_django.store import OrmStore
-from tests.support import servers
 from tests.support.slow import slow_params
 
 
+def execute(url, *statements):
+    """Return the last statement's rows, if it has any."""
+    parts = urlsplit(url)
+    if parts.scheme.startswith("postgres"):
+        connection = psycopg.connect(f"postgresql://{url.partition('://')[2]}", autocommit=True)
+    else:
+        where = {"host": parts.hostname, "port": parts.port, "database": parts.path[1:]}
+        connection = pymysql.connect(**where, user="root", autocommit=True, ssl_disabled=True)
+    with connection, connection.cursor() as cursor:
+        for statement in statements:
+            cursor.execute(statement)
+        return cursor.description and list(cursor.fetchall())
+
+
+def empty_url(request, name):
+    """Return the URL of a database that has no tables, and that the ORM's tests do not use."""
+    server = request.getfixturevalue("server_of")("pgbouncer" if name == "psycopg2" else name)
+    if not hasattr(server, "by_url"):
+        letters = "COLLATE utf8mb4_general_ci" if name == "mariadb" else ""
+        execute(server.url, f"CREATE DATABASE by_url {letters}")
+        server.by_url = f"{server.url.rpartition('/')[0]}/by_url"
+    tables = [model._meta.db_table for model in apps.get_app_config("cb_django").get_models()]
+    execute(server.by_url, f"DROP TABLE IF EXISTS django_migrations, {', '.join(set(tables))}")
+    return server.by_url.replace("://", "+psycopg2://") if name == "psycopg2" else server.by_url
+
+
 @pytest.fixture(scope="session")
-def databases(tmp_path_factory, django_db_blocker):
-    """Start and migrate a database on first use, and give its settings."""
+def databases(server_of, tmp_path_factory, django_db_blocker):
+    """Migrate a database on first use, and give its settings."""
     sqlite = {"ENGINE": "django.db.backends.sqlite3", "NAME": tmp_path_factory.mktemp("orm") / "db"}
-    started = {}
-    with ExitStack() as stack:
 
-        def settings_of(name):
-            if name not in started:
-                given = (
-                    sqlite
-                    if name == "sqlite"
-                    else stack.enter_context(getattr(servers, name)()).database
-                )
-                started[name] = connections.configure_settings({"default": given})["default"]
-                with django_db_blocker.unblock(), alias_for(started[name]) as alias:
-                    call_command("migrate", "cb_django", database=alias, verbosity=0)
-            return started[name]
+    @cache
+    def settings_of(name):
+        given = sqlite if name == "sqlite" else server_of(name).database
+        settings = connections.configure_settings({"default": given})["default"]
+        with django_db_blocker.unblock(), alias_for(settings) as alias:
+            call_command("migrate", "cb_django", database=alias, verbosity=0)
+        return settings
 
-        yield settings_of
+    return settings_of
 
 
 @contextmanager
@@ -67,6 +90,7 @@ def alias(request):
         "sqlite",
         "orm-sqlite",
         *slow_params("orm-postgresql", "orm-mariadb", "redis"),
+        *slow_params("url-postgresql", "url-pgbouncer", "url-psycopg2", "url-mariadb"),
     ]
 )
 def connect(request, tmp_path, clock):
@@ -79,6 +103,11 @@ def connect(request, tmp_path, clock):
     elif request.param == "redis":
         made, url = [], request.getfixturevalue("redis_url")
         yield lambda: made.append(RedisStore(url)) or made[-1]
+        for store in made:
+            store.close()
+    elif request.param.startswith("url-"):
+        made, url = [], empty_url(request, request.param.removeprefix("url-"))
+        yield lambda: made.append(open_store(url)) or made[-1]
         for store in made:
             store.close()
     else:

@@ -144,11 +144,37 @@ def postgresql(durable=False, replica_of=None):
         signal.SIGINT,
     ) as server:
         server.database, server.execute = _database("postgresql", port, "test", "postgres"), execute
+        server.url = f"postgresql://test@127.0.0.1:{port}/postgres"
         yield server
 
 
 @contextmanager
-def mariadb():
+def pgbouncer(**options):
+    """A new PostgreSQL, which is its `behind`, in transaction mode with three connections."""
+    daemon, port = program("pgbouncer", "/usr/sbin"), free_port()
+
+    def serve(folder):
+        Path(folder, "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={behind.port} user=test\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
+            "server_round_robin = 1\nmax_client_conn = 200\n"
+        )
+        return [daemon, f"{folder}/pgbouncer.ini"]
+
+    url = f"postgresql://test@127.0.0.1:{port}/postgres"
+    with (
+        postgresql(**options) as behind,
+        _server(None, serve, port, lambda: psycopg.connect(url).close()) as server,
+    ):
+        server.url, server.behind = url, behind
+        server.database = _database("postgresql", port, "test", "postgres")
+        yield server
+
+
+@contextmanager
+def mariadb(*options):
+    """Anyone may do anything, until a statement says FLUSH PRIVILEGES."""
     install, daemon = program("mariadb-install-db"), program("mariadbd", "/usr/sbin")
     port = free_port()
 
@@ -161,17 +187,24 @@ def mariadb():
         return ["--no-defaults", f"--datadir={folder}/data", f"--tmpdir={folder}"]
 
     with _server(
-        lambda folder: [install, *files(folder)],
+        lambda folder: [install, *files(folder), "--auth-root-authentication-method=normal"],
         lambda folder: [
             *(daemon, *files(folder), f"--socket={folder}/socket"),
             *(f"--port={port}", "--bind-address=127.0.0.1", "--skip-grant-tables"),
-            "--default-time-zone=+05:00",
+            *("--default-time-zone=+05:00", *options),
         ],
         port,
         create_database,
     ) as server:
         server.database = _database("mysql", port, "root", "shop")
+        server.url = f"mysql://root@127.0.0.1:{port}/shop"
         yield server
+
+
+def url_of(database):
+    """Return the URL for Django's settings of one of these databases."""
+    scheme = database["ENGINE"].rpartition(".")[2]
+    return "{}://{USER}@{HOST}:{PORT}/{NAME}".format(scheme, **database)
 
 
 def _database(engine, port, user, name):

@@ -9,7 +9,7 @@ import pytest
 PROGRAMS = {
     *("postgres", "initdb", "mariadbd", "mariadb-install-db", "redis-server", "valkey-server"),
     *("gunicorn", "uvicorn", "uwsgi", "runserver", "example_project.demo", "celery", "rq"),
-    *("chromium-headless-shell", "run-driver", "memcached"),
+    *("chromium-headless-shell", "run-driver", "memcached", "pgbouncer"),
 }
 
 

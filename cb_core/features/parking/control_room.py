@@ -13,7 +13,7 @@ from typing import Any
 
 from cb_core.errors import ConfigError, StoreError
 from cb_core.features.history.layout import read_page
-from cb_core.features.parking import Location, Parking, arguments, operations
+from cb_core.features.parking import Location, Parking, arguments, digest, operations
 from cb_core.features.parking.operations import backlog_if_any, parked_calls
 from cb_core.features.parking.records import DEAD, FLAGGED, STATES, Backlog, ParkedCall, Replayed
 from cb_core.features.parking.replayer import ReplaySession
@@ -368,7 +368,8 @@ def parked_elsewhere(operator: Operator) -> list[Location] | None:
     except StoreError:
         return None
     found = {read_page(page, Location.read) for page in pages}
-    return sorted({each._replace(key="") for each in found if each.key not in ("", own.key)})
+    visible = ("", own.key, digest(ascii(operator.worker.config.park_store.former_identity)))
+    return sorted({each._replace(key="") for each in found if each.key not in visible})
 
 
 def _submit(request: DashboardRequest) -> Reply | None:
