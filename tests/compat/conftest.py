@@ -10,11 +10,10 @@ import redis
 from django.core.management import call_command
 from django.core.management.color import no_style
 from django.db import connections
-from django.db.migrations.executor import MigrationExecutor
 
 from cb_django.store import OrmStore
 from tests.compat.make_sample import SAMPLES
-from tests.stores.conftest import alias_for
+from tests.stores.conftest import alias_for, migrate_as_released
 from tests.support import servers
 from tests.support.slow import slow_params
 
@@ -83,7 +82,7 @@ def empty_database(given):
 
 def load_orm(alias, migration, rows):
     database = connections[alias]
-    apps = MigrationExecutor(database).migrate([("cb_django", migration)]).apps
+    apps = migrate_as_released(alias, migration)
     models = [apps.get_model("cb_django", name) for name in rows]
     for model in models:
         model.objects.using(alias).bulk_create(model(**row) for row in rows[model.__name__])

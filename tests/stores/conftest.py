@@ -9,6 +9,7 @@ import pytest
 from django.apps import apps
 from django.core.management import call_command
 from django.db import connections
+from django.db.migrations.executor import MigrationExecutor
 
 from cb_core.stores import MemoryStore, open_store
 from cb_core.stores.redis import RedisStore
@@ -67,6 +68,14 @@ def alias_for(settings):
     finally:
         connections["other"].close()
         del connections["other"], connections.settings["other"]
+
+
+def migrate_as_released(alias, migration):
+    """Apply the migrations one at a time, as a release did before they were squashed."""
+    executor = MigrationExecutor(connections[alias])
+    executor.loader.replace_migrations = False
+    executor.loader.build_graph()
+    return executor.migrate([("cb_django", migration)]).apps
 
 
 @contextmanager

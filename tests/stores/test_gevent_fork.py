@@ -1,10 +1,15 @@
 """Under gevent a thread is a greenlet, which a forked child inherits along with its socket."""
 
 import json
+from contextlib import closing
+from urllib.parse import urlsplit
 
 import pytest
 from django.db import connections
 
+from cb_core.stores import open_store
+from cb_core.stores.base import Revision
+from tests.stores.conftest import empty_url
 from tests.support.projects import script
 from tests.support.proxy import proxy
 
@@ -66,3 +71,15 @@ def test_a_child_leaves_its_parents_transaction_alone(alias):
     with proxy(int(settings["PORT"])) as distant:
         distant.delay = 0.02
         switch_while_forking(json.dumps({**settings, "PORT": distant.port}))
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "psycopg2", "mariadb"])
+@pytest.mark.slow
+def test_a_child_leaves_its_parents_transaction_by_url_alone(request, kind):
+    url = empty_url(request, kind)
+    with closing(open_store(url)) as store:
+        store.changes(Revision())  # Or each step that makes the tables would cost a fork.
+    port = urlsplit(url).port
+    with proxy(port) as distant:
+        distant.delay = 0.02
+        switch_while_forking(url.replace(f":{port}", f":{distant.port}"))

@@ -151,4 +151,4 @@ def is_half_migrated(tables: Tables) -> bool:
     if not tables.read(where[tables.vendor]):
         return False
     applied = tables.read("SELECT name FROM django_migrations WHERE app = 'cb_django'")
-    return bool(applied) and ("0003_parkedcall",) not in applied
+    return ("0001_initial",) in applied and ("0003_parkedcall",) not in applied
