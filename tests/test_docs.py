@@ -25,6 +25,7 @@ import os, django.conf, django.core.wsgi, flask
 app = flask.Flask("shop", instance_path=os.getcwd())
 INSTALLED_APPS, MIDDLEWARE, CIRCUIT_BREAKERS = [], [], {}
 os.environ.update(OPENAI_API_KEY="dummy", ANTHROPIC_API_KEY="dummy")
+os.environ.update(DATABASE_URL="sqlite:///shop.db")
 """
 # The README shows where this comes from, and the other pages take it as given.
 BREAKERS = """

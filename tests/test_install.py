@@ -1,6 +1,7 @@
 """Install into empty environments, each way and with each extra, and do the main job there."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.recipes.pages import recipe
 from tests.stores.conftest import empty_url
 from tests.support import http
 from tests.support.projects import ROOT, environment, python
 from tests.support.servers import program
+from tests.support.smtp import Smtp
 
 pytestmark = pytest.mark.slow
 
@@ -241,6 +244,35 @@ def test_the_sql_extra_is_enough_for_either_url(install, request):
         assert there("python", "-c", CALL, store) == "paid\n"
         there("breakerboard", "--store", store, "force-open", "payments")
         assert there("python", "-c", CALL, store) == "refused\n"
+
+
+GUIDES_PAGE = """
+import smtplib
+
+@app.get("/mail")
+def mail():
+    with smtplib.SMTP("127.0.0.1", int(os.environ["MAIL_PORT"]), "localhost") as client:
+        return client.sendmail("shop@example.invalid", "ann@example.invalid", "Hello")
+
+if __name__ == "__main__":
+    print(app.test_client().get("/mail").status_code)
+"""
+
+
+def test_the_guide_for_flask_in_containers_works_as_written(
+    install, request, tmp_path, monkeypatch
+):
+    there, smtp = install("flask,sql", brings={"flask"}), Smtp()
+    monkeypatch.setenv("DATABASE_URL", empty_url(request, "postgresql"))
+    monkeypatch.setenv("MAIL_PORT", str(smtp.port))
+    (tmp_path / "app.py").write_text(recipe("containers.md", "Set it up") + GUIDES_PAGE)
+    smtp.start()
+    request.addfinalizer(smtp.stop)
+    assert there("python", "app.py") == "200\n"
+    guide = (ROOT / "docs/guides/containers.md").read_text()
+    doctor, listed, _ = (there(*shlex.split(line)) for line in re.findall("^flask .*", guide, re.M))
+    assert doctor.startswith("No problems found.") and f"smtp://127.0.0.1:{smtp.port}" in listed
+    assert there("python", "app.py") == "503\n" and len(smtp.received) == 1
 
 
 def test_the_prometheus_extra_works_alone(install):

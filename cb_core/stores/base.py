@@ -211,9 +211,18 @@ class Store(ABC):
         """Say how the parked calls that it accepts could be lost or read, and what to change."""
         return []
 
+    @property
+    def is_for_one_host(self) -> bool:
+        return False
+
     def caveat(self) -> str | None:
-        """Return a warning, if the store reaches fewer workers than its user may think."""
-        return None
+        """Return a warning, if the store is sure to reach fewer workers than its user may think."""
+        if not ("KUBERNETES_SERVICE_HOST" in os.environ and self.is_for_one_host):
+            return None
+        return (
+            "The breakers' store is SQLite under Kubernetes, so it is shared only inside one pod: "
+            "a switch reaches no other. Use PostgreSQL, MariaDB or Redis."
+        )
 
     def interrupt(self) -> None:  # noqa: B027
         """From another thread: make a method that hangs raise. It must not block."""

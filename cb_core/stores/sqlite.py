@@ -95,8 +95,9 @@ class SQLiteStore(SqlStore):
             "Put its workers in one group, and give the file the mode 660."
         ]
 
-    def caveat(self) -> str | None:
-        return sqlite_caveat()
+    @property
+    def is_for_one_host(self) -> bool:
+        return True
 
     @contextmanager
     def _open(self, access: Access) -> Iterator[Tables]:
@@ -210,12 +211,3 @@ def using_sqlite() -> Iterator[None]:
                     "it is locked by another transaction, which may be the caller's own"
                 ) from error
             raise
-
-
-def sqlite_caveat() -> str | None:
-    if "KUBERNETES_SERVICE_HOST" not in os.environ:
-        return None
-    return (
-        "The breakers' store is SQLite under Kubernetes, so it is shared only inside one pod: "
-        "a switch reaches no other. Use PostgreSQL, MariaDB or Redis."
-    )

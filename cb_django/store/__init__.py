@@ -19,7 +19,6 @@ from cb_core.stores.base import StoreBusyError
 from cb_core.stores.parking import ParkStore
 from cb_core.stores.sql import Access, SqlStore, Tables
 from cb_core.stores.sql_connection import DEFAULT_PORTS, database_address, database_identity
-from cb_core.stores.sqlite import sqlite_caveat
 from cb_core.util.process import PerProcess
 from cb_core.worker.wiring import Worker
 from cb_django.store.connection import ALIAS, Connection, Database
@@ -73,8 +72,9 @@ class OrmStore(SqlStore):
     def parking(self) -> ParkStore:
         return OrmParking(self._database, self._check_access)
 
-    def caveat(self) -> str | None:
-        return sqlite_caveat() if connections[self.alias].vendor == "sqlite" else None
+    @property
+    def is_for_one_host(self) -> bool:
+        return connections[self.alias].vendor == "sqlite"
 
     def _open(self, access: Access) -> AbstractContextManager[Tables]:
         if not apps.models_ready:

@@ -24,6 +24,7 @@ from cb_django.store import OrmStore
 from tests.stores.conftest import alias_for, empty_url, execute, migrate_as_released
 from tests.support.calls import eventually, fail, rejection
 from tests.support.mail import Mail
+from tests.support.projects import python
 
 pytestmark = pytest.mark.slow
 
@@ -219,3 +220,25 @@ def test_tables_that_are_dropped_are_made_again(request, url, kind, make_registr
     empty_url(request, kind)
     mail.park("bob")
     assert mail.queue() == ["bob"]
+
+
+MIGRATING_APP = """
+import os, flask, flask_migrate, flask_sqlalchemy, cb_flask
+
+app = flask.Flask(__name__)
+app.config["SQLALCHEMY_DATABASE_URI"] = app.config["CIRCUIT_BREAKERS_STORE"] = os.environ["URL"]
+db = flask_sqlalchemy.SQLAlchemy(app)
+db.Table("orders", db.Column("id", db.Integer))
+flask_migrate.Migrate(app, db)
+cb_flask.CircuitBreakers(app)
+"""
+
+
+def test_flask_migrate_does_not_drop_the_tables(request, tmp_path):
+    url = empty_url(request, "postgresql").replace("://", "+psycopg://")
+    (tmp_path / "app.py").write_text(MIGRATING_APP)
+    for words in ("breakers list", "db init", "db migrate"):
+        python("-m", "flask", *words.split(), cwd=tmp_path, URL=url)
+    execute(url.replace("+psycopg", ""), "DROP TABLE alembic_version")
+    [migration] = tmp_path.glob("migrations/versions/*.py")
+    assert "orders" in migration.read_text() and "cb_django" not in migration.read_text()

@@ -20,7 +20,6 @@ from cb_core.outgoing.errors import error_types
 from cb_core.outgoing.hooks import Hook, install
 from cb_core.util.event_loops import AWAITING
 
-_OUR_STORE = "breakerboard"  # The `logging_name` of its engine.
 _SESSION = "breakerboard.session"  # In a connection's `info`.
 
 
@@ -49,7 +48,7 @@ def _database_of(engine: Engine) -> Database | None:
     options = {key: values[0] for key, values in url.normalized_query.items()}
     host = url.host or options.get("host") or options.get("unix_socket")
     server = server_of(dialect.name, host, url.port or options.get("port"))
-    if server is None or getattr(engine, "logging_name", None) == _OUR_STORE:
+    if server is None:
         return None
     for method, wrapper in _WRAPPERS.items():
         owner = next(kind for kind in inspect.getmro(type(dialect)) if method in vars(kind))

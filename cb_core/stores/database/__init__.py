@@ -6,6 +6,7 @@ It uses the drivers directly, so nothing that watches an application's engines s
 from contextlib import AbstractContextManager, suppress
 
 from cb_core.errors import StoreError
+from cb_core.stores.database.alembic import spare_our_tables
 from cb_core.stores.database.connection import Connection, Database
 from cb_core.stores.database.parking import DatabaseParking
 from cb_core.stores.database.url import read_url
@@ -24,6 +25,7 @@ class DatabaseStore(SqlStore):
         database = self._database = Database(self._url)
         self._connection = PerProcess(lambda: Connection(database, MYSQL_ANSWER_SECONDS))
         self._parking = DatabaseParking(database)
+        spare_our_tables()
 
     def __str__(self) -> str:
         return str(self._url)
