@@ -7,7 +7,7 @@ PROJECT := -e '.[admin-theme,flask,prometheus,redis,requests]'
 WORKERS ?= 4
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-oldest oldest lint docs bench clients goodput overload guards drivers service overview parking drill cost soak uwsgi
+.PHONY: demo test test-all test-oldest oldest lint docs bench clients goodput overload guards drivers service quota overview parking drill cost soak uwsgi
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.demo
@@ -61,6 +61,9 @@ drivers: $(VENV)/.dev
 
 service: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.service
+
+quota: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.quota $(ARGS)
 
 overview: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.overview

@@ -17,6 +17,7 @@ from cb_core.errors import (
     ConfigError,
     LoadShedError,
     ParkError,
+    RateLimitedError,
     RejectedError,
     StoreError,
 )
@@ -84,6 +85,7 @@ __all__ = [
     "ParkedCall",
     "Permit",
     "Policy",
+    "RateLimitedError",
     "Registry",
     "RejectedError",
     "Replayed",

@@ -64,6 +64,10 @@ class LoadShedError(RejectedError):
     """An operator's rule, adaptive control or `max_queue_time` refuses a share of these calls."""
 
 
+class RateLimitedError(RejectedError):
+    """The fleet has used up the breaker's `rate_limit`, or the dependency asked for a pause."""
+
+
 class ComponentUnavailableError(RejectedError):
     """A supervised component is being restarted, or is stopped."""
 

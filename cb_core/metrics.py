@@ -46,8 +46,10 @@ METRICS = {
     "overdue_calls": Metric("gauge", "{call}", "Those that have run far longer than usual."),
     "objective_ratio": Metric("gauge", "1", "The availability aimed for."),
     "admitted_ratio": Metric("gauge", "1", "The share of calls that rules and limits let through."),
+    "quota_used_ratio": Metric("gauge", "1", "The share of its rate_limit that is in use."),
     "calls": Metric("counter", "{call}", "Attempts, by how they ended."),
     "timeouts": Metric("counter", "{call}", "Attempts that passed their deadline."),
+    "throttled": Metric("counter", "{call}", "Attempts that the dependency answered with 429."),
     "retries": Metric("counter", "{call}", "Attempts after a call's first."),
     "fallbacks": Metric("counter", "{call}", "Calls that a fallback answered."),
     "injected": Metric("counter", "{call}", "Failures and refusals that a rehearsal caused."),
@@ -143,6 +145,8 @@ def _gauges(labels: dict[str, str], statuses: Sequence[Status]) -> Iterator[Samp
     yield Sample("overdue_calls", labels, sum(status.overdue for status in statuses))
     yield Sample("objective_ratio", labels, max(status.policy.objective for status in statuses))
     yield Sample("admitted_ratio", labels, min(status.admitted for status in statuses))
+    if used := [status.quota_used for status in statuses if status.quota_used is not None]:
+        yield Sample("quota_used_ratio", labels, max(used))
 
 
 def _counters(labels: dict[str, str], total: Totals) -> Iterator[Sample]:
@@ -150,13 +154,15 @@ def _counters(labels: dict[str, str], total: Totals) -> Iterator[Sample]:
     for outcome, count in {
         "success": counts.good,
         "failure": counts.failures,
-        "circuit_open": counts.refused - counts.full - counts.shed,
+        "circuit_open": counts.refused - counts.full - counts.shed - counts.over_quota,
         "bulkhead_full": counts.full,
         "shed": counts.shed,
+        "rate_limited": counts.over_quota,
     }.items():
         yield Sample("calls", {**labels, "outcome": outcome}, count)
     for metric, count in {
         "timeouts": counts.timeouts,
+        "throttled": counts.throttled,
         "retries": counts.retries,
         "fallbacks": counts.fallbacks,
         "injected": counts.injected,

@@ -3,6 +3,7 @@
 from cb_core.outgoing.requests import (
     BreakerAdapter,
     RequestBulkheadFullError,
+    RequestRateLimitedError,
     RequestRejectedError,
     RequestShedError,
     RequestTimeoutError,
@@ -11,6 +12,7 @@ from cb_core.outgoing.requests import (
 __all__ = [
     "BreakerAdapter",
     "RequestBulkheadFullError",
+    "RequestRateLimitedError",
     "RequestRejectedError",
     "RequestShedError",
     "RequestTimeoutError",

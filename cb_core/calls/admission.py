@@ -1,7 +1,7 @@
 """A call site, and the one way in which its attempts are admitted.
 
 An attempt meets the gates, the circuit, the limiter, its share of the workers and then the other
-guards. In a rehearsal it may then be given a fault.
+guards, of which its quota is the last. In a rehearsal it may then be given a fault.
 """
 
 import inspect
@@ -36,6 +36,7 @@ from cb_core.worker.wiring import Worker
 SHUT: BreakerPath = FastPath(cast(BreakerState, None), time.monotonic, NO_EVIDENCE)
 _CAN_TIME_OUT = NO_DECLARATION.allowing(TIMEOUT)
 _LEAST_LEFT = 0.005  # A wait for a slot ends this long before the deadline.
+_REPLAY_WAIT = 1.0  # For a turn under `rate_limit`. For a later one, the replayer itself waits.
 _PAUSE = 1.0  # Seconds of an injected delay, after which it looks whether the rehearsal has ended.
 
 
@@ -175,9 +176,43 @@ def pass_circuit_at_once(path: BreakerPath, options: CallOptions) -> CallPermit 
     policy = path.state.policy
     if policy.max_wait or policy.deadline or not (permit := _pass_circuit_fast(path, options)):
         return None
+    if policy.rate_limit:
+        return _with_a_turn(permit)
     if options.is_evidence and not (policy.max_concurrent or policy.timeout):
         permit.fast_path = path
     return _on_a_calm_worker(permit) if has_seat() else permit
+
+
+def _with_a_turn(permit: CallPermit) -> CallPermit | None:
+    """Take a turn under `rate_limit`, or give the permit back if the general path must."""
+    if has_seat() and not _on_a_calm_worker(permit):
+        return None
+    is_simple = not (permit.policy.max_concurrent or entered())
+    if is_simple and permit.state.context.quotas().take_at_once(permit):
+        permit.has_turn_to_lend = True
+        return permit
+    permit.ignore()
+    return None
+
+
+async def _pass_quota(waits: Waits, permit: CallPermit, since: float) -> None:
+    """The first call of the same breaker inside another is that call, and has its turn."""
+    state = permit.state
+    if outer := next((o for o in entered() if o.state is state and o.has_turn_to_lend), None):
+        outer.has_turn_to_lend, permit.has_turn_to_lend = False, True
+        return
+    longest = max(permit.policy.max_wait, _REPLAY_WAIT if permit.replay else 0)
+    left = (permit.deadline.left() if permit.deadline else inf) - _LEAST_LEFT
+    longest = min(longest - (permit.started - since), left)
+    permit.may_wait = not state.is_shadowed(permit.options.only_watches) and waits.are_possible
+    permit.is_paused = True
+    turn = await state.context.quotas().take(waits, permit, longest)
+    if isinstance(turn, Refusal):
+        refuse(permit, turn)
+    elif turn > 0 and permit.may_wait:
+        await waits.sleep(state.context.clock, turn)
+    permit.is_paused, permit.has_turn_to_lend = False, True
+    permit.started = state.context.now()
 
 
 def _claim_worker(permit: CallPermit) -> Claim | None:
@@ -293,7 +328,7 @@ def _may_probe(state: BreakerState, options: CallOptions) -> bool:
 
 async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:
     """Wait until every guard after the circuit admits the attempt, or raise the rejection."""
-    state, now = permit.state, permit.state.context.now
+    state, now, since = permit.state, permit.state.context.now, permit.started
     try:  # Not `with`, whose `__exit__` a signal handler could keep from running.
         if deadlines.are_in_use and not permit.deadline:
             permit.deadline = deadlines.start(state.policy.deadline, now, permit.started)
@@ -307,6 +342,8 @@ async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:
             if permit.may_wait:
                 await waits.until(wait.latch, min(wait.seconds, left))
             permit.started = now()  # A wait is no part of the call's duration.
+        if state.policy.rate_limit:
+            await _pass_quota(waits, permit, since)
     except BaseException:
         permit.ignore()
         raise
@@ -337,11 +374,16 @@ def refuse(permit: CallPermit, refusal: Refusal) -> None:
     shadow = state.is_shadowed(permit.options.only_watches) and not in_shadow_mode_too
     if not shadow:
         permit.ignore()
-    error_type = {"open": errors.open, "full": errors.full}.get(kind, errors.shed)
+    error_type = {"open": errors.open, "full": errors.full, "rate": errors.rate}.get(
+        kind, errors.shed
+    )
     last_error = without_text(state.error_to_show) if kind == "open" else None
-    is_shed = kind in ("shed", "limited")
     counts = Counts(
-        refused=1, full=int(kind == "full"), shed=int(is_shed), limited=int(kind == "limited")
+        refused=1,
+        full=int(kind == "full"),
+        shed=int(kind in ("shed", "limited")),
+        limited=int(kind == "limited"),
+        over_quota=int(kind == "rate"),
     )
     error = error_type(state.name, retry_after, last_error or None, reason)
     if permit.options.is_pattern and kind == "open" and state.mode is Mode.AUTO:
@@ -376,11 +418,13 @@ def _warn_of_idle_guards(state: BreakerState) -> None:
                 f"{why}, so the code must name {guard}= too. Routes do not support it: put "
                 f"{guard}= on the call inside the view.",
             )
-    if not state.policy.max_concurrent and "max_concurrent" not in state.declared.fields:
-        for field in {"bulkhead", "max_wait"} & {*state.declaration.fields, *state.entry.fields}:
+    limits = {"bulkhead": ["max_concurrent"], "max_wait": ["max_concurrent", "rate_limit"]}
+    for field in limits.keys() & {*state.declaration.fields, *state.entry.fields}:
+        if not any(getattr(state.policy, n) or n in state.declared.fields for n in limits[field]):
             warn_once(
                 (subject, "bulkhead"),
-                f"The {field} of breaker {name!r} does nothing without max_concurrent.",
+                f"The {field} of breaker {name!r} does nothing without "
+                f"{' or '.join(limits[field])}.",
             )
 
 

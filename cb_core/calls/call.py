@@ -225,7 +225,8 @@ class Call:
         except CallTimeoutError:
             return None  # An outer call's deadline has just passed.
         self.retries += 1
-        state.note(Counts(retries=1, hidden=int(last.failed and not last.is_injected)))
+        was_bad = (last.failed or last.was_throttled) and not last.is_injected
+        state.note(Counts(retries=1, hidden=int(was_bad)))
         error = outcome if isinstance(outcome, BaseException) else None
         retried = CallRetried(state.name, error, self.retries, pause, injected=last.is_injected)
         state.context.listeners.emit(retried)

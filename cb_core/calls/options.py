@@ -30,6 +30,7 @@ from cb_core.errors import (
     CircuitOpenError,
     ConfigError,
     LoadShedError,
+    RateLimitedError,
     RejectedError,
 )
 from cb_core.util import values
@@ -50,6 +51,7 @@ class Errors(NamedTuple):
     full: type[BulkheadFullError] = BulkheadFullError
     timeout: type[CallTimeoutError] = CallTimeoutError
     shed: type[LoadShedError] = LoadShedError
+    rate: type[RateLimitedError] = RateLimitedError
 
 
 _PLAIN_ERRORS = Errors()

@@ -14,6 +14,7 @@ from cb_core.circuit.libraries import as_rejection
 from cb_core.circuit.machine import NO_EVIDENCE, Admission
 from cb_core.circuit.outcomes import Blame, Matcher, describe, describe_note
 from cb_core.circuit.policy import Policy
+from cb_core.circuit.rates import AUTO
 from cb_core.errors import CallTimeoutError
 from cb_core.fleet.settings import Fault
 from cb_core.fleet.sync import flushed
@@ -93,7 +94,9 @@ class CallPermit(Permit):
     claim: Claim | None = None  # On its worker.
     query: Query | None = None  # If it is a database's call.
     may_be_cut = False  # It only reads, so it may be given a time limit that nobody asked for.
-    is_paused = False  # It waits for its own visitor, and not for the dependency.
+    is_paused = False  # It waits for its visitor or its turn, and not for the dependency.
+    has_turn_to_lend = False  # Under `rate_limit`, to a call of the same breaker inside it.
+    was_throttled = False
     # In a rehearsal.
     fault: Fault | None = None
     delay = 0.0  # The seconds of its timeout that the fault has used.
@@ -133,6 +136,11 @@ class CallPermit(Permit):
     @property
     def policy(self) -> Policy:
         return self.state.policy
+
+    @property
+    def is_probe(self) -> bool:
+        """Tell whether it is a probe, or a part of one."""
+        return bool(self.admission.probe or self.probe)
 
     @property
     def awaits_a_reply(self) -> bool:
@@ -273,6 +281,11 @@ class CallPermit(Permit):
             self.is_injected = self.is_injected or self._is_made_up(response)
             self.fail(None, f"HTTP {status}", libraries.retry_after(response))
             self.needs_recovery = self.failed and recovers
+        if status == 429 or self.policy.rate_limit == AUTO:
+            self.is_injected = self.is_injected or self._is_made_up(response)
+            self.note_quota(response, is_429=status == 429)
+        if status == 429 and not self.is_probe:
+            self.ignore()
         if self.replay and (self.failed or status == 429):
             self._tell_replay(Setback(f"HTTP {status}", response, is_failure=self.failed))
 
@@ -292,10 +305,12 @@ class CallPermit(Permit):
             return
         if self.replay and (blame is Blame.OURSELVES or clues.status == 429):
             self._tell_replay(Setback(describe(error), error, is_failure=False))
+        if clues.status and not (clues.is_passing_through or libraries.is_own_answer(error)):
+            self.note_quota(error, is_429=clues.status == 429, is_failure=blame is Blame.DEPENDENCY)
         if blame is Blame.DEPENDENCY:
             description = describe(error, with_text=state.context.error_text, clues=clues)
             self.fail(error, description, libraries.retry_after(error))
-        elif blame is Blame.REQUEST and (self.admission.probe or self.probe):
+        elif blame is Blame.REQUEST and self.is_probe:
             self.success()
             self.succeeded = False  # The probe did, but not the call.
             self.is_success_counted = True
@@ -306,6 +321,17 @@ class CallPermit(Permit):
                 # No evidence, but a caller was refused.
                 marked = int(libraries.is_injected(error))
                 state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
+
+    def note_quota(self, outcome: object, *, is_429: bool, is_failure: bool = False) -> None:
+        """Count a 429, and let `auto` read a response or an error that carries one."""
+        if self.options.is_route or self.was_throttled:  # A route's 429 is for its own visitor.
+            return
+        if is_429:
+            self.was_throttled, is_failure = True, is_failure or self.failed
+            is_injected = int(self.is_injected and not is_failure)
+            self.state.note(Counts(throttled=1, hidden=int(is_failure), injected=is_injected))
+        if self.policy.rate_limit == AUTO and not self.is_injected:
+            self.state.context.quotas().note_reply(self, outcome, is_429=is_429)
 
     def _blame_for_refusal(self, error: BaseException, waited: float) -> Blame:
         """Count it if `OUTGOING` refused a request inside this call, which would have failed.
@@ -459,7 +485,7 @@ class CallPermit(Permit):
         state.context.warnings.once(message, f"Breaker {state.name!r}: {message}")
         # Work that has not begun is no success. But if the function itself can fail, its returns
         # must count too, or a few errors would be all that the circuit saw.
-        if not (work.has_begun or self.admission.probe or self.probe or state.has_failed_lately()):
+        if not (work.has_begun or self.is_probe or state.has_failed_lately()):
             self.ignore()
             self.succeeded = True
 

@@ -31,6 +31,12 @@ class Counts(NamedTuple):
     injected_fallbacks: int = 0  # and the fallbacks that answered meanwhile.
     replayed: int = 0  # Of the successes, those of parked calls, whose callers are counted already.
     refused_inside: int = 0  # Admitted, and then refused by a breaker or component inside the call.
+    throttled: int = 0  # Answered with a 429. They are not in `calls`, unless that is a failure.
+    over_quota: int = 0  # Of `refused`, those that `rate_limit` refused.
+
+    @property
+    def attempts(self) -> int:
+        return self.calls + self.refused + self.throttled
 
     @property
     def good(self) -> int:
@@ -44,7 +50,8 @@ class Counts(NamedTuple):
     @property
     def bad(self) -> int:
         """The callers that got no good answer from the dependency."""
-        return max(0, self.failures + self.refused + self.refused_inside - self.hidden)
+        refused = self.refused + self.refused_inside + self.throttled
+        return max(0, self.failures + refused - self.hidden)
 
     def plus(self, other: "Counts") -> "Counts":
         return Counts._make(map(add, self, other))

@@ -246,20 +246,26 @@ def retry_after(outcome: object) -> float:
     if isinstance(outcome, BaseExceptionGroup):
         return max(map(retry_after, outcome.exceptions))
     for each in causes(outcome) if isinstance(outcome, BaseException) else [outcome]:
-        headers = [peek(each, "headers")]
-        if (response := peek(each, "response")) is not None:
-            botocore = peek(peek(response, "ResponseMetadata"), "HTTPHeaders")
-            headers += [peek(response, "headers"), botocore]
-        for found in headers:
-            if found is not None:
-                with suppress(Exception):  # It has no such header, or a malformed one.
-                    if seconds := _seconds_asked(found):
-                        return seconds
+        with suppress(Exception):  # It has no such header, or a malformed one.
+            if seconds := _seconds_asked(headers_of(each)):
+                return seconds
     return 0.0
 
 
-def _seconds_asked(headers: Any) -> float:
-    named = {str(key).lower(): str(value).strip() for key, value in headers.items()}
+def headers_of(outcome: object) -> dict[str, str]:
+    """Return a response's headers, or those of an error that carries one, by lower-case name."""
+    found: list[Any] = [peek(outcome, "headers")]
+    if (response := peek(outcome, "response")) is not None:
+        botocore = peek(peek(response, "ResponseMetadata"), "HTTPHeaders")
+        found += [peek(response, "headers"), botocore]
+    named: dict[str, str] = {}
+    for headers in filter(lambda each: each is not None, reversed(found)):
+        with suppress(Exception):  # It may be any object.
+            named |= {str(key).lower(): str(value).strip() for key, value in headers.items()}
+    return named
+
+
+def _seconds_asked(named: Mapping[str, str]) -> float:
     with suppress(ValueError):
         return max(0.0, values.number(named["retry-after"]))
     now = datetime.now(UTC)

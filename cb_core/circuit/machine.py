@@ -38,7 +38,7 @@ class Refusal(NamedTuple):
     reason: str
     retry_after: float = 1.0
     # Chooses the error's type and the counter. All but the first are the guards'.
-    kind: Literal["open", "full", "shed", "limited"] = "open"
+    kind: Literal["open", "full", "shed", "limited", "rate"] = "open"
     in_shadow_mode_too: bool = False  # Otherwise shadow mode only counts it.
 
 

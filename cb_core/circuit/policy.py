@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from cb_core.circuit.rates import read_rate_limit
 from cb_core.util import values
 
 
@@ -43,10 +44,12 @@ class Policy:
     adaptive: bool = False
     alert: bool = True
     worker_share: float | None = 0.5
+    rate_limit: str | None = None
 
     @property
     def has_guards(self) -> bool:
-        return bool(self.timeout or self.max_concurrent or self.retries or self.deadline)
+        has_limits = self.max_concurrent or self.rate_limit
+        return bool(has_limits or self.timeout or self.retries or self.deadline)
 
     @property
     def lease(self) -> float:
@@ -201,7 +204,7 @@ FIELDS = {
     "max_wait": Field(
         _time_or_none,
         values.show_duration,
-        "How long a call waits for a slot before it is refused.",
+        "How long a call waits for a slot, or for its turn under rate_limit, before it is refused.",
     ),
     "bulkhead": Field(
         _scope,
@@ -246,6 +249,12 @@ FIELDS = {
         _or_off(values.share),
         values.show_share,
         "The most of a host's workers that overdue calls may hold. Further calls are refused.",
+    ),
+    "rate_limit": Field(
+        _or_off(read_rate_limit),
+        str,
+        "The most calls that all workers together may make, such as 100/s. Auto follows the "
+        "dependency's 429s.",
     ),
 }
 

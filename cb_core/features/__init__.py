@@ -8,6 +8,7 @@ from cb_core.worker.wiring import Feature
 # The modules whose `FEATURE` is a part of each worker, in the order in which their hooks run.
 MODULES = [
     "cb_core.features.adaptive",
+    "cb_core.features.quotas",
     "cb_core.features.shedding",
     "cb_core.features.components",
     "cb_core.features.parking",

@@ -21,7 +21,7 @@ CIRCUIT_FIELDS = frozenset(
         *("failure_threshold", "failure_rate", "failure_budget", "minimum_calls", "window"),
         *("slow_call", "slow_call_rate", "reset_timeout", "backoff", "max_reset_timeout", "jitter"),
         *("half_open_max_calls", "success_threshold", "probe_timeout", "ramp_up", "adaptive"),
-        "alert",
+        *("alert", "rate_limit"),
     }
 )
 

@@ -190,7 +190,7 @@ def is_calm(row: Report, or_ever: bool) -> bool:
     """Tell whether it is closed with nothing wrong in its window, faster than reading it can."""
     with suppress(ValueError, AttributeError):  # It is damaged.
         fields = codec.load(row.data)
-        has_failed = fields.get("counts", {}).get("failures") or (
+        has_failed = fields.get("counts", {}).keys() & {"failures", "throttled", "over_quota"} or (
             or_ever and fields.get("last_error")
         )
         is_shadow = any(fields.get(key, {}).get("shadow") for key in ("options", "policy"))

@@ -265,6 +265,15 @@ class Sync:
             self._queue_round()
         self._keep_running()
 
+    def submit(self, job: Callable[[], None]) -> bool:
+        """Have the thread run a job that raises nothing. Tell whether there is one to run it."""
+        if not self.store.blocking:
+            with self.locked():
+                job()
+            return True
+        self._queue.get().jobs.put(job)
+        return self._keep_running()
+
     # For operators.
 
     def run(self, job: Callable[[], T], *, briefly: bool = False) -> T:

@@ -94,6 +94,8 @@ class Operator:
         return self.parse_reports(self._stored_reports(names))
 
     def _stored_reports(self, names: Sequence[str] | None) -> Sequence[Report]:
+        for feature in self.worker.features.values():
+            feature.read_for_statuses(names)
         return self.worker.store.reports(self.worker.store_time(), names)
 
     def parse_reports(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cb_core.circuit import policy
 from cb_core.circuit.machine import State
+from cb_core.circuit.rates import AUTO
 from cb_core.fleet.codec import Fields
 from cb_core.fleet.records import HistoryEntry
 from cb_core.fleet.settings import Mode
@@ -157,7 +158,31 @@ def in_flight(status: Status) -> str:
 
 def summary(status: Status) -> str:
     """Say what happens to calls now, and why."""
-    return f"{stuck(status)} {_admission(status)}".lstrip()
+    return " ".join(filter(None, [stuck(status), _admission(status), throttling(status)]))
+
+
+def throttling(status: Status) -> str:
+    """Say how a quota, the dependency's or its own, has lately turned calls away."""
+    parts = []
+    if status.throttled:
+        share = percent(status.throttled / (status.calls + status.throttled), 0)
+        cure = "" if status.policy.rate_limit else " Set rate_limit to keep within its quota."
+        parts.append(f"The dependency answered {share} of calls with 429, too many requests.{cure}")
+    if status.rate_limit_rejections:
+        parts.append(f"Its rate_limit refused {status.rate_limit_rejections:,} calls.")
+    return " ".join(parts)
+
+
+def quota(status: Status) -> str:
+    """Say how much of its rate_limit is in use, if it has one."""
+    limit, used = status.policy.rate_limit, percent(status.quota_used, 0)
+    if limit != AUTO:
+        return f"{used} of {limit} in use" if limit else ""
+    if status.quota_paused_for:
+        return f"auto; paused for {span(status.quota_paused_for, whole=True)}"
+    if status.quota_per_second is None:
+        return "auto; no limit now"
+    return f"auto; {used} of {rate(status.quota_per_second)}/s in use"
 
 
 def _admission(status: Status) -> str:
@@ -168,7 +193,7 @@ def _admission(status: Status) -> str:
     if status.state is State.CLOSED:
         but = f", but it is {dissent(status)}" if dissent(status) else ""
         forced = ", however many fail" if status.mode is Mode.FORCED_CLOSED else ""
-        lately = " Some were refused lately." if status.rejections else ""
+        lately = " Some were refused lately." * (status.rejections > status.rate_limit_rejections)
         return f"Calls go through{forced}{but}.{lately}"
     why = f"{workers(status)}: {status.reason}".lstrip(": ")
     if status.mode is Mode.SHADOW:
@@ -253,12 +278,15 @@ def next_probe(status: Status) -> str:
 
 def traffic(status: Status) -> str:
     """Sum up the calls in the window."""
+    by_guards = status.bulkhead_rejections + status.shed + status.rate_limit_rejections
     counts = {
         "failed": status.failures,
+        "got a 429": status.throttled,
         "timed out": status.timeouts,
         "slow": status.slow_calls,
         "retried": status.retries,
-        "refused": status.rejections - status.bulkhead_rejections - status.shed,
+        "refused": status.rejections - by_guards,
+        "over its rate_limit": status.rate_limit_rejections,
         "shed": status.shed,
         "found no slot": status.bulkhead_rejections,
         "answered by a fallback": status.fallbacks,

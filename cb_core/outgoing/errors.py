@@ -7,7 +7,13 @@ from typing import Any
 
 from cb_core.calls.options import Errors
 from cb_core.circuit.libraries import lineage, wrapped_errors
-from cb_core.errors import BulkheadFullError, CallTimeoutError, CircuitOpenError, LoadShedError
+from cb_core.errors import (
+    BulkheadFullError,
+    CallTimeoutError,
+    CircuitOpenError,
+    LoadShedError,
+    RateLimitedError,
+)
 
 _BUGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, NameError)
 _MISTAKES = {
@@ -43,6 +49,7 @@ def error_types(module: dict[str, Any], prefix: str, refused: type, timed_out: t
         both("BulkheadFullError", BulkheadFullError, refused),
         both("TimeoutError", CallTimeoutError, timed_out),
         both("ShedError", LoadShedError, refused),
+        both("RateLimitedError", RateLimitedError, refused),
     )
 
 

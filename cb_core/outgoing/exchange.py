@@ -73,7 +73,7 @@ def judge_head(request: Request, response: Any, permit: CallPermit) -> None:
         has_failed = status in permit.policy.failure_statuses
         if not permit.fault:
             endpoints.note(request, permit, has_failed=has_failed)
-        if status < 300 and not has_failed:
+        if status < 300 and not (has_failed or permit.policy.rate_limit):
             return
         request.note_redirect(response)
         permit.responded(response, recovers=True)
@@ -87,8 +87,10 @@ def _judge_error(request: Request, error: BaseException, permit: CallPermit) -> 
     try:
         # urllib3 raises when its retries run out, also for a status such as 429.
         status = last_status(error)
+        if status == 429:
+            permit.note_quota(error, is_429=True, is_failure=429 in permit.policy.failure_statuses)
         if status and not (status in permit.policy.failure_statuses or permit.options.failures):
-            permit.success()
+            permit.ignore() if status == 429 and not permit.is_probe else permit.success()
         elif request.has_timed_out(error):
             permit.raised(TimeoutError())
         elif request.is_excused(error):

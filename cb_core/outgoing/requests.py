@@ -23,6 +23,7 @@ from cb_core.errors import (
     CircuitOpenError,
     ConfigError,
     LoadShedError,
+    RateLimitedError,
 )
 from cb_core.outgoing import Function
 from cb_core.outgoing.body import Body, TimeLimit, watch_reads
@@ -46,6 +47,10 @@ class RequestShedError(LoadShedError, requests.ConnectionError):
     """The same, for a request that a rule shed."""
 
 
+class RequestRateLimitedError(RateLimitedError, requests.ConnectionError):
+    """The same, for a request over the quota."""
+
+
 class RequestTimeoutError(CallTimeoutError, requests.ReadTimeout):
     """The request passed its deadline. It may have been sent."""
 
@@ -65,7 +70,11 @@ class RequestsRequest(Request):
     """A request on its way to a transport adapter."""
 
     errors = Errors(
-        RequestRejectedError, RequestBulkheadFullError, RequestTimeoutError, RequestShedError
+        RequestRejectedError,
+        RequestBulkheadFullError,
+        RequestTimeoutError,
+        RequestShedError,
+        RequestRateLimitedError,
     )
     broken = requests.ConnectionError
     response_type = Response

@@ -2,7 +2,7 @@
 
 A store keeps text and knows nothing of circuits. It holds four things: versioned records, which
 change by compare-and-set; each worker's reports, which expire; an append-only journal; and the
-pages of the history, which no call depends on.
+pages, which hold the history and the quotas.
 """
 
 import os
@@ -107,6 +107,7 @@ class Report(NamedTuple):
 COMPONENTS = "components"  # The partition with a page for each worker that supervises any.
 PARKING = "parking"  # And one with a page for each place in which a service parks calls.
 REPLAYERS = "replayers"  # And one with a page for each backlog that a replayer attends to.
+QUOTAS = "quotas"  # And one with a page for each breaker that has a rate_limit.
 
 
 class Page(NamedTuple):

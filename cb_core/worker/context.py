@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from cb_core.circuit.counts import Recent
 from cb_core.circuit.declaration import Declaration
@@ -14,6 +14,7 @@ from cb_core.fleet.reports import WorkerReport
 from cb_core.fleet.sync import Sync
 from cb_core.guards import Guarded, Sampler
 from cb_core.util.clock import Clock
+from cb_core.util.event_loops import Waits
 from cb_core.util.logs import Warnings
 from cb_core.util.process import Locked, new_id
 from cb_core.worker.in_flight import InFlight
@@ -53,6 +54,17 @@ class Limiter(Protocol):
     def add_to(self, report: WorkerReport) -> None: ...
 
 
+class Quotas(Protocol):
+    """Gives out the turns under each `rate_limit`. Its methods take an attempt's permit."""
+
+    def take_at_once(self, permit: Any) -> bool: ...
+
+    async def take(self, waits: Waits, permit: Any, max_wait: float) -> Refusal | float:
+        """Return the seconds until the attempt's turn, or why it has none."""
+
+    def note_reply(self, permit: Any, outcome: object, *, is_429: bool) -> None: ...
+
+
 @dataclass(eq=False, repr=False, slots=True)
 class WorkerContext:
     clock: Clock
@@ -73,3 +85,4 @@ class WorkerContext:
     # Features set these.
     gates: list[Gate] = field(default_factory=list)
     new_limiter: Callable[[], Limiter] | None = None
+    quotas: Callable[[], Quotas] = field(init=False)

@@ -270,7 +270,7 @@ class BreakerState:
 
     def refuse(self, error: RejectedError, counts: Counts, *, shadow: bool) -> None:
         """Count, announce and raise a rejection. In shadow mode it is not raised."""
-        is_by_a_rule = counts.shed > counts.limited
+        is_by_a_rule = counts.shed > counts.limited or counts.over_quota
         if is_injected := self.is_rehearsing() and not is_by_a_rule:
             mark_as_injected(error)
             counts = counts._replace(injected=1, injected_refusals=1)

@@ -97,10 +97,22 @@ class Status:
     in_flight: int = 0
     longest_in_flight: float | None = None
     overdue: int = 0
+    throttled: int = 0  # Calls that got a 429. Unless that is a failure, they are not in `calls`.
+    rate_limit_rejections: int = 0  # They are in `rejections` too.
+    # With a `rate_limit`: the share of it that the last period used, and the calls a second that it
+    # allows. For `auto` these are None while there is no limit, and it may be paused for so long.
+    quota_used: float | None = None
+    quota_per_second: float | None = None
+    quota_paused_for: float | None = None
 
     @property
     def error_share(self) -> float | None:
         return self.failures / self.calls if self.calls else None
+
+    @property
+    def is_throttled(self) -> bool:
+        """Tell whether the dependency answers over a twentieth of its calls with a 429."""
+        return self.throttled > (self.calls + self.throttled) / 20
 
 
 def is_an_outage(status: Status) -> bool:
@@ -112,7 +124,8 @@ def worst_first(status: Status) -> tuple[int, bool, bool, float, str]:
     """A sort key."""
     rank = [State.OPEN, State.HALF_OPEN, State.CLOSED].index(status.state)
     failing = status.failures / (status.calls or 1)
-    is_well = not (status.problem or status.overdue or any(w.disagrees for w in status.workers))
+    is_troubled = status.problem or status.overdue or status.is_throttled
+    is_well = not (is_troubled or any(worker.disagrees for worker in status.workers))
     return rank, is_well, not status.mode_actor, -failing, status.name
 
 
@@ -252,6 +265,8 @@ def _combined(
         retries=counts.retries,
         fallbacks=counts.fallbacks,
         shed=counts.shed,
+        throttled=counts.throttled,
+        rate_limit_rejections=counts.over_quota,
         calls_per_second=_calls_per_second(recent, now),
         p50=quantile(durations, 0.5),
         p99=quantile(durations, 0.99),
@@ -333,7 +348,7 @@ def _calls_per_second(reports: Reports, now: float) -> float:
     if new := [report for report in reports if report.is_new]:
         newest, began = max(new, key=lambda report: report.at), min(r.began for r in new)
         each.append(replace(newest, began=began, counts=added(r.counts for r in new)))
-    return sum(report.rate(now, report.counts.calls + report.counts.refused) for report in each)
+    return sum(report.rate(now, report.counts.attempts) for report in each)
 
 
 def _superseded(report: WorkerReport, fleet: FleetCircuit) -> WorkerReport:
@@ -389,7 +404,7 @@ def _worker(report: WorkerReport, fleet: State | None, now: float, policy: Polic
         age=max(0.0, now - report.at),
         disagrees=fleet is not None and (report.state is State.CLOSED) != (fleet is State.CLOSED),
         slots_in_use=report.slots if now - report.at <= _BUSY_TRUSTED else 0,
-        calls_per_second=report.rate(now, counts.calls + counts.refused),
+        calls_per_second=report.rate(now, counts.attempts),
         error_share=counts.failures / counts.calls if counts.calls else None,
         gone=_has_gone(report, policy, now),
     )

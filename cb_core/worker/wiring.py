@@ -1,7 +1,7 @@
 """A registry's parts in this process, and the seam by which features join them."""
 
 import atexit
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 from weakref import WeakSet
@@ -86,6 +86,9 @@ class Feature:
 
     def run(self, stage: Stage) -> None:
         """Do its share of a round of the sync. A store's error may pass."""
+
+    def read_for_statuses(self, names: Sequence[str] | None) -> None:
+        """An operator is about to ask of these breakers, or of all. Called on the sync thread."""
 
     def describe(self, status: "Status", reports: Reports) -> "Status":
         """Add what it knows to a breaker's status."""

@@ -89,6 +89,8 @@ def _statuses(cli: Invocation, warn: Write) -> str:
     table = cli.table(head, map(_row, statuses), empty=f"No breakers in {worker.store}.")
     notes = [f"{s.name}: {wording.stuck(s)}" for s in statuses if s.overdue]
     notes += [f"{s.name}: {wording.limit(s)}" for s in statuses if s.admitted < 1]
+    notes += [f"{s.name}: {wording.throttling(s)}" for s in statuses if s.is_throttled]
+    notes += [f"{s.name}: Quota: {wording.quota(s)}." for s in statuses if s.policy.rate_limit]
     notes += [f"{s.name}: {rehearsals.in_words(s)}" for s in statuses if s.injection]
     listed = "\n\n".join(filter(None, [table, "\n".join(notes)]))
     for pattern, (mode, author) in switches.switched_patterns(worker).items():
@@ -102,7 +104,9 @@ def _row(status: Status) -> Row:
 
     states = [f"{status.state} {wording.workers(status)}".strip(), wording.dissent(status)]
     states += [f"{status.overdue} stuck"] if status.overdue else []
-    is_troubled = status.state is State.CLOSED and (status.overdue or status.admitted < 1)
+    states += ["throttled"] if status.is_throttled else []
+    is_held_back = status.overdue or status.admitted < 1 or status.is_throttled
+    is_troubled = status.state is State.CLOSED and is_held_back
     style = _STYLES[State.HALF_OPEN if is_troubled else status.state]
     return (
         status.name,
@@ -128,6 +132,7 @@ def _page(cli: Invocation, status: Status) -> str:
         f"calls in {values.show_duration(status.policy.window)}": wording.traffic(status),
         "p50/p99": _latency(status),
         "running now": wording.in_flight(status),
+        "quota": wording.quota(status),
         "slots": wording.slots(status),
         "problem": status.problem or "",
     }

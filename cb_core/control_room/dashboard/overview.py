@@ -38,7 +38,7 @@ class Health(NamedTuple):
 
     label: str
     colour: State  # That of a circuit in this state.
-    is_intended: bool = False  # A rule sheds some of its calls, and nothing else is wrong.
+    is_intended: bool = False  # A rule or its rate_limit refuses calls, and nothing else is wrong.
 
     @property
     def is_broken(self) -> bool:
@@ -61,6 +61,10 @@ class Health(NamedTuple):
             return cls(label, State.HALF_OPEN, is_intended)
         if status.state is State.CLOSED and wording.dissent(status):
             return cls("Partly open", State.HALF_OPEN)
+        if status.state is State.CLOSED and status.is_throttled:
+            return cls("Throttled", State.HALF_OPEN)
+        if status.state is State.CLOSED and status.rate_limit_rejections:
+            return cls("At its quota", State.HALF_OPEN, is_intended=True)
         return cls.of_state(status.state)
 
 

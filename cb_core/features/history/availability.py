@@ -69,6 +69,7 @@ class Availability:
     is_complete: bool  # False: it opened so often that the earliest times are no longer kept.
     shadow_rejections: int = 0  # Of `calls`, those that shadow mode would have refused.
     injected: int = 0  # Failures and refusals that rehearsals caused. They are not in `calls`.
+    throttled: int = 0  # Attempts that got a 429. A call that ended with one is in `failed`.
 
 
 def assess(
@@ -114,6 +115,7 @@ def assess(
         ),
         shadow_rejections=counts.shadowed,
         injected=injected,
+        throttled=counts.throttled,
     )
 
 

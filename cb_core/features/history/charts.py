@@ -60,7 +60,10 @@ class Charts(NamedTuple):
 
 def charts(period: Period, series: Sequence[Totals]) -> Charts:
     # To its caller, a call that was refused further in was refused like any other.
-    counts = [t.counts._replace(refused=t.counts.refused + t.counts.refused_inside) for t in series]
+    counts = [
+        each._replace(refused=each.refused + each.refused_inside + each.throttled)
+        for each in (totals.counts for totals in series)
+    ]
     most = max(each.calls + each.refused for each in counts)
     steps = [
         Step(

@@ -43,6 +43,7 @@ def asides(report: Availability) -> list[str]:
     counts = {
         "would have been refused in shadow mode": report.shadow_rejections,
         "failed in rehearsals, and spent no budget": report.injected,
+        "got a 429": report.throttled,
     }
     return wording.counted(counts)
 

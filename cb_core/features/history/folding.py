@@ -168,7 +168,7 @@ def _spark(old: Page | None, delta: Delta, now: float) -> Fields:
     for minute, totals in delta.minutes.items():
         good, bad = spark.get(minute, (0, 0))
         new = totals.counts  # Not `bad`: a retry that hides a failure may be in a later delta.
-        bad += new.failures + new.refused + new.refused_inside - new.hidden
+        bad += new.failures + new.refused + new.refused_inside + new.throttled - new.hidden
         spark[minute] = (max(0, good + new.good - new.replayed), bad)
     oldest = now // 60 - layout.SPARK_MINUTES
     return {"minutes": [(minute, *calls) for minute, calls in spark.items() if minute > oldest]}

@@ -11,7 +11,7 @@ from cb_core.circuit.counts import Counts, Histogram, add_histogram
 from cb_core.fleet import codec
 from cb_core.fleet.codec import NOT_STORED, Amount, Count, Fields, Form, Latency, Number, Signed
 from cb_core.fleet.records import FORCED, OPEN, PASSING
-from cb_core.stores.base import COMPONENTS, PARKING, REPLAYERS, Page, Store
+from cb_core.stores.base import COMPONENTS, PARKING, QUOTAS, REPLAYERS, Page, Store
 from cb_core.util.logs import log
 from cb_core.util.text import quoted, scrub
 
@@ -31,7 +31,7 @@ TOTALS = "totals"  # All time, by metrics label.
 SUBMISSIONS = "submissions"  # The control room's forms that have been sent.
 MIXED = (
     *(HEAD, DELTAS, RECEIPTS, SPARKS, FAILURES, INTERVALS, TOTALS),
-    *(COMPONENTS, PARKING, REPLAYERS, SUBMISSIONS),
+    *(COMPONENTS, PARKING, QUOTAS, REPLAYERS, SUBMISSIONS),
 )
 
 

@@ -27,7 +27,13 @@ from cb_core.circuit import libraries
 from cb_core.circuit.counts import Counts
 from cb_core.circuit.machine import State
 from cb_core.circuit.outcomes import describe
-from cb_core.errors import ComponentUnavailableError, ConfigError, RejectedError, StoreError
+from cb_core.errors import (
+    ComponentUnavailableError,
+    ConfigError,
+    RateLimitedError,
+    RejectedError,
+    StoreError,
+)
 from cb_core.features.parking import Parking, arguments, current_id, current_key, holds
 from cb_core.features.parking.functions import Functions
 from cb_core.features.parking.parkable import Parkable
@@ -363,12 +369,18 @@ class Replayer:
             self._flag(lease.row, lease.notes._replace(is_misplaced=True), error)
         elif self._is_refused(delivery, call, error):
             lease.give_back()
+            if isinstance(error, RateLimitedError) and not delivery.passed:
+                delivery.lane.front.extendleft(filter(None, [self._read_again(row)]))
         else:
             self._failed(delivery, call, error)
         if job := call.abandoned_job():
             holds.hold_while_running(job, self._queue, row.id, function.park.lease)
         if not delivery.passed:
             self._advance_line(delivery.lane, row)
+
+    def _read_again(self, row: Row) -> Row | None:
+        found: Row | None = self._queue.ask(methodcaller("get", row.id))
+        return found if found and found.state != DEAD else None
 
     def _invoke(self, call: Call, delivery: _Delivery) -> None:
         """Run the call, in a context that ends with it.
@@ -401,7 +413,11 @@ class Replayer:
         if attempt is None:
             if isinstance(error, RejectedError):
                 state.note(Counts(hidden=1))
-        elif attempt.failed or (attempt.inner_failure and not attempt.inner_success):
+        elif (
+            attempt.failed
+            or attempt.was_throttled
+            or (attempt.inner_failure and not attempt.inner_success)
+        ):
             state.note(Counts(hidden=1))
         elif attempt.succeeded or attempt.is_success_counted:
             state.note(Counts(replayed=1))
@@ -428,7 +444,12 @@ class Replayer:
 
     def _is_refused(self, delivery: _Delivery, call: Call, error: BaseException) -> bool:
         """Tell whether its breaker or a component refused it. Then the queue keeps its order."""
-        if call.permit is None and isinstance(error, RejectedError):
+        if call.permit is None and isinstance(error, RateLimitedError):
+            backoff = delivery.lane.backoff
+            backoff.paused_until = self.worker.now() + error.retry_after
+            backoff.is_requested, backoff.reason = True, error.reason
+            delivery.lane.is_half_open = None
+        elif call.permit is None and isinstance(error, RejectedError):
             self._stop(delivery.lane, error.reason)
         elif isinstance(inner := libraries.as_rejection(error), ComponentUnavailableError):
             why = f"component {inner.name!r} refuses its calls: {inner.reason}"

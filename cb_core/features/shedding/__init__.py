@@ -153,5 +153,5 @@ def _past_the_rules(
 
 def _by_priority(report: WorkerReport) -> dict[Priority, float]:
     counts = report.counts
-    normal = counts.calls + counts.refused - counts.low - counts.critical
+    normal = counts.attempts - counts.low - counts.critical
     return {Priority.LOW: counts.low, Priority.NORMAL: normal, Priority.CRITICAL: counts.critical}

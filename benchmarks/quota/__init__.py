@@ -1,0 +1,1 @@
+"""`rate_limit` with real workers, stores and servers."""
