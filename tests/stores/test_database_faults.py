@@ -60,6 +60,11 @@ def connections_to(url):
     return execute(url, SESSIONS["mysql" if url.startswith("mysql") else "postgresql"])[0][0] - 1
 
 
+def close_idle_connections(url, monkeypatch):
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 0)
+    eventually(lambda: connections_to(url) == 0)
+
+
 @pytest.mark.parametrize("is_connected", [True, False])
 def test_a_frozen_server_holds_up_one_call(server, url, make_registry, monkeypatch, is_connected):
     monkeypatch.setattr(parking, "CALLER_SECONDS", 2)
@@ -111,7 +116,7 @@ def test_a_call_on_a_connection_that_breaks_is_stored_once(server, url, fault):
 
 
 def test_many_threads_share_a_few_connections_which_close_when_idle(url, monkeypatch):
-    eventually(lambda: connections_to(url) == 0)
+    close_idle_connections(url, monkeypatch)
     monkeypatch.setattr(parking, "CALLER_SECONDS", 60)
     monkeypatch.setattr(pool, "IDLE_SECONDS", 60)
     store = open_store(url).parking()
@@ -119,13 +124,12 @@ def test_many_threads_share_a_few_connections_which_close_when_idle(url, monkeyp
     with ThreadPoolExecutor(50) as threads:
         list(threads.map(lambda number: store.add(row(number, call="")), range(1, 301)))
     assert (store.count("pay"), 1 <= connections_to(url) <= 4) == (300, True)
-    monkeypatch.setattr(pool, "IDLE_SECONDS", 0)
-    eventually(lambda: connections_to(url) == 0)
+    close_idle_connections(url, monkeypatch)
     eventually(lambda: not store._for_callers.get()._keeper.is_running)
 
 
 def test_closing_the_registry_ends_its_connections(url, make_registry, monkeypatch):
-    eventually(lambda: connections_to(url) == 0)
+    close_idle_connections(url, monkeypatch)
     monkeypatch.setattr(pool, "IDLE_SECONDS", 600)
     mail = Mail(breakers := make_registry(url))
     mail.park("ann")
