@@ -5,6 +5,7 @@ It has the limits that keep it from hanging or harming others, and the meanings 
 
 import os
 import socket
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -82,6 +83,7 @@ class OwnConnection(ABC):
 
     @contextmanager
     def tables(self, access: Access) -> Iterator[Tables]:
+        pid = os.getpid()
         try:
             with self._cursor() as cursor:
                 tables = Tables(cursor, self.vendor, CLOCKS[self.vendor])
@@ -89,6 +91,10 @@ class OwnConnection(ABC):
                     yield tables
         except Exception as error:
             self.close()
+            if os.getpid() != pid:
+                # A forked child woke this greenlet before killing it. Let that happen, so that
+                # the socket which the child has disowned is not logged as a fault of the store.
+                time.sleep(0.001)
             if lacks_table(error):
                 raise self._without_tables() from None
             if lost_a_race(error):

@@ -17,6 +17,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import load_backend
 
 from cb_core.errors import StoreError
+from cb_core.stores.connecting import connecting
 from cb_core.stores.sql import Access, Tables
 from cb_core.stores.sql_connection import (
     CLOCKS,
@@ -149,9 +150,10 @@ class Connection(OwnConnection):
 
     def _cursor(self) -> AbstractContextManager[Any]:
         database = connections[ALIAS] = self.database
-        if database.connection is None and self.vendor == "mysql":
-            with database.cursor() as cursor:
-                cursor.execute(MYSQL_STRICT)
+        if database.connection is None and self.vendor != "sqlite":  # It has `using_sqlite`.
+            with connecting(), database.cursor() as cursor:
+                if self.vendor == "mysql":
+                    cursor.execute(MYSQL_STRICT)
         return database.cursor()
 
     def _transaction(self, tables: Tables) -> AbstractContextManager[object]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from cb_core.errors import StoreError
 from cb_core.stores.base import StoreBusyError
+from cb_core.stores.connecting import connecting
 from cb_core.stores.database import drivers, schema
 from cb_core.stores.database.url import Url
 from cb_core.stores.sql import Access, Tables
@@ -81,7 +82,8 @@ class Connection(OwnConnection):
             self.close()
         if not self.is_open:
             url = self._database.url
-            self._raw = drivers.connect(url, self._database.drivers, self._answer_seconds)
+            with connecting():
+                self._raw = drivers.connect(url, self._database.drivers, self._answer_seconds)
             self._raw_cursor = self._raw.cursor()
         try:
             self.in_use_since = time.monotonic()
