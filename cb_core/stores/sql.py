@@ -349,18 +349,10 @@ class SqlParking(ParkStore):
         return float(self._run(lambda tables: tables.read("SELECT $now"))[0][0])
 
 
-# A server's clock gives a call its turn. Reading the line's last turn would make MySQL lock those
-# rows, and PostgreSQL's insert take 40% longer.
-_MICROSECONDS = {
-    "postgresql": "(date_part('epoch', clock_timestamp()) * 1e6)::bigint",
-    "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
-}
-
-
 def insert_parked(tables: Tables, row: Row) -> None:
     cells = {column: ("?", [value]) for column, value in tables.as_stored(PARKED, row).items()}
-    if row.order_key and tables.vendor in _MICROSECONDS:
-        cells["turn"] = _MICROSECONDS[tables.vendor], []
+    if row.order_key and tables.vendor == "mysql":  # It may lock the rows that an insert reads.
+        cells["turn"] = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))", []
     elif row.order_key:
         later = "SELECT MAX(turn) + 1 FROM $parked WHERE order_key = ? AND turn >= ?"
         cells["turn"] = f"COALESCE(({later}), ?)", [row.order_key, row.turn, row.turn]
