@@ -7,18 +7,11 @@ from urllib.parse import unquote
 
 from cb_core.errors import ConfigError
 from cb_core.outgoing.request import clean_host
-from cb_core.util.text import MAX_NAME, matches, one_line, quoted
+from cb_core.util.text import MAX_NAME, matches, one_line, quoted, server_scheme
 
 _ADDRESS = re.compile(r"(\[[\da-f:.*]+]|[\w.*-]+)(?:\s*:\s*([\d*]{1,5}))?")
 _NETWORK = re.compile(r"(\d+(\.\d+){3}|\[.*])/\d{1,3}")  # As in 10.0.0.0/8.
 _LONGEST = 300
-# Each way to write a scheme, before any "+driver", and the one that names its breakers.
-_SCHEMES = {
-    **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), "redis"),
-    **dict.fromkeys(("postgres", "postgresql"), "postgresql"),
-    **dict.fromkeys(("mariadb", "mysql"), "mysql"),
-    **dict.fromkeys(("smtp", "smtps"), "smtp"),
-}
 
 
 class Server(NamedTuple):
@@ -106,8 +99,13 @@ def read_pattern(given: object) -> Pattern:
 
 def _split_scheme(text: str) -> tuple[str, str]:
     if not (found := re.match(r"([^/]*)://", text)):
+        if scheme := server_scheme(text.rstrip(":*")):
+            raise ConfigError(
+                f"For every such server, write {scheme}://*. For an HTTP host of this name, add "
+                "its port."
+            )
         return "", text
-    if scheme := _SCHEMES.get(found[1].partition("+")[0].casefold()):
+    if scheme := server_scheme(found[1]):
         return scheme, text[found.end() :]
     raise ConfigError(
         "A pattern for HTTP has no scheme. Give only the host, its port and a path. Other servers "

@@ -173,9 +173,20 @@ def hint(name: str, known: Iterable[str]) -> str:
 # A host's breaker is named `host:port`. A name without the port stands for each of its ports.
 
 # Redis, a database or a mail server has its scheme before that.
-SERVER_SCHEMES = ("redis", "postgresql", "mysql", "smtp")
+SERVER_SCHEMES = {
+    "redis": ("rediss", "valkey", "valkeys"),  # Each with its other spellings.
+    "postgresql": ("postgres",),
+    "mysql": ("mariadb",),
+    "smtp": ("smtps",),
+}
 _SERVER = re.compile(rf"({'|'.join(SERVER_SCHEMES)})://(/[^@?]*|[^/@?#]*)")
 _HOST_IN_URL = re.compile(r"[a-z][a-z0-9+.-]*://(?:[^/?#]*@)?(\[[\da-f:.]+]|[\w.*-]*)")
+
+
+def server_scheme(spelling: str) -> str:
+    """Return the scheme that names such servers' breakers, or "" if it is not one of them."""
+    word = spelling.partition("+")[0].casefold()
+    return next((name for name, others in SERVER_SCHEMES.items() if word in (name, *others)), "")
 
 
 def may_be_a_host(name: str) -> bool:
@@ -203,7 +214,11 @@ def refuse_url(name: str) -> None:
     if (found := _HOST_IN_URL.match(name)) and not _SERVER.fullmatch(name):
         # A later "@" may end a password that has a "/" in it.
         host = "api.example.com" if "@" in name[found.end() :] else found[1]
-        host = f"{server[1]}://{host}" if (server := _SERVER.match(name)) else host
+        if scheme := server_scheme(name.partition("://")[0]):
+            raise ConfigError(
+                f"A server's breaker has only its scheme, host and port. Write it as in "
+                f"{f'{scheme}://{host}'!r}."
+            )
         raise ConfigError(
             f"A host's breaker has the host's name, not a URL. Write it as in {host!r}, with a "
             "port after it if only one port is meant."

@@ -51,10 +51,15 @@ def test_it_names_the_installed_clients_that_no_pattern_covers(breakers, capsys)
         return printed.err
 
     said = notes({"postgresql://*": {}})
-    assert 'No pattern covers redis, valkey. Add "redis://*"' in said and '"*"' in said
+    assert (
+        'No pattern covers redis, valkey. If you use it, add "redis://*"' in said and '"*"' in said
+    )
     assert "psycopg" not in said and "grpc" in said and "@breakers.protect" in said
     said = notes({"redis://*": "off", "*": {}})
     assert "psycopg" in said and "redis" not in said and "requests" not in said
+    succeed(breakers.get("redis://cache:6379"))
+    said = notes({"redis://cache": {}, "postgresql://localhost": {}})
+    assert 'matched "postgresql://localhost"' in said and 'matched "redis' not in said
 
 
 def test_in_a_container_it_says_that_a_file_is_not_shared(

@@ -138,8 +138,11 @@ def test_long_reports_refuse_no_other_statement_and_never_take_the_last_worker(c
 
 
 @pytest.mark.parametrize("options", [{}, {"pool_pre_ping": True}])
-def test_a_frozen_server_gets_half_of_the_workers_and_is_seen(connect, site, options):
-    db = connect("postgresql+psycopg", **options)
+@pytest.mark.parametrize("kind", ["postgresql+psycopg", "mysql+pymysql"])
+def test_a_frozen_server_gets_half_of_the_workers_and_is_seen(connect, site, kind, options):
+    db = connect(kind, **options)
+    for connection in [db.engine.connect() for _ in range(5)]:  # To fill its pool.
+        connection.close()
     for _ in range(5):
         site.visit(db.work).result()
     db.server.freeze()

@@ -47,6 +47,7 @@ def test_the_first_fit_wins_and_http_is_apart(breakers):
         ({"redis://cache:6379/0": {}}, "whole server"),
         ({"redis://cache?password=hunter2": {}}, "no query"),
         ({"amqp://*": {}}, "begin with redis://"),
+        *(({each: {}}, r"write postgresql://\*") for each in ("postgres", "postgresql:*")),
         ({"redis://": {}}, "one host"),
         ({"redis://*": {}, "redis://cache": "a"}, r"'redis://\*' comes before"),
         ({"redis://*": {"timeout": 1}}, "takes no timeout"),
@@ -67,3 +68,8 @@ def test_settings_take_a_servers_name_but_no_whole_url(make_registry):
     with pytest.raises(ConfigError, match="as in 'redis://cache'") as caught:
         Registry(breakers={"redis://:hunter2@cache:6379/0": {}})
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_switch_under_another_spelling_is_given_the_right_one(breakers):
+    with pytest.raises(ConfigError, match=r"as in 'postgresql://\*'"):
+        breakers.control.force_open("postgres://*")

@@ -339,3 +339,18 @@ def test_the_commands(mail, breakers, clock, capsys):
     assert run("requeue", "mail") == "Requeued 0 parked calls.\n"
     assert "Delivered 2 parked calls; 0 left." in run("replay", " MAIL ")
     assert "1 parked call, " + second.id in run("history")
+
+
+@pytest.mark.parametrize("differs_by", ["service", "framework"])
+def test_a_replayer_leaves_another_programs_calls_alone(
+    make_registry, tmp_path, monkeypatch, differs_by
+):
+    store = f"sqlite:///{tmp_path}/breakers.db"
+    with monkeypatch.context() as patch:
+        if differs_by == "framework":
+            patch.setattr("cb_core.features.parking.arguments.surroundings", {})
+        mail = Mail(make_registry(store, service="api" if differs_by == "service" else "default"))
+        mail.park("ann")
+    assert make_registry(store).control.replay().flagged == 0
+    assert mail.queue("waiting") == ["ann"]
+    assert mail.control.replay().delivered == 1

@@ -1,6 +1,7 @@
 """The `doctor` command: find what is wrong with a set-up."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from statistics import median
 from types import SimpleNamespace
@@ -42,7 +43,10 @@ def doctor(cli: Invocation) -> None:
 def _say_what_is_unseen(cli: Invocation) -> None:
     from cb_core.control_room.cli import unseen  # No other command needs the clients' core.
 
-    if notes := [f"- {note}" for note in unseen.notes(cli.operator.worker.store)]:
+    called: set[str] = set()
+    with suppress(StoreError):  # It is among the findings.
+        called = _called(cli.operator)
+    if notes := [f"- {note}" for note in unseen.notes(cli.operator.worker.store, called)]:
         (cli.err if cli.args.json else cli.out)("\n".join(["What it cannot see:", *notes]))
 
 
@@ -121,13 +125,17 @@ def _switches(operator: Operator) -> Iterator[Finding]:
         )
 
 
+def _called(operator: Operator) -> set[str]:
+    called = {row.name for row in report(operator, period=f"{_UNCALLED_DAYS}d") if row.calls}
+    return called | {status.name for status in operator.statuses() if status.calls}
+
+
 def _uncalled(operator: Operator) -> Iterator[Finding]:
     from cb_core.outgoing import hooks  # No other command needs the HTTP clients' core.
 
     worker = operator.worker
     registry = next(each for each in all_registries() if each._own is worker)
-    called = {row.name for row in report(operator, period=f"{_UNCALLED_DAYS}d") if row.calls}
-    called.update(status.name for status in operator.statuses() if status.calls)
+    called = _called(operator)
     used = called | registry._names_in_code
     unused = f"nothing has called it in {_UNCALLED_DAYS} days"
     for name in worker.config.entries:

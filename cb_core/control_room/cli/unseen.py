@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 from cb_core.outgoing import hooks
 from cb_core.stores import Store
+from cb_core.util.text import covers
 
 # For each scheme of OUTGOING, the libraries that show a use for it. HTTP's is empty.
 _HOOKABLE = {
@@ -30,12 +31,18 @@ _CONTAINER_VARIABLES = (
 )
 
 
-def notes(store: Store) -> Iterator[str]:
+def notes(store: Store, called: Collection[str]) -> Iterator[str]:
+    """`called` has the names of the breakers that have had calls."""
+    for outgoing in hooks.in_force if called else ():
+        for pattern, protection in outgoing._patterns.items():
+            is_for_servers = pattern.scheme and protection and not protection.name
+            if is_for_servers and not any(covers(f"*{pattern}", name) for name in called):
+                yield f'No call has matched "{pattern}". Its host must be as the client names it.'
     covered = {scheme for outgoing in hooks.in_force for scheme in outgoing.schemes}
     for scheme, libraries in _HOOKABLE.items():
         if scheme not in covered and (found := _present(libraries)):
             pattern = f"{scheme}://*" if scheme else "*"
-            yield f'No pattern covers {found}. Add "{pattern}" to OUTGOING.'
+            yield f'No pattern covers {found}. If you use it, add "{pattern}" to OUTGOING.'
     if found := _present(_UNHOOKABLE):
         yield (
             f"No pattern can cover {found}. Give such a client its own timeout, and put "

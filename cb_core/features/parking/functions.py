@@ -29,10 +29,12 @@ class Functions(ChainMap[tuple[str, str], "Parkable"]):
         self[new.breaker_name, new.name] = new
         return new.wrapper()
 
+    def find(self, breaker: str, call: Payload) -> Parkable | None:
+        return self.get((breaker, call.function)) or self._renamed(breaker, call)
+
     def function_for(self, breaker: str, call: Payload) -> Parkable:
         """Return the function that takes a parked call, or raise `ValueError` with the reason."""
-        function = self.get((breaker, call.function)) or self._renamed(breaker, call)
-        if function is None:
+        if (function := self.find(breaker, call)) is None:
             raise ValueError(f"the replayer has no function {call.function} with park")
         _check_fit(function, call)
         return function

@@ -36,7 +36,7 @@ from cb_core.features.parking import (
 )
 from cb_core.features.parking.holds import MaxAgeOf, call_ahead, hold_while_running, order_key
 from cb_core.features.parking.queue import ParkQueue
-from cb_core.features.parking.records import Payload
+from cb_core.features.parking.records import Payload, program_of
 from cb_core.stores.parking import UnknownResultError
 from cb_core.util import event_loops
 from cb_core.util.event_loops import AWAITING, BLOCKING, Waits, finish
@@ -240,7 +240,7 @@ class _ParkableCall(Call):
     def _store(self, parking: Parking, error: str, on_trio: bool) -> Parked:
         queue, function, key = parking.queue, self._function, self._order_key()
         try:
-            call = self._payload(key, on_trio)
+            call = self._payload(key, on_trio, program_of(parking.worker.config.service))
             queue.add(self._id, function.breaker_name, call, key, error, function.park.max_backlog)
         except UnknownResultError as cause:
             unknown = ParkError(
@@ -256,7 +256,7 @@ class _ParkableCall(Call):
             hold_while_running(job, queue, self._id, function.park.lease)
         return Parked(self._id, function.breaker_name)
 
-    def _payload(self, key: str, on_trio: bool) -> str:
+    def _payload(self, key: str, on_trio: bool, program: str) -> str:
         function = self._function
         if isinstance(self._encoded, str):
             raise ValueError(f"{self._encoded}.")
@@ -273,7 +273,7 @@ class _ParkableCall(Call):
                 f"It takes {size:,} bytes, and max_bytes is {function.park.max_bytes:,}."
             )
         around = arguments.encode(arguments.record_surroundings())
-        return call._replace(order_key=key, surroundings=around, ages=True).write()
+        return call._replace(order_key=key, surroundings=around, ages=True, program=program).write()
 
 
 def _positional(signature: inspect.Signature, count: int, /, *keywords: str) -> list[str]:

@@ -77,6 +77,11 @@ def _encoded(kind: type) -> codec.Form:
     return codec.Form(kind, read)
 
 
+def program_of(service: str) -> str:
+    """Tell apart the programs that share a store, even a Django and a Flask one with no name."""
+    return " ".join([service, *sorted(arguments.surroundings)])
+
+
 class Payload(NamedTuple):
     function: str
     args: Annotated[Sequence[Any], _encoded(list)]
@@ -87,6 +92,7 @@ class Payload(NamedTuple):
     order_key: str = ""  # The row loses its own when it leaves the line. Requeueing restores it.
     surroundings: Annotated[Mapping[str, Any], _encoded(dict)] = {}
     ages: bool = False  # `max_age` applies. Releases before 0.2 promised delivery at any age.
+    program: str = ""  # As `program_of` names the one that parked it.
 
     def write(self) -> str:
         """Its arguments and surroundings must be encoded already."""

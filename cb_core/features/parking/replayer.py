@@ -39,6 +39,7 @@ from cb_core.features.parking.records import (
     Notes,
     Payload,
     Replayed,
+    program_of,
     revised,
 )
 from cb_core.fleet.settings import Mode
@@ -223,6 +224,9 @@ class Replayer:
         notes = Notes.read(row.notes)
         try:
             payload = Payload.read(row.call)
+            is_anothers = payload.program not in ("", program_of(self.worker.config.service))
+            if is_anothers and not self.functions.find(row.name, payload):
+                return None  # That program's own replayer delivers it.
             function = self.functions.function_for(row.name, payload)
             if notes.is_misplaced:  # Do not run its first half again in each pass.
                 arguments.check_surroundings(payload.surroundings)

@@ -71,6 +71,7 @@ class Session:
     """What has happened on one connection."""
 
     is_in_transaction: bool = False
+    was_refused: bool = False  # Its last statement was.
     used_at: float = field(default_factory=time.monotonic)
 
 
@@ -95,7 +96,10 @@ class Database:
     ) -> Any:
         text = sql if isinstance(sql, str) else str(sql)
 
+        session.was_refused = True
+
         def send() -> Any:
+            session.was_refused = False
             is_open = session.is_in_transaction or not autocommit or _BEGINS.match(text)
             session.is_in_transaction = bool(is_open and not (autocommit and _ENDS.match(text)))
             return method(*args)

@@ -20,6 +20,7 @@ from cb_core.outgoing.errors import error_types
 from cb_core.outgoing.hooks import Hook, install
 from cb_core.util.event_loops import AWAITING
 
+_IN_TRANSACTION = 1  # In the status that MySQL sends.
 _SESSION = "breakerboard.session"  # In a connection's `info`.
 
 
@@ -40,7 +41,10 @@ def _take_connection(take: Function, engine: Engine, args: Any, kwargs: Any) -> 
     known = _databases.get(engine.dialect)
     if known is None or known[1]() is not engine.pool:
         _databases[engine.dialect] = safely(_database_of, engine), ref(engine.pool)
-    return take(*args, **kwargs)
+    connection = take(*args, **kwargs)
+    if _databases[engine.dialect][0]:
+        _session(connection).was_refused = False
+    return connection
 
 
 def _database_of(engine: Engine) -> Database | None:
@@ -116,6 +120,20 @@ def _end_transaction(database: Database, method: Function, args: Any, kwargs: An
     return database.end_transaction(_session(args[0]), method, args, kwargs)
 
 
+def _roll_back(database: Database, method: Function, args: Any, kwargs: Any) -> Any:
+    """After a refused first statement there is nothing to roll back.
+
+    MySQL's drivers would ask the server all the same, and so hang where the statement did not.
+    """
+    session = _session(args[0])
+    is_empty = session.was_refused and not session.is_in_transaction
+    is_mysqls = is_empty and database.server.scheme == "mysql"
+    # PyMySQL also knows of a transaction that was begun with the driver's own cursor.
+    if is_mysqls and not getattr(args[0], "server_status", 0) & _IN_TRANSACTION:
+        return None
+    return database.end_transaction(session, method, args, kwargs)
+
+
 _WRAPPERS = {
     "connect": _connect,
     "do_ping": _pre_ping,
@@ -123,7 +141,7 @@ _WRAPPERS = {
     "do_executemany": _execute,
     "do_execute_no_params": _execute,
     "do_commit": _end_transaction,
-    "do_rollback": _end_transaction,
+    "do_rollback": _roll_back,
 }
 
 
