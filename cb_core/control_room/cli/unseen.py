@@ -41,8 +41,8 @@ def notes(store: Store, called: Collection[str]) -> Iterator[str]:
     covered = {scheme for outgoing in hooks.in_force for scheme in outgoing.schemes}
     for scheme, libraries in _HOOKABLE.items():
         if scheme not in covered and (found := _present(libraries)):
-            pattern = f"{scheme}://*" if scheme else "*"
-            yield f'No pattern covers {found}. If you use it, add "{pattern}" to OUTGOING.'
+            every = f"{scheme}://*" if scheme else "*"
+            yield f'No pattern covers {found}. If you use it, add "{every}" to OUTGOING.'
     if found := _present(_UNHOOKABLE):
         yield (
             f"No pattern can cover {found}. Give such a client its own timeout, and put "
