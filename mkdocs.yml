@@ -43,6 +43,7 @@ nav:
       - policy.md
       - workers.md
       - guards.md
+      - quotas.md
       - adaptive.md
       - http.md
       - drivers.md

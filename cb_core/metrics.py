@@ -49,7 +49,6 @@ METRICS = {
     "quota_used_ratio": Metric("gauge", "1", "The share of its rate_limit that is in use."),
     "calls": Metric("counter", "{call}", "Attempts, by how they ended."),
     "timeouts": Metric("counter", "{call}", "Attempts that passed their deadline."),
-    "throttled": Metric("counter", "{call}", "Attempts that the dependency answered with 429."),
     "retries": Metric("counter", "{call}", "Attempts after a call's first."),
     "fallbacks": Metric("counter", "{call}", "Calls that a fallback answered."),
     "injected": Metric("counter", "{call}", "Failures and refusals that a rehearsal caused."),
@@ -154,6 +153,7 @@ def _counters(labels: dict[str, str], total: Totals) -> Iterator[Sample]:
     for outcome, count in {
         "success": counts.good,
         "failure": counts.failures,
+        "throttled": counts.throttled,
         "circuit_open": counts.refused - counts.full - counts.shed - counts.over_quota,
         "bulkhead_full": counts.full,
         "shed": counts.shed,
@@ -162,7 +162,6 @@ def _counters(labels: dict[str, str], total: Totals) -> Iterator[Sample]:
         yield Sample("calls", {**labels, "outcome": outcome}, count)
     for metric, count in {
         "timeouts": counts.timeouts,
-        "throttled": counts.throttled,
         "retries": counts.retries,
         "fallbacks": counts.fallbacks,
         "injected": counts.injected,

@@ -50,7 +50,8 @@ def send(
 
 def run_jobs(store: str, limit: str, jobs: int) -> int:
     """Fork a process for each call, as RQ does, and return how many were let through."""
-    call, passed = Registry(store).protect("jobs", rate_limit=limit)(lambda: None), 0
+    call: Callable[[], None] = Registry(store).protect("jobs", rate_limit=limit)(lambda: None)
+    passed = 0
     for _ in range(jobs):
         if not (child := os.fork()):
             try:

@@ -96,7 +96,7 @@ class CallPermit(Permit):
     may_be_cut = False  # It only reads, so it may be given a time limit that nobody asked for.
     is_paused = False  # It waits for its visitor or its turn, and not for the dependency.
     has_turn_to_lend = False  # Under `rate_limit`, to a call of the same breaker inside it.
-    was_throttled = False
+    was_throttled = False  # It got a 429, and that is no failure.
     # In a rehearsal.
     fault: Fault | None = None
     delay = 0.0  # The seconds of its timeout that the fault has used.
@@ -323,13 +323,12 @@ class CallPermit(Permit):
                 state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
 
     def note_quota(self, outcome: object, *, is_429: bool, is_failure: bool = False) -> None:
-        """Count a 429, and let `auto` read a response or an error that carries one."""
+        """Count a 429 that is no failure, and let `auto` read a response or an error that carries one."""
         if self.options.is_route or self.was_throttled:  # A route's 429 is for its own visitor.
             return
-        if is_429:
-            self.was_throttled, is_failure = True, is_failure or self.failed
-            is_injected = int(self.is_injected and not is_failure)
-            self.state.note(Counts(throttled=1, hidden=int(is_failure), injected=is_injected))
+        if is_429 and not (is_failure or self.failed):
+            self.was_throttled = True
+            self.state.note(Counts(throttled=1, injected=int(self.is_injected)))
         if self.policy.rate_limit == AUTO and not self.is_injected:
             self.state.context.quotas().note_reply(self, outcome, is_429=is_429)
 

@@ -31,7 +31,7 @@ class Counts(NamedTuple):
     injected_fallbacks: int = 0  # and the fallbacks that answered meanwhile.
     replayed: int = 0  # Of the successes, those of parked calls, whose callers are counted already.
     refused_inside: int = 0  # Admitted, and then refused by a breaker or component inside the call.
-    throttled: int = 0  # Answered with a 429. They are not in `calls`, unless that is a failure.
+    throttled: int = 0  # Answered with a 429 that is no failure. They are not in `calls`.
     over_quota: int = 0  # Of `refused`, those that `rate_limit` refused.
 
     @property

@@ -97,7 +97,7 @@ class Status:
     in_flight: int = 0
     longest_in_flight: float | None = None
     overdue: int = 0
-    throttled: int = 0  # Calls that got a 429. Unless that is a failure, they are not in `calls`.
+    throttled: int = 0  # Calls that got a 429, where that is no failure. They are not in `calls`.
     rate_limit_rejections: int = 0  # They are in `rejections` too.
     # With a `rate_limit`: the share of it that the last period used, and the calls a second that it
     # allows. For `auto` these are None while there is no limit, and it may be paused for so long.

@@ -224,4 +224,4 @@ class TestA429:
         breakers.control.tune("api", failure_statuses="429")
         call(200), call(429)
         [report] = breakers.control.report("api")
-        assert (report.calls, report.failed, report.throttled) == (2, 1, 1)
+        assert (report.calls, report.failed, report.throttled) == (2, 1, 0)
