@@ -21,7 +21,7 @@ test-all: $(VENV)/.dev
 
 # The tests of all that touches a dependency, on the oldest versions that pyproject.toml allows.
 USES_DEPENDENCIES = $(addprefix tests/,django flask clients cli monitoring stores/test_redis*.py \
-	stores/test_database*.py calls/test_fast_path.py guards/test_bulkheads.py guards/test_last_good.py)
+	stores/test_database*.py drivers/test_redis.py calls/test_fast_path.py guards/test_bulkheads.py guards/test_last_good.py)
 
 test-oldest: oldest
 	$(MAKE) test-all VENV=$(VENV)/oldest ARGS="$(USES_DEPENDENCIES) $(ARGS)"

@@ -8,8 +8,6 @@ from cb_core.incoming.middleware import operator_paths
 from cb_django import cache, checks, conf, db, internals, mail, middleware, registry
 from cb_django.store import retry_sqlite_clashes
 
-_spared: list[str] = []  # The breakers of the project's backends.
-
 
 class BreakerboardConfig(AppConfig):
     name = "cb_django"
@@ -41,6 +39,5 @@ def _spare_backends(setting: str = conf.SETTING, **kwargs: object) -> None:
     if setting in (conf.SETTING, "CACHES", "DATABASES", "EMAIL_BACKEND", "MAILERS"):
         replicas = [f"db/{alias.casefold()}" for alias in settings.DATABASES if alias != "default"]
         hosts = [f"{name}/*" for name in mail.breaker_names()]
-        shed_only_by_name.difference_update(_spared)
-        _spared[:] = [*replicas, *cache.breaker_names(), *mail.breaker_names(), *hosts]
-        shed_only_by_name.update(_spared)
+        backends = {*replicas, *cache.breaker_names(), *mail.breaker_names(), *hosts}
+        shed_only_by_name["Django"] = backends

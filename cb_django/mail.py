@@ -101,7 +101,7 @@ class ProtectedEmailBackend(BaseEmailBackend):
     def __init__(self, fail_silently: bool = False, **kwargs: Any) -> None:
         self.fail_silently, self.alias = fail_silently, kwargs.get("alias")
         options = read_options(kwargs)
-        shed_only_by_name.add(options.breaker)  # The settings may not name this connection.
+        shed_only_by_name["Django"].add(options.breaker)  # The settings may not name it.
         theirs = {key: value for key, value in kwargs.items() if key not in _OWN_OPTIONS}
         # It must raise, so that its failures are counted.
         self._backend = options.backend(**theirs)

@@ -284,8 +284,6 @@ class CallPermit(Permit):
         if status == 429 or self.policy.rate_limit == AUTO:
             self.is_injected = self.is_injected or self._is_made_up(response)
             self.note_quota(response, is_429=status == 429)
-        if status == 429 and not self.is_probe:
-            self.ignore()
         if self.replay and (self.failed or status == 429):
             self._tell_replay(Setback(f"HTTP {status}", response, is_failure=self.failed))
 
@@ -305,8 +303,6 @@ class CallPermit(Permit):
             return
         if self.replay and (blame is Blame.OURSELVES or clues.status == 429):
             self._tell_replay(Setback(describe(error), error, is_failure=False))
-        if clues.status and not (clues.is_passing_through or libraries.is_own_answer(error)):
-            self.note_quota(error, is_429=clues.status == 429, is_failure=blame is Blame.DEPENDENCY)
         if blame is Blame.DEPENDENCY:
             description = describe(error, with_text=state.context.error_text, clues=clues)
             self.fail(error, description, libraries.retry_after(error))
@@ -321,14 +317,19 @@ class CallPermit(Permit):
                 # No evidence, but a caller was refused.
                 marked = int(libraries.is_injected(error))
                 state.note(Counts(refused_inside=1, injected=marked, injected_refusals=marked))
+        if clues.status and not (clues.is_passing_through or libraries.is_own_answer(error)):
+            self.note_quota(error, is_429=clues.status == 429, is_a_call=self.is_success_counted)
 
-    def note_quota(self, outcome: object, *, is_429: bool, is_failure: bool = False) -> None:
-        """Count a 429 that is no failure, and let `auto` read a response or an error that carries one."""
+    def note_quota(self, outcome: object, *, is_429: bool, is_a_call: bool = True) -> None:
+        """Count a 429, and let `auto` read a response or an error that carries one.
+
+        It `is_a_call` if the circuit counts it as a success, since the dependency did answer.
+        """
         if self.options.is_route or self.was_throttled:  # A route's 429 is for its own visitor.
             return
-        if is_429 and not (is_failure or self.failed):
-            self.was_throttled = True
-            self.state.note(Counts(throttled=1, injected=int(self.is_injected)))
+        if is_429 and not self.failed:
+            self.was_throttled, injected = True, int(self.is_injected)
+            self.state.note(Counts(throttled=1, throttled_calls=int(is_a_call), injected=injected))
         if self.policy.rate_limit == AUTO and not self.is_injected:
             self.state.context.quotas().note_reply(self, outcome, is_429=is_429)
 

@@ -31,16 +31,17 @@ class Counts(NamedTuple):
     injected_fallbacks: int = 0  # and the fallbacks that answered meanwhile.
     replayed: int = 0  # Of the successes, those of parked calls, whose callers are counted already.
     refused_inside: int = 0  # Admitted, and then refused by a breaker or component inside the call.
-    throttled: int = 0  # Answered with a 429 that is no failure. They are not in `calls`.
+    throttled: int = 0  # Answered with a 429 that is no failure,
+    throttled_calls: int = 0  # and those of them that are in `calls`. A raised one is ignored.
     over_quota: int = 0  # Of `refused`, those that `rate_limit` refused.
 
     @property
     def attempts(self) -> int:
-        return self.calls + self.refused + self.throttled
+        return self.calls + self.refused + self.throttled - self.throttled_calls
 
     @property
     def good(self) -> int:
-        return self.calls - self.failures
+        return max(0, self.calls - self.failures - self.throttled_calls)
 
     @property
     def served(self) -> int:

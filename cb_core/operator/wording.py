@@ -165,7 +165,7 @@ def throttling(status: Status) -> str:
     """Say how a quota, the dependency's or its own, has lately turned calls away."""
     parts = []
     if status.throttled:
-        share = percent(status.throttled / (status.calls + status.throttled), 0)
+        share = percent(status.throttled_share, 0)
         cure = "" if status.policy.rate_limit else " Set rate_limit to keep within its quota."
         parts.append(f"The dependency answered {share} of calls with 429, too many requests.{cure}")
     if status.rate_limit_rejections:

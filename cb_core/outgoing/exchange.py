@@ -87,10 +87,9 @@ def _judge_error(request: Request, error: BaseException, permit: CallPermit) -> 
     try:
         # urllib3 raises when its retries run out, also for a status such as 429.
         status = last_status(error)
-        if status == 429:
-            permit.note_quota(error, is_429=True, is_failure=429 in permit.policy.failure_statuses)
         if status and not (status in permit.policy.failure_statuses or permit.options.failures):
-            permit.ignore() if status == 429 and not permit.is_probe else permit.success()
+            permit.note_quota(error, is_429=status == 429)
+            permit.success()
         elif request.has_timed_out(error):
             permit.raised(TimeoutError())
         elif request.is_excused(error):

@@ -87,6 +87,15 @@ class Outgoing:
         """Those that it has patterns for. HTTP's is empty."""
         return {pattern.scheme for pattern in self._patterns}
 
+    @property
+    def server_breakers(self) -> set[str]:
+        """Name, or match, the breakers of Redis, databases and mail servers."""
+        return {
+            str(protection.name or f"{protection.prefix}{pattern.scheme}://*")
+            for pattern, protection in self._patterns.items()
+            if pattern.scheme and protection
+        }
+
     def declare(self, breakers: Breakers) -> None:
         for protection in filter(None, self._patterns.values()):
             protection.declare(breakers)
@@ -181,8 +190,6 @@ def _protection(breakers: Breakers, target: object, pattern: Pattern) -> Protect
         suffix=pattern.suffix,
         can_time_out=not pattern.scheme,
     )
-    if pattern.scheme and (name or group):
-        shed_only_by_name.add(str(protection.name or f"{clean_name(group)}/*"))
     protection.options.check_fallbacks_are_sync()
     return protection
 
@@ -288,6 +295,7 @@ class Instrumented:
     def __init__(self, outgoing: Outgoing) -> None:
         self._outgoing = outgoing
         in_force.insert(0, outgoing)
+        _spare_servers()
         for name in [*CLIENTS]:
             if name in sys.modules:
                 hook_library(import_module(name))
@@ -300,10 +308,15 @@ class Instrumented:
     def __exit__(self, *exception: object) -> None:
         if self._outgoing in in_force:
             in_force.remove(self._outgoing)
+            _spare_servers()
         # One that another library has since wrapped must stay, and now passes everything on.
         for (owner, method), ours in [] if in_force else list(_installed.items()):
             if vars(owner).get(method) is ours:
                 setattr(owner, method, _installed.pop((owner, method)).__wrapped__)
+
+
+def _spare_servers() -> None:
+    shed_only_by_name["OUTGOING"] = {name for each in in_force for name in each.server_breakers}
 
 
 @cache  # Once for each.

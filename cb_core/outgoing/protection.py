@@ -92,11 +92,11 @@ class Protection:
         self._is_plain = read.is_plain and read.fallback is None and not callable(name)
         self._key = new_id()
         self._by_client: dict[Errors, CallOptions] = {}
-        self._prefix = "" if group is None else clean_name(group) + "/"
-        if len(self._prefix) > MAX_GROUP + 1:
+        self.prefix = "" if group is None else clean_name(group) + "/"
+        if len(self.prefix) > MAX_GROUP + 1:
             raise ConfigError(f"Invalid group: the limit is {MAX_GROUP} characters.")
         is_fixed = not (name is None or callable(name))
-        self.name = clean_name(self._prefix + clean_name(name)) if is_fixed else name
+        self.name = clean_name(self.prefix + clean_name(name)) if is_fixed else name
 
     def declare(self, breakers: Breakers) -> None:
         """List its breaker before the first request, if it has just one."""
@@ -154,9 +154,9 @@ class Protection:
         if isinstance(self.name, str):
             return self.name
         if self.name and (chosen := self.name(request.native)) is not None:
-            return _valid_name(self._prefix, str(chosen))
+            return _valid_name(self.prefix, str(chosen))
         host, port = request.address
-        return _valid_name(self._prefix, f"{host}:{port}{self._suffix}")
+        return _valid_name(self.prefix, f"{host}:{port}{self._suffix}")
 
     async def _exchange(
         self, waits: Waits, request: Request, worker: Worker, name: str
@@ -183,7 +183,7 @@ class Protection:
     async def site_of_server(
         self, waits: Waits, server: Server, options: CallOptions
     ) -> CallSite | None:
-        name = self.name if isinstance(self.name, str) else _valid_name(self._prefix, str(server))
+        name = self.name if isinstance(self.name, str) else _valid_name(self.prefix, str(server))
         return await self._site(waits, self.breakers._worker(), name, server, options)
 
     async def _site(
@@ -196,7 +196,7 @@ class Protection:
         try:
             if (isinstance(self.name, str) or self._is_one_host) and name not in worker.states:
                 worker.table.declare(name)
-            site = CallSite.at_run_time(worker, name, self._prefix[:-1], options, self.declaration)
+            site = CallSite.at_run_time(worker, name, self.prefix[:-1], options, self.declaration)
             if site and self._is_plain:
                 self._note_fast_path(origin, worker, site.ref.fast_path)
             return site

@@ -97,7 +97,8 @@ class Status:
     in_flight: int = 0
     longest_in_flight: float | None = None
     overdue: int = 0
-    throttled: int = 0  # Calls that got a 429, where that is no failure. They are not in `calls`.
+    throttled: int = 0  # Calls that got a 429, where that is no failure,
+    throttled_share: float = 0.0  # and their share of those that were sent.
     rate_limit_rejections: int = 0  # They are in `rejections` too.
     # With a `rate_limit`: the share of it that the last period used, and the calls a second that it
     # allows. For `auto` these are None while there is no limit, and it may be paused for so long.
@@ -112,7 +113,7 @@ class Status:
     @property
     def is_throttled(self) -> bool:
         """Tell whether the dependency answers over a twentieth of its calls with a 429."""
-        return self.throttled > (self.calls + self.throttled) / 20
+        return self.throttled_share > 0.05
 
 
 def is_an_outage(status: Status) -> bool:
@@ -266,6 +267,7 @@ def _combined(
         fallbacks=counts.fallbacks,
         shed=counts.shed,
         throttled=counts.throttled,
+        throttled_share=min(1.0, counts.throttled / max(counts.attempts - counts.refused, 1)),
         rate_limit_rejections=counts.over_quota,
         calls_per_second=_calls_per_second(recent, now),
         p50=quantile(durations, 0.5),

@@ -256,7 +256,7 @@ def test_the_overview_asks_the_store_no_more_for_many_breakers(site, store, monk
         )
     site.control.shadow([f"many/{number}" for number in range(300)])
     assert len(pages.rows(site.viewer.get("?all=1"))) > 300
-    assert len(asked) == 2
+    assert len(asked) == 3
 
 
 def test_the_tabs_are_labelled_and_in_order(site):

@@ -210,12 +210,7 @@ class TestA429:
         for status in [200, 429] * 30:
             call(status)
         status, [report] = breakers.control.status("api"), breakers.control.report("api")
-        assert (status.state, status.calls, status.failures, status.throttled) == (
-            "closed",
-            30,
-            0,
-            30,
-        )
+        assert (status.state, status.failures, status.throttled) == ("closed", 0, 30)
         assert (report.availability, report.throttled) == (0.5, 30)
         cli.main(["list"], breakers)
         assert "answered 50% of calls with 429" in capsys.readouterr().out

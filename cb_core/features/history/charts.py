@@ -61,7 +61,11 @@ class Charts(NamedTuple):
 def charts(period: Period, series: Sequence[Totals]) -> Charts:
     # To its caller, a call that was refused further in was refused like any other.
     counts = [
-        each._replace(refused=each.refused + each.refused_inside + each.throttled)
+        each._replace(
+            calls=each.good + each.failures,
+            throttled_calls=0,
+            refused=each.refused + each.refused_inside + each.throttled,
+        )
         for each in (totals.counts for totals in series)
     ]
     most = max(each.calls + each.refused for each in counts)

@@ -1,6 +1,7 @@
 """`rate_limit`: one quota for the calls of all workers."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -33,8 +34,9 @@ class Quotas(Feature):
             keeper.settle(leaving=stage >= Stage.LEAVING)
 
     def read_for_statuses(self, names: Sequence[str] | None) -> None:
-        found = {page.name: page for page in self.worker.store.pages([QUOTAS], names)}
-        self._pages = found if names is None else self._pages | found
+        with suppress(Exception):  # The rest of a status, and the switches, do without it.
+            found = {page.name: page for page in self.worker.store.pages([QUOTAS], names)}
+            self._pages = found if names is None else self._pages | found
 
     def describe(self, status: "Status", reports: Reports) -> "Status":
         if not (limit := status.policy.rate_limit):

@@ -1,6 +1,7 @@
 """An operator's rule that refuses a share of calls."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -22,7 +23,8 @@ ENOUGH_CALLS = 5  # With fewer, a worker goes by the latency that the fleet had 
 _REMEMBERED = 7 * 86400.0  # An ended rule's record stays, so that no worker puts back an older one.
 # Patterns for the breakers that a bare `*` leaves alone. An integration lists those that the
 # program itself stands on, such as its cache, where a refusal adds load or loses a report of it.
-shed_only_by_name = {f"{scheme}://*" for scheme in SERVER_SCHEMES}
+# Each keeps its own entry up to date.
+shed_only_by_name = defaultdict(set, servers={f"{scheme}://*" for scheme in SERVER_SCHEMES})
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +106,8 @@ class RuleRecords(NewestRecords[StoredRule]):
 
 
 def is_shed_only_by_name(name: str) -> bool:
-    return any(matches(pattern, name) for pattern in tuple(shed_only_by_name))
+    patterns = set[str]().union(*shed_only_by_name.values())
+    return any(matches(pattern, name) for pattern in patterns)
 
 
 def _items(term: str, given: object) -> list[object]:

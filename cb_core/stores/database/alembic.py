@@ -3,24 +3,25 @@
 It drops every table that the application has no model for, and these may hold parked calls.
 """
 
+import sys
 from functools import cache
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
-import wrapt
+
+def spare_our_tables() -> None:
+    """Alembic's commands are loaded before the application that they load."""
+    if "alembic" in sys.modules:
+        _add_comparator()
 
 
 @cache  # Once.
-def spare_our_tables() -> None:
-    wrapt.register_post_import_hook(_add_comparator, "alembic.autogenerate")
-
-
-def _add_comparator(autogenerate: ModuleType) -> None:
+def _add_comparator() -> None:
     # Before version 1.18, comparators have no priority, and a later one runs later.
     priorities = getattr(import_module("alembic.util"), "DispatchPriority", None)
     order = {"priority": priorities.LAST} if priorities else {}
-    autogenerate.comparators.dispatch_for("schema", **order)(_leave_out_ours)
+    comparators = import_module("alembic.autogenerate").comparators
+    comparators.dispatch_for("schema", **order)(_leave_out_ours)
 
 
 def _leave_out_ours(context: object, changes: Any, schemas: object) -> None:
