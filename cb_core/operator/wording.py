@@ -190,11 +190,15 @@ def _admission(status: Status) -> str:
         return "Every call is refused."
     if is_limited(status):
         return limit(status) + (f" It is also {dissent(status)}." if dissent(status) else "")
+    if status.state is State.CLOSED and status.quota_paused_for and status.mode is not Mode.SHADOW:
+        seconds = span(status.quota_paused_for, whole=True)
+        return f"Calls are refused for another {seconds}, since the dependency asked for a pause."
     if status.state is State.CLOSED:
         but = f", but it is {dissent(status)}" if dissent(status) else ""
         forced = ", however many fail" if status.mode is Mode.FORCED_CLOSED else ""
         lately = " Some were refused lately." * (status.rejections > status.rate_limit_rejections)
-        return f"Calls go through{forced}{but}.{lately}"
+        within = " up to its rate_limit" if status.rate_limit_rejections else ""
+        return f"Calls go through{within}{forced}{but}.{lately}"
     why = f"{workers(status)}: {status.reason}".lstrip(": ")
     if status.mode is Mode.SHADOW:
         return f"Calls go through, but would be refused ({why})."

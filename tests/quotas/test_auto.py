@@ -8,6 +8,7 @@ import requests
 from cb_core import RateLimitedError
 from cb_core.calls.admission import InjectedStatusError
 from cb_core.features.quotas import headers
+from cb_core.operator import wording
 from cb_core.testing import inject
 from tests.quotas.fleet import FixedWindow, Fleet, TokenBucket, TooMany
 
@@ -52,7 +53,7 @@ def test_one_retry_after_pauses_every_worker():
     assert pytest.raises(RateLimitedError, fleet.calls[1]).value.retry_after == pytest.approx(
         2, abs=0.3
     )
-    assert fleet.registries[1].control.status("api").quota_paused_for
+    assert "refused for another" in wording.summary(fleet.registries[1].control.status("api"))
     assert len(fleet.run(6, [20, 20]).served) == 2
 
 
