@@ -203,10 +203,10 @@ async def _pass_quota(waits: Waits, permit: CallPermit, since: float) -> None:
         return
     longest = max(permit.policy.max_wait, _REPLAY_WAIT if permit.replay else 0)
     left = (permit.deadline.left() if permit.deadline else inf) - _LEAST_LEFT
-    longest = min(longest - (permit.started - since), left)
+    longest -= permit.started - since
     permit.may_wait = not state.is_shadowed(permit.options.only_watches) and waits.are_possible
     permit.is_paused = True
-    turn = await state.context.quotas().take(waits, permit, longest)
+    turn = await state.context.quotas().take(waits, permit, longest, left)
     if isinstance(turn, Refusal):
         refuse(permit, turn)
     elif turn > 0 and permit.may_wait:
@@ -326,8 +326,11 @@ def _may_probe(state: BreakerState, options: CallOptions) -> bool:
     return options.probe and (not is_bystander or state.lacks_probes())
 
 
-async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:
-    """Wait until every guard after the circuit admits the attempt, or raise the rejection."""
+async def pass_guards(waits: Waits, permit: CallPermit, *, is_spared: bool = False) -> CallPermit:
+    """Wait until every guard after the circuit admits the attempt, or raise the rejection.
+
+    If it `is_spared`, the circuit has no say.
+    """
     state, now, since = permit.state, permit.state.context.now, permit.started
     try:  # Not `with`, whose `__exit__` a signal handler could keep from running.
         if deadlines.are_in_use and not permit.deadline:
@@ -344,10 +347,22 @@ async def pass_guards(waits: Waits, permit: CallPermit) -> CallPermit:
             permit.started = now()  # A wait is no part of the call's duration.
         if state.policy.rate_limit:
             await _pass_quota(waits, permit, since)
+        if (permit.waiter or permit.started > since) and not is_spared:
+            _ask_circuit_again(permit)
     except BaseException:
         permit.ignore()
         raise
     return permit
+
+
+def _ask_circuit_again(permit: CallPermit) -> None:
+    """It may have opened while the attempt waited."""
+    state = permit.state
+    has_moved = permit.admission not in (NO_EVIDENCE, state.fast_path.admission)
+    if (has_moved and not permit.is_probe) or state.mode is Mode.FORCED_OPEN:
+        answer = state.admit(may_probe=False)
+        if isinstance(answer, Refusal) and not _is_spared(state, permit.options):
+            refuse(permit, answer)
 
 
 def ask_guards(permit: CallPermit) -> Wait | None:

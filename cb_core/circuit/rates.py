@@ -37,6 +37,8 @@ def rate_of(text: str) -> Rate:
         raise ValueError("it must allow some calls; to refuse them all, force the breaker open")
     if not calls.is_integer():
         raise ValueError("expected a whole number of calls, such as 30/m for one every two seconds")
+    if "month" in found[2]:
+        raise ValueError("months differ in length, so give the days, such as 30d")
     period = values.duration(found[2] if found[2][0] in "0123456789." else f"1{found[2]}")
     if not 1 <= period <= _LONGEST:
         raise ValueError("the period must be from 1s to 31d")

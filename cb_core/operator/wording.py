@@ -177,7 +177,7 @@ def quota(status: Status) -> str:
     """Say how much of its rate_limit is in use, if it has one."""
     limit, used = status.policy.rate_limit, percent(status.quota_used, 0)
     if limit != AUTO:
-        return f"{used} of {limit} in use" if limit else ""
+        return (limit or "") if status.quota_used is None else f"{used} of {limit} in use"
     if status.quota_paused_for:
         return f"auto; paused for {span(status.quota_paused_for, whole=True)}"
     if status.quota_per_second is None:

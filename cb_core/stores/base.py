@@ -216,6 +216,10 @@ class Store(ABC):
     def is_for_one_host(self) -> bool:
         return False
 
+    def is_locked_by_caller(self) -> bool:
+        """Tell whether this thread's own transaction may keep the store from being written."""
+        return False
+
     def caveat(self) -> str | None:
         """Return a warning, if the store is sure to reach fewer workers than its user may think."""
         if not ("KUBERNETES_SERVICE_HOST" in os.environ and self.is_for_one_host):

@@ -59,7 +59,9 @@ class Quotas(Protocol):
 
     def take_at_once(self, permit: Any) -> bool: ...
 
-    async def take(self, waits: Waits, permit: Any, max_wait: float) -> Refusal | float:
+    async def take(
+        self, waits: Waits, permit: Any, max_wait: float, left: float
+    ) -> Refusal | float:
         """Return the seconds until the attempt's turn, or why it has none."""
 
     def note_reply(self, permit: Any, outcome: object, *, is_429: bool) -> None: ...

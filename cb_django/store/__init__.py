@@ -76,6 +76,12 @@ class OrmStore(SqlStore):
     def is_for_one_host(self) -> bool:
         return connections[self.alias].vendor == "sqlite"
 
+    def is_locked_by_caller(self) -> bool:
+        if self.address is None or not self.is_for_one_host:
+            return False
+        sqlite = connections[self.alias].connection
+        return bool(sqlite and sqlite.in_transaction)
+
     def _open(self, access: Access) -> AbstractContextManager[Tables]:
         if not apps.models_ready:
             raise StoreBusyError("Django has not finished starting")

@@ -112,6 +112,22 @@ def test_the_command_lists_what_views_declare_and_its_switch_outlives_it(project
     assert shell(project, source).stdout == "503\n"
 
 
+def test_a_quota_holds_inside_transactions_that_lock_its_store(project):
+    source = """
+        from django.contrib.auth.models import Group
+        from django.db import transaction
+        from cb_core.features.quotas import keeper
+
+        keeper._PATIENCE = 3600  # Nobody may wait for a lock that is its own.
+        scarce = breakers.protect("scarce", rate_limit="5/h", fallback=lambda error: 0)(lambda: 1)
+        roomy = breakers.protect("roomy", rate_limit="1000/h")(lambda: 1)
+        with transaction.atomic():
+            Group.objects.create(name=str(Group.objects.count()))
+            print(sum(scarce() for _ in range(7)), sum(roomy() for _ in range(100)))
+    """
+    assert [shell(project, source).stdout for _ in range(2)] == ["5 100\n", "0 100\n"]
+
+
 def test_under_atomic_requests_the_trip_stays_and_the_views_writes_go(project):
     with (project / "shop/settings.py").open("a") as settings:
         settings.write("DATABASES['default']['ATOMIC_REQUESTS'] = True\n")

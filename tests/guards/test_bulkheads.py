@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cb_core import BulkheadFullError, CallRejected, ConfigError
+from cb_core import BulkheadFullError, CallRejected, CircuitOpenError, ConfigError
 from tests.support.calls import Down, boom, eventually, fail, rejection, state, succeed
 from tests.support.projects import script
 from tests.support.web import running
@@ -137,6 +137,18 @@ def test_waiters_enter_in_their_order_and_the_wait_is_not_the_dependencys_time(g
         clock.advance(2)
         held.ignore()
     assert (order, breaker.status().slow_calls) == ([0, 1, 2, 3], 0)
+
+
+def test_a_waiter_does_not_run_if_the_circuit_has_opened_meanwhile(get):
+    breaker = get(1, max_wait=LONG, failure_threshold=1)
+    held = breaker.acquire()
+    with ThreadPoolExecutor(1) as threads:
+        waiter = threads.submit(breaker.call, int)
+        eventually(lambda: waiting(breaker))
+        with held:
+            held.failure()
+    assert type(waiter.exception()) is CircuitOpenError
+    assert breaker.status().slots_in_use == 0
 
 
 def test_a_wait_ends_in_a_rejection(get):

@@ -57,6 +57,14 @@ def test_one_retry_after_pauses_every_worker():
     assert len(fleet.run(6, [20, 20]).served) == 2
 
 
+def test_a_429_to_the_very_first_call_shows_no_rate_to_keep_to():
+    fleet = Fleet("auto", 1, dependency=TokenBucket(0, 0)).run(0, [1])
+    fleet.dependency.tokens = 0
+    pytest.raises(TooMany, fleet.calls[0])
+    fleet.dependency = lambda now: None
+    assert fleet.run(7, [9]).run(10, [9]).served == fleet.asked
+
+
 def test_a_reset_ends_a_pause():
     told_to_wait(fleet := Fleet("auto", 2), 3000)
     fleet.registries[0].control.reset("api")

@@ -44,7 +44,7 @@ def test_it_is_read_as_people_type_it(breakers, given, meant):
     [
         *((each, "such as 100/s") for each in (100, "100", "", True, "fast")),
         *(("0/s", "allow some"), ("-1/s", "from 1"), ("0.5/s", "whole number")),
-        *(("1,000/s", "comma"), ("5/100ms", "from 1s"), ("5/month", "a duration")),
+        *(("1,000/s", "comma"), ("5/100ms", "from 1s"), ("5/month", "30d")),
     ],
 )
 def test_a_mistake_is_named(breakers, given, words):
@@ -108,6 +108,7 @@ def test_it_does_not_wait_past_a_deadline(breakers, clock):
 def test_each_key_has_its_own(breakers):
     call = limited(breakers, "2/m", key=lambda tenant: tenant)
     assert [passed(lambda t=tenant: call(t), 5) for tenant in "ab"] == [2, 2]
+    assert [each.quota_used for each in breakers.control.statuses()] == [None, 1, 1]
 
 
 def test_an_operator_sets_changes_and_lifts_it(breakers):

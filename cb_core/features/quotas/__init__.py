@@ -50,7 +50,7 @@ class Quotas(Feature):
         rate, pace = None if limit == AUTO else rate_of(limit), ledger.pace
         return replace(
             status,
-            quota_used=ledger.share_used(rate, now),
+            quota_used=ledger.share_used(rate, now) if ledger.at else None,
             quota_per_second=rate.calls / rate.period if rate else pace.per_second(now),
             quota_paused_for=None if rate or pace.paused_until <= now else pace.paused_until - now,
         )

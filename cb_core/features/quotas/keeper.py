@@ -57,6 +57,7 @@ class Keeper:
         # The pages that this process wrote last, where nobody else seems to write them.
         self._own_pages: dict[str, Page] = {}
         self._last_written: dict[str, str | None] = {}
+        self._callers_with_the_lock = 0  # The store's, so it cannot be written while they wait.
         self._trap = BugTrap("rate_limit")
 
     def _stock(self, permit: CallPermit) -> Stock:
@@ -85,55 +86,78 @@ class Keeper:
             self._visit_soon(stock)
         return True
 
-    async def take(self, waits: Waits, permit: CallPermit, max_wait: float) -> Refusal | float:
-        """Return the seconds until the call's turn, or why it has none within `max_wait`."""
-        gives_up_at = time.monotonic() + _PATIENCE + max_wait
+    async def take(
+        self, waits: Waits, permit: CallPermit, max_wait: float, left: float
+    ) -> Refusal | float:
+        """Return the seconds until the call's turn, or why it has none within `max_wait`.
+
+        Its deadline is `left` seconds away.
+        """
+        has_the_lock = self._worker.store.is_locked_by_caller()
         with self._locked():
-            stock = self._stock(permit)
+            stock, now = self._stock(permit), self._now()
             stock.calls += 1
-            stock.waiting.append(latest := self._now() + max(max_wait, stock.brief_wait))
+            latest = now + min(stock.longest_wait(max_wait), left)
+            stock.waiting.append(latest)
+            self._callers_with_the_lock += has_the_lock
         try:
-            while (turn := self._take(stock, latest, is_alone=stock.is_alone)) is None:
-                now = self._now()
-                if now >= stock.ask_at and not stock.is_alone:
-                    seconds = min(_PATIENCE, gives_up_at - time.monotonic())
-                    visit = self._visit_soon(stock)
-                    if not waits.are_possible or seconds <= 0:
-                        turn = self._take(stock, latest, is_alone=True)
-                        break
-                    if not (visit.done() or await waits.until(visit, seconds)):
-                        stock.go_alone(self._now())
-                    elif stock.next_turn > max(latest, self._now()):
-                        turn = self._take(stock, latest, is_alone=stock.is_alone)
-                        break
-                elif (due := max(stock.ask_at, stock.next_turn - stock.brief_wait)) < latest:
-                    if not (permit.may_wait and waits.are_possible):
-                        return 0.0
-                    await waits.sleep(self._worker.clock, max(due - now, _LEAST_PAUSE))
-                else:
-                    break
+            turn = await self._wait_for_turn(waits, permit, stock, latest)
+            answer = self._refusal(stock, latest) if turn is None else turn - self._now()
         finally:
             with self._locked():
                 stock.waiting.remove(latest)
+                self._callers_with_the_lock -= has_the_lock
         if self._now() >= stock.refill_at:
             self._visit_soon(stock)
-        return self._refusal(stock) if turn is None else turn - self._now()
+        return answer
+
+    async def _wait_for_turn(
+        self, waits: Waits, permit: CallPermit, stock: Stock, latest: float
+    ) -> float | None:
+        gives_up_at = time.monotonic() + _PATIENCE + latest - self._now()
+        while (turn := self._take(stock, latest, is_alone=stock.is_alone)) is None:
+            with self._locked():
+                now, next_turn = self._now(), stock.next_turn(latest)
+                if stock.turn_in_line(now, latest, self._worker.view.offset) > max(latest, now):
+                    return None
+            if now >= stock.ask_at and not stock.is_alone:
+                seconds = min(_PATIENCE, gives_up_at - time.monotonic())
+                visit = self._visit_soon(stock)
+                if not waits.are_possible or seconds <= 0:
+                    return self._take(stock, latest, is_alone=True)
+                if not (visit.done() or await waits.until(visit, seconds)):
+                    stock.go_alone(self._now())
+                elif self._next_turn(stock, latest) > max(latest, self._now()):
+                    return self._take(stock, latest, is_alone=stock.is_alone)
+            elif (due := max(stock.ask_at, next_turn - stock.brief_wait)) >= latest:
+                return None
+            elif permit.may_wait and waits.are_possible:
+                await waits.sleep(self._worker.clock, max(due - now, _LEAST_PAUSE))
+            else:
+                return now
+        return turn
 
     def _take(self, stock: Stock, latest: float, *, is_alone: bool) -> float | None:
         with self._locked():
             now = self._now()
-            if (turn := stock.take(now, max(now, latest))) is None and is_alone:
+            if (turn := stock.take(now, latest)) is None and is_alone:
                 return stock.take_alone(now, self._worker.view.offset)
             return turn
 
-    def _refusal(self, stock: Stock) -> Refusal:
+    def _next_turn(self, stock: Stock, latest: float) -> float:
+        with self._locked():
+            return stock.next_turn(latest)
+
+    def _refusal(self, stock: Stock, latest: float) -> Refusal:
         now, offset = self._now(), self._worker.view.offset
         reason = f"its rate_limit of {stock.limit} is used up"
         if stock.rate is None:
             reason = "the dependency asked for a pause"
             if per_second := stock.ledger.pace.per_second(now + offset):
                 reason = f"the dependency takes about {per_second:.3g} calls a second"
-        return Refusal(reason, max(stock.next_turn - now, _LEAST_PAUSE), "rate")
+        with self._locked():
+            turn = max(stock.next_turn(latest), stock.turn_in_line(now, latest, offset))
+        return Refusal(reason, max(turn - now, _LEAST_PAUSE), "rate")
 
     def note_reply(self, permit: CallPermit, outcome: object, *, is_429: bool) -> None:
         """For `auto`: take in a response, or an error that may carry one."""
@@ -178,7 +202,7 @@ class Keeper:
     def _visit(self, stock: Stock, *, wants_more: bool = True) -> None:
         began = time.monotonic()
         try:
-            retry_while_busy(partial(self._trade, stock, wants_more), _PATIENCE / 2)
+            retry_while_busy(partial(self._try_to_trade, stock, wants_more), _PATIENCE / 2)
             stock.note_visit(time.monotonic() - began)
         except Exception as error:
             stock.go_alone(self._now())
@@ -197,6 +221,14 @@ class Keeper:
         if visiting:
             visiting.set()
 
+    def _try_to_trade(self, stock: Stock, wants_more: bool) -> None:
+        try:
+            self._trade(stock, wants_more)
+        except StoreBusyError:
+            if not self._callers_with_the_lock:
+                raise
+            stock.go_alone(self._now())
+
     def _trade(self, stock: Stock, wants_more: bool) -> None:
         worker, name = self._worker, stock.name
         if worker.store.blocking and worker.view.pulled_at == -inf:
@@ -212,7 +244,12 @@ class Keeper:
         before = ledger.pace, visit.holder in ledger.leases
         grant = ledger.trade(visit, stock.rate, now + offset)
         if must_write := bool(guess) or _is_worth_writing(stock, visit, grant, ledger, *before):
-            self._write(page, ledger, stock.rate.period if stock.rate else MEASURED)
+            try:
+                self._write(page, ledger, stock.rate.period if stock.rate else MEASURED)
+            except StoreBusyError:
+                with self._locked():
+                    stock.note_read(read_ledger(page), now, offset)
+                raise
         with self._locked():
             stock.receive(visit, grant, ledger, offset, was_stored=must_write)
 

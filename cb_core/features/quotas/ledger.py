@@ -61,6 +61,11 @@ class Grant(NamedTuple):
     is_short: bool  # It is less than was asked for.
 
 
+def step_of(rate: Rate) -> float:
+    """The times of uses are rounded up to a multiple of this."""
+    return 0.001 if rate.calls <= _STEPS else rate.period / _STEPS
+
+
 @dataclass(slots=True)
 class Ledger:
     at: float = 0.0
@@ -76,6 +81,16 @@ class Ledger:
         """Count the slots that are not free."""
         since = now - rate.period - MARGIN
         return sum(count for at, count in (*self.uses, *self.leases.values()) if at > since)
+
+    def soonest_turn(self, rate: Rate, ahead: int, unstored: Iterable[float], now: float) -> float:
+        """Return a time before which no slot is left for a caller with so many ahead of it."""
+        rest, (periods, place) = rate.period + MARGIN, divmod(ahead, rate.calls)
+        uses = sorted([*self.uses, *((at, 1) for at in unstored)], reverse=True)
+        later = rate.calls - place  # Its slot, and those that are free after it.
+        for at, count in uses:
+            if (later := later - count) <= 0:
+                return max(now, at + rest) + periods * rest
+        return now + periods * rest
 
     def share_used(self, rate: Rate | None, now: float) -> float | None:
         """Return the share of the quota that the last period has used. `auto` may have none."""
@@ -111,7 +126,7 @@ class Ledger:
             if not now - min(rest, _UNSETTLED) < use_by < now + _UNSETTLED:
                 del self.leases[holder]
                 uses[use_by] += count
-        step = 0.001 if rate.calls <= _STEPS else rate.period / _STEPS
+        step = step_of(rate)
         uses.update(_rounded_up(visit.used, step))
         uses.update(_rounded_up((each - rest for each in visit.returned if each > now), 0.001))
         self.uses = _in_order(uses, now - rest - HORIZON, now + HORIZON + step)

@@ -19,6 +19,7 @@ MEASURED = 15.0  # for this long.
 
 _UNDER = 0.96  # Of the ceiling.
 _AGAIN = 0.95  # Of it remain, each time that a 429 comes soon after a pause.
+_HURRIED = 0.1  # Of the times below, while no call has been accepted.
 _LEAST = 1 / 60  # Calls a second.
 # In seconds. After a long pause the next three are longer, since the quota's window must be too.
 _RISING = 3.0  # To just under the ceiling.
@@ -120,9 +121,11 @@ class Pace(NamedTuple):
             resumed = resumed._replace(start=start, ceiling=ceiling, stretch=stretch)
         elif self.ceiling:  # The pause was too short, so no rate would have done.
             start, ceiling = max(self.start / 2, self.ceiling / 20), _AGAIN * self.ceiling
-            resumed = resumed._replace(start=start, ceiling=max(ceiling, _LEAST))
-        else:
-            resumed = resumed._replace(start=1.0, ceiling=max(self.refused, 1) * _RISING)
+            stretch = max(1.0, self.stretch)
+            resumed = resumed._replace(start=start, ceiling=max(ceiling, _LEAST), stretch=stretch)
+        else:  # Nothing shows a rate, so it starts slowly and soon has no limit.
+            ceiling = max(self.refused, 1) * _RISING
+            resumed = resumed._replace(start=1.0, ceiling=ceiling, stretch=_HURRIED)
         return resumed._replace(issued_until=now - 1 / resumed.start)
 
     def _rates(self, accepted: int, uses: Uses) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from collections import deque
 from math import exp, inf
 
 from cb_core.circuit.rates import Rate
-from cb_core.features.quotas.ledger import HORIZON, LATELY, MARGIN, Grant, Ledger, Visit
+from cb_core.features.quotas.ledger import HORIZON, LATELY, MARGIN, Grant, Ledger, Visit, step_of
 from cb_core.features.quotas.pace import MEASURED, Signal
 from cb_core.util.process import Latch
 
@@ -46,13 +46,33 @@ class Stock:
         self._returned: list[float] = []
         self._signal: Signal | None = None
         self._per_second = self._lately = 0.0  # Counts of its calls, which fade.
+        self._others: float | None = None  # That count for them, while it can read but not write.
         self._visit_seconds = 0.0
 
-    @property
-    def next_turn(self) -> float:
-        """When a call could go ahead, as far as is known."""
-        own = self._permits[0] if self._permits else inf
+    def _ahead_of(self, latest: float) -> int:
+        """Waiting callers go in the order in which their waits end."""
+        return sum(each < latest for each in self.waiting)
+
+    def next_turn(self, latest: float) -> float:
+        """Return when there may be a permit for this waiting caller, as far as is known."""
+        ahead = self._ahead_of(latest)
+        own = self._permits[ahead] if ahead < len(self._permits) else inf
         return max(self._paused_until, min(own, self.next_free))
+
+    def turn_in_line(self, now: float, latest: float, offset: float) -> float:
+        """Return the soonest that it can go, once those ahead of it in this process have gone."""
+        if not (ahead := self._ahead_of(latest)) or self._is_unlimited:
+            return now
+        if self.rate is None:
+            return now + ahead / (self.ledger.pace.per_second(now + offset) or inf)
+        unstored = (each + offset for each in self._used)
+        return self.ledger.soonest_turn(self.rate, ahead, unstored, now + offset) - offset
+
+    def longest_wait(self, max_wait: float) -> float:
+        """Slots rest a little longer than a period, which a `max_wait` of one must outlast."""
+        if max_wait <= 0:
+            return self.brief_wait
+        return max_wait + _LONGEST_BRIEF_WAIT + (step_of(self.rate) if self.rate else 0)
 
     @property
     def has_news(self) -> bool:
@@ -70,16 +90,17 @@ class Stock:
         if now >= self._use_by or now < self._paused_until:
             return None
         if not self._is_unlimited:
-            if not self._permits or self._permits[0] > latest:
+            ahead = self._ahead_of(latest) if self.waiting else 0
+            if ahead >= len(self._permits) or self._permits[ahead] > max(now, latest):
                 return None
-            now = max(now, self._permits.popleft())
+            now = max(now, self._permits[ahead])
+            del self._permits[ahead]
         self._used.append(now)
         return now
 
     def take_alone(self, now: float, offset: float) -> float | None:
         """Keep to its last share of the demand. If it has had none, that is the whole quota."""
-        ledger, rate = self.ledger, self.rate
-        share = min(1.0, max(self._lately, 1) / ledger.lately) if ledger.lately else 1.0
+        ledger, rate, share = self.ledger, self.rate, self._share()
         if rate:
             period, room = rate.period + MARGIN, rate.calls - ledger.in_use(rate, now + offset)
         elif per_second := ledger.pace.per_second(now + offset):
@@ -94,6 +115,12 @@ class Stock:
             return None
         self._used.append(now)
         return now
+
+    def _share(self) -> float:
+        if self._others is None:
+            return min(1.0, max(self._lately, 1) / max(self.ledger.lately, 1))
+        own = max(self._lately + self.calls, 1)
+        return own / (own + self._others)
 
     def note_signal(self, signal: Signal) -> None:
         self._signal = signal.plus(self._signal)
@@ -139,6 +166,7 @@ class Stock:
         if was_stored:
             self._forget(visit, now)
         self.ledger, self.is_alone, self.visited_at = ledger, False, now
+        self._others = None
         self._use_by, self.next_free = grant.use_by - offset, grant.next_free - offset
         self._permits = deque(sorted([*self._permits, *(at - offset for at in grant.permits)]))
         is_busy = bool(visit.per_second)
@@ -185,6 +213,12 @@ class Stock:
 
     def note_visit(self, seconds: float) -> None:
         self._visit_seconds = seconds
+
+    def note_read(self, ledger: Ledger, now: float, offset: float) -> None:
+        """It could read the ledger, but not write it."""
+        own = self._lately * exp(-max(0.0, now - self.stored_at) / LATELY)
+        everyone = ledger.lately * exp(-max(0.0, now + offset - ledger.at) / LATELY)
+        self.ledger, self._others = ledger, max(0.0, everyone - own)
 
     def go_alone(self, now: float) -> None:
         """What the visit brought may have been stored. Bringing it again errs on the safe side."""

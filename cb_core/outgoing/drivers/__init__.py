@@ -151,7 +151,8 @@ async def _pass(waits: Waits, command: Command, site: CallSite) -> CallPermit:
     permit.query = command.query
     if not may_be_refused:
         return hold_worker(permit)
-    await pass_guards(waits, permit)  # An operator's page that hangs holds a worker like any other.
+    # An operator's page that hangs holds a worker like any other.
+    await pass_guards(waits, permit, is_spared=is_spared)
     await apply_fault(waits, permit, make_error=partial(_injected_error, driver))
     return permit
 
