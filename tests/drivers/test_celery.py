@@ -33,10 +33,20 @@ def ship(task):
 
 
 @pytest.fixture
-def broker():
+def broker(monkeypatch):
+    """Celery never closes a result backend's connections, and a collected socket warns."""
+    connections, make = [], redis.ConnectionPool.make_connection
+
+    def make_and_keep(pool):
+        connections.append(connection := make(pool))
+        return connection
+
+    monkeypatch.setattr(redis.ConnectionPool, "make_connection", make_and_keep)
     with servers.redis_server() as server:
         yield server
         gc.collect()  # A result unsubscribes as it is freed.
+        for connection in connections:
+            connection.disconnect()
 
 
 @pytest.mark.parametrize("has_results", [False, True])
