@@ -6,7 +6,12 @@ import types
 import pytest
 
 from cb_core import CircuitOpenError, RateLimitedError, RejectedError
+from cb_core.features.quotas import keeper
+from cb_core.features.quotas.pace import Pace
+from cb_core.features.quotas.stock import Stock
+from cb_core.stores.base import StoreBusyError
 from cb_core.util.event_loops import Waits
+from tests.quotas.fleet import Fleet
 
 
 class Scheduled(Waits):
@@ -62,3 +67,31 @@ def test_none_runs_once_the_circuit_has_opened(breakers, clock, how):
 
     ends = side_by_side(breaker, clock, 3, work)
     assert [kind for _, kind in ends] == [None, None, CircuitOpenError]
+
+
+def test_a_long_period_does_not_lengthen_the_wait(breakers, clock):
+    breaker = breakers.get("api", rate_limit="300/h", max_wait="1s")
+    for _ in range(300):
+        breaker.call(int)
+    clock.advance(pytest.raises(RateLimitedError, breaker.call, int).value.retry_after - 10)
+    began = clock.monotonic()
+    pytest.raises(RateLimitedError, breaker.call, int)
+    assert clock.monotonic() - began < 1.2
+
+
+def test_under_auto_a_burst_is_not_refused_before_it_has_asked_for_the_unused_turns():
+    stock = Stock("api", "worker", 1, "auto", None)
+    stock.ledger.pace = Pace(hit_at=99, paused_until=100, resumed_at=100, start=50, ceiling=52)
+    stock.waiting = [101 + n / 1000 for n in range(50)]
+    assert stock.turn_in_line(101, stock.waiting[8], 0) <= 101
+    assert stock.turn_in_line(101, stock.waiting[49], 0) > 101.5
+
+
+def test_while_another_program_locks_the_store_each_worker_keeps_its_share(monkeypatch):
+    def locked(pages, expected=None):
+        raise StoreBusyError("it is locked")
+
+    fleet = Fleet("20/s", 2).run(15, [20, 20])
+    monkeypatch.setattr(keeper, "_PATIENCE", 1e-9)
+    monkeypatch.setattr(fleet.store, "write_pages", locked)
+    assert 15 * 10 < len(fleet.run(20, [20, 20]).run(10, [20, 20]).sent) < 23 * 10

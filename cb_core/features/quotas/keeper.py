@@ -247,8 +247,9 @@ class Keeper:
             try:
                 self._write(page, ledger, stock.rate.period if stock.rate else MEASURED)
             except StoreBusyError:
-                with self._locked():
-                    stock.note_read(read_ledger(page), now, offset)
+                if self._callers_with_the_lock:  # Any other worker keeps to its last share.
+                    with self._locked():
+                        stock.note_read(read_ledger(page), now, offset)
                 raise
         with self._locked():
             stock.receive(visit, grant, ledger, offset, was_stored=must_write)

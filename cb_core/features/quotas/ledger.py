@@ -30,7 +30,7 @@ _UNSETTLED = 5.0  # After its end, a lease counts as used, since its holder has 
 LEVELS = 3  # Of priority, from low to critical.
 _RESERVE = 0.1  # Of the demand of higher priorities, which a lower one must leave free.
 _CUSHION = 1.5  # Standard deviations of a busy worker's calls, for which it gets permits at once.
-_STEPS = 200  # In a period, so that a page stays small whatever the limit.
+STEPS = 200  # In a period, so that a page stays small whatever the limit.
 
 
 class Visit(NamedTuple):
@@ -59,11 +59,6 @@ class Grant(NamedTuple):
     use_by: float
     next_free: float  # When one more of this priority could be had, as far as is known.
     is_short: bool  # It is less than was asked for.
-
-
-def step_of(rate: Rate) -> float:
-    """The times of uses are rounded up to a multiple of this."""
-    return 0.001 if rate.calls <= _STEPS else rate.period / _STEPS
 
 
 @dataclass(slots=True)
@@ -126,7 +121,7 @@ class Ledger:
             if not now - min(rest, _UNSETTLED) < use_by < now + _UNSETTLED:
                 del self.leases[holder]
                 uses[use_by] += count
-        step = step_of(rate)
+        step = 0.001 if rate.calls <= STEPS else rate.period / STEPS
         uses.update(_rounded_up(visit.used, step))
         uses.update(_rounded_up((each - rest for each in visit.returned if each > now), 0.001))
         self.uses = _in_order(uses, now - rest - HORIZON, now + HORIZON + step)

@@ -28,7 +28,7 @@ _LIFTED_AFTER = 50.0
 _SHORTEST_PAUSE = 0.4  # So that every worker hears of it, and says what it has sent.
 _LONGEST_PAUSE = 3600.0
 _LAG = 1.0  # After a rate becomes too high, a 429 takes about this long to come.
-_BURST = 0.25  # An unused slot lapses after this long.
+BURST = 0.25  # An unused slot lapses after this long.
 
 Uses = Sequence[tuple[float, int]]
 
@@ -94,7 +94,7 @@ class Pace(NamedTuple):
         if (rate := self.per_second(now)) is None:
             return 1.0 if now < self.paused_until else None
         idle = sum(count for at, count in self.unused if at < now) / rate
-        return max(0.0, 1 - (idle + max(0.0, now - self.issued_until)) / max(_BURST, 2 / rate))
+        return max(0.0, 1 - (idle + max(0.0, now - self.issued_until)) / max(BURST, 2 / rate))
 
     def after(self, signal: Signal | None, sent: int, uses: Uses, now: float) -> "Pace":
         """Take in a worker's calls and its signal, and resume if a pause has ended."""
@@ -149,7 +149,7 @@ class Pace(NamedTuple):
     def slots(self, returned: Iterable[float], now: float, until: float) -> Slots:
         """Return those that can be taken, making new ones up to `until`."""
         gap = 1 / self._rate(now)
-        oldest = now - max(_BURST, gap)
+        oldest = now - max(BURST, gap)
         last = max(self.issued_until, oldest)
         new = [last + gap * (n + 1) for n in range(floor((until - last) / gap))]
         old = [*returned, *(at for at, count in self.unused for _ in range(count))]

@@ -9,8 +9,8 @@ from collections import deque
 from math import exp, inf
 
 from cb_core.circuit.rates import Rate
-from cb_core.features.quotas.ledger import HORIZON, LATELY, MARGIN, Grant, Ledger, Visit, step_of
-from cb_core.features.quotas.pace import MEASURED, Signal
+from cb_core.features.quotas.ledger import HORIZON, LATELY, MARGIN, STEPS, Grant, Ledger, Visit
+from cb_core.features.quotas.pace import BURST, MEASURED, Signal
 from cb_core.util.process import Latch
 
 _BUSY = 25.0  # Calls a second, from which it takes permits ahead of its calls.
@@ -64,7 +64,8 @@ class Stock:
         if not (ahead := self._ahead_of(latest)) or self._is_unlimited:
             return now
         if self.rate is None:
-            return now + ahead / (self.ledger.pace.per_second(now + offset) or inf)
+            per_second = self.ledger.pace.per_second(now + offset) or inf
+            return now - BURST + ahead / per_second  # The oldest unused slot is that old.
         unstored = (each + offset for each in self._used)
         return self.ledger.soonest_turn(self.rate, ahead, unstored, now + offset) - offset
 
@@ -72,7 +73,7 @@ class Stock:
         """Slots rest a little longer than a period, which a `max_wait` of one must outlast."""
         if max_wait <= 0:
             return self.brief_wait
-        return max_wait + _LONGEST_BRIEF_WAIT + (step_of(self.rate) if self.rate else 0)
+        return max_wait + max_wait / STEPS + _LONGEST_BRIEF_WAIT
 
     @property
     def has_news(self) -> bool:
