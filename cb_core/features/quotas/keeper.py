@@ -5,6 +5,7 @@ know nothing of quotas. A caller waits for a visit only if its stock has run out
 """
 
 import time
+from bisect import insort
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -57,7 +58,8 @@ class Keeper:
         # The pages that this process wrote last, where nobody else seems to write them.
         self._own_pages: dict[str, Page] = {}
         self._last_written: dict[str, str | None] = {}
-        self._callers_with_the_lock = 0  # The store's, so it cannot be written while they wait.
+        # Waiting callers whose own transactions lock the store, so that no write can succeed.
+        self._callers_with_the_lock = 0
         self._trap = BugTrap("rate_limit")
 
     def _stock(self, permit: CallPermit) -> Stock:
@@ -98,7 +100,7 @@ class Keeper:
             stock, now = self._stock(permit), self._now()
             stock.calls += 1
             latest = now + min(stock.longest_wait(max_wait), left)
-            stock.waiting.append(latest)
+            insort(stock.waiting, latest)
             self._callers_with_the_lock += has_the_lock
         try:
             turn = await self._wait_for_turn(waits, permit, stock, latest)

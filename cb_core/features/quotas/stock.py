@@ -4,7 +4,7 @@ It is used under the lock. Its times are on the process's own clock, and `offset
 the store's.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import deque
 from math import exp, inf
 
@@ -32,7 +32,7 @@ class Stock:
         self.limit, self.rate = limit, rate  # As the policy has it, and as read. None is `auto`.
         self.brief_wait = brief_wait(rate.calls / rate.period) if rate else 0.0
         self.visiting: Latch | None = None  # Set when the visit that is queued or running ends.
-        self.waiting: list[float] = []  # For each caller, the latest permit that it would take.
+        self.waiting: list[float] = []  # The latest permit that each caller would take, in order.
         self.calls = 0  # Since the last visit that was stored.
         self.is_alone = False  # The store is not answering.
         self.refill_at = inf  # When a call should start a visit without waiting for it.
@@ -46,12 +46,13 @@ class Stock:
         self._returned: list[float] = []
         self._signal: Signal | None = None
         self._per_second = self._lately = 0.0  # Counts of its calls, which fade.
-        self._others: float | None = None  # That count for them, while it can read but not write.
+        # The other holders' count of calls, while a caller's own transaction locks the store.
+        self._others: float | None = None
         self._visit_seconds = 0.0
 
     def _ahead_of(self, latest: float) -> int:
         """Waiting callers go in the order in which their waits end."""
-        return sum(each < latest for each in self.waiting)
+        return bisect_left(self.waiting, latest)
 
     def next_turn(self, latest: float) -> float:
         """Return when there may be a permit for this waiting caller, as far as is known."""
@@ -91,7 +92,7 @@ class Stock:
         if now >= self._use_by or now < self._paused_until:
             return None
         if not self._is_unlimited:
-            ahead = self._ahead_of(latest) if self.waiting else 0
+            ahead = self._ahead_of(latest)
             if ahead >= len(self._permits) or self._permits[ahead] > max(now, latest):
                 return None
             now = max(now, self._permits[ahead])
