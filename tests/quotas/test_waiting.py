@@ -70,10 +70,10 @@ def test_none_runs_once_the_circuit_has_opened(breakers, clock, how):
 
 
 def test_a_long_period_does_not_lengthen_the_wait(breakers, clock):
-    breaker = breakers.get("api", rate_limit="300/h", max_wait="1s")
+    breaker = breakers.get("api", rate_limit="300/d", max_wait="1s")
     for _ in range(300):
         breaker.call(int)
-    clock.advance(pytest.raises(RateLimitedError, breaker.call, int).value.retry_after - 10)
+    clock.advance(86390)  # The next turn is at least 10 s away.
     began = clock.monotonic()
     pytest.raises(RateLimitedError, breaker.call, int)
     assert clock.monotonic() - began < 1.2
