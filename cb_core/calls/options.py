@@ -107,8 +107,12 @@ class CallOptions:
                 return first
         return most_specific(error)
 
+    def fallback_functions(self) -> list[Fallback]:
+        """Return the fallbacks that are called with the error and the call's arguments."""
+        return [a for a in _answers(self.fallback) if callable(a) and not isinstance(a, Parks)]
+
     def check_fallbacks_are_sync(self) -> None:
-        for fallback in _answers(self.fallback):
+        for fallback in self.fallback_functions():
             if inspect.iscoroutinefunction(fallback) or inspect.isasyncgenfunction(fallback):
                 raise ConfigError(
                     f"Invalid fallback={fallback.__name__}: it is async and the call is not. "
