@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, Generic, NamedTuple, TypeGuard, TypeVar
 
 from cb_core.calls.last_good import LastGood, last_good
 from cb_core.circuit import policy
@@ -38,10 +38,11 @@ from cb_core.worker.ambient import NORMAL, Priority, read_priority
 
 Fallback = Callable[..., Any]
 Answer = Fallback | LastGood
+Receipt_co = TypeVar("Receipt_co", covariant=True)
 
 
-class Parks:
-    """The base of `park`, a fallback that the parking feature carries out."""
+class Parks(Generic[Receipt_co]):
+    """The base of `park`, a fallback that the parking feature carries out, giving a receipt."""
 
 
 class Errors(NamedTuple):
@@ -68,7 +69,7 @@ class CallOptions:
     probe: bool = True
     fallback: Answer | Mapping[type[BaseException], Answer] | None = None
     last_good: LastGood | None = None  # The one among the fallbacks.
-    park: Parks | None = None  # The same.
+    park: Parks[object] | None = None  # The same.
     priority: Priority | None = None
     only_watches: bool = False  # It is in shadow mode, even where its breaker is not.
     own_connection: bool = False  # It may query on a timeout's thread.

@@ -7,7 +7,7 @@ tuning are also stored under the pattern, for names that come later.
 import json
 from collections.abc import Callable, Mapping, Sequence
 from math import inf
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from cb_core.circuit import policy
 from cb_core.circuit.declaration import REQUIRES_OPT_IN
@@ -49,6 +49,9 @@ from cb_core.util.text import (
     without_port,
 )
 from cb_core.worker.wiring import Worker
+
+if TYPE_CHECKING:
+    from cb_core.circuit.keywords import PolicyFields
 
 _SWITCH_TO = {
     Mode.AUTO: "release",
@@ -107,7 +110,13 @@ def reset(operator: Operator, name: Names, *, actor: str = "", reason: str = "")
 
 
 def tune(
-    operator: Operator, /, name: Names, *, actor: str = "", reason: str = "", **fields: Any
+    operator: Operator,
+    /,
+    name: Names,
+    *,
+    actor: str = "",
+    reason: str = "",
+    **fields: "Unpack[PolicyFields]",
 ) -> list[str]:
     """Set policy fields over whatever code and settings say."""
     if not fields:
@@ -123,7 +132,13 @@ def untune(
 
 
 def add(
-    operator: Operator, /, name: str, *, actor: str = "", reason: str = "", **fields: Any
+    operator: Operator,
+    /,
+    name: str,
+    *,
+    actor: str = "",
+    reason: str = "",
+    **fields: "Unpack[PolicyFields]",
 ) -> list[str]:
     """List a breaker ahead of its first call, tuned if fields are given."""
     return retune(operator, clean_name(name), Audit.read("add", actor, reason), fields, ())

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 from weakref import WeakValueDictionary
 
 from cb_core.calls import decorator
@@ -30,6 +30,13 @@ if TYPE_CHECKING:
 
     from cb_core.control import Control
     from cb_core.outgoing.requests import BreakerAdapter
+    from cb_core.registry.decorators import AddsFallback, Answer, Fallbacks, Receipt
+    from cb_core.registry.keywords import (
+        AdapterOptions,
+        Options,
+        ProtectOptions,
+        WrapOptions,
+    )
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -64,10 +71,16 @@ class BaseRegistry(ABC):
         return Control(self._worker, self._catalog)
 
     @overload
-    def protect(self, name: F, /) -> F: ...
+    def protect(self, name: F, /, **options: "Unpack[ProtectOptions]") -> F: ...
 
     @overload
-    def protect(self, name: str | None = None, **options: Any) -> Callable[[F], F]: ...
+    def protect(
+        self,
+        name: str | None = None,
+        *,
+        fallback: "Fallbacks[Answer, Receipt]" = None,
+        **options: "Unpack[ProtectOptions]",
+    ) -> "AddsFallback[Answer, Receipt]": ...
 
     def protect(self, name: Any = None, **options: Any) -> Any:
         """Decorate a function, method, coroutine or generator. By default it names the breaker.
@@ -91,7 +104,7 @@ class BaseRegistry(ABC):
 
         return decorate(name) if bare else decorate
 
-    def get(self, name: str, **options: Any) -> Breaker:
+    def get(self, name: str, **options: "Unpack[Options]") -> Breaker:
         """Return a handle that holds these call-site options over the name's shared state."""
         if not options and type(name) is str and (known := self._handles.get(name)):
             return known
@@ -101,7 +114,12 @@ class BaseRegistry(ABC):
         return breaker
 
     def wrap(
-        self, client: T, name: ClientName = None, *, group: str | None = None, **options: Any
+        self,
+        client: T,
+        name: ClientName = None,
+        *,
+        group: str | None = None,
+        **options: "Unpack[WrapOptions]",
     ) -> T:
         """Protect a client of httpx or httpx2, or a session of requests or aiohttp, and return it.
 
@@ -118,7 +136,7 @@ class BaseRegistry(ABC):
         *,
         group: str | None = None,
         inner: "BaseAdapter | None" = None,
-        **options: Any,
+        **options: "Unpack[AdapterOptions]",
     ) -> "BreakerAdapter":
         """Return an adapter for a `requests.Session`. By default each host has a breaker."""
         with _needs_extra("requests"):
@@ -126,12 +144,12 @@ class BaseRegistry(ABC):
         return BreakerAdapter(self, name, group=group, inner=inner, **options)
 
     def aiohttp_middleware(
-        self, name: ClientName = None, *, group: str | None = None, **options: Any
+        self, name: ClientName = None, *, group: str | None = None, **options: "Unpack[Options]"
     ) -> "ClientMiddlewareType":
         """Return one for `ClientSession(middlewares=[...])`. By default each host has a breaker."""
         with _needs_extra("aiohttp"):
             from cb_core.outgoing.aiohttp import BreakerClientMiddleware
-        return BreakerClientMiddleware(self, name, group, options)
+        return BreakerClientMiddleware(self, name, group, dict(options))
 
     if not TYPE_CHECKING:  # Or a type checker would accept every misspelt name.
 

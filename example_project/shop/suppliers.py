@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import requests
 
-from cb_core import RESTART, Parked, idempotency_key, last_good, park
+from cb_core import RESTART, idempotency_key, last_good, park
 from cb_django import breakers
 from example_project import environment
 
@@ -64,7 +64,7 @@ def charge() -> None:
 # A write that can wait. In an outage it is stored, and the demo's replayer delivers it afterwards.
 # The key lets the upstream drop a repeat.
 @breakers.protect("mail", fallback={Exception: park})
-def confirm(order: str, total: Decimal) -> Parked | None:
+def confirm(order: str, total: Decimal) -> None:
     with mailer.use() as client:
         client.post(
             f"{environment.UPSTREAM_URL}/mail",
@@ -72,7 +72,7 @@ def confirm(order: str, total: Decimal) -> Parked | None:
             headers={"Idempotency-Key": idempotency_key()},
             timeout=1,
         ).raise_for_status()
-    return None
+    return
 
 
 def call(method: str, path: str) -> Any:

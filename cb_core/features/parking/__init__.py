@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, cast
 
 from cb_core.calls.options import Parks
 from cb_core.errors import ConfigError, StoreError
@@ -25,6 +25,7 @@ from cb_core.util.text import clean_note
 from cb_core.worker.wiring import Feature, Worker
 
 if TYPE_CHECKING:
+    from cb_core.circuit.keywords import Count, Duration
     from cb_core.features.parking.queue import ParkQueue
 
 current_id: ContextVar[str] = ContextVar("breakerboard_call_id")
@@ -58,33 +59,6 @@ _READERS: dict[str, Callable[[object], Any]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Park(Parks):
-    """The fallback that stores a call for later. Call it to change its options."""
-
-    name: str = ""  # The function's, in the store. By default, its module and qualified name.
-    max_attempts: int = 10
-    max_backlog: int = 100_000
-    max_bytes: int = 256 * 1024
-    lease: float = 60.0
-    max_age: float | None = 7 * 86400.0
-    order_by: Callable[..., object] | Default | None = Default.FIRST_ARGUMENT
-
-    def __call__(self, *misplaced: object, **options: Any) -> "Park":
-        if misplaced:
-            raise ConfigError(
-                "park takes options by name, as in fallback=park(max_attempts=3). "
-                "It cannot be called from another fallback, or be a decorator."
-            )
-        named = values.known_keys(options, ["name", *_READERS], "option")
-        name = clean_note("name", named.pop("name", self.name))
-        read: dict[str, Any] = {k: values.read(k, v, _READERS[k]) for k, v in named.items()}
-        return replace(self, name=name, **read)
-
-
-park = Park()
-
-
-@dataclass(frozen=True, slots=True)
 class Parked:
     """The receipt for a stored call."""
 
@@ -96,6 +70,50 @@ class Parked:
             "The call was parked, so it has neither succeeded nor failed yet. "
             "Test for that first, with isinstance(result, Parked)."
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Park(Parks[Parked]):
+    """The fallback that stores a call for later. Call it to change its options."""
+
+    name: str = ""  # The function's, in the store. By default, its module and qualified name.
+    max_attempts: int = 10
+    max_backlog: int = 100_000
+    max_bytes: int = 256 * 1024
+    lease: float = 60.0
+    max_age: float | None = 7 * 86400.0
+    order_by: Callable[..., object] | Default | None = Default.FIRST_ARGUMENT
+
+    def _with_options(self, *misplaced: object, **options: Any) -> "Park":
+        if misplaced:
+            raise ConfigError(
+                "park takes options by name, as in fallback=park(max_attempts=3). "
+                "It cannot be called from another fallback, or be a decorator."
+            )
+        named = values.known_keys(options, ["name", *_READERS], "option")
+        name = clean_note("name", named.pop("name", self.name))
+        read: dict[str, Any] = {k: values.read(k, v, _READERS[k]) for k, v in named.items()}
+        return replace(self, name=name, **read)
+
+    if TYPE_CHECKING:
+
+        def __call__(
+            self,
+            *,
+            name: str = ...,
+            max_attempts: Count = ...,
+            max_backlog: Count = ...,
+            max_bytes: Count = ...,
+            lease: Duration = ...,
+            max_age: Duration | None = ...,
+            order_by: Callable[..., object] | Literal["off"] | None = ...,
+        ) -> "Park": ...
+
+    else:
+        __call__ = _with_options
+
+
+park = Park()
 
 
 def idempotency_key() -> str:
