@@ -20,7 +20,6 @@ from cb_core.calls.call import (
 )
 from cb_core.calls.options import Kind, kind_of
 from cb_core.calls.permit import CallPermit
-from cb_core.calls.signatures import check_takes_a_call
 from cb_core.circuit.declaration import TIMEOUT
 from cb_core.circuit.outcomes import PLAIN_TYPES, is_plain
 from cb_core.errors import ConfigError
@@ -85,6 +84,8 @@ def wrap(site: CallSite, fn: Any, keyed: KeyedSites | None, parkable: Wrapper) -
     if kind in (Kind.GENERATOR, Kind.ASYNC_GENERATOR):
         generators.check_options(options, kind)
     for fallback in options.fallback_functions():
+        from cb_core.calls.signatures import check_takes_a_call  # Many programs never need it.
+
         check_takes_a_call(fallback, fn)
     if options.park:
         return functools.wraps(fn)(parkable(site, fn))
