@@ -28,46 +28,29 @@ markdown_extensions:
 nav:
   - Get started: index.md
   - tutorial.md
-  - Guides:
-      - guides/rollout.md
-      - guides/packages.md
-      - guides/llm.md
-      - guides/jobs.md
-      - guides/containers.md
-      - guides/fastapi.md
-      - guides/errors.md
-      - guides/moving.md
-      - guides/on-call.md
-  - "Reference: protecting":
-      - api.md
-      - policy.md
+  - setup.md
+  - Protecting:
       - workers.md
-      - guards.md
-      - quotas.md
-      - adaptive.md
       - http.md
       - drivers.md
-      - routes.md
+      - calls.md
+      - policy.md
+      - guards.md
+      - overload.md
+      - quotas.md
       - parking.md
-      - components.md
-      - testing.md
-  - "Reference: setting up":
-      - django.md
       - backends.md
-      - flask.md
-      - stores.md
-  - "Reference: operating":
+      - testing.md
+  - Operating:
       - operating.md
-      - control-room.md
-      - incidents.md
-      - rehearsals.md
-      - shedding.md
-      - history.md
       - monitoring.md
-  - Internals:
-      - limits.md
+      - stores.md
+      - guides/on-call.md
+  - Guides:
+      - guides/integrations.md
+      - guides/moving.md
+  - Reference:
+      - api.md
       - performance.md
-      - fleet.md
       - architecture.md
-      - development.md
   - changelog.md

@@ -19,13 +19,14 @@ EXAMPLES = {
     for page in PAGES
     for number, source in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 }
-# What a reader's project already has.
+# What a reader's project already has. Its lists of settings may be tuples.
 PROJECT = """
 import os, django.conf, django.core.wsgi, flask
 app = flask.Flask("shop", instance_path=os.getcwd())
-INSTALLED_APPS, MIDDLEWARE, CIRCUIT_BREAKERS = [], [], {}
+INSTALLED_APPS, MIDDLEWARE, CIRCUIT_BREAKERS = (), (), {}
 os.environ.update(OPENAI_API_KEY="dummy", ANTHROPIC_API_KEY="dummy")
-os.environ.update(DATABASE_URL="sqlite:///shop.db")
+os.environ.update(DATABASE_URL="sqlite:///shop.db", BREAKERS_STORE_URL="sqlite:///breakers.db")
+os.environ.update(BREAKERS_ALERT_URL="json://hooks.invalid", BREAKERS_MONITOR_TOKEN="x" * 16)
 """
 # The README shows where this comes from, and the other pages take it as given.
 BREAKERS = """
@@ -36,10 +37,14 @@ CHECK = """
 django.conf.settings.configure(
     INSTALLED_APPS=["cb_django"], MIDDLEWARE=MIDDLEWARE, CIRCUIT_BREAKERS=CIRCUIT_BREAKERS,
     DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "db"}},
+    **({"MAILERS": MAILERS} if "MAILERS" in dir() else {}),
 )
 django.core.wsgi.get_wsgi_application()
 import cb_django.conf
 cb_django.conf.read()
+if "MAILERS" in dir():
+    import cb_django.mail
+    assert [cb_django.mail.read_options(m).parks for m in cb_django.mail.protected_mailers()] == [1]
 """
 
 
@@ -59,6 +64,12 @@ def slug(heading):
 def test_an_example_runs(name, tmp_path):
     given = PROJECT if name.startswith("README") else PROJECT + BREAKERS
     assert "Traceback" not in script(given + EXAMPLES[name] + CHECK, cwd=tmp_path).stderr
+
+
+def test_the_settings_for_production_are_the_same_in_flask():
+    django = re.findall(r'^    "([A-Z_]+)":', EXAMPLES["setup-0"], re.M)
+    assert len(django) > 5
+    assert re.findall(r"CIRCUIT_BREAKERS_(\w+)=", EXAMPLES["setup-1"]) == django
 
 
 def test_every_policy_field_is_listed_with_its_default():
@@ -90,12 +101,12 @@ def test_the_example_tests_pass(tmp_path):
     )
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "guides/on-call.md", "guides/rollout.md"])
+@pytest.mark.parametrize("page", ["tutorial.md", "guides/on-call.md", "setup.md"])
 def test_the_commands_are_taken_as_written(page, breakers):
     Mail(breakers, name="payments")
     breakers.supervise("payments", start=object, on={})
     text = (ROOT / "docs" / page).read_text().replace("NAME", "payments")
-    lines = re.findall(r"(?:`|manage )breakers ([^`\n]+)", text)
+    lines = re.findall(r"(?:`|manage |manage\.py )breakers ([^`\n]+)", text)
     assert len(lines) >= 5
     for line in lines:
         expected = line == "doctor"  # It objects to the test's store, which is in memory.

@@ -265,11 +265,11 @@ def test_the_guide_for_flask_in_containers_works_as_written(
     there, smtp = install("flask,sql", brings={"flask"}), Smtp()
     monkeypatch.setenv("DATABASE_URL", empty_url(request, "postgresql"))
     monkeypatch.setenv("MAIL_PORT", str(smtp.port))
-    (tmp_path / "app.py").write_text(recipe("containers.md", "Set it up") + GUIDES_PAGE)
+    (tmp_path / "app.py").write_text(recipe("integrations.md", "Flask in containers") + GUIDES_PAGE)
     smtp.start()
     request.addfinalizer(smtp.stop)
     assert there("python", "app.py") == "200\n"
-    guide = (ROOT / "docs/guides/containers.md").read_text()
+    guide = (ROOT / "docs/guides/integrations.md").read_text()
     doctor, listed, _ = (there(*shlex.split(line)) for line in re.findall("^flask .*", guide, re.M))
     assert doctor.startswith("No problems found.") and f"smtp://127.0.0.1:{smtp.port}" in listed
     assert there("python", "app.py") == "503\n" and len(smtp.received) == 1

@@ -28,7 +28,7 @@ def shop(load, upstream, monkeypatch, tmp_path):
     }.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
-    module = load(recipe("packages.md", "boto3"))
+    module = load(recipe("integrations.md", "boto3"))
     assert module.s3.cache_info().currsize == 0  # The block alone makes no client.
     yield module
     module.s3().close()

@@ -29,7 +29,7 @@ def control(tmp_path):
 @contextmanager
 def worker(folder):
     """Yield a function that queues `ship`, and returns one that reads the task's record."""
-    (folder / "shop.py").write_text(recipe("jobs.md", "Celery"))
+    (folder / "shop.py").write_text(recipe("integrations.md", "Celery"))
     command = [sys.executable, "-m", "celery", "--app=shop", "worker", "--pool=prefork"]
     options = ["--concurrency=1", "--without-mingle", "--without-gossip"]
 
@@ -85,7 +85,7 @@ def test_a_child_that_ends_leaves_all_its_counts(tmp_path, upstream, control):
 def shop(load, monkeypatch):
     monkeypatch.setenv("CELERY_BROKER_URL", "memory://")
     monkeypatch.delenv("DJANGO_SETTINGS_MODULE", raising=False)
-    module = load(recipe("jobs.md", "Celery"))
+    module = load(recipe("integrations.md", "Celery"))
     yield module
     module.worker_process_shutdown.disconnect(module.flush_breakers)
     module.app.close()

@@ -52,7 +52,7 @@ def get(settings, client, breakers, upstream):
 
 @pytest.fixture
 def handler(load, settings, monkeypatch):
-    errors = load(recipe("errors.md", "Django REST framework"), "shop.errors")
+    errors = load(recipe("integrations.md", "Django REST framework"), "shop.errors")
     monkeypatch.setitem(sys.modules, "shop", ModuleType("shop"))
     monkeypatch.setitem(sys.modules, "shop.errors", errors)
     settings.REST_FRAMEWORK = errors.REST_FRAMEWORK

@@ -56,7 +56,7 @@ def ask(request, first, servers, load, breakers):
     """Give a function that appends the answer's pieces to a list. The other provider is well."""
     second = "anthropic" if first == "openai" else "openai"
     servers[second].answer(200, STREAMS[second]("second ", "provider"))
-    chat = load(recipe("llm.md", "Failover between providers"))
+    chat = load(recipe("integrations.md", "Failover between providers"))
     if request.param == "async":
         return lambda pieces, seconds=60: asyncio.run(ask_async(breakers, first, pieces, seconds))
     if first == "anthropic":  # The recipe the other way round.

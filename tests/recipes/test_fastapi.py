@@ -9,7 +9,7 @@ from tests.recipes.pages import blocks
 
 
 def test_a_switch_made_in_another_service_becomes_a_503(tmp_path):
-    settings, source = blocks("fastapi.md", "FastAPI beside Django")
+    settings, source = blocks("integrations.md", "FastAPI beside Django")
     store, shop, service = f"sqlite:///{tmp_path}/breakers.db", {}, {}
     exec(settings, shop)
     exec(source.replace(shop["CIRCUIT_BREAKERS"]["STORE"], store), service)

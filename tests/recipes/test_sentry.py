@@ -45,7 +45,7 @@ def sent(tmp_path, upstream):
     upstream.answer(500)
 
     def run(program, source=None):
-        source = (source or recipe("errors.md", "Sentry")) + START + textwrap.dedent(program)
+        source = (source or recipe("integrations.md", "Sentry")) + START + textwrap.dedent(program)
         done = script(source, upstream.url, cwd=tmp_path)
         return [json.loads(line) for line in done.stdout.splitlines()]
 
@@ -107,6 +107,6 @@ def test_shadow_mode_sends_nothing(sent):
 
 @pytest.mark.parametrize(("test", "count"), [(" and event.fleet", 0), ("", 1)])
 def test_a_store_in_memory_needs_the_test_of_fleet_left_out(sent, test, count):
-    source = recipe("errors.md", "Sentry").replace("sqlite:///breakers.db", "memory://")
+    source = recipe("integrations.md", "Sentry").replace("sqlite:///breakers.db", "memory://")
     events = sent("call_until_opened(1, fleet=False)", source.replace(" and event.fleet", test))
     assert len(events) == count

@@ -16,7 +16,7 @@ OTHER_ERROR = {"error": {"type": "api_error", "message": "No."}}
 def shop(load, upstream, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))  # The SDK keeps an id there.
     monkeypatch.setattr(stripe.HTTPClient, "INITIAL_DELAY", 0)
-    module = load(recipe("packages.md", "Stripe"))
+    module = load(recipe("integrations.md", "Stripe"))
     with module.session:
         module.client = module.make_client("sk_test_dummy", base_addresses={"api": upstream.url})
         module.pay = lambda client=module.client, order=7: module.charge(
