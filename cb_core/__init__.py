@@ -44,6 +44,7 @@ from cb_core.worker.ambient import priority
 if TYPE_CHECKING:
     from cb_core.control import Control
     from cb_core.features.components.operations import ComponentStatus, ComponentWorker
+    from cb_core.features.exposure.operations import Exposure
     from cb_core.features.history.availability import Availability
     from cb_core.features.history.operations import FailureGroup
     from cb_core.features.history.suggest import Suggestion
@@ -72,6 +73,7 @@ __all__ = [
     "ConfigError",
     "Control",
     "Event",
+    "Exposure",
     "FailureGroup",
     "FallbackUsed",
     "HistoryEntry",
@@ -111,6 +113,7 @@ _ON_DEMAND = {
     "ComponentStatus": "features.components.operations",
     "ComponentWorker": "features.components.operations",
     "Control": "control",
+    "Exposure": "features.exposure.operations",
     "FailureGroup": "features.history.operations",
     "Incident": "features.incidents.operations",
     "ParkedCall": "features.parking.records",

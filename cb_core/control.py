@@ -7,6 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from cb_core.features import rehearsals
 from cb_core.features.catalog import Catalog
 from cb_core.features.components import operations as supervision
+from cb_core.features.exposure.operations import exposure
 from cb_core.features.history import operations as reports
 from cb_core.features.history.suggest import suggest
 from cb_core.features.incidents import operations as alerts
@@ -56,6 +57,7 @@ class Control:
     report = _method(reports.report)
     failures = _method(reports.failures)
     suggest = _method(suggest)
+    exposure = _method(exposure)
     history = _method(journal.history)
 
     send_test_notification = _method(alerts.send_test_notification)

@@ -5,7 +5,7 @@ from django.core.signals import setting_changed
 
 from cb_core.features.shedding.rules import shed_only_by_name
 from cb_core.incoming.middleware import operator_paths
-from cb_django import cache, checks, conf, db, internals, mail, middleware, registry
+from cb_django import cache, checks, conf, db, internals, mail, middleware, registry, runs
 from cb_django.store import retry_sqlite_clashes
 
 
@@ -23,6 +23,7 @@ class BreakerboardConfig(AppConfig):
         register(checks.check_deployment, "breakers", deploy=True)
         registry.apply_outgoing()
         middleware.spare_operators_pages()
+        runs.watch()
         mail.declare_for_replays()
         _spare_backends()
         setting_changed.connect(_spare_backends)

@@ -11,9 +11,10 @@ from django.conf import settings
 from django.core.cache.backends.base import DEFAULT_TIMEOUT, BaseCache
 
 from cb_core import ConfigError, RejectedError
+from cb_core.calls import runs
 from cb_core.calls.admission import InjectedStatusError
 from cb_core.calls.breaker import Breaker
-from cb_core.calls.options import read_options
+from cb_core.calls.options import Client, read_options
 from cb_core.util import values
 from cb_core.util.text import clean_name, nearest
 from cb_core.util.unwatched import unwatched
@@ -65,7 +66,7 @@ class ProtectedCache(BaseCache):
         self._dropped = {method for each in dropped for method in _OPERATIONS[each]}
         self._clients = client_for(kind)(kind, location, theirs, seconds)
         options, declaration = read_options({"failures": is_outage})
-        options = replace(options, errors=self._clients.rejections())
+        options = replace(options, errors=self._clients.rejections(), client=Client.BACKEND)
         self._breaker = Breaker(
             breakers._site(_breaker_name(location, params), options, declaration)
         )
@@ -182,6 +183,7 @@ class ProtectedCache(BaseCache):
 
     def _protected(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         with self._breaker, unwatched():
+            runs.note_timeout(self._clients.has_timeout)
             return getattr(self._clients.watched, method)(*args, **kwargs)
 
     def _is_hidden(self, error: Exception) -> bool:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from django.http import HttpRequest, HttpResponseBase
 
 from cb_core import ConfigError
 from cb_core.calls.admission import CallSite
+from cb_core.calls.options import Client, read_options
 from cb_core.circuit.libraries import is_abort
 from cb_core.stores.sql_connection import lost_a_race
 from cb_core.util import event_loops
@@ -206,8 +208,10 @@ class ReplicaRouter:
 
     @cached_property
     def _replicas(self) -> dict[str, CallSite]:
+        options, declaration = read_options({"failures": _OUTAGES})
+        options = replace(options, client=Client.BACKEND)
         return {
-            alias: breakers.get(f"db/{alias}", failures=_OUTAGES)._site for alias in read_replicas()
+            alias: breakers._site(f"db/{alias}", options, declaration) for alias in read_replicas()
         }
 
     def db_for_read(self, model: Any, **hints: Any) -> str | None:

@@ -19,8 +19,9 @@ from django.core.mail.backends.base import BaseEmailBackend
 from django.core.mail.utils import DNS_NAME
 
 from cb_core import ConfigError, Parked, ParkError, park
-from cb_core.calls import decorator
+from cb_core.calls import decorator, runs
 from cb_core.calls.admission import KeyedSites
+from cb_core.calls.options import Client
 from cb_core.calls.options import read_options as read_call_options
 from cb_core.circuit.libraries import is_abort, lineage
 from cb_core.features.shedding.rules import shed_only_by_name
@@ -187,6 +188,7 @@ class ProtectedEmailBackend(BaseEmailBackend):
     @unwatched()
     def _transmit(self, message: EmailMessage) -> Any:
         """Send one message, outside the breaker."""
+        runs.note_timeout(True if getattr(self._backend, "timeout", None) else None)
         try:
             self._backend.open()
             return self._backend.send_messages([message])
@@ -250,7 +252,9 @@ def _protected(name: str, parks: bool, by_host: bool = False) -> Callable[..., A
     fallback = {Exception: unordered} if parks else None
     given = {"ignore": _is_no_outage, "fallback": fallback}
     options, declaration = read_call_options(given, may_park=True)
-    site = breakers._site(name, replace(options, errors=_ERRORS), declaration)
+    site = breakers._site(
+        name, replace(options, errors=_ERRORS, client=Client.BACKEND), declaration
+    )
     keyed = KeyedSites(site, lambda host: host, declaration) if by_host else None
     protected: Callable[..., Any] = decorator.wrap(
         site, _send, keyed, breakers._catalog.functions.add

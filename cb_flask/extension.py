@@ -4,24 +4,27 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import click
 from flask import Blueprint, Flask, current_app, has_app_context, request_started
-from flask.cli import with_appcontext
+from flask.cli import ScriptInfo, with_appcontext
 
 from cb_core import ConfigError, Event, Registry
 from cb_core.calls import decorator
 from cb_core.control_room import cli
 from cb_core.control_room.monitoring import read_token
 from cb_core.events import SIGNAL_NAMES, Listener, tell_receiver
+from cb_core.features.exposure import jobs
 from cb_core.features.parking import Parking
 from cb_core.incoming.routes import Routes
 from cb_core.registry.deferred import DeferredRegistry, read_settings, refuse_misnamed
 from cb_core.stores.sqlite import SQLiteStore
 from cb_core.util.logs import log
 from cb_core.util.process import under_pytest
+from cb_core.worker.callers import COMMAND
 from cb_core.worker.wiring import Worker
 from cb_flask import dashboard, hooks, signals
 from cb_flask.dashboard import Authorize
@@ -96,7 +99,8 @@ class _Setup:
             _instrument(app, registry, given["outgoing"])
         if self._routes.all or registry._worker().config.max_queue_time:
             hooks.protect_routes(app, registry, self._routes)
-        hooks.protect_workers(app)  # Last, so that a route's call ends before its request.
+        hooks.watch_requests(app)  # Last, so that a route's call ends before its request.
+        _watch_commands()
         registry._listeners.add(_signal_sender(app))
         Parking.of(registry._worker()).around_replay = _context_maker(app)
         hooks.answer_rejections(app)
@@ -172,6 +176,20 @@ def _instrument(app: Flask, registry: Registry, given: object) -> None:
     outgoing.declare(registry)
     outgoing.applies = lambda: not has_app_context() or current_app.extensions.get(KEY) is registry
     weakref.finalize(app, Instrumented(outgoing).__exit__).atexit = False
+
+
+@cache  # Once.
+def _watch_commands() -> None:
+    jobs.watch(click.Command, "invoke", COMMAND, _command_name)
+
+
+def _command_name(command: click.Command) -> str | None:
+    """Name one of the `flask` program's commands. A server that it runs is no job."""
+    context = click.get_current_context(silent=True)
+    if not (context and context.find_object(ScriptInfo)) or command.name in ("run", "shell"):
+        return None
+    jobs.watch_tasks()  # It may be a queue's worker.
+    return context.command_path.removeprefix(context.find_root().command_path).strip()
 
 
 def _context_maker(app: Flask) -> Callable[[], AbstractContextManager[object]]:

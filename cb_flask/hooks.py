@@ -28,9 +28,11 @@ from werkzeug.routing import RequestRedirect
 
 from cb_core import Registry, RejectedError
 from cb_core.calls.admission import InjectedStatusError
+from cb_core.calls.runs import Run, current_run
 from cb_core.incoming import queue_time, unavailable, workers
 from cb_core.incoming.routes import Body, RouteCall, Routes, watch_input
 from cb_core.outgoing import operators
+from cb_core.worker.callers import VIEW
 
 Handler = Callable[[Any], Any]
 
@@ -43,22 +45,40 @@ OPERATOR_PAGE = "breakerboard_operators"  # An attribute of the dashboard's view
 _INSTALLED = "breakerboard.errors"  # A key in the app's extensions.
 # Keys in a request's environ.
 _CALL = "breakerboard.call"  # Its route call.
+_RUN = "breakerboard.run"
 _OWNER = "breakerboard.owner"  # The id of the `g` that admitted it.
 _HANDLER_RAN = "breakerboard.handler_ran"
 _ANSWERED = "breakerboard.answered"  # It has a response, and after_request functions have begun.
 
 
-def protect_workers(app: Flask) -> None:
+def watch_requests(app: Flask) -> None:
+    """Put each on the scoreboard, and note its calls for the exposure."""
     request_started.connect(_begin_request, app)
     request_finished.connect(_end_request, app)
+    app.teardown_request(_end_without_response)
 
 
 def _begin_request(app: Flask, **extra: Any) -> None:
-    workers.begin_request(_request().environ)
+    current = _request()
+    workers.begin_request(current.environ)
+    current.environ[_RUN] = Run(VIEW, lambda: current.endpoint)
 
 
-def _end_request(app: Flask, **extra: Any) -> None:
+def _end_request(app: Flask, response: Response, **extra: Any) -> None:
     workers.end_request()
+    if run := _request().environ.pop(_RUN, None):
+        # The body of an HTTPException looks streamed too.
+        if response.is_streamed and not response.direct_passthrough and response.status_code < 300:
+            response.call_on_close(partial(run.end_with_stream, response.status_code))
+        else:
+            run.end_with_status(response.status_code)
+
+
+def _end_without_response(error: BaseException | None) -> None:
+    # A copy of the context that another thread runs in is torn down too.
+    run = current_run()
+    if error and run and run is _request().environ.get(_RUN):
+        run.end_with_status(500)
 
 
 def protect_routes(app: Flask, registry: Registry, routes: Routes) -> None:

@@ -12,6 +12,7 @@ from cb_core import Registry
 from cb_core.guards import worker_share
 from cb_core.guards.pool import Pool
 from cb_core.testing import FakeClock
+from cb_core.worker import callers
 from tests.support import servers, slow
 from tests.support.calls import Blocked, eventually
 from tests.support.http import serve
@@ -28,7 +29,7 @@ def leave_the_scoreboard():
     """A test client's request makes the test's thread a worker."""
     yield
     worker_share.serving.begin(None)
-    worker_share.any_seat = False
+    worker_share.any_seat = callers.are_noted = False
 
 
 @pytest.fixture

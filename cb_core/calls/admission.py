@@ -14,6 +14,7 @@ from typing import Any, cast
 
 from cb_core.calls.options import CallOptions
 from cb_core.calls.permit import CallPermit, entered
+from cb_core.calls.runs import current_run, note_refusal
 from cb_core.circuit.counts import Counts
 from cb_core.circuit.declaration import NO_DECLARATION, REQUIRES_OPT_IN, TIMEOUT, Declaration
 from cb_core.circuit.libraries import is_abort, lineage
@@ -164,7 +165,7 @@ def admit_at_once(path: BreakerPath, options: CallOptions) -> CallPermit | None:
         if permit and not permit.fast_path:
             ask_guards(permit)
     except BaseException:
-        cast(CallPermit, permit).ignore()
+        cast(CallPermit, permit).give_back()
         raise
     return permit
 
@@ -191,7 +192,7 @@ def _with_a_turn(permit: CallPermit) -> CallPermit | None:
     if is_simple and permit.state.context.quotas().take_at_once(permit):
         permit.has_turn_to_lend = True
         return permit
-    permit.ignore()
+    permit.give_back()
     return None
 
 
@@ -238,7 +239,7 @@ def _on_a_calm_worker(permit: CallPermit) -> CallPermit | None:
     claim = _claim_worker(permit)
     if claim is None or claim.start_if_calm(permit.policy.worker_share or 1):
         return permit
-    permit.ignore()
+    permit.give_back()
     return None
 
 
@@ -275,6 +276,8 @@ def _pass_circuit_fast(path: BreakerPath, options: CallOptions) -> CallPermit | 
             path.state.meter.note_priority(level)
         return permit
     if now < path.refuses_until and options.errors.open is CircuitOpenError and level is NORMAL:
+        if current_run():
+            note_refusal(path.state, options)
         raise path.rejection(now)
     return None
 
@@ -350,7 +353,7 @@ async def pass_guards(waits: Waits, permit: CallPermit, *, is_spared: bool = Fal
         if (permit.waiter or permit.started > since) and not is_spared:
             _ask_circuit_again(permit)
     except BaseException:
-        permit.ignore()
+        permit.give_back()
         raise
     return permit
 
@@ -388,7 +391,8 @@ def refuse(permit: CallPermit, refusal: Refusal) -> None:
     reason, retry_after, kind, in_shadow_mode_too = refusal
     shadow = state.is_shadowed(permit.options.only_watches) and not in_shadow_mode_too
     if not shadow:
-        permit.ignore()
+        permit.give_back()
+        note_refusal(state, permit.options)
     error_type = {"open": errors.open, "full": errors.full, "rate": errors.rate}.get(
         kind, errors.shed
     )

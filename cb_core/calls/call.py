@@ -24,6 +24,7 @@ from cb_core.calls.admission import (
 from cb_core.calls.last_good import Entry, LastGood, answers
 from cb_core.calls.options import Answer, CallOptions, Fallback
 from cb_core.calls.permit import CallPermit
+from cb_core.calls.runs import current_run, note_fallback
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit import libraries, outcomes
 from cb_core.circuit.counts import Counts
@@ -89,6 +90,8 @@ class RunningFallback:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception):
             self._state.note(Counts(fallbacks=1))
+            if current_run():
+                note_fallback(self._state)
             if replay := current_replay.get():  # The code has said what stands in for this call.
                 replay.setback = None
         elif error is not self._original and error.__cause__ is None:

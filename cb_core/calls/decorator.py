@@ -20,6 +20,7 @@ from cb_core.calls.call import (
 )
 from cb_core.calls.options import Kind, kind_of
 from cb_core.calls.permit import CallPermit
+from cb_core.calls.runs import current_run
 from cb_core.circuit.declaration import TIMEOUT
 from cb_core.circuit.outcomes import PLAIN_TYPES, is_plain
 from cb_core.errors import ConfigError
@@ -133,9 +134,9 @@ def _fast_function(site: CallSite, fn: Function) -> Function:
         now = path.now
         started = now()
         if started >= path.until:
-            if started < path.refuses_until and refuses_plainly:
+            if started < path.refuses_until and refuses_plainly and not current_run():
                 raise path.rejection(started)
-            if started >= path.plain_until or deadlines.around() or has_seat():
+            if started >= path.plain_until or deadlines.around() or has_seat() or current_run():
                 return Call(site, fn, args, kwargs).run()
         running = path.running
         try:
@@ -175,9 +176,9 @@ def _fast_coroutine(site: CallSite, fn: Function) -> Function:
         now = path.now
         started = now()
         if started >= path.until:
-            if started < path.refuses_until and refuses_plainly:
+            if started < path.refuses_until and refuses_plainly and not current_run():
                 raise path.rejection(started)
-            if started >= path.plain_until or deadlines.around() or has_seat():
+            if started >= path.plain_until or deadlines.around() or has_seat() or current_run():
                 return await Call(site, fn, args, kwargs).run_async()
         running = path.running
         try:

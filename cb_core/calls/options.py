@@ -58,6 +58,15 @@ class Errors(NamedTuple):
 _PLAIN_ERRORS = Errors()
 
 
+class Client(Enum):
+    """What makes a call site's calls."""
+
+    FUNCTION = "function"  # The user's, or a block.
+    HTTP = "http"
+    DRIVER = "driver"  # Of Redis, a database or a mail server.
+    BACKEND = "backend"  # Django's, for a cache, a replica or mail.
+
+
 @dataclass(frozen=True, slots=True)
 class CallOptions:
     """What belongs to one call site, and not to the breaker that it shares with others."""
@@ -75,7 +84,8 @@ class CallOptions:
     own_connection: bool = False  # It may query on a timeout's thread.
     is_evidence: bool = True  # Its outcomes may move the circuit.
     is_pattern: bool = False  # `OUTGOING` made it, so the code around it knows of no breaker.
-    is_route: bool = False
+    is_route: bool = False  # It stands before a view, and is no call of the view's.
+    client: Client = Client.FUNCTION
     has_healthy_endpoint: bool = False  # Its request goes to one that has lately succeeded,
     has_recovered_endpoint: bool = False  # and that had been failing before.
     named: frozenset[str] = frozenset()  # Of REQUIRES_OPT_IN, those that its code names,
@@ -88,6 +98,11 @@ class CallOptions:
     def refuses_plainly(self) -> bool:
         """Tell whether a refused call only raises the usual error."""
         return self.fallback is None and self.errors is _PLAIN_ERRORS
+
+    @property
+    def answers_errors(self) -> bool:
+        """Tell whether it has a fallback for more than its own breaker's refusals."""
+        return isinstance(self.fallback, dict) or self.last_good is not None
 
     def fallback_for(self, error: BaseException, *, rejected: bool) -> Answer | None:
         """Return the answer to an error. `rejected` means that this call itself never began."""

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from weakref import ref
 
 from cb_core.calls.options import CallOptions
+from cb_core.calls.runs import Sighting, current_run, sight
 from cb_core.circuit import libraries, outcomes
 from cb_core.circuit.counts import Counts
 from cb_core.circuit.libraries import as_rejection
@@ -113,6 +114,7 @@ class CallPermit(Permit):
     is_by_hand = False  # Its `with breaker` block was entered by calling `__enter__`.
     watcher: object = None  # Abandons it if the end of its `with breaker` block is cut short.
     replay: Replay | None = None  # Of the replay that it is, or is inside.
+    sighting: Sighting | None = None  # If a view, a task or a command makes it.
 
     def __init__(
         self,
@@ -132,6 +134,8 @@ class CallPermit(Permit):
         running.add(ref(self, running.discard))
         if replay := current_replay.get():
             self.replay, replay.setback = replay, None
+        if current_run() and not options.is_route and (sighting := sight(state, options)):
+            self.sighting, self.guards = sighting, (sighting,)
 
     @property
     def policy(self) -> Policy:
@@ -238,6 +242,12 @@ class CallPermit(Permit):
             self._count_failure(None, self.inner_failure)
         else:
             self.state.ignore(self.admission)
+
+    def give_back(self) -> None:
+        """It will not be used, so there was no call."""
+        if self.sighting:
+            self.sighting.withdraw()
+        self.ignore()
 
     def fail(self, error: BaseException | None, description: str, retry_after: float = 0) -> None:
         """Count a failure. The description is stored, so it must hold no secret."""
@@ -538,4 +548,6 @@ class Stream:
                 rest.replay.setback = setback
             rest.first_item_took, rest.is_success_counted = 0.0, True
             rest.slot, rest.guards, rest.deadline = slot, guards, first.deadline
-            rest.claim = first.claim
+            if rest.sighting:
+                rest.sighting.withdraw()
+            rest.claim, rest.sighting = first.claim, first.sighting

@@ -32,6 +32,8 @@ def make_job(work: Callable[[], Any], seconds: float) -> Job:
 
 def on_a_thread(permit: CallPermit, job: Job, seconds: float) -> Any:
     """Return the job's result, or raise its error or the timeout's."""
+    if permit.sighting:
+        permit.sighting.note_timeout(True)
     pool = permit.state.guards.get().pool
     call = queries.TimedCall(permit.state.name, permit.options.own_connection)
     job.context.run(queries.timed_call.set, call)
@@ -68,6 +70,8 @@ class AsyncTimeout:
         applies = self._seconds and can_wait(event_loops.AWAITING, permit, option)
         self._timeout = None
         if applies:
+            if permit.sighting:
+                permit.sighting.note_timeout(True)
             # A task may outlive the call whose deadline it inherited, and is then left to its own.
             own = permit.time_limit(inherits=False) or inf
             grace = self._grace if self._seconds < own - _SAME_MOMENT else None

@@ -17,7 +17,15 @@ MODULES = [
 ]
 # The folders that have a `control_room` module, in the order of their tabs. Such a module has
 # `add_commands`, and may have `TABS` for the dashboard and `CHECKS` for `doctor`.
-IN_CONTROL_ROOM = ["incidents", "shedding", "parking", "components", "history", "rehearsals"]
+IN_CONTROL_ROOM = [
+    "incidents",
+    "exposure",
+    "shedding",
+    "parking",
+    "components",
+    "history",
+    "rehearsals",
+]
 
 
 def control_room_parts() -> dict[str, ModuleType]:

@@ -248,12 +248,21 @@ class Sync:
         # A store that was only too slow to grant a new process's lease is still told how it went.
         if link.is_cut_off or (link.is_down and not (is_first and is_probe)):
             return
-        with self.locked():
-            done = link.flushing = link.flushing or Latch()
-            self._queue_round()
         seconds = link.max_wait * _WAIT_SHARE
         if is_first and is_probe:  # If it is lost, a fleet of jobs may stay open for good.
             seconds = max(seconds, _TRIPS_FOR_A_PROBE * min(link.read_seconds, link.max_wait))
+        self._flush(link, seconds)
+
+    def flush(self) -> None:
+        """Wait up to `max_store_wait` for a store that works to have all that has happened."""
+        link = self.link()
+        if self._flushes and not (link.is_cut_off or link.is_down):
+            self._flush(link, link.max_wait * _WAIT_SHARE)
+
+    def _flush(self, link: Link, seconds: float) -> None:
+        with self.locked():
+            done = link.flushing = link.flushing or Latch()
+            self._queue_round()
         if self._keep_running() and not under_timeout.get():
             pending_flush.set((link, done, seconds))
             if not event_loops.running():

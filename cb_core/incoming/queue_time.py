@@ -24,7 +24,7 @@ from cb_core.worker.wiring import Worker
 _TIMES_THE_LIMIT = {Priority.LOW: 0.5, Priority.NORMAL: 1.0, Priority.CRITICAL: 2.0}
 _LONGEST = 600.0  # A longer wait comes from a wrong clock or a forged header.
 _LAST_DATA_RECEIVED = struct.Struct("52xI")  # In Linux's `tcp_info`: milliseconds since then.
-_OPTIONS = CallOptions(is_evidence=False)
+_OPTIONS = CallOptions(is_evidence=False, is_route=True)
 
 
 def waited(header: str | None, connection: Any = None) -> float | None:

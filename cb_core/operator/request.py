@@ -180,7 +180,7 @@ class DashboardRequest(ABC):
             self.flash("error", f"The change was not confirmed. {error}")
         return False
 
-    def url(self, page: str, name: str = "", **query: str) -> str:
+    def url(self, page: str, name: str = "", /, **query: str) -> str:
         if name in (".", ".."):  # A browser would resolve these. Names are trimmed when read.
             name += " "
         path = path_of(page).replace("<path:object_id>", quote(name.translate(_ESCAPES)))

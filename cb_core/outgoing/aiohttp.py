@@ -16,6 +16,7 @@ from aiohttp import ClientRequest, ClientResponse, ClientSession, StreamReader
 from aiohttp.abc import AbstractStreamWriter
 from aiohttp.base_protocol import BaseProtocol
 from aiohttp.connector import Connection
+from aiohttp.helpers import TimerNoop
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from cb_core.calls.last_good.answers import READS, lowered
@@ -50,6 +51,14 @@ class AiohttpRequest(Request):
 
     def send(self, limit: TimeLimit | None) -> Awaitable[ClientResponse]:
         return self._handler(self.native)
+
+    def has_timeout(self) -> bool | None:
+        """A middleware sees a request's `total`, but only its session's `sock_read`."""
+        own, sessions = self.native._timer, self.native.session.timeout
+        if not isinstance(own, TimerNoop):
+            return True
+        # The request has a timeout of its own, or else its session's total would be running.
+        return None if sessions.total else bool(sessions.sock_read)
 
     def has_timed_out(self, error: BaseException) -> bool:
         """Its total timeout reaches a middleware as a cancellation."""

@@ -10,6 +10,7 @@ from cb_core.calls.last_good import Entry
 from cb_core.calls.last_good.answers import READS
 from cb_core.calls.options import Answer
 from cb_core.calls.permit import CallPermit, Stream
+from cb_core.calls.runs import Sighting
 from cb_core.calls.timeout import AsyncTimeout, make_job, on_a_thread
 from cb_core.circuit.declaration import RETRIES, TIMEOUT
 from cb_core.circuit.libraries import INJECTED_HEADER, mark_as_refused, response_status
@@ -108,6 +109,11 @@ def watch(request: Request, response: Any, permit: CallPermit, limit: TimeLimit 
         log_bug("The request is not counted: watching its response", error)
 
 
+def note_timeout(request: Request, sighting: Sighting) -> None:
+    with suppress(Exception):  # A timeout that cannot be read is the client's to refuse.
+        sighting.note_timeout(request.has_timeout())
+
+
 def _transmit_on_a_thread(request: Request, limit: TimeLimit, permit: CallPermit) -> Any:
     arrived: list[Any] = []  # Popping is atomic, so one thread gets the response.
     is_wanted = True
@@ -161,6 +167,13 @@ class Exchange(Call):
         raise self._refused_after_a_write()
 
     # One attempt.
+
+    def _admitted(self, permit: CallPermit) -> CallPermit:
+        if permit.sighting:
+            if (permit.policy.timeout or permit.deadline) and self.can_time_out():
+                permit.sighting.note_timeout(True)
+            note_timeout(self._request, permit.sighting)
+        return super()._admitted(permit)
 
     def run_attempt(self, permit: CallPermit) -> Any:
         if permit.fault:

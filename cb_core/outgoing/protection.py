@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from cb_core.calls.admission import CallSite, admit_plainly
 from cb_core.calls.last_good.answers import READS
-from cb_core.calls.options import CallOptions, Errors, read_options
+from cb_core.calls.options import CallOptions, Client, Errors, read_options
 from cb_core.calls.permit import CallPermit
 from cb_core.circuit import policy
 from cb_core.circuit.declaration import CALL_SITE_OPTIONS, REQUIRES_OPT_IN, TIMEOUT, Declaration
@@ -20,7 +20,14 @@ from cb_core.circuit.outcomes import Matcher
 from cb_core.errors import ConfigError
 from cb_core.outgoing import endpoints, errors
 from cb_core.outgoing.body import TimeLimit
-from cb_core.outgoing.exchange import Exchange, judge_head, transmit, transmit_async, watch
+from cb_core.outgoing.exchange import (
+    Exchange,
+    judge_head,
+    note_timeout,
+    transmit,
+    transmit_async,
+    watch,
+)
 from cb_core.outgoing.patterns import Server
 from cb_core.outgoing.request import Request, Write, expected_redirect, redirect_arrives
 from cb_core.util import event_loops, values
@@ -144,7 +151,10 @@ class Protection:
             if expected_redirect():
                 request.follows_a_write = redirect_arrives(request.url)
             if path := self.fast_path_to(request.origin):
-                return admit_plainly(path, self.options_for(request.errors))
+                permit = admit_plainly(path, self.options_for(request.errors))
+                if permit and permit.sighting:
+                    note_timeout(request, permit.sighting)
+                return permit
         except Exception as error:
             _survive("The request takes the general path: admitting it", error)
         return None
@@ -215,7 +225,8 @@ class Protection:
         """Return the options for one client. A driver's `is_outage` wins over the defaults."""
         if (options := self._by_client.get(errors)) is None:
             failures = is_outage if self.options.failures is None else self.options.failures
-            options = replace(self.options, errors=errors, failures=failures)
+            client = Client.DRIVER if is_outage else Client.HTTP
+            options = replace(self.options, errors=errors, failures=failures, client=client)
             self._by_client[errors] = options
         return options
 
@@ -274,8 +285,10 @@ def _timeout(value: object) -> Any:
 
 
 def as_pair(timeout: Any) -> tuple[float | None, float | None]:
-    """Return a `default_timeout` as the seconds to connect, and between reads."""
+    """Return a client's timeout as the seconds to connect, and between reads."""
     if hasattr(timeout, "connect_timeout"):
+        timeout = timeout.clone()
+        timeout.start_connect()  # Or urllib3 refuses to say what a total leaves for reading.
         return timeout.connect_timeout, timeout.read_timeout
     return timeout if isinstance(timeout, tuple) else (timeout, timeout)
 

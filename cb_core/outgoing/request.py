@@ -135,6 +135,10 @@ class Request(ABC):
         """Return how long the client would wait for the response, if that is known."""
         return None
 
+    def has_timeout(self) -> bool | None:
+        """Tell whether the client would ever stop waiting for it, if that is known."""
+        return self.read_timeout() is not None
+
     def has_timed_out(self, error: BaseException) -> bool:
         """Tell whether the client's own timeout is what has cancelled it."""
         return False

@@ -1,6 +1,7 @@
 """`OUTGOING` for `urllib.request`."""
 
 import io
+import socket
 from http import client
 from types import ModuleType, SimpleNamespace
 from typing import Any, cast
@@ -39,6 +40,12 @@ class UrllibRequest(Request):
         if self.default_timeout and not isinstance(self.native.timeout, int | float):
             self.native.timeout = as_pair(self.default_timeout)[1]  # It has one for both.
         return self._send(self._class, self.native, **self._options)
+
+    def read_timeout(self) -> float | None:
+        own = self.native.timeout
+        if isinstance(own, int | float):
+            return own
+        return as_pair(self.default_timeout)[1] or (own and socket.getdefaulttimeout())
 
     def watch(self, response: Any, body: Body) -> None:
         watch_reads(response, client.HTTPResponse, body)

@@ -120,6 +120,12 @@ class Urllib3Request(Request):
             obey_limits()
         return self._send(*self._args, **self._kwargs)
 
+    def read_timeout(self) -> float | None:
+        own = self._named.get("timeout", urllib3.Timeout.DEFAULT_TIMEOUT)
+        if own is not urllib3.Timeout.DEFAULT_TIMEOUT:
+            return as_pair(own)[1]
+        return as_pair(self._pool.timeout)[1] or as_pair(self.default_timeout)[1]
+
     def watch(self, response: Any, body: Body) -> None:
         watch_reads(response, HTTPResponse, body)
 

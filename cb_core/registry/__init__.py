@@ -14,6 +14,7 @@ from cb_core.calls.admission import CallSite
 from cb_core.calls.options import CallOptions
 from cb_core.circuit.declaration import Declaration, read_entries, read_entry
 from cb_core.errors import ConfigError
+from cb_core.features.exposure.jobs import watch_tasks
 from cb_core.features.parking import Parking
 from cb_core.registry.base import BaseRegistry, all_base_registries, configuring
 from cb_core.stores import Store, open_store
@@ -128,6 +129,7 @@ class Registry(BaseRegistry):
             allows_injection=values.read("allow_injection", given["allow_injection"], values.flag),
             error_text=values.read("error_text", given["error_text"], values.flag),
         )
+        watch_tasks()
         return Worker(config, self._listeners, features.worker_parts())
 
     def _renew(self, switches: Sequence[Record] = ()) -> None:

@@ -12,6 +12,7 @@ from cb_core.circuit.policy import Policy
 from cb_core.errors import CircuitOpenError, RejectedError
 from cb_core.util.process import PerProcess
 from cb_core.worker.ambient import Priority, note_rejection
+from cb_core.worker.callers import Usage
 
 BUFFER = 1024  # Successes that may wait to be counted.
 FAST_PATH_SECONDS = 1.0  # How long they may wait while more keep coming.
@@ -165,7 +166,18 @@ class Interval(NamedTuple):
     end: float
 
 
-Entry = Counted | Failures | Interval
+class Called(NamedTuple):
+    """By one run of a view, a task or a command."""
+
+    subject: Subject
+    at: float
+    kind: str
+    caller: str
+    usage: Usage
+    is_tuned: bool  # The breaker's timeout is an operator's, or from its own settings.
+
+
+Entry = Counted | Failures | Interval | Called
 
 
 class Ledger:
@@ -214,6 +226,9 @@ class Meter:
             self._low += 1
         else:
             self._critical += 1
+
+    def note_caller(self, kind: str, name: str, usage: Usage, at: float, *, is_tuned: bool) -> None:
+        self._ledger.add(Called(self.subject, at, kind, name, usage, is_tuned))
 
     def measure(self, batch: Batch, policy: Policy) -> Counts:
         durations, limit = batch.durations, policy.slow_call

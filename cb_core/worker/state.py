@@ -30,7 +30,7 @@ from cb_core.guards.pool import Pool
 from cb_core.guards.retry import RetryBudget
 from cb_core.util.process import PerProcess, chance
 from cb_core.util.values import YEAR
-from cb_core.worker import deadlines
+from cb_core.worker import callers, deadlines
 from cb_core.worker.ambient import note_rejection
 from cb_core.worker.context import Limiter, WorkerContext
 from cb_core.worker.in_flight import InFlight
@@ -563,7 +563,7 @@ class BreakerState:
             # Calls on the plain path do not look at their priority.
             is_plain = not (self.policy.has_guards or self.meter.has_priorities)
             path.plain_until = until if is_plain else -inf
-            must_look = deadlines.are_in_use or worker_share.any_seat
+            must_look = deadlines.are_in_use or worker_share.any_seat or callers.are_noted
             path.until = -inf if must_look else path.plain_until
 
     def _replace_fast_path(self, admission: Admission, now: float) -> None:

@@ -57,6 +57,7 @@ class Client:
     hides_errors = False  # Whether the project told the backend to answer instead of raising,
     hidden_answer: object = None  # what it then answers to a write,
     also_hidden = ""  # and the class of errors that it hides besides outages.
+    timeout_option = ""  # The one of its options that limits a wait for a reply.
 
     def __init__(
         self, kind: Any, location: Any, params: Mapping[str, Any], seconds: float | None
@@ -65,6 +66,7 @@ class Client:
         given = params.get("OPTIONS") or {}
         if (options := self.options(given, seconds)) != given:
             self.watched = kind(location, {**params, "OPTIONS": options})
+        self.has_timeout = True if options.get(self.timeout_option) else None
 
     def options(self, given: Mapping[str, Any], seconds: float | None) -> Mapping[str, Any]:
         return given
@@ -84,6 +86,8 @@ class Client:
 
 
 class _Redis(Client):
+    timeout_option = "socket_timeout"
+
     def options(self, given: Mapping[str, Any], seconds: float | None) -> Mapping[str, Any]:
         return {**_limits(seconds, "socket_timeout", "socket_connect_timeout"), **given}
 
@@ -92,6 +96,7 @@ class _Redis(Client):
 
 
 class _DjangoRedis(_Redis):
+    timeout_option = "SOCKET_TIMEOUT"
     also_hidden = "redis.exceptions.ResponseError"
 
     def options(self, given: Mapping[str, Any], seconds: float | None) -> Mapping[str, Any]:
@@ -109,6 +114,7 @@ class _DjangoRedis(_Redis):
 
 
 class _PyMemcache(Client):
+    timeout_option = "timeout"
     hidden_answer = False
     also_hidden = "pymemcache.exceptions.MemcacheError"
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cb_core.circuit import policy
 from cb_core.control_room.dashboard import breaker, overview
+from cb_core.control_room.dashboard.health import Health
 from cb_core.errors import StoreError
 from cb_core.features import control_room_parts
 from cb_core.features.history.layout import DAY, SUBMISSIONS, read_page
@@ -119,7 +120,7 @@ def templates() -> "Environment":
         lstrip_blocks=True,
     )
     environment.globals.update(
-        parts, words=wording, values=values, policy=policy, health=overview.Health.of, tabs=TABS
+        parts, words=wording, values=values, policy=policy, health=Health.of, tabs=TABS
     )
     return environment
 

@@ -1,14 +1,17 @@
-"""Every breaker at a glance: the list, and the map of which service calls which dependency."""
+"""Every breaker at a glance: the headline, the list and its filters."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cb_core.circuit.machine import State
 from cb_core.control_room.dashboard.breaker import SWITCHES, main_switch, switch
+from cb_core.control_room.dashboard.call_map import call_map, on_the_map
+from cb_core.control_room.dashboard.health import Health
 from cb_core.errors import StoreError
+from cb_core.features.exposure.operations import stored_callers
 from cb_core.features.history import charts
 from cb_core.features.shedding import control_room as shedding
 from cb_core.features.shedding.operations import known_rules
@@ -20,52 +23,11 @@ from cb_core.operator import switches, wording
 from cb_core.operator.context import Operator, matching
 from cb_core.operator.request import DashboardRequest, Redirect, Reply, render
 from cb_core.util import grouped
-from cb_core.worker.status import Status, WorkerStatus, worst_first
+from cb_core.worker.status import Status, worst_first
 
 PER_PAGE = 100
 MOST_NAMED = 8  # Broken breakers, in the headline.
 MOST_OVERRIDES = 10  # At the top. The mode's filter has the rest.
-
-MOST_BREAKERS = 20  # On the map. Healthy ones are left out past this, the quietest first.
-ROW = 34  # Pixels, as are the rest.
-_LETTER = 7.3  # The width of one, in the map's monospaced font.
-_PADDING = 20
-_GAP = 130  # Between the services on the left and the breakers on the right.
-
-
-class Health(NamedTuple):
-    """How the pages label a breaker, and whether they count it as broken."""
-
-    label: str
-    colour: State  # That of a circuit in this state.
-    is_intended: bool = False  # A rule or its rate_limit refuses calls, and nothing else is wrong.
-
-    @property
-    def is_broken(self) -> bool:
-        return self.colour is not State.CLOSED and not self.is_intended
-
-    @classmethod
-    def of_state(cls, state: State) -> "Health":
-        return cls(wording.STATES[state], state)
-
-    @classmethod
-    def of(cls, status: Status) -> "Health":
-        if status.overdue and status.state is State.CLOSED:
-            return cls("Stuck calls", State.HALF_OPEN)
-        if wording.is_limited(status):
-            verb = "Would limit" if status.mode is Mode.SHADOW else "Limited"
-            label = f"{verb} to {wording.percent(status.admitted, 0)}"
-            if not status.admitted and status.mode is not Mode.SHADOW:
-                return cls(label, State.OPEN)
-            is_intended = status.only_rules_limit and not wording.dissent(status)
-            return cls(label, State.HALF_OPEN, is_intended)
-        if status.state is State.CLOSED and wording.dissent(status):
-            return cls("Partly open", State.HALF_OPEN)
-        if status.state is State.CLOSED and status.is_throttled:
-            return cls("Throttled", State.HALF_OPEN)
-        if status.state is State.CLOSED and status.rate_limit_rejections:
-            return cls("At its quota", State.HALF_OPEN, is_intended=True)
-        return cls.of_state(status.state)
 
 
 class Triage(NamedTuple):
@@ -144,9 +106,11 @@ def overview(request: DashboardRequest) -> Reply:
     shown += read(dict.fromkeys(name for name in calm if name in names))
 
     stale = wording.staleness(shown or notable or read(calm[:1]))
-    sparks = {}
+    sparks, callers = {}, {}
     with suppress(StoreError):
-        sparks = {} if stale else charts.sparks(operator, [status.name for status in shown])
+        if not stale:
+            sparks = charts.sparks(operator, [status.name for status in shown])
+            callers = stored_callers(operator, [status.name for status in on_the_map(shown)], 1)
     minute = int(operator.worker.store_time() // 60)
     overrides = [status for status in notable if status.mode_actor]
     return render(
@@ -170,7 +134,7 @@ def overview(request: DashboardRequest) -> Reply:
         more_overrides=len(overrides[MOST_OVERRIDES:]),
         patterns=switches.switched_patterns(operator.worker),
         rules=known_rules(operator.worker),
-        map=service_map(shown),
+        map=call_map(shown, callers),
         stale=stale,
         filters=filters,
         selected=set(selected),
@@ -203,87 +167,3 @@ def _filter(
         for value, label in {"": "All", **labels}.items()
     ]
     return {"key": key, "chosen": chosen, "choices": choices}
-
-
-class Link(NamedTuple):
-    """One service's calls to one breaker."""
-
-    service: str
-    calls_per_second: float
-    health: Health
-
-    @property
-    def words(self) -> str:
-        return f"{wording.rate(self.calls_per_second)}/s from {self.service}"
-
-
-class Dependency(NamedTuple):
-    name: str
-    y: float
-    health: Health
-    links: list[Link]
-    caption: str
-
-
-class ServiceMap(NamedTuple):
-    services: dict[str, float]  # Each one's y.
-    dependencies: list[Dependency]
-    left_out: int
-    service_width: int
-    dependency_x: int
-    dependency_width: int
-    width: int
-    height: int
-
-
-def service_map(statuses: Sequence[Status]) -> ServiceMap | None:
-    """Return None if no worker has called any of them lately."""
-    called = sorted(
-        (status for status in statuses if status.workers),
-        key=lambda status: (not Health.of(status).is_broken, -status.calls_per_second),
-    )
-    if not called:
-        return None
-    most = max(MOST_BREAKERS, sum(Health.of(status).is_broken for status in called))
-    # Not by traffic, or the map would be redrawn in another order with each refresh.
-    drawn = sorted(called[:most], key=lambda each: (not Health.of(each).is_broken, each.name))
-    dependencies = [_dependency(status, ROW * (row + 0.5)) for row, status in enumerate(drawn)]
-    targets = defaultdict(list)
-    for each in dependencies:
-        for link in each.links:
-            targets[link.service].append(each.y)
-    # In the order of what they call, so that few lines cross.
-    order = sorted(targets, key=lambda name: (sum(targets[name]) / len(targets[name]), name))
-    height = ROW * max(len(drawn), len(order))
-    services = {name: height * (row + 0.5) // len(order) for row, name in enumerate(order)}
-    left, right = _width(order), _width([status.name for status in drawn])
-    width = left + _GAP + right + _width([each.caption for each in dependencies])
-    left_out = len(called) - len(drawn)
-    return ServiceMap(services, dependencies, left_out, left, left + _GAP, right, width, height)
-
-
-def _dependency(status: Status, y: float) -> Dependency:
-    health, by_service = Health.of(status), grouped(status.workers, lambda worker: worker.service)
-    links = [_link(status, service, by_service[service]) for service in sorted(by_service)]
-    callers = [
-        link.words + ("" if link.health == health else f" ({link.health.label.lower()})")
-        for link in links
-    ]
-    return Dependency(status.name, y, health, links, f"{health.label}: {', '.join(callers)}")
-
-
-def _link(status: Status, service: str, workers: Sequence[WorkerStatus]) -> Link:
-    health, dissenters = Health.of(status), sum(worker.disagrees for worker in workers)
-    if status.state is State.CLOSED and dissenters == len(workers):
-        health = Health.of_state(State.OPEN)
-    elif status.state is State.CLOSED and not (
-        dissenters or status.overdue or wording.is_limited(status)
-    ):
-        health = Health.of_state(State.CLOSED)
-    return Link(service, sum(worker.calls_per_second for worker in workers), health)
-
-
-def _width(texts: Sequence[str]) -> int:
-    """From U+2E80 on, most letters are twice as wide."""
-    letters = max(len(text) + sum(letter >= "\u2e80" for letter in text) for text in texts)
-    return round(_PADDING + _LETTER * letters)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cb_core.features.history import layout
+from cb_core.features.history.callers import add_callers
 from cb_core.features.history.layout import DELTAS, HEAD, KEEP, TOTALS, Delta, Totals, read_page
 from cb_core.fleet import codec
 from cb_core.fleet.codec import Fields
@@ -151,16 +152,19 @@ def _summed(store: Store, deltas: Mapping[str, Delta], now: float) -> Iterator[P
 
 
 def _extended(store: Store, deltas: Mapping[str, Delta], now: float) -> Iterator[Page]:
-    """Add to each breaker's sparkline, failures and intervals."""
-    for partition, extend, names in (
-        (layout.SPARKS, _spark, [name for name in deltas if deltas[name].minutes]),
-        (layout.FAILURES, _failures, [name for name in deltas if deltas[name].failures]),
-        (layout.INTERVALS, _intervals, [name for name in deltas if deltas[name].intervals]),
+    """Add to each breaker's sparkline, failures, intervals and callers."""
+    days, today = layout.CALLER_DAYS, layout.CALLER_DAYS.number(now)
+    for partition, extend, part, expires in (
+        (layout.SPARKS, _spark, "minutes", now + KEEP),
+        (layout.FAILURES, _failures, "failures", now + KEEP),
+        (layout.INTERVALS, _intervals, "intervals", now + KEEP),
+        (days.partition(today), _callers, "callers", days.expires(today)),
     ):
+        names = [name for name in deltas if getattr(deltas[name], part)]
         old = layout.fetch(store, [partition], names)
         for name in names:
             fields = extend(old.get((partition, name)), deltas[name], now)
-            yield Page(partition, name, codec.dump(fields), now + KEEP)
+            yield Page(partition, name, codec.dump(fields), expires)
 
 
 def _spark(old: Page | None, delta: Delta, now: float) -> Fields:
@@ -180,6 +184,12 @@ def _failures(old: Page | None, delta: Delta, now: float) -> Fields:
     for key, seen in delta.failures.items():
         layout.add_failures(kept, key, seen)
     return Delta(failures=kept).write()
+
+
+def _callers(old: Page | None, delta: Delta, now: float) -> Fields:
+    callers = read_page(old, Delta.read).callers
+    add_callers(callers, delta.callers.items())
+    return Delta(callers=callers).write()
 
 
 def _intervals(old: Page | None, delta: Delta, now: float) -> Fields:

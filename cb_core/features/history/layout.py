@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, TypeVar, cast
 
 from cb_core.circuit.counts import Counts, Histogram, add_histogram
+from cb_core.features.history.callers import CALLERS, Callers, add_callers
 from cb_core.fleet import codec
 from cb_core.fleet.codec import NOT_STORED, Amount, Count, Fields, Form, Latency, Number, Signed
 from cb_core.fleet.records import FORCED, OPEN, PASSING
@@ -53,6 +54,7 @@ class Tier(NamedTuple):
 
 
 MINUTES, HOURS, DAYS = TIERS = Tier("minute", 60, 120), Tier("hour", 3600, 72), Tier("day", DAY, 92)
+CALLER_DAYS = Tier("callers", DAY, 30)
 
 
 def fetch(
@@ -195,6 +197,7 @@ class Delta:
     minutes: Annotated[dict[int, Totals], _MINUTES] = field(default_factory=dict)
     failures: Annotated[Groups, _GROUPS] = field(default_factory=dict)
     intervals: Annotated[IntervalsByKind, NOT_STORED] = field(default_factory=dict)
+    callers: Annotated[Callers, CALLERS] = field(default_factory=dict)
 
     def add_calls(self, minute: int, counts: Counts, durations: Histogram) -> None:
         if minute not in self.minutes:
@@ -215,6 +218,7 @@ class Delta:
             add_failures(self.failures, key, seen)
         for kind, more in other.intervals.items():
             self.add_intervals(kind, more)
+        add_callers(self.callers, other.callers.items())
 
     def write(self) -> Fields:
         return codec.write(self) | self.intervals

@@ -7,12 +7,14 @@ from weakref import WeakMethod
 
 from cb_core.circuit.machine import State
 from cb_core.events import StateChanged
+from cb_core.features.incidents.hurt import RecentlyHurt
 from cb_core.features.incidents.record import INCIDENT, OUTBOX, IncidentRecords
 from cb_core.fleet.records import CIRCUIT, Documents
 from cb_core.fleet.reports import WorkerReport
 from cb_core.fleet.sync import Stage
 from cb_core.util.clock import SystemClock
 from cb_core.util.process import Latch, PerProcess, Thread, uwsgi_will_fork
+from cb_core.worker.meter import Called, Entry
 from cb_core.worker.wiring import Feature, Worker
 
 if TYPE_CHECKING:  # They are loaded only where there is trouble, or someone to tell.
@@ -62,6 +64,7 @@ class Monitor(Feature):
         self._outboxes = worker.view.keep(Documents(worker.view.clock, OUTBOX))
         # The breakers that the tracker has yet to hear of. A forked child starts with its parent's.
         self._news = PerProcess(self._incidents.ongoing)
+        self._hurt = RecentlyHurt()
         self._tracker = PerProcess(self._new_tracker)
         self._notifier = PerProcess(self._new_notifier)
         self._alarm = PerProcess(lambda: Alarm(worker.sync.hurry, worker.now))
@@ -69,7 +72,7 @@ class Monitor(Feature):
     def _new_tracker(self) -> "Tracker":
         from cb_core.features.incidents.tracker import Tracker
 
-        return Tracker(self.worker, self._incidents)
+        return Tracker(self.worker, self._incidents, self._hurt)
 
     def _new_notifier(self) -> "Notifier":
         from cb_core.features.incidents.notifier import Notifier
@@ -94,6 +97,10 @@ class Monitor(Feature):
         self._news.get().add(change.name)
         if change.old is State.CLOSED and not self.worker.store.blocking:
             self.worker.listeners.expect_opening(change.name)
+
+    def on_entry(self, entry: Entry) -> None:
+        if isinstance(entry, Called):
+            self._hurt.note(entry)
 
     def on_report(self, report: WorkerReport) -> None:
         if report.state is not State.CLOSED or report.admitted < 1:

@@ -8,12 +8,11 @@ from cb_core.circuit.counts import added
 from cb_core.features.history import layout
 from cb_core.features.history.availability import Period
 from cb_core.features.history.layout import DAYS, MINUTES, TIERS, Tier, Totals, read_page
-from cb_core.features.incidents.record import IncidentRecord
+from cb_core.features.incidents.record import LEAD_SECONDS, IncidentRecord
 from cb_core.fleet import codec
 from cb_core.fleet.codec import Fields, Form
 from cb_core.stores.base import Page, Store
 
-_LEAD_SECONDS = 10.0  # The failures that open a circuit come just before the incident starts.
 _MARGIN_STEPS = 5  # A chart shows this many before an incident and after it.
 _TIERS = {tier.step: tier for tier in TIERS}
 
@@ -32,7 +31,7 @@ class Series(NamedTuple):
 
     def during(self, incident: IncidentRecord, now: float) -> Calls:
         """Add up the whole steps that the incident touches, less the previous incident's calls."""
-        total = self._between(incident, incident.started - _LEAD_SECONDS, incident.ended or now)
+        total = self._between(incident, incident.started - LEAD_SECONDS, incident.ended or now)
         pairs = zip(total, incident.counted_before or (0, 0, 0), strict=True)
         return Calls(*(max(0, count - before) for count, before in pairs))
 
@@ -55,7 +54,7 @@ class Series(NamedTuple):
 def share_a_step(earlier: IncidentRecord, started: float, tier: Tier = MINUTES) -> bool:
     """Tell whether an incident's last step in the history is the first of a later one."""
     is_later = 0 < earlier.ended <= started and earlier.started < started
-    return is_later and tier.number(earlier.ended) >= tier.number(started - _LEAD_SECONDS)
+    return is_later and tier.number(earlier.ended) >= tier.number(started - LEAD_SECONDS)
 
 
 _INCIDENT = Form(dict[str, Any], lambda given, _: IncidentRecord.read(given), codec.write)
@@ -108,7 +107,7 @@ def period_around(incident: IncidentRecord, now: float) -> Period:
     """Choose the finest steps in which the history still has all of it."""
     for tier in TIERS:
         oldest = tier.number(now) - tier.steps_kept
-        first = tier.number(min(incident.started, now) - _LEAD_SECONDS)
+        first = tier.number(min(incident.started, now) - LEAD_SECONDS)
         if first >= oldest:
             break
     last = min(tier.number(incident.ended or now) + _MARGIN_STEPS, tier.number(now))

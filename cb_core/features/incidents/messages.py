@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from cb_core.circuit.outcomes import without_text
 from cb_core.features.history.layout import listed
+from cb_core.features.incidents.hurt import as_words
 from cb_core.features.incidents.record import (
     NO_CALLS,
     OVERRIDDEN,
@@ -16,6 +17,7 @@ from cb_core.features.incidents.record import (
 from cb_core.fleet import codec
 from cb_core.fleet.codec import Fields, Number, utc
 from cb_core.fleet.records import HistoryEntry
+from cb_core.operator.wording import some
 from cb_core.util import values
 
 STARTED, ENDED, SWITCHED, UNREPLAYED = "started", "ended", "switched", "unreplayed"
@@ -129,6 +131,7 @@ class Message(NamedTuple):
 def started(incident: IncidentRecord) -> Notice:
     since = f"{utc(incident.started):%Y-%m-%d %H:%M:%S} UTC"
     text = f"{incident.name} began refusing calls at {since}: {incident.cause}."
+    text += f" Hurt so far: {as_words(incident.hurt)}." if incident.hurt else ""
     text += f" Last error: {without_text(incident.last_error)}" if incident.last_error else ""
     return _about(incident, STARTED, text)
 
@@ -145,6 +148,7 @@ def ended(incident: IncidentRecord) -> Notice:
             f" Calls: {incident.failed:,} failed, {incident.refused:,} refused, "
             f"{incident.fallbacks:,} answered by a fallback."
         )
+    text += f" Hurt: {as_words(incident.hurt)}." if incident.hurt else ""
     return _about(incident, ENDED, f"{text} Cause: {incident.cause}.")
 
 
@@ -162,14 +166,14 @@ def switched(entries: Sequence[HistoryEntry]) -> Notice:
     patterns = first.details.get("breakers")
     given = map(str, patterns) if isinstance(patterns, list) else (each.name for each in entries)
     names = sorted(given)
-    text = f"{first.actor} {SWITCHES[first.action]} {_some(names, _NAMES_IN_BODY)}"
+    text = f"{first.actor} {SWITCHES[first.action]} {some(names, _NAMES_IN_BODY)}"
     seconds = first.details.get("duration")
     if isinstance(seconds, int | float) and 0 < seconds <= values.YEAR:
         text += f" for {values.show_duration(seconds)}"
     text += f" at {first.at:%Y-%m-%d %H:%M:%S} UTC."
     text += f" Reason: {first.reason}" if first.reason else ""
     id = f"{first.at.timestamp():.6f}:{first.action}"
-    return Notice(id, SWITCHED, _some(names, _NAMES_IN_TITLE), text)
+    return Notice(id, SWITCHED, some(names, _NAMES_IN_TITLE), text)
 
 
 def combined(notices: Sequence[Notice], dashboard_url: str) -> Message:
@@ -178,7 +182,7 @@ def combined(notices: Sequence[Notice], dashboard_url: str) -> Message:
     first, names = notices[0], _names(notices)
     lines = [notice.text for notice in notices[:_DETAILS]]
     if rest := notices[_DETAILS:]:
-        lines.append(f"Also: {_some(_names(rest), _NAMES_IN_BODY)}.")
+        lines.append(f"Also: {some(_names(rest), _NAMES_IN_BODY)}.")
     if first.kind == SWITCHED:
         title, level, path = "Switched by an operator", "warning", ""
     elif first.kind == UNREPLAYED:
@@ -192,7 +196,7 @@ def combined(notices: Sequence[Notice], dashboard_url: str) -> Message:
             level = "warning"
         path = f"incidents/?id={first.incident}" if len(notices) == 1 else "incidents/"
     link = [dashboard_url + path] if dashboard_url else []
-    title = _as_text(f"{title}: {_some(names, _NAMES_IN_TITLE)}")
+    title = _as_text(f"{title}: {some(names, _NAMES_IN_TITLE)}")
     return Message(title, "\n".join([*map(_as_text, lines), *link]), level)
 
 
@@ -212,11 +216,6 @@ def for_a_test(dashboard_url: str) -> Message:
 def _names(notices: Sequence[Notice]) -> list[str]:
     ranked = sorted((notice.is_minor, notice.name) for notice in notices)
     return list(dict.fromkeys(name for _, name in ranked))
-
-
-def _some(names: Sequence[str], most: int) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
 
 
 def _as_text(text: str) -> str:

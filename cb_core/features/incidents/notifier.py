@@ -209,6 +209,17 @@ class Notifier:
             free_at=free_at,
         )
 
+    def _with_latest_words(self, outbox: Outbox) -> Outbox:
+        """While the notice of a start waits, its incident may hurt more pages."""
+        latest = {each.id: each for each in self._incidents.latest.values() if each.hurt}
+        waiting = (
+            notice._replace(text=messages.started(latest[notice.incident]).text)
+            if notice.kind == STARTED and notice.incident in latest
+            else notice
+            for notice in outbox.waiting
+        )
+        return outbox._replace(waiting=tuple(waiting))
+
     def _for_a_pager(self, outbox: Outbox, now: float) -> Outbox:
         """A switch wakes nobody, and an alert is not resolved merely because calls stopped."""
         waiting, unresolved = [], []
@@ -232,6 +243,7 @@ class Notifier:
         """Bring its outbox up to date, and begin an attempt if one is due."""
         key, now, before = self._key(receiver), self._worker.store_time(), self._outbox(receiver)
         outbox, attempt, lost = self._with_news(before, now), self._attempts.get(receiver), ""
+        outbox = self._with_latest_words(outbox)
         if receiver.is_pager:
             outbox = self._for_a_pager(outbox, now)
         is_over = attempt and (attempt.is_done or now - attempt.began > _HUNG_SECONDS)

@@ -11,6 +11,7 @@ from cb_core.features.history.layout import KEEP
 from cb_core.features.history.operations import catch_up
 from cb_core.features.incidents import Monitor, archive, messages
 from cb_core.features.incidents.archive import Series
+from cb_core.features.incidents.hurt import HurtCaller, as_words
 from cb_core.features.incidents.record import IncidentRecord, latest_incidents
 from cb_core.fleet.codec import utc
 from cb_core.fleet.records import HistoryEntry
@@ -41,6 +42,7 @@ class Incident:
     refused: int
     fallbacks: int  # Calls that a fallback answered.
     actions: tuple[HistoryEntry, ...]  # What operators did meanwhile, oldest first.
+    hurt: tuple[HurtCaller, ...] = ()  # The views, tasks and commands, worst first.
 
     def as_text(self) -> str:
         """Describe it in plain text, for a post-mortem."""
@@ -56,6 +58,7 @@ class Incident:
             "Calls failed": f"{self.failed:,}",
             "Calls refused": f"{self.refused:,}",
             "Calls saved by fallbacks": f"{self.fallbacks:,}",
+            "Pages and jobs hurt": as_words(self.hurt),
         }
         lines = [f"Incident {self.id}: {self.name}"]
         lines += [f"{label}: {value}" for label, value in facts.items() if value]
@@ -173,6 +176,7 @@ def _public(
         failed=counts.failed,
         refused=counts.refused,
         fallbacks=counts.fallbacks,
+        hurt=record.hurt,
         actions=tuple(
             entry
             for entry in audit

@@ -4,9 +4,12 @@ Times are on the store's clock, and 0 means never.
 """
 
 from contextlib import suppress
+from functools import partial
 from math import inf
-from typing import NamedTuple, cast
+from typing import Annotated, NamedTuple, cast
 
+from cb_core.features.history.layout import listed
+from cb_core.features.incidents.hurt import HurtCaller
 from cb_core.fleet import codec
 from cb_core.fleet.codec import Count, Fields
 from cb_core.fleet.records import NO_DOCUMENT, Documents, StoreClock
@@ -41,6 +44,7 @@ class IncidentRecord(NamedTuple):
     is_minor: bool = False  # The breaker's name was made at run time, from a host or a key.
     # Failed, refused and fallbacks: those of its first minute that were the previous incident's.
     counted_before: tuple[Count, ...] = ()
+    hurt: Annotated[tuple[HurtCaller, ...], listed(partial(codec.read, HurtCaller))] = ()
 
     # Once it has ended.
     ended: float = 0.0
@@ -95,6 +99,7 @@ def latest_incidents(view: View) -> dict[str, IncidentRecord]:
 
 # The rules. There is no I/O or clock here.
 
+LEAD_SECONDS = 10.0  # The failures that open a circuit come just before its incident starts.
 QUIET_SECONDS = 30.0  # Without a refusal for this long, an incident ends.
 # An open circuit closes only when a call probes it. Without one for this long, the incident ends
 # all the same. It is long, so that a call a minute to a dead dependency makes only one.

@@ -9,8 +9,10 @@ from cb_core.events import IncidentEnded, IncidentStarted
 from cb_core.features.history import Recorder
 from cb_core.features.history.layout import DAY
 from cb_core.features.incidents import archive, record
+from cb_core.features.incidents.hurt import RecentlyHurt, joined
 from cb_core.features.incidents.record import (
     INCIDENT,
+    LEAD_SECONDS,
     NO_CALLS,
     SUPERSEDED,
     Evidence,
@@ -59,8 +61,8 @@ class Tracker:
     the incidents that are due to end, and then the others in turn.
     """
 
-    def __init__(self, worker: Worker, records: IncidentRecords) -> None:
-        self._worker, self._records = worker, records
+    def __init__(self, worker: Worker, records: IncidentRecords, hurt: RecentlyHurt) -> None:
+        self._worker, self._records, self._hurt = worker, records, hurt
         self.watched: dict[str, float] = {}  # When each is due, the one seen longest ago first.
         self._activity = WeakKeyDictionary[BreakerState, int]()  # As of the last look.
         self._unconfirmed: dict[str, bool] = {}  # Ids of starts and ends that may have landed.
@@ -107,7 +109,7 @@ class Tracker:
         if not incident:
             return None, inf
         is_rehearsal = incident.injected and not incident.is_fleet
-        incident = record.advanced(incident, evidence, now)
+        incident = self._with_hurt(record.advanced(incident, evidence, now))
         ended, known_at = record.ending(incident, evidence)
         if is_rehearsal and evidence.opening and not evidence.injected:
             incident, ended, known_at = incident._replace(outcome=SUPERSEDED), now, now
@@ -116,6 +118,15 @@ class Tracker:
             ended = max(ended, incident.started)
             incident = incident._replace(ended=ended, confirmed=now, end_id=new_id()[:12])
         return incident, known_at
+
+    def _with_hurt(self, incident: IncidentRecord) -> IncidentRecord:
+        worker = self._worker
+        with worker.locked():
+            worker.ledger.hand_over()
+            here = self._hurt.by(
+                incident.name, incident.started - LEAD_SECONDS - worker.view.offset
+            )
+        return incident._replace(hurt=joined([*incident.hurt, *here])) if here else incident
 
     def _evidence(self, name: str, state: BreakerState | None, parent: str) -> Evidence:
         worker, offset = self._worker, self._worker.view.offset

@@ -50,6 +50,10 @@ class Command:
         """Asked only when its breaker is not plainly healthy, so it may take a little time."""
         return True
 
+    def has_timeout(self) -> bool | None:
+        """Tell whether the driver would ever stop waiting. A database's may be on its server."""
+        return None
+
     def raised(self, permit: CallPermit, error: BaseException) -> None:
         permit.raised(error)
 
@@ -83,6 +87,7 @@ def run(command: Command, send: Function, args: Any, kwargs: Any) -> Any:
         permit = command.wait_for(lambda waits: _admit(waits, command, protection))
     if not permit:
         return send(*args, **kwargs)
+    _note_timeout(command, permit)
     token = is_unwatched.set(True)  # What the driver does within it is part of it.
     try:
         result = send(*args, **kwargs)
@@ -101,6 +106,7 @@ async def run_async(command: Command, send: Function, args: Any, kwargs: Any) ->
         permit = await _admit(AWAITING, command, protection)
     if not permit:
         return await send(*args, **kwargs)
+    _note_timeout(command, permit)
     is_unwatched.set(True)
     try:
         result = await send(*args, **kwargs)
@@ -111,6 +117,11 @@ async def run_async(command: Command, send: Function, args: Any, kwargs: Any) ->
         is_unwatched.set(False)  # Not a token's reset: it may be closed in another context.
     command.returned(permit, result)
     return result
+
+
+def _note_timeout(command: Command, permit: CallPermit) -> None:
+    if permit.sighting:
+        permit.sighting.note_timeout(safely(command.has_timeout))
 
 
 def _admit_fast(command: Command) -> tuple[Protection | None, CallPermit | None]:

@@ -1,5 +1,6 @@
 """redis-py and valkey-py, blocking and async. A command or a pipeline is one call."""
 
+import inspect
 from collections.abc import Sequence
 from functools import cache, partial
 from importlib import import_module
@@ -58,8 +59,13 @@ def __getattr__(name: str) -> Any:
 class _Command(Command):
     def __init__(self, driver: Driver, client: Any, *, finishes_work: bool = False) -> None:
         self.driver = job_queues.driver_for_sending(driver)
-        self.server = _server(client.connection_pool)
+        self._pool = client.connection_pool
+        self.server = _server(self._pool)
         self._finishes_work = finishes_work
+
+    def has_timeout(self) -> bool:
+        default = _default_timeout(self._pool.connection_class)
+        return self._pool.connection_kwargs.get("socket_timeout", default) is not None
 
     def may_be_refused(self) -> bool:
         callers = job_queues.callers()
@@ -78,6 +84,14 @@ def _server(pool: Any) -> Server:
     if path := given.get("path"):
         return server_at("redis", path, None)
     return server_at("redis", given.get("host"), given.get("port") or 6379)
+
+
+@cache
+def _default_timeout(connection_class: Any) -> object:
+    """It differs between releases, and is named by one of the class's bases."""
+    signatures = (inspect.signature(kind.__init__) for kind in connection_class.__mro__)
+    parameters = (each.parameters.get("socket_timeout") for each in signatures)
+    return next((each.default for each in parameters if each), None)
 
 
 def _name(words: Sequence[Any]) -> str:

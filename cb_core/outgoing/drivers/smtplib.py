@@ -1,6 +1,7 @@
 """smtplib. A message is one call. Connecting and the other exchanges count only if they fail."""
 
 import smtplib
+import socket
 from types import ModuleType
 from typing import Any
 
@@ -34,13 +35,23 @@ _DRIVER = Driver(
 )
 
 
-class _Exchange(Command):
+class _Command(Command):
+    def __init__(self, client: Any, server: Server) -> None:
+        super().__init__(_DRIVER, server)
+        self._client = client
+
+    def has_timeout(self) -> bool:
+        own = self._client.timeout  # A number, None, or an object that stands for the default.
+        return isinstance(own, int | float) or bool(own and socket.getdefaulttimeout())
+
+
+class _Exchange(_Command):
     """It returns the server's reply. Only the greeting, which opens a session, may be refused."""
 
     is_preparation = True
 
-    def __init__(self, server: Server, *, is_greeting: bool) -> None:
-        super().__init__(_DRIVER, server)
+    def __init__(self, client: Any, server: Server, *, is_greeting: bool) -> None:
+        super().__init__(client, server)
         self._is_greeting = is_greeting
 
     def may_be_refused(self) -> bool:
@@ -65,19 +76,19 @@ def _address(client: Any, host: str = "localhost", port: object = 0, *_: Any, **
 def _connect(connect: Function, client: Any, args: Any, kwargs: Any) -> Any:
     server = vars(client)[_SERVER] = safely(_address, client, *args, **kwargs)
     if server:
-        return run(_Exchange(server, is_greeting=True), connect, args, kwargs)
+        return run(_Exchange(client, server, is_greeting=True), connect, args, kwargs)
     return connect(*args, **kwargs)
 
 
 def _get_reply(get_reply: Function, client: Any, args: Any, kwargs: Any) -> Any:
     if server := vars(client).get(_SERVER):
-        return run(_Exchange(server, is_greeting=False), get_reply, args, kwargs)
+        return run(_Exchange(client, server, is_greeting=False), get_reply, args, kwargs)
     return get_reply(*args, **kwargs)
 
 
 def _send_mail(send_mail: Function, client: Any, args: Any, kwargs: Any) -> Any:
     if (server := vars(client).get(_SERVER)) and client.sock:
-        return run(Command(_DRIVER, server), send_mail, args, kwargs)
+        return run(_Command(client, server), send_mail, args, kwargs)
     return send_mail(*args, **kwargs)
 
 

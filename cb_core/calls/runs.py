@@ -1,0 +1,290 @@
+"""Note which view, task or command makes each call, and what the call's trouble does to it.
+
+A *run* is one request to a view, or one execution of a task or a command. It adds up its calls to
+each breaker, and hands them to that breaker's worker when it ends. A call may end inside the
+garbage collector, so that step takes no lock.
+"""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from time import monotonic
+from typing import Any
+
+from cb_core.calls.options import CallOptions, Client
+from cb_core.util.logs import log_bug
+from cb_core.util.process import after_fork
+from cb_core.worker import callers
+from cb_core.worker.callers import (
+    CLIENT,
+    FAILED,
+    FALLBACK,
+    HANDLED,
+    HAS_FALLBACK,
+    HAS_TIMEOUT,
+    NO,
+    REFUSED,
+    UNSEEN,
+    VIEW,
+    YES,
+    Usage,
+)
+from cb_core.worker.state import BreakerState
+from cb_core.worker.wiring import shut_fast_paths
+
+# A run that goes on, as a daemon's does, hands its calls over after so long, or so many breakers.
+_LONG_SECONDS = 10.0
+_MOST_BREAKERS = 200
+
+_run: ContextVar["Run | None"] = ContextVar("breakerboard_run", default=None)
+current_run = _run.get  # Every call asks, and this runs no Python code.
+_latest: ContextVar["Sighting | None"] = ContextVar("breakerboard_sighting", default=None)
+
+
+class Run:
+    """Making one begins it. `find_name` is asked later, since middleware runs before the view."""
+
+    # Defaults stand here and not in `__init__`, where every request would pay for them.
+    has_ended = False
+    _uses: "dict[BreakerState, _Use] | None" = None
+
+    def __init__(self, kind: str, find_name: Callable[[], str | None]) -> None:
+        self.kind, self._find_name = kind, find_name
+        self._outer, self._since = current_run(), monotonic()
+        if self._outer and self._outer.has_ended:  # On another thread, which could not unset it.
+            self._outer = None
+        _run.set(self)
+        if not callers.are_noted:
+            callers.are_noted = True
+            shut_fast_paths()
+
+    def end_with_status(self, status: int) -> None:
+        self.end(str(status) if status >= 500 else None)
+
+    def end_with_stream(self, status: int) -> None:
+        """For a streamed body's `close`. A server calls that in a `finally`, also if it broke."""
+        error = sys.exception()
+        # Writing to a visitor who has left raises too.
+        is_broken = error and not isinstance(error, BrokenPipeError | ConnectionResetError)
+        self.end_with_status(500 if is_broken else status)
+
+    def abandon(self) -> None:
+        """End it with no outcome."""
+        for use in list((self._uses or {}).values()):
+            use.troubles.clear()
+        self.end()
+
+    def end(self, harm: str | None = None, *, may_exit: bool = False) -> None:
+        """`harm` is its outcome, unless it did its job. It `may_exit` without running `atexit`."""
+        if current_run() is self:
+            _run.set(self._outer)
+        if self.has_ended:
+            return
+        self.has_ended = True
+        if self._uses:
+            try:
+                self._finish(self._uses, harm, may_exit)
+            except Exception as error:
+                log_bug("A caller is left out of the exposure: recording it", error)
+        self._uses, self._find_name = None, str  # A context that was copied may live on.
+
+    def use_of(self, state: BreakerState) -> "_Use":
+        uses = self._uses = self._uses or {}
+        is_due = monotonic() - self._since > _LONG_SECONDS or len(uses) > _MOST_BREAKERS
+        if is_due and uses:
+            self._hand_over(uses)
+            awaited = [each for each in list(uses.items()) if each[1].running or each[1].troubles]
+            uses = self._uses = dict(awaited[-_MOST_BREAKERS // 2 :])
+        return uses.get(state) or uses.setdefault(state, _Use())
+
+    def _finish(self, uses: "dict[BreakerState, _Use]", harm: str | None, may_exit: bool) -> None:
+        all_uses = list(uses.values())
+        is_explained = any(use.is_unanswered for use in all_uses)
+        for use in all_uses:
+            if outcome := use.outcome(harm, is_explained=is_explained):
+                use.answers.update((trouble, outcome) for trouble in use.troubles)
+        # After a long task, the worker's sync may have gone idle.
+        flushes = may_exit or (self.kind != VIEW and monotonic() - self._since > _LONG_SECONDS)
+        self._hand_over(uses)
+        for sync in {state.context.sync for state in list(uses)} if flushes else ():
+            sync.flush()
+
+    def _hand_over(self, uses: "dict[BreakerState, _Use]") -> None:
+        now, name = monotonic(), callers.stored_name(self._find_name())
+        took, self._since = now - self._since, now
+        for state, use in list(uses.items()):
+            usage = use.take(now, took)
+            with state.context.locked():
+                state.meter.note_caller(
+                    self.kind, name, usage, state.context.now(), is_tuned=state.has_own_timeout
+                )
+
+
+class _Use:
+    """One run's calls to one breaker."""
+
+    calls = running = 0
+    seconds = 0.0  # In which at least one was running,
+    _since = 0.0  # besides those since this time, if one is.
+    is_unanswered = False  # The last failed or was refused, and no fallback stood in for it.
+    has_fallen_back = False
+    is_only_a_route = True
+    _is_counted = False  # As a run.
+
+    def __init__(self) -> None:
+        self.answers: set[tuple[str, str]] = set()
+        self.troubles: set[str] = set()
+        self.troubled_inside: set[_Use] = set()
+
+    def begin_call(self) -> None:
+        if not self.running:
+            self._since = monotonic()
+        self.running += 1
+
+    def end_call(self) -> None:
+        self.running -= 1
+        if not self.running:
+            self.seconds += monotonic() - self._since
+
+    def outcome(self, harm: str | None, *, is_explained: bool) -> str | None:
+        """Return what its trouble did to the run, or None if a later call made it good.
+
+        A fallback's result may itself break a page. So it takes the blame too, unless the harm
+        `is_explained` by some call that had no fallback.
+        """
+        is_covered = self.has_fallen_back and not self.is_unanswered
+        if harm and not (is_covered and is_explained):
+            return harm
+        return FALLBACK if is_covered else HANDLED if self.is_unanswered else None
+
+    def take(self, now: float, run_seconds: float) -> Usage:
+        seconds = self.seconds + (now - self._since if self.running else 0)
+        calls, answers, self.answers = max(self.calls, 0), self.answers, set()
+        runs, self._is_counted = int(bool(calls) and not self._is_counted), True
+        self.calls, self.seconds, self._since = 0, 0.0, now
+        return Usage(runs, calls, seconds, run_seconds, tuple(answers), self.is_only_a_route)
+
+
+class Sighting:
+    """One attempt, as its run sees it. It is among its permit's guards, to hear how that ends."""
+
+    _run: Run
+    _outer: "Sighting | None"  # The call that it is inside.
+    _is_a_clients: bool  # Then no other call is inside it.
+    _has_ended = False
+    _is_judged = False  # Something has shown whether it has a timeout, or that nothing can.
+
+    def __init__(self, run: Run, state: BreakerState, options: CallOptions) -> None:
+        outer = _latest.get()
+        while outer and (outer._has_ended or outer._run is not run or outer._is_a_clients):
+            outer = outer._outer
+        self._run, self._outer, self._client = run, outer, options.client
+        self._is_a_clients = options.client in (Client.HTTP, Client.DRIVER)
+        self._is_limited: bool = bool(outer and outer._is_limited)
+        # A plain fallback answers only its own breaker's refusals.
+        is_caught = bool(outer and outer._catches_errors)
+        self._catches_errors: bool = is_caught or options.answers_errors
+        self._has_fallback = is_caught or options.fallback is not None
+        self._use = run.use_of(state)
+        self._use.calls += 1
+        self._use.is_only_a_route &= options.is_route
+        self._use.begin_call()
+        _latest.set(self)
+
+    def withdraw(self) -> None:
+        """Count nothing, since the attempt was not admitted this way."""
+        if self._end():
+            self._use.calls -= 1
+
+    def note_timeout(self, has_timeout: bool | None) -> None:
+        """Say whether the attempt would be given up in a hang. None: there is no telling."""
+        self._is_judged = True
+        self._is_limited = self._is_limited or bool(has_timeout)
+        if has_timeout is None and not self._is_limited:
+            return
+        answer = HAS_TIMEOUT, YES if self._is_limited else NO
+        self._use.answers.add(answer)
+        # A function's cache lookup may have a timeout while its real work has none.
+        if not self._is_limited or self._client in (Client.HTTP, Client.FUNCTION):
+            for outer in self._outers():
+                outer._is_judged = True
+                outer._use.answers.add(answer)
+
+    def outcome(self, permit: Any) -> None:
+        if not self._end():
+            return
+        if permit.fault:
+            self._excuse()
+        if self._is_limited:
+            self._use.answers.add((HAS_TIMEOUT, YES))
+        elif self._client is Client.FUNCTION and not self._is_judged:
+            self._use.answers.add((HAS_TIMEOUT, UNSEEN))
+        self._describe()
+        if permit.failed:
+            self._note_trouble(FAILED)
+        elif permit.succeeded:
+            self._use.is_unanswered = False
+
+    def refused(self) -> None:
+        self._end()
+        self._excuse()
+        self._describe()
+        self._note_trouble(REFUSED)
+
+    def _end(self) -> bool:
+        """Tell whether it had not ended before."""
+        if self._has_ended:
+            return False
+        self._has_ended = True
+        self._use.end_call()
+        return True
+
+    def _describe(self) -> None:
+        has_fallback = HAS_FALLBACK, YES if self._has_fallback else NO
+        self._use.answers.update([has_fallback, (CLIENT, self._client.value)])
+
+    def _excuse(self) -> None:
+        """Its work did not run, and that may be where the timeout is."""
+        for each in (self, *self._outers()):
+            each._is_judged = True
+
+    def _note_trouble(self, trouble: str) -> None:
+        self._use.troubles.add(trouble)
+        self._use.is_unanswered = True
+        for outer in self._outers():
+            outer._use.troubled_inside.add(self._use)
+
+    def _outers(self) -> list["Sighting"]:
+        return [self._outer, *self._outer._outers()] if self._outer else []
+
+
+def sight(state: BreakerState, options: CallOptions) -> Sighting | None:
+    run = current_run()
+    return Sighting(run, state, options) if run and not run.has_ended else None
+
+
+def note_refusal(state: BreakerState, options: CallOptions) -> None:
+    if sighting := sight(state, options):
+        sighting.refused()
+
+
+def note_fallback(state: BreakerState) -> None:
+    """A fallback has answered for the breaker's last call, and so for the calls inside that."""
+    run = current_run()
+    if run and not run.has_ended:
+        use = run.use_of(state)
+        for each in (use, *use.troubled_inside):
+            each.has_fallen_back, each.is_unanswered = True, False
+        use.troubled_inside.clear()
+
+
+def note_timeout(has_timeout: bool | None) -> None:
+    """Say it of the call that this code is running in."""
+    sighting = _latest.get()
+    if sighting and not sighting._has_ended:
+        sighting.note_timeout(has_timeout)
+
+
+@after_fork
+def _leave_the_parents_run() -> None:
+    _run.set(None)

@@ -1,0 +1,45 @@
+"""What is noted of a view, task or command that calls a breaker."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from cb_core.util.text import MAX_NAME, one_line
+
+VIEW, TASK, COMMAND = "view", "task", "command"
+OTHERS = "(others)"  # The name of the callers past a limit.
+
+# What is asked of its calls. Each question has one of the answers beside it.
+CLIENT = "client"  # A value of `Client`.
+HAS_FALLBACK = "fallback"  # YES or NO.
+HAS_TIMEOUT = "timeout"  # The same, or UNSEEN for a function whose client we do not watch.
+FAILED, REFUSED = "failed", "refused"  # What the caller then did: an outcome.
+YES, NO, UNSEEN = "yes", "no", "unseen"
+# The outcomes, besides a view's status from "500" to "599".
+FALLBACK, HANDLED, RAISED = "fallback", "handled", "raised"
+
+are_noted = False  # Until a view, task or command has run in this process, no call looks for one.
+
+
+class Usage(NamedTuple):
+    """One caller's calls to one breaker."""
+
+    runs: int  # Its requests or executions that made any.
+    calls: int
+    seconds: float  # Spent in those calls,
+    run_seconds: float  # and in those runs.
+    answers: tuple[tuple[str, str], ...]  # Each with its question.
+    is_only_a_route: bool  # The breaker stands before the caller, and refused it.
+
+
+def stored_name(name: str | None) -> str:
+    """A request that fits no view has no name, and its path is a visitor's text."""
+    return one_line(str(name or "(no view)"))[:MAX_NAME]
+
+
+def harm(outcome: str | None) -> int:
+    """Rank an outcome. None stands for one that has not been seen, which may be anything."""
+    return {FALLBACK: 0, HANDLED: 1, None: 2, "500": 4, RAISED: 4}.get(outcome, 3)
+
+
+def worst(outcomes: Iterable[str]) -> str | None:
+    return max(outcomes, key=lambda outcome: (harm(outcome), outcome), default=None)
