@@ -7,7 +7,7 @@ PROJECT := -e '.[admin-theme,flask,prometheus,redis,requests]'
 WORKERS ?= 4
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-all test-oldest oldest lint docs bench clients goodput overload guards drivers service quota overview parking drill cost soak uwsgi
+.PHONY: demo test test-all test-oldest oldest lint docs bench clients goodput overload hang guards drivers service quota overview parking drill cost soak uwsgi
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.demo
@@ -52,6 +52,9 @@ goodput: $(VENV)/.dev
 
 overload: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.overload $(ARGS)
+
+hang: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.overload.chart
 
 guards: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.guards

@@ -43,6 +43,7 @@ nav:
       - testing.md
   - Operating:
       - operating.md
+      - exposure.md
       - monitoring.md
       - stores.md
       - guides/on-call.md

@@ -1,7 +1,7 @@
 """Make each request and management command a run, whose calls the exposure lists under its name.
 
 No public hook lies around all of a request's middleware, under both WSGI and ASGI, or around a
-command. tests/django/test_internals.py fails if one of the private names here changes.
+command. tests/exposure/test_callers.py fails if a private name that is used here changes.
 """
 
 from functools import cache, partial, wraps

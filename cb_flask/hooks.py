@@ -66,18 +66,18 @@ def _begin_request(app: Flask, **extra: Any) -> None:
 
 def _end_request(app: Flask, response: Response, **extra: Any) -> None:
     workers.end_request()
-    if run := _request().environ.pop(_RUN, None):
-        # The body of an HTTPException looks streamed too.
-        if response.is_streamed and not response.direct_passthrough and response.status_code < 300:
-            response.call_on_close(partial(run.end_with_stream, response.status_code))
-        else:
-            run.end_with_status(response.status_code)
+    run, status = _request().environ.pop(_RUN, None), response.status_code
+    # The body of an HTTPException looks streamed too.
+    if run and response.is_streamed and not response.direct_passthrough and status < 300:
+        response.call_on_close(partial(run.end_with_stream, status))
+    elif run:
+        run.end_with_status(status)
 
 
 def _end_without_response(error: BaseException | None) -> None:
     # A copy of the context that another thread runs in is torn down too.
-    run = current_run()
-    if error and run and run is _request().environ.get(_RUN):
+    is_ours = error and _request().environ.get(_RUN) is current_run()
+    if is_ours and (run := current_run()):
         run.end_with_status(500)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import circuitbreaker
 import django
 import interlock
+import pybreaker
 import requests
 from django.conf import settings
 from django.core.asgi import get_asgi_application
@@ -53,6 +54,8 @@ def peer() -> Any:
     """Return what runs a call to the dependency: a peer at its defaults, or nothing."""
     if CONTENDER == "circuitbreaker":
         return circuitbreaker.circuit(run)
+    if CONTENDER == "pybreaker":
+        return pybreaker.CircuitBreaker().call
     return interlock.CircuitBreaker(name="a").call if CONTENDER == "interlock-cb" else run
 
 

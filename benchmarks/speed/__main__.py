@@ -21,7 +21,7 @@ from django.core.management import call_command
 
 from benchmarks.speed import calls, clients, imports, memory, web, workers
 from benchmarks.speed.peers import peers
-from benchmarks.speed.turns import FLOOR, OURS, Rounds, noise, ratio
+from benchmarks.speed.turns import FLOOR, OURS, RECORDED, UNRECORDED, Rounds, noise, ratio
 from cb_core import Registry
 from cb_django import breakers
 
@@ -85,13 +85,14 @@ def worker_figures(folder: Path) -> Iterator[Figure]:
 
 def web_figures(folder: Path) -> Iterator[Figure]:
     with web.server(folder) as port:
-        for scene in ("adapter", "django", "flask"):
-            times = (
-                web.adapter(breakers, port) if scene == "adapter" else web.framework(scene, port)
-            )
-            show(scene, times)
-            must, aim = (None, None) if scene == "adapter" else (0.05, 0.02)
-            yield Figure("added", ratio(times, OURS, FLOOR) - 1, must, aim, "{:.1%}")
+        show("adapter", times := web.adapter(breakers, port))
+        yield Figure("added", ratio(times, OURS, FLOOR) - 1, None, None, "{:.1%}")
+        for scene in ("django", "flask"):
+            show(scene, times := web.framework(scene, port, peers(Registry(), "view")))
+            yield Figure("added", ratio(times, OURS, FLOOR) - 1, 0.05, 0.02, "{:.1%}")
+            show(scene, times := web.framework(scene, port, (RECORDED, UNRECORDED)))
+            added = ratio(times, RECORDED, UNRECORDED) - 1
+            yield Figure("added by the exposure, with no calls", added, 0.01, None, "{:.1%}")
     status = breakers.control.status("django page")
     if not (status and status.calls):
         raise AssertionError("the middleware counted no request")

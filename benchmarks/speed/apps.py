@@ -1,5 +1,6 @@
 """A Django site and a Flask app in each guise, behind one WSGI callable that chooses by query."""
 
+import inspect
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -13,9 +14,10 @@ from django.http import HttpResponse
 from django.urls import path
 
 from benchmarks.speed.peers import peers
-from benchmarks.speed.turns import FLOOR, OURS
+from benchmarks.speed.turns import FLOOR, OURS, RECORDED, UNRECORDED
 from cb_core import Registry
-from cb_flask import CircuitBreakers
+from cb_core.incoming import workers
+from cb_flask import CircuitBreakers, hooks
 
 # Those of a new project.
 MIDDLEWARE = [
@@ -42,16 +44,21 @@ django.setup()
 
 # A peer has no middleware, so it decorates the view.
 decorators = {name: peer.decorate for name, peer in peers(Registry(), "view").items()}
-decorators[FLOOR] = decorators[OURS] = lambda view: view
+decorators |= dict.fromkeys((FLOOR, OURS, RECORDED, UNRECORDED), lambda view: view)
 urlpatterns = [
     path("page", lambda request: request.environ["view"]()),
 ]
 
 
+class UnrecordedHandler(WSGIHandler):
+    get_response = inspect.unwrap(WSGIHandler.get_response)
+
+
 def django_site(name: str) -> Any:
     ours = ["cb_django.middleware.CircuitBreakerMiddleware"] if name == OURS else []
     settings.MIDDLEWARE = [*MIDDLEWARE, *ours]
-    handler, view = WSGIHandler(), decorators[name](lambda: HttpResponse("ok"))
+    kind = WSGIHandler if name in (OURS, RECORDED) else UnrecordedHandler
+    handler, view = kind(), decorators[name](lambda: HttpResponse("ok"))
     return lambda environ, start: handler({**environ, "view": view}, start)
 
 
@@ -60,8 +67,25 @@ def flask_app(name: str) -> Any:
     app.add_url_rule("/page", "page", decorators[name](lambda: "ok"))
     if name == OURS:
         app.config["CIRCUIT_BREAKERS_ROUTES"] = {"/page": "flask page"}
+    if name in (OURS, RECORDED, UNRECORDED):
         CircuitBreakers(app)
+    if name == UNRECORDED:
+        leave_only_the_scoreboard(app)
     return app
+
+
+def leave_only_the_scoreboard(app: flask.Flask) -> None:
+    def begin(app: object) -> None:
+        workers.begin_request(hooks._request().environ)
+
+    def end(app: object, response: object) -> None:
+        workers.end_request()
+
+    flask.request_started.disconnect(hooks._begin_request, app)
+    flask.request_finished.disconnect(hooks._end_request, app)
+    app.teardown_request_funcs[None].remove(hooks._end_without_response)
+    flask.request_started.connect(begin, app, weak=False)
+    flask.request_finished.connect(end, app, weak=False)
 
 
 APPS = {

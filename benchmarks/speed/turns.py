@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from math import sqrt
 
 OURS, FLOOR = "breakerboard", "no breaker"
+RECORDED, UNRECORDED = "recorded", "unrecorded"  # For the exposure, and otherwise alike.
 
 chance = random.Random(0)
 

@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from http.client import HTTPConnection
@@ -63,7 +63,7 @@ def adapter(breakers: BaseRegistry, port: int) -> Rounds:
         return _race(requesters | {FLOOR: partial(get, plain), OURS: partial(get, ours)})
 
 
-def framework(kind: str, port: int) -> Rounds:
+def framework(kind: str, port: int, names: Iterable[str]) -> Rounds:
     def get(name: str) -> int:
         connection = HTTPConnection("127.0.0.1", port)
         connection.request("GET", f"/page?{kind}={name.replace(' ', '+')}")
@@ -72,4 +72,4 @@ def framework(kind: str, port: int) -> Rounds:
         connection.close()
         return response.status
 
-    return _race({name: partial(get, name) for name in peers(Registry(), "view")})
+    return _race({name: partial(get, name) for name in names})

@@ -90,9 +90,10 @@ class Run:
 
     def use_of(self, state: BreakerState) -> "_Use":
         uses = self._uses = self._uses or {}
-        is_due = monotonic() - self._since > _LONG_SECONDS or len(uses) > _MOST_BREAKERS
-        if is_due and uses:
+        is_full = len(uses) > _MOST_BREAKERS
+        if is_full or (uses and monotonic() - self._since > _LONG_SECONDS):
             self._hand_over(uses)
+        if is_full:
             awaited = [each for each in list(uses.items()) if each[1].running or each[1].troubles]
             uses = self._uses = dict(awaited[-_MOST_BREAKERS // 2 :])
         return uses.get(state) or uses.setdefault(state, _Use())

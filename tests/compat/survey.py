@@ -18,12 +18,14 @@ from contextlib import suppress
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
+from typing import Generic
 from unittest import mock
 
 from tests.compat import survey_running
 from tests.compat.promises import lines
 
 PROTOCOLS = ("__call__", "__enter__", "__exit__", "__aenter__", "__aexit__")
+_BARE = (ABC, Generic, object)  # Bases that give a value no behaviour.
 HANDED_OUT = ("Breaker", "Component", "Control", "Permit")  # Users never call their constructors.
 # They have no underscore, but are for the library's own modules, and the manual leaves them out.
 INTERNAL = {
@@ -108,7 +110,7 @@ def describe(name, thing, public=()):
     elif inspect.isclass(thing):
         yield from describe_class(name, thing, public)
     else:
-        theirs = [k for k in type(thing).__mro__ if not is_ours(k) and k not in (ABC, object)]
+        theirs = [k for k in type(thing).__mro__ if not is_ours(k) and k not in _BARE]
         if theirs:
             yield f"value {name}", [f"{theirs[-1].__module__.split('.')[0]}.{theirs[-1].__name__}"]
         else:

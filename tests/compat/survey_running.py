@@ -4,7 +4,7 @@ import argparse
 import io
 import json
 from collections import defaultdict
-from contextlib import closing, redirect_stdout, suppress
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from unittest import mock
 
 import django
@@ -40,6 +40,7 @@ release: pay
 reset: pay
 force-open: maps
 remove: maps
+exposure:
 failures:
 report:
 suggest: steady
@@ -89,7 +90,7 @@ def keep_busy(breakers):
 
     pay = breakers.get("pay", failure_threshold=1, reset_timeout="1h")
     pay.call(str)
-    with suppress(ConnectionError), pay:
+    with in_a_view(), suppress(ConnectionError), pay:
         raise ConnectionError("no route")
     if hasattr(cb_core, "park"):
 
@@ -103,6 +104,20 @@ def keep_busy(breakers):
         channel = breakers.supervise("channel", start=object, on=on, parent=broker)
         with suppress(ConnectionError), channel.use():
             raise ConnectionError("no route")
+
+
+@contextmanager
+def in_a_view():
+    import cb_core
+
+    if not hasattr(cb_core.Control, "exposure"):
+        yield
+        return
+    from cb_core.calls.runs import Run
+
+    run = Run("view", lambda: "checkout")
+    yield
+    run.end()
 
 
 def give_history(breakers, name):

@@ -260,5 +260,5 @@ def test_the_overview_asks_the_store_no_more_for_many_breakers(site, store, monk
 
 
 def test_the_tabs_are_labelled_and_in_order(site):
-    tabs = "Overview Incidents Load shedding Parked calls Components Failures Availability"
+    tabs = "Overview Incidents Exposure Load shedding Parked calls Components Failures Availability"
     assert tabs in words(site.viewer.get())

@@ -125,6 +125,17 @@ def test_jobs_close_a_circuit_that_a_web_worker_opened(run, web_worker):
     assert_recovery(run, web_worker)
 
 
+@pytest.mark.parametrize("run", ["rq", "celery"], indirect=True)
+def test_the_exposure_has_every_task(run, web_worker):
+    run(GOOD, BAD)
+
+    def rows():
+        found = web_worker.control.exposure()
+        return [(row.kind, row.caller[-3:], row.runs, row.when_failed) for row in found]
+
+    eventually(lambda: rows() == [("task", "job", 2, "handled")])
+
+
 def assert_recovery(run, web_worker):
     eventually(lambda: run(GOOD) == ["ran"], 90)
     assert run(*[GOOD] * 10) == ["ran"] * 10

@@ -110,7 +110,8 @@ def overview(request: DashboardRequest) -> Reply:
     with suppress(StoreError):
         if not stale:
             sparks = charts.sparks(operator, [status.name for status in shown])
-            callers = stored_callers(operator, [status.name for status in on_the_map(shown)], 1)
+        if not stale and (drawn := on_the_map(shown)):
+            callers = stored_callers(operator, [status.name for status in drawn], days=1)
     minute = int(operator.worker.store_time() // 60)
     overrides = [status for status in notable if status.mode_actor]
     return render(

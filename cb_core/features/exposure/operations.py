@@ -48,12 +48,6 @@ class Exposure:
     when_refused: str | None
     advice: str  # Empty if there is nothing to mend.
 
-    @property
-    def harm(self) -> int:
-        """Rank what an outage is known, or else likely, to do to the caller."""
-        seen = [harm(each) for each in (self.when_failed, self.when_refused) if each]
-        return max(seen) if seen else 0 if self.has_fallback else _UNSEEN_HARM
-
 
 def exposure(operator: Operator, name: Names = "*", *, period: Duration = "7d") -> list[Exposure]:
     """Return who called these breakers in the period, and how each is protected, worst first."""
@@ -88,7 +82,9 @@ def _days(given: object) -> int:
 def _worst_first(row: Exposure) -> tuple[object, ...]:
     """A call that can hang holds a worker, and so harms other pages too."""
     names = row.caller, row.name, row.service
-    return row.has_timeout is not False, -row.harm, row.kind != VIEW, -row.calls, names
+    seen = [harm(each) for each in (row.when_failed, row.when_refused) if each]
+    likely_harm = max(seen, default=0 if row.has_fallback else _UNSEEN_HARM)
+    return row.has_timeout is not False, -likely_harm, row.kind != VIEW, -row.calls, names
 
 
 def _row(name: str, caller: Caller, calling: Calling) -> Exposure:

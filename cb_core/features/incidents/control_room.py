@@ -14,6 +14,7 @@ from cb_core.operator.request import DashboardRequest, Reply, Tab, render
 from cb_core.util.text import quoted
 
 MOST_INCIDENTS = 200
+_MOST_NAMED = 3  # Hurt callers, in a line of the list.
 PERIODS = {"1d": "Day", "7d": "7 days", "30d": "30 days", "90d": "90 days"}
 
 
@@ -34,7 +35,7 @@ def _list(cli: Invocation) -> None:
         return
     found = incidents(cli.operator, cli.patterns, period=args.period, limit=args.limit)
     cli.require_matches([incident.name for incident in found])
-    head = "ID,NAME,STARTED (UTC),DURATION,STATE,FAILED,REFUSED,FALLBACKS,CAUSE"
+    head = "ID,NAME,STARTED (UTC),DURATION,STATE,FAILED,REFUSED,FALLBACKS,HURT,CAUSE"
     cli.show(found, lambda _: cli.table(head, map(_row, found), empty="No incidents in this time."))
 
 
@@ -43,6 +44,7 @@ def _row(each: Incident) -> Row:
         *(each.id, each.name, f"{each.started:%Y-%m-%d %H:%M:%S}", wording.span(each.duration)),
         (each.outcome or "ongoing").replace("_", " ") + (", injected" if each.injected else ""),
         *(f"{count:,}" for count in (each.failed, each.refused, each.fallbacks)),
+        wording.some(list(map(str, each.hurt)), _MOST_NAMED) or "-",
         each.cause,
     )
 
