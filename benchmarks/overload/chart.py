@@ -77,7 +77,7 @@ def draw(ours: Run, none: Run) -> str:
 
 
 async def main() -> int:
-    cases = [(who, t) for t in (0, 5) for who in (OURS, NONE, "pybreaker", "interlock-cb")]
+    cases = [(who, t) for t in (0, 2) for who in (OURS, NONE, "pybreaker", "interlock-cb")]
     runs = dict(zip(cases, await asyncio.gather(*(play(*case) for case in cases)), strict=True))
     shares = {
         case: served(run.between(BEFORE, BEFORE + HANG, "/other")) for case, run in runs.items()

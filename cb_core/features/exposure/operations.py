@@ -115,7 +115,7 @@ def _row(name: str, caller: Caller, calling: Calling) -> Exposure:
 
 def _for_a_hang(name: str, client: str, *, is_unseen: bool) -> str:
     if is_unseen:
-        return 'Give protect timeout="10s". If its client has a timeout, OUTGOING can see that.'
+        return 'Give protect timeout="10s", or give its client a timeout and put it in OUTGOING.'
     if client == Client.DRIVER.value:
         return "Give the client a timeout: socket_timeout=2 for Redis, or timeout=10 for smtplib."
     if client == Client.HTTP.value and "*" not in name:
@@ -129,9 +129,9 @@ def _for_an_error(client: str, kind: str, *, has_fallback: bool) -> str:
             "Have the task retry, or make the call under protect with fallback={Exception: park()}."
         )
     if client != Client.FUNCTION.value:
-        return f"Catch the client's error in the {kind}, and go on without its answer."
+        return f"If the {kind} can do without the answer, catch the client's error."
     if has_fallback:
         return (
             f"Have fallback={{Exception: ...}} answer errors too, with a result the {kind} can use."
         )
-    return "Give protect fallback={Exception: ...}."
+    return f"If the {kind} can do without the answer, give protect fallback={{Exception: ...}}."
