@@ -6,10 +6,12 @@ garbage collector, so that step takes no lock.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from time import monotonic
 from typing import Any
+from weakref import ref
 
 from cb_core.calls.options import CallOptions, Client
 from cb_core.util.logs import log_bug
@@ -35,6 +37,7 @@ from cb_core.worker.wiring import shut_fast_paths
 # A run that goes on, as a daemon's does, hands its calls over after so long, or so many breakers.
 _LONG_SECONDS = 10.0
 _MOST_BREAKERS = 200
+_MOST_NESTED = 8  # Of the calls around a call, those that are looked at.
 
 _run: ContextVar["Run | None"] = ContextVar("breakerboard_run", default=None)
 current_run = _run.get  # Every call asks, and this runs no Python code.
@@ -82,17 +85,16 @@ class Run:
             return
         self.has_ended = True
         if self._uses:
-            try:
+            with _surviving():
                 self._finish(self._uses, harm, may_exit)
-            except Exception as error:
-                log_bug("A caller is left out of the exposure: recording it", error)
         self._uses, self._find_name = None, str  # A context that was copied may live on.
 
     def use_of(self, state: BreakerState) -> "_Use":
         uses = self._uses = self._uses or {}
         is_full = len(uses) > _MOST_BREAKERS
         if is_full or (uses and monotonic() - self._since > _LONG_SECONDS):
-            self._hand_over(uses)
+            with _surviving():
+                self._hand_over(uses)
         if is_full:
             awaited = [each for each in list(uses.items()) if each[1].running or each[1].troubles]
             uses = self._uses = dict(awaited[-_MOST_BREAKERS // 2 :])
@@ -111,14 +113,23 @@ class Run:
             sync.flush()
 
     def _hand_over(self, uses: "dict[BreakerState, _Use]") -> None:
-        now, name = monotonic(), callers.stored_name(self._find_name())
+        now = monotonic()
         took, self._since = now - self._since, now
+        name = callers.stored_name(self._find_name())
         for state, use in list(uses.items()):
             usage = use.take(now, took)
             with state.context.locked():
                 state.meter.note_caller(
                     self.kind, name, usage, state.context.now(), is_tuned=state.has_own_timeout
                 )
+
+
+@contextmanager
+def _surviving() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log_bug("A caller is left out of the exposure: recording it", error)
 
 
 class _Use:
@@ -169,23 +180,21 @@ class _Use:
 class Sighting:
     """One attempt, as its run sees it. It is among its permit's guards, to hear how that ends."""
 
-    _run: Run
-    _outer: "Sighting | None"  # The call that it is inside.
-    _is_a_clients: bool  # Then no other call is inside it.
     _has_ended = False
     _is_judged = False  # Something has shown whether it has a timeout, or that nothing can.
 
     def __init__(self, run: Run, state: BreakerState, options: CallOptions) -> None:
-        outer = _latest.get()
-        while outer and (outer._has_ended or outer._run is not run or outer._is_a_clients):
-            outer = outer._outer
-        self._run, self._outer, self._client = run, outer, options.client
-        self._is_a_clients = options.client in (Client.HTTP, Client.DRIVER)
-        self._is_limited: bool = bool(outer and outer._is_limited)
+        latest = _latest.get()
+        around = (latest, *latest._outers()) if latest and latest._run is run else ()
+        outers = [each for each in around if each._may_hold_calls()][:_MOST_NESTED]
+        self._run: Run = run
+        self._client: Client = options.client
+        self._around: list[ref[Sighting]] = list(map(ref, outers))
+        self._is_limited: bool = any(outer._is_limited for outer in outers)
         # A plain fallback answers only its own breaker's refusals.
-        is_caught = bool(outer and outer._catches_errors)
-        self._catches_errors: bool = is_caught or options.answers_errors
-        self._has_fallback = is_caught or options.fallback is not None
+        self._answers_errors: bool = options.answers_errors
+        is_covered = any(outer._answers_errors for outer in outers)
+        self._has_fallback = is_covered or options.fallback is not None
         self._use = run.use_of(state)
         self._use.calls += 1
         self._use.is_only_a_route &= options.is_route
@@ -256,7 +265,11 @@ class Sighting:
             outer._use.troubled_inside.add(self._use)
 
     def _outers(self) -> list["Sighting"]:
-        return [self._outer, *self._outer._outers()] if self._outer else []
+        """Return the calls that it is inside, the innermost first."""
+        return [outer for each in self._around if (outer := each())]
+
+    def _may_hold_calls(self) -> bool:
+        return not self._has_ended and self._client in (Client.FUNCTION, Client.BACKEND)
 
 
 def sight(state: BreakerState, options: CallOptions) -> Sighting | None:

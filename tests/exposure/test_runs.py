@@ -97,6 +97,13 @@ def test_calls_side_by_side_take_no_more_than_the_whole(breakers, clock):
     assert only(breakers).time_share == 0.5
 
 
+def test_thousands_of_permits_may_be_held_at_once(breakers):
+    with view():
+        for permit in reversed([breakers.get("a").acquire() for _ in range(3000)]):
+            permit.failure()
+    assert table(breakers, "calls", "when_failed") == {("page", "a"): (3000, "handled")}
+
+
 def test_a_plain_fallback_is_not_credited_with_failures(breakers):
     call = breakers.protect("a", timeout=60, fallback=stand_in)(boom)
     for _ in range(7):

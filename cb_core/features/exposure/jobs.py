@@ -39,6 +39,9 @@ def watch(owner: type, method: str, kind: str, name_of: Callable[..., str | None
             return original(self, *args, **kwargs)
         try:
             result = original(self, *args, **kwargs)
+        except KeyboardInterrupt:
+            run.abandon()
+            raise
         except BaseException as error:
             has_succeeded = isinstance(error, SystemExit) and not error.code
             _end(run, has_raised=not has_succeeded)
