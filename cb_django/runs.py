@@ -7,11 +7,13 @@ command. tests/exposure/test_callers.py fails if a private name that is used her
 from functools import cache, partial, wraps
 from typing import Any
 
+from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.base import BaseHandler
 from django.core.management import BaseCommand
 from django.http import HttpRequest
+from django.urls import Resolver404, resolve
 
-from cb_core.calls.runs import Run
+from cb_core.calls.runs import Run, current_run
 from cb_core.features.exposure import jobs
 from cb_core.worker.callers import COMMAND, VIEW
 
@@ -21,6 +23,7 @@ _NOT_JOBS = ("runserver", "shell", "test")
 @cache  # Once.
 def watch() -> None:
     respond, respond_async = BaseHandler.get_response, BaseHandler.get_response_async
+    send = ASGIHandler.send_response
 
     @wraps(respond)
     def get_response(handler: BaseHandler, request: HttpRequest) -> Any:
@@ -40,6 +43,16 @@ def watch() -> None:
             run.abandon()
             raise
 
+    @wraps(send)
+    async def send_response(handler: ASGIHandler, response: Any, *args: Any) -> None:
+        try:
+            await send(handler, response, *args)
+        except BaseException:  # Then Django does not close the response.
+            if response.streaming and (run := current_run()):
+                run.end_with_stream(response.status_code)
+            raise
+
+    ASGIHandler.send_response = send_response  # type: ignore[assignment,method-assign]
     BaseHandler.get_response = get_response  # type: ignore[assignment,method-assign]
     BaseHandler.get_response_async = get_response_async  # type: ignore[assignment,method-assign]
     jobs.watch(BaseCommand, "execute", COMMAND, _command_name)
@@ -47,7 +60,12 @@ def watch() -> None:
 
 
 def _view_name(request: HttpRequest) -> str | None:
-    return request.resolver_match.view_name if request.resolver_match else None
+    """A middleware may have answered, or failed, before Django looked for the view."""
+    try:
+        urlconf = getattr(request, "urlconf", None)
+        return (request.resolver_match or resolve(request.path_info, urlconf)).view_name
+    except Resolver404:
+        return None
 
 
 def _ending(run: Run, response: Any) -> Any:

@@ -24,6 +24,7 @@ from cb_core.worker.callers import (
     HANDLED,
     HAS_FALLBACK,
     HAS_TIMEOUT,
+    INSIDE,
     NO,
     REFUSED,
     UNSEEN,
@@ -62,14 +63,17 @@ class Run:
             shut_fast_paths()
 
     def end_with_status(self, status: int) -> None:
-        self.end(str(status) if status >= 500 else None)
+        self.end(str(status) if status >= 400 else None)
 
     def end_with_stream(self, status: int) -> None:
         """For a streamed body's `close`. A server calls that in a `finally`, also if it broke."""
         error = sys.exception()
-        # Writing to a visitor who has left raises too.
-        is_broken = error and not isinstance(error, BrokenPipeError | ConnectionResetError)
-        self.end_with_status(500 if is_broken else status)
+        # A visitor who leaves makes a write fail, or has the response cancelled.
+        is_cancelled = not isinstance(error, Exception | SystemExit | None)
+        if is_cancelled or isinstance(error, BrokenPipeError | ConnectionResetError):
+            self.abandon()
+        else:
+            self.end_with_status(500 if error else status)
 
     def abandon(self) -> None:
         """End it with no outcome."""
@@ -119,9 +123,7 @@ class Run:
         for state, use in list(uses.items()):
             usage = use.take(now, took)
             with state.context.locked():
-                state.meter.note_caller(
-                    self.kind, name, usage, state.context.now(), is_tuned=state.has_own_timeout
-                )
+                state.meter.note_caller(self.kind, name, usage, state.context.now())
 
 
 @contextmanager
@@ -138,6 +140,7 @@ class _Use:
     calls = running = 0
     seconds = 0.0  # In which at least one was running,
     _since = 0.0  # besides those since this time, if one is.
+    slowest = 0.0  # Of those that succeeded.
     is_unanswered = False  # The last failed or was refused, and no fallback stood in for it.
     has_fallen_back = False
     is_only_a_route = True
@@ -164,6 +167,8 @@ class _Use:
         A fallback's result may itself break a page. So it takes the blame too, unless the harm
         `is_explained` by some call that had no fallback.
         """
+        if harm and harm.startswith("4") and not self.is_unanswered:
+            harm = None  # The visitor's request is the likelier cause.
         is_covered = self.has_fallen_back and not self.is_unanswered
         if harm and not (is_covered and is_explained):
             return harm
@@ -174,7 +179,9 @@ class _Use:
         calls, answers, self.answers = max(self.calls, 0), self.answers, set()
         runs, self._is_counted = int(bool(calls) and not self._is_counted), True
         self.calls, self.seconds, self._since = 0, 0.0, now
-        return Usage(runs, calls, seconds, run_seconds, tuple(answers), self.is_only_a_route)
+        return Usage(
+            runs, calls, seconds, run_seconds, self.slowest, tuple(answers), self.is_only_a_route
+        )
 
 
 class Sighting:
@@ -193,8 +200,9 @@ class Sighting:
         self._is_limited: bool = any(outer._is_limited for outer in outers)
         # A plain fallback answers only its own breaker's refusals.
         self._answers_errors: bool = options.answers_errors
-        is_covered = any(outer._answers_errors for outer in outers)
-        self._has_fallback = is_covered or options.fallback is not None
+        is_covered = any(each._answers_errors for each in (self, *outers))
+        self._has_fallback = YES if is_covered else NO if options.fallback is None else REFUSED
+        self._began = monotonic()
         self._use = run.use_of(state)
         self._use.calls += 1
         self._use.is_only_a_route &= options.is_route
@@ -212,13 +220,13 @@ class Sighting:
         self._is_limited = self._is_limited or bool(has_timeout)
         if has_timeout is None and not self._is_limited:
             return
-        answer = HAS_TIMEOUT, YES if self._is_limited else NO
-        self._use.answers.add(answer)
+        self._use.answers.add((HAS_TIMEOUT, YES if self._is_limited else NO))
         # A function's cache lookup may have a timeout while its real work has none.
         if not self._is_limited or self._client in (Client.HTTP, Client.FUNCTION):
             for outer in self._outers():
-                outer._is_judged = True
-                outer._use.answers.add(answer)
+                if not outer._is_limited:
+                    outer._is_judged = True
+                    outer._use.answers.add((HAS_TIMEOUT, INSIDE if self._is_limited else NO))
 
     def outcome(self, permit: Any) -> None:
         if not self._end():
@@ -233,6 +241,7 @@ class Sighting:
         if permit.failed:
             self._note_trouble(FAILED)
         elif permit.succeeded:
+            self._use.slowest = max(self._use.slowest, monotonic() - self._began)
             self._use.is_unanswered = False
 
     def refused(self) -> None:
@@ -250,8 +259,7 @@ class Sighting:
         return True
 
     def _describe(self) -> None:
-        has_fallback = HAS_FALLBACK, YES if self._has_fallback else NO
-        self._use.answers.update([has_fallback, (CLIENT, self._client.value)])
+        self._use.answers.update([(HAS_FALLBACK, self._has_fallback), (CLIENT, self._client.value)])
 
     def _excuse(self) -> None:
         """Its work did not run, and that may be where the timeout is."""

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import ref
 
 from cb_core.calls.admission import can_wait
+from cb_core.calls.options import Client
 from cb_core.calls.permit import CallPermit, callers_slots
 from cb_core.fleet.sync import under_timeout
 from cb_core.guards.pool import Job, NoThreadError
@@ -32,8 +33,7 @@ def make_job(work: Callable[[], Any], seconds: float) -> Job:
 
 def on_a_thread(permit: CallPermit, job: Job, seconds: float) -> Any:
     """Return the job's result, or raise its error or the timeout's."""
-    if permit.sighting:
-        permit.sighting.note_timeout(True)
+    _note_timeout(permit)
     pool = permit.state.guards.get().pool
     call = queries.TimedCall(permit.state.name, permit.options.own_connection)
     job.context.run(queries.timed_call.set, call)
@@ -70,8 +70,7 @@ class AsyncTimeout:
         applies = self._seconds and can_wait(event_loops.AWAITING, permit, option)
         self._timeout = None
         if applies:
-            if permit.sighting:
-                permit.sighting.note_timeout(True)
+            _note_timeout(permit)
             # A task may outlive the call whose deadline it inherited, and is then left to its own.
             own = permit.time_limit(inherits=False) or inf
             grace = self._grace if self._seconds < own - _SAME_MOMENT else None
@@ -117,6 +116,12 @@ class AsyncTimeout:
             timed_out = self._permit.timed_out(self._seconds)
             if isinstance(error, StopAsyncIteration | None):  # It swallowed its cancellation.
                 raise timed_out from None
+
+
+def _note_timeout(permit: CallPermit) -> None:
+    """A request has noted its own, without one that only an operator or a probe gives it."""
+    if permit.sighting and permit.options.client is not Client.HTTP:
+        permit.sighting.note_timeout(True)
 
 
 def _as_deadline(seconds: float) -> Deadline:

@@ -170,7 +170,12 @@ class Exchange(Call):
 
     def _admitted(self, permit: CallPermit) -> CallPermit:
         if permit.sighting:
-            if (permit.policy.timeout or permit.deadline) and self.can_time_out():
+            # An operator's timeout may be taken off, so whoever reads the exposure adds that.
+            state, is_named = permit.state, TIMEOUT in self.options.named
+            declared = state.declared.fields if is_named else state.entry.fields
+            if (declared.get("timeout") and permit.policy.timeout) or (
+                is_named and permit.deadline
+            ):
                 permit.sighting.note_timeout(True)
             note_timeout(self._request, permit.sighting)
         return super()._admitted(permit)

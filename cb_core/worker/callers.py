@@ -10,11 +10,12 @@ OTHERS = "(others)"  # The name of the callers past a limit.
 
 # What is asked of its calls. Each question has one of the answers beside it.
 CLIENT = "client"  # A value of `Client`.
-HAS_FALLBACK = "fallback"  # YES or NO.
-HAS_TIMEOUT = "timeout"  # The same, or UNSEEN for a function whose client we do not watch.
+HAS_FALLBACK = "fallback"  # YES, NO, or REFUSED for one that answers only refusals.
+HAS_TIMEOUT = "timeout"  # YES or NO. A function without its own has INSIDE or UNSEEN.
 FAILED, REFUSED = "failed", "refused"  # What the caller then did: an outcome.
-YES, NO, UNSEEN = "yes", "no", "unseen"
-# The outcomes, besides a view's status from "500" to "599".
+YES, NO = "yes", "no"
+INSIDE, UNSEEN = "inside", "unseen"  # The call inside it has one; or none inside it was seen.
+# The outcomes, besides a view's status from "400" to "599".
 FALLBACK, HANDLED, RAISED = "fallback", "handled", "raised"
 
 are_noted = False  # Until a view, task or command has run in this process, no call looks for one.
@@ -27,6 +28,7 @@ class Usage(NamedTuple):
     calls: int
     seconds: float  # Spent in those calls,
     run_seconds: float  # and in those runs.
+    slowest: float  # The seconds of a call that succeeded.
     answers: tuple[tuple[str, str], ...]  # Each with its question.
     is_only_a_route: bool  # The breaker stands before the caller, and refused it.
 

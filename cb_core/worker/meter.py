@@ -174,7 +174,6 @@ class Called(NamedTuple):
     kind: str
     caller: str
     usage: Usage
-    is_tuned: bool  # The breaker's timeout is an operator's, or from its own settings.
 
 
 Entry = Counted | Failures | Interval | Called
@@ -227,8 +226,8 @@ class Meter:
         else:
             self._critical += 1
 
-    def note_caller(self, kind: str, name: str, usage: Usage, at: float, *, is_tuned: bool) -> None:
-        self._ledger.add(Called(self.subject, at, kind, name, usage, is_tuned))
+    def note_caller(self, kind: str, name: str, usage: Usage, at: float) -> None:
+        self._ledger.add(Called(self.subject, at, kind, name, usage))
 
     def measure(self, batch: Batch, policy: Policy) -> Counts:
         durations, limit = batch.durations, policy.slow_call

@@ -1,6 +1,7 @@
 """How the frameworks' views and commands, and the queues' tasks, become callers."""
 
 import asyncio
+import io
 import sys
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ import click
 import django
 import flask
 import pytest
+from django.core.handlers.asgi import ASGIHandler
 from django.core.management import BaseCommand, call_command
 from django.http import HttpResponse, StreamingHttpResponse
 from django.test import AsyncClient, Client
@@ -34,7 +36,7 @@ def chunks(breakers, fails):
 
 def geolocate(get_response):
     def middleware(request):
-        cb_django.breakers.get("geo").call(int)
+        cb_django.breakers.get("geo").call(boom if "down" in request.GET else int)
         return get_response(request)
 
     return middleware
@@ -48,7 +50,16 @@ def stream(request, fails):
     return StreamingHttpResponse(chunks(cb_django.breakers, fails))
 
 
+async def async_stream(request):
+    async def body():
+        yield "first"
+        yield call(cb_django.breakers, fails=True)
+
+    return StreamingHttpResponse(body())
+
+
 urlpatterns = [
+    path("async-stream", async_stream, name="async stream"),
     path("async/<int:fails>", async_page, name="async"),
     path("stream/<int:fails>", stream),
 ]
@@ -89,6 +100,26 @@ def test_a_streamed_body_is_part_of_its_view(site, app, fails, outcome):
         app.test_client().get("/", buffered=True)
     assert table(site, *SHOWN)[f"{__name__}.stream", "a"] == ("view", 1, outcome)
     assert table(app.breakers, *SHOWN) == {("stream", "a"): ("view", 1, outcome)}
+
+
+def test_a_failure_in_middleware_is_charged_to_the_view_that_was_asked_for(site):
+    Client(raise_request_exception=False).get("/async/0?down")
+    assert table(site, *SHOWN) == {("async", "geo"): ("view", 1, "500")}
+
+
+def test_a_stream_that_breaks_under_asgi(site, monkeypatch):
+    # Django then leaves the request's temporary file open.
+    monkeypatch.setattr("tempfile.SpooledTemporaryFile", lambda **_: io.BytesIO())
+
+    async def visit():
+        messages = asyncio.Queue()
+        messages.put_nowait({"type": "http.request"})
+        scope = {"type": "http", "method": "GET", "path": "/async-stream", "headers": []}
+        await ASGIHandler()(scope, messages.get, asyncio.Queue().put)
+
+    with pytest.raises((Down, ExceptionGroup)):
+        asyncio.run(visit())
+    assert table(site, *SHOWN)["async stream", "a"] == ("view", 1, "500")
 
 
 @pytest.mark.parametrize("propagates", [False, True])

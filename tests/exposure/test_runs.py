@@ -218,22 +218,56 @@ def test_an_operators_timeout_shows_at_once(breakers, clock, mount, server):
 
     assert visit().advice.endswith("breakers tune host timeout=10s")
     breakers.control.tune("host", timeout="10s")
+    assert only(breakers).has_timeout
+    clock.advance(600)
     assert visit().has_timeout
     breakers.control.untune("host")
-    assert visit().has_timeout is False
+    assert [row.has_timeout for row in breakers.control.exposure(period="5m")] == [False]
 
 
-def test_new_code_replaces_what_the_old_did_and_keeps_the_counts(make_registry, clock, tmp_path):
+def test_a_restart_forgets_nothing_and_a_short_period_shows_a_mend(make_registry, clock, tmp_path):
     def deploy(**options):
-        clock.advance(60)
+        clock.advance(600)
         breakers = make_registry(f"sqlite:///{tmp_path}/store.db")
         with view():
             breakers.get("a", **options).call(boom)
-        return table(breakers, "calls", "has_timeout", "when_failed")["page", "a"]
+        return breakers, only(breakers)
 
-    assert deploy() == (1, False, "500")
-    assert deploy(timeout=60, fallback={Exception: stand_in}) == (2, True, "fallback")
-    assert deploy() == (3, False, "500")
+    deploy()
+    breakers, row = deploy(timeout=60, fallback={Exception: stand_in})
+    assert (row.calls, row.has_timeout, row.when_failed) == (2, False, "500")
+    assert (row.last_call - row.last_problem).total_seconds() == pytest.approx(600, abs=1)
+    (row,) = breakers.control.exposure(period="5m")
+    assert (row.has_timeout, row.when_failed, row.last_problem) == (True, "fallback", None)
+    clock.advance(600)
+    assert breakers.control.exposure(period="5m") == []
+
+
+def test_the_advised_timeout_leaves_room_for_the_slowest_success(breakers, clock):
+    with view("export"):
+        breakers.get("a").call(clock.advance, 11)
+    with view("quick"):
+        breakers.get("a").call(int)
+    assert ['timeout="33s"' in row.advice for row in breakers.control.exposure()] == [True, True]
+
+
+def test_an_outage_that_becomes_a_404_is_not_handled(breakers):
+    for name, options in {"hides it": {}, "has its own": {"fallback": {Down: stand_in}}}.items():
+        with view(name) as run:
+            with suppress(Down):
+                breakers.get("a", **options).call(boom)
+            run.end_with_status(404)
+    assert table(breakers, "when_failed") == {
+        ("hides it", "a"): ("404",),
+        ("has its own", "a"): ("fallback",),
+    }
+
+
+@pytest.mark.parametrize("fallback", [None, stand_in])
+def test_a_failure_that_nothing_answers_should_be_rehearsed_as_a_hang(breakers, fallback):
+    with view():
+        breakers.get("a", timeout=60, fallback=fallback).call(int)
+    assert "inject a --error TimeoutError" in only(breakers).advice
 
 
 def test_the_worst_come_first(breakers):
@@ -292,7 +326,7 @@ def test_a_fault_in_recording_fails_no_request(breakers, caplog):
     assert "A caller is left out of the exposure" in caplog.text
 
 
-def test_the_period_is_in_whole_days(breakers, clock):
+def test_the_period(breakers, clock):
     with view():
         breakers.get("a").call(int)
     assert only(breakers)
@@ -303,7 +337,7 @@ def test_the_period_is_in_whole_days(breakers, clock):
         breakers.control.exposure(period="90d")
 
 
-def test_the_command_and_the_doctor(breakers, capsys):
+def test_the_command_and_the_doctor(breakers, clock, capsys):
     def findings():
         cli.main(["doctor", "--json"], breakers)
         found = json.loads(capsys.readouterr().out)
@@ -318,6 +352,11 @@ def test_the_command_and_the_doctor(breakers, capsys):
     line = capsys.readouterr().out.splitlines()[1].split()
     assert line[:8] == ["view", "busy", "busy", "20", "20", "0%", "none", "-"]
     assert cli.main(["exposure", "bussy"], breakers) == 1
+    capsys.readouterr()
+    clock.advance(601)
+    with view("busy"):
+        breakers.get("busy", timeout=9).call(int)
+    assert findings() == []
 
 
 def test_an_incident_its_alerts_and_its_text_name_the_pages(make_registry, clock, webhook):  # noqa: F811

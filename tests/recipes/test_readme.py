@@ -10,12 +10,13 @@ import pytest
 import requests
 
 from tests.recipes.conftest import serving
+from tests.support.calls import eventually
 from tests.support.projects import ROOT, environment, python
 from tests.support.servers import free_port
 
 README = (ROOT / "README.md").read_text()
 APPS, OUTGOING, FLASK, ALERTS, _ = re.findall(r"```python\n(.*?)```", README, re.S)
-LIST, TUNE, INJECT = re.findall(r"python manage\.py\s+(breakers [^`\n]+)", README)
+LIST, EXPOSURE, TUNE, INJECT = re.findall(r"python manage\.py\s+(breakers [^`\n]+)", README)
 DJANGO_VIEW = """
 from urllib.request import urlopen
 from django.http import HttpResponse
@@ -84,3 +85,4 @@ def test_a_dependency_is_found_enforced_rehearsed_and_alerted_on(project, upstre
             hits = upstream.hits
             send_traffic(port, until=lambda _: b"Incident started" in b"".join(webhook.bodies))
             assert upstream.hits == hits
+            eventually(lambda: re.search(f"view .* {name}", command(EXPOSURE)))

@@ -13,6 +13,7 @@ from cb_core.control_room.dashboard.health import Health
 from cb_core.errors import StoreError
 from cb_core.features.exposure.operations import stored_callers
 from cb_core.features.history import charts
+from cb_core.features.history.layout import DAY
 from cb_core.features.shedding import control_room as shedding
 from cb_core.features.shedding.operations import known_rules
 from cb_core.fleet.codec import utc
@@ -111,7 +112,8 @@ def overview(request: DashboardRequest) -> Reply:
         if not stale:
             sparks = charts.sparks(operator, [status.name for status in shown])
         if not stale and (drawn := on_the_map(shown)):
-            callers = stored_callers(operator, [status.name for status in drawn], days=1)
+            since = operator.worker.store_time() - DAY
+            callers = stored_callers(operator, [status.name for status in drawn], since)
     minute = int(operator.worker.store_time() // 60)
     overrides = [status for status in notable if status.mode_actor]
     return render(

@@ -1,6 +1,7 @@
 """The command, the page and `doctor`'s check of the exposure."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 
 from cb_core.errors import ConfigError
 from cb_core.features.exposure.operations import Exposure, exposure
@@ -13,11 +14,12 @@ from cb_core.util import grouped
 from cb_core.worker.callers import VIEW
 
 MOST_ROWS = 500  # On the page.
-PERIODS = {"1d": "Day", "7d": "7 days", "30d": "30 days"}
+PERIODS = {"10m": "10 minutes", "1d": "Day", "7d": "7 days", "30d": "30 days"}
 TIMEOUTS = {True: "yes", False: "none", None: "unknown"}
 NOTHING = "No view, task or command has called a breaker in this time."
 
 _BUSY = 20  # Requests, since yesterday began.
+_MENDED_AFTER = timedelta(minutes=10)  # Of calls that all have a timeout.
 _MOST_NAMED = 3  # Breakers, in one finding.
 
 
@@ -27,13 +29,13 @@ def share(row: Exposure) -> str:
 
 def add_commands(add: AddCommand) -> None:
     sub = add("exposure", "Show which views and jobs each dependency can take down.", _list, "*")
-    sub.add_argument("--period", default="7d", help="such as 1d or 30d (default 7d)")
+    sub.add_argument("--period", default="7d", help="such as 10m or 30d (default 7d)")
 
 
 def _list(cli: Invocation) -> None:
     found = exposure(cli.operator, cli.patterns, period=cli.args.period)
     cli.require_matches([row.name for row in found])
-    head = "CALLER,BREAKER,RUNS,CALLS,TIME,TIMEOUT,FAILED,REFUSED,TO MEND"
+    head = "CALLER,BREAKER,RUNS,CALLS,TIME,TIMEOUT,FAILED,REFUSED,LAST SEEN (UTC),TO MEND"
     has_services = len({row.service for row in found}) > 1
     rows = (_cells(row, has_services=has_services) for row in found)
     cli.show(found, lambda _: cli.table(head, rows, empty=NOTHING))
@@ -44,13 +46,18 @@ def _cells(row: Exposure, *, has_services: bool) -> Row:
     return (
         *(caller, row.name, f"{row.runs:,}", f"{row.calls:,}", share(row)),
         *(TIMEOUTS[row.has_timeout], row.when_failed or "-", row.when_refused or "-"),
+        f"{row.last_problem or row.last_call:%Y-%m-%d %H:%M}",
         row.advice or "-",
     )
 
 
+def _is_busy_without_a_timeout(row: Exposure) -> bool:
+    is_mended = not row.last_problem or row.last_call - row.last_problem > _MENDED_AFTER
+    return row.kind == VIEW and row.runs >= _BUSY and row.has_timeout is False and not is_mended
+
+
 def _views_without_timeouts(operator: Operator) -> Iterator[Finding]:
-    rows = exposure(operator, period="1d")
-    exposed = (r for r in rows if r.kind == VIEW and r.has_timeout is False and r.runs >= _BUSY)
+    exposed = filter(_is_busy_without_a_timeout, exposure(operator, period="1d"))
     for view, its in grouped(exposed, lambda row: row.caller).items():
         names = list(dict.fromkeys(row.name for row in its))
         yield Finding(

@@ -3,12 +3,14 @@
 import shlex
 from collections import defaultdict
 from dataclasses import dataclass
-from math import ceil
+from datetime import datetime
+from typing import NamedTuple
 
 from cb_core.calls.options import Client
 from cb_core.features.history.callers import Caller, Callers, Calling, add_callers
 from cb_core.features.history.layout import CALLER_DAYS, DAY, Delta, read_page
 from cb_core.features.history.operations import catch_up
+from cb_core.fleet.codec import utc
 from cb_core.operator.context import Duration, Names, Operator, read_patterns
 from cb_core.util import values
 from cb_core.util.text import one_line
@@ -17,6 +19,7 @@ from cb_core.worker.callers import (
     FAILED,
     HAS_FALLBACK,
     HAS_TIMEOUT,
+    INSIDE,
     NO,
     REFUSED,
     TASK,
@@ -28,6 +31,8 @@ from cb_core.worker.callers import (
 )
 
 _UNSEEN_HARM = harm(None)
+_LEAST_TIMEOUT = 10  # That is advised, in seconds.
+_ROOM = 3  # It is also at least this many times the slowest success.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,36 +52,50 @@ class Exposure:
     when_failed: str | None
     when_refused: str | None
     advice: str  # Empty if there is nothing to mend.
+    last_call: datetime
+    last_problem: datetime | None  # When the missing timeout or the outcome to mend was last seen.
+
+
+class _Breaker(NamedTuple):
+    name: str
+    has_tuned_timeout: bool  # An operator's, which binds its HTTP requests.
+    safe_timeout: int  # Seconds that leave room for every call that has succeeded.
 
 
 def exposure(operator: Operator, name: Names = "*", *, period: Duration = "7d") -> list[Exposure]:
     """Return who called these breakers in the period, and how each is protected, worst first."""
-    days = values.read("period", period, _days)
-    patterns = read_patterns(name)
+    seconds = values.read("period", period, _period)
+    patterns, worker, rows = read_patterns(name), operator.worker, []
     catch_up(operator)
-    rows = [
-        _row(breaker, caller, calling)
-        for breaker, callers in stored_callers(operator, patterns, days).items()
-        for caller, calling in callers.items()
-    ]
+    since = worker.store_time() - seconds
+    for key, callers in stored_callers(operator, patterns, since).items():
+        with worker.locked():
+            is_tuned = bool(worker.table.settings(key).tuning.get("timeout"))
+        slowest = max((calling.slowest for calling in callers.values()), default=0)
+        breaker = _Breaker(key, is_tuned, max(_LEAST_TIMEOUT, round(_ROOM * slowest)))
+        rows += [
+            _row(breaker, caller, calling, since)
+            for caller, calling in callers.items()
+            if calling.last_call >= since
+        ]
     return sorted(rows, key=_worst_first)
 
 
-def stored_callers(operator: Operator, patterns: list[str], days: int) -> dict[str, Callers]:
-    """Return each breaker's callers of today, and of so many days before."""
-    today = CALLER_DAYS.number(operator.worker.store_time())
-    partitions = [CALLER_DAYS.partition(day) for day in range(today - days, today + 1)]
+def stored_callers(operator: Operator, patterns: list[str], since: float) -> dict[str, Callers]:
+    """Return each breaker's callers in the whole days from that time on the store's clock."""
+    first, today = map(CALLER_DAYS.number, (since, operator.worker.store_time()))
+    partitions = [CALLER_DAYS.partition(day) for day in range(first, today + 1)]
     found: defaultdict[str, Callers] = defaultdict(dict)
     for page in sorted(operator.pages(partitions, patterns), reverse=True):  # The newest get room.
         add_callers(found[one_line(page.name)], read_page(page, Delta.read).callers.items())
     return found
 
 
-def _days(given: object) -> int:
-    days = ceil(values.duration(given) / DAY)
-    if days > CALLER_DAYS.steps_kept:
+def _period(given: object) -> float:
+    seconds = values.duration(given)
+    if seconds > CALLER_DAYS.steps_kept * DAY:
         raise ValueError(f"callers are kept for {CALLER_DAYS.steps_kept} days")
-    return days
+    return seconds
 
 
 def _worst_first(row: Exposure) -> tuple[object, ...]:
@@ -87,40 +106,53 @@ def _worst_first(row: Exposure) -> tuple[object, ...]:
     return row.has_timeout is not False, -likely_harm, row.kind != VIEW, -row.calls, names
 
 
-def _row(name: str, caller: Caller, calling: Calling) -> Exposure:
-    # A function may skip its client, as after a cache hit, so that alone says least.
-    timeout = next((a for a in (NO, YES, UNSEEN) if a in calling.current(HAS_TIMEOUT)), None)
-    has_fallback = calling.current(HAS_FALLBACK) == {YES}
-    failed, refused = worst(calling.current(FAILED)), worst(calling.current(REFUSED))
-    client = min(calling.current(CLIENT), default=Client.FUNCTION.value)
-    if timeout in (NO, UNSEEN):
-        advice = _for_a_hang(name, client, is_unseen=timeout == UNSEEN)
-    elif max(harm(failed), harm(refused)) > _UNSEEN_HARM:
+def _row(breaker: _Breaker, caller: Caller, calling: Calling, since: float) -> Exposure:
+    """The worst answer stands. A later, better one may only be from another path in the caller."""
+    questions = CLIENT, HAS_TIMEOUT, HAS_FALLBACK, FAILED, REFUSED
+    clients, timeouts, fallbacks, failed, refused = (
+        calling.answers_to(q, since) for q in questions
+    )
+    client = min(clients, default=Client.FUNCTION.value)
+    # A function may skip its client, as after a cache hit, so INSIDE explains UNSEEN.
+    timeout = next((answer for answer in (NO, INSIDE, UNSEEN, YES) if answer in timeouts), None)
+    if timeout == INSIDE or (breaker.has_tuned_timeout and clients.keys() == {Client.HTTP.value}):
+        timeout = YES
+    has_fallback = bool(fallbacks) and NO not in fallbacks
+    outcomes = (*failed.items(), *refused.items())
+    harmed_at = [at for outcome, at in outcomes if harm(outcome) > _UNSEEN_HARM]
+    advice, last_problem = "", None
+    if timeout and timeout != YES:
+        advice = _for_a_hang(breaker, client, is_unseen=timeout == UNSEEN)
+        last_problem = utc(timeouts[timeout])
+    elif harmed_at:
         advice = _for_an_error(client, caller.kind, has_fallback=has_fallback)
-    elif not (failed or refused or has_fallback):
-        command = f"breakers inject {shlex.quote(name)} --error 503 --duration 1m"
-        advice = f"It has no fallback. To see what an outage does, rehearse one: {command}"
-    else:
-        advice = ""
+        last_problem = utc(max(harmed_at))
+    elif not failed and fallbacks.keys() != {YES}:
+        command = f"breakers inject {shlex.quote(breaker.name)} --error TimeoutError --duration 1m"
+        advice = f"No fallback answers its failures. To see what one does, rehearse: {command}"
     return Exposure(
-        *(caller.name, caller.kind, caller.service, name, calling.runs, calling.calls),
+        *(caller.name, caller.kind, caller.service, breaker.name, calling.runs, calling.calls),
         time_share=min(1.0, calling.seconds / calling.run_seconds) if calling.run_seconds else 0.0,
         has_timeout=None if timeout is None else timeout == YES,
         has_fallback=has_fallback,
-        when_failed=failed,
-        when_refused=refused,
+        when_failed=worst(failed),
+        when_refused=worst(refused),
         advice=advice,
+        last_call=utc(calling.last_call),
+        last_problem=last_problem,
     )
 
 
-def _for_a_hang(name: str, client: str, *, is_unseen: bool) -> str:
+def _for_a_hang(breaker: _Breaker, client: str, *, is_unseen: bool) -> str:
+    name, _, seconds = breaker
     if is_unseen:
-        return 'Give protect timeout="10s", or give its client a timeout and put it in OUTGOING.'
+        return f'Give protect timeout="{seconds}s", or its client a timeout and a breaker.'
     if client == Client.DRIVER.value:
-        return "Give the client a timeout: socket_timeout=2 for Redis, or timeout=10 for smtplib."
+        return f"Give the client a timeout: socket_timeout={seconds} in Redis, timeout in smtplib."
     if client == Client.HTTP.value and "*" not in name:
-        return f"Give the request timeout=10, or run: breakers tune {shlex.quote(name)} timeout=10s"
-    return "Give the client that makes the call timeout=10."
+        command = f"breakers tune {shlex.quote(name)} timeout={seconds}s"
+        return f"Give the request timeout={seconds}, or run: {command}"
+    return f"Give the client that makes the call timeout={seconds}."
 
 
 def _for_an_error(client: str, kind: str, *, has_fallback: bool) -> str:

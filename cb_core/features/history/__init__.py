@@ -5,13 +5,12 @@ them, which adds them to the stored totals and deletes them.
 """
 
 from collections import defaultdict
-from functools import partial
 from math import inf
 from typing import Any
 
 from cb_core.circuit.counts import Counts, Histogram
 from cb_core.features.history import folding, layout
-from cb_core.features.history.callers import Caller, Calling, Seen, add_callers
+from cb_core.features.history.callers import Caller, Calling, add_callers
 from cb_core.features.history.layout import DAY, DELTAS, KEEP, MINUTES, RECEIPTS, Delta, Totals
 from cb_core.fleet import codec
 from cb_core.fleet.bugs import is_store_fault
@@ -20,7 +19,6 @@ from cb_core.stores.base import Page, StoreBusyError, describe_store_error, new_
 from cb_core.util.logs import log
 from cb_core.util.process import PerProcess, chance
 from cb_core.util.text import one_line
-from cb_core.worker.callers import HAS_TIMEOUT
 from cb_core.worker.meter import Called, Counted, Entry, Failures, Subject
 from cb_core.worker.wiring import Feature, Worker
 
@@ -62,9 +60,8 @@ class OwnTotals:
 class Sender:
     """Gathers one process's deltas, and gets each into the store exactly once."""
 
-    def __init__(self, worker: Worker, loaded_at: float) -> None:
+    def __init__(self, worker: Worker) -> None:
         self._worker, self._id = worker, new_mark() + new_mark()
-        self._loaded_at = loaded_at  # The program's code.
         self.deltas: dict[str, Delta] = {}
         self.has_unfolded = False  # It has sent some since this worker's last turn at folding.
         self.left = 0  # Deltas still to be sent before the next pause,
@@ -96,10 +93,8 @@ class Sender:
 
     def _add_caller(self, entry: Called, offset: float) -> None:
         usage, at = entry.usage, entry.at + offset
-        calling = Calling(usage.runs, usage.calls, usage.seconds, usage.run_seconds)
-        for key in usage.answers:
-            is_live = entry.is_tuned and key[0] == HAS_TIMEOUT  # That needs no restart.
-            calling.answers[key] = Seen(at, at if is_live else self._loaded_at + offset)
+        sums = usage.runs, usage.calls, usage.seconds, usage.run_seconds
+        calling = Calling(*sums, usage.slowest, at, dict.fromkeys(usage.answers, at))
         caller = Caller(self._worker.config.service, entry.kind, entry.caller)
         add_callers(self._delta(entry.subject, at).callers, [(caller, calling)])
 
@@ -186,7 +181,7 @@ class Recorder(Feature):
 
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
-        self._sender = PerProcess(partial(Sender, worker, worker.now()))
+        self._sender = PerProcess(lambda: Sender(worker))
         self._totals = PerProcess(OwnTotals)
         self._turn = folding.Turn(folding.PACE, has_more=False)  # Its last at folding.
         self._fold_at = self._rest_until = -inf

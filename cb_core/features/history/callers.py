@@ -10,7 +10,6 @@ from cb_core.util.text import one_line
 from cb_core.worker.callers import OTHERS
 
 MOST_CALLERS = 200  # Of each breaker, in a day. The rest are pooled.
-_DAY = 86400
 
 
 class Caller(NamedTuple):
@@ -19,18 +18,11 @@ class Caller(NamedTuple):
     name: str
 
 
-class Seen(NamedTuple):
-    """When calls last gave one answer to one question."""
-
-    at: float
-    since: float  # When the code and settings that gave it came into force.
-
-
-_Answers = dict[tuple[str, str], Seen]
+_Answers = dict[tuple[str, str], float]  # When calls last gave each answer to each question.
 _ANSWERS = Form(
-    list[tuple[str, str, Number, Number]],
-    lambda rows, _: {(question, one_line(answer)): Seen(*at) for question, answer, *at in rows},
-    lambda answers, _: [(*key, *(round(t, 3) for t in seen)) for key, seen in answers.items()],
+    list[tuple[str, str, Number]],
+    lambda rows, _: {(question, one_line(answer)): at for question, answer, at in rows},
+    lambda answers, _: [(*key, round(at, 3)) for key, at in answers.items()],
 )
 
 
@@ -42,6 +34,8 @@ class Calling:
     calls: int = 0
     seconds: float = 0.0
     run_seconds: float = 0.0
+    slowest: float = 0.0
+    last_call: float = 0.0
     answers: Annotated[_Answers, _ANSWERS] = field(default_factory=dict)
 
     def add(self, other: "Calling") -> None:
@@ -49,18 +43,14 @@ class Calling:
         self.calls += other.calls
         self.seconds += other.seconds
         self.run_seconds += other.run_seconds
-        for key, seen in other.answers.items():
-            self.answers[key] = Seen(*map(max, seen, self.answers.get(key, seen)))
+        self.slowest = max(self.slowest, other.slowest)
+        self.last_call = max(self.last_call, other.last_call)
+        for key, at in other.answers.items():
+            self.answers[key] = max(at, self.answers.get(key, at))
 
-    def current(self, question: str) -> set[str]:
-        """Return its answers, less those from before a restart after which it was answered again.
-
-        So a mended call shows at once. An old process may outlive a new one's start, so an answer
-        also lapses after a day of other answers.
-        """
-        given = {key[1]: seen for key, seen in self.answers.items() if key[0] == question}
-        lapsed = max((max(seen.since, seen.at - _DAY) for seen in given.values()), default=0)
-        return {answer for answer, seen in given.items() if seen.at >= lapsed}
+    def answers_to(self, question: str, since: float) -> dict[str, float]:
+        given = self.answers.items()
+        return {answer: at for (asked, answer), at in given if asked == question and at >= since}
 
 
 Callers = dict[Caller, Calling]
