@@ -21,8 +21,10 @@ from django.conf import settings
 from django.db import connections
 
 from cb_core import Registry
+from cb_core.calls.runs import Run
 from cb_core.guards import worker_share
 from cb_core.incoming import workers
+from cb_core.worker.callers import VIEW
 from tests.e2e.hosts import mail_server
 from tests.support import servers
 
@@ -114,6 +116,7 @@ def main(folder: Path) -> bool:
                 verdict = "met" if added <= MOST else "MISSED"
                 print(f"{name}, {place}: {floor * 1e6:.0f} µs, and {added:.1%} more: {verdict}")
             workers.begin_request({})
+            Run(VIEW, lambda: "page")
         if not worker_share.any_seat or not all(s.calls for s in breakers.control.statuses()):
             raise AssertionError("no command was counted")
     return bool(misses)

@@ -21,7 +21,9 @@ import stamina
 import tenacity
 
 from cb_core import Registry, last_good
+from cb_core.calls.runs import Run
 from cb_core.incoming import workers
+from cb_core.worker.callers import VIEW
 
 ROUNDS = 21
 CALLS = 3000
@@ -138,11 +140,12 @@ def storm(breakers: Registry) -> bool:
 
 
 def in_a_request(breakers: Registry) -> None:
-    """Time `worker_share`, on a scoreboard with room for a server of any size."""
+    """Time `worker_share` and the exposure, on a scoreboard with room for a server of any size."""
     call = breakers.protect("in a request")(work)
     workers.begin_request({"wsgi.multiprocess": True, "SERVER_SOFTWARE": "any"})
+    Run(VIEW, lambda: "page")
     took = statistics.median(microseconds(call) for _ in range(ROUNDS))
-    print(f"worker_share, in a WSGI request: {took:.1f}")
+    print(f"no guard, in a WSGI request: {took:.1f}")
 
 
 if __name__ == "__main__":

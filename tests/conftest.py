@@ -29,7 +29,8 @@ def leave_the_scoreboard():
     """A test client's request makes the test's thread a worker."""
     yield
     worker_share.serving.begin(None)
-    worker_share.any_seat = callers.are_noted = False
+    worker_share.any_seat = False
+    callers.expected.clear()
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from cb_core.util.process import after_fork
 from cb_core.worker import callers
 from cb_core.worker.callers import (
     CLIENT,
+    COMMAND,
     FAILED,
     FALLBACK,
     HANDLED,
@@ -58,8 +59,8 @@ class Run:
         if self._outer and self._outer.has_ended:  # On another thread, which could not unset it.
             self._outer = None
         _run.set(self)
-        if not callers.are_noted:
-            callers.are_noted = True
+        if kind not in callers.expected:
+            callers.expected.add(self if kind == COMMAND else kind)
             shut_fast_paths()
 
     def end_with_status(self, status: int) -> None:
@@ -88,6 +89,7 @@ class Run:
         if self.has_ended:
             return
         self.has_ended = True
+        callers.expected.discard(self)
         if self._uses:
             with _surviving():
                 self._finish(self._uses, harm, may_exit)

@@ -18,7 +18,9 @@ INSIDE, UNSEEN = "inside", "unseen"  # The call inside it has one; or none insid
 # The outcomes, besides a view's status from "400" to "599".
 FALLBACK, HANDLED, RAISED = "fallback", "handled", "raised"
 
-are_noted = False  # Until a view, task or command has run in this process, no call looks for one.
+# While this is empty, no call looks for its caller. It has each command that is running, and VIEW
+# and TASK from the first of each, since those keep coming.
+expected: set[object] = set()
 
 
 class Usage(NamedTuple):

@@ -563,7 +563,7 @@ class BreakerState:
             # Calls on the plain path do not look at their priority.
             is_plain = not (self.policy.has_guards or self.meter.has_priorities)
             path.plain_until = until if is_plain else -inf
-            must_look = deadlines.are_in_use or worker_share.any_seat or callers.are_noted
+            must_look = deadlines.are_in_use or worker_share.any_seat or callers.expected
             path.until = -inf if must_look else path.plain_until
 
     def _replace_fast_path(self, admission: Admission, now: float) -> None:

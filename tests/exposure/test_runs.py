@@ -7,9 +7,10 @@ from contextlib import suppress
 import pytest
 
 from cb_core import ConfigError, RejectedError, last_good
-from cb_core.calls.runs import current_run
+from cb_core.calls.runs import Run, current_run
 from cb_core.control_room import cli
 from cb_core.features.history.callers import MOST_CALLERS
+from cb_core.worker import callers
 from tests.exposure.conftest import only, table, view
 from tests.incidents.conftest import webhook  # noqa: F401
 from tests.support.calls import Down, boom
@@ -85,6 +86,16 @@ def test_failures_and_refusals_have_an_outcome_each(breakers, way):
         ("bare", "a"): (8, "500", "503"),
         ("careful", "a"): (2, None, "handled"),
     }
+
+
+def test_after_a_command_calls_look_for_no_caller_again(breakers):
+    call = breakers.protect("a")(lambda: None)
+    call()
+    run = Run("command", lambda: "migrate")
+    call()
+    run.end()
+    assert only(breakers).calls == 1
+    assert not callers.expected
 
 
 def test_calls_side_by_side_take_no_more_than_the_whole(breakers, clock):

@@ -15,7 +15,7 @@ def test_incidents_are_listed_and_shown(breakers, clock, capsys):
     clock.advance(31)
     (incident,) = breakers.control.incidents()
     row = " ".join(run("pay*").splitlines()[1].split())
-    assert row.endswith("3 s recovered 5 7 3 5 failures in a row")
+    assert row.endswith("3 s recovered 5 7 3 - 5 failures in a row")
     assert run("--id", f" {incident.id.upper()}") == incident.as_text() + "\n"
     assert json.loads(run("--json"))[0]["actions"][0]["actor"] == "ops"
     assert "No incident has the id 'x'" in run("--id=x", status=1)
