@@ -162,7 +162,9 @@ class Claim:
             return self.refusal(others, now)  # Nothing has improved since the last refusal.
         if is_last and (stuck or overdue):
             return wait
-        if is_answering and (not is_last or now - history.calm_at > _FULL_SECONDS):
+        # Its own wait does not count, unless a call has returned meanwhile.
+        busy_for = max(self.waiting_since, history.on_time_at) - history.calm_at
+        if is_answering and (not is_last or busy_for > _FULL_SECONDS):
             return None
         known_in = running[allowed - 1] + limit - now
         return None if known_in > (_LAST_WORKERS_PATIENCE if is_last else _PATIENCE) else wait

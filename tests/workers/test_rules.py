@@ -101,6 +101,21 @@ def test_a_burst_does_not_get_the_last_worker(site, clock):
     assert [site.ask(2), site.ask(3), site.ask(0)] == [GOES, GOES, WAITS]
 
 
+def test_waiting_alone_earns_no_call_the_last_worker(site, clock):
+    site.ask(0)
+    clock.advance(0.8)
+    site.end(0)
+    answers = []
+    for worker in range(4):
+        clock.advance(0.01)
+        answers.append(site.ask(worker))
+    assert answers == [GOES, GOES, GOES, WAITS]
+    clock.advance(1.5)
+    assert site.ask(3) == WAITS
+    clock.advance(1.5)
+    assert site.ask(3) == REFUSED
+
+
 def test_a_slowdown_keeps_to_the_share_and_never_becomes_usual(site, clock):
     site.learn()
     for _ in range(500):
