@@ -21,7 +21,8 @@ def start_demo(tmp_path):
     with ExitStack() as stack:
 
         def start(*arguments):
-            env = {"DEMO_VAR": os.fspath(tmp_path)}
+            # Demos have one command and folder, so those of other tests would share its scoreboard.
+            env = dict.fromkeys(["DEMO_VAR", "TMPDIR"], os.fspath(tmp_path))
             command = [sys.executable, "-m", "example_project.demo", "--port=0", *arguments]
             process = stack.enter_context(
                 running(*command, env=env, stdout=subprocess.PIPE, text=True)
