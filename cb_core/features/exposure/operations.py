@@ -158,7 +158,7 @@ def _for_a_hang(breaker: _Breaker, client: str, *, is_unseen: bool) -> str:
 def _for_an_error(client: str, kind: str, *, has_fallback: bool) -> str:
     if kind == TASK:
         return (
-            "Have the task retry, or make the call under protect with fallback={Exception: park()}."
+            "If the call is safe to repeat, have the task retry, or give protect a park fallback."
         )
     if client != Client.FUNCTION.value:
         return f"If the {kind} can do without the answer, catch the client's error."
