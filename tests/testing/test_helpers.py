@@ -90,15 +90,16 @@ def test_mistakes_are_named(breakers):
         pass
 
 
-def test_an_override_ends_while_calls_add_names(breakers):
+def test_an_override_ends_while_calls_add_names(breakers, monkeypatch):
+    monkeypatch.setattr("cb_core.testing.all_registries", lambda: [breakers])
     worker = breakers._worker()
 
     def add_a_name(frame, event, argument):
-        """Do what another thread's call to a new host may do, between any two lines."""
-        if frame.f_globals["__name__"] == override.__module__:
-            worker.table.add(f"host-{len(worker.states)}")
-            return add_a_name if len(worker.states) < 200 else sys.settrace(None)
-        return None
+        """Do what another thread's call to a new host may do, wherever the lock is free."""
+        if not frame.f_code.co_qualname.startswith(override.__exit__.__qualname__):
+            return None
+        worker.table.add(f"host-{len(worker.states)}")
+        return add_a_name
 
     before = sys.gettrace()
     try:
@@ -106,6 +107,7 @@ def test_an_override_ends_while_calls_add_names(breakers):
             sys.settrace(add_a_name)
     finally:
         sys.settrace(before)
+    assert "host-5" in worker.states
     assert mode(breakers) == "auto"
 
 
