@@ -92,13 +92,16 @@ def test_a_rehearsal_is_marked(world, workers):
     call_in_turn(world, workers, 12)
     world.run(4)
     assert world.incidents[0].injected
-    assert "rehearsing" in workers[0].control.incidents()[0].as_text()
+    (incident,) = workers[0].control.incidents()
+    assert "rehearsing" in incident.as_text()
+    assert [entry.action for entry in incident.actions] == ["inject"]  # Which came before it.
     assert "Incident started (injected fault): a" in world.inbox.titles
 
     call_in_turn(world, workers, 60, fails=True)
     assert kinds(world.incidents) == ["Started", "Ended", "Started"]
     assert [each.injected for each in world.incidents] == [True, True, False]
     assert "Incident started: a" in world.inbox.titles
+    assert workers[0].control.incidents()[0].actions == ()
 
 
 def test_fifty_breakers_that_open_together_make_one_message(world):

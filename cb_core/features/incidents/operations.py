@@ -41,7 +41,8 @@ class Incident:
     failed: int
     refused: int
     fallbacks: int  # Calls that a fallback answered.
-    actions: tuple[HistoryEntry, ...]  # What operators did meanwhile, oldest first.
+    # What operators did meanwhile, oldest first. A rehearsal's begin with its `inject`.
+    actions: tuple[HistoryEntry, ...]
     hurt: tuple[HurtCaller, ...] = ()  # The views, tasks and commands, worst first.
 
     def as_text(self) -> str:
@@ -161,11 +162,10 @@ def _public(
     record: IncidentRecord, series: Series, audit: list[HistoryEntry], now: float
 ) -> Incident:
     counts = series.during(record, now)
-    started, until = utc(record.started), utc(record.confirmed or now)
     return Incident(
         id=record.id,
         name=record.name,
-        started=started,
+        started=utc(record.started),
         ended=utc(record.ended) if record.ended else None,
         duration=max(0.0, (record.ended or now) - record.started),
         cause=record.cause,
@@ -177,10 +177,15 @@ def _public(
         refused=counts.refused,
         fallbacks=counts.fallbacks,
         hurt=record.hurt,
-        actions=tuple(
-            entry
-            for entry in audit
-            if started <= entry.at <= until
-            and (is_about(entry, record.name) or entry.name == record.parent)
-        ),
+        actions=_actions(record, audit, now),
     )
+
+
+def _actions(
+    record: IncidentRecord, audit: list[HistoryEntry], now: float
+) -> tuple[HistoryEntry, ...]:
+    started, until = utc(record.started), utc(record.confirmed or now)
+    about = [each for each in audit if is_about(each, record.name) or each.name == record.parent]
+    injections = [each for each in about if each.action == "inject" and each.at < started]
+    meanwhile = [each for each in about if started <= each.at <= until]
+    return (*injections[-1:], *meanwhile) if record.injected else tuple(meanwhile)
