@@ -55,9 +55,9 @@ class Run:
 
     def __init__(self, kind: str, find_name: Callable[[], str | None]) -> None:
         self.kind, self._find_name = kind, find_name
-        self._outer, self._since = current_run(), monotonic()
-        if self._outer and self._outer.has_ended:  # On another thread, which could not unset it.
-            self._outer = None
+        outer, self._since = current_run(), monotonic()
+        # Weakly, or runs that nothing ends, as when an app's teardown raises, would form a chain.
+        self._outer = ref(outer) if outer else None
         _run.set(self)
         if kind not in callers.expected:
             callers.expected.add(self if kind == COMMAND else kind)
@@ -85,7 +85,7 @@ class Run:
     def end(self, harm: str | None = None, *, may_exit: bool = False) -> None:
         """`harm` is its outcome, unless it did its job. It `may_exit` without running `atexit`."""
         if current_run() is self:
-            _run.set(self._outer)
+            _run.set(self._outer() if self._outer else None)
         if self.has_ended:
             return
         self.has_ended = True

@@ -1,9 +1,11 @@
 """How the frameworks' views and commands, and the queues' tasks, become callers."""
 
 import asyncio
+import gc
 import io
 import sys
 from contextlib import suppress
+from weakref import ref
 
 import celery.signals
 import click
@@ -130,6 +132,19 @@ def test_a_flask_view_that_raises_is_a_500(app, propagates):
         app.test_client().get("/secret")
     assert table(app.breakers, *SHOWN) == {("page", "a"): ("view", 1, "500")}
     assert current_run() is None
+
+
+def test_requests_whose_end_is_never_seen_do_not_pile_up(app):
+    requests = []
+    app.testing = True
+    app.before_request(lambda: requests.append(ref(flask.request._get_current_object())))
+    app.get("/")(boom)
+    app.teardown_request(boom)  # So Flask runs none of those that were registered before it.
+    for _ in range(20):
+        with suppress(Exception):
+            app.test_client().get("/")
+    gc.collect()
+    assert len(requests) == 20 and not any(each() for each in requests[:-1])
 
 
 def test_a_route_is_no_call_but_its_refusals_hurt():
