@@ -9,8 +9,10 @@ import pytest
 import requests
 
 from cb_core import Registry
+from cb_core.calls import runs
 from cb_core.guards import worker_share
 from cb_core.guards.pool import Pool
+from cb_core.outgoing import hooks
 from cb_core.testing import FakeClock
 from cb_core.worker import callers
 from tests.support import servers, slow
@@ -26,11 +28,22 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def leave_the_scoreboard():
-    """A test client's request makes the test's thread a worker."""
+    """A test client's request makes the test's thread a worker, and may never be ended."""
     yield
     worker_share.serving.begin(None)
     worker_share.any_seat = False
     callers.expected.clear()
+    runs._run.set(None)
+
+
+@pytest.fixture(autouse=True)
+def end_outgoing():
+    """A Flask app's patterns would stay in force until the garbage collector came by."""
+    before = hooks.in_force[:]
+    yield
+    for outgoing in [each for each in hooks.in_force if each not in before]:
+        hooks.in_force.remove(outgoing)
+        hooks.Instrumented(outgoing).__exit__()
 
 
 @pytest.fixture
