@@ -1,11 +1,12 @@
 import ast
 import json
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 from cb_core.control_room import cli
-from tests.support.calls import fail
+from tests.support.calls import eventually, fail
 from tests.support.statuses import show_as_limited
 
 
@@ -93,6 +94,12 @@ def test_the_store_may_come_before_or_after_the_command(run, url, capsys):
     assert cli.main(["--store", url, "force-open", "a"]) == 0
     assert cli.main(["list", "--store", url]) == 0
     assert "forced_open" in capsys.readouterr().out
+
+
+def test_a_command_leaves_no_thread_behind(run, url):
+    before = set(threading.enumerate())
+    assert cli.main(["--store", url, "force-open", "a"]) == 0
+    eventually(lambda: set(threading.enumerate()) <= before)
 
 
 def test_a_store_that_cannot_be_used_is_an_error(tmp_path, capsys):

@@ -4,7 +4,8 @@ import pkgutil
 import re
 import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NoReturn
 
@@ -91,23 +92,29 @@ def main(
                 each.add_argument(option, metavar=metavar, help=text, default=SUPPRESS)
     arguments = parser.parse_args(argv)
     try:
-        breakers = breakers or _named(vars(arguments), parser)
-        run(breakers, arguments, print, partial(print, file=sys.stderr), sys.stdout.isatty())
+        with nullcontext(breakers) if breakers else _named(vars(arguments), parser) as named:
+            run(named, arguments, print, partial(print, file=sys.stderr), sys.stdout.isatty())
     except (ConfigError, StoreError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     return 0
 
 
-def _named(given: Mapping[str, str], parser: ArgumentParser) -> BaseRegistry:
+@contextmanager
+def _named(given: Mapping[str, str], parser: ArgumentParser) -> Iterator[BaseRegistry]:
     if "app" in given:
         if given.keys() & {"store", "park_store"}:
             parser.error("--app has its own stores")
-        return _imported(given["app"])
+        yield _imported(given["app"])
+        return
     if given["command"] == "replay":
         parser.error("replay needs your functions: give --app, as in --app shop.mail:breakers")
     store = _existing(given.get("store") or parser.error("--store or --app is required"))
-    return Registry(store, park_store=given.get("park_store") and _existing(given["park_store"]))
+    made = Registry(store, park_store=given.get("park_store") and _existing(given["park_store"]))
+    try:
+        yield made
+    finally:
+        made._worker().retire()
 
 
 def _imported(path: str) -> BaseRegistry:
