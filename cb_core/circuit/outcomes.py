@@ -239,14 +239,19 @@ def deferred(result: object, *, was_awaited: bool) -> Deferred | None:
     return None
 
 
-_OURS = ("cb_core.", "cb_django.", "cb_flask.", "requests.", "contextlib.")
-_LIBRARIES = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")})
+# The packages that only carry a call, and so say nothing of who made it.
+_CARRIERS = {
+    *("cb_core", "cb_django", "cb_flask", "contextlib", "asyncio", "socket", "ssl", "smtplib"),
+    *("http", "urllib", "urllib3", "requests", "httpx", "httpcore", "aiohttp", "redis"),
+}
+# Among the scripts is a server's launcher, such as gunicorn's.
+_LIBRARIES = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib", "scripts")})
 
 
 def failure_group(error: BaseException | None, description: str) -> tuple[str, str]:
     """Return a failure's type and place. Call it on the thread that met the failure.
 
-    The place is the innermost frame of the project's own code, or else of anyone's but ours.
+    The place is the innermost frame of the project's own code, or else of the calling package.
     """
     if error is not None:
         kind = type(error).__name__
@@ -257,7 +262,7 @@ def failure_group(error: BaseException | None, description: str) -> tuple[str, s
     place = ""
     for frame, line in _innermost_first(error):
         module, code = str(frame.f_globals.get("__name__", "?")), frame.f_code
-        if f"{module}.".startswith(_OURS):
+        if module.partition(".")[0] in _CARRIERS:
             continue
         is_library = _is_library(code.co_filename)
         if not (is_library and place):

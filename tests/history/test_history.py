@@ -1,6 +1,9 @@
 import random
+import sysconfig
+import threading
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 import requests
@@ -122,6 +125,23 @@ def test_a_failure_is_placed_in_the_projects_own_code_and_scrubbed(breakers, mou
     assert {group.place.partition(":")[0] for group in (newest, oldest)} == {__name__}
     assert (newest.last_seen - oldest.first_seen).seconds == 7
     assert "secret" not in newest.sample
+
+
+def test_a_packages_failure_is_placed_in_it_and_not_in_its_client_or_launcher(breakers, tmp_path):
+    def run_as(module, path, source, **names):
+        names["__name__"] = module
+        exec(compile(source, str(path), "exec"), names)
+        return names
+
+    source = "def call(): import urllib.request; urllib.request.urlopen('no scheme')"
+    call = run_as("sso.views", tmp_path / "site-packages/sso/views.py", source)["call"]
+    launcher = Path(sysconfig.get_path("scripts"), "gunicorn")
+    source = "def main():\n    with suppress(ValueError): breaker.call(call)"
+    names = {"breaker": breakers.get("a"), "call": call, "suppress": suppress}
+    server = threading.Thread(target=run_as("__main__", launcher, source, **names)["main"])
+    server.start()
+    server.join()
+    assert [group.place for group in breakers.control.failures()] == ["sso.views:1 in call"]
 
 
 def test_the_register_stays_bounded_in_a_storm_and_loses_no_count(breakers, clock):
