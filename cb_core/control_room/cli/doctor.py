@@ -105,7 +105,7 @@ def _breakers(operator: Operator) -> Iterator[Finding]:
 def _cure_for(status: Status) -> str:
     if status.mode is Mode.SHADOW:
         return "In shadow mode they can take every worker. Enforce it, and give them a timeout."
-    return "Give its calls a timeout. Until then, only a restart frees a worker that is stuck."
+    return "Each holds its worker until it times out. `breakers exposure` shows any that never do."
 
 
 def _switches(operator: Operator) -> Iterator[Finding]:

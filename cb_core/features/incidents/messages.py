@@ -82,7 +82,7 @@ class Outbox(NamedTuple):
 
 OUTCOMES = {
     RECOVERED: "Calls succeed again.",
-    OVERRIDDEN: "An operator let every call through, so the dependency may still be failing.",
+    OVERRIDDEN: "An operator ended the refusals, and no call has succeeded since.",
     NO_CALLS: "No call has succeeded since, so the dependency may still be down.",
     SUPERSEDED: "A real outage has begun, which is an incident of its own.",
 }
