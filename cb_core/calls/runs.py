@@ -26,6 +26,7 @@ from cb_core.worker.callers import (
     HAS_FALLBACK,
     HAS_TIMEOUT,
     INSIDE,
+    IS_SPARED,
     NO,
     REFUSED,
     UNSEEN,
@@ -179,7 +180,8 @@ class _Use:
     def take(self, now: float, run_seconds: float) -> Usage:
         seconds = self.seconds + (now - self._since if self.running else 0)
         calls, answers, self.answers = max(self.calls, 0), self.answers, set()
-        runs, self._is_counted = int(bool(calls) and not self._is_counted), True
+        runs = int(bool(calls) and not self._is_counted)
+        self._is_counted |= bool(calls)
         self.calls, self.seconds, self._since = 0, 0.0, now
         return Usage(
             runs, calls, seconds, run_seconds, self.slowest, tuple(answers), self.is_only_a_route
@@ -215,6 +217,13 @@ class Sighting:
         """Count nothing, since the attempt was not admitted this way."""
         if self._end():
             self._use.calls -= 1
+
+    def note_preparation(self) -> None:
+        """It only prepared for a call, as connecting does. Its time and timeout still count."""
+        self._use.calls -= 1
+
+    def note_spared(self) -> None:
+        self._use.answers.add((IS_SPARED, YES))
 
     def note_timeout(self, has_timeout: bool | None) -> None:
         """Say whether the attempt would be given up in a hang. None: there is no telling."""

@@ -12,6 +12,7 @@ OTHERS = "(others)"  # The name of the callers past a limit.
 CLIENT = "client"  # A value of `Client`.
 HAS_FALLBACK = "fallback"  # YES, NO, or REFUSED for one that answers only refusals.
 HAS_TIMEOUT = "timeout"  # YES or NO. A function without its own has INSIDE or UNSEEN.
+IS_SPARED = "spared"  # YES, if they got no refusal or injected fault since an operator made them.
 FAILED, REFUSED = "failed", "refused"  # What the caller then did: an outcome.
 YES, NO = "yes", "no"
 INSIDE, UNSEEN = "inside", "unseen"  # The call inside it has one; or none inside it was seen.

@@ -12,6 +12,7 @@ import redis
 import requests
 import urllib3
 
+from cb_core.outgoing import operators
 from tests.exposure.conftest import only, view
 from tests.support.smtp import Smtp
 
@@ -106,4 +107,21 @@ def test_the_timeout_of_smtplib(breakers, request, options):
         closing(smtplib.SMTP("127.0.0.1", server.port, **options)) as client,
     ):
         client.sendmail("a@example.com", ["b@example.com"], "hello")
-    assert only(breakers).has_timeout is bool(options)
+    row = only(breakers)
+    assert row.has_timeout is bool(options)
+    assert row.calls == breakers.control.report()[0].calls == 1  # Connecting is no call.
+
+
+def test_a_page_that_rehearsals_spare_says_so(make_registry, redis_server, monkeypatch):
+    monkeypatch.setattr(operators, "request_tests", [lambda: True])
+    breakers = make_registry(allow_injection=True)
+    client = redis.from_url(redis_server.url, socket_timeout=5)
+    with breakers.instrument({"redis://*": {}}), client:
+        with view("login"):
+            client.ping()
+        assert "breakers inject" in only(breakers).advice
+        breakers.control.inject("redis://*", error="TimeoutError", duration="1m")
+        with view("login"):
+            client.ping()
+    assert only(breakers).when_failed is None
+    assert "A real outage still reaches it" in only(breakers).advice

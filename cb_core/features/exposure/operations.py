@@ -20,6 +20,7 @@ from cb_core.worker.callers import (
     HAS_FALLBACK,
     HAS_TIMEOUT,
     INSIDE,
+    IS_SPARED,
     NO,
     REFUSED,
     TASK,
@@ -128,8 +129,7 @@ def _row(breaker: _Breaker, caller: Caller, calling: Calling, since: float) -> E
         advice = _for_an_error(client, caller.kind, has_fallback=has_fallback)
         last_problem = utc(max(harmed_at))
     elif not failed and fallbacks.keys() != {YES}:
-        command = f"breakers inject {shlex.quote(breaker.name)} --error TimeoutError --duration 1m"
-        advice = f"No fallback answers its failures. To see what one does, rehearse: {command}"
+        advice = _for_the_untried(breaker, is_spared=bool(calling.answers_to(IS_SPARED, since)))
     return Exposure(
         *(caller.name, caller.kind, caller.service, breaker.name, calling.runs, calling.calls),
         time_share=min(1.0, calling.seconds / calling.run_seconds) if calling.run_seconds else 0.0,
@@ -148,11 +148,21 @@ def _for_a_hang(breaker: _Breaker, client: str, *, is_unseen: bool) -> str:
     if is_unseen:
         return f'Give protect timeout="{seconds}s", or its client a timeout and a breaker.'
     if client == Client.DRIVER.value:
-        return f"Give the client a timeout: socket_timeout={seconds} in Redis, timeout in smtplib."
+        return (
+            f"Give the client a timeout of {seconds}: socket_timeout in Redis, timeout in smtplib, "
+            "or EMAIL_TIMEOUT in Django."
+        )
     if client == Client.HTTP.value and "*" not in name:
         command = f"breakers tune {shlex.quote(name)} timeout={seconds}s"
         return f"Give the request timeout={seconds}, or run: {command}"
     return f"Give the client that makes the call timeout={seconds}."
+
+
+def _for_the_untried(breaker: _Breaker, *, is_spared: bool) -> str:
+    if is_spared:
+        return "Operators need it, so rehearsals spare it. A real outage still reaches it."
+    command = f"breakers inject {shlex.quote(breaker.name)} --error TimeoutError --duration 1m"
+    return f"No fallback answers its failures. To see what one does, rehearse in staging: {command}"
 
 
 def _for_an_error(client: str, kind: str, *, has_fallback: bool) -> str:

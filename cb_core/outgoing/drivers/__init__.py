@@ -61,6 +61,8 @@ class Command:
         if self.is_preparation and not permit.admission.probe:
             if permit.claim:
                 permit.claim.leave()  # It may have come from a pool, so it is no answer either.
+            if permit.sighting:
+                permit.sighting.note_preparation()
             permit.ignore()
         else:
             permit.success()
@@ -162,6 +164,8 @@ async def _pass(waits: Waits, command: Command, site: CallSite) -> CallPermit:
     permit.query = command.query
     if not may_be_refused:
         return hold_worker(permit)
+    if is_spared and permit.sighting:
+        permit.sighting.note_spared()
     # An operator's page that hangs holds a worker like any other.
     await pass_guards(waits, permit, is_spared=is_spared)
     await apply_fault(waits, permit, make_error=partial(_injected_error, driver))
