@@ -113,15 +113,16 @@ def test_the_timeout_of_smtplib(breakers, request, options):
 
 
 def test_a_page_that_rehearsals_spare_says_so(make_registry, redis_server, monkeypatch):
-    monkeypatch.setattr(operators, "request_tests", [lambda: True])
     breakers = make_registry(allow_injection=True)
     client = redis.from_url(redis_server.url, socket_timeout=5)
     with breakers.instrument({"redis://*": {}}), client:
-        with view("login"):
+        with view("shop"):
             client.ping()
-        assert "breakers inject" in only(breakers).advice
         breakers.control.inject("redis://*", error="TimeoutError", duration="1m")
+        monkeypatch.setattr(operators, "request_tests", [lambda: True])
         with view("login"):
             client.ping()
-    assert only(breakers).when_failed is None
-    assert "A real outage still reaches it" in only(breakers).advice
+    rows = {row.caller: row for row in breakers.control.exposure()}
+    assert "breakers inject" in rows["shop"].advice
+    assert rows["login"].when_failed is None
+    assert "A real outage still reaches it" in rows["login"].advice
