@@ -242,7 +242,8 @@ def deferred(result: object, *, was_awaited: bool) -> Deferred | None:
 # The packages that only carry a call, and so say nothing of who made it.
 _CARRIERS = {
     *("cb_core", "cb_django", "cb_flask", "contextlib", "asyncio", "socket", "ssl", "smtplib"),
-    *("http", "urllib", "urllib3", "requests", "httpx", "httpcore", "aiohttp", "redis"),
+    *("http", "urllib", "urllib3", "requests", "aiohttp", "redis"),
+    *("httpx", "httpcore", "httpx2", "httpcore2"),
 }
 # Among the scripts is a server's launcher, such as gunicorn's.
 _LIBRARIES = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib", "scripts")})

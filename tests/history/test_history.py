@@ -127,16 +127,19 @@ def test_a_failure_is_placed_in_the_projects_own_code_and_scrubbed(breakers, mou
     assert "secret" not in newest.sample
 
 
-def test_a_packages_failure_is_placed_in_it_and_not_in_its_client_or_launcher(breakers, tmp_path):
+@pytest.mark.parametrize("send", ["urllib.request.urlopen", "httpx.get", "httpx2.get"])
+def test_a_packages_failure_is_placed_in_it_and_not_in_its_client_or_launcher(
+    breakers, tmp_path, send
+):
     def run_as(module, path, source, **names):
         names["__name__"] = module
         exec(compile(source, str(path), "exec"), names)
         return names
 
-    source = "def call(): import urllib.request; urllib.request.urlopen('no scheme')"
+    source = f"def call(): import {send.rpartition('.')[0]}; {send}('no scheme')"
     call = run_as("sso.views", tmp_path / "site-packages/sso/views.py", source)["call"]
     launcher = Path(sysconfig.get_path("scripts"), "gunicorn")
-    source = "def main():\n    with suppress(ValueError): breaker.call(call)"
+    source = "def main():\n    with suppress(Exception): breaker.call(call)"
     names = {"breaker": breakers.get("a"), "call": call, "suppress": suppress}
     server = threading.Thread(target=run_as("__main__", launcher, source, **names)["main"])
     server.start()
